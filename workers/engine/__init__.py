@@ -1,0 +1,1 @@
+"""The loop that turns requests into results. Imports neither Ray nor Arrow."""

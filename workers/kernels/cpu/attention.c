@@ -1,0 +1,277 @@
+/* Causal attention that reads the paged pool in place, with a running softmax.
+ *
+ * A span is a run of queries and the keys they attend to. A query may lie in several spans (the
+ * prefixes it shares, then its own keys), in different passes; its softmax state carries over.
+ * A "row" is one query token under one of the query heads that share a key head.
+ */
+#include <float.h>
+#include <stdlib.h>
+
+#include "simd.h"
+
+#define BLOCK 16    /* tokens in a cache block */
+#define MAX_DIM 512 /* largest head */
+#define WIDE_VECTORS (REGISTERS == 32 ? 4 : 2)
+#define WIDE_STEP 4 /* keys or value features in a register tile; head sizes are multiples of it */
+#define NARROW_ROWS 8
+#define NARROW_KEYS 512
+
+typedef struct {
+    int64_t query_start, query_end, table_start, key_start, key_end;
+} Span;
+
+typedef struct {
+    const Span *spans;
+    const int64_t *pass_ends;    /* spans of one pass have no query in common */
+    const int64_t *block_tables; /* all tables, end to end */
+    const int64_t *positions, *slots; /* [tokens] */
+    int64_t num_passes, num_tokens;
+} Plan;
+
+typedef struct {
+    float *keys, *values; /* [blocks][key_heads][BLOCK][dim] */
+    int64_t heads, key_heads, key_dim, value_dim, window;
+    float scale;
+} Layer;
+
+typedef struct {
+    const float *data;
+    int64_t head_stride, token_stride;
+} Heads;
+
+typedef struct {
+    const float *query;
+    float *out, *peak, *total; /* out is the sum of exp(score - peak) * value; total, of the weights */
+    int64_t position;
+} Row;
+
+/* What some rows attend to: keys [start, end) of one head. Start is a multiple of BLOCK. */
+typedef struct {
+    const Layer *layer;
+    const int64_t *table;
+    int64_t head, start, end;
+} Keys;
+
+INLINE const float *block_at(const Keys *keys, const float *pool, int64_t dim, int64_t position) {
+    return pool + (keys->table[position / BLOCK] * keys->layer->key_heads + keys->head) * BLOCK * dim;
+}
+
+INLINE void prefetch(const float *data, int64_t count) {
+    for (int64_t i = 0; i < count; i += CACHE_LINE / sizeof(float)) __builtin_prefetch(data + i, 0, 2);
+}
+
+/* sums[i][v] += scalars[i * across + k * along] * vectors[k][v], over k < count. */
+INLINE void accumulate(const int width, floats sums[WIDE_STEP][WIDE_VECTORS], const float *scalars,
+                       int64_t across, int64_t along, floats vectors[][WIDE_VECTORS], int64_t count) {
+    for (int64_t k = 0; k < count; k++) {
+        UNROLLED for (int i = 0; i < WIDE_STEP; i++) {
+            UNROLLED for (int v = 0; v < width; v++) sums[i][v] += scalars[i * across + k * along] * vectors[k][v];
+        }
+    }
+}
+
+/* Many rows (prefill, shared prefixes): one row in each lane, so the softmax never crosses lanes. */
+INLINE void attend_wide(const int width, const Keys *keys, const Row *rows, int count) {
+    const Layer *layer = keys->layer;
+    const int64_t key_dim = layer->key_dim, value_dim = layer->value_dim;
+    floats queries[MAX_DIM][WIDE_VECTORS], out[MAX_DIM][WIDE_VECTORS], scores[BLOCK][WIDE_VECTORS];
+    floats peak[WIDE_VECTORS], total[WIDE_VECTORS], fade[WIDE_VECTORS], sums[WIDE_STEP][WIDE_VECTORS];
+    ints positions[WIDE_VECTORS];
+
+    for (int r = 0; r < width * LANES; r++) {
+        const Row *row = &rows[MIN(r, count - 1)]; /* spare lanes repeat the last row */
+        const int v = r / LANES, lane = r % LANES;
+        for (int64_t d = 0; d < key_dim; d++) ((float *)queries[d])[r] = row->query[d] * layer->scale;
+        for (int64_t d = 0; d < value_dim; d++) ((float *)out[d])[r] = row->out[d];
+        peak[v][lane] = *row->peak, total[v][lane] = *row->total, positions[v][lane] = row->position;
+    }
+
+    for (int64_t start = keys->start; start < keys->end; start += BLOCK) {
+        const int64_t valid = MIN(BLOCK, keys->end - start), next = start + BLOCK < keys->end ? start + BLOCK : start;
+        const float *key = block_at(keys, layer->keys, key_dim, start);
+        const float *value = block_at(keys, layer->values, value_dim, start);
+        const float *next_key = block_at(keys, layer->keys, key_dim, next);
+
+        for (int64_t k = 0; k < valid; k += WIDE_STEP) {
+            prefetch(value + k * value_dim, WIDE_STEP * value_dim);
+            UNROLLED for (int i = 0; i < WIDE_STEP; i++) {
+                UNROLLED for (int v = 0; v < width; v++) sums[i][v] = splat(0);
+            }
+            accumulate(width, sums, key + k * key_dim, key_dim, 1, queries, key_dim);
+            UNROLLED for (int i = 0; i < WIDE_STEP; i++) {
+                UNROLLED for (int v = 0; v < width; v++) scores[k + i][v] = sums[i][v];
+            }
+        }
+        for (int v = 0; v < width; v++) {
+            floats highest = peak[v], added = splat(0);
+            for (int64_t k = 0; k < valid; k++) {
+                words distance = (words)(positions[v] - (int32_t)(start + k)); /* future keys wrap around */
+                scores[k][v] = where(distance < (uint32_t)layer->window, scores[k][v], splat(-INFINITY));
+                highest = maximum(highest, scores[k][v]);
+            }
+            for (int64_t k = 0; k < valid; k++) added += scores[k][v] = exp_negative(scores[k][v] - highest);
+            fade[v] = exp_negative(peak[v] - highest);
+            total[v] = total[v] * fade[v] + added;
+            peak[v] = highest;
+        }
+        for (int64_t d = 0; d < value_dim; d += WIDE_STEP) {
+            prefetch(next_key + d * BLOCK, WIDE_STEP * BLOCK);
+            UNROLLED for (int i = 0; i < WIDE_STEP; i++) {
+                UNROLLED for (int v = 0; v < width; v++) sums[i][v] = out[d + i][v] * fade[v];
+            }
+            accumulate(width, sums, value + d, 1, value_dim, scores, valid);
+            UNROLLED for (int i = 0; i < WIDE_STEP; i++) {
+                UNROLLED for (int v = 0; v < width; v++) out[d + i][v] = sums[i][v];
+            }
+        }
+    }
+
+    for (int r = 0; r < count; r++) {
+        for (int64_t d = 0; d < value_dim; d++) rows[r].out[d] = ((float *)out[d])[r];
+        *rows[r].peak = peak[r / LANES][r % LANES], *rows[r].total = total[r / LANES][r % LANES];
+    }
+}
+
+/* out[0 : width * LANES] += the sum of weights[k] * values[k], over k < count. */
+INLINE void add_values(const int width, float *out, const float *weights, const float *values, int64_t dim,
+                       int64_t count) {
+    floats sums[4];
+    UNROLLED for (int v = 0; v < width; v++) sums[v] = load(out + v * LANES);
+    for (int64_t k = 0; k < count; k++) {
+        UNROLLED for (int v = 0; v < width; v++) sums[v] += weights[k] * load(values + k * dim + v * LANES);
+    }
+    UNROLLED for (int v = 0; v < width; v++) store(out + v * LANES, sums[v]);
+}
+
+/* A few rows (decoding), at most NARROW_KEYS keys: lanes run along the head. Bound by memory. */
+static void attend_narrow(const Keys *keys, const Row *rows, int count) {
+    const Layer *layer = keys->layer;
+    const int64_t key_dim = layer->key_dim, value_dim = layer->value_dim, length = keys->end - keys->start;
+    float scores[NARROW_ROWS][NARROW_KEYS];
+    ints lanes;
+    for (int lane = 0; lane < LANES; lane++) lanes[lane] = lane;
+
+    for (int64_t k = 0; k < length; k += LANES) {
+        const int64_t position = keys->start + k, offset = k % BLOCK;
+        const float *key = block_at(keys, layer->keys, key_dim, position) + offset * key_dim;
+        if (position - offset + BLOCK < keys->end)
+            prefetch(block_at(keys, layer->keys, key_dim, position + BLOCK) + offset * key_dim, LANES * key_dim);
+        const ints key_positions = lanes + (int32_t)position;
+        for (int r = 0; r < count; r++) {
+            floats products[LANES];
+            UNROLLED for (int i = 0; i < LANES; i++) products[i] = splat(0);
+            for (int64_t d = 0; d < key_dim; d += LANES) {
+                floats query = load(rows[r].query + d);
+                UNROLLED for (int i = 0; i < LANES; i++) products[i] += query * load(key + i * key_dim + d);
+            }
+            words distance = (words)((int32_t)rows[r].position - key_positions);
+            ints visible = (distance < (uint32_t)layer->window) & (key_positions < (int32_t)keys->end);
+            store(scores[r] + k, where(visible, sum_each(products) * layer->scale, splat(-INFINITY)));
+        }
+    }
+    prefetch(block_at(keys, layer->values, value_dim, keys->start), BLOCK * value_dim);
+    for (int r = 0; r < count; r++) {
+        floats highest = splat(*rows[r].peak), added = splat(0);
+        for (int64_t k = 0; k < length; k += LANES) highest = maximum(highest, load(scores[r] + k));
+        const float peak = max_lanes(highest), fade = exp_negative(splat(*rows[r].peak - peak))[0];
+        for (int64_t k = 0; k < length; k += LANES) {
+            floats weights = exp_negative(load(scores[r] + k) - peak);
+            store(scores[r] + k, weights);
+            added += weights;
+        }
+        for (int64_t d = 0; d < value_dim; d++) rows[r].out[d] *= fade;
+        *rows[r].total = *rows[r].total * fade + sum_lanes(added), *rows[r].peak = peak;
+    }
+    for (int64_t k = 0; k < length; k += BLOCK) {
+        const float *value = block_at(keys, layer->values, value_dim, keys->start + k);
+        const int64_t valid = MIN(BLOCK, length - k);
+        if (k + BLOCK < length)
+            prefetch(block_at(keys, layer->values, value_dim, keys->start + k + BLOCK), BLOCK * value_dim);
+        for (int r = 0; r < count; r++) {
+            int64_t d = 0;
+            for (; d + 4 * LANES <= value_dim; d += 4 * LANES)
+                add_values(4, rows[r].out + d, scores[r] + k, value + d, value_dim, valid);
+            for (; d < value_dim; d += LANES) add_values(1, rows[r].out + d, scores[r] + k, value + d, value_dim, valid);
+        }
+    }
+}
+
+/* Rows are in token order but may come from several sequences, so positions are in any order. */
+static void attend_rows(Keys keys, const Row *rows, int count) {
+    const Layer *layer = keys.layer;
+    int64_t earliest = INT64_MAX, latest = 0;
+    for (int r = 0; r < count; r++) earliest = MIN(earliest, rows[r].position), latest = MAX(latest, rows[r].position);
+    keys.start = MAX(keys.start, (earliest - layer->window + 1) / BLOCK * BLOCK);
+    keys.end = MIN(keys.end, latest + 1);
+
+    if (count <= MIN(NARROW_ROWS, LANES) && layer->key_dim % LANES == 0 && layer->value_dim % LANES == 0) {
+        for (const int64_t end = keys.end; keys.start < end; keys.start += NARROW_KEYS) {
+            keys.end = MIN(end, keys.start + NARROW_KEYS);
+            attend_narrow(&keys, rows, count);
+        }
+        return;
+    }
+    switch ((count + LANES - 1) / LANES) {
+        case 1: attend_wide(1, &keys, rows, count); break;
+        case 2: attend_wide(2, &keys, rows, count); break;
+#if REGISTERS == 32
+        case 3: attend_wide(3, &keys, rows, count); break;
+        case 4: attend_wide(4, &keys, rows, count); break;
+#endif
+    }
+}
+
+static void write_token(float *pool, const Heads *new, int64_t token, int64_t slot, int64_t heads, int64_t dim) {
+    for (int64_t head = 0; head < heads; head++)
+        memcpy(pool + ((slot / BLOCK * heads + head) * BLOCK + slot % BLOCK) * dim,
+               new->data + head * new->head_stride + token * new->token_stride, dim * sizeof(float));
+}
+
+/* Stores the step's keys and values, then fills out[tokens][heads][value_dim]. Returns 1 if out of memory. */
+int paged_attention(const Plan *plan, const Layer *layer, const Heads *query, const Heads *key, const Heads *value,
+                    float *out, int threads) {
+    const int64_t heads = layer->heads, group = heads / layer->key_heads, value_dim = layer->value_dim;
+    const int64_t states = plan->num_tokens * heads;
+    float *peaks = malloc(2 * states * sizeof(float)), *totals = peaks + states;
+    if (!peaks) return 1;
+
+#pragma omp parallel num_threads(threads)
+    {
+#pragma omp for schedule(static)
+        for (int64_t token = 0; token < plan->num_tokens; token++) {
+            write_token(layer->keys, key, token, plan->slots[token], layer->key_heads, layer->key_dim);
+            write_token(layer->values, value, token, plan->slots[token], layer->key_heads, value_dim);
+            memset(out + token * heads * value_dim, 0, heads * value_dim * sizeof(float));
+            /* A finite start keeps peak - peak a number while a row has seen only masked keys. */
+            for (int64_t i = token * heads; i < (token + 1) * heads; i++) peaks[i] = -FLT_MAX, totals[i] = 0;
+        }
+        for (int64_t pass = 0; pass < plan->num_passes; pass++) {
+            const int64_t first = pass ? plan->pass_ends[pass - 1] : 0;
+#pragma omp for schedule(guided)
+            for (int64_t task = first * layer->key_heads; task < plan->pass_ends[pass] * layer->key_heads; task++) {
+                const Span *span = &plan->spans[task / layer->key_heads];
+                const Keys keys = {layer, plan->block_tables + span->table_start, task % layer->key_heads,
+                                   span->key_start, span->key_end};
+                Row rows[WIDE_VECTORS * LANES];
+                int count = 0;
+                for (int64_t token = span->query_start; token < span->query_end; token++) {
+                    for (int64_t head = keys.head * group; head < (keys.head + 1) * group; head++) {
+                        const int64_t state = token * heads + head;
+                        rows[count++] = (Row){query->data + head * query->head_stride + token * query->token_stride,
+                                              out + state * value_dim, peaks + state, totals + state,
+                                              plan->positions[token]};
+                        if (count == WIDE_VECTORS * LANES) attend_rows(keys, rows, count), count = 0;
+                    }
+                }
+                if (count) attend_rows(keys, rows, count);
+            }
+        }
+#pragma omp for schedule(static)
+        for (int64_t state = 0; state < states; state++) {
+            const float scale = 1.0f / totals[state];
+            for (int64_t d = 0; d < value_dim; d++) out[state * value_dim + d] *= scale;
+        }
+    }
+    free(peaks);
+    return 0;
+}

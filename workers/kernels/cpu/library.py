@@ -1,0 +1,75 @@
+"""Compiles the C sources on first use, and keeps the result for this CPU and compiler."""
+
+import ctypes
+import functools
+import hashlib
+import os
+import platform
+import shlex
+import subprocess
+import tempfile
+from ctypes import c_float, c_int, c_int64, c_void_p
+from pathlib import Path
+
+import torch
+
+from workers.kernels.interface import KernelsUnavailableError
+
+SOURCES = Path(__file__).parent
+NATIVE = ("-march=native",) if platform.machine() in ("x86_64", "AMD64") else ("-mcpu=native",)
+# With torch loaded, the OpenMP runtime that this links to is torch's own: one pool of threads.
+FLAGS = ("-O3", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC")
+
+
+@functools.cache
+def load_library(target_flags: tuple[str, ...] = NATIVE) -> ctypes.CDLL:
+    command = [*shlex.split(os.environ.get("CC") or "cc"), *FLAGS, *target_flags]
+    # The predefined macros name the compiler and every CPU feature that `native` turned on.
+    digest = hashlib.sha256(_compile([*command, "-dM", "-E", "-x", "c", os.devnull]))
+    for source in sorted(SOURCES.glob("*.[ch]")):
+        digest.update(source.read_bytes())
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "shardgen"
+    name = f"kernels-{digest.hexdigest()[:20]}.so"
+    try:
+        return _open(command, cache / name)
+    except OSError:  # a read-only home folder, as in many containers
+        try:
+            with tempfile.TemporaryDirectory() as scratch:
+                return _open(command, Path(scratch) / name)
+        except OSError as error:
+            raise KernelsUnavailableError(f"the compiled kernels do not load: {error}") from error
+
+
+def address(tensor: torch.Tensor) -> int:
+    """Where C can read the tensor. C checks nothing, so this does."""
+    if tensor.dtype != torch.float32 or not tensor.is_cpu:
+        raise TypeError(f"CPU kernels take float32 on the CPU, not {tensor.dtype} on {tensor.device}")
+    return tensor.data_ptr()
+
+
+def _open(command: list[str], path: Path) -> ctypes.CDLL:
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        # Actors on one node may build at the same time: each renames a whole file into place.
+        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+            built = Path(scratch) / path.name
+            _compile([*command, *map(str, sorted(SOURCES.glob("*.c"))), "-o", str(built), "-lm"])
+            built.replace(path)
+    library = ctypes.CDLL(str(path))
+    library.linear.argtypes = [c_void_p, c_void_p, c_void_p, c_int64, c_int]
+    library.paged_attention.argtypes = [*[c_void_p] * 6, c_int]
+    library.rms_norm.argtypes = [c_void_p, c_void_p, c_void_p, c_int64, c_int64, c_float, c_int]
+    library.rms_norm.restype = None
+    library.vector_lanes.restype = c_int64
+    return library
+
+
+def _compile(command: list[str]) -> bytes:
+    advice = "install gcc, or set CC to a C compiler with OpenMP"
+    try:
+        return subprocess.run(command, capture_output=True, check=True).stdout
+    except OSError as error:
+        raise KernelsUnavailableError(f"no C compiler '{command[0]}'; {advice}") from error
+    except subprocess.CalledProcessError as error:
+        reason = error.stderr.decode(errors="replace").strip().partition("\n")[0]
+        raise KernelsUnavailableError(f"'{command[0]}' failed ({reason}); {advice}") from error

@@ -1,0 +1,124 @@
+"""Paged attention in plain torch: runs on any device, and is the reference for other kernels."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+from cachelib.layout import BLOCK_SIZE, blocks_for
+from cachelib.storage import LayerPool
+from workers.kernels.interface import AttentionLayer, StepAttention
+from workers.kernels.plan import AttentionPlan, Span
+
+# Bounds on one batch of spans, which keep its scratch memory to some hundreds of megabytes.
+MAX_GATHERED_KEYS = 1 << 15
+MAX_SCORES_PER_HEAD = 1 << 20
+
+
+class PortableKernels:
+    name = "torch"
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+
+    def adapt(self, model: torch.nn.Module, layers: list[AttentionLayer]) -> None:
+        """The stock modules are already the portable ones."""
+
+    def prepare(self, plan: AttentionPlan) -> StepAttention:
+        return _PortableStep(plan, self._device)
+
+
+@dataclass(frozen=True)
+class _SpanBatch:
+    """Spans with equally many queries, padded to the longest run of keys."""
+
+    queries: torch.Tensor  # [spans, queries], indices into the flat batch
+    blocks: torch.Tensor  # [spans, blocks]
+    key_positions: torch.Tensor  # [spans, keys]
+    padding: torch.Tensor  # [spans, keys], true past a span's last key
+
+
+class _PortableStep:
+    def __init__(self, plan: AttentionPlan, device: torch.device) -> None:
+        slots = torch.tensor(plan.slots, device=device)
+        self._blocks, self._offsets = slots // BLOCK_SIZE, slots % BLOCK_SIZE
+        self._positions = torch.tensor(plan.positions, device=device)
+        tables = torch.tensor(plan.block_tables, device=device)
+        self._batches = [_pad(batch, tables) for spans in plan.passes for batch in _similar(spans)]
+
+    def __call__(
+        self,
+        layer: AttentionLayer,
+        pool: LayerPool,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+    ) -> torch.Tensor:
+        pool.keys[self._blocks, :, self._offsets] = key.transpose(0, 1).to(pool.keys.dtype)
+        pool.values[self._blocks, :, self._offsets] = value.transpose(0, 1).to(pool.values.dtype)
+
+        heads, num_tokens, _ = query.shape
+        grouped = query.transpose(0, 1).unflatten(1, (layer.shape.key_heads, -1))
+        out = query.new_zeros((*grouped.shape[:3], layer.shape.value_dim), dtype=torch.float32)
+        log_total = torch.full_like(out[..., :1], -torch.inf)
+        for batch in self._batches:
+            part, log_part = self._attend(layer, pool, grouped, batch)
+            log_before = log_total[batch.queries]
+            log_after = torch.logaddexp(log_before, log_part)
+            out[batch.queries] = (
+                out[batch.queries] * (log_before - log_after).exp() + part * (log_part - log_after).exp()
+            )
+            log_total[batch.queries] = log_after
+        return out.view(num_tokens, heads, -1).to(query.dtype)
+
+    def _attend(
+        self, layer: AttentionLayer, pool: LayerPool, grouped: torch.Tensor, batch: _SpanBatch
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Returns the output and the logsumexp of the scores: [spans, queries, key_heads, group, _]."""
+        # [spans, key_heads, keys, dim]
+        keys, values = (stored[batch.blocks].transpose(1, 2).flatten(2, 3) for stored in (pool.keys, pool.values))
+        values = values.masked_fill(batch.padding[:, None, :, None], 0)  # stale slots may hold NaN
+
+        distance = self._positions[batch.queries][:, :, None] - batch.key_positions[:, None, :]
+        hidden = (distance < 0) | batch.padding[:, None, :]  # [spans, queries, keys]
+        if layer.window is not None:
+            hidden |= distance >= layer.window
+
+        queries = (grouped[batch.queries] * layer.scale).to(keys.dtype)
+        scores = torch.einsum("sqhgd,shkd->sqhgk", queries, keys).float()
+        # Finite, so that a query whose window misses this span gets a weight of zero, not NaN.
+        scores.masked_fill_(hidden[:, :, None, None, :], torch.finfo(scores.dtype).min)
+        part = torch.einsum("sqhgk,shkd->sqhgd", scores.softmax(-1).to(values.dtype), values)
+        return part.float(), scores.logsumexp(-1, keepdim=True)
+
+
+def _similar(spans: list[Span]) -> Iterator[list[Span]]:
+    """Batches of spans that are worth padding to one shape."""
+
+    def shape(span: Span) -> tuple[int, int]:
+        return span.query_end - span.query_start, span.key_end - span.key_start
+
+    batch: list[Span] = []
+    for span in sorted(spans, key=shape, reverse=True):
+        if batch:
+            (queries, keys), size = shape(batch[0]), len(batch) + 1
+            alike = shape(span)[0] == queries and 4 * shape(span)[1] >= keys
+            if not alike or size * keys > min(MAX_GATHERED_KEYS, MAX_SCORES_PER_HEAD // queries):
+                yield batch
+                batch = []
+        batch.append(span)
+    yield batch
+
+
+def _pad(spans: list[Span], tables: torch.Tensor) -> _SpanBatch:
+    longest = spans[0]
+    query_start, _, table_start, key_start, key_end = torch.tensor(spans, device=tables.device).split(1, dim=1)
+    num_keys = blocks_for(longest.key_end - longest.key_start) * BLOCK_SIZE
+    key_positions = key_start + torch.arange(num_keys, device=tables.device)
+    entries = torch.minimum(key_positions[:, ::BLOCK_SIZE], key_end - 1) // BLOCK_SIZE
+    return _SpanBatch(
+        queries=query_start + torch.arange(longest.query_end - longest.query_start, device=tables.device),
+        blocks=tables[table_start + entries],
+        key_positions=key_positions,
+        padding=key_positions >= key_end,
+    )

@@ -1,0 +1,1 @@
+"""Stock transformers models, run over a flat batch and proven at load."""

@@ -1,0 +1,96 @@
+"""Keeps an engine stepping on its own thread, so that it never waits for the driver."""
+
+import os
+import queue
+import resource
+import sys
+import threading
+from concurrent.futures import Future
+from dataclasses import replace
+
+import torch
+import transformers
+
+from workers.engine.build import build_engine
+from workers.engine.engine import Engine
+from workers.engine.hardware import Hardware
+from workers.messages import EngineInfo, EngineSettings, Placement, Report, Request, Result
+from workers.models.loading import OUT_OF_MEMORY
+
+REPORT_SECONDS = 0.5
+
+
+class EngineService:
+    """Only the engine's thread touches torch, so there is one pool of compute threads."""
+
+    def __init__(self, settings: EngineSettings, placement: Placement) -> None:
+        self._inbox: queue.SimpleQueue[list[Request]] = queue.SimpleQueue()
+        self._outbox: queue.SimpleQueue[Result] = queue.SimpleQueue()
+        self._wants_work = threading.Event()
+        self._loaded: Future[tuple[Engine, EngineInfo]] = Future()
+        self._failure: BaseException | None = None
+        threading.Thread(target=self._serve, args=(settings, placement), name="engine", daemon=True).start()
+
+    def ready(self) -> EngineInfo:
+        return self._loaded.result()[1]
+
+    def exchange(self, requests: list[Request]) -> Report:
+        """Queues requests, and answers once the engine runs short of work or a report is due."""
+        if requests:
+            self._inbox.put(requests)
+        self._wants_work.wait(REPORT_SECONDS)
+        self._wants_work.clear()
+        results = [self._outbox.get() for _ in range(self._outbox.qsize())]
+        if self._failure and not results:
+            raise self._failure
+        return Report(results, replace(self._loaded.result()[0].counters), _peak_memory_bytes())
+
+    def _serve(self, settings: EngineSettings, placement: Placement) -> None:
+        try:
+            engine, info = _load(settings, placement)
+            self._loaded.set_result((engine, info))
+            while True:
+                self._step(engine)
+        except BaseException as error:
+            self._failure = _explained(error)
+            if not self._loaded.done():
+                self._loaded.set_exception(self._failure)
+            self._wants_work.set()
+
+    def _step(self, engine: Engine) -> None:
+        while not engine.has_work or not self._inbox.empty():
+            for request in self._inbox.get():
+                engine.add(request)
+        results = engine.step()
+        for result in results:
+            self._outbox.put(result)
+        if results and len(engine.scheduler.waiting) <= engine.scheduler.max_sequences // 2:
+            self._wants_work.set()
+
+
+def _load(settings: EngineSettings, placement: Placement) -> tuple[Engine, EngineInfo]:
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    torch.set_num_threads(min(placement.threads, os.cpu_count() or 1))
+    # Ray shows an actor only the GPU it was given, as number 0.
+    if placement.gpus and torch.cuda.is_available():
+        return build_engine(settings, Hardware(torch.device("cuda", 0), placement.gpus))
+    engine, info = build_engine(settings, Hardware(torch.device("cpu"), placement.node_share))
+    if placement.gpus:
+        warning = "Ray gave an actor a GPU that its torch cannot use, so it runs on the CPU; install torch for CUDA"
+        info = replace(info, warnings=(*info.warnings, warning))
+    return engine, info
+
+
+def _explained(error: BaseException) -> BaseException:
+    if isinstance(error, OUT_OF_MEMORY):
+        return MemoryError(
+            "out of memory; lower engine.cache_memory, engine.chunk_tokens or engine.max_sequences, "
+            f"or use a smaller model.dtype ({error})"
+        )
+    return error
+
+
+def _peak_memory_bytes() -> int:
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else peak * 1024
