@@ -1,0 +1,3 @@
+"""shardgen's tasks and command line. Internal: import `shardgen` instead."""
+
+SHARDGEN_LAYER = True

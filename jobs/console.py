@@ -1,0 +1,58 @@
+"""What the command prints, and how it exits. Results go to stdout, all else to stderr."""
+
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, NoReturn
+
+from pipeline.errors import JobError, RunError, without_credentials
+
+if TYPE_CHECKING:
+    from pipeline.output.summary import Summary
+
+FAILED, WRONG_JOB, TOO_MANY_ERRORS = 1, 2, 3
+
+
+class _StderrHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # Looks up sys.stderr each time: the progress bar swaps it, to print lines above itself.
+        label = "warning: " if record.levelno >= logging.WARNING else ""
+        print(f"{label}{record.getMessage()}", file=sys.stderr, flush=True)
+
+
+@contextmanager
+def exit_codes() -> Iterator[None]:
+    log = logging.getLogger("shardgen")
+    log.handlers, log.propagate = [_StderrHandler()], False
+    log.setLevel(logging.INFO)
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    try:
+        yield
+    except (JobError, RunError) as error:
+        if os.environ.get("SHARDGEN_TRACEBACK"):
+            raise
+        _fail(str(error), WRONG_JOB if isinstance(error, JobError) else FAILED)
+    except KeyboardInterrupt:
+        _fail("interrupted", FAILED)
+
+
+def report(summary: "Summary") -> None:
+    lines = [f"{summary.rows:,} rows ({summary.rows_failed:,} failed) in {summary.seconds:.1f} s: {summary.output}"]
+    if summary.generation_seconds:
+        rate = summary.generated_tokens / summary.generation_seconds
+        lines.append(
+            f"{summary.generated_tokens:,} tokens generated at {rate:,.0f} a second; "
+            f"{summary.prompt_tokens_computed:,} of {summary.prompt_tokens:,} prompt tokens computed"
+        )
+    if summary.draft_tokens:
+        lines.append(f"{summary.draft_tokens_accepted:,} of {summary.draft_tokens:,} draft tokens accepted")
+    print("\n".join(lines))
+    if not summary.succeeded:
+        _fail("more rows failed than output.max_error_rate allows; the `error` column says why", TOO_MANY_ERRORS)
+
+
+def _fail(message: str, code: int) -> NoReturn:
+    print(f"error: {without_credentials(message)}", file=sys.stderr)
+    raise SystemExit(code)

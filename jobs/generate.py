@@ -1,0 +1,106 @@
+"""The `generate` task: continue each prompt."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from pipeline.checkpoints import Models
+from pipeline.spec.job import Job
+from pipeline.task import Outcome
+from workers.messages import Decoding, OutputFormat, Request, RowError
+
+log = logging.getLogger("shardgen")
+
+COLUMNS = {
+    "sample_index": pa.int32(),
+    "generated_text": pa.string(),
+    "generated_tokens": pa.list_(pa.int32()),
+    "finish_reason": pa.string(),
+    "num_input_tokens": pa.int32(),
+    "num_generated_tokens": pa.int32(),
+    "truncated": pa.bool_(),
+    "error": pa.string(),
+    "error_kind": pa.string(),
+}
+# What a checkpoint may prefer, with the value that means "no preference". The job decides these.
+PREFERENCES = {
+    "do_sample": False,
+    "temperature": 1,
+    "top_k": 50,
+    "top_p": 1,
+    "min_p": 0,
+    "typical_p": 1,
+    "num_beams": 1,
+    "length_penalty": 1,
+    "repetition_penalty": 1,
+    "no_repeat_ngram_size": 0,
+    "min_length": 0,
+    "min_new_tokens": 0,
+    "max_length": 20,
+    "max_new_tokens": None,
+}
+
+
+class GenerateTask:
+    def __init__(self, job: Job, models: Models) -> None:
+        spec = job.decoding
+        self.samples_per_row = spec.n
+        self.schema = pa.schema(COLUMNS | ({"logprobs": pa.list_(pa.float32())} if spec.logprobs else {}))
+        self._decoding = Decoding(
+            **spec.model_dump(exclude={"stop"}), stop=tuple(spec.stop), format=_output_format(models, spec.stop)
+        )
+        preferred = {name: getattr(models.generation, name, None) for name in PREFERENCES}
+        if left_out := [
+            f"{name}={value}" for name, value in preferred.items() if value not in (None, PREFERENCES[name])
+        ]:
+            log.info("the job's decoding applies, not the checkpoint's preferences: %s", ", ".join(left_out))
+
+    def request(self, row: int, prompt: Sequence[int], identity: bytes) -> Request:
+        return Request(row, prompt, self._decoding, identity)
+
+    def records(self, num_prompt_tokens: int, outcome: Outcome) -> list[dict[str, Any]]:
+        if isinstance(outcome, RowError):
+            failure = {
+                "finish_reason": "error",
+                "num_generated_tokens": 0,
+                "error": outcome.message,
+                "error_kind": outcome.kind,
+            }
+            answers = [failure] * self.samples_per_row
+        else:
+            answers = [
+                {
+                    "generated_text": sample.text,
+                    "generated_tokens": sample.tokens,
+                    "finish_reason": sample.finish_reason,
+                    "num_generated_tokens": len(sample.tokens),
+                    "logprobs": sample.logprobs,
+                }
+                for sample in outcome
+            ]
+        common = {"num_input_tokens": num_prompt_tokens, "truncated": False}
+        return [{"sample_index": index, **common, **answer} for index, answer in enumerate(answers)]
+
+
+def _output_format(models: Models, stops: list[str]) -> OutputFormat:
+    config, tokenizer = models.generation, models.tokenizer
+    # The tokenizer's end token counts too: fine-tunes often leave the base model's in the config.
+    ends = {*_ids(config.eos_token_id), *_ids(tokenizer.eos_token_id)}
+    # Special tokens are left out of the text, so as stop strings they would never be seen.
+    stop_tokens = {
+        number for number, token in tokenizer.added_tokens_decoder.items() if token.special and token.content in stops
+    }
+    return OutputFormat(
+        end_tokens=frozenset(ends | stop_tokens),
+        suppressed=_ids(config.suppress_tokens),
+        suppressed_first=_ids(config.begin_suppress_tokens),
+        banned_runs=tuple(tuple(run) for run in config.bad_words_ids or () if not (len(run) == 1 and run[0] in ends)),
+        forced_start=config.forced_bos_token_id,
+        forced_end=_ids(config.forced_eos_token_id),
+    )
+
+
+def _ids(value: int | Sequence[int] | None) -> tuple[int, ...]:
+    return (value,) if isinstance(value, int) else tuple(value or ())

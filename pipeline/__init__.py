@@ -1,0 +1,3 @@
+"""shardgen's driver: job spec, sources, prompts, dispatch and output. Internal: import `shardgen` instead."""
+
+SHARDGEN_LAYER = True

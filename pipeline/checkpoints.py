@@ -1,0 +1,166 @@
+"""Checks a job's models without loading their weights, and pins each to one revision."""
+
+import hashlib
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import xxhash
+from huggingface_hub import errors as hub_errors
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
+from transformers.utils.hub import cached_file
+
+from pipeline.errors import JobError, first_line
+from pipeline.spec.job import ModelSpec
+from workers.messages import Checkpoint, SetupError
+from workers.models.support import check_supported, context_length, count_parameters
+
+log = logging.getLogger("shardgen")
+
+WEIGHT_PATTERNS = ("*.safetensors", "pytorch_model*.bin")
+
+
+@dataclass(frozen=True)
+class Models:
+    target: Checkpoint
+    assistant: Checkpoint | None
+    tokenizer_source: Checkpoint
+    tokenizer: PreTrainedTokenizerBase
+    generation: GenerationConfig
+    context_length: int
+    vocabulary_size: int
+    num_parameters: int  # of target and assistant together
+
+    def fingerprints(self) -> dict[str, str]:
+        backend = getattr(self.tokenizer, "backend_tokenizer", None)
+        rules = backend.to_str() if backend else repr(sorted(self.tokenizer.get_vocab().items()))
+        return {
+            "weights": self.target.revision or _hash_folder(Path(self.target.name)),
+            "tokenizer": hashlib.sha256(rules.encode()).hexdigest(),
+        }
+
+
+def resolve_models(spec: ModelSpec) -> Models:
+    target, config = _resolve_model("model.name", spec.name, spec.revision, spec.trust_remote_code)
+    source = target
+    if spec.tokenizer:
+        source = _pin("model.tokenizer", spec.tokenizer, None, spec.trust_remote_code, "tokenizer_config.json")
+    tokenizer = _load_tokenizer(source)
+    if tokenizer is None:
+        raise JobError(f"{source.name} has no tokenizer; set model.tokenizer to a Hub name or folder that has one")
+
+    assistant, num_parameters = None, count_parameters(config)
+    if spec.assistant:
+        assistant, own_config = _resolve_model("model.assistant", spec.assistant, None, spec.trust_remote_code)
+        num_parameters += count_parameters(own_config)
+        _check_same_tokens(assistant, target, tokenizer)
+    return Models(
+        target=target,
+        assistant=assistant,
+        tokenizer_source=source,
+        tokenizer=tokenizer,
+        generation=_generation_config(target, config),
+        context_length=context_length(config),
+        vocabulary_size=config.get_text_config().vocab_size,
+        num_parameters=num_parameters,
+    )
+
+
+def _resolve_model(key: str, name: str, revision: str | None, trust: bool) -> tuple[Checkpoint, PreTrainedConfig]:
+    checkpoint = _pin(key, name, revision, trust, "config.json")
+    with _loading(key, name):
+        config = AutoConfig.from_pretrained(checkpoint.name, **checkpoint.options)
+    try:
+        check_supported(name, config)
+    except SetupError as error:
+        raise JobError(f"{key}: {error}") from None
+    if checkpoint.revision is None and not _weight_files(Path(checkpoint.name)):
+        raise JobError(f"{key}: the folder {checkpoint.name} holds no weights ({' or '.join(WEIGHT_PATTERNS)})")
+    return checkpoint, config
+
+
+def _pin(key: str, name: str, revision: str | None, trust: bool, marker: str) -> Checkpoint:
+    """An absolute folder, or a Hub name at a commit, so that every actor loads the same files."""
+    folder = Path(os.path.abspath(os.path.expanduser(name)))
+    if folder.is_dir():
+        if revision:
+            raise JobError(f"model.revision applies to Hub names, but {name} is a folder; remove it")
+        if not (folder / marker).exists():
+            raise JobError(f"{key}: the folder {folder} has no {marker}; name a folder made by save_pretrained")
+        return Checkpoint(str(folder), None, trust)
+    if name.startswith((".", "/", "~")) or name.count("/") > 1 or folder.exists():
+        raise JobError(f"{key}: there is no folder {folder}; give a model's folder or its Hub name")
+    with _loading(key, name):
+        path = cached_file(name, marker, revision=revision)
+    assert path
+    return Checkpoint(name, Path(path).parent.name, trust)  # the cache keeps snapshots/COMMIT/FILE
+
+
+def _load_tokenizer(checkpoint: Checkpoint) -> PreTrainedTokenizerBase | None:
+    if checkpoint.revision is None and not any(
+        any(Path(checkpoint.name).glob(pattern)) for pattern in ("tokenizer*", "vocab*", "*.model")
+    ):
+        return None
+    with _loading("the tokenizer", checkpoint.name):
+        tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(checkpoint.name, **checkpoint.options)
+    # Without its files, transformers builds a tokenizer of special tokens alone.
+    return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) else None
+
+
+def _check_same_tokens(assistant: Checkpoint, target: Checkpoint, tokenizer: PreTrainedTokenizerBase) -> None:
+    own = _load_tokenizer(assistant)
+    if own is None:
+        log.warning("%s has no tokenizer, so it is taken to share that of %s", assistant.name, target.name)
+        return
+    # Base and instruct models of one family differ in their added tokens, which does no harm.
+    added = own.added_tokens_decoder.keys() | tokenizer.added_tokens_decoder.keys()
+    if any(token_id not in added for _, token_id in own.get_vocab().items() ^ tokenizer.get_vocab().items()):
+        raise JobError(
+            f"model.assistant: {assistant.name} and {target.name} have different tokenizers; "
+            "choose an assistant from the same family"
+        )
+
+
+def _generation_config(checkpoint: Checkpoint, config: PreTrainedConfig) -> GenerationConfig:
+    try:
+        return GenerationConfig.from_pretrained(checkpoint.name, revision=checkpoint.revision or "main")
+    except OSError:  # the checkpoint has none
+        return GenerationConfig.from_model_config(config)
+
+
+@contextmanager
+def _loading(key: str, name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # transformers and the Hub client raise many unrelated types
+        raise JobError(f"{key}: cannot load '{name}': {_reason(error)}") from None
+
+
+def _reason(error: Exception) -> str:
+    cause: Any = error.__cause__
+    if "trust_remote_code" in str(error):
+        return "it brings its own code; set model.trust_remote_code to true if you trust it"
+    if isinstance(cause, hub_errors.GatedRepoError):
+        return "it is gated; accept its terms on the Hub, then run `hf auth login` or set HF_TOKEN"
+    if isinstance(cause, hub_errors.RevisionNotFoundError):
+        return "the Hub has no such revision; check model.revision"
+    if isinstance(cause, hub_errors.RepositoryNotFoundError):
+        return "it is neither a folder nor a model on the Hub; check the name, or set HF_TOKEN if it is private"
+    return f"{first_line(error).rstrip('.')}. Check the name, and that its files can be reached"
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    return sorted(file for pattern in WEIGHT_PATTERNS for file in folder.glob(pattern))
+
+
+def _hash_folder(folder: Path) -> str:
+    digest = xxhash.xxh3_128()
+    for path in [folder / "config.json", *_weight_files(folder)]:
+        with path.open("rb") as file:
+            while block := file.read(1 << 24):
+                digest.update(block)
+    return digest.hexdigest()

@@ -1,0 +1,98 @@
+"""Joins the user's Ray cluster, or starts a private one that talks to this machine only."""
+
+import logging
+import os
+import signal
+import site
+import socket
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from unittest import mock
+from urllib.parse import urlsplit
+
+import ray
+from ray._private import ray_constants, state
+
+from pipeline.cluster.sizing import Node
+from pipeline.errors import JobError, RunError, first_line
+
+# Ray would otherwise print actors' output to stdout, which is for results.
+QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
+OBJECT_STORE_BYTES = 512 << 20  # only requests and results pass through it
+CONNECT_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class Cluster:
+    can_grow: bool
+    actor_environment: dict[str, str | None]  # to set (or, for None, unset) in each actor
+
+    def nodes(self) -> list[Node]:
+        free = state.available_resources_per_node()
+        return [Node(node["Resources"], free.get(node["NodeID"], {})) for node in ray.nodes() if node["Alive"]]
+
+
+def offline_head_environment(home: Path) -> dict[str, str]:
+    """Variables under which a Ray head listens on loopback and contacts nothing.
+
+    Even with usage statistics off, a head asks three cloud metadata addresses which cloud it is
+    on, unless its home folder holds a cluster config. So it gets a home folder that does.
+    """
+    (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    return {
+        "HOME": str(home),
+        "PYTHONUSERBASE": site.getuserbase(),  # packages from `pip install --user` stay importable
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Ray's switch for a loopback node, on Linux too
+    }
+
+
+@contextmanager
+def connect() -> Iterator[Cluster]:
+    if ray.is_initialized():  # the caller's own connection, which stays open
+        yield Cluster(can_grow=True, actor_environment={})
+        return
+    with ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():  # Ray replaces this handler
+            stack.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM))
+        if (address := os.environ.get("RAY_ADDRESS")) and address != "local":
+            stack.callback(ray.shutdown)
+            yield _join(address)
+        else:
+            home = stack.enter_context(tempfile.TemporaryDirectory(prefix="shardgen-ray-"))
+            stack.callback(ray.shutdown)
+            yield _start_private(Path(home))
+
+
+def _join(address: str) -> Cluster:
+    advice = "Unset RAY_ADDRESS to run on this machine alone."
+    if address.startswith(("http://", "https://")):
+        raise JobError(
+            f"RAY_ADDRESS is a dashboard ({address}). Send the job with `ray job submit`, or set it to "
+            f"the head's HOST:6379. {advice}"
+        )
+    try:
+        if address != "auto":  # Ray itself retries for many minutes
+            parts = urlsplit(address if "://" in address else f"//{address}")
+            socket.create_connection((parts.hostname, parts.port or 6379), CONNECT_SECONDS).close()
+        ray.init(address, **QUIET)
+    except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
+        raise RunError(f"cannot join the Ray cluster at {address}: {first_line(error)}. {advice}") from None
+    return Cluster(can_grow=True, actor_environment={})
+
+
+def _start_private(home: Path) -> Cluster:
+    overrides = offline_head_environment(home)
+    real: dict[str, str | None] = {name: os.environ.get(name) for name in overrides}
+    # Ray read its loopback switch when it was imported, so this process is told directly.
+    with mock.patch.dict(os.environ, overrides), mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False):
+        try:
+            ray.init("local", include_dashboard=False, object_store_memory=OBJECT_STORE_BYTES, **QUIET)
+        except (OSError, ValueError, RuntimeError) as error:
+            raise RunError(f"cannot start Ray on this machine: {first_line(error)}") from None
+    return Cluster(can_grow=False, actor_environment=real)

@@ -1,0 +1,94 @@
+"""How many actors to ask for, and with what."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from pipeline.spec.job import ClusterSpec
+
+# Beyond this, more threads on one step are taken to gain less than another actor would.
+MAX_CPUS_PER_ACTOR = 16
+MAX_CPUS_PER_GPU_ACTOR = 4
+PROCESS_BYTES = 2 << 30  # torch, activations and a small cache
+
+
+@dataclass(frozen=True)
+class Node:
+    total: Mapping[str, float]
+    free: Mapping[str, float]
+
+
+@dataclass(frozen=True)
+class ActorSize:
+    cpus: float
+    gpus: float = 0
+    accelerator_type: str | None = None
+
+    def __str__(self) -> str:
+        gpus = f"{self.gpus:g} {self.accelerator_type + ' ' if self.accelerator_type else ''}GPU and "
+        return f"{gpus if self.gpus else ''}{self.cpus:g} CPU"
+
+    def count_in(self, resources: Mapping[str, float]) -> int:
+        if self.accelerator_type and f"accelerator_type:{self.accelerator_type}" not in resources:
+            return 0
+        counts = [_whole(resources.get("CPU", 0) / self.cpus)] if self.cpus else []
+        if self.gpus:  # a fraction never spans two GPUs
+            whole, rest = divmod(resources.get("GPU", 0), 1)
+            counts.append(int(whole) * _whole(1 / self.gpus) + _whole(rest / self.gpus))
+        return min(counts)
+
+
+@dataclass(frozen=True)
+class ActorPlan:
+    count: int
+    size: ActorSize
+    most_on_a_node: int
+    room: int  # how many the cluster holds as it is now, with nothing else running
+
+
+def plan_actors(spec: ClusterSpec, nodes: list[Node], weight_bytes: int, num_rows: int | None) -> ActorPlan:
+    gpus = spec.gpus_per_actor
+    if gpus == "auto":
+        gpus = 1 if spec.accelerator_type or any(node.total.get("GPU") for node in nodes) else 0
+    size = _gpu_size(spec, nodes, gpus) if gpus else _cpu_size(spec, nodes, weight_bytes)
+    count = spec.actors
+    if count == "auto":
+        count = sum(_places(size, node, weight_bytes) for node in nodes)
+        count = max(min(count, num_rows or count), spec.min_actors)
+    fits = [size.count_in(node.total) for node in nodes]
+    return ActorPlan(count, size, max(min(count, max(fits)), 1), sum(fits))
+
+
+def _gpu_size(spec: ClusterSpec, nodes: list[Node], gpus: float) -> ActorSize:
+    cpus: float | str = spec.cpus_per_actor
+    if isinstance(cpus, str):
+        gpu_alone = ActorSize(0, gpus, spec.accelerator_type)
+        shares = [node.free.get("CPU", 0) / count for node in nodes if (count := gpu_alone.count_in(node.free))]
+        # Rounded down, to 0 if need be: a GPU must not stand idle for want of a CPU.
+        cpus = min(int(min(shares, default=1)), MAX_CPUS_PER_GPU_ACTOR)
+    return ActorSize(cpus, gpus, spec.accelerator_type)
+
+
+def _cpu_size(spec: ClusterSpec, nodes: list[Node], weight_bytes: int) -> ActorSize:
+    if spec.cpus_per_actor != "auto":
+        return ActorSize(spec.cpus_per_actor)
+    wanted = spec.min_actors if spec.actors == "auto" else spec.actors
+
+    def merit(size: ActorSize) -> tuple[int, float, float]:
+        places = sum(_places(size, node, weight_bytes) for node in nodes)
+        count = places if spec.actors == "auto" else min(places, wanted)
+        return min(places, wanted), count * min(size.cpus, MAX_CPUS_PER_ACTOR), size.cpus
+
+    most = max(int(node.free.get("CPU", 0)) for node in nodes)
+    # Enough actors; then the most cores in use; then the fewest copies of the weights.
+    return max(map(ActorSize, range(1, max(most, 1) + 1)), key=merit)
+
+
+def _places(size: ActorSize, node: Node, weight_bytes: int) -> int:
+    places = size.count_in(node.free)
+    if size.gpus:
+        return places
+    return min(places, max(1, int(node.total.get("memory", 0) // (weight_bytes + PROCESS_BYTES))))
+
+
+def _whole(quotient: float) -> int:
+    return int(quotient + 1e-6)  # 1 / 0.1 must count as 10

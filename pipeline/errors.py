@@ -1,0 +1,40 @@
+"""The two ways a run fails. Both carry a message for the user that names the cause and the fix."""
+
+import difflib
+import re
+from collections.abc import Iterable
+
+
+class JobError(ValueError):
+    """The job or its input is wrong. The command exits with 2."""
+
+
+class RunError(RuntimeError):
+    """The job is sound but could not be finished. The command exits with 1."""
+
+
+class BadRowError(Exception):
+    """One row cannot be used. It becomes an error row, and the job goes on."""
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    by_folded = {option.casefold(): option for option in known}
+    nearest = difflib.get_close_matches(name.casefold(), by_folded, n=1)
+    return f" (did you mean '{by_folded[nearest[0]]}'?)" if nearest else ""
+
+
+def missing_column(key: str, name: str, columns: list[str]) -> JobError:
+    return JobError(
+        f"{key} names the column '{name}', which the input lacks{suggestion(name, columns)}. "
+        f"Its columns are: {', '.join(map(repr, columns))}"
+    )
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def without_credentials(text: str) -> str:
+    """Hides the user, password and query of every URL in `text`."""
+    text = re.sub(r"(?<=://)[^/\s]*:[^/\s]*@", "***@", text)
+    return re.sub(r"(https?://[^\s?'\"]+)\?[^\s'\"]+", r"\1?***", text)

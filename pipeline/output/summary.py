@@ -1,0 +1,50 @@
+"""What `run` returns, and `_summary.json` holds."""
+
+import uuid
+from dataclasses import dataclass, field, fields
+from typing import TYPE_CHECKING, Any
+
+import pyarrow as pa
+
+from pipeline.output.folder import OutputFolder
+
+if TYPE_CHECKING:
+    import datasets
+
+
+@dataclass(frozen=True, kw_only=True)
+class Summary:
+    """The figures of a run. docs/output.md describes them."""
+
+    output: str
+    succeeded: bool
+    rows: int
+    rows_computed: int
+    rows_reused: int
+    rows_failed: int
+    first_error: str | None
+    prompt_tokens: int
+    prompt_tokens_computed: int
+    generated_tokens: int
+    draft_tokens: int
+    draft_tokens_accepted: int
+    preemptions: int
+    seconds: float
+    generation_seconds: float
+    actors: list[dict[str, Any]]
+    _folder: OutputFolder = field(repr=False, compare=False)
+
+    def table(self) -> pa.Table:
+        """The whole output, in input order."""
+        return self._folder.read_table()
+
+    def dataset(self) -> "datasets.Dataset":
+        """The whole output as a Hugging Face data set."""
+        import datasets
+
+        # Given a fingerprint, `datasets` does not hash the table to make one.
+        return datasets.Dataset(self.table(), fingerprint=uuid.uuid4().hex)
+
+
+def summary_record(summary: Summary) -> dict[str, Any]:
+    return {key.name: getattr(summary, key.name) for key in fields(summary) if not key.name.startswith("_")}

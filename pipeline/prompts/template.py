@@ -1,0 +1,89 @@
+"""Sandboxed Jinja over a row's columns. A row's text is only ever a value, never a template."""
+
+import json
+from typing import Any
+
+import jinja2
+from jinja2 import meta, nodes
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from pipeline.errors import BadRowError, JobError, first_line, missing_column
+
+WHOLE_ROW = "row"  # row["order date"] reaches a column whose name is not an identifier
+
+
+class _Null(jinja2.StrictUndefined):
+    """A null value: templates may test it or give it a default, but it never prints as "None"."""
+
+    __slots__ = ()
+
+    def __bool__(self) -> bool:  # type: ignore[override]
+        return False
+
+    def __repr__(self) -> str:
+        return "null"
+
+
+def _to_json(value: Any, indent: int | None = None) -> str:
+    """Jinja's own filter escapes for HTML."""
+    return json.dumps(
+        value, ensure_ascii=False, indent=indent, default=lambda other: None if isinstance(other, _Null) else str(other)
+    )
+
+
+def _environment() -> jinja2.Environment:
+    environment = ImmutableSandboxedEnvironment(undefined=jinja2.StrictUndefined, keep_trailing_newline=True)
+    environment.filters["tojson"] = _to_json
+    environment.tests["none"] = lambda value: value is None or isinstance(value, _Null)
+    return environment
+
+
+class RowTemplate:
+    def __init__(self, key: str, source: str, columns: list[str]) -> None:
+        self._key = key
+        environment = _environment()
+        try:
+            self._template = environment.from_string(source)
+        except jinja2.TemplateSyntaxError as error:
+            raise JobError(
+                f"{key}, line {error.lineno}: {error.message}. Write a column as {{{{ name }}}}, "
+                f"or as {{{{ row['its name'] }}}} if the name has spaces."
+            ) from None
+        self.columns = _columns_read(key, environment, source, columns)
+        if not self.columns and (meant := [name for name in columns if f"{{{name}}}" in source]):
+            raise JobError(f"{key} is Jinja: write {{{{ {meant[0]} }}}}, with two braces, to insert that column")
+
+    def render(self, row: dict[str, Any]) -> str:
+        values = {name: _with_nulls(row[name], name) for name in self.columns}
+        try:
+            return self._template.render({WHOLE_ROW: values, **values})
+        except Exception as error:  # an expression can fail in any way
+            raise BadRowError(f"{self._key} failed: {first_line(error)}") from None
+
+
+def _columns_read(key: str, environment: jinja2.Environment, source: str, columns: list[str]) -> list[str]:
+    bare = environment.overlay()
+    bare.globals = {}  # so that a column named `range` or `dict` is seen
+    tree = bare.parse(source)
+    names = meta.find_undeclared_variables(tree) - (environment.globals.keys() - set(columns))
+    if WHOLE_ROW in names and WHOLE_ROW not in columns:
+        whole = nodes.Name(WHOLE_ROW, "load")
+        items = [
+            n.arg.value for n in tree.find_all(nodes.Getitem) if n.node == whole and isinstance(n.arg, nodes.Const)
+        ]
+        items += [n.attr for n in tree.find_all(nodes.Getattr) if n.node == whole and not hasattr(dict, n.attr)]
+        reads_others = sum(node == whole for node in tree.find_all(nodes.Name)) > len(items)
+        names = (names - {WHOLE_ROW}) | set(map(str, items)) | (set(columns) if reads_others else set())
+    if unknown := sorted(names - set(columns)):
+        raise missing_column(key, unknown[0], columns)
+    return sorted(names)
+
+
+def _with_nulls(value: Any, name: str) -> Any:
+    if value is None:
+        return _Null(hint=f"'{name}' is null")
+    if isinstance(value, dict):
+        return {key: _with_nulls(item, f"{name}.{key}") for key, item in value.items()}
+    if isinstance(value, list):
+        return [_with_nulls(item, f"{name}[{index}]") for index, item in enumerate(value)]
+    return value

@@ -1,0 +1,1 @@
+"""Streams any input as Arrow tables under one schema."""

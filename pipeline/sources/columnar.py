@@ -1,0 +1,45 @@
+"""Parquet and Arrow files, which state their own schema."""
+
+from collections.abc import Iterator
+from typing import IO
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from pipeline.files import File
+from pipeline.sources.source import BATCH_ROWS, Rows, Source
+
+ARROW_FILE_MAGIC = b"ARROW1"
+
+
+def open_parquet(file: File) -> Source:
+    def read() -> Iterator[Rows]:
+        with file.open_bytes() as raw:
+            for batch in pq.ParquetFile(raw, buffer_size=1 << 20, pre_buffer=False).iter_batches(BATCH_ROWS):
+                yield Rows(pa.Table.from_batches([batch]))
+
+    with file.open_bytes() as raw:
+        parquet = pq.ParquetFile(raw)
+        return Source(str(file), parquet.schema_arrow, parquet.metadata.num_rows, read)
+
+
+def open_arrow(file: File) -> Source:
+    def read() -> Iterator[Rows]:
+        with file.open_bytes() as raw:
+            for batch in _arrow_batches(raw)[1]:
+                yield Rows(pa.Table.from_batches([batch]))
+
+    with file.open_bytes() as raw:
+        schema, batches = _arrow_batches(raw)
+        return Source(str(file), schema, sum(map(len, batches)), read)
+
+
+def _arrow_batches(raw: IO[bytes]) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
+    """Both of Arrow's layouts go by `.arrow`: files, and the streams that `datasets` writes."""
+    is_file = raw.read(len(ARROW_FILE_MAGIC)) == ARROW_FILE_MAGIC
+    raw.seek(0)
+    if is_file:
+        reader = pa.ipc.open_file(raw)
+        return reader.schema, map(reader.get_batch, range(reader.num_record_batches))
+    stream = pa.ipc.open_stream(raw)
+    return stream.schema, iter(stream)

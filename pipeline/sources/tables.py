@@ -1,0 +1,63 @@
+"""Tables in memory, and data sets on the Hub."""
+
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import pyarrow as pa
+
+from pipeline.errors import JobError, first_line
+from pipeline.sources.source import BATCH_ROWS, Rows, Source
+
+
+def open_in_memory(data: Any) -> Source:
+    # Whoever made a frame or a data set has imported its library; others need not wait for that.
+    pandas, datasets = sys.modules.get("pandas"), sys.modules.get("datasets")
+    if datasets and isinstance(data, datasets.Dataset):
+        return _open_dataset("the data set", data.with_format("arrow"), len(data))
+    if pandas and isinstance(data, pandas.DataFrame):
+        try:
+            data = pa.Table.from_pandas(data, preserve_index=any(data.index.names))
+        except (pa.ArrowException, ValueError) as error:
+            raise JobError(f"the frame cannot be turned into Arrow: {'; '.join(map(str, error.args))}") from None
+    if not isinstance(data, pa.Table):
+        raise JobError(f"data should be a pyarrow.Table, datasets.Dataset or pandas frame, not {type(data).__name__}")
+    return Source("the table", data.schema, data.num_rows, lambda: iter([Rows(data)]))
+
+
+def open_hub(name: str, subset: str | None, split: str | None) -> Source:
+    import datasets
+
+    repository, _, revision = name.partition("@")
+    try:
+        splits = datasets.load_dataset(repository, subset, revision=revision or None, streaming=True)
+    except Exception as error:  # `datasets` has no common base for its errors
+        raise JobError(
+            f"input.path: '{name}' is not a file or folder here, and it does not open as a Hub data set: "
+            f"{' '.join(str(error).split())}\nCheck the name; a data set with several configs needs input.subset."
+        ) from None
+    split = choose_split(name, list(splits), split)
+    stream = splits[split]
+    stated = (stream.info.splits or {}).get(split)
+    return _open_dataset(name, stream.with_format("arrow"), (stated and stated.num_examples) or None)
+
+
+def choose_split(name: str, splits: list[str], split: str | None) -> str:
+    if split is None and len(splits) == 1:
+        return splits[0]
+    if split not in splits:
+        raise JobError(f"set input.split to one of the splits of {name}: {', '.join(splits)}")
+    return split
+
+
+def _open_dataset(name: str, dataset: Any, num_rows: int | None) -> Source:
+    def read() -> Iterator[Rows]:
+        try:
+            yield from map(Rows, dataset.iter(BATCH_ROWS))
+        except (ValueError, pa.ArrowException) as error:
+            raise JobError(f"cannot read {name}: {first_line(error)}") from None
+
+    if dataset.features:
+        return Source(name, dataset.features.arrow_schema, num_rows, read)
+    first = next(read(), None)
+    return Source(name, first.table.schema if first else pa.schema([]), num_rows, read)

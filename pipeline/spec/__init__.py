@@ -1,0 +1,1 @@
+"""The job: its keys, and how it is read from a file and the command line."""

@@ -1,0 +1,53 @@
+"""Turns pydantic's errors into one line for each wrong key."""
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from pipeline.errors import suggestion
+
+
+def sections_of(job: type[BaseModel]) -> dict[str, type[BaseModel]]:
+    kinds = {name: field.annotation for name, field in job.model_fields.items()}
+    return {name: kind for name, kind in kinds.items() if isinstance(kind, type) and issubclass(kind, BaseModel)}
+
+
+def explain(error: ValidationError, job: type[BaseModel]) -> str:
+    by_key: dict[str, list[ErrorDetails]] = {}
+    for detail in error.errors():
+        # Deeper parts of a location name the members of a union, not keys.
+        by_key.setdefault(".".join(map(str, detail["loc"][:2])), []).append(detail)
+    return "\n".join(_line(key, details, job) for key, details in by_key.items())
+
+
+def _line(key: str, details: list[ErrorDetails], job: type[BaseModel]) -> str:
+    first = details[0]
+    match first["type"]:
+        case "extra_forbidden" | "invalid_key":
+            return _unknown(key, job)
+        case "missing":
+            return f"{key} is required"
+        case "value_error":
+            return (f"{key}: " if key else "") + first["msg"].removeprefix("Value error, ")
+        case "model_type":
+            example = next(iter(sections_of(job)[key].model_fields))
+            return f"{key} is a section of keys, such as {key}.{example}, but it is {first['input']!r}"
+    wanted = " or ".join(dict.fromkeys(map(_expectation, details)))
+    quote = " (put text in quotes)" if first["type"] == "string_type" and first["input"] is not None else ""
+    return f"{key} should be {wanted}, but it is {first['input']!r}{quote}"
+
+
+def _expectation(detail: ErrorDetails) -> str:
+    if detail["type"].startswith("byte_size"):
+        return "a size such as 2GiB"
+    if detail["type"].endswith("too_short"):
+        return "non-empty"
+    return detail["msg"].removeprefix("Input should be ").partition(", unable")[0]
+
+
+def _unknown(key: str, job: type[BaseModel]) -> str:
+    sections = sections_of(job)
+    section, _, name = key.rpartition(".")
+    known = list((sections[section] if section else job).model_fields)
+    homes = [f"{other}.{name}" for other, kind in sections.items() if name in kind.model_fields]
+    hint = f" (did you mean '{homes[0]}'?)" if homes else suggestion(name, known)
+    return f"unknown key '{key}'{hint}. The keys {f'of {section} ' if section else ''}are: {', '.join(known)}"

@@ -1,0 +1,164 @@
+"""Every key of a job. docs/job-file.md describes them."""
+
+import os
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    JsonValue,
+    ValidationError,
+    model_validator,
+)
+
+from pipeline.errors import JobError
+from pipeline.spec.explain import explain
+from workers.messages import DtypeName, SpeculationMode
+
+Auto = Literal["auto"]
+InputFormat = Literal["parquet", "arrow", "jsonl", "json", "csv", "tsv", "text"]
+Count = Annotated[int, Field(ge=1)]
+Text = Annotated[str, Field(min_length=1)]
+Location = Annotated[Text, BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+
+
+class ModelSpec(Section):
+    name: Location
+    revision: Text | None = None
+    tokenizer: Location | None = None
+    assistant: Location | None = None
+    dtype: DtypeName = "auto"
+    trust_remote_code: bool = False
+
+
+class InputSpec(Section):
+    path: Location | Annotated[list[Location], Field(min_length=1)] | None = None
+    format: Auto | InputFormat = "auto"
+    id_column: Text | None = None
+    subset: Text | None = None
+    split: Text | None = None
+    limit: Annotated[int, Field(ge=0)] | None = None
+
+
+class PromptSpec(Section):
+    template: Text | None = None
+    column: Text | None = None
+    system: str | None = None
+    chat: Auto | bool = "auto"
+    chat_template: Location | None = None
+    template_args: dict[str, JsonValue] = {}
+    answer_prefix: str | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.template and self.column:
+            raise ValueError("give template or column, not both")
+        if self.chat is False and (self.chat_template or self.template_args):
+            raise ValueError("chat_template and template_args need the chat template, but chat is false")
+        return self
+
+
+class DecodingSpec(Section):
+    max_new_tokens: Count = 256
+    min_new_tokens: Annotated[int, Field(ge=0)] = 0
+    temperature: Annotated[float, Field(ge=0)] = 0
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1
+    top_k: Count | None = None
+    min_p: Annotated[float, Field(ge=0, le=1)] = 0
+    repetition_penalty: Annotated[float, Field(gt=0)] = 1
+    no_repeat_ngram_size: Annotated[int, Field(ge=0)] = 0
+    seed: int = 0
+    n: Count = 1
+    stop: Annotated[list[Text], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)] = []
+    logprobs: bool = False
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.min_new_tokens > self.max_new_tokens:
+            raise ValueError(f"min_new_tokens ({self.min_new_tokens}) exceeds max_new_tokens ({self.max_new_tokens})")
+        return self
+
+
+class EngineSpec(Section):
+    chunk_tokens: Auto | Count = "auto"
+    max_sequences: Auto | Count = "auto"
+    cache_memory: Auto | Annotated[ByteSize, Field(gt=0)] = "auto"
+    prefix_sharing: bool = True
+    speculation: SpeculationMode = "auto"
+    draft_tokens: Count = 4
+
+
+class ClusterSpec(Section):
+    actors: Auto | Count = "auto"
+    min_actors: Count = 1
+    accelerator_type: Text | None = None
+    wait_seconds: Annotated[float, Field(gt=0)] = 900
+    gpus_per_actor: Auto | Annotated[float, Field(ge=0, le=1)] = "auto"
+    cpus_per_actor: Auto | Count = "auto"
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.actors != "auto" and self.min_actors > self.actors:
+            raise ValueError(f"min_actors ({self.min_actors}) exceeds actors ({self.actors})")
+        if self.accelerator_type and self.gpus_per_actor == 0:
+            raise ValueError("accelerator_type asks for a GPU, but gpus_per_actor is 0")
+        return self
+
+
+class OutputSpec(Section):
+    path: Location
+    prefix: str = ""
+    max_error_rate: Annotated[float, Field(ge=0, le=1)] = 0.05
+    overwrite: bool = False
+
+
+class Job(Section):
+    """A job, with each section as a dict: `Job(model={"name": ...}, input={...}, output={...})`.
+
+    Raises `JobError` if a key is unknown or a value is wrong.
+    """
+
+    task: Literal["generate"] = "generate"
+    model: ModelSpec
+    input: InputSpec = InputSpec()
+    prompt: PromptSpec = PromptSpec()
+    decoding: DecodingSpec = DecodingSpec()
+    engine: EngineSpec = EngineSpec()
+    cluster: ClusterSpec = ClusterSpec()
+    output: OutputSpec
+
+    def __init__(self, /, **sections: Any) -> None:
+        # A heading with nothing under it is null in YAML; and a missing one should name its keys.
+        given = {name: keys for name, keys in sections.items() if keys is not None or name not in Job.model_fields}
+        try:
+            super().__init__(**{"model": {}, "output": {}, **given})
+        except ValidationError as error:
+            raise JobError(explain(error, Job)) from None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.engine.speculation == "always" and not self.model.assistant:
+            raise ValueError("engine.speculation is 'always', which needs model.assistant")
+        return self
+
+    def idle_settings(self) -> list[str]:
+        """Notes on keys that are valid, but that the rest of the job leaves without effect."""
+        decoding, engine, notes = self.decoding, self.engine, []
+        if decoding.temperature == 0:
+            keys = ("top_p", "top_k", "min_p", "seed")
+            if changed := [key for key in keys if getattr(decoding, key) != getattr(DecodingSpec(), key)]:
+                notes.append(f"decoding.{', '.join(changed)}: no effect unless decoding.temperature is above 0")
+            if decoding.n > 1:
+                notes.append("decoding.n: a row's samples are all equal unless decoding.temperature is above 0")
+        if engine.speculation != "always" and engine.draft_tokens != EngineSpec().draft_tokens:
+            notes.append("engine.draft_tokens: no effect unless engine.speculation is 'always'")
+        if engine.speculation == "never" and self.model.assistant:
+            notes.append("model.assistant: not loaded, because engine.speculation is 'never'")
+        return notes

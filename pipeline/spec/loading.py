@@ -1,0 +1,87 @@
+"""Reads a job from a YAML or JSON file, and applies `key=value` overrides."""
+
+import json
+from collections.abc import Iterable
+from typing import Any, get_args, get_origin
+
+import yaml
+
+from pipeline.errors import JobError
+from pipeline.files import read_text
+from pipeline.spec.explain import sections_of
+from pipeline.spec.job import Job
+
+Settings = dict[str, Any]
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        """YAML would keep only the last of two equal keys, silently."""
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(problem=f"'{key.value}' is given twice", problem_mark=key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+# `path: 2026-01-31` is a folder, not a date.
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
+
+
+def read_settings(path: str) -> Settings:
+    text = read_text(path, "the job file")
+    try:
+        settings = json.loads(text) if path.lower().endswith(".json") else yaml.load(text, _Loader)
+    except json.JSONDecodeError as error:
+        raise JobError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}") from None
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        where = f", line {mark.line + 1}" if mark else ""
+        raise JobError(
+            f"{path}{where}: not valid YAML: {getattr(error, 'problem', error)}. "
+            "Indent with spaces, and put quotes around text that holds '{{' or ': '."
+        ) from None
+    if not isinstance(settings, dict):
+        raise JobError(f"{path} should hold sections such as model, input and output")
+    return {str(name): section for name, section in settings.items()}
+
+
+def set_key(settings: Settings, key: str, value: Any) -> None:
+    *sections, name = key.split(".")
+    for section in sections:
+        if settings.get(section) is None:
+            settings[section] = {}
+        settings = settings[section]
+        if not isinstance(settings, dict):
+            raise JobError(f"cannot set {key}: {section} is {settings!r}, not a section of keys")
+    settings[name] = value
+
+
+def apply_overrides(settings: Settings, overrides: Iterable[str]) -> None:
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        if not equals or not key:
+            raise JobError(f"'{override}' should have the form key=value, such as decoding.max_new_tokens=64")
+        set_key(settings, key, _parse_value(key, text))
+
+
+def _parse_value(key: str, text: str) -> Any:
+    """Values are YAML, except that a key which takes text gets it as typed."""
+    section, _, name = key.partition(".")
+    kind = sections_of(Job).get(section)
+    annotation = kind.model_fields[name].annotation if kind and name in kind.model_fields else None
+    is_list = text.startswith("[") and text.endswith("]") and _accepts(annotation, list)
+    if text != "null" and not is_list and _accepts(annotation, str):
+        return text
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.YAMLError:
+        raise JobError(f"the value of {key} is not valid YAML: {text}") from None
+
+
+def _accepts(annotation: Any, kind: type) -> bool:
+    if kind in (annotation, get_origin(annotation)):
+        return True
+    return get_origin(annotation) is not dict and any(_accepts(part, kind) for part in get_args(annotation))

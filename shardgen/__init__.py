@@ -1,0 +1,32 @@
+"""Run a Hugging Face model over a dataset, on a laptop or a Ray cluster, and write parquet."""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from jobs.api import run
+    from pipeline.errors import JobError, RunError
+    from pipeline.output.summary import Summary
+    from pipeline.spec.job import Job
+
+__all__ = ["Job", "JobError", "RunError", "Summary", "run"]
+
+# Imported on first use, so that `shardgen --help` stays quick.
+_HOMES = {
+    "Job": "pipeline.spec.job",
+    "JobError": "pipeline.errors",
+    "RunError": "pipeline.errors",
+    "Summary": "pipeline.output.summary",
+    "run": "jobs.api",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'shardgen' has no attribute '{name}'")
+    _import_module("shardgen._layers").claim_layers()
+    return getattr(_import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,37 @@
+"""Makes sure that `jobs`, `pipeline`, `workers` and `cachelib` are ours.
+
+The names are common: users have a `pipeline.py`, and PyPI has a `cachelib`. Ours lie beside this
+package, so they are loaded from there, whatever comes first on the import path.
+"""
+
+import importlib.util
+import sys
+from importlib.machinery import PathFinder
+from pathlib import Path
+
+LAYERS = ("cachelib", "workers", "pipeline", "jobs")
+MARKER = "SHARDGEN_LAYER"
+
+
+class HiddenLayerError(ImportError):
+    pass
+
+
+def claim_layers() -> None:
+    root = str(Path(__file__).parent.parent)
+    for name in LAYERS:
+        if name in sys.modules:
+            if not hasattr(module := sys.modules[name], MARKER):
+                raise HiddenLayerError(
+                    f"the module '{name}' ({module.__file__ or module}) is already imported, and hides shardgen's "
+                    "package of that name; rename it, or run shardgen as a command"
+                )
+            continue
+        spec = PathFinder.find_spec(name, [root])
+        if spec is None or spec.loader is None or spec.origin is None or MARKER not in Path(spec.origin).read_text():
+            raise HiddenLayerError(
+                f"another package named '{name}' has replaced shardgen's in {root}; "
+                f"run `pip uninstall {name}` and reinstall shardgen, or give shardgen its own virtual environment"
+            )
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules[name])
