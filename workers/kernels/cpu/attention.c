@@ -15,6 +15,7 @@
 #define WIDE_STEP 4 /* keys or value features in a register tile; head sizes are multiples of it */
 #define NARROW_ROWS 8
 #define NARROW_KEYS 512
+#define BLOCKS_AHEAD 2
 
 typedef struct {
     int64_t query_start, query_end, table_start, key_start, key_end;
@@ -56,16 +57,31 @@ INLINE const float *block_at(const Keys *keys, const float *pool, int64_t dim, i
     return pool + (keys->table[position / BLOCK] * keys->layer->key_heads + keys->head) * BLOCK * dim;
 }
 
-INLINE void prefetch(const float *data, int64_t count) {
-    for (int64_t i = 0; i < count; i += CACHE_LINE / sizeof(float)) __builtin_prefetch(data + i, 0, 2);
+/* Blocks are scattered, so the hardware cannot see the next one coming. It is fetched a line at a
+ * time from inside the arithmetic: a burst of prefetches would stall on the few free buffers. */
+typedef struct {
+    const char *next, *end;
+} Ahead;
+
+INLINE Ahead ahead_of(const float *block, int64_t dim) {
+    return (Ahead){(const char *)block, (const char *)(block + BLOCK * dim)};
+}
+
+INLINE void fetch(Ahead *ahead, int lines) {
+    if (ahead->next >= ahead->end) return;
+    UNROLLED for (int line = 0; line < lines; line++) __builtin_prefetch(ahead->next + line * CACHE_LINE, 0, 2);
+    ahead->next += lines * CACHE_LINE;
 }
 
 /* sums[i][v] += scalars[i * across + k * along] * vectors[k][v], over k < count. */
 INLINE void accumulate(const int width, floats sums[WIDE_STEP][WIDE_VECTORS], const float *scalars,
-                       int64_t across, int64_t along, floats vectors[][WIDE_VECTORS], int64_t count) {
+                       int64_t across, int64_t along, floats vectors[][WIDE_VECTORS], int64_t count, Ahead *ahead) {
     for (int64_t k = 0; k < count; k++) {
+        fetch(ahead, 1);
+        floats held[WIDE_VECTORS];
+        UNROLLED for (int v = 0; v < width; v++) held[v] = in_register(vectors[k][v]);
         UNROLLED for (int i = 0; i < WIDE_STEP; i++) {
-            UNROLLED for (int v = 0; v < width; v++) sums[i][v] += scalars[i * across + k * along] * vectors[k][v];
+            UNROLLED for (int v = 0; v < width; v++) sums[i][v] += scalars[i * across + k * along] * held[v];
         }
     }
 }
@@ -90,14 +106,13 @@ INLINE void attend_wide(const int width, const Keys *keys, const Row *rows, int 
         const int64_t valid = MIN(BLOCK, keys->end - start), next = start + BLOCK < keys->end ? start + BLOCK : start;
         const float *key = block_at(keys, layer->keys, key_dim, start);
         const float *value = block_at(keys, layer->values, value_dim, start);
-        const float *next_key = block_at(keys, layer->keys, key_dim, next);
+        Ahead ahead = ahead_of(value, value_dim);
 
         for (int64_t k = 0; k < valid; k += WIDE_STEP) {
-            prefetch(value + k * value_dim, WIDE_STEP * value_dim);
             UNROLLED for (int i = 0; i < WIDE_STEP; i++) {
                 UNROLLED for (int v = 0; v < width; v++) sums[i][v] = splat(0);
             }
-            accumulate(width, sums, key + k * key_dim, key_dim, 1, queries, key_dim);
+            accumulate(width, sums, key + k * key_dim, key_dim, 1, queries, key_dim, &ahead);
             UNROLLED for (int i = 0; i < WIDE_STEP; i++) {
                 UNROLLED for (int v = 0; v < width; v++) scores[k + i][v] = sums[i][v];
             }
@@ -114,12 +129,12 @@ INLINE void attend_wide(const int width, const Keys *keys, const Row *rows, int 
             total[v] = total[v] * fade[v] + added;
             peak[v] = highest;
         }
+        ahead = ahead_of(block_at(keys, layer->keys, key_dim, next), key_dim);
         for (int64_t d = 0; d < value_dim; d += WIDE_STEP) {
-            prefetch(next_key + d * BLOCK, WIDE_STEP * BLOCK);
             UNROLLED for (int i = 0; i < WIDE_STEP; i++) {
                 UNROLLED for (int v = 0; v < width; v++) sums[i][v] = out[d + i][v] * fade[v];
             }
-            accumulate(width, sums, value + d, 1, value_dim, scores, valid);
+            accumulate(width, sums, value + d, 1, value_dim, scores, valid, &ahead);
             UNROLLED for (int i = 0; i < WIDE_STEP; i++) {
                 UNROLLED for (int v = 0; v < width; v++) out[d + i][v] = sums[i][v];
             }
@@ -134,13 +149,24 @@ INLINE void attend_wide(const int width, const Keys *keys, const Row *rows, int 
 
 /* out[0 : width * LANES] += the sum of weights[k] * values[k], over k < count. */
 INLINE void add_values(const int width, float *out, const float *weights, const float *values, int64_t dim,
-                       int64_t count) {
+                       int64_t count, Ahead *ahead, int lines) {
     floats sums[4];
     UNROLLED for (int v = 0; v < width; v++) sums[v] = load(out + v * LANES);
     for (int64_t k = 0; k < count; k++) {
+        fetch(ahead, lines);
         UNROLLED for (int v = 0; v < width; v++) sums[v] += weights[k] * load(values + k * dim + v * LANES);
     }
     UNROLLED for (int v = 0; v < width; v++) store(out + v * LANES, sums[v]);
+}
+
+/* The block to fetch while read number `index` runs. All key blocks are read, then all value blocks. */
+INLINE Ahead read_later(const Keys *keys, int64_t index) {
+    const Layer *layer = keys->layer;
+    const int64_t blocks = (keys->end - keys->start + BLOCK - 1) / BLOCK, later = index + BLOCKS_AHEAD;
+    if (later >= 2 * blocks) return (Ahead){0};
+    const int64_t dim = later < blocks ? layer->key_dim : layer->value_dim;
+    const float *pool = later < blocks ? layer->keys : layer->values;
+    return ahead_of(block_at(keys, pool, dim, keys->start + later % blocks * BLOCK), dim);
 }
 
 /* A few rows (decoding), at most NARROW_KEYS keys: lanes run along the head. Bound by memory. */
@@ -148,19 +174,21 @@ static void attend_narrow(const Keys *keys, const Row *rows, int count) {
     const Layer *layer = keys->layer;
     const int64_t key_dim = layer->key_dim, value_dim = layer->value_dim, length = keys->end - keys->start;
     float scores[NARROW_ROWS][NARROW_KEYS];
+    const int pace = (4 + count - 1) / count; /* spreads a block's fetch over all the rows' passes */
+    Ahead ahead = {0};
     ints lanes;
     for (int lane = 0; lane < LANES; lane++) lanes[lane] = lane;
 
     for (int64_t k = 0; k < length; k += LANES) {
         const int64_t position = keys->start + k, offset = k % BLOCK;
         const float *key = block_at(keys, layer->keys, key_dim, position) + offset * key_dim;
-        if (position - offset + BLOCK < keys->end)
-            prefetch(block_at(keys, layer->keys, key_dim, position + BLOCK) + offset * key_dim, LANES * key_dim);
+        if (offset == 0) ahead = read_later(keys, k / BLOCK);
         const ints key_positions = lanes + (int32_t)position;
         for (int r = 0; r < count; r++) {
             floats products[LANES];
             UNROLLED for (int i = 0; i < LANES; i++) products[i] = splat(0);
             for (int64_t d = 0; d < key_dim; d += LANES) {
+                fetch(&ahead, pace * LANES / 4);
                 floats query = load(rows[r].query + d);
                 UNROLLED for (int i = 0; i < LANES; i++) products[i] += query * load(key + i * key_dim + d);
             }
@@ -169,7 +197,6 @@ static void attend_narrow(const Keys *keys, const Row *rows, int count) {
             store(scores[r] + k, where(visible, sum_each(products) * layer->scale, splat(-INFINITY)));
         }
     }
-    prefetch(block_at(keys, layer->values, value_dim, keys->start), BLOCK * value_dim);
     for (int r = 0; r < count; r++) {
         floats highest = splat(*rows[r].peak), added = splat(0);
         for (int64_t k = 0; k < length; k += LANES) highest = maximum(highest, load(scores[r] + k));
@@ -185,13 +212,12 @@ static void attend_narrow(const Keys *keys, const Row *rows, int count) {
     for (int64_t k = 0; k < length; k += BLOCK) {
         const float *value = block_at(keys, layer->values, value_dim, keys->start + k);
         const int64_t valid = MIN(BLOCK, length - k);
-        if (k + BLOCK < length)
-            prefetch(block_at(keys, layer->values, value_dim, keys->start + k + BLOCK), BLOCK * value_dim);
+        ahead = read_later(keys, (length + BLOCK - 1) / BLOCK + k / BLOCK);
         for (int r = 0; r < count; r++) {
             int64_t d = 0;
             for (; d + 4 * LANES <= value_dim; d += 4 * LANES)
-                add_values(4, rows[r].out + d, scores[r] + k, value + d, value_dim, valid);
-            for (; d < value_dim; d += LANES) add_values(1, rows[r].out + d, scores[r] + k, value + d, value_dim, valid);
+                add_values(4, rows[r].out + d, scores[r] + k, value + d, value_dim, valid, &ahead, pace);
+            for (; d < value_dim; d += LANES) add_values(1, rows[r].out + d, scores[r] + k, value + d, value_dim, valid, &ahead, pace);
         }
     }
 }

@@ -50,6 +50,14 @@ INLINE floats load(const void *from) {
     return vector;
 }
 
+/* Keeps the compiler from loading a vector again for each product that uses it. */
+INLINE floats in_register(floats vector) {
+#if defined(__x86_64__)
+    __asm__("" : "+v"(vector));
+#endif
+    return vector;
+}
+
 INLINE void store(float *to, floats vector) { memcpy(to, &vector, sizeof vector); }
 
 /* Stores the first `count` lanes; any count is allowed. */
