@@ -2,6 +2,7 @@
 
 import logging
 import os
+import secrets
 import signal
 import site
 import socket
@@ -17,6 +18,7 @@ from urllib.parse import urlsplit
 
 import ray
 from ray._private import ray_constants, state
+from ray._private.authentication_test_utils import reset_auth_token_state
 
 from pipeline.cluster.sizing import Node
 from pipeline.errors import JobError, RunError, first_line
@@ -65,6 +67,7 @@ def connect() -> Iterator[Cluster]:
             yield _join(address)
         else:
             home = stack.enter_context(tempfile.TemporaryDirectory(prefix="shardgen-ray-"))
+            stack.callback(reset_auth_token_state)
             stack.callback(ray.shutdown)
             yield _start_private(Path(home))
 
@@ -87,10 +90,12 @@ def _join(address: str) -> Cluster:
 
 
 def _start_private(home: Path) -> Cluster:
-    overrides = offline_head_environment(home)
+    # A token of its own keeps other users of this machine out, and writes nothing to ~/.ray.
+    overrides = offline_head_environment(home) | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
     real: dict[str, str | None] = {name: os.environ.get(name) for name in overrides}
     # Ray read its loopback switch when it was imported, so this process is told directly.
     with mock.patch.dict(os.environ, overrides), mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False):
+        reset_auth_token_state()  # Ray keeps the first token that a process sees
         try:
             ray.init("local", include_dashboard=False, object_store_memory=OBJECT_STORE_BYTES, **QUIET)
         except (OSError, ValueError, RuntimeError) as error:

@@ -63,6 +63,7 @@ def _load_weights(checkpoint: Checkpoint, device: torch.device, dtype: torch.dty
             checkpoint.name,
             **checkpoint.options,
             dtype=dtype,
+            attn_implementation="eager",  # for the probe: the others leave features out
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # reported below, by name
         )

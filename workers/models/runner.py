@@ -9,18 +9,14 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from transformers import AttentionInterface, PreTrainedModel
+from transformers import PreTrainedModel
 
 from cachelib.layout import CacheLayout
 from cachelib.manager import Segment
 from cachelib.storage import LayerPool, PagedStorage
 from workers.kernels.interface import AttentionLayer, Kernels, StepAttention
 from workers.kernels.plan import plan_attention
-
-# No mask function has this name, so transformers builds no mask.
-FLAT = "shardgen_flat"
-
-PagedStep = tuple[StepAttention, Iterator[tuple[AttentionLayer, LayerPool]]]
+from workers.models.hook import route_attention
 
 
 class ModelRunner:
@@ -35,7 +31,9 @@ class ModelRunner:
         self.vocabulary_size: int = model.config.get_text_config().vocab_size
         self.kernels = kernels
         self._model, self._layers = model, layers
-        model.set_attn_implementation(FLAT)
+        self._step: StepAttention
+        self._layers_left: Iterator[tuple[AttentionLayer, LayerPool]]
+        route_attention(model, self._attend)
         kernels.adapt(model, layers)
 
     @torch.inference_mode()
@@ -46,29 +44,18 @@ class ModelRunner:
             index for end, count in zip(plan.segment_ends, num_logits, strict=True) for index in range(end - count, end)
         ]
         tokens, positions = torch.tensor([plan.tokens, plan.positions], device=self.device).split(1)
+        self._step, self._layers_left = self.kernels.prepare(plan), zip(self._layers, storage.layers, strict=True)
         logits: torch.Tensor = self._model(
             input_ids=tokens,
             position_ids=positions,
             use_cache=False,
             logits_to_keep=torch.tensor(wanted, dtype=torch.long, device=self.device),
-            paged_step=(self.kernels.prepare(plan), zip(self._layers, storage.layers, strict=True)),
         ).logits
         return logits[0].float()
 
-
-def _attend(
-    module: torch.nn.Module,
-    query: torch.Tensor,  # [1, heads, tokens, dim]
-    key: torch.Tensor,
-    value: torch.Tensor,
-    attention_mask: None,
-    *,
-    paged_step: PagedStep,
-    **_: Any,  # the trace has read these already
-) -> tuple[torch.Tensor, None]:
-    attend, layers = paged_step
-    layer, pool = next(layers)
-    return attend(layer, pool, query[0], key[0], value[0])[None], None
-
-
-AttentionInterface.register(FLAT, _attend)
+    def _attend(
+        self, _: object, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *mask: None, **traced: Any
+    ) -> torch.Tensor:
+        """The tensors are [1, heads, tokens, dim]. The trace has read the options already."""
+        layer, pool = next(self._layers_left)
+        return self._step(layer, pool, query[0], key[0], value[0])[None]

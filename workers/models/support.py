@@ -38,11 +38,11 @@ def context_length(config: PreTrainedConfig) -> int:
 def count_parameters(config: PreTrainedConfig) -> int:
     """An estimate from the usual sizes of a layer, good enough to tell how many copies fit a node."""
     text = config.get_text_config()
-    width = text.hidden_size
+    width, depth = getattr(text, "hidden_size", 0), getattr(text, "num_hidden_layers", 0)
     inner = getattr(text, "moe_intermediate_size", None) or getattr(text, "intermediate_size", None) or 4 * width
     experts = getattr(text, "num_local_experts", None) or getattr(text, "num_experts", None) or 1
     sizes = (size if isinstance(size, int) else max(size) for size in (inner, experts))  # some vary by layer
-    return int(text.num_hidden_layers * (4 * width + 3 * math.prod(sizes)) * width + 2 * text.vocab_size * width)
+    return int(depth * (4 * width + 3 * math.prod(sizes)) * width + 2 * text.vocab_size * width)
 
 
 def _ropes(config: PreTrainedConfig) -> Iterator[dict[str, Any]]:

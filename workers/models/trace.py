@@ -4,17 +4,16 @@ Shapes, scales and windows are what the modeling code really hands to attention,
 key has to be interpreted, and a window is seen although the traced input is short.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers import PreTrainedModel
 
 from cachelib.layout import LayerShape
 from workers.kernels.interface import AttentionLayer
+from workers.models.hook import WITH_MASK_RULES, MaskRule, route_attention
 
-TRACING = "shardgen_trace"
 TRACE_TOKENS = 3
 # Arguments that need nothing from an attention function; the mask already holds the window.
 HARMLESS_ARGUMENTS = {"dropout", "position_ids", "sliding_window", "use_cache", "logits_to_keep", "return_dict"}
@@ -23,13 +22,6 @@ FEATURE_NAMES = {"softcap": "soft-capped attention scores", "s_aux": "attention 
 
 class UnsupportedAttentionError(Exception):
     pass
-
-
-@dataclass(frozen=True)
-class _MaskRule:
-    """Stands in for a mask: the function that would have filled it."""
-
-    is_visible: Callable[..., torch.Tensor]  # (batch, head, query position, key position)
 
 
 @dataclass(frozen=True)
@@ -44,9 +36,16 @@ class _Call:
 def trace_attention(model: PreTrainedModel, context_length: int) -> list[AttentionLayer]:
     """One entry for each call of attention, in order."""
     calls: list[_Call] = []
-    ids = torch.zeros(1, TRACE_TOKENS, dtype=torch.long, device=model.device)
-    model.set_attn_implementation(TRACING)
-    model(input_ids=ids, use_cache=False, traced_calls=calls)
+
+    def record(
+        _: object, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, attention_mask: object, **options: Any
+    ) -> torch.Tensor:
+        calls.append(_Call(query, key, value, attention_mask, options))
+        batch, heads, tokens, _ = query.shape
+        return query.new_zeros(batch, tokens, heads, value.shape[-1])
+
+    route_attention(model, record, WITH_MASK_RULES)
+    model(input_ids=torch.zeros(1, TRACE_TOKENS, dtype=torch.long, device=model.device), use_cache=False)
     if not calls:
         raise UnsupportedAttentionError("its attention does not go through transformers' attention interface")
     return [_describe(call, context_length) for call in calls]
@@ -58,7 +57,7 @@ def _describe(call: _Call, context_length: int) -> AttentionLayer:
     for name, value in call.arguments.items():
         if name not in HARMLESS_ARGUMENTS and value is not None and value is not False:
             raise UnsupportedAttentionError(f"it uses {FEATURE_NAMES.get(name, f'the attention option {name}')}")
-    if not isinstance(call.mask, _MaskRule):
+    if not isinstance(call.mask, MaskRule):
         raise UnsupportedAttentionError("it builds its own attention mask")
     if call.key.shape[2] != TRACE_TOKENS:
         raise UnsupportedAttentionError("it attends to more than its own tokens")
@@ -70,7 +69,7 @@ def _describe(call: _Call, context_length: int) -> AttentionLayer:
     )
 
 
-def _window(mask: _MaskRule, context_length: int, device: torch.device) -> int | None:
+def _window(mask: MaskRule, context_length: int, device: torch.device) -> int | None:
     keys = torch.arange(context_length, device=device)
     queries = torch.tensor([0, context_length // 2, context_length - 2, context_length - 1], device=device)[:, None]
     zero = torch.zeros((), dtype=torch.long, device=device)
@@ -79,23 +78,3 @@ def _window(mask: _MaskRule, context_length: int, device: torch.device) -> int |
     if not torch.equal(visible, (keys <= queries) & (keys > queries - window)):
         raise UnsupportedAttentionError("its attention is neither causal nor a sliding window")
     return window if window < context_length else None
-
-
-def _record(
-    module: torch.nn.Module,
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    attention_mask: object,
-    traced_calls: list[_Call] | None = None,
-    **arguments: Any,
-) -> tuple[torch.Tensor, None]:
-    if traced_calls is None:
-        raise UnsupportedAttentionError("it does not pass arguments on to its attention function")
-    traced_calls.append(_Call(query, key, value, attention_mask, arguments))
-    batch, heads, tokens, _ = query.shape
-    return query.new_zeros(batch, tokens, heads, value.shape[-1]), None
-
-
-AttentionInterface.register(TRACING, _record)
-AttentionMaskInterface.register(TRACING, lambda mask_function, **_: _MaskRule(mask_function))

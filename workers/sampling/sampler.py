@@ -79,4 +79,5 @@ def _argmax_in_two_stages(
     """Without noise this is a plain argmax, and several times faster than torch's on a CPU."""
     group = group_scores.argmax(-1)
     members = groups[torch.arange(len(groups), device=groups.device), group]
-    return torch.add(group * GROUP_SIZE, (members + token_noise).argmax(-1))
+    tokens: torch.Tensor = group * GROUP_SIZE + (members + token_noise).argmax(-1)
+    return tokens

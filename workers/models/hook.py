@@ -1,0 +1,40 @@
+"""Routes a model's attention calls to a function of ours.
+
+The function hangs on the model's modules, not in a global or a keyword argument: two models live
+in one actor, and some modeling code drops arguments that it does not know.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+
+WITHOUT_MASKS = "shardgen"  # no mask function has this name, so transformers builds none
+WITH_MASK_RULES = "shardgen_masked"
+
+# (module, query, key, value, mask, **options) -> [batch, tokens, heads, value_dim]
+Attend = Callable[..., torch.Tensor]
+
+
+@dataclass(frozen=True)
+class MaskRule:
+    """Stands in for a mask: the function that would have filled it."""
+
+    is_visible: Callable[..., torch.Tensor]  # (batch, head, query position, key position)
+
+
+def route_attention(model: PreTrainedModel, attend: Attend, implementation: str = WITHOUT_MASKS) -> None:
+    model.set_attn_implementation(implementation)
+    for module in model.modules():
+        vars(module)["shardgen_attend"] = attend
+
+
+def _dispatch(module: Any, *tensors: Any, **options: Any) -> tuple[torch.Tensor, None]:
+    return module.shardgen_attend(module, *tensors, **options), None
+
+
+AttentionInterface.register(WITHOUT_MASKS, _dispatch)
+AttentionInterface.register(WITH_MASK_RULES, _dispatch)
+AttentionMaskInterface.register(WITH_MASK_RULES, lambda mask_function, **_: MaskRule(mask_function))
