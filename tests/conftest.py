@@ -1,0 +1,32 @@
+import os
+
+# Set before any library reads them: tests talk to this machine only.
+os.environ.update(
+    HF_HUB_OFFLINE="1",
+    HF_HUB_DISABLE_PROGRESS_BARS="1",
+    AWS_EC2_METADATA_DISABLED="true",
+    RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
+    RAY_USAGE_STATS_ENABLED="0",
+    RAY_AUTH_MODE="disabled",
+)
+os.environ.pop("RAY_ADDRESS", None)
+
+import pytest
+import torch
+
+from tests.support.models import ModelZoo, downloaded
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def zoo(tmp_path_factory):
+    return ModelZoo(tmp_path_factory.mktemp("models"))
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    return downloaded("HuggingFaceTB/SmolLM2-135M-Instruct")

@@ -1,0 +1,140 @@
+import gzip
+import json
+
+import datasets
+import fsspec
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from pipeline.errors import JobError
+from pipeline.sources.discovery import open_input
+from pipeline.sources.tables import open_hub
+from pipeline.spec.job import InputSpec
+
+ROWS = [{"id": "007", "text": 'café; "a, b"\nnext'}, {"id": "NA", "text": "2024-01-31"}]
+TABLE = pa.Table.from_pylist(ROWS)
+CSV = 'id,text\n007,"café; ""a, b""\nnext"\nNA,2024-01-31\n'
+JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+def rows_of(source):
+    batches = list(source.read())
+    assert all(batch.table.schema.equals(source.schema) for batch in batches)
+    rows = [row for batch in batches for row in batch.table.to_pylist()]
+    assert source.num_rows in (None, len(rows))
+    return rows
+
+
+def read(path=None, data=None, **keys):
+    return rows_of(open_input(InputSpec(path=path, **keys), data)[0])
+
+
+def faults(path):
+    return [fault for batch in open_input(InputSpec(path=path))[0].read() for fault in batch.faults.items()]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("rows.csv", CSV.encode()),
+        ("ROWS.CSV", CSV.encode("utf-8-sig")),
+        ("rows.csv", CSV.encode("utf-16")),
+        ("rows.csv", CSV.encode("utf-16-le")),
+        ("rows.csv", CSV.encode("cp1252")),
+        ("rows.csv", 'sep=;\r\n id ; text\r\n\r\n007;"café; ""a, b""\nnext"\r\n;\r\nNA;2024-01-31'.encode()),
+        ("rows.tsv", 'id\ttext\n007\t"café; ""a, b""\nnext"\nNA\t2024-01-31\n'.encode()),
+        ("rows.csv.gz", gzip.compress(CSV.encode())),
+        ("rows.jsonl", JSONL.encode()),
+        ("rows [1].jsonl", JSONL.replace("\n", "\r\n\r\n").encode("utf-8-sig")),
+        ("rows.jsonl.zst", pa.compress(JSONL.encode(), "zstd", asbytes=True)),
+        ("rows.json", JSONL.encode()),
+        ("rows.json", json.dumps(ROWS).encode()),
+        ("rows.json", json.dumps({"data": ROWS}, indent=1).encode()),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_text_files_as_they_are_saved(tmp_path, name, content):
+    (tmp_path / name).write_bytes(content)
+    assert read(tmp_path / name) == ROWS
+
+
+def test_columnar_files_and_urls(tmp_path):
+    pq.write_table(TABLE, tmp_path / "rows.parquet")
+    for name, writer in (("file.arrow", pa.ipc.new_file), ("stream.arrow", pa.ipc.new_stream)):
+        with writer(tmp_path / name, TABLE.schema) as file:
+            file.write(TABLE)
+    fsspec.filesystem("memory").pipe_file("/bucket/rows.jsonl", JSONL.encode())
+    paths = [tmp_path / "rows.parquet", tmp_path / "*.arrow", "memory://bucket", tmp_path / "file.arrow"]
+    assert read(paths) == ROWS * 4
+    assert read(paths, limit=3) == (ROWS * 2)[:3]
+
+
+def test_in_memory_tables():
+    assert read(data=TABLE) == ROWS
+    assert read(data=pd.DataFrame(ROWS, index=[5, 3])) == ROWS
+    assert read(data=pd.DataFrame(ROWS).set_index("id")) == ROWS
+    assert read(data=datasets.Dataset(TABLE).select([1, 0])) == ROWS[::-1]
+    with pytest.raises(JobError, match="not list"):
+        read(data=ROWS)
+
+
+def test_saved_data_sets(tmp_path):
+    datasets.DatasetDict(train=datasets.Dataset(TABLE[:1]), test=datasets.Dataset(TABLE)).save_to_disk(tmp_path)
+    assert read(tmp_path, split="test") == read(tmp_path / "test") == ROWS
+    with pytest.raises(JobError, match="train, test"):
+        read(tmp_path)
+
+
+def test_a_repository_streams_through_datasets(tmp_path):
+    """A folder laid out like a Hub repository goes through the same loader as a Hub name."""
+    pq.write_table(TABLE, tmp_path / "test.parquet")
+    pq.write_table(TABLE[:1], tmp_path / "train.parquet")
+    assert rows_of(open_hub(str(tmp_path), None, "test")) == ROWS
+    for name in ("nobody/nothing", "hf://datasets/nobody/nothing"):
+        with pytest.raises(JobError, match=r"'nobody/nothing'.*Hub data set"):
+            read(name)
+
+
+def test_one_schema_over_all_files_loses_no_column(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"n": 1, "note": null, "meta": {"x": 1}}\n' * 2000 + '{"late": true}\n')
+    (tmp_path / "b.jsonl").write_text('{"n": 1.5, "note": "filled", "meta": {"y": "z"}}\n')
+    (tmp_path / "c.jsonl").touch()
+    (tmp_path / "_summary.json").write_text("{}")
+    rows = read(tmp_path)
+    assert rows[0] == {"n": 1, "note": None, "meta": {"x": 1, "y": None}, "late": None}
+    assert rows[-2]["late"] is True
+    assert rows[-1] == {"n": 1.5, "note": "filled", "meta": {"x": None, "y": "z"}, "late": None}
+
+
+def test_a_malformed_line_is_a_row_with_its_place(tmp_path):
+    (tmp_path / "rows.jsonl").write_text('{"a": "1"}\n\n{"a": \n[1]\n{"a": "\\ud83d"}\n{"a": "\\ud83d\\ude42"}\n')
+    assert [(row, fault.split(", ")[1][:6]) for row, fault in faults(tmp_path / "rows.jsonl")] == [
+        (1, "line 3"),
+        (2, "line 4"),
+        (3, "line 5"),
+    ]
+    (tmp_path / "rows.csv").write_text('a,b\n"1\n1",2\n3,4,5\n6,7\n')
+    ((row, fault),) = faults(tmp_path / "rows.csv")
+    assert (row, len(read(tmp_path / "rows.csv"))) == (1, 3)
+    assert "line 4: 3 fields where the header has 2" in fault
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("rows.jsonl", b'{"a": 1}\n{"a": "one"}\n', "line 2: the value of 'a'"),
+        ("rows.json", b'[\n{"a": 1},\n{"a": }\n]', "line 3: not valid JSON"),
+        ("rows.csv", b'a,b\n1,"never closed\n2,3\n', "line 2"),
+        ("rows.csv", b"a,a\n1,2\n", "two columns named 'a'"),
+        ("rows.csv", "a\nné\n".encode() + b"n\xe9e\n", "not all in one encoding"),
+        ("rows.csv.gz", gzip.compress(CSV.encode() * 99)[:-20], "cannot read"),
+        ("rows.parquet", b"PAR1", "cannot read"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_unreadable_files_are_explained(tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(JobError, match=message):
+        read(tmp_path / name)

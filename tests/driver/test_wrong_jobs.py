@@ -1,0 +1,134 @@
+"""A wrong job ends with exit 2 and one message, before Ray starts."""
+
+import json
+
+import pyarrow.parquet as pq
+import pytest
+from transformers import T5Config
+
+from pipeline import driver
+from tests.support.commands import invoke
+from tests.support.models import byte_tokenizer
+
+
+@pytest.fixture(autouse=True)
+def project(zoo, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(driver, "connect", lambda: pytest.fail("Ray was started"))
+    (tmp_path / "rows.csv").write_text("Body,error\nhello,none\n")
+    (tmp_path / "job.yaml").write_text(
+        f"model:\n  name: {zoo.path()}\ninput:\n  path: rows.csv\nprompt:\n  template: '{{{{ Body }}}}'\n"
+        "decoding:\noutput:\n  path: out\n  prefix: new_\n"
+    )
+
+
+def assert_refused(message, *arguments):
+    result = invoke(*arguments)
+    assert (result.exit_code, result.stdout, result.stderr.count("error: ")) == (2, "", 1)
+    assert message in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("decoding.temprature=1", "did you mean 'temperature'"),
+        ("max_new_tokens=5", "did you mean 'decoding.max_new_tokens'"),
+        ("decoding.top_p=2", "decoding.top_p should be less than or equal to 1, but it is 2"),
+        ("decoding.temperature=.nan", "finite"),
+        ("decoding.min_new_tokens=999", "exceeds max_new_tokens"),
+        ("engine.chunk_tokens=0", "'auto' or greater than or equal to 1"),
+        ("engine.cache_memory=lots", "a size such as 2GiB"),
+        ("engine.speculation=always", "needs model.assistant"),
+        ("model=gpt2", "such as model.name"),
+        ("model=null", "model.name is required"),
+        ("model.name=./nowhere", "there is no folder"),
+        ("model.name=.", "has no config.json"),
+        ("model.name=nobody/nothing", "cannot load 'nobody/nothing'"),
+        ("model.revision=main", "is a folder"),
+        ("input.path=null", "input.path is required"),
+        ("input.path=row.csv", "there is nothing at"),
+        ("input.path=*.parquet", "there is nothing at"),
+        ("input.path=odd://rows.csv", "cannot open odd://rows.csv"),
+        ("input.path=job.yaml", "set input.format"),
+        ("input.format=parquet", "cannot read"),
+        ("input.format=jsonl", "no readable row"),
+        ("input.split=test", "input.split does not apply"),
+        ("input.id_column=id", "input.id_column names the column 'id'"),
+        ("prompt.template={{body}}", "did you mean 'Body'"),
+        ("prompt.template={Body}", "two braces"),
+        ("prompt.template={{Body", "prompt.template, line 1"),
+        ("prompt.template=null", "set prompt.template or prompt.column"),
+        ("prompt.column=Body", "not both"),
+        ("prompt.chat_template=none.jinja", "does not exist"),
+        ("prompt.template_args.think=true", "not used by the chat template"),
+        ("output.prefix=", "already has the column 'error'"),
+        ("output.path=.", "holds files of the input"),
+        ("output.path=job.yaml", "is a file"),
+        ("output.path=job.yaml/out", "not a folder"),
+        ("output.path=session/runtime_resources/working_dir_files/_ray_pkg_1/out", "which Ray deletes"),
+        ("oops", "key=value"),
+    ],
+)
+def test_wrong_keys(overrides, message, tmp_path):
+    assert_refused(message, "run", "job.yaml", overrides)
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("prompt:\n  template: {{ body }} now", "line 2: not valid YAML"),
+        ("model: {name: a}\nmodel: {name: b}", "line 2: not valid YAML: 'model' is given twice"),
+        ("- a list", "should hold sections"),
+        ("", "should hold sections"),
+    ],
+)
+def test_wrong_job_files(text, message, tmp_path):
+    (tmp_path / "job.yaml").write_text(text)
+    assert_refused(message, "run", "job.yaml")
+
+
+def test_wrong_models(zoo, tmp_path):
+    T5Config().save_pretrained("t5")
+    assert_refused("(model type 't5') is not supported", "run", "job.yaml", "model.name=t5")
+
+    other = zoo.path(num_hidden_layers=1)
+    byte_tokenizer().train_new_from_iterator(["another language altogether"], 270).save_pretrained(other)
+    assert_refused("different tokenizers", "run", "job.yaml", f"model.assistant={other}")
+
+
+def test_an_empty_input_gives_an_empty_output_which_is_not_replaced_unasked(zoo, tmp_path):
+    (tmp_path / "empty.csv").write_text("prompt\n")
+    command = ["generate", "--model", zoo.path(), "--input", "empty.csv", "--output", "out"]
+    assert invoke(*command).exit_code == 0
+    assert pq.read_table("out").column_names[:2] == ["prompt", "sample_index"]
+    assert_refused("output.overwrite", *command)
+
+    (tmp_path / "out" / "notes.txt").write_text("mine")
+    result = invoke(*command, "--overwrite", "--system", "Be: brief", "decoding.top_k=3", "decoding.stop=###")
+    assert "decoding.top_k: no effect" in result.stderr
+    assert (tmp_path / "out" / "notes.txt").read_text() == "mine"
+    job = json.loads((tmp_path / "out" / "_job.json").read_text())["job"]
+    assert (job["prompt"]["system"], job["decoding"]["stop"]) == ("Be: brief", ["###"])
+
+
+def test_a_folder_of_other_files_is_never_used(tmp_path):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out" / "part-00000000.parquet").write_text("from another tool")
+    assert_refused("holds other files", "run", "job.yaml", "output.overwrite=true")
+
+
+@pytest.mark.parametrize(
+    ("override", "section", "key", "value"),
+    [
+        ("prompt.template=Sum up: {{ Body }} # now", "prompt", "template", "Sum up: {{ Body }} # now"),
+        ("prompt.answer_prefix=[1]", "prompt", "answer_prefix", "[1]"),
+        ('decoding.stop=["\\n", END]', "decoding", "stop", ["\n", "END"]),
+        ("decoding.temperature=1e-3", "decoding", "temperature", 0.001),
+        ("engine.cache_memory=2GiB", "engine", "cache_memory", 2 << 30),
+        ("prompt.template_args.enable_thinking=false", "prompt", "template_args", {"enable_thinking": False}),
+    ],
+)
+def test_overrides_reach_the_job_as_typed(override, section, key, value, tmp_path):
+    assert invoke("run", "job.yaml", "input.limit=0", override).exit_code == 0
+    assert json.loads((tmp_path / "out" / "_job.json").read_text())["job"][section][key] == value

@@ -1,0 +1,18 @@
+import platform
+
+import pytest
+import torch
+
+from workers.kernels.cpu.library import NATIVE
+
+# Narrower vectors compile to other tile sizes, so they are run too where this CPU can.
+TARGETS = {"native": NATIVE}
+if platform.machine() == "x86_64":
+    TARGETS["sse2"] = ("-march=x86-64",)
+    if torch.backends.cpu.get_cpu_capability() == "AVX512":
+        TARGETS["avx2"] = ("-mavx2", "-mfma")
+
+
+@pytest.fixture(params=TARGETS)
+def target_flags(request):
+    return TARGETS[request.param]

@@ -1,0 +1,28 @@
+"""On PYTHONPATH, stops every Python process from reaching beyond loopback, and logs each attempt."""
+
+import os
+import socket
+import sys
+
+LOCAL = (None, "", "localhost", "127.0.0.1", "::1", "::ffff:127.0.0.1", socket.gethostname())
+
+
+def note(line):
+    with open(os.environ["LOOPBACK_LOG"], "a") as log:
+        print(line, file=log)
+
+
+def guard(event, arguments):
+    if event in ("socket.connect", "socket.sendto") and isinstance(arguments[1], tuple):
+        host = arguments[1][0]
+    elif event in ("socket.getaddrinfo", "socket.gethostbyname"):
+        host = arguments[0]
+    else:
+        return
+    if host not in LOCAL:
+        note(f"blocked {host}")
+        raise OSError(f"{host} is not on this machine")
+
+
+note(f"guarding {' '.join(sys.orig_argv)[:200]!r}")
+sys.addaudithook(guard)
