@@ -25,7 +25,7 @@ class _StderrHandler(logging.Handler):
 @contextmanager
 def exit_codes() -> Iterator[None]:
     log = logging.getLogger("shardgen")
-    log.handlers, log.propagate = [_StderrHandler()], False
+    log.handlers = [_StderrHandler()]
     log.setLevel(logging.INFO)
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     try:

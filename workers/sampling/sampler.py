@@ -70,7 +70,7 @@ def _grouped(scores: torch.Tensor) -> torch.Tensor:
     """[rows, groups, GROUP_SIZE]"""
     if spare := -scores.shape[1] % GROUP_SIZE:
         scores = torch.nn.functional.pad(scores, (0, spare), value=-math.inf)
-    return scores.unflatten(1, (-1, GROUP_SIZE))
+    return scores.reshape(len(scores), -1, GROUP_SIZE)
 
 
 def _argmax_in_two_stages(
@@ -79,5 +79,4 @@ def _argmax_in_two_stages(
     """Without noise this is a plain argmax, and several times faster than torch's on a CPU."""
     group = group_scores.argmax(-1)
     members = groups[torch.arange(len(groups), device=groups.device), group]
-    tokens: torch.Tensor = group * GROUP_SIZE + (members + token_noise).argmax(-1)
-    return tokens
+    return group * GROUP_SIZE + (members + token_noise).argmax(-1)
