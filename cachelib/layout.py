@@ -1,14 +1,29 @@
-"""What one token stores in each layer, and so how many blocks fit in some memory."""
+"""How a model's state is laid out in pages.
+
+All state lives in equal pages of one pool, so one number says whether a sequence fits. A page
+holds a block of 16 tokens for a group of layers, or a piece of a recurrent state. A plain
+transformer has one group, so there a page is a block.
+"""
 
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal, get_args
 
 import torch
 
+from cachelib.quantization import Packing
+
 BLOCK_SIZE = 16
+ALIGNMENT = 64
+STATE_UNIT_BYTES = 1024  # recurrent state is gathered in pieces of this size
+COST_OF_A_GROUP = 0.01  # as a share of memory: each group is one more table to plan at every step
+
+# Keys of every token; of the recent tokens only; of the encoder's output.
+Reach = Literal["full", "window", "source"]
 
 
 def blocks_for(num_tokens: int) -> int:
-    return -(-num_tokens // BLOCK_SIZE)
+    return _divide_up(num_tokens, BLOCK_SIZE)
 
 
 @dataclass(frozen=True)
@@ -16,14 +31,87 @@ class LayerShape:
     key_heads: int
     key_dim: int
     value_dim: int
+    reach: Reach = "full"
+
+
+@dataclass(frozen=True)
+class Group:
+    reach: Reach
+    layers: tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class CacheLayout:
     layers: tuple[LayerShape, ...]
     dtype: torch.dtype
+    window: int = 0  # the most tokens that any "window" layer sees
+    state_units: int = 0  # of float32 recurrent state, for one sequence
+    bits: int | None = None  # keys and values are quantized to this many
 
-    @property
-    def bytes_per_block(self) -> int:
-        values = sum(layer.key_heads * (layer.key_dim + layer.value_dim) for layer in self.layers)
-        return values * BLOCK_SIZE * self.dtype.itemsize
+    def packing(self, dim: int) -> Packing | None:
+        return Packing(self.bits, dim) if self.bits else None
+
+    def row_bytes(self, dim: int) -> int:
+        packing = self.packing(dim)
+        return packing.row_bytes if packing else dim * self.dtype.itemsize
+
+    def layer_bytes(self, index: int) -> int:
+        layer = self.layers[index]
+        size = layer.key_heads * BLOCK_SIZE * (self.row_bytes(layer.key_dim) + self.row_bytes(layer.value_dim))
+        return _divide_up(size, ALIGNMENT) * ALIGNMENT
+
+    @cached_property
+    def groups(self) -> tuple[Group, ...]:
+        """The grouping that wastes least, in the order of `Reach`."""
+        sizes = [self.layer_bytes(index) for index in range(len(self.layers))]
+        page_sizes = sorted({size * count for size in set(sizes) for count in range(1, len(sizes) + 1)} | {sum(sizes)})
+
+        def cost(groups: tuple[Group, ...]) -> float:
+            return self._largest(groups) * len(groups) * (1 + COST_OF_A_GROUP * len(groups))
+
+        return min((self._fill(size, sizes) for size in page_sizes), key=cost)
+
+    @cached_property
+    def page_bytes(self) -> int:
+        if not self.state_units:
+            return self._largest(self.groups)
+        return (_divide_up(self._largest(self.groups), STATE_UNIT_BYTES) or self.state_units) * STATE_UNIT_BYTES
+
+    @cached_property
+    def state_pages(self) -> int:
+        return _divide_up(self.state_units * STATE_UNIT_BYTES, self.page_bytes)
+
+    @cached_property
+    def pages_per_block(self) -> dict[Reach, int]:
+        return {reach: sum(group.reach == reach for group in self.groups) for reach in get_args(Reach)}
+
+    @cached_property
+    def growth_pages(self) -> int:
+        """What a sequence takes when it starts a block."""
+        return self.pages_per_block["full"] + self.pages_per_block["window"]
+
+    def pages_for(self, num_tokens: int, source_length: int = 0, longest_run: int | None = None) -> int:
+        """The most that one sequence holds on its way to `num_tokens`, reserving `longest_run` at a time."""
+        blocks, count = blocks_for(num_tokens), self.pages_per_block
+        recent = min(blocks, blocks_for(self.window + (longest_run or num_tokens)) + 1)
+        attention = count["full"] * blocks + count["window"] * recent + count["source"] * blocks_for(source_length)
+        return attention + 2 * self.state_pages  # a shared state is read while the next is written
+
+    def _fill(self, page_bytes: int, sizes: list[int]) -> tuple[Group, ...]:
+        groups: list[Group] = []
+        for reach in get_args(Reach):
+            room = 0
+            for index in (index for index, layer in enumerate(self.layers) if layer.reach == reach):
+                if sizes[index] > room:
+                    groups.append(Group(reach, ()))
+                    room = page_bytes
+                groups[-1] = Group(reach, (*groups[-1].layers, index))
+                room -= sizes[index]
+        return tuple(groups)
+
+    def _largest(self, groups: tuple[Group, ...]) -> int:
+        return max((sum(map(self.layer_bytes, group.layers)) for group in groups), default=0)
+
+
+def _divide_up(size: int, unit: int) -> int:
+    return -(-size // unit)

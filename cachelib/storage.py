@@ -1,49 +1,90 @@
-"""The tensors behind the blocks. A block number means the same tokens in every layer."""
+"""The memory behind the pages, and each layer's view of it."""
 
 import contextlib
-import math
 import mmap
-from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 
-from cachelib.layout import BLOCK_SIZE, CacheLayout
+from cachelib.layout import BLOCK_SIZE, STATE_UNIT_BYTES, CacheLayout
+from cachelib.quantization import Packing
+
+
+@dataclass(frozen=True)
+class Slots:
+    """One layer's keys, or its values, in every page."""
+
+    rows: torch.Tensor  # [pages, key_heads, BLOCK_SIZE, dim], or [..., row_bytes] if packed
+    packing: Packing | None
+    dtype: torch.dtype
+
+    def write(self, pages: torch.Tensor, offsets: torch.Tensor, new: torch.Tensor) -> None:
+        """`new` is [tokens, key_heads, dim]."""
+        self.rows[pages, :, offsets] = self.packing.pack(new) if self.packing else new.to(self.dtype)
+
+    def read(self, pages: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
+        """[*pages.shape, key_heads, dim]"""
+        rows = self.rows[pages, :, offsets]
+        return self.packing.unpack(rows).to(self.dtype) if self.packing else rows
 
 
 @dataclass(frozen=True)
 class LayerPool:
-    keys: torch.Tensor  # [blocks, key_heads, BLOCK_SIZE, key_dim]
-    values: torch.Tensor  # [blocks, key_heads, BLOCK_SIZE, value_dim]
+    keys: Slots
+    values: Slots
+    group: int  # which of a sequence's tables holds this layer's pages
+
+    def write(self, pages: torch.Tensor, offsets: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> None:
+        """Keys and values are [key_heads, tokens, dim]."""
+        self.keys.write(pages, offsets, keys.transpose(0, 1))
+        self.values.write(pages, offsets, values.transpose(0, 1))
 
 
 class PagedStorage:
-    """Slots that no sequence has written hold stale values: readers must mask them."""
+    """Slots that a sequence has not written hold stale bytes: readers must mask them."""
 
-    def __init__(self, layout: CacheLayout, num_blocks: int, device: torch.device) -> None:
-        self.num_blocks = num_blocks
-        # Layers of one shape share a tensor, so that copying a block is a few operations in all.
-        self._stacks: list[torch.Tensor] = []
+    def __init__(self, layout: CacheLayout, num_pages: int, device: torch.device) -> None:
+        self.layout, self.num_pages = layout, num_pages
+        self.pages = _allocate(num_pages * layout.page_bytes, device).view(num_pages, layout.page_bytes)
         pools = {}
-        for shape, count in Counter(layout.layers).items():
-            keys, values = (
-                _allocate((count, num_blocks, shape.key_heads, BLOCK_SIZE, dim), layout.dtype, device)
-                for dim in (shape.key_dim, shape.value_dim)
-            )
-            self._stacks += [keys, values]
-            pools[shape] = map(LayerPool, keys, values)
-        self.layers = [next(pools[shape]) for shape in layout.layers]
+        for number, group in enumerate(layout.groups):
+            start = 0
+            for index in group.layers:
+                layer = layout.layers[index]
+                keys = self._slots(start, layer.key_heads, layer.key_dim)
+                values = self._slots(start + keys.rows[0].nbytes, layer.key_heads, layer.value_dim)
+                pools[index] = LayerPool(keys, values, number)
+                start += layout.layer_bytes(index)
+        self.layers = [pools[index] for index in range(len(layout.layers))]
 
-    def copy_block(self, source: int, target: int) -> None:
-        for stack in self._stacks:
-            stack[:, target] = stack[:, source]
+    def copy_pages(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+        for source, target in zip(sources, targets, strict=True):
+            if source != target:
+                self.pages[target] = self.pages[source]
+
+    @property
+    def state_units(self) -> torch.Tensor:
+        """The whole pool as float32 [units, floats in a unit]."""
+        return self.pages.view(-1, STATE_UNIT_BYTES).view(torch.float32)
+
+    def locate_states(self, states: Sequence[Sequence[int]]) -> torch.Tensor:
+        """For each state's pages, its rows of `state_units` in order: [states, units]."""
+        per_page, device = self.layout.page_bytes // STATE_UNIT_BYTES, self.pages.device
+        pages = torch.tensor(states, device=device)
+        return (pages[:, :, None] * per_page + torch.arange(per_page, device=device)).flatten(1)
+
+    def _slots(self, start: int, heads: int, dim: int) -> Slots:
+        packing, dtype = self.layout.packing(dim), self.layout.dtype
+        raw = self.pages[:, start : start + heads * BLOCK_SIZE * self.layout.row_bytes(dim)]
+        return Slots((raw if packing else raw.view(dtype)).unflatten(1, (heads, BLOCK_SIZE, -1)), packing, dtype)
 
 
-def _allocate(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+def _allocate(size: int, device: torch.device) -> torch.Tensor:
     if device.type != "cpu" or not hasattr(mmap, "MADV_HUGEPAGE"):
-        return torch.empty(shape, dtype=dtype, device=device)
-    # Pages become resident only when first written; huge ones make that, and every read, cheaper.
-    pages = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, flags=mmap.MAP_PRIVATE)
+        return torch.empty(size, dtype=torch.uint8, device=device)
+    # Memory becomes resident only when first written; huge pages make that, and every read, cheaper.
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
     with contextlib.suppress(OSError):  # a kernel without huge pages
-        pages.madvise(mmap.MADV_HUGEPAGE)
-    return torch.frombuffer(pages, dtype=dtype).view(shape)
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(memory, dtype=torch.uint8)

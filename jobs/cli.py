@@ -1,10 +1,13 @@
 """The `shardgen` command. Imports nothing heavy until a job is about to run."""
 
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from jobs.console import exit_codes, report
+from jobs.console import FAILED, exit_codes, fail, report
+
+if TYPE_CHECKING:
+    from pipeline.spec.job import Job
 
 app = typer.Typer(
     help="Run a Hugging Face model over a dataset, on this machine or a Ray cluster, and write parquet.",
@@ -21,11 +24,11 @@ Overrides = Annotated[
 ]
 
 
+JobFile = Annotated[str, typer.Argument(metavar="JOB", help="A job file, in YAML or JSON.")]
+
+
 @app.command()
-def run(
-    job: Annotated[str, typer.Argument(metavar="JOB", help="A job file, in YAML or JSON.")],
-    overrides: Overrides = None,
-) -> None:
+def run(job: JobFile, overrides: Overrides = None) -> None:
     """Run a job file."""
     _execute(job, {}, overrides)
 
@@ -62,14 +65,35 @@ def generate(
     _execute(None, {key: value for key, value in flags.items() if value is not None}, overrides)
 
 
+@app.command()
+def verify(
+    job: JobFile,
+    overrides: Overrides = None,
+    rows: Annotated[int, typer.Option(min=1, help="How many rows to replay.")] = 8,
+) -> None:
+    """Replay sample rows through plain transformers, and compare. Writes no output."""
+    from jobs.verify import verify as verify_job
+
+    with exit_codes():
+        text, agrees = verify_job(_read_job(job, {}, overrides), rows)
+    print(text)
+    if not agrees:
+        fail("the engine's answers were not confirmed; do not trust this job's output", FAILED)
+
+
 def _execute(path: str | None, flags: dict[str, Any], overrides: list[str] | None) -> None:
     from jobs import api
+
+    with exit_codes():
+        report(api.run(_read_job(path, flags, overrides)))
+
+
+def _read_job(path: str | None, flags: dict[str, Any], overrides: list[str] | None) -> "Job":
     from pipeline.spec.job import Job
     from pipeline.spec.loading import apply_overrides, read_settings, set_key
 
-    with exit_codes():
-        settings = read_settings(path) if path else {}
-        for key, value in flags.items():
-            set_key(settings, key, value)
-        apply_overrides(settings, overrides or ())
-        report(api.run(Job(**settings)))
+    settings = read_settings(path) if path else {}
+    for key, value in flags.items():
+        set_key(settings, key, value)
+    apply_overrides(settings, overrides or ())
+    return Job(**settings)

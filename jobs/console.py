@@ -33,9 +33,9 @@ def exit_codes() -> Iterator[None]:
     except (JobError, RunError) as error:
         if os.environ.get("SHARDGEN_TRACEBACK"):
             raise
-        _fail(str(error), WRONG_JOB if isinstance(error, JobError) else FAILED)
+        fail(str(error), WRONG_JOB if isinstance(error, JobError) else FAILED)
     except KeyboardInterrupt:
-        _fail("interrupted", FAILED)
+        fail("interrupted", FAILED)
 
 
 def report(summary: "Summary") -> None:
@@ -50,9 +50,9 @@ def report(summary: "Summary") -> None:
         lines.append(f"{summary.draft_tokens_accepted:,} of {summary.draft_tokens:,} draft tokens accepted")
     print("\n".join(lines))
     if not summary.succeeded:
-        _fail("more rows failed than output.max_error_rate allows; the `error` column says why", TOO_MANY_ERRORS)
+        fail("more rows failed than output.max_error_rate allows; the `error` column says why", TOO_MANY_ERRORS)
 
 
-def _fail(message: str, code: int) -> NoReturn:
+def fail(message: str, code: int) -> NoReturn:
     print(f"error: {without_credentials(message)}", file=sys.stderr)
     raise SystemExit(code)

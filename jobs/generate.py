@@ -7,6 +7,8 @@ from typing import Any
 import pyarrow as pa
 
 from pipeline.checkpoints import Models
+from pipeline.prompts.languages import opening
+from pipeline.prompts.prompt import Prompt
 from pipeline.spec.job import Job
 from pipeline.task import Outcome
 from workers.messages import Decoding, OutputFormat, Request, RowError
@@ -34,6 +36,7 @@ PREFERENCES = {
     "typical_p": 1,
     "num_beams": 1,
     "length_penalty": 1,
+    "early_stopping": False,
     "repetition_penalty": 1,
     "no_repeat_ngram_size": 0,
     "min_length": 0,
@@ -49,16 +52,17 @@ class GenerateTask:
         self.samples_per_row = spec.n
         self.schema = pa.schema(COLUMNS | ({"logprobs": pa.list_(pa.float32())} if spec.logprobs else {}))
         self._decoding = Decoding(
-            **spec.model_dump(exclude={"stop"}), stop=tuple(spec.stop), format=_output_format(models, spec.stop)
+            **spec.model_dump(exclude={"stop"}), stop=tuple(spec.stop), format=_output_format(job, models)
         )
+        self.sequences_per_row = self._decoding.width
         preferred = {name: getattr(models.generation, name, None) for name in PREFERENCES}
         if left_out := [
             f"{name}={value}" for name, value in preferred.items() if value not in (None, PREFERENCES[name])
         ]:
             log.info("the job's decoding applies, not the checkpoint's preferences: %s", ", ".join(left_out))
 
-    def request(self, row: int, prompt: Sequence[int], identity: bytes) -> Request:
-        return Request(row, prompt, self._decoding, identity)
+    def request(self, row: int, prompt: Prompt, identity: bytes) -> Request:
+        return Request(row, prompt.tokens, self._decoding, identity, prompt.sources, prompt.blank)
 
     def records(self, num_prompt_tokens: int, outcome: Outcome) -> list[dict[str, Any]]:
         if isinstance(outcome, RowError):
@@ -84,8 +88,8 @@ class GenerateTask:
         return [{"sample_index": index, **common, **answer} for index, answer in enumerate(answers)]
 
 
-def _output_format(models: Models, stops: list[str]) -> OutputFormat:
-    config, tokenizer = models.generation, models.tokenizer
+def _output_format(job: Job, models: Models) -> OutputFormat:
+    config, tokenizer, stops = models.generation, models.tokenizer, job.decoding.stop
     # The tokenizer's end token counts too: fine-tunes often leave the base model's in the config.
     ends = {*_ids(config.eos_token_id), *_ids(tokenizer.eos_token_id)}
     # Special tokens are left out of the text, so as stop strings they would never be seen.
@@ -97,7 +101,7 @@ def _output_format(models: Models, stops: list[str]) -> OutputFormat:
         suppressed=_ids(config.suppress_tokens),
         suppressed_first=_ids(config.begin_suppress_tokens),
         banned_runs=tuple(tuple(run) for run in config.bad_words_ids or () if not (len(run) == 1 and run[0] in ends)),
-        forced_start=config.forced_bos_token_id,
+        forced_start=opening(job.prompt, models).forced if models.kind == "text" else config.forced_bos_token_id,
         forced_end=_ids(config.forced_eos_token_id),
     )
 

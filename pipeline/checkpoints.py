@@ -1,11 +1,12 @@
 """Checks a job's models without loading their weights, and pins each to one revision."""
 
 import hashlib
+import json
 import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +15,15 @@ from huggingface_hub import errors as hub_errors
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
 from transformers.utils.hub import cached_file
 
-from pipeline.errors import JobError, first_line
+from pipeline.errors import JobError, first_line, require_extra
 from pipeline.spec.job import ModelSpec
 from workers.messages import Checkpoint, SetupError
-from workers.models.support import check_supported, context_length, count_parameters
+from workers.models.support import ModelKind, check_supported, context_length, count_parameters, model_kind
 
 log = logging.getLogger("shardgen")
 
-WEIGHT_PATTERNS = ("*.safetensors", "pytorch_model*.bin")
+WEIGHT_PATTERNS = ("*.safetensors", "*model*.bin")
+ADAPTER_CONFIG = "adapter_config.json"
 
 
 @dataclass(frozen=True)
@@ -30,16 +32,22 @@ class Models:
     assistant: Checkpoint | None
     tokenizer_source: Checkpoint
     tokenizer: PreTrainedTokenizerBase
+    config: PreTrainedConfig
     generation: GenerationConfig
     context_length: int
     vocabulary_size: int
     num_parameters: int  # of target and assistant together
 
-    def fingerprints(self) -> dict[str, str]:
+    @property
+    def kind(self) -> ModelKind:
+        return model_kind(self.config)
+
+    def fingerprints(self) -> dict[str, str | None]:
         backend = getattr(self.tokenizer, "backend_tokenizer", None)
         rules = backend.to_str() if backend else repr(sorted(self.tokenizer.get_vocab().items()))
         return {
-            "weights": self.target.revision or _hash_folder(Path(self.target.name)),
+            "weights": _fingerprint(self.target),
+            "adapter": _fingerprint(self.target.adapter) if self.target.adapter else None,
             "tokenizer": hashlib.sha256(rules.encode()).hexdigest(),
         }
 
@@ -47,6 +55,8 @@ class Models:
 def resolve_models(spec: ModelSpec) -> Models:
     target, config = _resolve_model("model.name", spec.name, spec.revision, spec.trust_remote_code)
     source = target
+    if spec.adapter:
+        target = replace(target, adapter=_resolve_adapter(spec.adapter))
     if spec.tokenizer:
         source = _pin("model.tokenizer", spec.tokenizer, None, spec.trust_remote_code, "tokenizer_config.json")
     tokenizer = _load_tokenizer(source)
@@ -57,12 +67,18 @@ def resolve_models(spec: ModelSpec) -> Models:
     if spec.assistant:
         assistant, own_config = _resolve_model("model.assistant", spec.assistant, None, spec.trust_remote_code)
         num_parameters += count_parameters(own_config)
+        if model_kind(own_config) != model_kind(config):
+            raise JobError(
+                f"model.assistant: {assistant.name} ({own_config.model_type}) and {target.name} "
+                f"({config.model_type}) are different kinds of model; choose an assistant from the same family"
+            )
         _check_same_tokens(assistant, target, tokenizer)
     return Models(
         target=target,
         assistant=assistant,
         tokenizer_source=source,
         tokenizer=tokenizer,
+        config=config,
         generation=_generation_config(target, config),
         context_length=context_length(config),
         vocabulary_size=config.get_text_config().vocab_size,
@@ -81,6 +97,20 @@ def _resolve_model(key: str, name: str, revision: str | None, trust: bool) -> tu
     if checkpoint.revision is None and not _weight_files(Path(checkpoint.name)):
         raise JobError(f"{key}: the folder {checkpoint.name} holds no weights ({' or '.join(WEIGHT_PATTERNS)})")
     return checkpoint, config
+
+
+def _resolve_adapter(name: str) -> Checkpoint:
+    require_extra("lora", "adapters", "peft")
+    adapter = _pin("model.adapter", name, None, False, ADAPTER_CONFIG)
+    with _loading("model.adapter", name):
+        kind = json.loads(Path(str(cached_file(adapter.name, ADAPTER_CONFIG, revision=adapter.revision))).read_text())[
+            "peft_type"
+        ]
+    if kind != "LORA":
+        raise JobError(f"model.adapter: {name} is of type {kind}, and only LoRA can be merged")
+    if adapter.revision is None and not _weight_files(Path(adapter.name)):
+        raise JobError(f"model.adapter: the folder {adapter.name} holds no weights")
+    return adapter
 
 
 def _pin(key: str, name: str, revision: str | None, trust: bool, marker: str) -> Checkpoint:
@@ -157,9 +187,11 @@ def _weight_files(folder: Path) -> list[Path]:
     return sorted(file for pattern in WEIGHT_PATTERNS for file in folder.glob(pattern))
 
 
-def _hash_folder(folder: Path) -> str:
-    digest = xxhash.xxh3_128()
-    for path in [folder / "config.json", *_weight_files(folder)]:
+def _fingerprint(checkpoint: Checkpoint) -> str:
+    if checkpoint.revision:
+        return checkpoint.revision
+    digest, folder = xxhash.xxh3_128(), Path(checkpoint.name)
+    for path in [*folder.glob("config.json"), *folder.glob(ADAPTER_CONFIG), *_weight_files(folder)]:
         with path.open("rb") as file:
             while block := file.read(1 << 24):
                 digest.update(block)

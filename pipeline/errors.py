@@ -1,6 +1,7 @@
 """The two ways a run fails. Both carry a message for the user that names the cause and the fix."""
 
 import difflib
+import importlib.util
 import re
 from collections.abc import Iterable
 
@@ -28,6 +29,14 @@ def missing_column(key: str, name: str, columns: list[str]) -> JobError:
         f"{key} names the column '{name}', which the input lacks{suggestion(name, columns)}. "
         f"Its columns are: {', '.join(map(repr, columns))}"
     )
+
+
+def require_extra(extra: str, purpose: str, *modules: str) -> None:
+    if missing := [module for module in modules if importlib.util.find_spec(module) is None]:
+        raise JobError(
+            f"{purpose} need {' and '.join(missing)}: run `pip install {' '.join(missing)}` on every node, "
+            f"or install shardgen with its [{extra}] extra"
+        )
 
 
 def first_line(error: BaseException) -> str:

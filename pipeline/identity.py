@@ -33,7 +33,11 @@ class RowIdentities:
 
 
 def _digest(value: Any) -> bytes:
-    return hashlib.blake2b(json.dumps(value, sort_keys=True, default=str).encode(), digest_size=16).digest()
+    return hashlib.blake2b(json.dumps(value, sort_keys=True, default=_as_text).encode(), digest_size=16).digest()
+
+
+def _as_text(value: Any) -> str:
+    return hashlib.blake2b(value).hexdigest() if isinstance(value, bytes) else str(value)
 
 
 def _without_nulls(value: Any) -> Any:

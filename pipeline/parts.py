@@ -8,10 +8,10 @@ import pyarrow as pa
 
 from pipeline.errors import BadRowError, first_line
 from pipeline.identity import RowIdentities
-from pipeline.prompts.builder import PromptBuilder
+from pipeline.prompts.prompt import Prompts
 from pipeline.sources.source import Rows, Source
 from pipeline.task import Outcome, Task
-from workers.messages import Request, RowError
+from workers.messages import Request, Result, RowError
 
 PART_ROWS = 4096  # of output, so fewer input rows when each has several samples
 PART_BYTES = 32 << 20
@@ -36,26 +36,33 @@ class Part:
         return len(self.outcomes) == len(self.rows)
 
 
+@dataclass
+class Batch:
+    """Some of a part's rows: requests for the good ones, and the errors of the bad."""
+
+    part: Part
+    requests: list[Request] = field(default_factory=list)
+    failures: list[Result] = field(default_factory=list)
+
+
 @dataclass(frozen=True)
 class PartReader:
     source: Source
-    prompts: PromptBuilder
+    prompts: Prompts
     task: Task
     id_column: str | None
-    context_length: int
 
-    def __iter__(self) -> Iterator[tuple[Part, list[Request]]]:
-        """Each part, with its bad rows already settled, and requests for the others."""
+    def __iter__(self) -> Iterator[Batch]:
         identities, first_row = RowIdentities(self.id_column), 0
         samples = self.task.samples_per_row
         for index, rows in enumerate(_regroup(self.source.read(), PART_ROWS // samples, PART_BYTES // samples)):
-            part = Part(index, first_row, rows.table, [0] * len(rows))
-            yield part, self._prepare(part, rows.faults, identities)
+            yield from self._batches(Part(index, first_row, rows.table, [0] * len(rows)), rows.faults, identities)
             first_row += len(rows)
 
-    def _prepare(self, part: Part, faults: dict[int, str], identities: RowIdentities) -> list[Request]:
+    def _batches(self, part: Part, faults: dict[int, str], identities: RowIdentities) -> Iterator[Batch]:
         # Only what the job reads becomes Python values; other columns pass through in Arrow.
         read = part.table.select(sorted({*self.prompts.columns, *filter(None, [self.id_column])}))
+        batch, num_bytes = Batch(part), 0
         usable: list[tuple[int, dict[str, Any], bytes]] = []
         for offset, values in enumerate(_python_rows(read)):
             try:
@@ -63,25 +70,21 @@ class PartReader:
                     raise BadRowError(faults.get(offset, values))
                 usable.append((offset, values, identities.identify(values)))
             except BadRowError as error:
-                part.outcomes[part.first_row + offset] = RowError("input", str(error))
+                batch.failures.append(Result(part.first_row + offset, RowError("input", str(error))))
 
-        requests = []
         prompts = self.prompts.build([values for _, values, _ in usable])
-        for (offset, _, identity), prompt in zip(usable, prompts, strict=True):
-            row = part.first_row + offset
-            if isinstance(prompt, BadRowError) or not prompt:
-                part.outcomes[row] = RowError("input", str(prompt or "the prompt has no tokens"))
+        for (offset, _, identity), (prompt, num_tokens) in zip(usable, prompts, strict=True):
+            row, part.prompt_lengths[offset] = part.first_row + offset, num_tokens
+            if isinstance(prompt, RowError):
+                batch.failures.append(Result(row, prompt))
                 continue
-            part.prompt_lengths[offset] = len(prompt)
-            if len(prompt) < self.context_length:
-                requests.append(self.task.request(row, prompt, identity))
-            else:
-                part.outcomes[row] = RowError(
-                    "too_long",
-                    f"the prompt has {len(prompt)} tokens, which leaves no room for an answer in the model's "
-                    f"context of {self.context_length}; shorten it",
-                )
-        return requests
+            batch.requests.append(self.task.request(row, prompt, identity))
+            # A path in the input can stand for an hour of audio.
+            num_bytes += sum(memoryview(source.data).nbytes for source in prompt.sources)
+            if num_bytes > PART_BYTES:
+                yield batch
+                batch, num_bytes = Batch(part), 0
+        yield batch
 
 
 def _python_rows(table: pa.Table) -> list[dict[str, Any] | str]:

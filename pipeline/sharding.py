@@ -1,31 +1,41 @@
 """Orders requests so that those with a common prefix reach the same actor together."""
 
+from bisect import bisect_left
 from collections import deque
-from operator import attrgetter
+from collections.abc import Sequence
+from itertools import accumulate, islice
 
 from cachelib.prefix import common_prefix_length
 from workers.messages import Request
 
 
 class ShardQueue:
+    """Sizes count windows: one for a text, more for a long recording."""
+
     def __init__(self) -> None:
         self._requests: deque[Request] = deque()
-
-    def __len__(self) -> int:
-        return len(self._requests)
+        self.size = 0
 
     def extend(self, requests: list[Request]) -> None:
-        """Sorting by tokens makes neighbours of the prompts that share the most."""
-        self._requests.extend(sorted(requests, key=attrgetter("prompt")))
+        """Sorting makes neighbours of the prompts that share most, and of sources that need least padding."""
+        self._requests.extend(sorted(requests, key=_order))
+        self.size += sum(request.num_windows for request in requests)
 
     def take(self, size: int) -> list[Request]:
-        """About `size` requests. The cut moves by up to a quarter, to where the least is shared."""
+        """Requests of about this size in all. The cut moves by up to a quarter, to where the least is shared."""
         queue = self._requests
-        if size < len(queue):
-            ends = range(size - size // 4, min(size + size // 4, len(queue) - 1) + 1)
-            size = min(ends, key=lambda end: (self._shared_across(end), abs(end - size)))
-        return [queue.popleft() for _ in range(min(size, len(queue)))]
+        count = bisect_left(list(accumulate(request.num_windows for request in islice(queue, size))), size) + 1
+        if count < len(queue):
+            ends = range(count - count // 4, min(count + count // 4, len(queue) - 1) + 1)
+            count = min(ends, key=lambda end: (self._shared_across(end), abs(end - count)))
+        shard = [queue.popleft() for _ in range(min(count, len(queue)))]
+        self.size -= sum(request.num_windows for request in shard)
+        return shard
 
     def _shared_across(self, end: int) -> int:
         """In doublings: a few more shared tokens are not worth an uneven cut."""
         return common_prefix_length(self._requests[end - 1].prompt, self._requests[end].prompt).bit_length()
+
+
+def _order(request: Request) -> tuple[list[tuple[int, bytes]], Sequence[int]]:
+    return [(-source.length, source.key) for source in request.sources], request.prompt

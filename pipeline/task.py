@@ -1,10 +1,10 @@
 """What the driver needs from a kind of job."""
 
-from collections.abc import Sequence
 from typing import Any, Protocol
 
 import pyarrow as pa
 
+from pipeline.prompts.prompt import Prompt
 from workers.messages import Request, RowError, Sample
 
 Outcome = list[Sample] | RowError
@@ -18,7 +18,11 @@ class Task(Protocol):
     @property
     def samples_per_row(self) -> int: ...
 
-    def request(self, row: int, prompt: Sequence[int], identity: bytes) -> Request:
+    @property
+    def sequences_per_row(self) -> int:
+        """How many places in an actor's batch one row takes."""
+
+    def request(self, row: int, prompt: Prompt, identity: bytes) -> Request:
         """What to ask of the engine for one row."""
 
     def records(self, num_prompt_tokens: int, outcome: Outcome) -> list[dict[str, Any]]:

@@ -39,6 +39,13 @@ def actor_class() -> Any:
             self._service = EngineService(*pickle.loads(pickled_arguments))
             return self._service.ready()
 
+        def verify(self, pickled_arguments: bytes, pickled_requests: bytes) -> Any:
+            importlib.import_module("shardgen._layers").claim_layers()
+            from workers.service import run_verification
+
+            settings, placement = pickle.loads(pickled_arguments)
+            return run_verification(settings, placement, pickle.loads(pickled_requests))
+
         def exchange(self, requests: list[Any]) -> Any:
             return self._service.exchange(requests)
 

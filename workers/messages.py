@@ -1,5 +1,7 @@
 """The plain data that passes between the driver and an actor. Imports nothing heavy."""
 
+import hashlib
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -7,6 +9,7 @@ from typing import Any, Literal
 FinishReason = Literal["stop", "length", "error"]
 ErrorKind = Literal["input", "too_long", "worker"]
 DtypeName = Literal["auto", "float32", "bfloat16", "float16"]
+CacheDtypeName = Literal["auto", "int8", "int4"]
 SpeculationMode = Literal["auto", "always", "never"]
 
 
@@ -19,6 +22,7 @@ class Checkpoint:
     name: str  # Hub name or absolute folder
     revision: str | None = None
     trust_remote_code: bool = False
+    adapter: "Checkpoint | None" = None  # a LoRA to merge
 
     @property
     def options(self) -> dict[str, Any]:
@@ -37,9 +41,14 @@ class EngineSettings:
     chunk_tokens: int | None = None
     max_sequences: int | None = None
     cache_bytes: int | None = None
+    cache_dtype: CacheDtypeName = "auto"
     prefix_sharing: bool = True
     speculation: SpeculationMode = "auto"
     draft_tokens: int = 4
+
+    @property
+    def cache_bits(self) -> int | None:
+        return {"auto": None, "int8": 8, "int4": 4}[self.cache_dtype]
 
 
 @dataclass(frozen=True)
@@ -78,6 +87,37 @@ class Decoding:
     stop: tuple[str, ...] = ()
     logprobs: bool = False
     format: OutputFormat = OutputFormat()
+    num_beams: int = 1
+    length_penalty: float = 1.0
+
+    @property
+    def width(self) -> int:
+        """Sequences that one row runs at a time."""
+        return max(self.n, self.num_beams)
+
+
+@dataclass(frozen=True, eq=False)
+class EncoderInput:
+    key: bytes
+    length: int  # of the encoder's output
+    data: Any  # token ids, or a float32 waveform
+
+    @classmethod
+    def of_tokens(cls, tokens: Sequence[int]) -> "EncoderInput":
+        ids = array("i", tokens)
+        return cls(ids.tobytes(), len(ids), ids)
+
+    @classmethod
+    def of_speech(cls, waveform: Any, length: int) -> "EncoderInput":
+        return cls(hashlib.blake2b(waveform.tobytes(), digest_size=16).digest(), length, waveform)
+
+
+@dataclass(frozen=True)
+class Blank:
+    """The model ends the prompt itself, with its likeliest choice and then `rest`: Whisper's language."""
+
+    choices: tuple[int, ...]
+    rest: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -86,6 +126,19 @@ class Request:
     prompt: Sequence[int]
     decoding: Decoding
     identity: bytes = b""  # with the seed and the sample's index, fixes all sampling noise
+    # For an encoder-decoder, whose `prompt` is the decoder's start. The windows of a long recording
+    # are decoded side by side, and their answers joined.
+    sources: tuple[EncoderInput, ...] = ()
+    blank: Blank | None = None
+
+    @property
+    def num_input_tokens(self) -> int:
+        return sum(source.length for source in self.sources) or len(self.prompt)
+
+    @property
+    def num_windows(self) -> int:
+        """What the request weighs when work is shared out."""
+        return len(self.sources) or 1
 
 
 @dataclass(frozen=True)
@@ -108,6 +161,7 @@ class Result:
 
     row: int
     outcome: list[Sample] | RowError
+    filled_blank: Sequence[int] = ()  # of the last window to finish
 
 
 @dataclass
@@ -128,7 +182,8 @@ class EngineInfo:
     model_path: str
     chunk_tokens: int
     max_sequences: int
-    cache_tokens: int
+    cache_tokens: int | None  # None for a model without attention
+    cache_loss: float | None = None  # expected rise in perplexity from a quantized cache
     warnings: tuple[str, ...] = ()
 
 
@@ -139,3 +194,37 @@ class Report:
     results: list[Result] = field(default_factory=list)
     counters: Counters = field(default_factory=Counters)
     peak_memory_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class Loss:
+    """Rises are shares: 0.02 is 2%."""
+
+    perplexity_rise: float  # on the given tokens
+    expected_rise: float  # on text drawn from the model itself; steadier on a short sample
+    same_best_token: float
+
+
+@dataclass(frozen=True)
+class Difference:
+    sample_index: int
+    position: int
+    kind: Literal["token", "beam", "log-probability"]
+    gap: float
+    is_near_tie: bool
+
+
+@dataclass(frozen=True)
+class Comparison:
+    row: int
+    num_tokens: int
+    logprob_error: float  # the largest
+    differences: list[Difference]
+
+
+@dataclass(frozen=True)
+class Verification:
+    engine: EngineInfo
+    comparisons: list[Comparison]
+    errors: list[str]  # of rows that the engine could not answer
+    loss: Loss | None

@@ -1,5 +1,6 @@
 """Keeps an engine stepping on its own thread, so that it never waits for the driver."""
 
+import gc
 import os
 import queue
 import resource
@@ -13,11 +14,13 @@ import transformers
 
 from workers.engine.build import build_engine
 from workers.engine.engine import Engine
-from workers.engine.hardware import Hardware
-from workers.messages import EngineInfo, EngineSettings, Placement, Report, Request, Result
+from workers.engine.hardware import Hardware, keep_freed_memory
+from workers.messages import Counters, EngineInfo, EngineSettings, Placement, Report, Request, Result, Verification
 from workers.models.loading import OUT_OF_MEMORY
+from workers.verification import verify
 
 REPORT_SECONDS = 0.5
+NO_CUDA = "Ray gave an actor a GPU that its torch cannot use, so it runs on the CPU; install torch for CUDA"
 
 
 class EngineService:
@@ -27,12 +30,13 @@ class EngineService:
         self._inbox: queue.SimpleQueue[list[Request]] = queue.SimpleQueue()
         self._outbox: queue.SimpleQueue[Result] = queue.SimpleQueue()
         self._wants_work = threading.Event()
-        self._loaded: Future[tuple[Engine, EngineInfo]] = Future()
+        self._loaded: Future[EngineInfo] = Future()
+        self._counters = Counters()
         self._failure: BaseException | None = None
         threading.Thread(target=self._serve, args=(settings, placement), name="engine", daemon=True).start()
 
     def ready(self) -> EngineInfo:
-        return self._loaded.result()[1]
+        return self._loaded.result()
 
     def exchange(self, requests: list[Request]) -> Report:
         """Queues requests, and answers once the engine runs short of work or a report is due."""
@@ -43,12 +47,19 @@ class EngineService:
         results = [self._outbox.get() for _ in range(self._outbox.qsize())]
         if self._failure and not results:
             raise self._failure
-        return Report(results, replace(self._loaded.result()[0].counters), _peak_memory_bytes())
+        return Report(results, replace(self._counters), _peak_memory_bytes())
 
     def _serve(self, settings: EngineSettings, placement: Placement) -> None:
         try:
-            engine, info = _load(settings, placement)
-            self._loaded.set_result((engine, info))
+            hardware = _claim(placement)
+            engine, info = build_engine(settings, hardware)
+            if placement.gpus and hardware.device.type == "cpu":
+                info = replace(info, warnings=(*info.warnings, NO_CUDA))
+            self._counters = engine.counters
+            # The collector would otherwise walk the libraries' million objects, in the middle of steps.
+            gc.collect()
+            gc.freeze()
+            self._loaded.set_result(info)
             while True:
                 self._step(engine)
         except BaseException as error:
@@ -68,18 +79,19 @@ class EngineService:
             self._wants_work.set()
 
 
-def _load(settings: EngineSettings, placement: Placement) -> tuple[Engine, EngineInfo]:
+def run_verification(settings: EngineSettings, placement: Placement, requests: list[Request]) -> Verification:
+    return verify(settings, _claim(placement), requests)
+
+
+def _claim(placement: Placement) -> Hardware:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     torch.set_num_threads(min(placement.threads, os.cpu_count() or 1))
+    keep_freed_memory()
     # Ray shows an actor only the GPU it was given, as number 0.
     if placement.gpus and torch.cuda.is_available():
-        return build_engine(settings, Hardware(torch.device("cuda", 0), placement.gpus))
-    engine, info = build_engine(settings, Hardware(torch.device("cpu"), placement.node_share))
-    if placement.gpus:
-        warning = "Ray gave an actor a GPU that its torch cannot use, so it runs on the CPU; install torch for CUDA"
-        info = replace(info, warnings=(*info.warnings, warning))
-    return engine, info
+        return Hardware(torch.device("cuda", 0), placement.gpus)
+    return Hardware(torch.device("cpu"), placement.node_share)
 
 
 def _explained(error: BaseException) -> BaseException:

@@ -3,6 +3,7 @@
 import logging
 import pickle
 import time
+from collections.abc import Callable
 from typing import Any
 
 import ray
@@ -11,7 +12,7 @@ from pipeline.cluster.connection import Cluster
 from pipeline.cluster.sizing import ActorPlan
 from pipeline.errors import JobError, RunError, first_line
 from workers.actor import actor_class
-from workers.messages import EngineInfo, EngineSettings, Placement, Report, Request, Result, SetupError
+from workers.messages import EngineInfo, EngineSettings, Placement, Report, Request, Result, SetupError, Verification
 
 log = logging.getLogger("shardgen")
 
@@ -29,29 +30,30 @@ class Actor:
         self.ready_at: float | None = None
         self.engine: EngineInfo
         self.report: Report = Report()
-        self.rows: set[int] = set()  # sent, and not yet answered
+        self.rows: dict[int, int] = {}  # sent, and not yet answered: the windows of each
         self.rows_done = 0
-        self._load_arguments = load_arguments
+        self.load_arguments = load_arguments
 
     @property
     def is_busy(self) -> bool:
         return self.call is not None
 
     def exchange(self, requests: list[Request]) -> None:
-        self.rows.update(request.row for request in requests)
+        self.rows |= {request.row: request.num_windows for request in requests}
         self.call = self.handle.exchange.remote(requests)
 
     def receive(self) -> list[Result]:
         reply, self.call = _answer(self.call), None
         if self.location is None:
             self.location = reply
-            self.call = self.handle.load.remote(self._load_arguments)
+            self.call = self.handle.load.remote(self.load_arguments)
         elif self.ready_at is None:
             self.engine, self.ready_at = reply, time.monotonic()
         else:
             self.report = reply
             results: list[Result] = reply.results
-            self.rows.difference_update(result.row for result in results)
+            for result in results:
+                del self.rows[result.row]
             self.rows_done += len(results)
             return results
         return []
@@ -73,29 +75,24 @@ class ActorPool:
 
     def start(self, min_actors: int, wait_seconds: float) -> None:
         """Returns once `min_actors` are ready. The time limit is on finding room, not on loading."""
-        plan, size = self._plan, self._plan.size
-        if not self._cluster.can_grow and plan.room < min_actors:
-            raise JobError(f"{self._shortage(min_actors)}. Ask for less under `cluster`, or set RAY_ADDRESS.")
-        if plan.room < plan.count:
-            log.warning("the cluster now has room for %d of the %d actors", plan.room, plan.count)
-        placement = Placement(max(1, int(size.cpus)), size.gpus, 1 / plan.most_on_a_node)
-        arguments = pickle.dumps((self._settings, placement))
-        remote = actor_class().options(num_cpus=size.cpus, num_gpus=size.gpus, accelerator_type=size.accelerator_type)
-        for _ in range(plan.count):
-            self._actors.append(Actor(remote.remote(self._cluster.actor_environment), arguments))
+        self._request(min_actors)
 
-        started = noticed = time.monotonic()
+        def has_room() -> bool:
+            self.poll()
+            return len(self.placed) >= min_actors
+
+        self._wait_for_room(min_actors, wait_seconds, has_room)
         while len(self.ready) < min_actors:
             self.poll()
-            if len(self.placed) < min_actors:
-                if (now := time.monotonic()) - started > wait_seconds:
-                    raise RunError(
-                        f"gave up after {wait_seconds:g} s (cluster.wait_seconds): {self._shortage(min_actors)}. "
-                        "Add nodes, or ask for less under `cluster`."
-                    )
-                if now - noticed > WAITING_NOTICE_SECONDS:
-                    log.info("waiting up to %g s: %s", wait_seconds, self._shortage(min_actors))
-                    noticed = now
+
+    def verify(self, requests: list[Request], wait_seconds: float) -> Verification:
+        """Instead of `start`: one actor checks the engine on these requests."""
+        self._request(1)
+        actor = self._actors[0]
+        self._wait_for_room(1, wait_seconds, lambda: bool(ray.wait([actor.call], timeout=POLL_SECONDS)[0]))
+        verification: Verification = _answer(actor.handle.verify.remote(actor.load_arguments, pickle.dumps(requests)))
+        self._welcome(verification.engine)
+        return verification
 
     def poll(self) -> list[Result]:
         """Waits a moment for replies, and returns the results in them."""
@@ -113,6 +110,30 @@ class ActorPool:
     def close(self) -> None:
         for actor in self._actors:
             ray.kill(actor.handle)
+
+    def _request(self, min_actors: int) -> None:
+        plan, size = self._plan, self._plan.size
+        if not self._cluster.can_grow and plan.room < min_actors:
+            raise JobError(f"{self._shortage(min_actors)}. Ask for less under `cluster`, or set RAY_ADDRESS.")
+        if plan.room < plan.count:
+            log.warning("the cluster now has room for %d of the %d actors", plan.room, plan.count)
+        placement = Placement(max(1, int(size.cpus)), size.gpus, 1 / plan.most_on_a_node)
+        arguments = pickle.dumps((self._settings, placement))
+        remote = actor_class().options(num_cpus=size.cpus, num_gpus=size.gpus, accelerator_type=size.accelerator_type)
+        for _ in range(plan.count):
+            self._actors.append(Actor(remote.remote(self._cluster.actor_environment), arguments))
+
+    def _wait_for_room(self, min_actors: int, wait_seconds: float, has_room: Callable[[], bool]) -> None:
+        started = noticed = time.monotonic()
+        while not has_room():
+            if (now := time.monotonic()) - started > wait_seconds:
+                raise RunError(
+                    f"gave up after {wait_seconds:g} s (cluster.wait_seconds): {self._shortage(min_actors)}. "
+                    "Add nodes, or ask for less under `cluster`."
+                )
+            if now - noticed > WAITING_NOTICE_SECONDS:
+                log.info("waiting up to %g s: %s", wait_seconds, self._shortage(min_actors))
+                noticed = now
 
     def _welcome(self, engine: EngineInfo) -> None:
         for warning in set(engine.warnings) - self._warned:

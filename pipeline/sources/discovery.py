@@ -19,7 +19,7 @@ from pipeline.sources.delimited import open_delimited
 from pipeline.sources.json_files import open_json, open_text
 from pipeline.sources.source import Rows, Source, combine
 from pipeline.sources.tables import choose_split, open_hub, open_in_memory
-from pipeline.spec.job import InputFormat, InputSpec
+from pipeline.spec.job import InputFormat, InputSpec, refuse_keys
 
 log = logging.getLogger("shardgen")
 
@@ -41,15 +41,15 @@ HUB_NAME = re.compile(r"(?P<scheme>hf://datasets/)?(?P<name>\w[\w.-]*/\w[\w.-]*(
 def open_input(spec: InputSpec, data: Any = None) -> tuple[Source, list[File]]:
     """The rows, and the files that they come from."""
     if data is not None:
-        _refuse_keys(spec, "data that is passed in", "path", "format", "subset", "split")
+        refuse_keys("input", spec, "data that is passed in", "path", "format", "subset", "split")
         return combine([open_in_memory(data)], spec.limit), []
     if spec.path is None:
         raise JobError("input.path is required")
     if isinstance(spec.path, str) and (name := _hub_name(spec.path)):
-        _refuse_keys(spec, f"a Hub data set, and there is no file or folder '{spec.path}'", "format")
+        refuse_keys("input", spec, f"a Hub data set, and there is no file or folder '{spec.path}'", "format")
         return combine([open_hub(name, spec.subset, spec.split)], spec.limit), []
 
-    _refuse_keys(spec, "files", "subset")
+    refuse_keys("input", spec, "files", "subset")
     files = [file for url in ([spec.path] if isinstance(spec.path, str) else spec.path) for file in _find(url, spec)]
     sources: list[Source] = []
     remaining = spec.limit
@@ -58,12 +58,6 @@ def open_input(spec: InputSpec, data: Any = None) -> tuple[Source, list[File]]:
         if remaining is not None and (remaining := remaining - (source.num_rows or 0)) <= 0:
             break
     return combine(sources, spec.limit), files
-
-
-def _refuse_keys(spec: InputSpec, what: str, *keys: str) -> None:
-    for key in keys:
-        if getattr(spec, key) != getattr(InputSpec(), key):
-            raise JobError(f"input.{key} does not apply to {what}; remove it")
 
 
 def _hub_name(path: str) -> str | None:
@@ -81,7 +75,7 @@ def _find(url: str, spec: InputSpec) -> list[File]:
             splits = json.loads(filesystem.cat_file(f"{path}/dataset_dict.json"))["splits"]
             path = f"{path}/{choose_split(url, splits, spec.split)}"
         else:
-            _refuse_keys(spec, "a path without splits", "split")
+            refuse_keys("input", spec, "a path without splits", "split")
         if filesystem.isfile(f"{path}/state.json") and filesystem.isfile(f"{path}/dataset_info.json"):
             state = json.loads(filesystem.cat_file(f"{path}/state.json"))  # from `save_to_disk`
             return [File(filesystem, f"{path}/{entry['filename']}") for entry in state["_data_files"]]

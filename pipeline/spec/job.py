@@ -16,12 +16,14 @@ from pydantic import (
 
 from pipeline.errors import JobError
 from pipeline.spec.explain import explain
-from workers.messages import DtypeName, SpeculationMode
+from workers.messages import CacheDtypeName, DtypeName, SpeculationMode
 
 Auto = Literal["auto"]
 InputFormat = Literal["parquet", "arrow", "jsonl", "json", "csv", "tsv", "text"]
 Count = Annotated[int, Field(ge=1)]
 Text = Annotated[str, Field(min_length=1)]
+# In YAML, the code for Norwegian is `false`.
+Language = Annotated[Text, BeforeValidator(lambda value: "no" if value is False else value)]
 Location = Annotated[Text, BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value)]
 
 
@@ -29,11 +31,19 @@ class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
 
 
+def refuse_keys(name: str, section: Section, what: str, *keys: str) -> None:
+    """A key that is given is never ignored."""
+    for key in keys:
+        if getattr(section, key) != type(section).model_fields[key].default:
+            raise JobError(f"{name}.{key} does not apply to {what}; remove it")
+
+
 class ModelSpec(Section):
     name: Location
     revision: Text | None = None
     tokenizer: Location | None = None
     assistant: Location | None = None
+    adapter: Location | None = None
     dtype: DtypeName = "auto"
     trust_remote_code: bool = False
 
@@ -50,11 +60,15 @@ class InputSpec(Section):
 class PromptSpec(Section):
     template: Text | None = None
     column: Text | None = None
+    audio_column: Text | None = None
     system: str | None = None
     chat: Auto | bool = "auto"
     chat_template: Location | None = None
     template_args: dict[str, JsonValue] = {}
     answer_prefix: str | None = None
+    language: Language | None = None
+    source_language: Language | None = None
+    task: Literal["transcribe", "translate"] | None = None
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -77,12 +91,18 @@ class DecodingSpec(Section):
     seed: int = 0
     n: Count = 1
     stop: Annotated[list[Text], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)] = []
+    num_beams: Count = 1
+    length_penalty: Annotated[float, Field(ge=-20, le=20)] = 1
     logprobs: bool = False
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.min_new_tokens > self.max_new_tokens:
             raise ValueError(f"min_new_tokens ({self.min_new_tokens}) exceeds max_new_tokens ({self.max_new_tokens})")
+        if self.num_beams > 1 and self.temperature > 0:
+            raise ValueError("beam search does not sample; remove num_beams or temperature")
+        if 1 < self.num_beams < self.n:
+            raise ValueError(f"n ({self.n}) is the number of best beams to keep, so it cannot exceed num_beams")
         return self
 
 
@@ -90,6 +110,7 @@ class EngineSpec(Section):
     chunk_tokens: Auto | Count = "auto"
     max_sequences: Auto | Count = "auto"
     cache_memory: Auto | Annotated[ByteSize, Field(gt=0)] = "auto"
+    cache_dtype: CacheDtypeName = "auto"
     prefix_sharing: bool = True
     speculation: SpeculationMode = "auto"
     draft_tokens: Count = 4
@@ -155,10 +176,14 @@ class Job(Section):
             keys = ("top_p", "top_k", "min_p", "seed")
             if changed := [key for key in keys if getattr(decoding, key) != getattr(DecodingSpec(), key)]:
                 notes.append(f"decoding.{', '.join(changed)}: no effect unless decoding.temperature is above 0")
-            if decoding.n > 1:
+            if decoding.n > decoding.num_beams:
                 notes.append("decoding.n: a row's samples are all equal unless decoding.temperature is above 0")
+        if decoding.num_beams == 1 and decoding.length_penalty != 1:
+            notes.append("decoding.length_penalty: no effect unless decoding.num_beams is above 1")
         if engine.speculation != "always" and engine.draft_tokens != EngineSpec().draft_tokens:
             notes.append("engine.draft_tokens: no effect unless engine.speculation is 'always'")
         if engine.speculation == "never" and self.model.assistant:
             notes.append("model.assistant: not loaded, because engine.speculation is 'never'")
+        elif decoding.num_beams > 1 and self.model.assistant:
+            notes.append("model.assistant: not loaded, because beam search runs without drafts")
         return notes

@@ -8,7 +8,7 @@ from pipeline.cluster.sizing import Node, plan_actors
 from pipeline.dispatch import Dispatcher
 from pipeline.errors import JobError
 from pipeline.identity import RowIdentities
-from pipeline.parts import Part
+from pipeline.parts import Batch, Part
 from pipeline.prefetch import Prefetcher
 from pipeline.progress import describe
 from pipeline.sharding import ShardQueue
@@ -31,14 +31,14 @@ class PacedActor:
     engine, is_busy = SimpleNamespace(max_sequences=8), False
 
     def __init__(self, pace):
-        self.pace, self.rows, self.done = pace, set(), 0
+        self.pace, self.rows, self.done = pace, {}, 0
 
     def exchange(self, requests):
-        self.rows |= {request.row for request in requests}
+        self.rows |= {request.row: 1 for request in requests}
 
     def answer(self):
         time.sleep(0.0005)  # lets the reader's thread run, as waiting on Ray does
-        rows = [self.rows.pop() for _ in range(min(self.pace, len(self.rows)))]
+        rows = [self.rows.popitem()[0] for _ in range(min(self.pace, len(self.rows)))]
         self.done += len(rows)
         return [Result(row, []) for row in rows]
 
@@ -51,7 +51,7 @@ def test_faster_actors_pull_more_and_the_input_is_read_only_as_needed():
     def parts():
         for index in range(100):
             read.append(part := Part(index, 10 * index, pa.table({"a": range(10)}), [1] * 10))
-            yield part, [Request(row, [row], Decoding()) for row in part.rows]
+            yield Batch(part, [Request(row, [row], Decoding()) for row in part.rows])
 
     dispatcher = Dispatcher(pool, Prefetcher(parts()), written.append, 1)
     while not dispatcher.is_done:

@@ -4,7 +4,7 @@ import json
 
 import pyarrow.parquet as pq
 import pytest
-from transformers import T5Config
+from transformers import ViTConfig
 
 from pipeline import driver
 from tests.support.commands import invoke
@@ -66,6 +66,11 @@ def assert_refused(message, *arguments):
         ("output.path=job.yaml", "is a file"),
         ("output.path=job.yaml/out", "not a folder"),
         ("output.path=session/runtime_resources/working_dir_files/_ray_pkg_1/out", "which Ray deletes"),
+        ("decoding={num_beams: 2, temperature: 1}", "beam search does not sample"),
+        ("decoding={num_beams: 2, n: 3}", "cannot exceed num_beams"),
+        ("prompt.language=fr", "prompt.language does not apply to a decoder-only model"),
+        ("prompt.audio_column=Body", "prompt.audio_column does not apply"),
+        ("model.adapter=.", "has no adapter_config.json"),
         ("oops", "key=value"),
     ],
 )
@@ -89,8 +94,13 @@ def test_wrong_job_files(text, message, tmp_path):
 
 
 def test_wrong_models(zoo, tmp_path):
-    T5Config().save_pretrained("t5")
-    assert_refused("(model type 't5') is not supported", "run", "job.yaml", "model.name=t5")
+    ViTConfig().save_pretrained("vit")
+    assert_refused("(model type 'vit') is not supported", "run", "job.yaml", "model.name=vit")
+    assert_refused("different kinds of model", "run", "job.yaml", f"model.assistant={zoo.path('t5')}")
+    assert_refused("prompt.template does not apply", "run", "job.yaml", f"model.name={zoo.path('whisper')}")
+    assert_refused(
+        "this model has none", "run", "job.yaml", f"model.name={zoo.path('mamba2')}", "engine.cache_dtype=int8"
+    )
 
     other = zoo.path(num_hidden_layers=1)
     byte_tokenizer().train_new_from_iterator(["another language altogether"], 270).save_pretrained(other)

@@ -11,29 +11,25 @@ from workers.engine.build import build_engine
 from workers.engine.hardware import Hardware
 from workers.kernels.cpu import attention as cpu_attention
 from workers.kernels.cpu.library import load_library
-from workers.kernels.plan import plan_attention
+from workers.kernels.plan import FlatBatch
 from workers.messages import Checkpoint, EngineSettings, SetupError
-from workers.models import runner
+from workers.models import flat
 from workers.models.support import check_supported, context_length
 
 
-def build(path):
-    return build_engine(EngineSettings(Checkpoint(path), Checkpoint(path)), Hardware(torch.device("cpu")))
+def build(path, **settings):
+    return build_engine(EngineSettings(Checkpoint(path), Checkpoint(path), **settings), Hardware(torch.device("cpu")))
 
 
-@pytest.mark.parametrize("model_type", ["t5", "whisper", "mamba2", "qwen3_next", "bloom", "mpt", "llama4_text", "vit"])
+@pytest.mark.parametrize("model_type", ["led", "deepseek_v32", "vit"])
 def test_uncovered_models_are_refused_from_their_config(model_type):
     with pytest.raises(SetupError, match=f"some/name .model type '{model_type}'. is not supported"):
         check_supported("some/name", AutoConfig.for_model(model_type))
 
 
-@pytest.mark.parametrize(
-    ("family", "options", "reason"),
-    [("gemma2", {"num_key_value_heads": 2}, "soft-capped"), ("bert", {"intermediate_size": 8}, "neither causal")],
-)
-def test_uncovered_attention_is_refused_at_load(zoo, family, options, reason):
-    with pytest.raises(SetupError, match=f"'{family}'.*{reason}"):
-        build(zoo.path(family, **options))
+def test_a_model_that_no_path_runs_rightly_is_refused_at_load(zoo):
+    with pytest.raises(SetupError, match=r"'bert'.*neither causal"):
+        build(zoo.path("bert", intermediate_size=8))
 
 
 def test_longrope_is_limited_to_where_rows_do_not_affect_each_other():
@@ -45,17 +41,20 @@ def test_longrope_is_limited_to_where_rows_do_not_affect_each_other():
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
-def test_the_probe_passes_right_positions_and_refuses_wrong_ones(zoo, monkeypatch, dtype):
-    assert make_engine(zoo.path(), dtype=dtype).runner.layout.dtype == getattr(torch, dtype)
+def test_the_probe_passes_right_positions_and_rejects_wrong_ones(zoo, monkeypatch, dtype):
+    runner = make_engine(zoo.path(), dtype=dtype).runner
+    assert (runner.path, runner.layout.dtype) == ("flat", getattr(torch, dtype))
 
     def positions_of_the_flat_batch(segments):
-        plan = plan_attention(segments)
-        plan.positions = [position + 3 * index for index, position in enumerate(plan.positions)]
-        return plan
+        batch = FlatBatch(segments)
+        plan = batch.plan(0)
+        batch.plan, batch.positions = lambda _: plan, list(range(len(batch.tokens)))
+        return batch
 
-    monkeypatch.setattr(runner, "plan_attention", positions_of_the_flat_batch)
-    with pytest.raises(SetupError, match="differ from an uncached forward"):
-        make_engine(zoo.path(), dtype=dtype)
+    monkeypatch.setattr(flat, "FlatBatch", positions_of_the_flat_batch)
+    _, info = build(zoo.path(), dtype=dtype)
+    assert info.model_path == "padded"
+    assert "differ from an uncached forward" in info.warnings[0]
 
 
 @pytest.mark.parametrize(("fault", "warning"), [("wrong kernel", "logits differ"), ("no compiler", "install gcc")])
@@ -87,7 +86,7 @@ def test_damaged_weights_are_refused(zoo, tmp_path, damage, message):
         build(str(path.parent))
 
 
-@pytest.mark.parametrize(("cache_bytes", "advice"), [(100, "raise it"), (1 << 50, "lower it")])
+@pytest.mark.parametrize(("cache_bytes", "advice"), [(100, "raise engine.cache_memory"), (1 << 50, "lower it")])
 def test_an_impossible_cache_size_is_refused(zoo, cache_bytes, advice):
     with pytest.raises(SetupError, match=advice):
         make_engine(zoo.path(), cache_bytes=cache_bytes)

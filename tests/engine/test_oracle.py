@@ -13,7 +13,8 @@ from tests.support.engines import (
     random_tokens,
     requests_for,
 )
-from tests.support.models import FAMILIES, downloaded
+from tests.support.families import ATTENTION
+from tests.support.models import downloaded
 from tests.support.oracle import greedy
 from workers.messages import RowError
 
@@ -25,7 +26,7 @@ def expected(path, new_tokens=20):
 
 
 @pytest.mark.parametrize("chunk_tokens", [1, 7, 16, 1000])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ATTENTION)
 def test_every_chunk_size_gives_the_same_tokens(zoo, family, chunk_tokens):
     engine = make_engine(zoo.path(family), chunk_tokens=chunk_tokens)
     passes = count_fed_tokens(engine.runner)
@@ -34,15 +35,15 @@ def test_every_chunk_size_gives_the_same_tokens(zoo, family, chunk_tokens):
 
 
 @pytest.mark.parametrize("prefix_sharing", [True, False])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ATTENTION)
 def test_preemption_and_speculation_together(zoo, family, prefix_sharing):
     path = zoo.path(family)
-    block_bytes = make_engine(path).runner.layout.bytes_per_block
+    layout = make_engine(path).runner.layout
     engine = make_engine(
         path,
         zoo.path(family, blur=0.01),
         chunk_tokens=40,
-        cache_bytes=2 * 8 * block_bytes,
+        cache_bytes=2 * layout.pages_for(128, 0, 40) * layout.page_bytes,
         prefix_sharing=prefix_sharing,
     )
     assert generate(engine, PROMPTS, max_new_tokens=40) == expected(path, 40)
@@ -76,7 +77,7 @@ def test_a_row_too_long_for_the_cache_fails_alone(zoo):
     at_once, midway, *others = outcomes(engine, requests_for(prompts, max_new_tokens=11))
     for error in (at_once, midway):
         assert isinstance(error, RowError)
-        assert "holds 48; raise engine.cache_memory" in error.message
+        assert "raise engine.cache_memory" in error.message
     assert [samples[0].tokens for samples in others] == [greedy(zoo.path(), prompt, 11) for prompt in prompts[2:]]
 
 
@@ -87,7 +88,7 @@ def test_a_learned_position_table_ends_the_answer(zoo):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ATTENTION)
 def test_a_gpu_gives_the_same_tokens(zoo, family):
     path = zoo.path(family)
     engine = make_engine(path, zoo.path(family, blur=0.01), device="cuda", dtype="float32", chunk_tokens=40)

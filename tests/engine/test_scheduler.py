@@ -24,9 +24,9 @@ def step(scheduler):
         if work.num_logits:
             work.sequence.tokens.append(0)
         if work.sequence.num_remaining == 0:
-            scheduler.remove(work.sequence)
+            scheduler.release(work.sequence)
     if schedule.oversized:
-        scheduler.remove(schedule.oversized)
+        scheduler.abandon(schedule.oversized.row)
     return schedule
 
 
@@ -90,6 +90,22 @@ def test_any_load_ends_within_the_limits(seed):
         assert len(scheduler.running) <= scheduler.max_sequences
         oversized += filter(None, [schedule.oversized])
     for sequence in sequences:
-        fits = sequence.row.max_length - 1 <= cache.num_blocks * BLOCK_SIZE
+        fits = sequence.row.max_length - 1 <= cache.num_pages * BLOCK_SIZE
         assert (sequence.num_remaining == 0, sequence in oversized) == (fits, not fits)
-    assert cache.num_free_blocks == cache.num_blocks
+    assert cache.num_free_pages == cache.num_pages
+
+
+def test_recurrent_state_is_counted_at_admission():
+    scheduler = Scheduler(make_cache(3, "recurrent"), chunk_tokens=200, max_sequences=8)
+    for token in range(5):
+        add(scheduler, [token] * 5)
+    schedules = [step(scheduler) for _ in range(3)]
+    assert [(sizes(schedule), schedule.num_preempted) for schedule in schedules] == [([5] * 3, 0), *[([1] * 3, 0)] * 2]
+
+
+def test_a_prompt_larger_than_the_cache_passes_through_a_window():
+    scheduler = Scheduler(make_cache(4, "window"), chunk_tokens=1000, max_sequences=8)
+    sequence = add(scheduler, list(range(300)), new_tokens=3)
+    while scheduler.running or scheduler.waiting:
+        assert step(scheduler).oversized is None
+    assert sequence.num_generated == 3

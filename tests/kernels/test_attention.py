@@ -1,21 +1,25 @@
 import random
+from dataclasses import replace
 
 import pytest
 import torch
 
 from cachelib.layout import CacheLayout, LayerShape
 from cachelib.manager import CacheManager
+from cachelib.quantization import Packing
 from cachelib.storage import PagedStorage
 from workers.kernels.cpu import CpuKernels
 from workers.kernels.interface import AttentionLayer
-from workers.kernels.plan import plan_attention
+from workers.kernels.plan import FlatBatch
 from workers.kernels.portable import PortableKernels
 
+SEEDED = {"generator": torch.Generator().manual_seed(0)}
 LAYERS = [
     AttentionLayer(LayerShape(3, 64, 64), 9, 0.125),
-    AttentionLayer(LayerShape(2, 80, 48), 2, 0.3, window=37),
-    AttentionLayer(LayerShape(1, 12, 20), 7, 0.5, window=5),
+    AttentionLayer(LayerShape(2, 80, 48, "window"), 2, 0.3, window=37, softcap=3.0),
+    AttentionLayer(LayerShape(1, 12, 20, "window"), 7, 0.5, window=5, sinks=torch.randn(7, **SEEDED)),
     AttentionLayer(LayerShape(1, 32, 32), 20, 1.0, window=300),
+    AttentionLayer(LayerShape(2, 16, 128), 4, 0.2, bias=torch.randn(4, 1000, **SEEDED), sinks=torch.randn(4, **SEEDED)),
 ]
 
 
@@ -24,59 +28,65 @@ def dense_attention(layer, query, keys, values):
     group = layer.heads // layer.shape.key_heads
     scores = query.double() @ keys.double().repeat_interleave(group, 0).mT * layer.scale
     distance = torch.arange(keys.shape[1])[-query.shape[1] :, None] - torch.arange(keys.shape[1])
+    if layer.softcap:
+        scores = (scores / layer.softcap).tanh() * layer.softcap
+    if layer.bias is not None:
+        scores += layer.bias[:, distance.abs()]
     scores = scores.masked_fill((distance < 0) | (distance >= (layer.window or 10**9)), -torch.inf)
-    return (scores.softmax(-1) @ values.double().repeat_interleave(group, 0)).transpose(0, 1).float()
+    sinks = torch.full((layer.heads,), -torch.inf) if layer.sinks is None else layer.sinks
+    weights = torch.cat([scores, sinks[:, None, None].expand(-1, scores.shape[1], 1)], -1).softmax(-1)[..., :-1]
+    return (weights @ values.double().repeat_interleave(group, 0)).transpose(0, 1).float()
 
 
-def check_against_dense(kernels, layer, device="cpu"):
+def check_against_dense(kernels, layer, bits, device="cpu"):
     """Chunks, decodes and drafts over a tree of forks, in a pool whose unused slots are NaN."""
     torch.manual_seed(0)
     draw, shape = random.Random(0), layer.shape
-    storage = PagedStorage(CacheLayout((shape,), torch.float32), 400, torch.device(device))
-    (pool,) = storage.layers
-    pool.keys.fill_(torch.nan)
-    pool.values.fill_(torch.nan)
-    cache = CacheManager(storage, prefix_sharing=False)
+    layout = CacheLayout((shape,), torch.float32, window=layer.window if shape.reach == "window" else 0, bits=bits)
+    cache = CacheManager(PagedStorage(layout, 400, torch.device(device)), prefix_sharing=False)
+    cache.storage.pages.fill_(255)
+    (pool,) = cache.storage.layers
+    on_device = replace(
+        layer,
+        **{name: getattr(layer, name).to(device) for name in ("sinks", "bias") if getattr(layer, name) is not None},
+    )
     empty = torch.empty(shape.key_heads, 0, shape.key_dim), torch.empty(shape.key_heads, 0, shape.value_dim)
     past = {cache.open(): empty}
     levels = 0
     for sizes in ([530], [150, 170], [1, 2, 5, 70], [1], [1, 1, 4, 17]):
         sequences = list(past)
         segments = [cache.reserve(sequence, [0] * draw.choice(sizes)) for sequence in sequences]
-        plan = plan_attention(segments)
+        batch = FlatBatch(segments)
+        plan = batch.plan(0)
         levels = max(levels, len(plan.passes))
-        query, key, value = (
-            torch.randn(len(plan.tokens), heads, dim).transpose(0, 1)
-            for heads, dim in [
-                (layer.heads, shape.key_dim),
-                (shape.key_heads, shape.key_dim),
-                (shape.key_heads, shape.value_dim),
-            ]
-        )
-        out = kernels.prepare(plan)(layer, pool, query.to(device), key.to(device), value.to(device)).cpu()
-        for sequence, segment, end in zip(sequences, segments, plan.segment_ends, strict=True):
+        query = torch.randn(len(batch.tokens), layer.heads, shape.key_dim).transpose(0, 1)
+        new = [torch.randn(len(batch.tokens), shape.key_heads, each.shape[2]).transpose(0, 1) for each in empty]
+        out = kernels.prepare(plan)(on_device, pool, query.to(device), [each.to(device) for each in new]).cpu()
+        if bits:
+            new = [(packing := Packing(bits, each.shape[2])).unpack(packing.pack(each)) for each in new]
+        for sequence, segment, end in zip(sequences, segments, batch.segment_ends, strict=True):
             own = slice(end - len(segment.tokens), end)
-            past[sequence] = [
-                torch.cat([old, new[:, own]], 1) for old, new in zip(past[sequence], (key, value), strict=True)
-            ]
+            past[sequence] = [torch.cat([old, each[:, own]], 1) for old, each in zip(past[sequence], new, strict=True)]
             torch.testing.assert_close(
                 out[own], dense_attention(layer, query[:, own], *past[sequence]), atol=3e-5, rtol=1e-4
             )
             cache.commit(sequence, len(segment.tokens))
             past[cache.fork(sequence)] = past[sequence]
         past[cache.open()] = empty
-    assert levels >= 3, "nested shared prefixes were not exercised"
+    assert levels >= 3 or layout.window, "nested shared prefixes were not exercised"
 
 
+@pytest.mark.parametrize("bits", [None, 8, 4])
 @pytest.mark.parametrize("layer", LAYERS)
-def test_cpu_kernel_equals_dense_attention(layer, target_flags):
-    check_against_dense(CpuKernels(target_flags), layer)
+def test_cpu_kernel_equals_dense_attention(layer, bits, target_flags):
+    check_against_dense(CpuKernels(target_flags), layer, bits)
 
 
+@pytest.mark.parametrize("bits", [None, 4])
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("layer", LAYERS)
-def test_portable_kernel_equals_dense_attention(layer, device):
-    check_against_dense(PortableKernels(torch.device(device)), layer, device)
+def test_portable_kernel_equals_dense_attention(layer, bits, device):
+    check_against_dense(PortableKernels(torch.device(device)), layer, bits, device)
 
 
 def test_a_shared_prefix_is_read_once_for_all_its_rows():
@@ -84,5 +94,5 @@ def test_a_shared_prefix_is_read_once_for_all_its_rows():
     first = cache.open()
     cache.reserve(first, [1] * 160)
     cache.commit(first, 160)
-    plan = plan_attention([cache.reserve(cache.fork(first), [token]) for token in range(20)])
+    plan = FlatBatch([cache.reserve(cache.fork(first), [token]) for token in range(20)]).plan(0)
     assert sum(span.key_end - span.key_start for spans in plan.passes for span in spans) == 160 + 20

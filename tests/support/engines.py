@@ -1,11 +1,14 @@
+import functools
 import random
 
+import numpy as np
 import torch
 
+from tests.support.families import ENCODER_DECODER
 from tests.support.models import VOCABULARY
 from workers.engine.build import build_engine
 from workers.engine.hardware import Hardware
-from workers.messages import Checkpoint, Decoding, EngineSettings, Request
+from workers.messages import Checkpoint, Decoding, EncoderInput, EngineSettings, Request
 
 BLOCK_BYTES = 2 * 2 * 2 * 16 * 16 * 4  # of the tiny Llama: layers, keys and values, heads, tokens, size, float32
 
@@ -15,7 +18,7 @@ def make_engine(path, assistant=None, device="cpu", **settings):
         settings = {"assistant": Checkpoint(assistant), "speculation": "always", **settings}
     settings = EngineSettings(Checkpoint(path), Checkpoint(path), **{"cache_bytes": 8 << 20, **settings})
     engine, info = build_engine(settings, Hardware(torch.device(device)))
-    assert not info.warnings, "a faster path failed its probe"
+    assert "a faster way failed" not in str(info.warnings), info.warnings
     return engine
 
 
@@ -30,7 +33,7 @@ def outcomes(engine, requests):
         results += engine.step()
     assert sorted(result.row for result in results) == sorted(request.row for request in requests)
     for cache in [engine.scheduler.cache, *([engine.speculator.assistant.cache] if engine.speculator else [])]:
-        assert cache.num_free_blocks == cache.num_blocks
+        assert cache.num_free_pages == cache.num_pages
     return [result.outcome for result in sorted(results, key=lambda result: result.row)]
 
 
@@ -40,7 +43,32 @@ def requests_for(prompts, **decoding):
 
 def generate(engine, prompts, **decoding):
     """The tokens of every sample of every prompt, in one list."""
-    return [sample.tokens for samples in outcomes(engine, requests_for(prompts, **decoding)) for sample in samples]
+    return answers(engine, requests_for(prompts, **decoding))
+
+
+def answers(engine, requests):
+    return [sample.tokens for samples in outcomes(engine, requests) for sample in samples]
+
+
+@functools.cache
+def source_for(family, seed, length=21):
+    if family == "whisper":
+        noise = np.random.default_rng(seed).normal(size=600 * length) * np.sin(
+            np.arange(600 * length) / (50 + 300 * seed)
+        )
+        return EncoderInput.of_speech(noise.astype(np.float32), 50)
+    return EncoderInput.of_tokens(random_tokens(length, seed))
+
+
+def family_requests(family, **decoding):
+    """Rows that share prefixes and sources, and rows that do not."""
+    stem = [0, *random_tokens(35)]
+    prompts = [stem + random_tokens(6, 1), stem + random_tokens(2, 2), stem[:17], [0], stem[:20]]
+    sources = [source_for(family, *each) for each in [(0, 21), (0, 21), (1, 19), (2, 3), (0, 21)]]
+    return [
+        Request(row, prompt, Decoding(**decoding), b"row %d" % row, (source,) * (family in ENCODER_DECODER))
+        for row, (prompt, source) in enumerate(zip(prompts, sources, strict=True))
+    ]
 
 
 def random_tokens(count, seed=0):

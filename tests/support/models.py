@@ -7,7 +7,16 @@ import sys
 import torch
 from huggingface_hub import try_to_load_from_cache
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSeq2SeqLM,
+    AutoModelForSpeechSeq2Seq,
+    PreTrainedTokenizerFast,
+    WhisperFeatureExtractor,
+)
+
+from tests.support.families import FAMILIES
 
 SPECIAL_TOKENS = ["<s>", "</s>", "<|turn|>"]
 VOCABULARY = 272  # the special tokens, 256 bytes, and some padding
@@ -27,20 +36,6 @@ SIZES = {
     "eos_token_id": 1,
     "pad_token_id": None,
 }
-GROUPED = {"num_key_value_heads": 2, "head_dim": 16, "intermediate_size": 88}
-EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
-FAMILIES = {
-    "llama": GROUPED,
-    "qwen2": GROUPED | {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1},
-    "qwen3": GROUPED,
-    "mistral": GROUPED | {"sliding_window": 24},
-    "gpt2": {},
-    "mixtral": GROUPED | {"num_local_experts": 4},
-    "qwen2_moe": GROUPED
-    | EXPERTS
-    | {"shared_expert_intermediate_size": 32, "use_sliding_window": True, "sliding_window": 20},
-    "qwen3_moe": GROUPED | EXPERTS,
-}
 
 
 def byte_tokenizer(chat_template=CHAT_TEMPLATE, **options):
@@ -55,23 +50,33 @@ def byte_tokenizer(chat_template=CHAT_TEMPLATE, **options):
     )
 
 
+def model_class(config):
+    if config.model_type == "whisper":
+        return AutoModelForSpeechSeq2Seq
+    return AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+
+
 class ModelZoo:
     def __init__(self, root):
         self._root, self._paths = root, {}
 
-    def path(self, family="llama", blur=0.0, **overrides):
+    def path(self, family="llama", blur=0.0, same_encoder=False, **overrides):
         """`blur` adds noise to the same weights, which makes an assistant that is sometimes right."""
-        key = repr((family, blur, overrides))
+        key = repr((family, blur, same_encoder, overrides))
         if key not in self._paths:
             self._paths[key] = path = str(self._root / f"{family}-{len(self._paths)}")
             torch.manual_seed(0)
             config = AutoConfig.for_model(family, **SIZES | FAMILIES.get(family, {}) | overrides)
-            model = AutoModelForCausalLM.from_config(config)
+            model = model_class(config).from_config(config)
             for parameter in model.parameters():
                 # Norms start at one and biases at zero, which would hide a kernel that ignores them.
                 parameter.data += torch.randn_like(parameter) * 0.1 * (parameter.ndim == 1)
-            for parameter in model.parameters():
-                parameter.data += torch.randn_like(parameter) * blur
+            for name, parameter in model.named_parameters():
+                # A distilled assistant keeps its teacher's encoder, and so the embeddings that it reads.
+                is_kept = same_encoder and ("encoder." in name or "shared" in name)
+                parameter.data += torch.randn_like(parameter) * blur * (not is_kept)
+            if family == "whisper":
+                WhisperFeatureExtractor(chunk_length=1).save_pretrained(path)
             model.save_pretrained(path)
             byte_tokenizer().save_pretrained(path)
         return self._paths[key]
@@ -83,6 +88,8 @@ def downloaded(name):
         patterns = [
             "*config.json",
             "tokenizer.json",
+            "normalizer.json",
+            "added_tokens.json",
             "special_tokens_map.json",
             "vocab.json",
             "merges.txt",

@@ -1,24 +1,18 @@
 """Schedule, run, update."""
 
-from itertools import islice
+from dataclasses import replace
+from itertools import accumulate, chain
 
 import torch
 
-from cachelib.layout import BLOCK_SIZE
+from workers.engine.beams import BeamSearch
+from workers.engine.sampling import Sampling
 from workers.engine.scheduler import Scheduler, Work
-from workers.engine.sequence import Row, Sequence
-from workers.engine.stopping import Detokenize, finished_sample
+from workers.engine.sequence import Outcome, Row, Sequence
+from workers.engine.stopping import Detokenize
 from workers.messages import Counters, Request, Result, RowError, Sample
 from workers.models.runner import ModelRunner
-from workers.sampling.rules import Draw
-from workers.sampling.sampler import Pick, pick_tokens
 from workers.speculation.speculator import Speculator
-
-NO_VALID_TOKEN = RowError(
-    "worker",
-    "no token could be chosen: the logits overflowed (try model.dtype: bfloat16 or float32), "
-    "or the decoding settings rule out every token",
-)
 
 
 class Engine:
@@ -32,9 +26,10 @@ class Engine:
         self.runner = runner
         self.scheduler = scheduler
         self.speculator = speculator
+        self.detokenize = detokenize
         self.counters = Counters()
-        self._detokenize = detokenize
-        self._results: list[Result] = []
+        self._sampling = Sampling(scheduler, detokenize, self.counters)
+        self._beams = BeamSearch(scheduler, detokenize, self.counters)
 
     @property
     def has_work(self) -> bool:
@@ -44,8 +39,9 @@ class Engine:
         length, context = len(request.prompt), self.runner.context_length
         if not 0 < length < context:
             raise ValueError(f"a prompt must have 1 to {context - 1} tokens, not {length}")
-        row = Row(request, min(length + request.decoding.max_new_tokens, context))
-        self.scheduler.add(Sequence.start(row, 0))
+        windows: dict[int, Outcome] = {}
+        for window in range(request.num_windows):
+            self.scheduler.add(Sequence.start(Row(request, context, window, windows), 0))
 
     @torch.inference_mode()
     def step(self) -> list[Result]:
@@ -54,88 +50,74 @@ class Engine:
             self.speculator.propose(self.scheduler.running)
         schedule = self.scheduler.schedule()
         self.counters.preemptions += schedule.num_preempted
+        rows = [item.sequence.row for item in schedule.work]
         if work := schedule.work:
             segments, counts = [item.segment for item in work], [item.num_logits for item in work]
             self._update(work, self.runner.run(self.scheduler.cache.storage, segments, counts))
-        if schedule.oversized:
-            self._fail(schedule.oversized.row, self._too_long_for_cache(schedule.oversized))
+        if oversized := schedule.oversized:
+            oversized.row.outcome = self._too_long_for_cache(oversized)
+            rows.append(oversized.row)
+        results = [result for row in dict.fromkeys(rows) if row.outcome and (result := self._finish(row, row.outcome))]
         if self.speculator:
             self.speculator.settle(self.scheduler.running)
-        results, self._results = self._results, []
         return results
 
     def _update(self, work: list[Work], logits: torch.Tensor) -> None:
-        takers = [_takers(item) for item in work]
-        draws: list[Draw] = []
-        rows: list[int] = []
-        first_row = 0
-        for item, sequences in zip(work, takers, strict=True):
-            for sequence in sequences:
-                draws += (sequence.draw(item.draft[:count]) for count in range(item.num_logits))
-                rows += range(first_row, first_row + item.num_logits)
-            first_row += item.num_logits
-        picks = iter(pick_tokens(logits, rows, draws))
-        for item, sequences in zip(work, takers, strict=True):
-            self._advance(item, {sequence: list(islice(picks, item.num_logits)) for sequence in sequences})
+        sampled: dict[int, Work] = {}
+        searched: dict[int, Work] = {}
+        for item, first_row in zip(work, accumulate((item.num_logits for item in work), initial=0), strict=False):
+            sequence, segment = item.sequence, item.segment
+            own_prompt = max(0, min(segment.end, sequence.prompt_length) - segment.start)
+            self.counters.prompt_tokens_computed += segment.num_encoded if segment.source else own_prompt
+            if item.num_logits and not sequence.row.request.blank:
+                (searched if sequence.row.decoding.num_beams > 1 else sampled)[first_row] = item
+                continue
+            assert sequence.cached
+            self.scheduler.cache.commit(sequence.cached, len(segment.tokens))
+            if item.num_logits:
+                _fill_blank(sequence, logits[first_row])
+        self._sampling.advance(sampled, logits)
+        self._beams.advance(searched, logits)
 
-    def _advance(self, item: Work, picks: dict[Sequence, list[Pick]]) -> None:
-        parent, segment, row = item.sequence, item.segment, item.sequence.row
-        if parent.cached is None:  # another sample of this row failed in this step
-            return
-        self.counters.prompt_tokens_computed += max(0, min(segment.end, parent.prompt_length) - segment.start)
-        outcomes = {sequence: self._accept(sequence, item.draft, own) for sequence, own in picks.items()}
-        # Rolls back a rejected draft. The newest token is never in the cache: it is the next input.
-        self.scheduler.cache.commit(parent.cached, min(segment.end, len(parent.tokens) - 1) - segment.start)
-
-        for sequence, outcome in outcomes.items():
-            if isinstance(outcome, RowError):
-                self._fail(row, outcome)
-                return
-            if outcome:
-                row.samples[sequence.sample_index] = outcome
-            elif sequence is not parent:
-                self.scheduler.fork(parent, sequence)
-        if parent.sample_index in row.samples:
-            self.scheduler.remove(parent)
-        if len(row.samples) == row.request.decoding.n:
-            self._results.append(Result(row.request.row, [row.samples[i] for i in sorted(row.samples)]))
-
-    def _accept(self, sequence: Sequence, draft: list[int], picks: list[Pick]) -> Sample | RowError | None:
-        """Appends the model's own picks for as long as the draft foresaw them."""
-        self.counters.draft_tokens += len(draft)
-        for pick, guess in zip(picks, [*draft, None], strict=True):
-            if not pick.is_valid:
-                return NO_VALID_TOKEN
-            sequence.tokens.append(pick.token)
-            if pick.logprob is not None:
-                sequence.logprobs.append(pick.logprob)
-            self.counters.generated_tokens += 1
-            self.counters.draft_tokens_accepted += pick.token == guess
-            sample = finished_sample(sequence, self._detokenize)
-            if sample or pick.token != guess:
-                return sample
-        raise AssertionError("the last pick has no guess to match")
-
-    def _fail(self, row: Row, error: RowError) -> None:
-        for sequence in [*self.scheduler.running, *self.scheduler.waiting]:
-            if sequence.row is row:
-                self.scheduler.remove(sequence)
-        self._results.append(Result(row.request.row, error))
+    def _finish(self, row: Row, outcome: Outcome) -> Result | None:
+        self._beams.forget(row)
+        if isinstance(outcome, RowError):
+            self.scheduler.abandon(row)
+        row.windows[row.window] = outcome
+        if len(row.windows) < row.request.num_windows:
+            return None
+        return Result(row.request.row, _join([row.windows[window] for window in sorted(row.windows)]), row.filled_blank)
 
     def _too_long_for_cache(self, sequence: Sequence) -> RowError:
-        capacity = self.scheduler.cache.num_blocks * BLOCK_SIZE
+        cache, source = self.scheduler.cache, sequence.row.source
+        needed = cache.layout.pages_for(len(sequence.tokens), source.length if source else 0, 1)
         return RowError(
             "too_long",
-            f"the row needs {len(sequence.tokens)} tokens of cache or more ({sequence.prompt_length} for its "
-            f"prompt), but the cache holds {capacity}; raise engine.cache_memory",
+            f"at {len(sequence.tokens)} tokens the row needs {needed * cache.layout.page_bytes:,} bytes of cache, "
+            f"but there are {cache.num_pages * cache.layout.page_bytes:,}; raise engine.cache_memory",
         )
 
 
-def _takers(item: Work) -> list[Sequence]:
-    """The sequences that pick from an item's logits: at the end of a prompt, all the row's samples."""
-    sequence = item.sequence
-    if item.num_logits == 0:
-        return []
-    if sequence.num_generated:
-        return [sequence]
-    return [sequence, *(Sequence.start(sequence.row, i) for i in range(1, sequence.row.request.decoding.n))]
+def _fill_blank(sequence: Sequence, logits: torch.Tensor) -> None:
+    request = sequence.row.request
+    assert request.blank
+    choices = request.blank.choices
+    sequence.row.filled_blank = (choices[int(logits[list(choices)].argmax())], *request.blank.rest)
+    sequence.tokens += sequence.row.filled_blank
+    sequence.row.request = replace(request, prompt=list(sequence.tokens), blank=None)
+
+
+def _join(windows: list[Outcome]) -> Outcome:
+    """Sample number i of a recording is sample number i of each window, in order."""
+    answered = [window for window in windows if isinstance(window, list)]
+    if len(answered) < len(windows):
+        return next(window for window in windows if isinstance(window, RowError))
+    return [
+        Sample(
+            "".join(sample.text for sample in samples),
+            list(chain.from_iterable(sample.tokens for sample in samples)),
+            "length" if any(sample.finish_reason == "length" for sample in samples) else "stop",
+            samples[0].logprobs and list(chain.from_iterable(sample.logprobs or () for sample in samples)),
+        )
+        for samples in zip(*answered, strict=True)
+    ]

@@ -1,5 +1,7 @@
 """The device that an engine runs on, and the sizes that suit it."""
 
+import ctypes
+import platform
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -43,6 +45,14 @@ class Hardware:
 
     def default_cache_bytes(self) -> int:
         return int(self.free_bytes() * CACHE_SHARE_OF_FREE[self.device.type])
+
+
+def keep_freed_memory() -> None:
+    """By default glibc returns a step's activations to the system, and the next step faults them in again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, top_pad, mmap_threshold = -1, -2, -3
+        for option, megabytes in ((trim_threshold, 512), (top_pad, 64), (mmap_threshold, 32)):
+            ctypes.CDLL(None).mallopt(option, megabytes << 20)
 
 
 def _container_free_bytes() -> float:

@@ -2,15 +2,16 @@
 
 There are no phases: a sequence has tokens known and tokens computed, and a step spends its budget
 on closing those gaps, oldest sequence first. When the cache is full the newest sequence gives up
-its blocks, so the oldest always advances and the loop cannot deadlock.
+its pages, so the oldest always advances and the loop cannot deadlock.
 """
 
 from collections import deque
 from dataclasses import dataclass, field
 
-from cachelib.layout import blocks_for
-from cachelib.manager import CacheManager, Segment
-from workers.engine.sequence import Sequence
+from cachelib.manager import CacheManager
+from cachelib.prefix import common_prefix_length
+from cachelib.sequence import Segment
+from workers.engine.sequence import Row, Sequence
 
 # Waiting rows passed over in a step because another row is computing their prefix.
 MAX_DEFERRED = 64
@@ -21,17 +22,13 @@ class Work:
     sequence: Sequence
     segment: Segment  # known tokens, then `draft`
     draft: list[int]
-
-    @property
-    def num_logits(self) -> int:
-        """One for the next token and one after each draft token; none in the middle of a prompt."""
-        return max(0, self.segment.end - len(self.sequence.tokens) + 1)
+    num_logits: int  # one for the next token and one after each draft token; none in mid-prompt
 
 
 @dataclass
 class Schedule:
     work: list[Work] = field(default_factory=list)
-    num_tokens: int = 0
+    num_tokens: int = 0  # an encoder's included
     num_preempted: int = 0
     oversized: Sequence | None = None  # too long for even an empty cache; the caller removes it
 
@@ -48,26 +45,37 @@ class Scheduler:
         self.waiting.append(sequence)
 
     def fork(self, parent: Sequence, child: Sequence) -> None:
-        """Starts `child` on its parent's cache, or makes it wait if the batch is full."""
-        assert parent.cached
-        if len(self.running) < self.max_sequences:
+        """Starts `child` on its parent's cache. If that is gone, or the batch is full, it goes next."""
+        if parent.cached and len(self.running) < self.max_sequences:
             child.cached = self.cache.fork(parent.cached)
-            self.running.append(child)
+            self.running.insert(self.running.index(parent) + 1, child)
         else:
-            self.waiting.appendleft(child)
+            self.resume(child)
 
-    def remove(self, sequence: Sequence) -> None:
+    def resume(self, sequence: Sequence) -> None:
         if sequence.cached is None:
-            self.waiting.remove(sequence)
-        else:
+            self.waiting.appendleft(sequence)
+
+    def release(self, sequence: Sequence) -> None:
+        """Takes a sequence out of the batch, if it is in it."""
+        if sequence.cached:
             self.running.remove(sequence)
             self.cache.free(sequence.cached)
             sequence.cached = None
+
+    def abandon(self, row: Row) -> None:
+        for sequence in [sequence for sequence in self.running if sequence.row is row]:
+            self.release(sequence)
+        self.waiting = deque(sequence for sequence in self.waiting if sequence.row is not row)
 
     def schedule(self) -> Schedule:
         schedule = Schedule()
         self._continue_running(schedule)
         if not schedule.num_preempted and not schedule.oversized:
+            self._admit_waiting(schedule)
+        while self.running and not schedule.work and not schedule.oversized:
+            # Only beams are running, and the sibling that they wait for has no room.
+            self._preempt(schedule)
             self._admit_waiting(schedule)
         return schedule
 
@@ -75,57 +83,74 @@ class Scheduler:
         index = 0
         while index < len(self.running) and schedule.num_tokens < self.chunk_tokens:
             sequence = self.running[index]
-            if self._reserve(sequence, schedule):
+            if sequence.num_uncomputed == 0 or self._reserve(sequence, schedule):
                 index += 1
-            elif len(self.running) == 1:
-                schedule.oversized = sequence
+            elif schedule.oversized:
                 return
             else:
-                newest = self.running[-1]
-                self.remove(newest)
-                self.waiting.appendleft(newest)
-                schedule.num_preempted += 1
+                self._preempt(schedule)
+
+    def _preempt(self, schedule: Schedule) -> None:
+        newest = self.running[-1]
+        has_work = newest.num_uncomputed > 0  # a beam without any is resumed by its search
+        self.release(newest)
+        if has_work:
+            self.resume(newest)
+        schedule.num_preempted += 1
 
     def _admit_waiting(self, schedule: Schedule) -> None:
-        """Reached with budget left only if every running sequence has its whole gap reserved."""
         deferred: list[Sequence] = []
         seats = sum(sequence.num_seats for sequence in self.running)
-        while self.waiting and schedule.num_tokens < self.chunk_tokens and len(deferred) < MAX_DEFERRED:
+        while self.waiting and len(deferred) < MAX_DEFERRED and not schedule.oversized:
             sequence = self.waiting[0]
+            source = sequence.row.source
+            source_length = source.length if source else 0
+            # An encoder cannot be run in chunks, so a source may exceed the budget, alone.
+            if schedule.work and schedule.num_tokens + source_length >= self.chunk_tokens:
+                break
             if seats and seats + sequence.num_seats > self.max_sequences:
                 break
-            if blocks_for(len(sequence.tokens)) > self.cache.num_blocks:
+            if self.cache.layout.pages_for(len(sequence.tokens), source_length, 1) > self.cache.num_pages:
                 schedule.oversized = sequence
-                break
-            if self.cache.is_arriving(sequence.tokens[:-1]):
+            elif self.cache.is_arriving(sequence.tokens[:-1], source):
                 deferred.append(self.waiting.popleft())
-            # A spare block for each seat, so that admitting does not at once preempt.
-            elif self._admit(sequence, schedule, spare_blocks=seats):
+            elif self._admit(sequence, schedule, seats):
                 seats += sequence.num_seats
             else:
                 break
         self.waiting.extendleft(reversed(deferred))
 
-    def _admit(self, sequence: Sequence, schedule: Schedule, spare_blocks: int) -> bool:
-        cached = self.cache.open(sequence.tokens[:-1])  # the last token is always run, for its logits
-        needed = self.cache.blocks_needed(cached, len(sequence.tokens) - cached.length)
-        if needed + spare_blocks > self.cache.num_free_blocks:
-            self.cache.free(cached)
+    def _admit(self, sequence: Sequence, schedule: Schedule, seats: int) -> bool:
+        cache, layout = self.cache, self.cache.layout
+        shared = common_prefix_length(sequence.tokens, self.waiting[1].tokens) if len(self.waiting) > 1 else 0
+        # The last token is always run, for its logits.
+        cached = cache.open(sequence.tokens[:-1], sequence.row.source, shared)
+        whole = layout.pages_for(len(sequence.tokens), cached.source.length if cached.source else 0, self.chunk_tokens)
+        needed = min(cache.pages_needed(cached, len(sequence.tokens) - cached.length), whole)
+        # Room for each seat to start a block and to have a state, so that admitting does not at once preempt.
+        spare = seats * layout.growth_pages + (seats + sequence.num_seats - len(self.running) - 1) * layout.state_pages
+        if self.running and needed + spare > cache.num_free_pages:
+            cache.free(cached)
             return False
         sequence.cached = cached
         self.running.append(self.waiting.popleft())
         return self._reserve(sequence, schedule)
 
     def _reserve(self, sequence: Sequence, schedule: Schedule) -> bool:
-        cached = sequence.cached
+        cache, cached, gap = self.cache, sequence.cached, sequence.num_uncomputed
         assert cached
         budget = self.chunk_tokens - schedule.num_tokens
-        known = sequence.tokens[cached.length : cached.length + budget]
-        draft = sequence.draft[: budget - len(known)]
-        if not self.cache.can_reserve(cached, len(known) + len(draft)):
+        count = cache.longest_run(cached, min(gap, budget))
+        draft = sequence.draft[: budget - count]
+        if not cache.can_reserve(cached, count + len(draft), len(draft)):
             draft = []  # a guess is not worth a preemption
-            if not self.cache.can_reserve(cached, len(known)):
+            is_alone = len(self.running) == 1
+            while is_alone and count > 1 and not cache.can_reserve(cached, count):
+                count //= 2  # window layers free pages between chunks
+            if not cache.can_reserve(cached, count):
+                schedule.oversized = sequence if is_alone else None
                 return False
-        schedule.work.append(Work(sequence, self.cache.reserve(cached, known + draft), draft))
-        schedule.num_tokens += len(known) + len(draft)
+        segment = cache.reserve(cached, sequence.tokens[cached.length : cached.length + count] + draft, len(draft))
+        schedule.work.append(Work(sequence, segment, draft, 1 + len(draft) if count == gap else 0))
+        schedule.num_tokens += len(segment.tokens) + segment.num_encoded
         return True

@@ -1,23 +1,48 @@
-"""The state of one sample of one row."""
+"""The state of a row, and of each sequence that it runs."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from cachelib.manager import CachedSequence
-from workers.messages import Request, Sample
+from cachelib.sequence import CachedSequence
+from workers.messages import Decoding, EncoderInput, Request, RowError, Sample
 from workers.sampling.noise import noise_key
 from workers.sampling.rules import Draw
+
+Outcome = list[Sample] | RowError
 
 
 @dataclass(eq=False)
 class Row:
+    """One prompt to continue: a request, or one window of its recording."""
+
     request: Request
-    max_length: int  # prompt and answer
+    context_length: int
+    window: int = 0
+    windows: dict[int, Outcome] = field(default_factory=dict)  # the finished ones; shared by a request's rows
     samples: dict[int, Sample] = field(default_factory=dict)  # the finished ones, by index
+    outcome: Outcome | None = None
+    filled_blank: tuple[int, ...] = ()
+
+    @property
+    def decoding(self) -> Decoding:
+        return self.request.decoding
+
+    @property
+    def source(self) -> EncoderInput | None:
+        return self.request.sources[self.window] if self.request.sources else None
+
+    @property
+    def max_length(self) -> int:
+        """Of prompt and answer together."""
+        return min(len(self.request.prompt) + self.decoding.max_new_tokens, self.context_length)
+
+    def noise_key(self, sample_index: int) -> int:
+        window = b":%d" % self.window if self.window else b""
+        return noise_key(self.decoding.seed, self.request.identity + window, sample_index)
 
 
 @dataclass(eq=False)
 class Sequence:
-    """Knows its tokens. How many of them are computed, only the cache knows."""
+    """A sample or a beam. Knows its tokens; how many of them are computed, only the cache knows."""
 
     row: Row
     sample_index: int
@@ -25,16 +50,22 @@ class Sequence:
     tokens: list[int]
     logprobs: list[float] = field(default_factory=list)
     draft: list[int] = field(default_factory=list)  # guesses at the next tokens, for one step
-    cached: CachedSequence | None = None  # None while waiting
+    cached: CachedSequence | None = None  # None unless running
 
     @classmethod
     def start(cls, row: Row, sample_index: int) -> "Sequence":
-        request = row.request
-        key = noise_key(request.decoding.seed, request.identity, sample_index)
-        return cls(row, sample_index, key, list(request.prompt))
+        return cls(row, sample_index, row.noise_key(sample_index), list(row.request.prompt))
+
+    def branch(self) -> "Sequence":
+        return replace(self, tokens=list(self.tokens), logprobs=list(self.logprobs), cached=None)
+
+    def append(self, token: int, logprob: float | None) -> None:
+        self.tokens.append(token)
+        if logprob is not None:
+            self.logprobs.append(logprob)
 
     def draw(self, draft: list[int]) -> Draw:
-        return Draw(self.row.request.decoding, self.noise_key, self.prompt_length, self.tokens, draft)
+        return Draw(self.row.decoding, self.noise_key, self.prompt_length, self.tokens, draft)
 
     @property
     def prompt_length(self) -> int:
@@ -54,12 +85,13 @@ class Sequence:
 
     @property
     def num_uncomputed(self) -> int:
+        """Zero only for a beam that waits for the other beams of its row."""
         return len(self.tokens) - (self.cached.length if self.cached else 0)
 
     @property
     def num_seats(self) -> int:
-        """Places in the batch: until its first token, a sequence stands for all its row's samples."""
-        return 1 if self.num_generated else self.row.request.decoding.n
+        """Places in the batch: until its first token, a sequence stands for all its row's."""
+        return 1 if self.num_generated else self.row.decoding.width
 
     @property
     def is_decoding(self) -> bool:

@@ -14,12 +14,15 @@ class KernelsUnavailableError(Exception):
     """These kernels cannot be built or used here."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class AttentionLayer:
     shape: LayerShape
     heads: int
     scale: float
     window: int | None = None  # a query sees this many keys, its own included
+    softcap: float | None = None  # a score becomes softcap * tanh(score / softcap)
+    sinks: torch.Tensor | None = None  # float32 [heads]: one more score, with no value
+    bias: torch.Tensor | None = None  # float32 [heads, context], by how far back the key is
 
 
 class StepAttention(Protocol):
@@ -28,10 +31,9 @@ class StepAttention(Protocol):
         layer: AttentionLayer,
         pool: LayerPool,
         query: torch.Tensor,  # [heads, tokens, key_dim]
-        key: torch.Tensor,  # [key_heads, tokens, key_dim]
-        value: torch.Tensor,  # [key_heads, tokens, value_dim]
+        new: tuple[torch.Tensor, torch.Tensor] | None,  # keys and values: [key_heads, slots, dim]
     ) -> torch.Tensor:  # [tokens, heads, value_dim]
-        """Stores the step's keys and values in the pool, then attends."""
+        """Stores any new keys and values in the plan's slots, then attends to what the pool holds."""
 
 
 class Kernels(Protocol):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from cachelib.layout import BLOCK_SIZE, blocks_for
+from cachelib.layout import BLOCK_SIZE
 from cachelib.storage import LayerPool
 from workers.kernels.interface import AttentionLayer, StepAttention
 from workers.kernels.plan import AttentionPlan, Span
@@ -33,15 +33,16 @@ class _SpanBatch:
     """Spans with equally many queries, padded to the longest run of keys."""
 
     queries: torch.Tensor  # [spans, queries], indices into the flat batch
-    blocks: torch.Tensor  # [spans, blocks]
+    pages: torch.Tensor  # [spans, keys]; the padding repeats the last key, since stale slots may hold NaN
+    offsets: torch.Tensor
     key_positions: torch.Tensor  # [spans, keys]
     padding: torch.Tensor  # [spans, keys], true past a span's last key
 
 
 class _PortableStep:
     def __init__(self, plan: AttentionPlan, device: torch.device) -> None:
-        slots = torch.tensor(plan.slots, device=device)
-        self._blocks, self._offsets = slots // BLOCK_SIZE, slots % BLOCK_SIZE
+        slots = torch.tensor(plan.slots, dtype=torch.long, device=device)
+        self._pages, self._offsets = slots // BLOCK_SIZE, slots % BLOCK_SIZE
         self._positions = torch.tensor(plan.positions, device=device)
         tables = torch.tensor(plan.block_tables, device=device)
         self._batches = [_pad(batch, tables) for spans in plan.passes for batch in _similar(spans)]
@@ -51,11 +52,10 @@ class _PortableStep:
         layer: AttentionLayer,
         pool: LayerPool,
         query: torch.Tensor,
-        key: torch.Tensor,
-        value: torch.Tensor,
+        new: tuple[torch.Tensor, torch.Tensor] | None,
     ) -> torch.Tensor:
-        pool.keys[self._blocks, :, self._offsets] = key.transpose(0, 1).to(pool.keys.dtype)
-        pool.values[self._blocks, :, self._offsets] = value.transpose(0, 1).to(pool.values.dtype)
+        if new:
+            pool.write(self._pages, self._offsets, *new)
 
         heads, num_tokens, _ = query.shape
         grouped = query.transpose(0, 1).unflatten(1, (layer.shape.key_heads, -1))
@@ -69,15 +69,16 @@ class _PortableStep:
                 out[batch.queries] * (log_before - log_after).exp() + part * (log_part - log_after).exp()
             )
             log_total[batch.queries] = log_after
+        if layer.sinks is not None:
+            out *= torch.sigmoid(log_total - layer.sinks.view(log_total.shape[1:]))
         return out.view(num_tokens, heads, -1).to(query.dtype)
 
     def _attend(
         self, layer: AttentionLayer, pool: LayerPool, grouped: torch.Tensor, batch: _SpanBatch
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Returns the output and the logsumexp of the scores: [spans, queries, key_heads, group, _]."""
-        # [spans, key_heads, keys, dim]
-        keys, values = (stored[batch.blocks].transpose(1, 2).flatten(2, 3) for stored in (pool.keys, pool.values))
-        values = values.masked_fill(batch.padding[:, None, :, None], 0)  # stale slots may hold NaN
+        # [spans, keys, key_heads, dim]
+        keys, values = (slots.read(batch.pages, batch.offsets) for slots in (pool.keys, pool.values))
 
         distance = self._positions[batch.queries][:, :, None] - batch.key_positions[:, None, :]
         hidden = (distance < 0) | batch.padding[:, None, :]  # [spans, queries, keys]
@@ -85,10 +86,15 @@ class _PortableStep:
             hidden |= distance >= layer.window
 
         queries = (grouped[batch.queries] * layer.scale).to(keys.dtype)
-        scores = torch.einsum("sqhgd,shkd->sqhgk", queries, keys).float()
+        scores = torch.einsum("sqhgd,skhd->sqhgk", queries, keys).float()
+        if layer.softcap is not None:
+            scores = torch.tanh(scores / layer.softcap) * layer.softcap
+        if layer.bias is not None:
+            bias = layer.bias[:, distance.clamp(0, layer.bias.shape[1] - 1)]  # [heads, spans, queries, keys]
+            scores += bias.permute(1, 2, 0, 3).unflatten(2, (layer.shape.key_heads, -1))
         # Finite, so that a query whose window misses this span gets a weight of zero, not NaN.
         scores.masked_fill_(hidden[:, :, None, None, :], torch.finfo(scores.dtype).min)
-        part = torch.einsum("sqhgk,shkd->sqhgd", scores.softmax(-1).to(values.dtype), values)
+        part = torch.einsum("sqhgk,skhd->sqhgd", scores.softmax(-1).to(values.dtype), values)
         return part.float(), scores.logsumexp(-1, keepdim=True)
 
 
@@ -113,12 +119,12 @@ def _similar(spans: list[Span]) -> Iterator[list[Span]]:
 def _pad(spans: list[Span], tables: torch.Tensor) -> _SpanBatch:
     longest = spans[0]
     query_start, _, table_start, key_start, key_end = torch.tensor(spans, device=tables.device).split(1, dim=1)
-    num_keys = blocks_for(longest.key_end - longest.key_start) * BLOCK_SIZE
-    key_positions = key_start + torch.arange(num_keys, device=tables.device)
-    entries = torch.minimum(key_positions[:, ::BLOCK_SIZE], key_end - 1) // BLOCK_SIZE
+    key_positions = key_start + torch.arange(longest.key_end - longest.key_start, device=tables.device)
+    stored = torch.minimum(key_positions, key_end - 1)
     return _SpanBatch(
         queries=query_start + torch.arange(longest.query_end - longest.query_start, device=tables.device),
-        blocks=tables[table_start + entries],
+        pages=tables[table_start + stored // BLOCK_SIZE],
+        offsets=stored % BLOCK_SIZE,
         key_positions=key_positions,
         padding=key_positions >= key_end,
     )

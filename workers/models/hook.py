@@ -27,7 +27,11 @@ class MaskRule:
 
 def route_attention(model: PreTrainedModel, attend: Attend, implementation: str = WITHOUT_MASKS) -> None:
     model.set_attn_implementation(implementation)
-    for module in model.modules():
+    bind_attention(model, attend)
+
+
+def bind_attention(root: torch.nn.Module, attend: Attend) -> None:
+    for module in root.modules():
         vars(module)["shardgen_attend"] = attend
 
 

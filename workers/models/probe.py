@@ -1,61 +1,92 @@
 """Checks, at load, that the engine's way of running a model gives an uncached forward's logits."""
 
 import random
+from collections.abc import Sequence
 
+import numpy as np
 import torch
 from transformers import PreTrainedModel
 
-from cachelib.layout import BLOCK_SIZE, blocks_for
+from cachelib.layout import BLOCK_SIZE
 from cachelib.manager import CacheManager
 from cachelib.storage import PagedStorage
-from workers.models.runner import ModelRunner
+from workers.messages import EncoderInput
+from workers.models.encoder import Encoder
+from workers.models.runner import ModelRunner, find_head
 
 # Relative error allowed in the logits. Rounding stays far below it; a wrong position, or state
 # leaking between rows, goes far above.
 TOLERANCE = {torch.float32: 2e-3, torch.float16: 0.05, torch.bfloat16: 0.15}
-# Tokens that each of three rows runs in each step: chunks, decodes, and a row that joins late.
+# Tokens that each of three rows keeps in each step: chunks, decodes, and a row that joins late.
 # The second row forks from the first after step one, inside a block.
-STEPS = ((BLOCK_SIZE + 3, 0, 0), (5, 2, 7), (1, 1, 1))
+STEPS = ((BLOCK_SIZE + 3, 0, 0), (5, 2, 7), (2, 2, 2), (1, 1, 1))
 SHARED = STEPS[0][0]
+DRAFT_STEP, WRONG_DRAFT = 2, [4, 5]  # run after that step's tokens, and rolled back
+FIRST_ORDINARY_TOKEN = 4
+
+
+def plain_logits(
+    model: PreTrainedModel, tokens: Sequence[int], encoder: Encoder | None, source: EncoderInput | None
+) -> torch.Tensor:
+    """The oracle: an uncached forward of one sequence. Float32 [tokens, vocabulary]."""
+    ids = torch.tensor([list(tokens)], device=model.device)
+    inputs = {"decoder_input_ids": ids, **encoder.inputs([source])} if encoder and source else {"input_ids": ids}
+    logits: torch.Tensor = model(**inputs, use_cache=False).logits
+    return logits[0].float()
+
+
+def sample_source(encoder: Encoder | None, tokens: Sequence[int]) -> EncoderInput | None:
+    """Something for an encoder to read: these tokens, or noise seeded by them."""
+    if encoder is None:
+        return None
+    if encoder.features is None:
+        return EncoderInput.of_tokens(tokens)
+    noise = np.random.default_rng(list(tokens)).normal(0, 0.1, 1000 * len(tokens)).astype(np.float32)
+    return EncoderInput.of_speech(noise[: encoder.features.n_samples], encoder.speech_positions)
 
 
 class Probe:
     """Holds the expected logits. Build it before the model is adapted."""
 
-    def __init__(self, model: PreTrainedModel) -> None:
-        vocabulary = range(model.config.get_text_config().vocab_size)
+    def __init__(self, model: PreTrainedModel, encoder: Encoder | None) -> None:
+        vocabulary = range(FIRST_ORDINARY_TOKEN, find_head(model)[1])
         draw = random.Random(0)
         self._rows = [draw.choices(vocabulary, k=sum(counts)) for counts in zip(*STEPS, strict=True)]
         self._rows[1][:0] = self._rows[0][:SHARED]
+        first, other = (sample_source(encoder, draw.choices(vocabulary, k=length)) for length in (21, 9))
+        self._sources = [first, first, other]
         self._tolerance = TOLERANCE[model.dtype]
         self._expected = [
-            model(input_ids=torch.tensor([row], device=model.device), use_cache=False).logits[0].float()
-            for row in self._rows
+            plain_logits(model, row, encoder, source) for row, source in zip(self._rows, self._sources, strict=True)
         ]
 
     def mismatch(self, runner: ModelRunner) -> str | None:
         """How the runner differs, or None if it agrees."""
-        num_blocks = sum(blocks_for(len(row)) for row in self._rows)
-        cache = CacheManager(PagedStorage(runner.layout, num_blocks, runner.device))
-        sequences = [cache.open() for _ in self._rows]
+        layout, longest = runner.layout, max(source.length if source else 0 for source in self._sources)
+        pages = layout.pages_for(len(self._rows[0]) + len(WRONG_DRAFT), longest) + len(WRONG_DRAFT) * layout.state_pages
+        cache = CacheManager(PagedStorage(layout, len(self._rows) * pages, runner.device))
+        sequences = [cache.open(source=source) for source in self._sources]
         found, expected = [], []
         for step, counts in enumerate(STEPS):
             if step == 1:
                 sequences[1] = cache.fork(sequences[0])
-            segments = []
+            draft, segments = WRONG_DRAFT * (step == DRAFT_STEP), []
             for sequence, row, logits, count in zip(sequences, self._rows, self._expected, counts, strict=True):
                 if count:
                     span = slice(sequence.length, sequence.length + count)
-                    segments.append(cache.reserve(sequence, row[span]))
+                    segments.append(cache.reserve(sequence, row[span] + draft, guesses=len(draft)))
                     expected.append(logits[span])
-            found.append(runner.run(cache.storage, segments, [len(segment.tokens) for segment in segments]))
+            lengths = [len(segment.tokens) for segment in segments]
+            found += [
+                own[: len(own) - len(draft)] for own in runner.run(cache.storage, segments, lengths).split(lengths)
+            ]
             for sequence, count in zip(sequences, counts, strict=True):
                 cache.commit(sequence, count)
-        error = self._relative_error(torch.cat(found), torch.cat(expected))
+        error = _relative_error(torch.cat(found), torch.cat(expected))
         return None if error <= self._tolerance else f"its logits differ from an uncached forward's by {error:.1%}"
 
-    @staticmethod
-    def _relative_error(found: torch.Tensor, expected: torch.Tensor) -> float:
-        # Softmax ignores a row's mean, and in GPT-2 the mean would swamp the differences.
-        found, expected = (logits - logits.mean(-1, keepdim=True) for logits in (found, expected))
-        return float((found - expected).norm() / expected.norm().clamp(min=1e-12))
+
+def _relative_error(found: torch.Tensor, expected: torch.Tensor) -> float:
+    # Softmax ignores a row's mean, and in GPT-2 the mean would swamp the differences.
+    found, expected = (logits - logits.mean(-1, keepdim=True) for logits in (found, expected))
+    return float((found - expected).norm() / expected.norm().clamp(min=1e-12))

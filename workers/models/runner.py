@@ -1,61 +1,56 @@
-"""Runs a stock model over one flat batch, with attention served from the paged cache.
+"""What the engine needs of a model, whichever way it is run."""
 
-The model is called as if it had no cache: it sees only the step's tokens and their positions.
-The attention function, which gets each layer's new keys and values, stores them and reads the
-past. So the modeling code has no second idea of a sequence's length.
-"""
-
-from collections.abc import Iterator, Sequence
-from typing import Any
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 
 import torch
 from transformers import PreTrainedModel
 
 from cachelib.layout import CacheLayout
-from cachelib.manager import Segment
-from cachelib.storage import LayerPool, PagedStorage
-from workers.kernels.interface import AttentionLayer, Kernels, StepAttention
-from workers.kernels.plan import plan_attention
-from workers.models.hook import route_attention
+from cachelib.sequence import Segment
+from cachelib.storage import PagedStorage
+from workers.kernels.interface import AttentionLayer, Kernels
+from workers.models.encoder import Encoder
+from workers.models.support import context_length
 
 
-class ModelRunner:
-    path = "flat"
+def find_head(model: PreTrainedModel) -> tuple[str, int]:
+    """The name and width of the layer that gives the logits. Remote code may not declare it."""
+    declared = model.get_output_embeddings()
+    name, head = [
+        (name, module)
+        for name, module in model.named_modules()
+        if module is declared or (declared is None and isinstance(module, torch.nn.Linear))
+    ][-1]
+    return name, len(head.weight)
 
-    def __init__(
-        self, model: PreTrainedModel, layers: list[AttentionLayer], kernels: Kernels, context_length: int
-    ) -> None:
+
+class ModelRunner(ABC):
+    path: str  # for the summary
+    attention: str
+    layout: CacheLayout
+    encoder: Encoder | None = None
+
+    def __init__(self, model: PreTrainedModel) -> None:
         self.device: torch.device = model.device
-        self.layout = CacheLayout(tuple(layer.shape for layer in layers), model.dtype)
-        self.context_length = context_length
-        self.vocabulary_size: int = model.config.get_text_config().vocab_size
-        self.kernels = kernels
-        self._model, self._layers = model, layers
-        self._step: StepAttention
-        self._layers_left: Iterator[tuple[AttentionLayer, LayerPool]]
-        route_attention(model, self._attend)
-        kernels.adapt(model, layers)
+        self.context_length = context_length(model.config)
+        self._head_name, self.vocabulary_size = find_head(model)
+        self._model = model
+        self._wanted: torch.Tensor | slice = slice(None)
 
-    @torch.inference_mode()
+    @abstractmethod
     def run(self, storage: PagedStorage, segments: Sequence[Segment], num_logits: Sequence[int]) -> torch.Tensor:
         """Float32 logits after each segment's last `num_logits` tokens: [sum(num_logits), vocabulary]."""
-        plan = plan_attention(segments)
-        wanted = [
-            index for end, count in zip(plan.segment_ends, num_logits, strict=True) for index in range(end - count, end)
-        ]
-        tokens, positions = torch.tensor([plan.tokens, plan.positions], device=self.device).split(1)
-        self._step, self._layers_left = self.kernels.prepare(plan), zip(self._layers, storage.layers, strict=True)
-        logits: torch.Tensor = self._model(
-            input_ids=tokens,
-            position_ids=positions,
-            use_cache=False,
-            logits_to_keep=torch.tensor(wanted, dtype=torch.long, device=self.device),
-        ).logits
-        return logits[0].float()
 
-    def _attend(
-        self, _: object, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *mask: None, **traced: Any
-    ) -> torch.Tensor:
-        """The tensors are [1, heads, tokens, dim]. The trace has read the options already."""
-        layer, pool = next(self._layers_left)
-        return self._step(layer, pool, query[0], key[0], value[0])[None]
+    def _adapt(self, kernels: Kernels, layers: list[AttentionLayer]) -> None:
+        kernels.adapt(self._model, layers)
+        # Not every model takes `logits_to_keep`, but every one has a head.
+        self._model.get_submodule(self._head_name).register_forward_pre_hook(self._keep_wanted)
+
+    def _keep_wanted(self, _: object, arguments: tuple[torch.Tensor, ...]) -> torch.Tensor:
+        return arguments[0].flatten(0, 1)[None, self._wanted]
+
+    def _want_logits(self, ends: Sequence[int], counts: Sequence[int]) -> None:
+        """The next pass gives logits only for the `counts` tokens before each of `ends`, batch rows end to end."""
+        wanted = [index for end, count in zip(ends, counts, strict=True) for index in range(end - count, end)]
+        self._wanted = torch.tensor(wanted, dtype=torch.long, device=self.device)

@@ -1,23 +1,66 @@
 """What a config alone says: whether the engine covers the model, and how long its context is."""
 
+import inspect
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal
 
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING
 
 from workers.messages import SetupError
 
-ATTENTION_LAYER_TYPES = {"full_attention", "sliding_attention"}
+ModelKind = Literal["decoder", "text", "speech"]  # the last two by what their encoder reads
+ModelPath = Literal["flat", "padded", "single"]
+
+RECURRENT_LAYER_TYPES = {"linear_attention", "conv", "hybrid", "hybrid_sliding"}
+# A short probe cannot see what other types do at long range.
+KNOWN_LAYER_TYPES = {"full_attention", "sliding_attention", "chunked_attention", "mlp", "moe", *RECURRENT_LAYER_TYPES}
+TEXT_ENCODER_DECODERS = {"t5", "mt5", "umt5", "bart", "mbart", "marian", "m2m_100", "pegasus", "plbart", "blenderbot"}
 UNSTATED_CONTEXT = 1 << 17
+RELATIVE_CONTEXT = 4096  # T5 states no limit, but its encoder's memory grows with the square
 
 
 def unsupported(name: str, config: PreTrainedConfig, reason: str) -> SetupError:
     return SetupError(
-        f"{name} (model type '{config.model_type}') is not supported: {reason}. Choose a decoder-only "
-        "attention model, such as Llama, Qwen2, Qwen3, Mistral, Mixtral or GPT-2."
+        f"{name} (model type '{config.model_type}') is not supported: {reason}. "
+        "docs/models.md lists the families that are."
     )
+
+
+def model_kind(config: PreTrainedConfig) -> ModelKind:
+    return "speech" if config.model_type == "whisper" else "text" if config.is_encoder_decoder else "decoder"
+
+
+def has_recurrent_layers(config: PreTrainedConfig) -> bool:
+    return bool(_layer_types(config) & RECURRENT_LAYER_TYPES)
+
+
+def has_attention_layers(config: PreTrainedConfig) -> bool:
+    types = _layer_types(config)
+    return not types or bool(types - {"linear_attention", "conv", "mlp", "moe"})
+
+
+def names_cache_position(model_class: type[PreTrainedModel]) -> bool:
+    """Remote code written for transformers 4 takes its positions from that argument."""
+    module = inspect.getmodule(model_class)
+    return not model_class.__module__.startswith("transformers.") and "cache_position" in inspect.getsource(
+        module or model_class
+    )
+
+
+def possible_paths(model_class: type[PreTrainedModel], config: PreTrainedConfig) -> list[ModelPath]:
+    """Fastest first. The probe decides among them."""
+    if config.is_encoder_decoder or has_recurrent_layers(config):
+        return ["flat"]
+    # These read a length from the cache, or from `cache_position`, which is one number for a batch.
+    if "chunked_attention" in _layer_types(config) or names_cache_position(model_class):
+        return ["single"]
+    if getattr(config.get_text_config(), "attn_temperature_tuning", False):
+        return ["single"]
+    if getattr(config, "alibi", False) or not model_class._can_set_attn_implementation():
+        return ["padded", "single"]
+    return ["flat", "padded", "single"]
 
 
 def check_supported(name: str, config: PreTrainedConfig) -> None:
@@ -28,7 +71,8 @@ def check_supported(name: str, config: PreTrainedConfig) -> None:
 def context_length(config: PreTrainedConfig) -> int:
     """The most tokens a sequence may have."""
     text = config.get_text_config()
-    limits = [getattr(text, "max_position_embeddings", None) or UNSTATED_CONTEXT]
+    stated = (getattr(text, key, None) for key in ("max_target_positions", "max_position_embeddings", "max_seq_len"))
+    limits = [next(filter(None, stated), RELATIVE_CONTEXT if config.is_encoder_decoder else UNSTATED_CONTEXT)]
     # Past this point LongRoPE picks frequencies by the batch's longest row, which would change its
     # neighbours. Dynamic NTK does so past `max_position_embeddings`, which is a limit already.
     limits += [rope["original_max_position_embeddings"] for rope in _ropes(text) if rope["rope_type"] == "longrope"]
@@ -52,20 +96,17 @@ def _ropes(config: PreTrainedConfig) -> Iterator[dict[str, Any]]:
             yield rope
 
 
+def _layer_types(config: PreTrainedConfig) -> set[str]:
+    return set(getattr(config.get_text_config(), "layer_types", None) or ())
+
+
 def _reason_to_refuse(config: PreTrainedConfig) -> str | None:
-    if config.is_encoder_decoder:
-        return "it is an encoder-decoder model"
     if getattr(config, "quantization_config", None):
         return "its weights are quantized"
-    text = config.get_text_config()
-    if others := set(getattr(text, "layer_types", None) or ()) - ATTENTION_LAYER_TYPES:
+    if config.is_encoder_decoder:
+        is_known = config.model_type in TEXT_ENCODER_DECODERS or model_kind(config) == "speech"
+        return None if is_known else "it is an encoder-decoder model of a family other than T5, BART and Whisper"
+    if others := _layer_types(config) - KNOWN_LAYER_TYPES:
         return f"it has layers of type {', '.join(sorted(others))}"
-    if getattr(text, "attn_temperature_tuning", False):
-        return "it scales attention by a position that it does not take from position ids"
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
-        is_remote = "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
-        return None if is_remote else "it is not a causal language model"
-    model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-    if not model_class._can_set_attn_implementation():
-        return "its attention does not go through transformers' attention interface"
-    return None
+    is_remote = "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
+    return None if is_remote or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING else "it is not a causal language model"

@@ -4,8 +4,9 @@ from collections.abc import Collection
 
 import torch
 
-from cachelib.manager import CachedSequence, CacheManager, Segment
+from cachelib.manager import CacheManager
 from cachelib.prefix import common_prefix_length
+from cachelib.sequence import CachedSequence, Segment
 from workers.engine.sequence import Row, Sequence
 from workers.models.runner import ModelRunner
 from workers.sampling.sampler import pick_tokens
@@ -28,6 +29,11 @@ class Assistant:
         """Known tokens to run, besides the newest, before drafting for this sequence can begin."""
         cached = self._cached.get(sequence)
         return len(sequence.tokens) - 1 - (cached.length if cached else 0)
+
+    def cost_to_catch_up(self, sequence: Sequence) -> int:
+        """In tokens, the encoder's included."""
+        source = sequence.row.source
+        return self.num_behind(sequence) + (source.length if source and sequence not in self._cached else 0)
 
     def draft(self, lengths: dict[Sequence, int]) -> None:
         """Fills each sequence's `draft`, to its length here if the assistant can."""
@@ -55,11 +61,14 @@ class Assistant:
                 self.cache.free(self._cached.pop(sequence))
 
     def _can_continue(self, sequence: Sequence) -> bool:
-        if sequence.draft and sequence.draft[-1] in sequence.row.request.decoding.format.end_tokens:
+        if sequence.draft and sequence.draft[-1] in sequence.row.decoding.format.end_tokens:
             return False
         unseen = sequence.draft[-1:] or sequence.tokens[-1 - self.num_behind(sequence) :]
+        source = sequence.row.source
+        is_speech = self.runner.encoder and self.runner.encoder.features
         return (
-            len(sequence.tokens) + len(sequence.draft) <= self.runner.context_length
+            (source is None or bool(is_speech) or source.length <= self.runner.context_length)
+            and len(sequence.tokens) + len(sequence.draft) <= self.runner.context_length
             and max(unseen) < self.runner.vocabulary_size
         )
 
@@ -82,18 +91,20 @@ class Assistant:
         """One forward pass towards each goal. Returns who reached theirs, and logits (None if none fitted)."""
         segments: dict[Sequence, Segment] = {}
         budget = self._chunk_tokens
-        for sequence, goal in goals.items():
-            if budget == 0:
+        for (sequence, goal), following in zip(goals.items(), [*goals.values(), []][1:], strict=True):
+            if budget <= 0:
                 break
             if sequence not in self._cached:
-                if self.cache.is_arriving(goal[:-1]):
+                if self.cache.is_arriving(goal[:-1], sequence.row.source):
                     continue
-                self._cached[sequence] = self.cache.open(goal[:-1])
+                shared = common_prefix_length(goal, following)
+                self._cached[sequence] = self.cache.open(goal[:-1], sequence.row.source, shared)
             cached = self._cached[sequence]
-            tokens = goal[len(cached.tokens) : len(cached.tokens) + budget]
-            if self.cache.can_reserve(cached, len(tokens)):
-                segments[sequence] = self.cache.reserve(cached, tokens)
-                budget -= len(tokens)
+            tokens = goal[len(cached.tokens) : len(cached.tokens) + self.cache.longest_run(cached, budget)]
+            guesses = len(tokens) if sequence.draft else 0
+            if self.cache.can_reserve(cached, len(tokens), guesses):
+                segment = segments[sequence] = self.cache.reserve(cached, tokens, guesses)
+                budget -= len(tokens) + segment.num_encoded
         if not segments:
             return [], None
 

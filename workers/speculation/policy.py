@@ -5,9 +5,9 @@ from bisect import bisect_left
 from dataclasses import dataclass
 from typing import Protocol
 
-from cachelib.layout import blocks_for
 from cachelib.manager import CacheManager
 from cachelib.storage import PagedStorage
+from workers.models.probe import sample_source
 from workers.models.runner import ModelRunner
 
 TIMED_SIZES = (1, 8, 32, 96)
@@ -55,15 +55,20 @@ class StepCost:
 
     @classmethod
     def measure(cls, runner: ModelRunner) -> "StepCost":
-        sizes = tuple(sorted({min(size, runner.context_length) for size in TIMED_SIZES}))
-        cache = CacheManager(PagedStorage(runner.layout, blocks_for(sizes[-1]), runner.device))
-        sequence = cache.open()
+        sizes = tuple(sorted({min(size, runner.context_length - 1) for size in TIMED_SIZES}))
+        source = sample_source(runner.encoder, [0] * TIMED_SIZES[1])
+        pages = runner.layout.pages_for(sizes[-1] + 1, source.length if source else 0)
+        cache = CacheManager(PagedStorage(runner.layout, 2 * pages, runner.device), prefix_sharing=False)
+        started = cache.open(source=source)  # has run its encoder, which later steps do not
+        runner.run(cache.storage, [cache.reserve(started, [0])], [0])
+        cache.commit(started, 1)
 
         def timed(size: int) -> float:
+            sequence = cache.fork(started)
             segment = cache.reserve(sequence, [0] * size)
             start = time.perf_counter()
             runner.run(cache.storage, [segment], [size])[0, 0].item()  # waits for the device
-            cache.commit(sequence, 0)
+            cache.free(sequence)
             return time.perf_counter() - start
 
         return cls(sizes, tuple(min(timed(size), timed(size)) for size in sizes))

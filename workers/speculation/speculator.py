@@ -15,13 +15,13 @@ class Speculator:
 
     def propose(self, running: list[Sequence]) -> None:
         """Drafts only what the coming step has the budget to check, so every drafted row advances."""
-        candidates = [sequence for sequence in running if sequence.is_decoding and sequence.num_remaining > 1]
+        candidates = [sequence for sequence in running if _can_draft(sequence)]
         length = self._policy.draft_length(self._outlook(candidates)) if candidates else 0
         lengths: dict[Sequence, int] = {}
         budget = self._chunk_tokens
         for sequence in running:
             budget -= sequence.num_uncomputed
-            if sequence.is_decoding and (own := min(length, sequence.num_remaining - 1, budget)) > 0:
+            if _can_draft(sequence) and (own := min(length, sequence.num_remaining - 1, budget)) > 0:
                 lengths[sequence] = own
                 budget -= own
         self._drafted_at = {sequence: len(sequence.tokens) for sequence in lengths}
@@ -43,7 +43,11 @@ class Speculator:
         return Outlook(
             rows=rows,
             longest_draft=self._chunk_tokens // rows - 1,
-            tokens_behind=sum(map(self.assistant.num_behind, candidates)),
+            tokens_behind=sum(map(self.assistant.cost_to_catch_up, candidates)),
             # Most answers end before their cap.
             steps_left=sum(sequence.num_remaining for sequence in candidates) / rows / 2,
         )
+
+
+def _can_draft(sequence: Sequence) -> bool:
+    return sequence.is_decoding and sequence.num_remaining > 1 and sequence.row.decoding.num_beams == 1

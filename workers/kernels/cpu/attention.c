@@ -1,4 +1,4 @@
-/* Causal attention that reads the paged pool in place, with a running softmax.
+/* Attention that reads the paged pool in place, with a running softmax.
  *
  * A span is a run of queries and the keys they attend to. A query may lie in several spans (the
  * prefixes it shares, then its own keys), in different passes; its softmax state carries over.
@@ -7,10 +7,8 @@
 #include <float.h>
 #include <stdlib.h>
 
-#include "simd.h"
+#include "pool.h"
 
-#define BLOCK 16    /* tokens in a cache block */
-#define MAX_DIM 512 /* largest head */
 #define WIDE_VECTORS (REGISTERS == 32 ? 4 : 2)
 #define WIDE_STEP 4 /* keys or value features in a register tile; head sizes are multiples of it */
 #define NARROW_ROWS 8
@@ -25,14 +23,15 @@ typedef struct {
     const Span *spans;
     const int64_t *pass_ends;    /* spans of one pass have no query in common */
     const int64_t *block_tables; /* all tables, end to end */
-    const int64_t *positions, *slots; /* [tokens] */
-    int64_t num_passes, num_tokens;
+    const int64_t *positions, *slots;
+    int64_t num_passes, num_tokens, num_slots;
 } Plan;
 
 typedef struct {
-    float *keys, *values; /* [blocks][key_heads][BLOCK][dim] */
-    int64_t heads, key_heads, key_dim, value_dim, window;
-    float scale;
+    Slots keys, values;
+    const float *sinks, *bias; /* [heads] and [heads][bias_length], or null */
+    int64_t heads, key_heads, window, bias_length;
+    float scale, softcap; /* softcap is 0 for none */
 } Layer;
 
 typedef struct {
@@ -41,7 +40,7 @@ typedef struct {
 } Heads;
 
 typedef struct {
-    const float *query;
+    const float *query, *bias;
     float *out, *peak, *total; /* out is the sum of exp(score - peak) * value; total, of the weights */
     int64_t position;
 } Row;
@@ -53,24 +52,19 @@ typedef struct {
     int64_t head, start, end;
 } Keys;
 
-INLINE const float *block_at(const Keys *keys, const float *pool, int64_t dim, int64_t position) {
-    return pool + (keys->table[position / BLOCK] * keys->layer->key_heads + keys->head) * BLOCK * dim;
+INLINE const char *block_at(const Keys *keys, const Slots *slots, int64_t position) {
+    return block_in(slots, keys->table[position / BLOCK], keys->head);
 }
 
-/* Blocks are scattered, so the hardware cannot see the next one coming. It is fetched a line at a
- * time from inside the arithmetic: a burst of prefetches would stall on the few free buffers. */
-typedef struct {
-    const char *next, *end;
-} Ahead;
-
-INLINE Ahead ahead_of(const float *block, int64_t dim) {
-    return (Ahead){(const char *)block, (const char *)(block + BLOCK * dim)};
+INLINE floats capped(const Layer *layer, floats scores) {
+    if (!layer->softcap) return scores;
+    const ints negative = scores < 0.0f;
+    const floats decay = exp_negative(where(negative, scores, -scores) * (2 / layer->softcap));
+    return where(negative, splat(-layer->softcap), splat(layer->softcap)) * (1.0f - decay) / (1.0f + decay);
 }
 
-INLINE void fetch(Ahead *ahead, int lines) {
-    if (ahead->next >= ahead->end) return;
-    UNROLLED for (int line = 0; line < lines; line++) __builtin_prefetch(ahead->next + line * CACHE_LINE, 0, 2);
-    ahead->next += lines * CACHE_LINE;
+INLINE float bias_at(const Layer *layer, const Row *row, int64_t key_position) {
+    return row->bias[MIN(MAX(row->position - key_position, 0), layer->bias_length - 1)];
 }
 
 /* sums[i][v] += scalars[i * across + k * along] * vectors[k][v], over k < count. */
@@ -89,10 +83,11 @@ INLINE void accumulate(const int width, floats sums[WIDE_STEP][WIDE_VECTORS], co
 /* Many rows (prefill, shared prefixes): one row in each lane, so the softmax never crosses lanes. */
 INLINE void attend_wide(const int width, const Keys *keys, const Row *rows, int count) {
     const Layer *layer = keys->layer;
-    const int64_t key_dim = layer->key_dim, value_dim = layer->value_dim;
+    const int64_t key_dim = layer->keys.dim, value_dim = layer->values.dim;
     floats queries[MAX_DIM][WIDE_VECTORS], out[MAX_DIM][WIDE_VECTORS], scores[BLOCK][WIDE_VECTORS];
     floats peak[WIDE_VECTORS], total[WIDE_VECTORS], fade[WIDE_VECTORS], sums[WIDE_STEP][WIDE_VECTORS];
     ints positions[WIDE_VECTORS];
+    float scratch[BLOCK * MAX_DIM];
 
     for (int r = 0; r < width * LANES; r++) {
         const Row *row = &rows[MIN(r, count - 1)]; /* spare lanes repeat the last row */
@@ -104,9 +99,9 @@ INLINE void attend_wide(const int width, const Keys *keys, const Row *rows, int 
 
     for (int64_t start = keys->start; start < keys->end; start += BLOCK) {
         const int64_t valid = MIN(BLOCK, keys->end - start), next = start + BLOCK < keys->end ? start + BLOCK : start;
-        const float *key = block_at(keys, layer->keys, key_dim, start);
-        const float *value = block_at(keys, layer->values, value_dim, start);
-        Ahead ahead = ahead_of(value, value_dim);
+        const float *key = read_block(&layer->keys, block_at(keys, &layer->keys, start), BLOCK, scratch);
+        const char *stored_values = block_at(keys, &layer->values, start);
+        Ahead ahead = ahead_of(&layer->values, stored_values);
 
         for (int64_t k = 0; k < valid; k += WIDE_STEP) {
             UNROLLED for (int i = 0; i < WIDE_STEP; i++) {
@@ -116,6 +111,10 @@ INLINE void attend_wide(const int width, const Keys *keys, const Row *rows, int 
             UNROLLED for (int i = 0; i < WIDE_STEP; i++) {
                 UNROLLED for (int v = 0; v < width; v++) scores[k + i][v] = sums[i][v];
             }
+        }
+        for (int64_t k = 0; (layer->softcap || layer->bias) && k < valid; k++) {
+            for (int v = 0; v < width; v++) scores[k][v] = capped(layer, scores[k][v]);
+            for (int r = 0; layer->bias && r < count; r++) ((float *)scores[k])[r] += bias_at(layer, &rows[r], start + k);
         }
         for (int v = 0; v < width; v++) {
             floats highest = peak[v], added = splat(0);
@@ -129,7 +128,8 @@ INLINE void attend_wide(const int width, const Keys *keys, const Row *rows, int 
             total[v] = total[v] * fade[v] + added;
             peak[v] = highest;
         }
-        ahead = ahead_of(block_at(keys, layer->keys, key_dim, next), key_dim);
+        const float *value = read_block(&layer->values, stored_values, valid, scratch);
+        ahead = ahead_of(&layer->keys, block_at(keys, &layer->keys, next));
         for (int64_t d = 0; d < value_dim; d += WIDE_STEP) {
             UNROLLED for (int i = 0; i < WIDE_STEP; i++) {
                 UNROLLED for (int v = 0; v < width; v++) sums[i][v] = out[d + i][v] * fade[v];
@@ -161,19 +161,18 @@ INLINE void add_values(const int width, float *out, const float *weights, const 
 
 /* The block to fetch while read number `index` runs. All key blocks are read, then all value blocks. */
 INLINE Ahead read_later(const Keys *keys, int64_t index) {
-    const Layer *layer = keys->layer;
     const int64_t blocks = (keys->end - keys->start + BLOCK - 1) / BLOCK, later = index + BLOCKS_AHEAD;
     if (later >= 2 * blocks) return (Ahead){0};
-    const int64_t dim = later < blocks ? layer->key_dim : layer->value_dim;
-    const float *pool = later < blocks ? layer->keys : layer->values;
-    return ahead_of(block_at(keys, pool, dim, keys->start + later % blocks * BLOCK), dim);
+    const Slots *slots = later < blocks ? &keys->layer->keys : &keys->layer->values;
+    return ahead_of(slots, block_at(keys, slots, keys->start + later % blocks * BLOCK));
 }
 
 /* A few rows (decoding), at most NARROW_KEYS keys: lanes run along the head. Bound by memory. */
 static void attend_narrow(const Keys *keys, const Row *rows, int count) {
     const Layer *layer = keys->layer;
-    const int64_t key_dim = layer->key_dim, value_dim = layer->value_dim, length = keys->end - keys->start;
-    float scores[NARROW_ROWS][NARROW_KEYS];
+    const int64_t key_dim = layer->keys.dim, value_dim = layer->values.dim, length = keys->end - keys->start;
+    float scores[NARROW_ROWS][NARROW_KEYS], scratch[BLOCK * MAX_DIM];
+    const float *block = NULL;
     const int pace = (4 + count - 1) / count; /* spreads a block's fetch over all the rows' passes */
     Ahead ahead = {0};
     ints lanes;
@@ -181,8 +180,11 @@ static void attend_narrow(const Keys *keys, const Row *rows, int count) {
 
     for (int64_t k = 0; k < length; k += LANES) {
         const int64_t position = keys->start + k, offset = k % BLOCK;
-        const float *key = block_at(keys, layer->keys, key_dim, position) + offset * key_dim;
-        if (offset == 0) ahead = read_later(keys, k / BLOCK);
+        if (offset == 0) {
+            ahead = read_later(keys, k / BLOCK);
+            block = read_block(&layer->keys, block_at(keys, &layer->keys, position), BLOCK, scratch);
+        }
+        const float *key = block + offset * key_dim;
         const ints key_positions = lanes + (int32_t)position;
         for (int r = 0; r < count; r++) {
             floats products[LANES];
@@ -194,7 +196,9 @@ static void attend_narrow(const Keys *keys, const Row *rows, int count) {
             }
             words distance = (words)((int32_t)rows[r].position - key_positions);
             ints visible = (distance < (uint32_t)layer->window) & (key_positions < (int32_t)keys->end);
-            store(scores[r] + k, where(visible, sum_each(products) * layer->scale, splat(-INFINITY)));
+            floats score = capped(layer, sum_each(products) * layer->scale);
+            for (int i = 0; layer->bias && i < LANES; i++) score[i] += bias_at(layer, &rows[r], position + i);
+            store(scores[r] + k, where(visible, score, splat(-INFINITY)));
         }
     }
     for (int r = 0; r < count; r++) {
@@ -210,8 +214,8 @@ static void attend_narrow(const Keys *keys, const Row *rows, int count) {
         *rows[r].total = *rows[r].total * fade + sum_lanes(added), *rows[r].peak = peak;
     }
     for (int64_t k = 0; k < length; k += BLOCK) {
-        const float *value = block_at(keys, layer->values, value_dim, keys->start + k);
         const int64_t valid = MIN(BLOCK, length - k);
+        const float *value = read_block(&layer->values, block_at(keys, &layer->values, keys->start + k), valid, scratch);
         ahead = read_later(keys, (length + BLOCK - 1) / BLOCK + k / BLOCK);
         for (int r = 0; r < count; r++) {
             int64_t d = 0;
@@ -230,7 +234,7 @@ static void attend_rows(Keys keys, const Row *rows, int count) {
     keys.start = MAX(keys.start, (earliest - layer->window + 1) / BLOCK * BLOCK);
     keys.end = MIN(keys.end, latest + 1);
 
-    if (count <= MIN(NARROW_ROWS, LANES) && layer->key_dim % LANES == 0 && layer->value_dim % LANES == 0) {
+    if (count <= MIN(NARROW_ROWS, LANES) && layer->keys.dim % LANES == 0 && layer->values.dim % LANES == 0) {
         for (const int64_t end = keys.end; keys.start < end; keys.start += NARROW_KEYS) {
             keys.end = MIN(end, keys.start + NARROW_KEYS);
             attend_narrow(&keys, rows, count);
@@ -247,26 +251,30 @@ static void attend_rows(Keys keys, const Row *rows, int count) {
     }
 }
 
-static void write_token(float *pool, const Heads *new, int64_t token, int64_t slot, int64_t heads, int64_t dim) {
+static void write_token(const Slots *slots, const Heads *new, int64_t token, int64_t slot, int64_t heads) {
     for (int64_t head = 0; head < heads; head++)
-        memcpy(pool + ((slot / BLOCK * heads + head) * BLOCK + slot % BLOCK) * dim,
-               new->data + head * new->head_stride + token * new->token_stride, dim * sizeof(float));
+        memcpy(block_in(slots, slot / BLOCK, head) + slot % BLOCK * slots->row_bytes,
+               new->data + head * new->head_stride + token * new->token_stride, slots->row_bytes);
 }
 
-/* Stores the step's keys and values, then fills out[tokens][heads][value_dim]. Returns 1 if out of memory. */
+/* Stores `key` and `value` if given (float32 pools only), then fills out[tokens][heads][value_dim].
+ * Returns 1 if out of memory. */
 int paged_attention(const Plan *plan, const Layer *layer, const Heads *query, const Heads *key, const Heads *value,
                     float *out, int threads) {
-    const int64_t heads = layer->heads, group = heads / layer->key_heads, value_dim = layer->value_dim;
+    const int64_t heads = layer->heads, group = heads / layer->key_heads, value_dim = layer->values.dim;
     const int64_t states = plan->num_tokens * heads;
     float *peaks = malloc(2 * states * sizeof(float)), *totals = peaks + states;
     if (!peaks) return 1;
 
 #pragma omp parallel num_threads(threads)
     {
+#pragma omp for schedule(static) nowait
+        for (int64_t token = 0; token < (key ? plan->num_slots : 0); token++) {
+            write_token(&layer->keys, key, token, plan->slots[token], layer->key_heads);
+            write_token(&layer->values, value, token, plan->slots[token], layer->key_heads);
+        }
 #pragma omp for schedule(static)
         for (int64_t token = 0; token < plan->num_tokens; token++) {
-            write_token(layer->keys, key, token, plan->slots[token], layer->key_heads, layer->key_dim);
-            write_token(layer->values, value, token, plan->slots[token], layer->key_heads, value_dim);
             memset(out + token * heads * value_dim, 0, heads * value_dim * sizeof(float));
             /* A finite start keeps peak - peak a number while a row has seen only masked keys. */
             for (int64_t i = token * heads; i < (token + 1) * heads; i++) peaks[i] = -FLT_MAX, totals[i] = 0;
@@ -284,6 +292,7 @@ int paged_attention(const Plan *plan, const Layer *layer, const Heads *query, co
                     for (int64_t head = keys.head * group; head < (keys.head + 1) * group; head++) {
                         const int64_t state = token * heads + head;
                         rows[count++] = (Row){query->data + head * query->head_stride + token * query->token_stride,
+                                              layer->bias ? layer->bias + head * layer->bias_length : NULL,
                                               out + state * value_dim, peaks + state, totals + state,
                                               plan->positions[token]};
                         if (count == WIDE_VECTORS * LANES) attend_rows(keys, rows, count), count = 0;
@@ -294,7 +303,8 @@ int paged_attention(const Plan *plan, const Layer *layer, const Heads *query, co
         }
 #pragma omp for schedule(static)
         for (int64_t state = 0; state < states; state++) {
-            const float scale = 1.0f / totals[state];
+            const float sink = layer->sinks ? expf(layer->sinks[state % heads] - peaks[state]) : 0;
+            const float scale = 1.0f / (totals[state] + sink);
             for (int64_t d = 0; d < value_dim; d++) out[state * value_dim + d] *= scale;
         }
     }

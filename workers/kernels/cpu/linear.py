@@ -26,6 +26,7 @@ class PackedLinear(nn.Module):
         super().__init__()
         self._library = library
         self.out_features, self.in_features = linear[0].shape
+        self.weight = torch.empty(0)  # some modeling code asks a layer's weight for its dtype
         parts = [linear] if gate is None else [gate, linear]
         lanes = library.vector_lanes()
 

@@ -1,0 +1,70 @@
+"""Decodes a row's audio to mono at the model's rate, and cuts it into windows that the model takes."""
+
+import io
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import soundfile
+import soxr
+
+from pipeline.errors import BadRowError, JobError, first_line, without_credentials
+from pipeline.files import File, locate
+
+Waveform = npt.NDArray[np.float32]
+PAUSE_SECONDS = 0.2
+CUT_WITHIN = 1 / 3  # the last part of a window, where its end may fall
+
+
+def read_waveform(value: Any, rate: int, beside: File | None) -> Waveform:
+    """`value` is a path, bytes, or one of the structs that `datasets` uses. `beside` is the input's first file."""
+    if isinstance(value, dict) and value.get("array") is not None and value.get("sampling_rate"):
+        samples, own_rate = np.asarray(value["array"], np.float32), value["sampling_rate"]
+        samples = samples.T if samples.ndim == 2 and len(samples) < samples.shape[1] else samples
+    else:
+        samples, own_rate = _decode(
+            value.get("bytes") or value.get("path") if isinstance(value, dict) else value, beside
+        )
+    mono: Waveform = samples.mean(axis=1) if samples.ndim == 2 else samples
+    if len(mono) and own_rate != rate:
+        mono = soxr.resample(mono, own_rate, rate)
+    if len(mono) == 0 or not np.isfinite(mono).all():
+        raise BadRowError("the audio has no samples, or some that are not numbers")
+    return mono
+
+
+def split_at_pauses(waveform: Waveform, window: int, rate: int) -> Iterator[Waveform]:
+    """Every sample is in exactly one piece. Each cut is at the quietest moment, so as not to split a word."""
+    pause, earliest = max(1, int(PAUSE_SECONDS * rate)), int(window * (1 - CUT_WITHIN))
+    while len(waveform) > window:
+        # A very short last piece would invite the model to invent words.
+        latest = min(window, max(len(waveform) - window // 10, earliest + 2 * pause))
+        energy = np.cumsum(np.square(waveform[earliest:latest], dtype=np.float64))
+        cut = earliest + int(np.argmin(energy[pause:] - energy[:-pause])) + pause // 2
+        yield waveform[:cut]
+        waveform = waveform[cut:]
+    yield waveform
+
+
+def _decode(value: str | bytes | None, beside: File | None) -> tuple[Any, int]:
+    if not value:
+        raise BadRowError("the audio is null or empty")
+    name = without_credentials(value) if isinstance(value, str) else "the audio"
+    try:
+        content = _read_file(value, beside) if isinstance(value, str) else value
+        samples, rate = soundfile.read(io.BytesIO(content), dtype="float32")
+    except FileNotFoundError:
+        raise BadRowError(f"there is no file {name}") from None
+    except (OSError, JobError) as error:
+        raise BadRowError(f"cannot read {name}: {first_line(error)}") from None
+    except soundfile.LibsndfileError as error:
+        raise BadRowError(f"cannot decode {name}: {error.error_string} Use WAV, FLAC, MP3 or Ogg.") from None
+    return samples, rate
+
+
+def _read_file(url: str, beside: File | None) -> bytes:
+    filesystem, path = locate(url)
+    if beside and "://" not in url and not url.startswith(("/", "~")) and not filesystem.exists(path):
+        filesystem, path = beside.filesystem, f"{beside.path.rpartition('/')[0]}/{url}"
+    return bytes(filesystem.cat_file(path))

@@ -1,0 +1,67 @@
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+
+from cachelib.layout import BLOCK_SIZE, CacheLayout, LayerShape
+from cachelib.quantization import Packing
+from tests.support.caches import make_cache
+
+
+@pytest.mark.parametrize("dim", [64, 80, 96, 128, 256])
+@pytest.mark.parametrize(("bits", "gain"), [(8, 1.8), (4, 3)])
+def test_the_pool_is_really_smaller(dim, bits, gain):
+    layout = CacheLayout((LayerShape(3, dim, dim),) * 5, torch.bfloat16)
+    plain, packed = (make_cache(4, each).storage for each in (layout, replace(layout, bits=bits)))
+    assert plain.pages.nbytes >= gain * packed.pages.nbytes
+    views = [slots.rows for pool in packed.layers for slots in (pool.keys, pool.values)]
+    assert {view.untyped_storage().data_ptr() for view in views} == {packed.pages.data_ptr()}
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize("dim", [12, 64, 80, 192])
+def test_a_value_is_off_by_half_a_step_at_most(bits, dim):
+    packing = Packing(bits, dim)
+    values = (
+        torch.randn(5, 40, dim, generator=torch.Generator().manual_seed(0))
+        * torch.tensor([0, 1e-9, 1, 50, 1e6])[:, None, None]
+    )
+    groups = values.unflatten(-1, (-1, packing.group))
+    step = (groups.amax(-1, keepdim=True) - groups.amin(-1, keepdim=True)) / (2**bits - 1)
+    assert ((packing.unpack(packing.pack(values)).view_as(groups) - groups).abs() <= 0.52 * step).all()
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_reorders_and_rollbacks_keep_every_byte_in_its_beams_order(bits, monkeypatch):
+    cache, draw = (
+        make_cache(60, CacheLayout((LayerShape(2, 64, 64),) * 2, torch.float32, bits=bits), prefix_sharing=False),
+        random.Random(0),
+    )
+    pack, packed_tokens, written = Packing.pack, [], 0
+    monkeypatch.setattr(Packing, "pack", lambda self, values: packed_tokens.append(len(values)) or pack(self, values))
+    slots = [each for pool in cache.storage.layers for each in (pool.keys, pool.values)]
+
+    def place(table, positions):
+        return torch.tensor(table)[positions // BLOCK_SIZE], positions % BLOCK_SIZE
+
+    beams = [(cache.open(), torch.empty(len(slots), 0, 2, 64))]
+    for _ in range(25):
+        for _ in range(draw.randint(1, 3)):  # several reorders in a row, with repeated indices
+            chosen = [(cache.fork(sequence), past) for sequence, past in draw.choices(beams, k=4)]
+            for sequence, _ in beams:
+                cache.free(sequence)
+            beams = chosen
+        for index, (sequence, past) in enumerate(beams):
+            segment, new = cache.reserve(sequence, [0] * 3, guesses=2), torch.randn(len(slots), 3, 2, 64) * (index + 1)
+            for each, values in zip(slots, new, strict=True):
+                each.write(*place(segment.tables[0], torch.arange(segment.start, segment.end)), values)
+                written += 3
+            cache.commit(sequence, kept := draw.randint(1, 3))
+            beams[index] = sequence, torch.cat([past, new[:, :kept]], dim=1)
+
+    assert sum(packed_tokens) == written
+    for sequence, past in beams:
+        pages, offsets = place([block.pages[0] for block in sequence.blocks], torch.arange(sequence.length))
+        for each, values in zip(slots, past, strict=True):
+            assert torch.equal(each.rows[pages, :, offsets], pack(each.packing, values))

@@ -1,0 +1,87 @@
+"""Family x chunk size x prefix sharing x assistant x beams x cache type. docs/models.md rests on this."""
+
+import functools
+import itertools
+import random
+import re
+
+import pytest
+
+from tests.support.commands import CHECKOUT
+from tests.support.engines import answers, family_requests, make_engine
+from tests.support.families import FAMILIES, PATHS, WITHOUT_ATTENTION
+from tests.support.oracle import beam_search, greedy
+
+NEW_TOKENS = 8
+DIMENSIONS = {
+    "chunk": [3, 17, 1000],
+    "sharing": [True, False],
+    "decoding": ["greedy", "assistant", "beams"],  # beams do not draft: see test_beams.py
+    "cache": ["auto", "int8", "int4"],
+}
+
+
+def cases(family):
+    """A seeded choice of settings in which every two values meet."""
+    dimensions = DIMENSIONS | ({"cache": ["auto"]} if family in WITHOUT_ATTENTION else {})
+    remaining = list(itertools.product(*dimensions.values()))
+    random.Random(family).shuffle(remaining)
+
+    def pairs(case):
+        return set(itertools.combinations(enumerate(case), 2))
+
+    unmet = set().union(*map(pairs, remaining))
+    while unmet:
+        best = max(remaining, key=lambda case: len(pairs(case) & unmet))
+        unmet -= pairs(best)
+        yield family, *best
+
+
+def requests(family, has_beams):
+    return family_requests(family, max_new_tokens=NEW_TOKENS, **({"num_beams": 3, "n": 2} if has_beams else {}))
+
+
+@functools.cache
+def expected(path, family, has_beams, cache):
+    rows = requests(family, has_beams)
+    if cache != "auto":  # lossy, so it is held to itself: one row at a time, whole prompts, nothing shared
+        engine = make_engine(path, cache_dtype=cache, prefix_sharing=False)
+        return [answer for request in rows for answer in answers(engine, [request])]
+    inputs = [(request.prompt, next(iter(request.sources), None)) for request in rows]
+    if has_beams:
+        options = {"max_new_tokens": NEW_TOKENS, "num_beams": 3, "num_return_sequences": 2}
+        return [answer for prompt, source in inputs for answer in beam_search(path, prompt, source, **options)]
+    return [greedy(path, prompt, NEW_TOKENS, source=source) for prompt, source in inputs]
+
+
+@pytest.mark.parametrize(("family", *DIMENSIONS), [case for family in FAMILIES for case in cases(family)])
+def test_features_compose(zoo, family, chunk, sharing, decoding, cache):
+    path, has_beams = zoo.path(family), decoding == "beams"
+    assistant = decoding == "assistant" and zoo.path(family, blur=0.02)
+    engine = make_engine(path, assistant, chunk_tokens=chunk, prefix_sharing=sharing, cache_dtype=cache)
+    rows = requests(family, has_beams)
+    assert answers(engine, rows) == expected(path, family, has_beams, cache)
+    assert engine.runner.path == PATHS[family]
+    assert engine.scheduler.cache.layout.bits == {"auto": None, "int8": 8, "int4": 4}[cache]
+    assert (engine.counters.draft_tokens > 0) == bool(assistant)
+    assert (engine.counters.prompt_tokens_computed < sum(row.num_input_tokens for row in rows)) == sharing
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_small_cache_and_an_often_wrong_assistant_change_no_sample(zoo, family):
+    """Sampling shows a fault in state that a random model's greedy answer, often one token repeated, would hide."""
+    path, rows = zoo.path(family), family_requests(family, max_new_tokens=24, temperature=1.5, n=2)
+    plain = make_engine(path, prefix_sharing=False)
+    layout = plain.runner.layout
+    pages = layout.pages_for(66, rows[0].sources[0].length if rows[0].sources else 0) + 2 * layout.state_pages
+    engine = make_engine(
+        path, zoo.path(family, blur=0.05), chunk_tokens=20, cache_bytes=2 * pages * layout.page_bytes, draft_tokens=2
+    )
+    assert answers(engine, rows) == answers(plain, rows)
+    assert 0 < engine.counters.draft_tokens_accepted < engine.counters.draft_tokens
+
+
+def test_the_docs_table_lists_exactly_these_families_and_paths():
+    rows = [line.split("|") for line in (CHECKOUT / "docs/models.md").read_text().splitlines() if line.startswith("|")]
+    tested = [cells for cells in rows if len(cells) > 4 and cells[3].strip() in ("flat", "padded", "single")]
+    assert {family: cells[3].strip() for cells in tested for family in re.findall(r"`(\w+)`", cells[2])} == PATHS

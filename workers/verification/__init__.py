@@ -1,0 +1,54 @@
+"""`shardgen verify`: runs some rows on the engine, then through plain transformers."""
+
+import gc
+from dataclasses import replace
+
+from workers.engine.build import build_engine
+from workers.engine.engine import Engine
+from workers.engine.hardware import Hardware
+from workers.messages import EngineSettings, Request, RowError, Sample, Verification
+from workers.models.quantization_loss import Text, measure_loss
+from workers.models.weights import load_model
+from workers.verification.replay import Replay
+
+
+def verify(settings: EngineSettings, hardware: Hardware, requests: list[Request]) -> Verification:
+    """A quantized cache is meant to differ, so the replay checks an exact one, and the loss is measured apart."""
+    engine, info = build_engine(replace(settings, cache_dtype="auto"), hardware)
+    # Each window of a recording is a row of its own here.
+    windows = [
+        replace(request, sources=sources, decoding=replace(request.decoding, logprobs=True))
+        for request in requests
+        for sources in (request.sources[window : window + 1] for window in range(request.num_windows))
+    ]
+    answered, errors = _answer(engine, windows)
+    loss = None
+    if settings.cache_bits and answered:
+        texts = (
+            Text([*request.prompt, *sample.tokens], len(request.prompt), next(iter(request.sources), None))
+            for request, samples in answered
+            for sample in samples
+        )
+        loss = measure_loss(engine.runner, settings.cache_bits, texts)
+    context_length, detokenize = engine.runner.context_length, engine.detokenize
+    del engine  # the plain model needs its memory
+    gc.collect()
+    replay = Replay(
+        *load_model(settings.model, hardware.device, hardware.dtype(settings.dtype)), context_length, detokenize
+    )
+    return Verification(info, [replay.compare(*pair) for pair in answered], errors, loss)
+
+
+def _answer(engine: Engine, requests: list[Request]) -> tuple[list[tuple[Request, list[Sample]]], list[str]]:
+    for number, request in enumerate(requests):
+        engine.add(replace(request, row=number))
+    answered, errors = [], []
+    while engine.has_work:
+        for result in engine.step():
+            request = requests[result.row]
+            if isinstance(result.outcome, RowError):
+                errors.append(result.outcome.message)
+            else:
+                prompt = [*request.prompt, *result.filled_blank]
+                answered.append((replace(request, prompt=prompt, blank=None), result.outcome))
+    return answered, errors
