@@ -1,20 +1,17 @@
 """Runs shardgen end to end through Ray, beside its peers: `python -m benchmarks.compare --help`."""
 
-import json
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 from typing import Annotated
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 import typer
 from transformers import AutoTokenizer
 
+from benchmarks.command import run_shardgen
 from benchmarks.limit import matrix_rates, required_operations
 from benchmarks.peers import PEERS, THREADS, Measurement, Trial
-from benchmarks.workloads import Data, Workload
+from benchmarks.workloads import Data
 
 HEADER = (
     "| Engine | Seconds | Speed against the fastest peer | Time over the limit | Rows equal to ours | Peak memory |\n"
@@ -41,7 +38,8 @@ def main(
         for name in workload or ("label", "solve", "long"):
             rows = Data(gsm8k, banking77).workload(name, scale)
             prompts = tokenizer.apply_chat_template(rows.conversations, add_generation_prompt=True)["input_ids"]
-            ours, theirs = run_shardgen(model, rows, Path(folder)), {}
+            table = pa.table({"messages": rows.conversations})
+            ours, theirs = run_shardgen(model, table, f"decoding.max_new_tokens={rows.max_new_tokens}"), {}
             for title, each in peers.items():
                 trial = Trial(
                     model, prompts, rows.max_new_tokens, tokenizer.eos_token_id, each.batches[name], Path(folder)
@@ -52,21 +50,10 @@ def main(
                 f"\n{name}: {len(prompts)} rows, {sum(map(len, prompts)):,} prompt tokens, "
                 f"{sum(map(len, ours.answers)):,} new tokens; limit {limit:.1f} s\n"
             )
-            print(table(ours, theirs, limit), flush=True)
+            print(_report(ours, theirs, limit), flush=True)
 
 
-def run_shardgen(model: str, workload: Workload, folder: Path) -> Measurement:
-    rows, output = folder / f"{workload.name}.parquet", folder / workload.name
-    pq.write_table(pa.table({"messages": workload.conversations}), rows)
-    command = ["generate", "--model", model, "--input", str(rows), "--output", str(output)]
-    settings = [f"decoding.max_new_tokens={workload.max_new_tokens}", "model.dtype=float32", "cluster.gpus_per_actor=0"]
-    subprocess.run([sys.executable, "-m", "shardgen", *command, *settings], stdout=sys.stderr, check=True)
-    summary = json.loads((output / "_summary.json").read_text())
-    memory = max(actor["peak_memory_bytes"] for actor in summary["actors"])
-    return Measurement(summary["generation_seconds"], pq.read_table(output)["generated_tokens"].to_pylist(), memory)
-
-
-def table(ours: Measurement, theirs: dict[str, Measurement], limit: float) -> str:
+def _report(ours: Measurement, theirs: dict[str, Measurement], limit: float) -> str:
     fastest = min((measurement.seconds for measurement in theirs.values()), default=None)
     lines = [HEADER]
     for title, each in {"shardgen": ours, **theirs}.items():

@@ -35,7 +35,7 @@ class Data:
 
     def _label(self, count: int) -> list[Conversation]:
         """A long instruction that all rows share, a short text and a short answer."""
-        rows = _read(self.banking77, "test")
+        rows = read_rows(self.banking77, "test")
         intents = dict.fromkeys(row.get("category") or row["label_text"] for row in rows)
         instruction = f"Reply with the intent of the bank customer's message, one of: {', '.join(intents)}"
         opening = {"role": "system", "content": instruction}
@@ -43,11 +43,11 @@ class Data:
 
     def _solve(self, count: int) -> list[Conversation]:
         """Short prompts, and answers of very different lengths."""
-        return [_ask(row["question"]) for row in _read(self.gsm8k, "test", "main")[:count]]
+        return [_ask(row["question"]) for row in read_rows(self.gsm8k, "test", "main")[:count]]
 
     def _long(self, count: int) -> list[Conversation]:
         """Prompts of 2 to 13 worked problems, which share nothing."""
-        worked = [f"{row['question']}\n{row['answer']}" for row in _read(self.gsm8k, "train", "main")]
+        worked = [f"{row['question']}\n{row['answer']}" for row in read_rows(self.gsm8k, "train", "main")]
         conversations, used = [], 0
         for index in range(count):
             size = 2 + index % 12
@@ -62,7 +62,7 @@ def _ask(text: str) -> Conversation:
     return [{"role": "user", "content": text}]
 
 
-def _read(location: str, split: str, subset: str | None = None) -> list[dict[str, Any]]:
+def read_rows(location: str, split: str, subset: str | None = None) -> list[dict[str, Any]]:
     if Path(location).is_dir():
         spec = InputSpec(path=f"{location}/{split}*")
     else:
