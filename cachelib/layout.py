@@ -11,7 +11,7 @@ from typing import Literal, get_args
 
 import torch
 
-from cachelib.quantization import Packing
+from cachelib.quantization import Packing, packings
 
 BLOCK_SIZE = 16
 ALIGNMENT = 64
@@ -48,16 +48,19 @@ class CacheLayout:
     state_units: int = 0  # of float32 recurrent state, for one sequence
     bits: int | None = None  # keys and values are quantized to this many
 
-    def packing(self, dim: int) -> Packing | None:
-        return Packing(self.bits, dim) if self.bits else None
+    def packings(self, layer: LayerShape) -> tuple[Packing, Packing] | tuple[None, None]:
+        return packings(self.bits, layer.key_dim, layer.value_dim) if self.bits else (None, None)
 
-    def row_bytes(self, dim: int) -> int:
-        packing = self.packing(dim)
+    def row_bytes(self, dim: int, packing: Packing | None) -> int:
         return packing.row_bytes if packing else dim * self.dtype.itemsize
 
     def layer_bytes(self, index: int) -> int:
         layer = self.layers[index]
-        size = layer.key_heads * BLOCK_SIZE * (self.row_bytes(layer.key_dim) + self.row_bytes(layer.value_dim))
+        size = (
+            layer.key_heads
+            * BLOCK_SIZE
+            * sum(map(self.row_bytes, (layer.key_dim, layer.value_dim), self.packings(layer)))
+        )
         return _divide_up(size, ALIGNMENT) * ALIGNMENT
 
     @cached_property

@@ -1,28 +1,34 @@
 """The packed form of keys and values.
 
-Each token's vector for one head is a row of bytes: its codes, then a (step, lowest) pair in
+Each token's vector for one head is rotated, and stored as a row of bytes: its codes, then a (step, lowest) pair in
 bfloat16 for each group of features. A row depends on no other token, so it is quantized once, when
 written; every later move is a copy of its bytes, scales included.
 """
 
+import math
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 
-# Four bytes of scales for this many codes: 8.5 bits a value with int8, and 5 with int4.
-SMALLEST_GROUP = {8: 64, 4: 32}
 SCALE_BYTES = 4
+LARGEST_ROTATION = 128
+
+
+def packings(bits: int, key_dim: int, value_dim: int) -> tuple["Packing", "Packing"]:
+    """For keys and for values. With scales, int8 takes at most 8.5 bits a value and int4 5.25.
+
+    Nearly all of int4's loss comes from the keys, so they get the small groups.
+    """
+    key_group = 64 if bits == 8 else 16 if key_dim <= value_dim else 32
+    return Packing(bits, key_dim, _divisor(key_dim, key_group)), Packing(bits, value_dim, _divisor(value_dim, 64))
 
 
 @dataclass(frozen=True)
 class Packing:
     bits: int
     dim: int
-
-    @property
-    def group(self) -> int:
-        sizes = range(SMALLEST_GROUP[self.bits], self.dim, 2)
-        return next((size for size in sizes if self.dim % size == 0), self.dim)
+    group: int
 
     @property
     def code_bytes(self) -> int:
@@ -32,13 +38,25 @@ class Packing:
     def row_bytes(self) -> int:
         return self.code_bytes + SCALE_BYTES * (self.dim // self.group)
 
+    def rotate(self, values: torch.Tensor) -> torch.Tensor:
+        """Spreads a few large features over all, so that they do not set a whole group's step.
+
+        It keeps dot products, and is its own inverse.
+        """
+        size = min(self.dim & -self.dim, LARGEST_ROTATION)
+        return (values.float().reshape(-1, size) @ _hadamard(size, values.device)).view(values.shape)
+
     def pack(self, values: torch.Tensor) -> torch.Tensor:
         """[..., dim] to [..., row_bytes]"""
-        groups, top = values.float().unflatten(-1, (-1, self.group)), 2**self.bits - 1
+        groups, top = self.rotate(values).unflatten(-1, (-1, self.group)), 2**self.bits - 1
         lowest, highest = groups.aminmax(dim=-1, keepdim=True)
-        # Nudged outwards by bfloat16's rounding, so that the stored range holds every value.
-        lowest = (lowest - lowest.abs() / 256).bfloat16()
-        step = ((highest - lowest) * (257 / 256 / top)).clamp(min=1e-30).bfloat16()
+        step = ((highest - lowest) / top).clamp(min=1e-30)
+        if self.bits == 4:  # with so few steps, a least-squares line through the codes beats the extremes
+            codes, mean = ((groups - lowest) / step).round(), groups.mean(-1, keepdim=True)
+            centred = codes - (middle := codes.mean(-1, keepdim=True))
+            slope = (centred * groups).sum(-1, keepdim=True) / centred.square().sum(-1, keepdim=True).clamp(min=1)
+            step, lowest = slope.clamp(min=1e-30), mean - slope * middle
+        step, lowest = step.bfloat16(), lowest.bfloat16()
         codes = ((groups - lowest) / step).round().clamp(0, top).to(torch.uint8)
         if self.bits == 4:  # a group's first half in the low bits, its second in the high
             low, high = codes.chunk(2, dim=-1)
@@ -53,5 +71,16 @@ class Packing:
         codes = rows[..., : self.code_bytes].unflatten(-1, (self.dim // self.group, -1))
         if self.bits == 4:
             codes = torch.cat([codes & 15, codes >> 4], dim=-1)
-        values: torch.Tensor = torch.addcmul(lowest, codes.float(), step)
-        return values.flatten(-2)
+        return self.rotate(torch.addcmul(lowest, codes.float(), step).flatten(-2))
+
+
+def _divisor(dim: int, smallest: int) -> int:
+    return next((size for size in range(smallest, dim, 2) if dim % size == 0), dim)
+
+
+@cache
+def _hadamard(size: int, device: torch.device) -> torch.Tensor:
+    matrix = torch.ones(1, 1)
+    while len(matrix) < size:
+        matrix = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), matrix)
+    return (matrix / math.sqrt(size)).to(device)

@@ -52,8 +52,9 @@ class PagedStorage:
             start = 0
             for index in group.layers:
                 layer = layout.layers[index]
-                keys = self._slots(start, layer.key_heads, layer.key_dim)
-                values = self._slots(start + keys.rows[0].nbytes, layer.key_heads, layer.value_dim)
+                key_packing, value_packing = layout.packings(layer)
+                keys = self._slots(start, layer.key_heads, layer.key_dim, key_packing)
+                values = self._slots(start + keys.rows[0].nbytes, layer.key_heads, layer.value_dim, value_packing)
                 pools[index] = LayerPool(keys, values, number)
                 start += layout.layer_bytes(index)
         self.layers = [pools[index] for index in range(len(layout.layers))]
@@ -74,9 +75,9 @@ class PagedStorage:
         pages = torch.tensor(states, device=device)
         return (pages[:, :, None] * per_page + torch.arange(per_page, device=device)).flatten(1)
 
-    def _slots(self, start: int, heads: int, dim: int) -> Slots:
-        packing, dtype = self.layout.packing(dim), self.layout.dtype
-        raw = self.pages[:, start : start + heads * BLOCK_SIZE * self.layout.row_bytes(dim)]
+    def _slots(self, start: int, heads: int, dim: int, packing: Packing | None) -> Slots:
+        dtype = self.layout.dtype
+        raw = self.pages[:, start : start + heads * BLOCK_SIZE * self.layout.row_bytes(dim, packing)]
         return Slots((raw if packing else raw.view(dtype)).unflatten(1, (heads, BLOCK_SIZE, -1)), packing, dtype)
 
 

@@ -5,31 +5,27 @@ import pytest
 import torch
 
 from cachelib.layout import BLOCK_SIZE, CacheLayout, LayerShape
-from cachelib.quantization import Packing
+from cachelib.quantization import Packing, packings
 from tests.support.caches import make_cache
 
 
-@pytest.mark.parametrize("dim", [64, 80, 96, 128, 256])
+@pytest.mark.parametrize("dims", [(64, 64), (80, 80), (96, 96), (128, 128), (192, 128)])
 @pytest.mark.parametrize(("bits", "gain"), [(8, 1.8), (4, 3)])
-def test_the_pool_is_really_smaller(dim, bits, gain):
-    layout = CacheLayout((LayerShape(3, dim, dim),) * 5, torch.bfloat16)
+def test_the_pool_is_really_smaller(dims, bits, gain):
+    layout = CacheLayout((LayerShape(3, *dims),) * 5, torch.bfloat16)
     plain, packed = (make_cache(4, each).storage for each in (layout, replace(layout, bits=bits)))
     assert plain.pages.nbytes >= gain * packed.pages.nbytes
     views = [slots.rows for pool in packed.layers for slots in (pool.keys, pool.values)]
     assert {view.untyped_storage().data_ptr() for view in views} == {packed.pages.data_ptr()}
 
 
-@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize(("bits", "error"), [(8, 0.008), (4, 0.1)])
 @pytest.mark.parametrize("dim", [12, 64, 80, 192])
-def test_a_value_is_off_by_half_a_step_at_most(bits, dim):
-    packing = Packing(bits, dim)
-    values = (
-        torch.randn(5, 40, dim, generator=torch.Generator().manual_seed(0))
-        * torch.tensor([0, 1e-9, 1, 50, 1e6])[:, None, None]
-    )
-    groups = values.unflatten(-1, (-1, packing.group))
-    step = (groups.amax(-1, keepdim=True) - groups.amin(-1, keepdim=True)) / (2**bits - 1)
-    assert ((packing.unpack(packing.pack(values)).view_as(groups) - groups).abs() <= 0.52 * step).all()
+@pytest.mark.parametrize("size", [0, 1e-9, 1, 1e6])
+def test_packing_loses_no_more_than_its_bits_must(bits, error, dim, size):
+    values = torch.randn(200, dim, generator=torch.Generator().manual_seed(0)) * size
+    for packing in packings(bits, dim, dim):
+        assert (packing.unpack(packing.pack(values)) - values).norm() <= error * values.norm()
 
 
 @pytest.mark.parametrize("bits", [8, 4])
@@ -45,7 +41,7 @@ def test_reorders_and_rollbacks_keep_every_byte_in_its_beams_order(bits, monkeyp
     def place(table, positions):
         return torch.tensor(table)[positions // BLOCK_SIZE], positions % BLOCK_SIZE
 
-    beams = [(cache.open(), torch.empty(len(slots), 0, 2, 64))]
+    beams = [(cache.open(), [torch.empty(0, 2, each.rows.shape[-1], dtype=torch.uint8) for each in slots])]
     for _ in range(25):
         for _ in range(draw.randint(1, 3)):  # several reorders in a row, with repeated indices
             chosen = [(cache.fork(sequence), past) for sequence, past in draw.choices(beams, k=4)]
@@ -58,10 +54,11 @@ def test_reorders_and_rollbacks_keep_every_byte_in_its_beams_order(bits, monkeyp
                 each.write(*place(segment.tables[0], torch.arange(segment.start, segment.end)), values)
                 written += 3
             cache.commit(sequence, kept := draw.randint(1, 3))
-            beams[index] = sequence, torch.cat([past, new[:, :kept]], dim=1)
+            rows = [pack(each.packing, values)[:kept] for each, values in zip(slots, new, strict=True)]
+            beams[index] = sequence, [torch.cat(pair) for pair in zip(past, rows, strict=True)]
 
     assert sum(packed_tokens) == written
     for sequence, past in beams:
         pages, offsets = place([block.pages[0] for block in sequence.blocks], torch.arange(sequence.length))
-        for each, values in zip(slots, past, strict=True):
-            assert torch.equal(each.rows[pages, :, offsets], pack(each.packing, values))
+        for each, rows in zip(slots, past, strict=True):
+            assert torch.equal(each.rows[pages, :, offsets], rows)

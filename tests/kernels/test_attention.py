@@ -6,7 +6,6 @@ import torch
 
 from cachelib.layout import CacheLayout, LayerShape
 from cachelib.manager import CacheManager
-from cachelib.quantization import Packing
 from cachelib.storage import PagedStorage
 from workers.kernels.cpu import CpuKernels
 from workers.kernels.interface import AttentionLayer
@@ -63,7 +62,8 @@ def check_against_dense(kernels, layer, bits, device="cpu"):
         new = [torch.randn(len(batch.tokens), shape.key_heads, each.shape[2]).transpose(0, 1) for each in empty]
         out = kernels.prepare(plan)(on_device, pool, query.to(device), [each.to(device) for each in new]).cpu()
         if bits:
-            new = [(packing := Packing(bits, each.shape[2])).unpack(packing.pack(each)) for each in new]
+            forms = zip(layout.packings(shape), new, strict=True)
+            new = [packing.unpack(packing.pack(each.transpose(0, 1))).transpose(0, 1) for packing, each in forms]
         for sequence, segment, end in zip(sequences, segments, batch.segment_ends, strict=True):
             own = slice(end - len(segment.tokens), end)
             past[sequence] = [torch.cat([old, each[:, own]], 1) for old, each in zip(past[sequence], new, strict=True)]

@@ -69,9 +69,11 @@ class CpuStep:
         self, layer: AttentionLayer, pool: LayerPool, query: torch.Tensor, new: tuple[torch.Tensor, torch.Tensor] | None
     ) -> torch.Tensor:
         shape, tokens = layer.shape, self._plan.num_tokens
-        if new and pool.keys.packing:
-            pool.write(*self._pages_and_offsets, *new)
-            new = None
+        if pool.keys.packing:
+            if new:
+                pool.write(*self._pages_and_offsets, *new)
+            # C reads the rows as stored, so the query is rotated like the keys, and the output back.
+            query, new = pool.keys.packing.rotate(query), None
         inputs = [_laid_out(query, layer.heads, tokens, shape.key_dim)]
         if new:
             dims = zip(new, (shape.key_dim, shape.value_dim), strict=True)
@@ -86,7 +88,7 @@ class CpuStep:
             torch.get_num_threads(),
         ):
             raise MemoryError("no memory for attention")
-        return out
+        return pool.values.packing.rotate(out) if pool.values.packing else out
 
     @cached_property
     def _pages_and_offsets(self) -> tuple[torch.Tensor, torch.Tensor]:

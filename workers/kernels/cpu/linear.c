@@ -105,7 +105,7 @@ int linear(const Weights *weights, const float *inputs, float *out, int64_t rows
         for (int64_t group = 0; group < groups; group++) {
             const int64_t first = group * tiles / groups, count = (group + 1) * tiles / groups - first;
             const int64_t ahead_step = (step + count - 1) / count;
-#pragma omp for schedule(static) nowait
+#pragma omp for schedule(guided) nowait
             for (int64_t index = 0; index < weights->num_panels; index++) {
                 /* Each tile fetches its share of the next panel. Prefetching past the end is harmless. */
                 const char *next = weights->panels + (index + 1) * depth * step;
