@@ -22,10 +22,14 @@ def open_delimited(file: File, limit: int | None, delimiters: str = DELIMITERS) 
     csv.field_size_limit(max(csv.field_size_limit(), MAX_FIELD_CHARACTERS))
     delimiter = max(delimiters, key=lambda candidate: _fit(file, candidate))
     _, header = next(_rows(file, delimiter), (0, []))
+    # A header typed as `a, b` says that the space belongs to the delimiter, not to the values.
+    is_spaced = len(header) > 1 and all(name.startswith(" ") for name in header[1:])
+    if is_spaced:
+        _, header = next(_rows(file, delimiter, skip_spaces=True))
     names = [name.strip() or f"column_{number}" for number, name in enumerate(header, 1)]
 
     def parse() -> Iterator[Record]:
-        for line, cells in islice(_rows(file, delimiter), 1, None):
+        for line, cells in islice(_rows(file, delimiter, skip_spaces=is_spaced), 1, None):
             fault = None
             if len(cells) < len(names) or any(cells[len(names) :]):
                 fault = f"{len(cells)} fields where the header has {len(names)}; quote text that holds {delimiter!r}"
@@ -43,11 +47,13 @@ def _fit(file: File, delimiter: str) -> tuple[bool, int, int]:
     return widths[0] > 1, widths.count(widths[0]) * (widths[0] > 1), widths[0]
 
 
-def _rows(file: File, delimiter: str, strict: bool = True) -> Iterator[tuple[int, list[str]]]:
+def _rows(
+    file: File, delimiter: str, strict: bool = True, skip_spaces: bool = False
+) -> Iterator[tuple[int, list[str]]]:
     """Each row that is not blank, with the line it starts on."""
     with file.open_text(newline="") as text:
         # Strict, because a quote that is never closed would swallow the rows after it.
-        reader, line = csv.reader(text, delimiter=delimiter, strict=strict), 1
+        reader, line = csv.reader(text, delimiter=delimiter, strict=strict, skipinitialspace=skip_spaces), 1
         try:
             for cells in reader:
                 is_hint = line == 1 and EXCEL_DELIMITER_LINE.fullmatch(delimiter.join(cells))

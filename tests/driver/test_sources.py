@@ -45,6 +45,7 @@ def faults(path):
         ("rows.csv", CSV.encode("cp1252")),
         ("rows.csv", 'sep=;\r\n id ; text\r\n\r\n007;"café; ""a, b""\nnext"\r\n;\r\nNA;2024-01-31'.encode()),
         ("rows.tsv", 'id\ttext\n007\t"café; ""a, b""\nnext"\nNA\t2024-01-31\n'.encode()),
+        ("rows.csv", 'id, "text"\n007, "café; ""a, b""\nnext"\nNA, 2024-01-31\n'.encode()),
         ("rows.csv.gz", gzip.compress(CSV.encode())),
         ("rows.jsonl", JSONL.encode()),
         ("rows [1].jsonl", JSONL.replace("\n", "\r\n\r\n").encode("utf-8-sig")),

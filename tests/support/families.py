@@ -49,6 +49,9 @@ SPECIAL_ATTENTION = {
         "laurel_rank": 4,
         "activation_sparsity_pattern": [0.0] * 4,
     },
+    "gemma4_text": GROUPED
+    | MIXED
+    | {"global_head_dim": 32, "vocab_size_per_layer_input": 272, "hidden_size_per_layer_input": 8},
     "gpt_oss": GROUPED
     | MIXED
     | {
