@@ -2,6 +2,7 @@
 
 import json
 
+import fsspec
 import pyarrow.parquet as pq
 import pytest
 from transformers import ViTConfig
@@ -142,3 +143,11 @@ def test_a_folder_of_other_files_is_never_used(tmp_path):
 def test_overrides_reach_the_job_as_typed(override, section, key, value, tmp_path):
     assert invoke("run", "job.yaml", "input.limit=0", override).exit_code == 0
     assert json.loads((tmp_path / "out" / "_job.json").read_text())["job"][section][key] == value
+
+
+def test_the_output_may_be_a_url():
+    command = ["run", "job.yaml", "input.limit=0", "output.path=memory://bucket-of-results/out"]
+    assert invoke(*command).exit_code == 0
+    assert fsspec.filesystem("memory").exists("/bucket-of-results/out/_SUCCESS")
+    assert_refused("output.overwrite", *command)
+    assert invoke(*command, "output.overwrite=true").exit_code == 0
