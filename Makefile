@@ -15,7 +15,7 @@ demo: install
 	@$(BIN)/python examples/demo/show.py
 
 test: install
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q -n 2 --dist loadfile
 
 lint: install
 	$(BIN)/ruff check .

@@ -67,4 +67,5 @@ def read_rows(location: str, split: str, subset: str | None = None) -> list[dict
         spec = InputSpec(path=f"{location}/{split}*")
     else:
         spec = InputSpec(path=location, subset=subset, split=split)
-    return [row for batch in open_input(spec)[0].read() for row in batch.table.to_pylist()]
+    data = open_input(spec)
+    return [row for source in data.sources for batch in data.read(source) for row in batch.table.to_pylist()]

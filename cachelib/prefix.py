@@ -12,7 +12,7 @@ BlockTokens = tuple[int, ...]
 BlockKey = tuple[Extent | None, BlockTokens]
 
 
-def common_prefix_length(first: Sequence[int], second: Sequence[int]) -> int:
+def common_prefix_length(first: Sequence[object], second: Sequence[object]) -> int:
     for index, (a, b) in enumerate(zip(first, second, strict=False)):
         if a != b:
             return index

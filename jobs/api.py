@@ -8,7 +8,7 @@ from pipeline.spec.job import Job
 
 
 def run(job: Job, data: Any = None) -> Summary:
-    """Runs the job and returns its summary.
+    """Runs, resumes or tops up the job, and returns its summary.
 
     `data` takes the place of `input.path`: a `pyarrow.Table`, `datasets.Dataset` or pandas frame.
     Raises `JobError` if the job or its input is wrong, and `RunError` if it could not be finished.
@@ -17,7 +17,7 @@ def run(job: Job, data: Any = None) -> Summary:
     if not isinstance(job, Job):
         raise JobError(f"run takes a Job, such as Job(**settings), not {type(job).__name__}")
     # These bring in torch and Ray, which takes seconds.
-    from jobs.generate import GenerateTask
-    from pipeline.driver import Driver
+    from jobs.tasks import make_task
+    from pipeline.driver import run_job
 
-    return Driver(job, GenerateTask, data).run()
+    return run_job(job, make_task, data)

@@ -1,5 +1,6 @@
 """The `shardgen` command. Imports nothing heavy until a job is about to run."""
 
+import json
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -29,7 +30,7 @@ JobFile = Annotated[str, typer.Argument(metavar="JOB", help="A job file, in YAML
 
 @app.command()
 def run(job: JobFile, overrides: Overrides = None) -> None:
-    """Run a job file."""
+    """Run, resume or top up a job."""
     _execute(job, {}, overrides)
 
 
@@ -63,6 +64,33 @@ def generate(
         "output.overwrite": overwrite,
     }
     _execute(None, {key: value for key, value in flags.items() if value is not None}, overrides)
+
+
+@app.command()
+def plan(
+    job: JobFile,
+    overrides: Overrides = None,
+    rows: Annotated[int, typer.Option(min=1, help="Tokenise about this many rows; estimate the rest.")] = 100_000,
+) -> None:
+    """Show what a job would do. Loads no weights, starts no Ray and writes nothing."""
+    with exit_codes():
+        settings = _read_job(job, {}, overrides)
+        from jobs.plan import plan as plan_job
+
+        print(plan_job(settings, rows))
+
+
+@app.command()
+def status(
+    output: Annotated[str, typer.Argument(metavar="OUTPUT", help="A job's output folder.")],
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Show the progress, errors and throughput of a running or ended job."""
+    from jobs.status import describe_status, read_status
+
+    with exit_codes():
+        found = read_status(output)
+    print(json.dumps(found, indent=2) if as_json else describe_status(found))
 
 
 @app.command()

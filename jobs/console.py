@@ -35,11 +35,14 @@ def exit_codes() -> Iterator[None]:
             raise
         fail(str(error), WRONG_JOB if isinstance(error, JobError) else FAILED)
     except KeyboardInterrupt:
-        fail("interrupted", FAILED)
+        fail("interrupted; the same command resumes", FAILED)
 
 
 def report(summary: "Summary") -> None:
-    lines = [f"{summary.rows:,} rows ({summary.rows_failed:,} failed) in {summary.seconds:.1f} s: {summary.output}"]
+    counts = f"{summary.rows_computed:,} computed, {summary.rows_reused:,} reused, {summary.rows_failed:,} failed"
+    lines = [f"{summary.rows:,} rows ({counts}) in {summary.seconds:.1f} s: {summary.output}"]
+    if summary.rows_kept:
+        lines.append(f"{summary.rows_kept:,} more rows are kept from earlier runs")
     if summary.generation_seconds:
         rate = summary.generated_tokens / summary.generation_seconds
         lines.append(

@@ -2,30 +2,19 @@
 
 import logging
 from collections.abc import Sequence
-from typing import Any
 
 import pyarrow as pa
 
 from pipeline.checkpoints import Models
 from pipeline.prompts.languages import opening
 from pipeline.prompts.prompt import Prompt
-from pipeline.spec.job import Job
-from pipeline.task import Outcome
-from workers.messages import Decoding, OutputFormat, Request, RowError
+from pipeline.rows import Values
+from pipeline.spec.job import DecodingSpec, Job
+from pipeline.task import ANSWER_COLUMNS, Record, Task
+from workers.messages import Decoding, OutputFormat, Request, Sample
 
 log = logging.getLogger("shardgen")
 
-COLUMNS = {
-    "sample_index": pa.int32(),
-    "generated_text": pa.string(),
-    "generated_tokens": pa.list_(pa.int32()),
-    "finish_reason": pa.string(),
-    "num_input_tokens": pa.int32(),
-    "num_generated_tokens": pa.int32(),
-    "truncated": pa.bool_(),
-    "error": pa.string(),
-    "error_kind": pa.string(),
-}
 # What a checkpoint may prefer, with the value that means "no preference". The job decides these.
 PREFERENCES = {
     "do_sample": False,
@@ -46,50 +35,44 @@ PREFERENCES = {
 }
 
 
-class GenerateTask:
+class GenerateTask(Task):
     def __init__(self, job: Job, models: Models) -> None:
         spec = job.decoding
-        self.samples_per_row = spec.n
-        self.schema = pa.schema(COLUMNS | ({"logprobs": pa.list_(pa.float32())} if spec.logprobs else {}))
-        self._decoding = Decoding(
-            **spec.model_dump(exclude={"stop"}), stop=tuple(spec.stop), format=_output_format(job, models)
-        )
-        self.sequences_per_row = self._decoding.width
+        self.answer_schema = pa.schema(ANSWER_COLUMNS | ({"logprobs": pa.list_(pa.float32())} if spec.logprobs else {}))
+        self.answer_room = spec.max_new_tokens
+        self.decoding = decoding_of(spec, job, models)
         preferred = {name: getattr(models.generation, name, None) for name in PREFERENCES}
         if left_out := [
             f"{name}={value}" for name, value in preferred.items() if value not in (None, PREFERENCES[name])
         ]:
             log.info("the job's decoding applies, not the checkpoint's preferences: %s", ", ".join(left_out))
 
-    def request(self, row: int, prompt: Prompt, identity: bytes) -> Request:
-        return Request(row, prompt.tokens, self._decoding, identity, prompt.sources, prompt.blank)
+    def shape(self, values: Values) -> tuple[int, bool]:
+        return self.decoding.n, self.decoding.temperature > 0
 
-    def records(self, num_prompt_tokens: int, outcome: Outcome) -> list[dict[str, Any]]:
-        if isinstance(outcome, RowError):
-            failure = {
-                "finish_reason": "error",
-                "num_generated_tokens": 0,
-                "error": outcome.message,
-                "error_kind": outcome.kind,
+    def request(self, row: int, prompt: Prompt, values: Values, identity: bytes, first_sample: int) -> Request:
+        return Request(row, prompt.tokens, self.decoding, identity, prompt.sources, prompt.blank, first_sample)
+
+    def records(self, request: Request, answer: list[Sample]) -> list[Record]:
+        return [
+            {
+                "generated_text": sample.text,
+                "generated_tokens": sample.tokens,
+                "finish_reason": sample.finish_reason,
+                "num_generated_tokens": len(sample.tokens),
+                "logprobs": sample.logprobs,
             }
-            answers = [failure] * self.samples_per_row
-        else:
-            answers = [
-                {
-                    "generated_text": sample.text,
-                    "generated_tokens": sample.tokens,
-                    "finish_reason": sample.finish_reason,
-                    "num_generated_tokens": len(sample.tokens),
-                    "logprobs": sample.logprobs,
-                }
-                for sample in outcome
-            ]
-        common = {"num_input_tokens": num_prompt_tokens, "truncated": False}
-        return [{"sample_index": index, **common, **answer} for index, answer in enumerate(answers)]
+            for sample in answer
+        ]
 
 
-def _output_format(job: Job, models: Models) -> OutputFormat:
-    config, tokenizer, stops = models.generation, models.tokenizer, job.decoding.stop
+def decoding_of(spec: DecodingSpec, job: Job, models: Models) -> Decoding:
+    output_format = _output_format(spec.stop, job, models)
+    return Decoding(**spec.model_dump(exclude={"stop"}), stop=tuple(spec.stop), format=output_format)
+
+
+def _output_format(stops: list[str], job: Job, models: Models) -> OutputFormat:
+    config, tokenizer = models.generation, models.tokenizer
     # The tokenizer's end token counts too: fine-tunes often leave the base model's in the config.
     ends = {*_ids(config.eos_token_id), *_ids(tokenizer.eos_token_id)}
     # Special tokens are left out of the text, so as stop strings they would never be seen.

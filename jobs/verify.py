@@ -9,11 +9,10 @@ GAP_NAMES = {"token": "their logits are", "beam": "their scores are", "log-proba
 
 def verify(job: Job, num_rows: int) -> tuple[str, bool]:
     """The report, and whether it found no real mismatch."""
-    from jobs.generate import GenerateTask
-    from pipeline.prepared import PreparedJob
+    from jobs.tasks import make_task
     from pipeline.verification import verify_sample
 
-    return describe(verify_sample(PreparedJob(job, GenerateTask), num_rows), job.engine.cache_dtype)
+    return describe(verify_sample(job, make_task, num_rows), job.engine.cache_dtype)
 
 
 def describe(verification: Verification, cache_dtype: str) -> tuple[str, bool]:

@@ -23,6 +23,7 @@ from workers.models.support import ModelKind, check_supported, context_length, c
 log = logging.getLogger("shardgen")
 
 WEIGHT_PATTERNS = ("*.safetensors", "*model*.bin")
+TOKENIZER_PROBE = " It's 12345.67,  UnBelievably\tso!\n\nCafe\u0301 \ufb01n \u4e16\u754c \U0001f642 snake_case(x) "
 ADAPTER_CONFIG = "adapter_config.json"
 
 
@@ -43,8 +44,8 @@ class Models:
         return model_kind(self.config)
 
     def fingerprints(self) -> dict[str, str | None]:
-        backend = getattr(self.tokenizer, "backend_tokenizer", None)
-        rules = backend.to_str() if backend else repr(sorted(self.tokenizer.get_vocab().items()))
+        # By what the tokenizer does: how it serialises changes with its library.
+        rules = json.dumps([sorted(self.tokenizer.get_vocab().items()), self.tokenizer.encode(TOKENIZER_PROBE)])
         return {
             "weights": _fingerprint(self.target),
             "adapter": _fingerprint(self.target.adapter) if self.target.adapter else None,
@@ -191,7 +192,8 @@ def _fingerprint(checkpoint: Checkpoint) -> str:
     if checkpoint.revision:
         return checkpoint.revision
     digest, folder = xxhash.xxh3_128(), Path(checkpoint.name)
-    for path in [*folder.glob("config.json"), *folder.glob(ADAPTER_CONFIG), *_weight_files(folder)]:
+    configs = (path for name in ("config.json", "generation_config.json", ADAPTER_CONFIG) for path in folder.glob(name))
+    for path in [*configs, *_weight_files(folder)]:
         with path.open("rb") as file:
             while block := file.read(1 << 24):
                 digest.update(block)

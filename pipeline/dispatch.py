@@ -1,92 +1,110 @@
-"""Moves rows from the input, through the actors, to finished parts.
+"""Gets exactly one result for each request, whatever happens to the actors.
 
 Actors pull: each holds at most two batches of rows, one running and one waiting, and gets more as
-it reports results. The input is read only as far as that needs, so memory stays bounded.
+it reports results. A row may run twice; its answer is the same, and only the first counts.
 """
 
 import math
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
 
-from pipeline.cluster.pool import Actor, ActorPool
-from pipeline.parts import Batch, Part
-from pipeline.prefetch import Prefetcher
+from pipeline.cluster.actor import Actor
+from pipeline.cluster.pool import ActorPool, Loss
+from pipeline.errors import RunError
+from pipeline.isolation import Isolation
 from pipeline.sharding import ShardQueue
-from workers.messages import Result, RowError
+from workers.messages import Request, Result
 
-
-@dataclass
-class Tally:
-    rows: int = 0
-    rows_failed: int = 0
-    prompt_tokens: int = 0
-    first_error: str | None = None
-    last_result_at: float = 0.0
+IDLE_SECONDS = 3.0  # after this, an actor helps with rows that others are slow with
+MOST_FRUITLESS_LOSSES = 10  # beyond two for each actor
 
 
 class Dispatcher:
-    def __init__(
-        self,
-        pool: ActorPool,
-        parts: Prefetcher[Batch],
-        write: Callable[[Part], None],
-        sequences_per_row: int,
-    ) -> None:
-        self.tally = Tally()
-        self._pool, self._parts, self._write = pool, parts, write
-        self._sequences_per_row = sequences_per_row
-        self._queue = ShardQueue()
-        self._part_of: dict[int, Part] = {}  # for each row that is queued or on an actor
-        self._input_ended = False
+    def __init__(self, pool: ActorPool) -> None:
+        self._pool, self._queue, self._isolation = pool, ShardQueue(), Isolation()
+        self._unanswered: dict[int, Request] = {}
+        self._copied: set[int] = set()
+        self._isolating: dict[Actor, int] = {}  # with the size of its group
+        self._fruitless_losses = 0
 
     @property
-    def is_done(self) -> bool:
-        return self._input_ended and not self._part_of
+    def is_idle(self) -> bool:
+        return not self._unanswered
 
-    def advance(self) -> None:
+    @property
+    def wants_rows(self) -> bool:
+        return self._queue.size < max(map(_capacity, self._pool.ready), default=0) * len(self._pool.placed)
+
+    def add(self, requests: list[Request]) -> None:
+        self._queue.extend(requests)
+        self._unanswered |= {request.row: request for request in requests}
+
+    def advance(self) -> list[tuple[Request, Result]]:
         """Hands out work, then takes in whatever the actors report within a moment."""
-        self._read_ahead()
         self._hand_out()
-        if self._part_of:
-            for result in self._pool.poll():
-                self._settle(self._part_of.pop(result.row), result)
-
-    def _capacity(self, actor: Actor) -> int:
-        return 2 * math.ceil(actor.engine.max_sequences / self._sequences_per_row)
-
-    def _read_ahead(self) -> None:
-        wanted = max(map(self._capacity, self._pool.ready)) * len(self._pool.placed)
-        # Waiting for the reader is harmless only if there is nothing to collect meanwhile.
-        while not self._input_ended and self._queue.size < wanted and (self._parts.is_ready or not self._part_of):
-            if (batch := self._parts.take()) is None:
-                self._input_ended = True
-                return
-            self._queue.extend(batch.requests)
-            self._part_of |= {request.row: batch.part for request in batch.requests}
-            self.tally.prompt_tokens += sum(request.num_input_tokens for request in batch.requests)
-            for failure in batch.failures:
-                self._settle(batch.part, failure)
+        replies, settled = self._pool.poll(), []
+        for actor, result in replies.results:
+            if request := self._unanswered.pop(result.row, None):
+                actor.rows_done += 1
+                settled.append((request, result))
+                self._fruitless_losses = 0
+        for loss in replies.losses:
+            settled += ((self._unanswered.pop(result.row), result) for result in self._recover(loss))
+        self._hand_out()
+        return settled
 
     def _hand_out(self) -> None:
+        actors = self._pool.ready
         # Near the end, or in a small job, the first actor must not take what others could run.
-        loads = {actor: sum(actor.rows.values()) for actor in self._pool.ready}
-        fair_share = math.ceil((self._queue.size + sum(loads.values())) / len(self._pool.placed))
-        for actor, load in loads.items():
-            if not actor.is_busy:
-                limit = min(self._capacity(actor), fair_share)
-                room = limit - load
+        total = self._queue.size + sum(actor.load for actor in actors)
+        fair_share = math.ceil(total / max(len(self._pool.placed), 1))
+        for actor in (actor for actor in actors if not actor.is_busy):
+            if not actor.rows:
+                self._isolating.pop(actor, None)
+            shard: list[Request] = []
+            if self._isolation.groups and not actor.rows:
+                shard = self._isolation.groups.popleft()
+                self._isolating[actor] = len(shard)
+            elif actor not in self._isolating:
+                limit = min(_capacity(actor), fair_share)
                 # Shards are kept large, so that a prefix's rows arrive together.
-                shard = self._queue.take(room) if room > limit // 4 else []
-                if shard or actor.rows:
-                    actor.exchange(shard)
+                if self._queue.size and (room := limit - actor.load) > limit // 4:
+                    shard = self._queue.take(room)
+                elif not actor.rows and time.monotonic() - actor.advanced_at > IDLE_SECONDS:
+                    shard = self._stragglers(actor)
+            if shard or actor.rows:
+                actor.exchange(shard)
 
-    def _settle(self, part: Part, result: Result) -> None:
-        self.tally.rows += 1
-        self.tally.last_result_at = time.monotonic()
-        if isinstance(result.outcome, RowError):
-            self.tally.rows_failed += 1
-            self.tally.first_error = self.tally.first_error or result.outcome.message
-        part.outcomes[result.row] = result.outcome
-        if part.is_complete:
-            self._write(part)
+    def _stragglers(self, helper: Actor) -> list[Request]:
+        """Rows that have been out for longer than the helper needs for one, the last sent first."""
+        before = time.monotonic() - helper.latency
+        held = [row for actor in self._pool.ready if actor not in self._isolating for row in actor.rows.values()]
+        shard, room = [], _capacity(helper) // 2
+        for request, sent_at in reversed(held):
+            if room > 0 and sent_at < before and request.row in self._unanswered and request.row not in self._copied:
+                shard.append(request)
+                room -= request.num_sequences
+        self._copied.update(request.row for request in shard)
+        return shard[::-1]
+
+    def _recover(self, loss: Loss) -> list[Result]:
+        group_size = self._isolating.pop(loss.actor, None)
+        # A copied row is taken back only from the last of its two holders.
+        held = [request for request, _ in loss.actor.rows.values() if request.row in self._unanswered]
+        orphans = [request for request in held if request.row not in self._copied]
+        self._copied.difference_update(loss.actor.rows)
+        if loss.is_node_lost:
+            if group_size and orphans:
+                self._isolation.groups.appendleft(orphans)
+            else:
+                self._queue.put_back(orphans)
+            return []
+        self._fruitless_losses += 1
+        if self._fruitless_losses >= MOST_FRUITLESS_LOSSES + 2 * len(self._pool.placed):
+            raise RunError(
+                f"{self._fruitless_losses} actors were lost with no row done between. The last: {loss.reason}"
+            )
+        return self._isolation.accuse(orphans, loss.reason, was_alone=group_size == 1)
+
+
+def _capacity(actor: Actor) -> int:
+    return 2 * actor.engine.max_sequences

@@ -1,123 +1,96 @@
-"""Runs one job: checks everything that is cheap to check, then starts actors and feeds them."""
+"""Runs one job: checks all that can be checked without a model, takes the folder, computes, concludes."""
 
-import hashlib
 import logging
 import time
-from collections.abc import Callable
-from contextlib import closing
-from dataclasses import asdict, fields
-from importlib import metadata
+from contextlib import ExitStack, closing
 from typing import Any
 
-from pipeline.checkpoints import Models
 from pipeline.cluster.connection import connect
-from pipeline.cluster.pool import Actor, ActorPool
-from pipeline.dispatch import Dispatcher, Tally
-from pipeline.errors import without_credentials
-from pipeline.output.columns import OutputColumns
-from pipeline.output.folder import OutputFolder
-from pipeline.output.summary import Summary, summary_record
-from pipeline.parts import Batch, Part
-from pipeline.prefetch import Prefetcher
-from pipeline.prepared import PreparedJob
-from pipeline.progress import ProgressDisplay
-from pipeline.prompts.chat import map_text
+from pipeline.cluster.pool import ActorPool
+from pipeline.computation import Computation
+from pipeline.conclusion import conclude
+from pipeline.errors import RunError, first_line, without_credentials
+from pipeline.garbage import collecting_rarely
+from pipeline.output.folder import open_folder
+from pipeline.output.lease import Lease, wait_for_turn
+from pipeline.output.manifest import Manifest
+from pipeline.output.names import MANIFEST
+from pipeline.output.store import Store
+from pipeline.output.summary import Summary
+from pipeline.output.writer import OutputWriter
+from pipeline.progress import Progress
+from pipeline.run_plan import RunPlan
+from pipeline.signals import stopping_on_sigterm
 from pipeline.spec.job import Job
-from pipeline.task import Task
-from workers.messages import Counters
+from pipeline.tally import Tally
+from pipeline.task import TaskFactory
 
 log = logging.getLogger("shardgen")
 
-LIBRARIES = ("shardgen", "torch", "transformers", "tokenizers", "ray", "pyarrow")
+
+@collecting_rarely()
+def run_job(job: Job, make_task: TaskFactory, data: Any = None) -> Summary:
+    started, store = time.monotonic(), open_folder(job.output.path)
+    last_run, manifest = wait_for_turn(store), _manifest_bytes(store)
+    plan = RunPlan(job, make_task, data, store)
+    with stopping_on_sigterm():
+        lease = Lease(store, max(last_run, _run_in(manifest)) + 1)
+        try:
+            if _manifest_bytes(store) != manifest:
+                raise RunError(f"another run changed {store} as this one began; run the same command again")
+            summary = _Run(plan, lease, started).run()
+        except KeyboardInterrupt:
+            lease.release("interrupted")
+            raise
+        except BaseException as error:
+            lease.release("failed", without_credentials(first_line(error)))
+            raise
+        lease.release("succeeded" if summary.succeeded else "too many errors")
+    return summary
 
 
-class Driver:
-    def __init__(self, job: Job, make_task: Callable[[Job, Models], Task], data: Any = None) -> None:
-        """Raises `JobError` for what is wrong with the job. Starts no Ray, and loads no weights."""
-        self._job, self._started = job, time.monotonic()
-        self._prepared = prepared = PreparedJob(job, make_task, data)
-        self._folder = OutputFolder(job.output.path)
-        self._folder.check(job.output.overwrite, prepared.files)
-        self._columns = OutputColumns(prepared.source.schema, prepared.task, job.output.prefix)
-        self._fingerprints = self._take_fingerprints()
+class _Run:
+    def __init__(self, plan: RunPlan, lease: Lease, started: float) -> None:
+        self._plan, self._lease, self._started = plan, lease, started
+        self._writer = OutputWriter(lease, plan.record, plan.columns, plan.work, plan.removed)
+        self._tally = Tally(plan.work.survey.num_rows, plan.work.rows_to_ask)
+        self._progress = Progress(plan.work, self._tally, lease)
+        self._pool: ActorPool | None = None
+        self._resources = ExitStack()
 
     def run(self) -> Summary:
-        prepared, spec = self._prepared, self._job.cluster
-        if (reader := prepared.reader()) is None:
-            self._folder.begin(self._job_record(self._job.model.dtype))
-            return self._finish(Tally(), [])
-        with connect() as cluster:
-            pool = ActorPool(cluster, prepared.plan_actors(spec, cluster.nodes()), prepared.engine_settings())
-            with closing(pool), closing(Prefetcher(reader)) as batches:
-                pool.start(spec.min_actors, spec.wait_seconds)
-                # Only now is an earlier output replaced: the model has proved that it runs.
-                self._folder.begin(self._job_record(pool.ready[0].engine.dtype))
-                return self._finish(self._dispatch(pool, batches), pool.ready)
-
-    def _dispatch(self, pool: ActorPool, batches: Prefetcher[Batch]) -> Tally:
-        dispatcher = Dispatcher(pool, batches, self._write, self._prepared.task.sequences_per_row)
-        with ProgressDisplay(self._prepared.source.num_rows) as progress:
-            while not dispatcher.is_done:
-                dispatcher.advance()
-                generated = sum(actor.report.counters.generated_tokens for actor in pool.ready)
-                progress.update(dispatcher.tally.rows, dispatcher.tally.rows_failed, generated)
-        return dispatcher.tally
-
-    def _write(self, part: Part) -> None:
-        self._folder.write_part(part.index, self._columns.table(part))
-
-    def _take_fingerprints(self) -> dict[str, str | None]:
-        source = self._prepared.prompts.chat_template if self._prepared.prompts else None
-        template = hashlib.sha256(source.encode()).hexdigest() if source else None
-        return {**self._prepared.models.fingerprints(), "chat_template": template}
-
-    def _job_record(self, dtype: str) -> dict[str, Any]:
-        job, target = self._job.model_dump(mode="json"), self._prepared.models.target
-        job["model"].update(name=target.name, revision=target.revision, dtype=dtype)
-        job["output"]["path"] = str(self._folder)
-        for section, key in (("input", "path"), ("prompt", "chat_template")):
-            job[section][key] = map_text(job[section][key], without_credentials)
-        return {"job": job, "fingerprint": self._fingerprints, "versions": {name: _version(name) for name in LIBRARIES}}
-
-    def _finish(self, tally: Tally, actors: list[Actor]) -> Summary:
-        if tally.rows == 0:  # readers still get the schema
-            self._folder.write_part(0, self._columns.schema.empty_table())
-        first_ready = min((actor.ready_at for actor in actors if actor.ready_at), default=tally.last_result_at)
-        totals = {
-            key.name: sum(getattr(actor.report.counters, key.name) for actor in actors) for key in fields(Counters)
-        }
-        summary = Summary(
-            output=str(self._folder),
-            succeeded=tally.rows_failed / max(tally.rows, 1) <= self._job.output.max_error_rate,
-            rows=tally.rows,
-            rows_computed=tally.rows,
-            rows_reused=0,
-            rows_failed=tally.rows_failed,
-            first_error=tally.first_error,
-            prompt_tokens=tally.prompt_tokens,
-            **totals,
-            seconds=round(time.monotonic() - self._started, 3),
-            generation_seconds=round(max(tally.last_result_at - first_ready, 0), 3),
-            actors=list(map(_describe, actors)),
-            _folder=self._folder,
-        )
-        self._folder.finish(summary_record(summary), summary.succeeded)
-        if tally.rows_failed:
-            log.warning("%d of %d rows failed. The first: %s", tally.rows_failed, tally.rows, tally.first_error)
+        work, removed = self._plan.work, self._plan.removed
+        if reused := work.survey.num_rows - work.rows_to_compute:
+            log.info("%s rows are done already; %s to do", f"{reused:,}", f"{work.rows_to_compute:,}")
+        if removed.num_dropped:
+            log.info("dropping %s rows that are gone from the input", f"{removed.num_dropped:,}")
+        with self._resources, self._progress:
+            computation = Computation(self._plan, self._writer, self._tally, self._start_pool)
+            computation.run(lambda: self._progress.update(self._pool.served if self._pool else []))
+        summary = conclude(self._plan, self._writer, self._tally, self._pool, self._started)
+        self._progress.conclude(summary)
         return summary
 
+    def _start_pool(self) -> ActorPool:
+        prepared, spec = self._plan.prepared, self._plan.prepared.job.cluster
+        cluster = self._resources.enter_context(connect())
+        plan = prepared.plan_actors(spec, cluster.nodes(), self._plan.work.rows_to_ask)
+        self._pool = self._resources.enter_context(closing(ActorPool(cluster, plan, prepared.engine_settings(), spec)))
+        self._pool.start()
+        # Only now is an earlier output replaced: the model has proved that it runs.
+        self._writer.record.job["model"]["dtype"] = self._pool.served[0].engine.dtype
+        self._writer.begin()
+        self._writer.save_record()
+        self._progress.restart_clock()
+        return self._pool
 
-def _describe(actor: Actor) -> dict[str, Any]:
-    return {
-        **(actor.location or {}),
-        **asdict(actor.engine),
-        "rows": actor.rows_done,
-        "peak_memory_bytes": actor.report.peak_memory_bytes,
-    }
+
+def _manifest_bytes(store: Store) -> bytes | None:
+    return store.read(MANIFEST) if MANIFEST in store.sizes() else None
 
 
-def _version(library: str) -> str | None:
+def _run_in(manifest: bytes | None) -> int:
     try:
-        return metadata.version(library)
-    except metadata.PackageNotFoundError:  # shardgen, run from a checkout
-        return None
+        return Manifest.model_validate_json(manifest or "{}").run
+    except ValueError:  # damaged, and about to be overwritten
+        return 0

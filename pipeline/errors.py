@@ -5,6 +5,8 @@ import importlib.util
 import re
 from collections.abc import Iterable
 
+from workers.messages import ErrorKind, RowError
+
 
 class JobError(ValueError):
     """The job or its input is wrong. The command exits with 2."""
@@ -16,6 +18,13 @@ class RunError(RuntimeError):
 
 class BadRowError(Exception):
     """One row cannot be used. It becomes an error row, and the job goes on."""
+
+    def __init__(self, message: str, kind: ErrorKind = "input", is_temporary: bool = False) -> None:
+        super().__init__(message)
+        self.kind, self._is_temporary = kind, is_temporary
+
+    def row_error(self) -> RowError:
+        return RowError(self.kind, str(self), self._is_temporary)
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
@@ -45,5 +54,6 @@ def first_line(error: BaseException) -> str:
 
 def without_credentials(text: str) -> str:
     """Hides the user, password and query of every URL in `text`."""
-    text = re.sub(r"(?<=://)[^/\s]*:[^/\s]*@", "***@", text)
-    return re.sub(r"(https?://[^\s?'\"]+)\?[^\s'\"]+", r"\1?***", text)
+    text = re.sub(r"(?<=://)[^/\s:]*:(?!\d+/|:)[^@\s]*@", "***@", text)  # a secret key may hold slashes
+    text = re.sub(r"(https?://)[^/\s@]+@", r"\1***@", text)
+    return re.sub(r"(://[^\s?'\"]+)\?[^\s'\"]*=[^\s'\"]*", r"\1?***", text)

@@ -3,20 +3,23 @@
 import codecs
 import io
 import logging
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
-from typing import IO, Any
+from functools import cached_property, partial
+from typing import IO, Any, TypeVar
 
 import fsspec
 import pyarrow as pa
 from fsspec.implementations.local import LocalFileSystem
 
-from pipeline.errors import JobError, first_line, without_credentials
+from pipeline.errors import JobError, first_line, require_extra, without_credentials
+from pipeline.retry import RetryingReader, retried
 
 log = logging.getLogger("shardgen")
 
+Value = TypeVar("Value")
 COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
 BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),  # before UTF-16, whose mark it begins with
@@ -26,10 +29,16 @@ BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
 SAMPLE_BYTES = 1 << 20
+# What filesystems call the things that change with a file. Locally, `created` is the time of its last change.
+VERSION_FIELDS = ("mtime", "created", "ETag", "etag", "generation", "LastModified", "last_modified", "blob_id")
 
 
 def locate(url: str) -> tuple[Any, str]:
     """The filesystem, and the absolute path within it."""
+    if re.match(r"(s3a?|gc?s)://[^/]*:.*@", url):
+        raise JobError(f"{without_credentials(url)} holds credentials; give them in the environment instead")
+    if url.startswith(("s3://", "s3a://")):
+        require_extra("s3", "S3 URLs", "s3fs")
     try:
         filesystem, path = fsspec.core.url_to_fs(url)
     except (ImportError, ValueError) as error:
@@ -55,10 +64,21 @@ class File:
         suffixes = [suffix for suffix in self._suffixes if suffix not in COMPRESSIONS]
         return suffixes[-1] if suffixes else ""
 
+    def version(self) -> str | None:
+        """Changes whenever the file does. None if its storage does not say."""
+        info = self.ask(lambda: self.filesystem.info(self.path))
+        marks = [str(info[name]) for name in VERSION_FIELDS if info.get(name)]
+        return " ".join([str(info["size"]), *marks]) if marks else None
+
+    def ask(self, call: Callable[[], Value]) -> Value:
+        return call() if isinstance(self.filesystem, LocalFileSystem) else retried(f"read {self}", call)
+
     @contextmanager
     def open_bytes(self) -> Iterator[IO[bytes]]:
         compression = COMPRESSIONS.get(self._suffixes[-1]) if self._suffixes else None
-        with self.filesystem.open(self.path, "rb") as raw:
+        open_raw = partial(self.filesystem.open, self.path, "rb")
+        is_local = isinstance(self.filesystem, LocalFileSystem)
+        with open_raw() if is_local else io.BufferedReader(RetryingReader(str(self), open_raw), SAMPLE_BYTES) as raw:
             yield pa.CompressedInputStream(raw, compression) if compression else raw
 
     @contextmanager

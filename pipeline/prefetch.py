@@ -1,7 +1,7 @@
 """Reads ahead on a thread, so that actors are served while the next rows are tokenised."""
 
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Generic, TypeVar
 
 Item = TypeVar("Item")
@@ -14,15 +14,15 @@ class Prefetcher(Generic[Item]):
         self._items = iter(items)
         self._thread = ThreadPoolExecutor(1, "shardgen-input")
         self._next = self._thread.submit(self._read)
+        self.has_ended = False
 
-    @property
-    def is_ready(self) -> bool:
-        return self._next.done()
-
-    def take(self) -> Item | None:
-        """The next item, or None at the end. Raises what reading it raised."""
+    def take(self, timeout: float) -> Item | None:
+        """The next item, if there is one in time. Raises what reading it raised."""
+        if not wait([self._next], timeout).done:
+            return None
         item = self._next.result()
-        if item is not None:
+        self.has_ended = item is None
+        if not self.has_ended:
             self._next = self._thread.submit(self._read)
         return item
 

@@ -1,55 +1,64 @@
 """A job with its input, models and prompts opened and checked. Starts no Ray, and loads no weights."""
 
+import hashlib
 import logging
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Iterator
+from datetime import datetime
 
-from pipeline.checkpoints import Models, resolve_models
+from pipeline.checkpoints import resolve_models
 from pipeline.cluster.sizing import ActorPlan, Node, plan_actors
 from pipeline.errors import JobError, missing_column
-from pipeline.parts import PartReader
-from pipeline.prompts.prompt import Prompts
+from pipeline.prompts.openai_batch import OpenAiPrompts
+from pipeline.prompts.prompt import Prompt, Prompts
 from pipeline.prompts.speech import SpeechPrompts
 from pipeline.prompts.text import TextPrompts
-from pipeline.sources.discovery import open_input
+from pipeline.rows import RowReader, Values
+from pipeline.sources.combined import Input
+from pipeline.sources.openai_batch import ID_COLUMN
 from pipeline.spec.job import ClusterSpec, Job
-from pipeline.task import Task
-from workers.messages import EngineSettings
+from pipeline.task import TaskFactory
+from workers.messages import EngineSettings, RowError
 from workers.models.support import has_attention_layers
 
 log = logging.getLogger("shardgen")
 
 
 class PreparedJob:
-    def __init__(self, job: Job, make_task: Callable[[Job, Models], Task], data: Any = None) -> None:
-        self.job = job
+    def __init__(self, job: Job, make_task: TaskFactory, data: Input, now: datetime) -> None:
+        """`now` is the date that templates see."""
+        self.job, self.input = job, data
         for note in job.idle_settings():
             log.warning("%s", note)
-        self.source, self.files = open_input(job.input, data)
         self.models = resolve_models(job.model)
         if job.engine.cache_dtype != "auto" and not has_attention_layers(self.models.config):
             raise JobError("engine.cache_dtype applies to attention layers, and this model has none; remove it")
-        self.task = make_task(job, self.models)
+        self.task = make_task(job, self.models, data)
         self.prompts: Prompts | None = None
-        schema = self.source.schema
-        if schema.names or self.source.num_rows:  # an empty file has no columns to check
-            if self.models.kind == "speech":
-                self.prompts = SpeechPrompts(job.prompt, schema, self.models, next(iter(self.files), None))
-            else:
-                self.prompts = TextPrompts(job.prompt, schema, self.models)
-            if job.input.id_column and job.input.id_column not in schema.names:
-                raise missing_column("input.id_column", job.input.id_column, schema.names)
+        id_column = job.input.id_column or (ID_COLUMN if data.is_openai_batch else None)
+        if data.schema.names or data.num_rows:  # an empty file has no columns to check
+            self.prompts = self._make_prompts(now)
+            if id_column and id_column not in data.schema.names:
+                raise missing_column("input.id_column", id_column, data.schema.names)
+        columns = sorted({*(self.prompts.columns if self.prompts else ()), *self.task.columns})
+        self.reader = RowReader(columns, id_column, self.task.shape)
 
-    def reader(self) -> PartReader | None:
-        """None if the input has no rows."""
-        if self.prompts is None or self.source.num_rows == 0:
-            return None
-        return PartReader(self.source, self.prompts, self.task, self.job.input.id_column)
+    def build_prompts(self, rows: list[Values]) -> Iterator[tuple[Prompt | RowError, int]]:
+        return self.prompts.build(rows) if self.prompts else iter(())
 
-    def plan_actors(self, spec: ClusterSpec, nodes: list[Node]) -> ActorPlan:
+    def resolved_job(self, output: str) -> Job:
+        job, target = self.job, self.models.target
+        model = job.model.model_copy(update={"name": target.name, "revision": target.revision})
+        return job.model_copy(update={"model": model, "output": job.output.model_copy(update={"path": output})})
+
+    def fingerprints(self) -> dict[str, str | None]:
+        source = self.prompts.chat_template if self.prompts else None
+        template = hashlib.sha256(source.encode()).hexdigest() if source else None
+        return {**self.models.fingerprints(), "chat_template": template}
+
+    def plan_actors(self, spec: ClusterSpec, nodes: list[Node], num_rows: int) -> ActorPlan:
         model = self.job.model
         weight_bytes = self.models.num_parameters * (2 if model.dtype in ("bfloat16", "float16") else 4)
-        plan = plan_actors(spec, nodes, weight_bytes, self.source.num_rows)
+        plan = plan_actors(spec, nodes, weight_bytes, num_rows)
         if spec.gpus_per_actor == "auto" and not plan.size.gpus:
             log.warning("Ray has no GPU, so the job runs on CPUs")
         log.info("loading %s on %d actor(s) with %s each", model.name, plan.count, plan.size)
@@ -70,6 +79,14 @@ class PreparedJob:
             speculation="never" if self.job.decoding.num_beams > 1 else engine.speculation,
             draft_tokens=engine.draft_tokens,
         )
+
+    def _make_prompts(self, now: datetime) -> Prompts:
+        spec, data = self.job.prompt, self.input
+        if self.models.kind == "speech":
+            return SpeechPrompts(spec, data.schema, self.models, next(iter(data.files), None))
+        if data.is_openai_batch:
+            return OpenAiPrompts(spec, self.models, now)
+        return TextPrompts(spec, data.schema, self.models, now, self.task.answer_room)
 
 
 def _unless_auto(value: int | str) -> int | None:

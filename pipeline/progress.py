@@ -1,60 +1,64 @@
-"""Progress on stderr: a bar on a terminal, plain lines in a log."""
+"""How far a run is, for the terminal and for `shardgen status`."""
 
-import logging
-import sys
 import time
-from datetime import timedelta
 from typing import Self
 
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn
+from pipeline.cluster.actor import Actor
+from pipeline.display import ProgressDisplay
+from pipeline.output.causes import Causes
+from pipeline.output.lease import Lease
+from pipeline.output.summary import Summary
+from pipeline.resume.work import Work
+from pipeline.tally import Tally
 
-log = logging.getLogger("shardgen")
 
-LINE_SECONDS = 10
-
-
-class ProgressDisplay:
-    def __init__(self, total_rows: int | None) -> None:
-        self._total = total_rows
-        self._started = self._last_line = time.monotonic()
-        self._text = ""
-        # Redrawn from `update` only: a refresh thread would take time from actors on this machine.
-        self._bar = Progress(
-            BarColumn(bar_width=20), TextColumn("{task.description}"), console=Console(stderr=True), auto_refresh=False
-        )
-        self._task = self._bar.add_task("", total=total_rows)
-        self._on_terminal = sys.stderr.isatty()
+class Progress:
+    def __init__(self, work: Work, tally: Tally, lease: Lease) -> None:
+        self._work, self._tally, self._lease = work, tally, lease
+        self._display = ProgressDisplay(work.rows_to_compute)
+        self._earlier_errors = Causes()
+        for holding in work.intact.values():
+            self._earlier_errors.merge(holding.part.errors if holding.part else {})
+        self._started: float | None = None
+        self.update([])
 
     def __enter__(self) -> Self:
-        if self._on_terminal:
-            self._bar.start()
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._on_terminal:
-            self._bar.stop()
-        elif self._text:
-            log.info("%s", self._text)
+        self._display.close()
 
-    def update(self, rows: int, rows_failed: int, generated_tokens: int) -> None:
-        now = time.monotonic()
-        self._text = describe(rows, rows_failed, self._total, generated_tokens, now - self._started)
-        is_due = now - self._last_line >= (0.2 if self._on_terminal else LINE_SECONDS)
-        if self._on_terminal:
-            self._bar.update(self._task, completed=rows, description=self._text, refresh=is_due)
-        elif is_due:
-            log.info("%s", self._text)
-        if is_due:
-            self._last_line = now
+    def restart_clock(self) -> None:
+        """Rates leave out the time that loading took."""
+        self._started = time.monotonic()
 
+    def update(self, actors: list[Actor]) -> None:
+        tally, work = self._tally, self._work
+        seconds = time.monotonic() - self._started if self._started else 0.0
+        tokens = sum(actor.report.counters.generated_tokens for actor in actors)
+        # Rows that repeat another are done when it is.
+        done = work.rows_to_compute * tally.rows_settled // max(tally.rows_to_ask, 1)
+        left = seconds * (tally.rows_to_ask - tally.rows_settled) / tally.rows_answered if tally.rows_answered else None
+        causes = Causes(dict(self._earlier_errors.counts))
+        causes.merge(tally.causes.counts)
+        self._publish(tally.rows - work.rows_to_compute + done, causes.commonest_first(), seconds, tokens, left)
+        if self._started:
+            self._display.update(done, tally.causes.total, tokens / max(seconds, 1e-9), left)
 
-def describe(rows: int, rows_failed: int, total: int | None, generated_tokens: int, seconds: float) -> str:
-    parts = [f"{rows:,}/{total:,} rows" if total is not None else f"{rows:,} rows"]
-    if rows_failed:
-        parts.append(f"{rows_failed:,} failed")
-    parts.append(f"{generated_tokens / max(seconds, 1e-9):,.0f} tokens/s")
-    # Failed rows take no time, so they say nothing about the rate.
-    if total is not None and (answered := rows - rows_failed):
-        parts.append(f"{timedelta(seconds=round(seconds * max(total - rows, 0) / answered))} left")
-    return ", ".join(parts)
+    def conclude(self, summary: Summary) -> None:
+        self._publish(summary.rows, summary.errors, summary.generation_seconds, summary.generated_tokens, None)
+
+    def _publish(self, done: int, errors: dict[str, int], seconds: float, tokens: int, left: float | None) -> None:
+        reused = self._tally.rows - self._work.rows_to_compute
+        self._lease.progress = {
+            "rows": self._tally.rows,
+            "rows_done": done,
+            "rows_reused": reused,
+            "rows_failed": sum(errors.values()),
+            "errors": errors,
+            "generated_tokens": tokens,
+            "generation_seconds": round(seconds, 3),
+            "rows_per_second": round((done - reused) / seconds, 3) if seconds else 0,
+            "tokens_per_second": round(tokens / seconds, 3) if seconds else 0,
+            "seconds_left": None if left is None else round(left),
+        }

@@ -1,8 +1,8 @@
 """Orders requests so that those with a common prefix reach the same actor together."""
 
+from array import array
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Sequence
 from itertools import accumulate, islice
 
 from cachelib.prefix import common_prefix_length
@@ -10,7 +10,7 @@ from workers.messages import Request
 
 
 class ShardQueue:
-    """Sizes count windows: one for a text, more for a long recording."""
+    """Sizes count sequences: a row's samples or beams, for each window of a recording."""
 
     def __init__(self) -> None:
         self._requests: deque[Request] = deque()
@@ -19,17 +19,21 @@ class ShardQueue:
     def extend(self, requests: list[Request]) -> None:
         """Sorting makes neighbours of the prompts that share most, and of sources that need least padding."""
         self._requests.extend(sorted(requests, key=_order))
-        self.size += sum(request.num_windows for request in requests)
+        self.size += sum(request.num_sequences for request in requests)
+
+    def put_back(self, requests: list[Request]) -> None:
+        self._requests.extendleft(reversed(requests))
+        self.size += sum(request.num_sequences for request in requests)
 
     def take(self, size: int) -> list[Request]:
         """Requests of about this size in all. The cut moves by up to a quarter, to where the least is shared."""
         queue = self._requests
-        count = bisect_left(list(accumulate(request.num_windows for request in islice(queue, size))), size) + 1
+        count = bisect_left(list(accumulate(request.num_sequences for request in islice(queue, size))), size) + 1
         if count < len(queue):
             ends = range(count - count // 4, min(count + count // 4, len(queue) - 1) + 1)
             count = min(ends, key=lambda end: (self._shared_across(end), abs(end - count)))
         shard = [queue.popleft() for _ in range(min(count, len(queue)))]
-        self.size -= sum(request.num_windows for request in shard)
+        self.size -= sum(request.num_sequences for request in shard)
         return shard
 
     def _shared_across(self, end: int) -> int:
@@ -37,5 +41,9 @@ class ShardQueue:
         return common_prefix_length(self._requests[end - 1].prompt, self._requests[end].prompt).bit_length()
 
 
-def _order(request: Request) -> tuple[list[tuple[int, bytes]], Sequence[int]]:
-    return [(-source.length, source.key) for source in request.sources], request.prompt
+def _order(request: Request) -> bytes:
+    """Bytes compare fastest, and put equal beginnings side by side as tokens would."""
+    key = array("i", request.prompt).tobytes()
+    for source in reversed(request.sources):
+        key = (2**32 - 1 - source.length).to_bytes(4) + source.key + key
+    return key

@@ -1,29 +1,68 @@
 """What the driver needs from a kind of job."""
 
-from typing import Any, Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
 
 import pyarrow as pa
 
+from pipeline.checkpoints import Models
 from pipeline.prompts.prompt import Prompt
-from workers.messages import Request, RowError, Sample
+from pipeline.rows import Values
+from pipeline.sources.combined import Input
+from pipeline.spec.job import Job
+from workers.messages import Request, Sample
 
-Outcome = list[Sample] | RowError
+Record = dict[str, Any]
+ANSWER_COLUMNS = {
+    "sample_index": pa.int32(),
+    "generated_text": pa.string(),
+    "generated_tokens": pa.list_(pa.int32()),
+    "finish_reason": pa.string(),
+    "num_input_tokens": pa.int32(),
+    "num_generated_tokens": pa.int32(),
+    "truncated": pa.bool_(),
+    "error": pa.string(),
+    "error_kind": pa.string(),
+}
 
 
-class Task(Protocol):
-    @property
-    def schema(self) -> pa.Schema:
-        """The columns that the task adds."""
+@dataclass(frozen=True)
+class Ending:
+    """A whole output, for what a task makes of it."""
 
-    @property
-    def samples_per_row(self) -> int: ...
+    read: Callable[[list[str]], Iterator[pa.Table]]  # these columns, a part at a time
+    files: dict[str, Iterator[bytes]] = field(default_factory=dict)  # the task adds those to write
 
-    @property
-    def sequences_per_row(self) -> int:
-        """How many places in an actor's batch one row takes."""
 
-    def request(self, row: int, prompt: Prompt, identity: bytes) -> Request:
-        """What to ask of the engine for one row."""
+class Task(ABC):
+    """Answers cost a model's time, and are stored. Derived columns are made again whenever a part is."""
 
-    def records(self, num_prompt_tokens: int, outcome: Outcome) -> list[dict[str, Any]]:
-        """The added columns' values for one row: `samples_per_row` records."""
+    answer_schema: pa.Schema  # begins with `ANSWER_COLUMNS`
+    answer_room: int  # tokens that a truncated prompt must leave
+    columns: tuple[str, ...] = ()  # that an answer depends on, besides the prompt's
+    derived_schema: pa.Schema = pa.schema([])
+    derivation = ""  # changes when derived columns would
+
+    @abstractmethod
+    def shape(self, values: Values) -> tuple[int, bool]:
+        """A row's number of samples, and whether they are random. Given no values, the job's own."""
+
+    @abstractmethod
+    def request(self, row: int, prompt: Prompt, values: Values, identity: bytes, first_sample: int) -> Request:
+        """What to ask of the engine. May raise `BadRowError`."""
+
+    @abstractmethod
+    def records(self, request: Request, answer: list[Sample]) -> list[Record]:
+        """For each sample, the answer columns that do not describe the prompt."""
+
+    def derive(self, inputs: pa.Table, answers: pa.Table) -> list[pa.Array]:
+        return []
+
+    def conclude(self, ending: Ending) -> dict[str, Any]:
+        """Figures for the summary."""
+        return {}
+
+
+TaskFactory = Callable[[Job, Models, Input], Task]

@@ -1,4 +1,6 @@
 import os
+import uuid
+from unittest import mock
 
 # Set before any library reads them: tests talk to this machine only.
 os.environ.update(
@@ -11,6 +13,7 @@ os.environ.update(
 )
 os.environ.pop("RAY_ADDRESS", None)
 
+import fsspec
 import pytest
 import torch
 
@@ -30,3 +33,20 @@ def zoo(tmp_path_factory):
 @pytest.fixture(scope="session")
 def smollm():
     return downloaded("HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+@pytest.fixture(scope="session")
+def s3():
+    from tests.support.s3 import S3Server
+
+    server = S3Server()
+    with mock.patch.dict(os.environ, server.environment):
+        yield server
+    server.close()
+
+
+@pytest.fixture
+def bucket(s3):
+    s3.refusal, name = lambda request: None, uuid.uuid4().hex
+    fsspec.filesystem("s3").mkdir(name)
+    return f"s3://{name}"

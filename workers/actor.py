@@ -3,20 +3,44 @@
 import importlib
 import os
 import pickle
+import pkgutil
 from typing import Any
 
 import ray
+from ray.util import metrics
+
+ENGINE_SERVICE = "workers.service:EngineService"
 
 
 def actor_class() -> Any:
-    """The class is local and names none of our modules, so Ray sends it by value.
+    """The classes are local and name none of our modules, so Ray sends them by value.
 
     Ray puts the user's working folder first on a worker's import path, where a `workers.py` of
     theirs would hide ours. Nothing of ours may be imported before `shardgen` has claimed its names.
     """
 
+    class Meters:
+        def __init__(self) -> None:
+            self._counters: dict[str, metrics.Counter] = {}
+            self._totals: dict[str, int] = {}
+            self._held = metrics.Gauge("shardgen_rows_held", "Rows that the actor runs or has waiting")
+            self._num_held = 0
+
+        def record(self, num_received: int, report: Any) -> None:
+            self._num_held += num_received - len(report.results)
+            self._held.set(self._num_held)
+            rows = self._totals.get("rows", 0) + len(report.results)
+            for name, total in {**vars(report.counters), "steps": report.steps, "rows": rows}.items():
+                if name not in self._counters:
+                    self._counters[name] = metrics.Counter(f"shardgen_{name}", name.replace("_", " "))
+                if rise := total - self._totals.get(name, 0):
+                    self._counters[name].inc(rise)
+                self._totals[name] = total
+
     class ShardgenActor:
-        def __init__(self, environment: dict[str, str | None]) -> None:
+        def __init__(self, environment: dict[str, str | None], service: str) -> None:
+            self._service_name = service
+            self._meters = Meters()
             for name, value in environment.items():
                 if value is None:
                     os.environ.pop(name, None)
@@ -34,9 +58,10 @@ def actor_class() -> Any:
 
         def load(self, pickled_arguments: bytes) -> Any:
             importlib.import_module("shardgen._layers").claim_layers()
-            from workers.service import EngineService
+            self._service = pkgutil.resolve_name(self._service_name)(*pickle.loads(pickled_arguments))
+            return self._service.ready()
 
-            self._service = EngineService(*pickle.loads(pickled_arguments))
+        def ready(self) -> Any:
             return self._service.ready()
 
         def verify(self, pickled_arguments: bytes, pickled_requests: bytes) -> Any:
@@ -46,7 +71,10 @@ def actor_class() -> Any:
             settings, placement = pickle.loads(pickled_arguments)
             return run_verification(settings, placement, pickle.loads(pickled_requests))
 
-        def exchange(self, requests: list[Any]) -> Any:
-            return self._service.exchange(requests)
+        def exchange(self, pickled_requests: bytes) -> bytes:
+            requests = pickle.loads(pickled_requests)
+            report = self._service.exchange(requests)
+            self._meters.record(len(requests), report)
+            return pickle.dumps(report)
 
     return ray.remote(ShardgenActor)

@@ -2,7 +2,7 @@
 
 import hashlib
 from array import array
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -81,6 +81,8 @@ class Decoding:
     top_k: int | None = None
     min_p: float = 0.0
     repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
     no_repeat_ngram_size: int = 0
     seed: int = 0
     n: int = 1
@@ -89,11 +91,6 @@ class Decoding:
     format: OutputFormat = OutputFormat()
     num_beams: int = 1
     length_penalty: float = 1.0
-
-    @property
-    def width(self) -> int:
-        """Sequences that one row runs at a time."""
-        return max(self.n, self.num_beams)
 
 
 @dataclass(frozen=True, eq=False)
@@ -130,15 +127,36 @@ class Request:
     # are decoded side by side, and their answers joined.
     sources: tuple[EncoderInput, ...] = ()
     blank: Blank | None = None
+    first_sample: int = 0  # those before it are known already
 
     @property
     def num_input_tokens(self) -> int:
-        return sum(source.length for source in self.sources) or len(self.prompt)
+        return sum(source.length for source in self.sources) if self.sources else len(self.prompt)
 
     @property
     def num_windows(self) -> int:
-        """What the request weighs when work is shared out."""
         return len(self.sources) or 1
+
+    @property
+    def width(self) -> int:
+        """Sequences that one window runs at a time."""
+        decoding = self.decoding
+        return decoding.num_beams if decoding.num_beams > 1 else decoding.n - self.first_sample
+
+    @property
+    def num_sequences(self) -> int:
+        """What the request weighs when work is shared out."""
+        return self.width * len(self.sources) if self.sources else self.width
+
+    @property
+    def most_new_tokens(self) -> int:
+        return self.decoding.max_new_tokens * self.num_sequences
+
+    @property
+    def question(self) -> Hashable:
+        """Equal for requests that have one answer, unless they sample."""
+        sources = tuple([source.key for source in self.sources])
+        return array("i", self.prompt).tobytes(), id(self.decoding), self.first_sample, sources
 
 
 @dataclass(frozen=True)
@@ -153,6 +171,11 @@ class Sample:
 class RowError:
     kind: ErrorKind
     message: str
+    is_temporary: bool = False  # it lies with the machine or a file, not with the row
+
+    @property
+    def may_pass(self) -> bool:
+        return self.is_temporary or self.kind == "worker"
 
 
 @dataclass(frozen=True)
@@ -194,6 +217,8 @@ class Report:
     results: list[Result] = field(default_factory=list)
     counters: Counters = field(default_factory=Counters)
     peak_memory_bytes: int = 0
+    steps: int = 0
+    chunk_tokens: int = 0  # lower than at load, once memory has run out
 
 
 @dataclass(frozen=True)

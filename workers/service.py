@@ -6,7 +6,7 @@ import queue
 import resource
 import sys
 import threading
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from dataclasses import replace
 
 import torch
@@ -16,10 +16,11 @@ from workers.engine.build import build_engine
 from workers.engine.engine import Engine
 from workers.engine.hardware import Hardware, keep_freed_memory
 from workers.messages import Counters, EngineInfo, EngineSettings, Placement, Report, Request, Result, Verification
-from workers.models.loading import OUT_OF_MEMORY
+from workers.models.memory import is_out_of_memory
 from workers.verification import verify
 
 REPORT_SECONDS = 0.5
+READY_SECONDS = 2
 NO_CUDA = "Ray gave an actor a GPU that its torch cannot use, so it runs on the CPU; install torch for CUDA"
 
 
@@ -32,11 +33,13 @@ class EngineService:
         self._wants_work = threading.Event()
         self._loaded: Future[EngineInfo] = Future()
         self._counters = Counters()
+        self._steps = self._chunk_tokens = 0
         self._failure: BaseException | None = None
         threading.Thread(target=self._serve, args=(settings, placement), name="engine", daemon=True).start()
 
-    def ready(self) -> EngineInfo:
-        return self._loaded.result()
+    def ready(self) -> EngineInfo | None:
+        """None if it is still loading after a moment."""
+        return self._loaded.result() if wait([self._loaded], READY_SECONDS).done else None
 
     def exchange(self, requests: list[Request]) -> Report:
         """Queues requests, and answers once the engine runs short of work or a report is due."""
@@ -47,7 +50,7 @@ class EngineService:
         results = [self._outbox.get() for _ in range(self._outbox.qsize())]
         if self._failure and not results:
             raise self._failure
-        return Report(results, replace(self._counters), _peak_memory_bytes())
+        return Report(results, replace(self._counters), _peak_memory_bytes(), self._steps, self._chunk_tokens)
 
     def _serve(self, settings: EngineSettings, placement: Placement) -> None:
         try:
@@ -73,6 +76,7 @@ class EngineService:
             for request in self._inbox.get():
                 engine.add(request)
         results = engine.step()
+        self._steps, self._chunk_tokens = self._steps + 1, engine.scheduler.chunk_tokens
         for result in results:
             self._outbox.put(result)
         if results and len(engine.scheduler.waiting) <= engine.scheduler.max_sequences // 2:
@@ -95,7 +99,7 @@ def _claim(placement: Placement) -> Hardware:
 
 
 def _explained(error: BaseException) -> BaseException:
-    if isinstance(error, OUT_OF_MEMORY):
+    if is_out_of_memory(error):
         return MemoryError(
             "out of memory; lower engine.cache_memory, engine.chunk_tokens or engine.max_sequences, "
             f"or use a smaller model.dtype ({error})"

@@ -3,11 +3,9 @@
 import logging
 import os
 import secrets
-import signal
 import site
 import socket
 import tempfile
-import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -17,11 +15,12 @@ from unittest import mock
 from urllib.parse import urlsplit
 
 import ray
-from ray._private import ray_constants, state
+from ray._private import ray_constants, state, worker
 from ray._private.authentication_test_utils import reset_auth_token_state
 
 from pipeline.cluster.sizing import Node
 from pipeline.errors import JobError, RunError, first_line
+from pipeline.signals import keeping_sigterm_handler
 
 # Ray would otherwise print actors' output to stdout, which is for results.
 QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
@@ -36,7 +35,8 @@ class Cluster:
 
     def nodes(self) -> list[Node]:
         free = state.available_resources_per_node()
-        return [Node(node["Resources"], free.get(node["NodeID"], {})) for node in ray.nodes() if node["Alive"]]
+        alive = (node for node in ray.nodes() if node["Alive"])
+        return [Node(node["Resources"], free.get(node["NodeID"], {}), node["NodeID"]) for node in alive]
 
 
 def offline_head_environment(home: Path) -> dict[str, str]:
@@ -60,8 +60,8 @@ def connect() -> Iterator[Cluster]:
         yield Cluster(can_grow=True, actor_environment={})
         return
     with ExitStack() as stack:
-        if threading.current_thread() is threading.main_thread():  # Ray replaces this handler
-            stack.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM))
+        # Even when quiet, Ray prints every death of an actor or a node to stdout. The pool reports those.
+        stack.enter_context(mock.patch.object(worker, "print_to_stdstream", return_value=None))
         if (address := os.environ.get("RAY_ADDRESS")) and address != "local":
             stack.callback(ray.shutdown)
             yield _join(address)
@@ -70,6 +70,11 @@ def connect() -> Iterator[Cluster]:
             stack.callback(reset_auth_token_state)
             stack.callback(ray.shutdown)
             yield _start_private(Path(home))
+
+
+def _init(address: str, **options: Any) -> None:
+    with keeping_sigterm_handler():
+        ray.init(address, **options, **QUIET)
 
 
 def _join(address: str) -> Cluster:
@@ -83,7 +88,7 @@ def _join(address: str) -> Cluster:
         if address != "auto":  # Ray itself retries for many minutes
             parts = urlsplit(address if "://" in address else f"//{address}")
             socket.create_connection((parts.hostname, parts.port or 6379), CONNECT_SECONDS).close()
-        ray.init(address, **QUIET)
+        _init(address)
     except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
         raise RunError(f"cannot join the Ray cluster at {address}: {first_line(error)}. {advice}") from None
     return Cluster(can_grow=True, actor_environment={})
@@ -97,7 +102,7 @@ def _start_private(home: Path) -> Cluster:
     with mock.patch.dict(os.environ, overrides), mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False):
         reset_auth_token_state()  # Ray keeps the first token that a process sees
         try:
-            ray.init("local", include_dashboard=False, object_store_memory=OBJECT_STORE_BYTES, **QUIET)
+            _init("local", include_dashboard=False, object_store_memory=OBJECT_STORE_BYTES)
         except (OSError, ValueError, RuntimeError) as error:
             raise RunError(f"cannot start Ray on this machine: {first_line(error)}") from None
     return Cluster(can_grow=False, actor_environment=real)

@@ -1,146 +1,214 @@
-"""The actors of one run, each with at most one call in flight."""
+"""The actors of one run: starts them, replaces those that are lost, and adds more on new nodes."""
 
 import logging
 import pickle
 import time
-from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, cast
 
 import ray
 
+from pipeline.cluster.actor import Actor, ActorError, answer
 from pipeline.cluster.connection import Cluster
 from pipeline.cluster.sizing import ActorPlan
-from pipeline.errors import JobError, RunError, first_line
-from workers.actor import actor_class
-from workers.messages import EngineInfo, EngineSettings, Placement, Report, Request, Result, SetupError, Verification
+from pipeline.errors import JobError, RunError
+from pipeline.spec.job import ClusterSpec
+from workers.actor import ENGINE_SERVICE, actor_class
+from workers.messages import DtypeName, EngineInfo, EngineSettings, Placement, Request, Result, Verification
 
 log = logging.getLogger("shardgen")
 
 POLL_SECONDS = 0.25
+NODES_SECONDS = 2
 WAITING_NOTICE_SECONDS = 15
+PING_SECONDS = 30
+IMPORT_SECONDS = 300  # an actor cannot answer while it imports torch
+MOST_FAILED_LOADS = 3  # in a row, beyond one for each actor
 
 
-class Actor:
-    """Goes from requested, to placed on a node, to ready with its engine loaded."""
+@dataclass(frozen=True)
+class Loss:
+    actor: Actor
+    reason: str
+    is_node_lost: bool = False
 
-    def __init__(self, handle: Any, load_arguments: bytes) -> None:
-        self.handle = handle
-        self.call: Any = handle.locate.remote()
-        self.location: dict[str, Any] | None = None
-        self.ready_at: float | None = None
-        self.engine: EngineInfo
-        self.report: Report = Report()
-        self.rows: dict[int, int] = {}  # sent, and not yet answered: the windows of each
-        self.rows_done = 0
-        self.load_arguments = load_arguments
 
-    @property
-    def is_busy(self) -> bool:
-        return self.call is not None
-
-    def exchange(self, requests: list[Request]) -> None:
-        self.rows |= {request.row: request.num_windows for request in requests}
-        self.call = self.handle.exchange.remote(requests)
-
-    def receive(self) -> list[Result]:
-        reply, self.call = _answer(self.call), None
-        if self.location is None:
-            self.location = reply
-            self.call = self.handle.load.remote(self.load_arguments)
-        elif self.ready_at is None:
-            self.engine, self.ready_at = reply, time.monotonic()
-        else:
-            self.report = reply
-            results: list[Result] = reply.results
-            for result in results:
-                del self.rows[result.row]
-            self.rows_done += len(results)
-            return results
-        return []
+@dataclass
+class Replies:
+    results: list[tuple[Actor, Result]] = field(default_factory=list)
+    losses: list[Loss] = field(default_factory=list)
 
 
 class ActorPool:
-    def __init__(self, cluster: Cluster, plan: ActorPlan, settings: EngineSettings) -> None:
-        self._cluster, self._plan, self._settings = cluster, plan, settings
+    service = ENGINE_SERVICE
+
+    def __init__(self, cluster: Cluster, plan: ActorPlan, settings: EngineSettings, spec: ClusterSpec) -> None:
+        self._cluster, self._plan, self._settings, self._spec = cluster, plan, settings, spec
         self._actors: list[Actor] = []
+        self._inquests: dict[Any, tuple[Loss, float]] = {}  # by the ping of the lost actor's node
         self._warned: set[str] = set()
+        self._places = dict(plan.places)
+        self._failed_loads = 0
+        self._nodes_seen_at = self._had_room_at = self._noticed_at = time.monotonic()
+        self.served: list[Actor] = []  # all that were ever ready
+        self.num_lost = 0
 
     @property
     def placed(self) -> list[Actor]:
-        return [actor for actor in self._actors if actor.location is not None]
+        return [actor for actor in self._actors if actor.location]
 
     @property
     def ready(self) -> list[Actor]:
         return [actor for actor in self._actors if actor.ready_at is not None]
 
-    def start(self, min_actors: int, wait_seconds: float) -> None:
+    def start(self) -> None:
         """Returns once `min_actors` are ready. The time limit is on finding room, not on loading."""
-        self._request(min_actors)
+        wanted = self._spec.min_actors
+        self._check_room(wanted)
+        self._request(self._plan.count)
+        while len(self.ready) < wanted:
+            self.poll(wanted)
 
-        def has_room() -> bool:
-            self.poll()
-            return len(self.placed) >= min_actors
-
-        self._wait_for_room(min_actors, wait_seconds, has_room)
-        while len(self.ready) < min_actors:
-            self.poll()
-
-    def verify(self, requests: list[Request], wait_seconds: float) -> Verification:
+    def verify(self, requests: list[Request]) -> Verification:
         """Instead of `start`: one actor checks the engine on these requests."""
+        self._check_room(1)
         self._request(1)
         actor = self._actors[0]
-        self._wait_for_room(1, wait_seconds, lambda: bool(ray.wait([actor.call], timeout=POLL_SECONDS)[0]))
-        verification: Verification = _answer(actor.handle.verify.remote(actor.load_arguments, pickle.dumps(requests)))
-        self._welcome(verification.engine)
-        return verification
+        while not ray.wait([actor.call], timeout=POLL_SECONDS)[0]:
+            self._wait_for_room(1)
+        try:
+            actor.receive()
+            found: Verification = answer(actor.handle.verify.remote(self._arguments(actor), pickle.dumps(requests)))
+        except ActorError as error:
+            raise RunError(f"the actor failed: {error}") from error
+        self._warn(found.engine)
+        return found
 
-    def poll(self) -> list[Result]:
-        """Waits a moment for replies, and returns the results in them."""
+    def poll(self, min_actors: int = 1) -> Replies:
+        """Waits a moment for replies."""
         by_call = {actor.call: actor for actor in self._actors if actor.is_busy}
-        ray.wait(list(by_call), timeout=POLL_SECONDS)
-        answered, _ = ray.wait(list(by_call), num_returns=len(by_call), timeout=0)
-        results = []
-        for actor in (by_call[call] for call in answered):
-            was_ready = actor.ready_at is not None
-            results += actor.receive()
-            if actor.ready_at is not None and not was_ready:
-                self._welcome(actor.engine)
-        return results
+        calls, replies = [*by_call, *self._inquests], Replies()
+        if not ray.wait(calls, timeout=POLL_SECONDS)[0]:
+            calls = []
+        answered = set(ray.wait(calls, num_returns=len(calls), timeout=0)[0])
+        for call, actor in by_call.items():
+            try:
+                if call in answered:
+                    replies.results += ((actor, result) for result in self._receive(actor))
+                    self._check_pulse(actor)
+                # A reply may have come while this process was paused, so a silent actor is asked twice.
+                elif self._is_overdue(actor) and not ray.wait([call], timeout=POLL_SECONDS)[0]:
+                    self._check_pulse(actor)
+            except ActorError as error:
+                self._replace(actor, str(error))
+        replies.losses = self._close_inquests(answered)
+        self._wait_for_room(min_actors)
+        self._follow_nodes()
+        return replies
 
     def close(self) -> None:
         for actor in self._actors:
             ray.kill(actor.handle)
 
-    def _request(self, min_actors: int) -> None:
-        plan, size = self._plan, self._plan.size
+    def _receive(self, actor: Actor) -> list[Result]:
+        was_placed, was_ready = bool(actor.location), actor.ready_at is not None
+        results = actor.receive()
+        if not was_placed:
+            actor.start_loading(self._arguments(actor))
+        elif actor.ready_at is not None and not was_ready:
+            self._welcome(actor)
+        return results
+
+    def _is_overdue(self, actor: Actor) -> bool:
+        limit = self._spec.hang_seconds + (IMPORT_SECONDS if actor.ready_at is None else 0)
+        return bool(actor.location) and time.monotonic() - actor.advanced_at > limit
+
+    def _check_pulse(self, actor: Actor) -> None:
+        if self._is_overdue(actor):
+            raise ActorError(f"it made no progress for {self._spec.hang_seconds:g} s (cluster.hang_seconds)")
+
+    def _replace(self, actor: Actor, reason: str) -> None:
+        ray.kill(actor.handle)
+        self._actors.remove(actor)
+        if actor.location:
+            self.num_lost += 1
+            self._inquests[actor.ping_node()] = Loss(actor, reason), time.monotonic() + PING_SECONDS
+        # Ray may send a replacement to a node that it does not yet know is gone.
+        elif not self.num_lost:
+            self._count_failed_load(reason)
+        self._request(1)
+
+    def _close_inquests(self, answered: set[Any]) -> list[Loss]:
+        losses = []
+        for ping, (loss, deadline) in list(self._inquests.items()):
+            if ping in answered or time.monotonic() > deadline:
+                del self._inquests[ping]
+                if ping not in answered or _has_failed(ping):
+                    loss = Loss(loss.actor, "its node is gone", is_node_lost=True)
+                elif loss.actor.ready_at is None:
+                    self._count_failed_load(loss.reason)
+                log.warning("replacing an actor on %s: %s", loss.actor.location["node"], loss.reason)
+                losses.append(loss)
+        return losses
+
+    def _count_failed_load(self, reason: str) -> None:
+        self._failed_loads += 1
+        if self._failed_loads >= MOST_FAILED_LOADS + len(self._actors):
+            raise RunError(f"{self._failed_loads} actors in a row failed to load the model. The last: {reason}")
+
+    def _follow_nodes(self) -> None:
+        if not self._plan.is_elastic or time.monotonic() - self._nodes_seen_at < NODES_SECONDS:
+            return
+        self._nodes_seen_at, nodes = time.monotonic(), self._cluster.nodes()
+        # A new node counts as empty: what runs on it may be our own waiting actors.
+        places = sum(self._places.setdefault(node.id, self._plan.places_on_empty(node)) for node in nodes)
+        if (more := min(places, self._plan.most) - len(self._actors)) > 0:
+            log.info("the cluster has grown; adding %d actor(s)", more)
+            self._request(more)
+
+    def _request(self, count: int) -> None:
+        size = self._plan.size
+        remote = actor_class().options(num_cpus=size.cpus, num_gpus=size.gpus, accelerator_type=size.accelerator_type)
+        self._actors += (Actor(remote.remote(self._cluster.actor_environment, self.service)) for _ in range(count))
+
+    def _arguments(self, actor: Actor) -> bytes:
+        size, node_id = self._plan.size, actor.location["node_id"]
+        fits = [size.count_in(node.total) for node in self._cluster.nodes() if node.id == node_id]
+        neighbours = max(1, min([len(self._actors), *fits]))
+        return pickle.dumps((self._settings, Placement(max(1, int(size.cpus)), size.gpus, 1 / neighbours)))
+
+    def _check_room(self, min_actors: int) -> None:
+        plan = self._plan
         if not self._cluster.can_grow and plan.room < min_actors:
             raise JobError(f"{self._shortage(min_actors)}. Ask for less under `cluster`, or set RAY_ADDRESS.")
         if plan.room < plan.count:
             log.warning("the cluster now has room for %d of the %d actors", plan.room, plan.count)
-        placement = Placement(max(1, int(size.cpus)), size.gpus, 1 / plan.most_on_a_node)
-        arguments = pickle.dumps((self._settings, placement))
-        remote = actor_class().options(num_cpus=size.cpus, num_gpus=size.gpus, accelerator_type=size.accelerator_type)
-        for _ in range(plan.count):
-            self._actors.append(Actor(remote.remote(self._cluster.actor_environment), arguments))
 
-    def _wait_for_room(self, min_actors: int, wait_seconds: float, has_room: Callable[[], bool]) -> None:
-        started = noticed = time.monotonic()
-        while not has_room():
-            if (now := time.monotonic()) - started > wait_seconds:
-                raise RunError(
-                    f"gave up after {wait_seconds:g} s (cluster.wait_seconds): {self._shortage(min_actors)}. "
-                    "Add nodes, or ask for less under `cluster`."
-                )
-            if now - noticed > WAITING_NOTICE_SECONDS:
-                log.info("waiting up to %g s: %s", wait_seconds, self._shortage(min_actors))
-                noticed = now
+    def _wait_for_room(self, min_actors: int) -> None:
+        now, wait_seconds = time.monotonic(), self._spec.wait_seconds
+        if len(self.placed) >= min_actors:
+            self._had_room_at = self._noticed_at = now
+        elif now - self._had_room_at > wait_seconds:
+            raise RunError(
+                f"gave up after {wait_seconds:g} s (cluster.wait_seconds): {self._shortage(min_actors)}. "
+                "Add nodes, or ask for less under `cluster`."
+            )
+        elif now - self._noticed_at > WAITING_NOTICE_SECONDS:
+            log.info("waiting up to %g s: %s", wait_seconds, self._shortage(min_actors))
+            self._noticed_at = now
 
-    def _welcome(self, engine: EngineInfo) -> None:
+    def _welcome(self, actor: Actor) -> None:
+        self.served.append(actor)
+        self._failed_loads = 0
+        self._warn(actor.engine)
+        self._settings = replace(self._settings, dtype=cast(DtypeName, actor.engine.dtype))
+        if len(dtypes := {each.engine.dtype for each in self.served}) > 1:
+            raise JobError(f"the actors' devices chose different dtypes ({', '.join(sorted(dtypes))}); set model.dtype")
+
+    def _warn(self, engine: EngineInfo) -> None:
         for warning in set(engine.warnings) - self._warned:
             log.warning("%s", warning)
         self._warned.update(engine.warnings)
-        if len(dtypes := {actor.engine.dtype for actor in self.ready}) > 1:
-            raise JobError(f"the actors' devices chose different dtypes ({', '.join(sorted(dtypes))}); set model.dtype")
 
     def _shortage(self, min_actors: int) -> str:
         free, total = ray.available_resources(), ray.cluster_resources()
@@ -150,16 +218,9 @@ class ActorPool:
         return f"the job needs {min_actors} actor(s) with {self._plan.size} each, but Ray has {has}{lacks}"
 
 
-def _answer(call: Any) -> Any:
+def _has_failed(call: Any) -> bool:
     try:
-        return ray.get(call)
-    except ray.exceptions.RayTaskError as error:
-        if isinstance(error.cause, SetupError):
-            raise JobError(str(error.cause)) from None
-        hint = " Install the same shardgen on every node." if isinstance(error.cause, ImportError) else ""
-        raise RunError(f"an actor failed: {type(error.cause).__name__}: {error.cause}.{hint}") from error
-    except ray.exceptions.RayError as error:
-        raise RunError(
-            f"an actor was lost: {first_line(error)} If it ran out of memory, lower engine.cache_memory "
-            "or cluster.actors."
-        ) from error
+        ray.get(call)
+    except ray.exceptions.RayError:
+        return True
+    return False

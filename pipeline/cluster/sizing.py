@@ -15,6 +15,7 @@ PROCESS_BYTES = 2 << 30  # torch, activations and a small cache
 class Node:
     total: Mapping[str, float]
     free: Mapping[str, float]
+    id: str = ""
 
 
 @dataclass(frozen=True)
@@ -41,21 +42,31 @@ class ActorSize:
 class ActorPlan:
     count: int
     size: ActorSize
-    most_on_a_node: int
     room: int  # how many the cluster holds as it is now, with nothing else running
+    weight_bytes: int
+    is_elastic: bool  # nodes that join get actors too
+    most: int  # that the job has rows for
+    places: Mapping[str, int]  # by node, as it is now
+
+    def places_on_empty(self, node: Node) -> int:
+        return _places(self.size, Node(node.total, node.total), self.weight_bytes)
 
 
-def plan_actors(spec: ClusterSpec, nodes: list[Node], weight_bytes: int, num_rows: int | None) -> ActorPlan:
+def plan_actors(spec: ClusterSpec, nodes: list[Node], weight_bytes: int, num_rows: int) -> ActorPlan:
     gpus = spec.gpus_per_actor
     if gpus == "auto":
         gpus = 1 if spec.accelerator_type or any(node.total.get("GPU") for node in nodes) else 0
     size = _gpu_size(spec, nodes, gpus) if gpus else _cpu_size(spec, nodes, weight_bytes)
-    count = spec.actors
-    if count == "auto":
-        count = sum(_places(size, node, weight_bytes) for node in nodes)
-        count = max(min(count, num_rows or count), spec.min_actors)
-    fits = [size.count_in(node.total) for node in nodes]
-    return ActorPlan(count, size, max(min(count, max(fits)), 1), sum(fits))
+    places = [_places(size, node, weight_bytes) for node in nodes]
+    return ActorPlan(
+        count=max(min(sum(places), num_rows), spec.min_actors) if spec.actors == "auto" else spec.actors,
+        size=size,
+        room=sum(size.count_in(node.total) for node in nodes),
+        weight_bytes=weight_bytes,
+        is_elastic=spec.actors == "auto",
+        most=num_rows,
+        places={node.id: count for node, count in zip(nodes, places, strict=True)},
+    )
 
 
 def _gpu_size(spec: ClusterSpec, nodes: list[Node], gpus: float) -> ActorSize:

@@ -1,40 +1,58 @@
-"""The one schema of a run's parts: the input's columns, then the task's."""
+"""The one schema of a run's parts: the input's columns, the answers', then those derived from both."""
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import xxhash
 
 from pipeline.errors import JobError, first_line
-from pipeline.parts import Part
+from pipeline.output.causes import Causes
+from pipeline.resume.keys import RowKeys
+from pipeline.sources.combined import conform
 from pipeline.task import Task
 
 
 class OutputColumns:
-    def __init__(self, source: pa.Schema, task: Task, prefix: str) -> None:
-        self._task = task
-        added = [column.with_name(prefix + column.name) for column in task.schema]
-        if clashes := [column.name for column in added if column.name in source.names]:
+    def __init__(self, inputs: pa.Schema, task: Task, prefix: str) -> None:
+        self.inputs, self.answer_schema, self._task, self._prefix = inputs, task.answer_schema, task, prefix
+        added = [column.with_name(prefix + column.name) for column in [*task.answer_schema, *task.derived_schema]]
+        if clashes := [column.name for column in added if column.name in inputs.names]:
             raise JobError(
                 f"the input already has the column '{clashes[0]}', which the job would add; "
                 f"set output.prefix to something else, such as {prefix}new_"
             )
-        for column in source:
+        for column in inputs:
             try:
                 pq.write_table(pa.schema([column]).empty_table(), pa.BufferOutputStream())
             except pa.ArrowException as error:
                 raise JobError(
                     f"parquet cannot hold the input's column '{column.name}' ({first_line(error)}); drop or fill it"
                 ) from None
-        self.schema = pa.schema([*source, *added])
+        self.schema = pa.schema([*inputs, *added])
+        self.answer_names = [prefix + name for name in task.answer_schema.names]
+        described = [f"{column.name}: {column.type}" for column in self.schema]
+        # Parts with equal layouts may stand side by side.
+        self.layout = xxhash.xxh3_64_hexdigest(repr((described, task.shape({})[0], task.derivation)).encode())
 
-    def table(self, part: Part) -> pa.Table:
-        records = [
-            record
-            for row, length in zip(part.rows, part.prompt_lengths, strict=True)
-            for record in self._task.records(length, part.outcomes[row])
-        ]
-        inputs = part.table
-        if (samples := self._task.samples_per_row) > 1:
-            inputs = inputs.take(np.arange(inputs.num_rows).repeat(samples))
-        added = pa.Table.from_pylist(records, self._task.schema)
-        return pa.Table.from_arrays([*inputs.columns, *added.columns], schema=self.schema)
+    def table(self, inputs: pa.Table, answers: pa.Table) -> pa.Table:
+        derived = self._task.derive(inputs, answers)
+        return pa.Table.from_arrays([*inputs.columns, *answers.columns, *derived], schema=self.schema)
+
+    def answers_of(self, table: pa.Table) -> pa.Table:
+        """From a part, whose names have the prefix, or from a journal segment."""
+        names = self.answer_names if self.answer_names[0] in table.column_names else self.answer_schema.names
+        return pa.Table.from_arrays(table.select(names).columns, schema=self.answer_schema)
+
+    def rebuild(self, table: pa.Table, name: str) -> pa.Table:
+        """An earlier run's rows, in this run's layout."""
+        return self.table(conform(table, self.inputs, name), self.answers_of(table))
+
+    def errors(self, table: pa.Table, keys: RowKeys) -> tuple[dict[str, int], str | None]:
+        """Failed input rows by cause, and the first one's message."""
+        messages, kinds = table[f"{self._prefix}error"], table[f"{self._prefix}error_kind"]
+        failed = np.flatnonzero(messages.is_valid().to_numpy())
+        failed = failed[np.unique(np.cumsum(keys["sample"] == 0)[failed], return_index=True)[1]]
+        causes, texts = Causes(), messages.take(failed).to_pylist()
+        for kind, message in zip(kinds.take(failed).to_pylist(), texts, strict=True):
+            causes.add(kind, message)
+        return causes.counts, next(iter(texts), None)

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
-from pipeline.output.folder import OutputFolder
+from pipeline.output.reader import read_parts
+from pipeline.output.store import Store
 
 if TYPE_CHECKING:
     import datasets
@@ -22,6 +23,9 @@ class Summary:
     rows_computed: int
     rows_reused: int
     rows_failed: int
+    rows_dropped: int
+    rows_kept: int
+    errors: dict[str, int]
     first_error: str | None
     prompt_tokens: int
     prompt_tokens_computed: int
@@ -32,11 +36,12 @@ class Summary:
     seconds: float
     generation_seconds: float
     actors: list[dict[str, Any]]
-    _folder: OutputFolder = field(repr=False, compare=False)
+    actors_lost: int
+    _store: Store = field(repr=False, compare=False)
 
     def table(self) -> pa.Table:
         """The whole output, in input order."""
-        return self._folder.read_table()
+        return pa.concat_tables(read_parts(self._store))
 
     def dataset(self) -> "datasets.Dataset":
         """The whole output as a Hugging Face data set."""

@@ -9,7 +9,7 @@ import numpy.typing as npt
 import soundfile
 import soxr
 
-from pipeline.errors import BadRowError, JobError, first_line, without_credentials
+from pipeline.errors import BadRowError, JobError, RunError, first_line, without_credentials
 from pipeline.files import File, locate
 
 Waveform = npt.NDArray[np.float32]
@@ -55,9 +55,9 @@ def _decode(value: str | bytes | None, beside: File | None) -> tuple[Any, int]:
         content = _read_file(value, beside) if isinstance(value, str) else value
         samples, rate = soundfile.read(io.BytesIO(content), dtype="float32")
     except FileNotFoundError:
-        raise BadRowError(f"there is no file {name}") from None
-    except (OSError, JobError) as error:
-        raise BadRowError(f"cannot read {name}: {first_line(error)}") from None
+        raise BadRowError(f"there is no file {name}", is_temporary=True) from None
+    except (OSError, JobError, RunError) as error:
+        raise BadRowError(f"cannot read {name}: {first_line(error)}", is_temporary=True) from None
     except soundfile.LibsndfileError as error:
         raise BadRowError(f"cannot decode {name}: {error.error_string} Use WAV, FLAC, MP3 or Ogg.") from None
     return samples, rate
@@ -67,4 +67,5 @@ def _read_file(url: str, beside: File | None) -> bytes:
     filesystem, path = locate(url)
     if beside and "://" not in url and not url.startswith(("/", "~")) and not filesystem.exists(path):
         filesystem, path = beside.filesystem, f"{beside.path.rpartition('/')[0]}/{url}"
-    return bytes(filesystem.cat_file(path))
+    with File(filesystem, path).open_bytes() as file:
+        return file.read()

@@ -3,14 +3,15 @@
 import json
 import logging
 from array import array
+from datetime import datetime
 from typing import Any, Literal
 
 import pyarrow as pa
 from transformers import PreTrainedTokenizerBase
 
 from pipeline.errors import BadRowError, JobError, missing_column
-from pipeline.prompts.chat import ChatTemplate, Message, clean_messages, map_text, with_system
-from pipeline.prompts.encoder import PromptEncoder
+from pipeline.prompts.chat import ChatTemplate, Message, clean_messages, map_text, plain_messages, with_system
+from pipeline.prompts.encoder import PromptEncoder, Trusted
 from pipeline.prompts.template import RowTemplate
 from pipeline.spec.job import PromptSpec
 
@@ -22,12 +23,19 @@ ColumnKind = Literal["text", "messages", "tokens"]
 
 class PromptBuilder:
     def __init__(
-        self, spec: PromptSpec, schema: pa.Schema, tokenizer: PreTrainedTokenizerBase, vocabulary_size: int
+        self,
+        spec: PromptSpec,
+        schema: pa.Schema,
+        tokenizer: PreTrainedTokenizerBase,
+        vocabulary_size: int,
+        now: datetime,
+        most_characters: int,
     ) -> None:
-        self._spec, self._vocabulary_size = spec, vocabulary_size
+        self._spec, self._vocabulary_size, self._most_characters = spec, vocabulary_size, most_characters
+        self._answer_prefix = spec.answer_prefix or ""
         self._column = None if spec.template else _choose_column(spec, schema.names)
-        self._kind = _column_kind(schema.field(self._column)) if self._column else "text"
-        self.chat = ChatTemplate(spec, tokenizer) if _uses_chat(spec, self._kind, tokenizer) else None
+        self.kind = _column_kind(schema.field(self._column)) if self._column else "text"
+        self.chat = ChatTemplate(spec, tokenizer, now) if _uses_chat(spec, self.kind, tokenizer) else None
         self._encoder = PromptEncoder(tokenizer, self.chat.sample if self.chat else None)
 
         def template(key: str, source: str | None) -> RowTemplate | None:
@@ -48,7 +56,7 @@ class PromptBuilder:
         built: list[str | array[int] | BadRowError] = []
         for row in rows:
             try:
-                built.append(self._token_ids(row) if self._kind == "tokens" else self._marked_text(row))
+                built.append(self._token_ids(row) if self.kind == "tokens" else self._text(row))
             except BadRowError as error:
                 built.append(error)
         encoded = iter(self._encoder.encode([text for text in built if isinstance(text, str)]))
@@ -72,19 +80,31 @@ class PromptBuilder:
                 )
         return array("i", tokens)
 
-    def _marked_text(self, row: dict[str, Any]) -> str:
+    def _text(self, row: dict[str, Any]) -> str:
+        """Marked, or `Trusted`."""
         encoder, value = self._encoder, self._value(row)
         system = self._system.render(row) if self._system else None
         if self.chat:
-            messages = map_text(with_system(self._messages(value), system), encoder.hide)
-            text = encoder.reveal(encoder.mark(self.chat.render(messages)))
+            messages = with_system(self._messages(value), system)
+            if self.kind == "text" and not any(encoder.has_control_token(each["content"]) for each in messages):
+                text: str = Trusted(self.chat.render(messages) + self._answer_prefix)
+            else:
+                text = self.chat.render(plain_messages(map_text(messages, encoder.hide)))
+                text = encoder.reveal(encoder.mark(text)) + encoder.mark(self._answer_prefix)
         else:
             is_rendered = self._column and self._spec.chat is False
             text = (f"{system}\n\n" if system else "") + (encoder.mark(value) if is_rendered else value)
-        return text + encoder.mark(self._spec.answer_prefix or "")
+            text += encoder.mark(self._answer_prefix)
+        if len(text) > self._most_characters:
+            raise BadRowError(
+                f"the prompt has over {self._most_characters:,} characters, far more than the model's context holds; "
+                "shorten it, or set prompt.truncate",
+                "too_long",
+            )
+        return text
 
     def _messages(self, value: Any) -> list[Message]:
-        if self._kind == "text":
+        if self.kind == "text":
             return [{"role": "user", "content": value}]
         try:
             return clean_messages(json.loads(value) if isinstance(value, str) else value)
@@ -108,9 +128,13 @@ def _choose_column(spec: PromptSpec, columns: list[str]) -> str:
     return found[0]
 
 
+def is_text(kind: pa.DataType) -> bool:
+    kind = kind.value_type if pa.types.is_dictionary(kind) else kind
+    return kind in (pa.string(), pa.large_string(), pa.string_view(), pa.null())
+
+
 def _column_kind(column: pa.Field) -> ColumnKind:
-    kind = column.type.value_type if pa.types.is_dictionary(column.type) else column.type
-    if kind in (pa.string(), pa.large_string(), pa.string_view(), pa.null()):
+    if is_text(kind := column.type):
         return "messages" if column.name == "messages" else "text"  # as JSON, from a CSV file
     item = getattr(kind, "value_type", None)
     if item is not None and pa.types.is_integer(item):

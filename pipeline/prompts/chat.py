@@ -5,18 +5,24 @@ from collections.abc import Callable
 from datetime import datetime
 from typing import Any
 
+import jinja2
 from transformers import PreTrainedTokenizerBase
+from transformers.utils.chat_template_utils import (
+    _alias_reasoning_fields,
+    _compile_jinja_template,
+    _plain_template_data,
+)
 
 from pipeline.errors import BadRowError, JobError, first_line
 from pipeline.files import read_text
+from pipeline.prompts.template import renderer
 from pipeline.spec.job import PromptSpec
 
 Message = dict[str, Any]
 
 
 class ChatTemplate:
-    def __init__(self, spec: PromptSpec, tokenizer: PreTrainedTokenizerBase) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, spec: PromptSpec, tokenizer: PreTrainedTokenizerBase, now: datetime) -> None:
         self.source: str = (
             read_text(spec.chat_template, "prompt.chat_template")
             if spec.chat_template
@@ -25,22 +31,32 @@ class ChatTemplate:
         for name in spec.template_args:
             if not re.search(rf"\b{re.escape(name)}\b", self.source):
                 raise JobError(f"prompt.template_args.{name} is not used by the chat template; remove it")
-        # One date for the whole run, so that rows after midnight get the same prompt.
-        self._arguments = {"strftime_now": datetime.now().strftime, **spec.template_args}
+        arguments = {
+            **tokenizer.special_tokens_map,
+            "tools": None,
+            "documents": None,
+            "add_generation_prompt": True,
+            "strftime_now": now.strftime,
+            **spec.template_args,
+        }
         try:
+            self._render = renderer(_compile_jinja_template(self.source), arguments)
             self.sample = self.render(with_system([{"role": "user", "content": "Hello"}], spec.system))
-        except BadRowError as error:
+        except (BadRowError, jinja2.TemplateError) as error:
             raise JobError(f"{error}; check prompt.system, prompt.chat_template and prompt.template_args") from None
 
     def render(self, messages: list[Message]) -> str:
-        arguments: dict[str, Any] = self._arguments
+        """As `apply_chat_template` does, which cannot be given a date and takes several times as long."""
         try:
-            text = self._tokenizer.apply_chat_template(
-                messages, chat_template=self.source, add_generation_prompt=True, tokenize=False, **arguments
-            )
+            text = self._render({"messages": messages})
         except Exception as error:  # a template can raise anything
             raise BadRowError(f"the chat template failed: {first_line(error)}") from None
-        return str(text)
+        return text
+
+
+def plain_messages(messages: list[Message]) -> list[Message]:
+    """What transformers shows a template of them: JSON types only, and reasoning under all its names."""
+    return list(_alias_reasoning_fields(_plain_template_data(messages)))
 
 
 def with_system(messages: list[Message], system: str | None) -> list[Message]:

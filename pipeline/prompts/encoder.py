@@ -8,13 +8,22 @@ import json
 import re
 import secrets
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cached_property
 
 from tokenizers import Tokenizer
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase, TokenizersBackend
 
+from cachelib.prefix import common_prefix_length
 from pipeline.errors import BadRowError
+
+ALIAS_START = "\ue000"
+
+
+class Trusted(str):
+    """A prompt that needs no marks, because every control token in it is a template's."""
+
+    __slots__ = ()
 
 
 class PromptEncoder:
@@ -28,29 +37,53 @@ class PromptEncoder:
             if token.special or (token.content.strip() and token.content in (chat_sample or ""))
         }
         secret = secrets.token_hex(8)
-        self._aliases = {token: f"\ue000{secret}.{number}\ue001" for token, number in self._control_ids.items()}
+        self._aliases = {token: f"{ALIAS_START}{secret}.{number}\ue001" for token, number in self._control_ids.items()}
         disguises = {token: f"\ue002{secret}.{number}\ue003" for token, number in self._control_ids.items()}
         self.mark, self._unmark = _replacers(self._aliases)
+        self._control_pattern = _any_of(self._aliases)
+        self.has_control_token = self._control_pattern.search
         self.hide, self.reveal = _replacers(disguises)
+        self._backend: Tokenizer | None = None
+        self._tokenize(["a"])  # transformers switches off the truncation and padding that a checkpoint may set
+        if type(tokenizer).__call__ is PreTrainedTokenizerBase.__call__ and isinstance(tokenizer, TokenizersBackend):
+            self._backend = (
+                tokenizer.backend_tokenizer if type(tokenizer)._encode_plus is TokenizersBackend._encode_plus else None
+            )
         self._before, self._after = ([], []) if chat_sample is not None else _wrapping(tokenizer)
 
-    def encode(self, marked: list[str]) -> list["array[int] | BadRowError"]:
-        if not marked:
-            return []
-        plain = self._tokenizer(
-            list(map(self._unmark, marked)), add_special_tokens=False, return_attention_mask=False, verbose=False
-        )["input_ids"]
+    def encode(self, marked: list[str], *, start: bool = True, end: bool = True) -> list["array[int] | BadRowError"]:
+        """`start` and `end` say whether to add the tokens that the tokenizer puts there."""
+        texts = [text if isinstance(text, Trusted) else self._unmark(text) for text in marked]
+        head, tails = self._tokenize_sharing_head(texts) if texts else ([], [])
+        before, after, shared = self._before * start, array("i", self._after * end), array("i", head)
         encoded: list[array[int] | BadRowError] = []
-        for text, tokens in zip(marked, plain, strict=True):
+        for text, tail in zip(marked, tails, strict=True):
             try:
-                encoded.append(self._wrap(tokens if self.mark(text) == text else self._encode_guarded(text)))
+                is_plain = isinstance(text, Trusted) or not self.has_control_token(text)
+                tokens = shared + array("i", tail) if is_plain else array("i", self._encode_guarded(text))
             except BadRowError as error:
                 encoded.append(error)
+                continue
+            if before and tokens[: len(before)].tolist() != before:
+                tokens = array("i", before) + tokens
+            encoded.append(tokens + after if after else tokens)
         return encoded
 
-    def _wrap(self, tokens: list[int]) -> "array[int]":
-        has_start = tokens[: len(self._before)] == self._before
-        return array("i", (tokens if has_start else self._before + tokens) + self._after)
+    def _tokenize_sharing_head(self, texts: list[str]) -> tuple[list[int], list[list[int]]]:
+        """No token spans a control token, so what all texts have before one is tokenised once."""
+        common = texts[0][: common_prefix_length(min(texts), max(texts))] if len(texts) > 2 else ""
+        if cut := max((match.start() for match in self._control_pattern.finditer(common)), default=0):
+            whole, head, *tails = self._tokenize([texts[0], common[:cut], *(text[cut:] for text in texts)])
+            if whole == head + tails[0]:  # not so where a control token swallows the space before it
+                return head, tails
+        return [], self._tokenize(texts)
+
+    def _tokenize(self, texts: list[str]) -> list[list[int]]:
+        if self._backend:  # several times faster: it works out no offsets, and builds no dicts
+            return [each.ids for each in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
+        return list(
+            self._tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)["input_ids"]
+        )
 
     def _encode_guarded(self, marked: str) -> list[int]:
         if hasattr(self._tokenizer, "backend_tokenizer"):
@@ -81,11 +114,15 @@ def _wrapping(tokenizer: PreTrainedTokenizerBase) -> tuple[list[int], list[int]]
     return wrapped[:start], wrapped[start + len(bare) :]
 
 
+def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
+
+
 def _replacers(mapping: dict[str, str]) -> tuple[Callable[[str], str], Callable[[str], str]]:
     """Functions that apply the mapping to a text, and undo it."""
 
     def replacer(table: dict[str, str]) -> Callable[[str], str]:
-        pattern = re.compile("|".join(map(re.escape, sorted(table, key=len, reverse=True))) or "(?!)")
+        pattern = _any_of(table)
         return lambda text: pattern.sub(lambda match: table[match[0]], text)
 
     return replacer(mapping), replacer({new: old for old, new in mapping.items()})

@@ -12,6 +12,7 @@ class Prompt:
     tokens: Sequence[int]  # for the decoder
     sources: tuple[EncoderInput, ...] = ()
     blank: Blank | None = None
+    is_truncated: bool = False
 
 
 class Prompts(Protocol):

@@ -43,7 +43,7 @@ class SpeechPrompts:
             try:
                 pieces = split_at_pauses(read_waveform(row[self.columns[0]], rate, self._beside), window, rate)
             except BadRowError as error:
-                yield RowError("input", str(error)), 0
+                yield error.row_error(), 0
             else:
                 sources = tuple(EncoderInput.of_speech(piece, self._positions) for piece in pieces)
                 yield Prompt(self._start, sources, self._blank), len(sources) * self._positions

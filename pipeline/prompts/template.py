@@ -1,10 +1,12 @@
 """Sandboxed Jinja over a row's columns. A row's text is only ever a value, never a template."""
 
 import json
+from collections.abc import Callable
 from typing import Any
 
 import jinja2
 from jinja2 import meta, nodes
+from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from pipeline.errors import BadRowError, JobError, first_line, missing_column
@@ -38,12 +40,20 @@ def _environment() -> jinja2.Environment:
     return environment
 
 
+def renderer(template: jinja2.Template, constants: dict[str, Any]) -> Callable[[dict[str, Any]], str]:
+    """Like `template.render`, which spends most of its time gathering the same globals again."""
+    known, environment = {**template.globals, **constants}, template.environment
+    return lambda values: "".join(
+        template.root_render_func(Context(environment, known | values, None, template.blocks))
+    )
+
+
 class RowTemplate:
     def __init__(self, key: str, source: str, columns: list[str]) -> None:
         self._key = key
         environment = _environment()
         try:
-            self._template = environment.from_string(source)
+            self._render = renderer(environment.from_string(source), {})
         except jinja2.TemplateSyntaxError as error:
             raise JobError(
                 f"{key}, line {error.lineno}: {error.message}. Write a column as {{{{ name }}}}, "
@@ -56,7 +66,7 @@ class RowTemplate:
     def render(self, row: dict[str, Any]) -> str:
         values = {name: _with_nulls(row[name], name) for name in self.columns}
         try:
-            return self._template.render({WHOLE_ROW: values, **values})
+            return self._render({WHOLE_ROW: values, **values})
         except Exception as error:  # an expression can fail in any way
             raise BadRowError(f"{self._key} failed: {first_line(error)}") from None
 

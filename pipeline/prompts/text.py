@@ -1,21 +1,29 @@
 """Prompts for models that read text: all of it goes to the decoder, or to the encoder."""
 
 from collections.abc import Iterator, Sequence
+from datetime import datetime
 from typing import Any
 
 import pyarrow as pa
 
 from pipeline.checkpoints import Models
-from pipeline.errors import BadRowError, JobError
-from pipeline.prompts.builder import PromptBuilder
+from pipeline.errors import BadRowError, JobError, missing_column
+from pipeline.prompts.builder import PromptBuilder, is_text
 from pipeline.prompts.languages import opening, set_source_language
 from pipeline.prompts.prompt import Prompt
+from pipeline.prompts.truncation import longest_that_fits
 from pipeline.spec.job import PromptSpec, refuse_keys
 from workers.messages import EncoderInput, RowError
 
+# Past this many characters for each token of the context, a prompt is too long without being tokenised.
+MOST_CHARACTERS_PER_TOKEN = 64
+FEWEST_CHARACTERS_REFUSED = 1 << 20
+
 
 class TextPrompts:
-    def __init__(self, spec: PromptSpec, schema: pa.Schema, models: Models) -> None:
+    def __init__(
+        self, spec: PromptSpec, schema: pa.Schema, models: Models, now: datetime, answer_room: int = 1
+    ) -> None:
         refuse_keys("prompt", spec, "a model that reads text", "audio_column", "task")
         self._context = models.context_length
         self._decoder_start: list[int] | None = None
@@ -30,29 +38,64 @@ class TextPrompts:
                 if len(self._decoder_start) >= self._context:
                     raise JobError("prompt.answer_prefix fills the model's context; shorten it")
             spec = spec.model_copy(update={"answer_prefix": None})
+            self._budget = self._context - len(self._source_prefix)
         else:
             refuse_keys(
                 "prompt", spec, "a decoder-only model (ask for it in the template)", "language", "source_language"
             )
-        self._builder = PromptBuilder(spec, schema, models.tokenizer, models.vocabulary_size)
+            self._budget = self._context - min(answer_room, self._context // 2)
+        most_characters = max(self._context * MOST_CHARACTERS_PER_TOKEN, FEWEST_CHARACTERS_REFUSED)
+        self._builder = PromptBuilder(spec, schema, models.tokenizer, models.vocabulary_size, now, most_characters)
         self.columns = self._builder.columns
         self.chat_template = self._builder.chat.source if self._builder.chat else None
+        self._to_shorten = spec.truncate and self._check_column(spec.truncate, schema)
 
     def build(self, rows: list[dict[str, Any]]) -> Iterator[tuple[Prompt | RowError, int]]:
-        for tokens in self._builder.build(rows):
-            if isinstance(tokens, BadRowError) or not tokens:
-                yield RowError("input", str(tokens or "the prompt has no tokens")), 0
+        for row, tokens in zip(rows, self._builder.build(rows), strict=True):
+            shortened = self._shortened(row, self._to_shorten, tokens) if self._to_shorten else None
+            tokens = shortened or tokens
+            if isinstance(tokens, BadRowError):
+                yield tokens.row_error(), 0
+            elif not tokens:
+                yield RowError("input", "the prompt has no tokens"), 0
             else:
-                yield self._prompt(tokens), len(self._source_prefix) + len(tokens)
+                yield self._prompt(tokens, shortened is not None), len(self._source_prefix) + len(tokens)
 
-    def _prompt(self, tokens: Sequence[int]) -> Prompt | RowError:
+    def _check_column(self, name: str, schema: pa.Schema) -> str:
+        if name not in schema.names:
+            raise missing_column("prompt.truncate", name, schema.names)
+        if name not in self.columns or not is_text(schema.field(name).type) or self._builder.kind != "text":
+            raise JobError(f"prompt.truncate names '{name}', but it must name a column of text that the prompt uses")
+        return name
+
+    def _shortened(self, row: dict[str, Any], name: str, tokens: Any) -> Any:
+        """None if the row fits as it is, or if shortening the column does not help."""
+        is_too_long = tokens.kind == "too_long" if isinstance(tokens, BadRowError) else len(tokens) > self._budget
+        if not is_too_long or not row[name]:
+            return None
+        built: dict[int, Any] = {}
+
+        def count_tokens(length: int) -> int:
+            (built[length],) = self._builder.build([row | {name: row[name][:length]}])
+            return 2 * self._budget if isinstance(built[length], BadRowError) else len(built[length])
+
+        most = min(len(row[name]), self._budget * MOST_CHARACTERS_PER_TOKEN)
+        length = longest_that_fits(most, count_tokens, self._budget)
+        return None if length is None else built[length]
+
+    def _prompt(self, tokens: Sequence[int], is_truncated: bool) -> Prompt | RowError:
         if self._decoder_start is None:
             if len(tokens) < self._context:
-                return Prompt(tokens)
+                return Prompt(tokens, is_truncated=is_truncated)
             problem = f"{len(tokens)} tokens, which leaves no room for an answer in the model's context of"
         else:
             source = EncoderInput.of_tokens([*self._source_prefix, *tokens])
             if source.length <= self._context:
-                return Prompt(self._decoder_start, (source,))
+                return Prompt(self._decoder_start, (source,), is_truncated=is_truncated)
             problem = f"{source.length} tokens, more than the model's context of"
-        return RowError("too_long", f"the prompt has {problem} {self._context}; shorten it")
+        advice = (
+            f"shortening '{self._to_shorten}' is not enough"
+            if self._to_shorten
+            else "shorten it, or set prompt.truncate"
+        )
+        return RowError("too_long", f"the prompt has {problem} {self._context}; {advice}")

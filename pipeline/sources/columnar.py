@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from pipeline.files import File
-from pipeline.sources.source import BATCH_ROWS, Rows, Source
+from pipeline.sources.source import BATCH_BYTES, BATCH_ROWS, Rows, Source
 
 ARROW_FILE_MAGIC = b"ARROW1"
 
@@ -15,7 +15,10 @@ ARROW_FILE_MAGIC = b"ARROW1"
 def open_parquet(file: File) -> Source:
     def read() -> Iterator[Rows]:
         with file.open_bytes() as raw:
-            for batch in pq.ParquetFile(raw, buffer_size=1 << 20, pre_buffer=False).iter_batches(BATCH_ROWS):
+            parquet = pq.ParquetFile(raw, buffer_size=1 << 20, pre_buffer=False)
+            groups = map(parquet.metadata.row_group, range(parquet.num_row_groups))
+            row_bytes = max((group.total_byte_size // max(group.num_rows, 1) for group in groups), default=0)
+            for batch in parquet.iter_batches(min(BATCH_ROWS, BATCH_BYTES // (row_bytes + 1) + 1)):
                 yield Rows(pa.Table.from_batches([batch]))
 
     with file.open_bytes() as raw:

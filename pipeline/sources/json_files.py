@@ -1,16 +1,24 @@
 """JSON Lines, JSON arrays and plain text. Strings stay strings: no dates are guessed."""
 
 import json
+import re
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.json
 
 from pipeline.errors import JobError
 from pipeline.files import File
+from pipeline.sources.limits import MOST_DEPTH, bounded_lines, is_too_deep
 from pipeline.sources.records import Record, open_records
-from pipeline.sources.source import Source
+from pipeline.sources.source import Rows, Source
+
+BLOCK_CHARACTERS = 1 << 20
+DECODER = json.JSONDecoder()
+TOO_DEEP = f"nested over {MOST_DEPTH} deep; store the deep part as JSON text"
+HALF_A_PAIR = re.compile("[\ud800-\udfff]")
 
 
 def open_json(file: File, limit: int | None) -> Source:
@@ -19,14 +27,17 @@ def open_json(file: File, limit: int | None) -> Source:
         items = _as_document(file)
     except json.JSONDecodeError as error:
         raise JobError(f"{file}, line {error.lineno}: not valid JSON: {error.msg}") from None
+    except RecursionError:
+        raise JobError(f"{file} is {TOO_DEEP}") from None
     if items is None:
-        return open_records(file, partial(_json_lines, file), limit)
-    return open_records(file, lambda: (_record(f"item {n}", item) for n, item in enumerate(items, 1)), limit)
+        return open_records(file, partial(json_lines, file), limit, read_sound=partial(_read_with_arrow, file))
+    records = [_record(f"item {number}", item, json.dumps(item)) for number, item in enumerate(items, 1)]
+    return open_records(file, partial(iter, records), limit)
 
 
 def open_text(file: File, limit: int | None) -> Source:
     def parse() -> Iterator[Record]:
-        return (Record(place, {"text": line}) for place, line in _lines(file))
+        return (Record(place, {"text": line}, None, len(line)) for place, line in _lines(file))
 
     return open_records(file, parse, limit, pa.schema({"text": pa.string()}))
 
@@ -34,7 +45,7 @@ def open_text(file: File, limit: int | None) -> Source:
 def _as_document(file: File) -> list[Any] | None:
     """The rows of a file that is one JSON value, or None for JSON Lines."""
     with file.open_text() as text:
-        first = next((line for line in text if line.strip()), "")
+        first = next((line for line in bounded_lines(text, file) if line.strip()), "")
         if not (first.lstrip().startswith("[") or first.strip() == "{"):
             return None
         rest = text.read()
@@ -54,24 +65,49 @@ def _as_document(file: File) -> list[Any] | None:
 
 def _lines(file: File) -> Iterator[tuple[str, str]]:
     with file.open_text() as text:
-        for number, line in enumerate(text, 1):
+        for number, line in enumerate(bounded_lines(text, file), 1):
             if line.strip():
                 yield f"line {number}", line.removesuffix("\n")
 
 
-def _json_lines(file: File) -> Iterator[Record]:
+def json_lines(file: File) -> Iterator[Record]:
     for place, line in _lines(file):
         try:
-            value = json.loads(line.removeprefix("\ufeff"))  # joined files keep their byte-order marks
-            if "\\ud" in line or "\\uD" in line:
-                json.dumps(value, ensure_ascii=False).encode()  # Arrow cannot hold half a surrogate pair
+            value, end = DECODER.raw_decode(line) if line[0] == "{" else (None, 0)
+            if end < len(line):  # the slower way also takes spaces, and the byte-order marks of joined files
+                value = json.loads(line.removeprefix("\ufeff"))
         except json.JSONDecodeError as error:
             yield Record(place, {}, f"not valid JSON: {error.msg} (column {error.colno})")
-        except (ValueError, RecursionError) as error:
+        except RecursionError:
+            yield Record(place, {}, TOO_DEEP)
+        except ValueError as error:
             yield Record(place, {}, f"not valid JSON: {error}")
         else:
-            yield _record(place, value)
+            yield _record(place, value, line)
 
 
-def _record(place: str, value: Any) -> Record:
-    return Record(place, value) if isinstance(value, dict) else Record(place, {}, "not a JSON object")
+def _read_with_arrow(file: File, schema: pa.Schema) -> Iterator[Rows]:
+    parsing = pa.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="error")
+    with file.open_text() as text:
+        while lines := text.readlines(BLOCK_CHARACTERS):
+            block = "".join(lines).encode()
+            try:
+                reading = pa.json.ReadOptions(use_threads=False, block_size=len(block) + 1)
+                table = pa.json.read_json(pa.BufferReader(block), reading, parsing)
+                table.validate()
+            except pa.ArrowException:  # Python takes more, such as a key that is given twice
+                table = pa.Table.from_pylist(
+                    [json.loads(line.removeprefix("\ufeff")) for line in lines if line.strip()], schema
+                )
+            yield Rows(table)
+
+
+def _record(place: str, value: Any, text: str) -> Record:
+    """`text` is the value as JSON, which shows cheaply that most checks are not needed."""
+    if not isinstance(value, dict):
+        return Record(place, {}, "not a JSON object")
+    if text.count("{") + text.count("[") > MOST_DEPTH and is_too_deep(value):
+        return Record(place, {}, TOO_DEEP)
+    if ("\\ud" in text or "\\uD" in text) and HALF_A_PAIR.search(json.dumps(value, ensure_ascii=False)):
+        return Record(place, {}, "holds half of a surrogate pair, which is no character")
+    return Record(place, value, None, len(text))

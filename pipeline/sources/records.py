@@ -5,6 +5,7 @@ in the last line is not lost, and once for its rows.
 """
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -12,7 +13,8 @@ import pyarrow as pa
 
 from pipeline.errors import JobError, first_line
 from pipeline.files import File
-from pipeline.sources.source import BATCH_ROWS, Rows, Source
+from pipeline.sources.limits import check_schema
+from pipeline.sources.source import BATCH_BYTES, BATCH_ROWS, Rows, Source
 
 CONVERSION_ERRORS = (pa.ArrowException, OverflowError, UnicodeError, RecursionError)
 
@@ -21,16 +23,24 @@ class Record(NamedTuple):
     place: str  # such as "line 7"
     values: dict[str, Any]
     fault: str | None = None
+    size: int = 0  # in characters
 
 
 def open_records(
-    file: File, parse: Callable[[], Iterator[Record]], limit: int | None, schema: pa.Schema | None = None
+    file: File,
+    parse: Callable[[], Iterator[Record]],
+    limit: int | None,
+    schema: pa.Schema | None = None,
+    read_sound: Callable[[pa.Schema], Iterator[Rows]] | None = None,
 ) -> Source:
-    found, num_rows = pa.schema([]), 0
+    """`read_sound` is a faster way to read a file that proves to have no fault."""
+    found, num_rows, is_sound = pa.schema([]), 0, limit is None
     for records in _batched(islice(parse(), limit or None)):
         num_rows += len(records)
+        is_sound = is_sound and not any(record.fault for record in records)
         if schema is None:
             found = _widen(found, records, file)
+            check_schema(found, file)
     final = found if schema is None else schema
 
     def read() -> Iterator[Rows]:
@@ -45,12 +55,17 @@ def open_records(
     if num_rows and not final.names:
         first = next(parse())
         raise JobError(f"{file} has no readable row ({first.place}: {first.fault or 'no fields'}); check input.format")
-    return Source(str(file), final, num_rows, read)
+    return Source(str(file), final, num_rows, partial(read_sound, final) if read_sound and is_sound else read)
 
 
 def _batched(records: Iterable[Record]) -> Iterator[list[Record]]:
-    remaining = iter(records)
-    while batch := list(islice(remaining, BATCH_ROWS)):
+    batch, size = [], 0
+    for record in records:
+        batch.append(record)
+        if (size := size + record.size) >= BATCH_BYTES or len(batch) == BATCH_ROWS:
+            yield batch
+            batch, size = [], 0
+    if batch:
         yield batch
 
 

@@ -3,11 +3,12 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
+import numpy as np
+import numpy.typing as npt
 import pyarrow as pa
 
-from pipeline.errors import JobError, first_line
-
 BATCH_ROWS = 1024
+BATCH_BYTES = 32 << 20  # far below the 2 GiB that one Arrow array of text can hold
 
 
 @dataclass(frozen=True)
@@ -23,61 +24,41 @@ class Rows:
         return Rows(self.table.slice(start, end - start), faults)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Source:
     name: str
     schema: pa.Schema
     num_rows: int | None  # None where only reading everything would tell
     read: Callable[[], Iterator[Rows]]
+    stamp: str | None = None  # equal only if the rows are; None where only reading them would tell
 
 
-def combine(sources: list[Source], limit: int | None) -> Source:
-    """One source with every column of all, cut off after `limit` rows."""
-    schema = pa.schema([])
-    for source in sources:
-        schema = _widen(schema, source)
-    counts = [source.num_rows for source in sources if source.num_rows is not None]
-    total = sum(counts) if len(counts) == len(sources) else None
-    if limit is not None and total is not None:
-        total = min(total, limit)
-
-    def read() -> Iterator[Rows]:
-        batches = (_conform(rows, schema, source) for source in sources for rows in source.read())
-        return batches if limit is None else _first(batches, limit)
-
-    return Source(", ".join(source.name for source in sources), schema, total, read)
-
-
-def _widen(schema: pa.Schema, source: Source) -> pa.Schema:
-    names = source.schema.names
-    if repeated := [name for name in names if names.count(name) > 1]:
-        raise JobError(f"{source.name} has two columns named '{repeated[0]}'; rename one")
-    own = pa.schema([column.with_nullable(True) for column in source.schema])
-    try:
-        return pa.unify_schemas([schema, own], promote_options="permissive")
-    except pa.ArrowException as error:
-        raise JobError(
-            f"{source.name} disagrees with the files before it: {first_line(error)}. Give the column one type."
-        ) from None
-
-
-def _conform(rows: Rows, schema: pa.Schema, source: Source) -> Rows:
-    table = rows.table
-    try:
-        columns = [
-            table[column.name].cast(column.type)
-            if column.name in table.column_names
-            else pa.nulls(len(rows), column.type)
-            for column in schema
-        ]
-    except pa.ArrowException as error:
-        raise JobError(f"{source.name} does not fit the input's other files: {first_line(error)}") from None
-    return Rows(pa.Table.from_arrays(columns, schema=schema), rows.faults)
-
-
-def _first(batches: Iterable[Rows], limit: int) -> Iterator[Rows]:
-    for rows in batches if limit else ():
-        yield rows.slice(0, limit)
-        limit -= len(rows)
-        if limit <= 0:
+def regroup(batches: Iterable[Rows], sizes: Iterable[int], max_bytes: int = 1 << 62) -> Iterator[Rows]:
+    """Groups of the given numbers of rows, or fewer where they would exceed `max_bytes`."""
+    remaining, rest = iter(batches), None
+    for size in sizes:
+        tables: list[pa.Table] = []
+        faults: dict[int, str] = {}
+        num_rows = num_bytes = 0
+        while num_rows < size and (batch := rest or next(filter(None, remaining), None)):
+            count = min(size - num_rows, len(batch))
+            while count > 1 and num_bytes + batch.table.slice(0, count).nbytes > max_bytes:
+                count //= 2
+            head, rest = batch.slice(0, count), batch.slice(count, len(batch))
+            if tables and num_bytes + head.table.nbytes > max_bytes:
+                rest = batch
+                break
+            tables.append(head.table)
+            faults |= {num_rows + row: fault for row, fault in head.faults.items()}
+            num_rows, num_bytes = num_rows + count, num_bytes + head.table.nbytes
+        if not tables:
             return
+        yield Rows(pa.concat_tables(tables), faults)
+
+
+def take_rows(table: pa.Table, indices: npt.NDArray[np.intp]) -> pa.Table:
+    """For the input's columns: Arrow's own `take` lacks some types, such as the string views of Polars."""
+    try:
+        return table.take(indices)
+    except pa.ArrowNotImplementedError:
+        return pa.concat_tables([table.slice(0, 0), *(table.slice(index, 1) for index in indices.tolist())])

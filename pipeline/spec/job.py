@@ -19,7 +19,7 @@ from pipeline.spec.explain import explain
 from workers.messages import CacheDtypeName, DtypeName, SpeculationMode
 
 Auto = Literal["auto"]
-InputFormat = Literal["parquet", "arrow", "jsonl", "json", "csv", "tsv", "text"]
+InputFormat = Literal["parquet", "arrow", "jsonl", "json", "csv", "tsv", "text", "openai-batch"]
 Count = Annotated[int, Field(ge=1)]
 Text = Annotated[str, Field(min_length=1)]
 # In YAML, the code for Norwegian is `false`.
@@ -52,6 +52,7 @@ class InputSpec(Section):
     path: Location | Annotated[list[Location], Field(min_length=1)] | None = None
     format: Auto | InputFormat = "auto"
     id_column: Text | None = None
+    header_line: Count | None = None
     subset: Text | None = None
     split: Text | None = None
     limit: Annotated[int, Field(ge=0)] | None = None
@@ -66,6 +67,7 @@ class PromptSpec(Section):
     chat_template: Location | None = None
     template_args: dict[str, JsonValue] = {}
     answer_prefix: str | None = None
+    truncate: Text | None = None
     language: Language | None = None
     source_language: Language | None = None
     task: Literal["transcribe", "translate"] | None = None
@@ -87,6 +89,8 @@ class DecodingSpec(Section):
     top_k: Count | None = None
     min_p: Annotated[float, Field(ge=0, le=1)] = 0
     repetition_penalty: Annotated[float, Field(gt=0)] = 1
+    presence_penalty: Annotated[float, Field(ge=-2, le=2)] = 0
+    frequency_penalty: Annotated[float, Field(ge=-2, le=2)] = 0
     no_repeat_ngram_size: Annotated[int, Field(ge=0)] = 0
     seed: int = 0
     n: Count = 1
@@ -101,6 +105,8 @@ class DecodingSpec(Section):
             raise ValueError(f"min_new_tokens ({self.min_new_tokens}) exceeds max_new_tokens ({self.max_new_tokens})")
         if self.num_beams > 1 and self.temperature > 0:
             raise ValueError("beam search does not sample; remove num_beams or temperature")
+        if self.num_beams > 1 and (self.presence_penalty or self.frequency_penalty):
+            raise ValueError("beam search takes repetition_penalty, not presence_penalty or frequency_penalty")
         if 1 < self.num_beams < self.n:
             raise ValueError(f"n ({self.n}) is the number of best beams to keep, so it cannot exceed num_beams")
         return self
@@ -121,6 +127,7 @@ class ClusterSpec(Section):
     min_actors: Count = 1
     accelerator_type: Text | None = None
     wait_seconds: Annotated[float, Field(gt=0)] = 900
+    hang_seconds: Annotated[float, Field(gt=0)] = 300
     gpus_per_actor: Auto | Annotated[float, Field(ge=0, le=1)] = "auto"
     cpus_per_actor: Auto | Count = "auto"
 
@@ -136,6 +143,8 @@ class ClusterSpec(Section):
 class OutputSpec(Section):
     path: Location
     prefix: str = ""
+    removed_rows: Literal["auto", "drop", "keep"] = "auto"
+    openai_jsonl: bool = False
     max_error_rate: Annotated[float, Field(ge=0, le=1)] = 0.05
     overwrite: bool = False
 
@@ -180,6 +189,8 @@ class Job(Section):
                 notes.append("decoding.n: a row's samples are all equal unless decoding.temperature is above 0")
         if decoding.num_beams == 1 and decoding.length_penalty != 1:
             notes.append("decoding.length_penalty: no effect unless decoding.num_beams is above 1")
+        if self.input.limit is not None and self.output.removed_rows == "drop":
+            notes.append("output.removed_rows: no row is dropped while input.limit is set")
         if engine.speculation != "always" and engine.draft_tokens != EngineSpec().draft_tokens:
             notes.append("engine.draft_tokens: no effect unless engine.speculation is 'always'")
         if engine.speculation == "never" and self.model.assistant:

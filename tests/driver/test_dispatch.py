@@ -1,16 +1,12 @@
-import time
 from types import SimpleNamespace
 
-import pyarrow as pa
 import pytest
 
+from pipeline.cluster.pool import Replies
 from pipeline.cluster.sizing import Node, plan_actors
 from pipeline.dispatch import Dispatcher
-from pipeline.errors import JobError
-from pipeline.identity import RowIdentities
-from pipeline.parts import Batch, Part
-from pipeline.prefetch import Prefetcher
-from pipeline.progress import describe
+from pipeline.display import describe
+from pipeline.resume.keys import digest, id_digest
 from pipeline.sharding import ShardQueue
 from pipeline.spec.job import ClusterSpec
 from workers.messages import Decoding, Request, Result
@@ -28,39 +24,35 @@ def test_rows_with_one_prefix_form_one_shard():
 class PacedActor:
     """Answers `pace` rows at each poll."""
 
-    engine, is_busy = SimpleNamespace(max_sequences=8), False
+    engine, is_busy, advanced_at, rows_done = SimpleNamespace(max_sequences=8), False, float("inf"), 0
 
     def __init__(self, pace):
-        self.pace, self.rows, self.done = pace, {}, 0
+        self.pace, self.rows = pace, {}
+
+    @property
+    def load(self):
+        return len(self.rows)
 
     def exchange(self, requests):
-        self.rows |= {request.row: 1 for request in requests}
+        self.rows |= {request.row: request for request in requests}
 
     def answer(self):
-        time.sleep(0.0005)  # lets the reader's thread run, as waiting on Ray does
-        rows = [self.rows.popitem()[0] for _ in range(min(self.pace, len(self.rows)))]
-        self.done += len(rows)
-        return [Result(row, []) for row in rows]
+        return [(self, Result(self.rows.popitem()[0], [])) for _ in range(min(self.pace, len(self.rows)))]
 
 
 def test_faster_actors_pull_more_and_the_input_is_read_only_as_needed():
     slow, fast = actors = [PacedActor(1), PacedActor(4)]
-    pool = SimpleNamespace(ready=actors, placed=actors, poll=lambda: slow.answer() + fast.answer())
-    read, written = [], []
-
-    def parts():
-        for index in range(100):
-            read.append(part := Part(index, 10 * index, pa.table({"a": range(10)}), [1] * 10))
-            yield Batch(part, [Request(row, [row], Decoding()) for row in part.rows])
-
-    dispatcher = Dispatcher(pool, Prefetcher(parts()), written.append, 1)
-    while not dispatcher.is_done:
-        dispatcher.advance()
+    pool = SimpleNamespace(ready=actors, placed=actors, poll=lambda: Replies(slow.answer() + fast.answer()))
+    dispatcher, num_read, answered = Dispatcher(pool), 0, []
+    while num_read < 1000 or not dispatcher.is_idle:
+        while num_read < 1000 and dispatcher.wants_rows:
+            dispatcher.add([Request(row, [row], Decoding()) for row in range(num_read, num_read + 10)])
+            num_read += 10
+        answered += (result.row for _, result in dispatcher.advance())
         assert max(len(actor.rows) for actor in actors) <= 20
-        assert 10 * len(read) - dispatcher.tally.rows <= 2 * 20 + 32 + 20
-    assert sorted(part.index for part in written) == list(range(100))
-    assert slow.done + fast.done == 1000
-    assert fast.done > slow.done > 0
+        assert num_read - len(answered) <= 2 * 20 + 32 + 10
+    assert sorted(answered) == list(range(1000))
+    assert fast.rows_done > 3 * slow.rows_done > 0
 
 
 def node(cpus, gpus=0, memory=64, busy_gpus=0, **others):
@@ -88,17 +80,19 @@ def test_actors_are_sized_to_the_cluster(nodes, keys, expected):
     assert (plan.count, plan.size.cpus, plan.size.gpus) == expected
 
 
-def test_identities():
-    by_content = RowIdentities(None)
-    first, second = (by_content.identify({"m": {"a": 1, "padding": None}}) for _ in range(2))
-    assert RowIdentities(None).identify({"m": {"a": 1}}) == first != second
-
-    by_id = RowIdentities("id")
-    assert by_id.identify({"id": 7, "text": "a"}) == RowIdentities("id").identify({"id": "7", "text": "b"})
-    with pytest.raises(JobError, match="the id 7 appears twice"):
-        by_id.identify({"id": 7})
+def test_a_rows_key_ignores_how_it_was_stored():
+    assert digest({"m": {"a": 1, "padding": None}, "n": None}, "mn") == digest({"m": {"a": 1}}, "m")
+    assert (
+        len(
+            {
+                digest(dict(zip("mn", pair, strict=True)), "mn")
+                for pair in [("1", "23"), ("12", "3"), (1, "23"), ("123", None)]
+            }
+        )
+        == 4
+    )
+    assert id_digest(7) == id_digest("7") == id_digest(7.0) != id_digest("07")
 
 
 def test_progress_text():
-    assert describe(1100, 100, 3100, 5000, 50) == "1,100/3,100 rows, 100 failed, 100 tokens/s, 0:01:40 left"
-    assert describe(0, 0, None, 0, 0) == "0 rows, 0 tokens/s"
+    assert describe(1100, 100, 3100, 100, 100) == "1,100/3,100 rows, 100 failed, 100 tokens/s, 0:01:40 left"

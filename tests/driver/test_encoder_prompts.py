@@ -9,10 +9,12 @@ import sentencepiece
 import soundfile
 from transformers import M2M100Tokenizer, MarianTokenizer, MBart50Tokenizer, MBartTokenizer
 
-from jobs.generate import GenerateTask
+from jobs.tasks import make_task
 from pipeline.errors import JobError
-from pipeline.prepared import PreparedJob
+from pipeline.feed import read_batches
+from pipeline.output.store import Store
 from pipeline.prompts.audio import split_at_pauses
+from pipeline.run_plan import RunPlan
 from shardgen import Job
 from tests.support.models import downloaded
 
@@ -22,10 +24,10 @@ RATE = 16_000
 def prepare(model, data=None, prompt=None, **sections):
     """The job's requests, the messages of its bad rows, and its tokenizer."""
     job = Job(model={"name": model}, prompt=prompt, output={"path": "unused"}, **sections)
-    prepared = PreparedJob(job, GenerateTask, data and pa.table(data))
-    batches = list(prepared.reader())
-    errors = [failure.outcome.message for batch in batches for failure in batch.failures]
-    return [request for batch in batches for request in batch.requests], errors, prepared.models.tokenizer
+    plan = RunPlan(job, make_task, data and pa.table(data), Store(job.output.path))
+    batches = list(read_batches(plan.prepared, plan.work))
+    errors = [error.message for batch in batches for _, error in batch.failures]
+    return [request for batch in batches for request in batch.requests], errors, plan.prepared.models.tokenizer
 
 
 def test_text_goes_to_the_encoder_and_the_answer_prefix_to_the_decoder(zoo):
@@ -33,7 +35,9 @@ def test_text_goes_to_the_encoder_and_the_answer_prefix_to_the_decoder(zoo):
         zoo.path("bart"), {"prompt": ["x" * 256, "x" * 257]}, {"chat": False, "answer_prefix": "A"}
     )
     assert (request.sources[0].length, request.prompt) == (256, [0, *tokenizer.encode("A")])
-    assert errors == ["the prompt has 257 tokens, more than the model's context of 256; shorten it"]
+    assert errors == [
+        "the prompt has 257 tokens, more than the model's context of 256; shorten it, or set prompt.truncate"
+    ]
 
 
 def translation_model(zoo, folder, kind):

@@ -1,3 +1,5 @@
+from datetime import datetime
+
 import pyarrow as pa
 import pytest
 from tokenizers import processors
@@ -11,7 +13,9 @@ from tests.support.models import SPECIAL_TOKENS, VOCABULARY, byte_tokenizer
 
 def build(rows, tokenizer=None, **keys):
     table = pa.Table.from_pylist(rows)
-    builder = PromptBuilder(PromptSpec(**keys), table.schema, tokenizer or byte_tokenizer(), VOCABULARY)
+    builder = PromptBuilder(
+        PromptSpec(**keys), table.schema, tokenizer or byte_tokenizer(), VOCABULARY, datetime.now(), 999
+    )
     return builder.build(table.select(builder.columns).to_pylist())
 
 
@@ -120,3 +124,11 @@ def test_token_ids_are_used_as_they_are():
 def test_prompts_that_cannot_work_are_refused(row, keys, message):
     with pytest.raises(JobError, match=message):
         build([row], **keys)
+
+
+def test_a_batch_gets_the_tokens_that_transformers_gives_each_row(smollm):
+    tokenizer = AutoTokenizer.from_pretrained(smollm)
+    texts = ["\nOne", " two ", "Thrée 世界", "\n\nOne more"]
+    chats = [[{"role": "system", "content": "Be brief.\n"}, {"role": "user", "content": text}] for text in texts]
+    built = build([{"prompt": text} for text in texts], tokenizer, system="Be brief.\n")
+    assert list(map(list, built)) == tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]

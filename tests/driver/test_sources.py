@@ -9,7 +9,10 @@ import pyarrow.parquet as pq
 import pytest
 
 from pipeline.errors import JobError
+from pipeline.sources import limits
+from pipeline.sources.combined import Input
 from pipeline.sources.discovery import open_input
+from pipeline.sources.source import Rows, regroup
 from pipeline.sources.tables import open_hub
 from pipeline.spec.job import InputSpec
 
@@ -19,20 +22,20 @@ CSV = 'id,text\n007,"café; ""a, b""\nnext"\nNA,2024-01-31\n'
 JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 
 
-def rows_of(source):
-    batches = list(source.read())
-    assert all(batch.table.schema.equals(source.schema) for batch in batches)
+def rows_of(data):
+    batches = [batch for source in data.sources for batch in data.read(source)]
+    assert all(batch.table.schema.equals(data.schema) for batch in batches)
     rows = [row for batch in batches for row in batch.table.to_pylist()]
-    assert source.num_rows in (None, len(rows))
+    assert data.num_rows in (None, len(rows))
     return rows
 
 
 def read(path=None, data=None, **keys):
-    return rows_of(open_input(InputSpec(path=path, **keys), data)[0])
+    return rows_of(open_input(InputSpec(path=path, **keys), data))
 
 
 def faults(path):
-    return [fault for batch in open_input(InputSpec(path=path))[0].read() for fault in batch.faults.items()]
+    return [fault for batch in open_input(InputSpec(path=path)).sources[0].read() for fault in batch.faults.items()]
 
 
 @pytest.mark.parametrize(
@@ -46,6 +49,10 @@ def faults(path):
         ("rows.csv", 'sep=;\r\n id ; text\r\n\r\n007;"café; ""a, b""\nnext"\r\n;\r\nNA;2024-01-31'.encode()),
         ("rows.tsv", 'id\ttext\n007\t"café; ""a, b""\nnext"\nNA\t2024-01-31\n'.encode()),
         ("rows.csv", 'id, "text"\n007, "café; ""a, b""\nnext"\nNA, 2024-01-31\n'.encode()),
+        ("rows.csv", f"Ticket export\n\n{CSV}".encode()),
+        ("rows.csv", f"Ticket export,\n,\nMade on Monday,\n{CSV}".encode()),
+        ("rows.csv", 'Export, of Monday\nid;text\n007;"café; ""a, b""\nnext"\nNA;2024-01-31'.encode()),
+        ("rows.csv", 'id,text,\n007,"café; ""a, b""\nnext",\nNA,2024-01-31,\n'.encode()),
         ("rows.csv.gz", gzip.compress(CSV.encode())),
         ("rows.jsonl", JSONL.encode()),
         ("rows [1].jsonl", JSONL.replace("\n", "\r\n\r\n").encode("utf-8-sig")),
@@ -92,7 +99,7 @@ def test_a_repository_streams_through_datasets(tmp_path):
     """A folder laid out like a Hub repository goes through the same loader as a Hub name."""
     pq.write_table(TABLE, tmp_path / "test.parquet")
     pq.write_table(TABLE[:1], tmp_path / "train.parquet")
-    assert rows_of(open_hub(str(tmp_path), None, "test")) == ROWS
+    assert rows_of(Input.of([open_hub(str(tmp_path), None, "test")], None)) == ROWS
     for name in ("nobody/nothing", "hf://datasets/nobody/nothing"):
         with pytest.raises(JobError, match=r"'nobody/nothing'.*Hub data set"):
             read(name)
@@ -132,6 +139,8 @@ def test_a_malformed_line_is_a_row_with_its_place(tmp_path):
         ("rows.csv", "a\nné\n".encode() + b"n\xe9e\n", "not all in one encoding"),
         ("rows.csv.gz", gzip.compress(CSV.encode() * 99)[:-20], "cannot read"),
         ("rows.parquet", b"PAR1", "cannot read"),
+        ("rows.json", b"[" * 100_000, "nested over 32 deep"),
+        ("rows.jsonl", b"".join(b'{"a": {"%d": 1}}\n' % key for key in range(11_000)), "over 10,000 fields"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -139,3 +148,58 @@ def test_unreadable_files_are_explained(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(JobError, match=message):
         read(tmp_path / name)
+
+
+def test_a_header_is_not_mistaken_for_a_title_and_can_be_named(tmp_path):
+    path = tmp_path / "rows.csv"
+    path.write_text(",text\n0,a\n1,b\n")
+    assert read(path) == [{"column_1": "0", "text": "a"}, {"column_1": "1", "text": "b"}]
+    path.write_text("prompt\nHello, world\nYes, please\nThanks\n")
+    assert (list(read(path)[0]), len(faults(path))) == (["prompt"], 2)
+    path.write_text("About,Details\nid,text\n1,a\n")
+    assert read(path, header_line=2) == [{"id": "1", "text": "a"}]
+
+
+def test_a_column_is_one_however_its_files_spell_it(tmp_path):
+    (tmp_path / "a.csv").write_text("Body,id\none,1\n")
+    (tmp_path / "b.csv").write_text("ID; body \n2;two\n")
+    assert read(tmp_path) == [{"Body": "one", "id": "1"}, {"Body": "two", "id": "2"}]
+
+
+def test_hive_partitions_become_columns(tmp_path):
+    root = tmp_path / "not=this"
+    table = pa.table({"n": [1, 2, 3], "day": ["01", "a/b", None]})
+    pq.write_to_dataset(table, root, ["day"])
+    assert read(root) == read(root / "*/*.parquet") == [table.to_pylist()[index] for index in (0, 2, 1)]
+
+
+def test_rows_past_the_limits_are_refused(tmp_path, monkeypatch):
+    nested = "".join(f'{{"a": {"[" * depth}{"]" * depth}}}\n' for depth in (20, 40, 100_000))
+    (tmp_path / "rows.jsonl").write_text(nested)
+    assert [(row, "nested over 32" in fault) for row, fault in faults(tmp_path / "rows.jsonl")] == [
+        (1, True),
+        (2, True),
+    ]
+    monkeypatch.setattr(limits, "MOST_LINE_CHARACTERS", 1000)
+    with pytest.raises(JobError, match="line 3: over 1,000 characters"):
+        read(tmp_path / "rows.jsonl")
+
+
+def test_groups_are_bounded_in_bytes_however_uneven_the_rows():
+    table = pa.table({"text": ["a"] * 500 + ["b" * 1000] * 20 + ["c" * 9000] + ["a"] * 500})
+    groups = [rows.table for rows in regroup([Rows(table[:7]), Rows(table[:0]), Rows(table[7:])], [400] * 99, 4000)]
+    assert pa.concat_tables(groups).equals(table)
+    assert all(len(group) <= 400 and (group.nbytes <= 4000 or len(group) == 1) for group in groups)
+    assert len(groups) < 12
+
+
+def test_json_lines_are_the_same_by_the_fast_way_and_the_careful_one(tmp_path):
+    lines = ['{"n": 0.1, "s": "2024-01-31", "l": [], "o": {"a": null}}', '{"n": 9007199254740991, "l": [[1], null]}']
+    for extra in (
+        "",
+        '{"s": "a", "s": "b"}',
+        '\ufeff{"n": 2.2250738585072011e-308}',
+        '{"n": 1e999, "s": "\\u0000\\ud83d\\ude42"}',
+    ):
+        (tmp_path / "rows.jsonl").write_text("\n".join([*lines, extra]))
+        assert read(tmp_path / "rows.jsonl") == read(tmp_path / "rows.jsonl", limit=9)

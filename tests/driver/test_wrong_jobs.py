@@ -72,6 +72,8 @@ def assert_refused(message, *arguments):
         ("prompt.language=fr", "prompt.language does not apply to a decoder-only model"),
         ("prompt.audio_column=Body", "prompt.audio_column does not apply"),
         ("model.adapter=.", "has no adapter_config.json"),
+        ("prompt.truncate=error", "a column of text that the prompt uses"),
+        ("output.openai_jsonl=true", "not an OpenAI batch file"),
         ("oops", "key=value"),
     ],
 )
@@ -108,12 +110,11 @@ def test_wrong_models(zoo, tmp_path):
     assert_refused("different tokenizers", "run", "job.yaml", f"model.assistant={other}")
 
 
-def test_an_empty_input_gives_an_empty_output_which_is_not_replaced_unasked(zoo, tmp_path):
+def test_an_empty_input_gives_an_empty_output(zoo, tmp_path):
     (tmp_path / "empty.csv").write_text("prompt\n")
     command = ["generate", "--model", zoo.path(), "--input", "empty.csv", "--output", "out"]
     assert invoke(*command).exit_code == 0
     assert pq.read_table("out").column_names[:2] == ["prompt", "sample_index"]
-    assert_refused("output.overwrite", *command)
 
     (tmp_path / "out" / "notes.txt").write_text("mine")
     result = invoke(*command, "--overwrite", "--system", "Be: brief", "decoding.top_k=3", "decoding.stop=###")
@@ -149,5 +150,4 @@ def test_the_output_may_be_a_url():
     command = ["run", "job.yaml", "input.limit=0", "output.path=memory://bucket-of-results/out"]
     assert invoke(*command).exit_code == 0
     assert fsspec.filesystem("memory").exists("/bucket-of-results/out/_SUCCESS")
-    assert_refused("output.overwrite", *command)
     assert invoke(*command, "output.overwrite=true").exit_code == 0

@@ -1,23 +1,21 @@
 import json
 import os
-import signal
-import subprocess
 
 import datasets
 import duckdb
 import pandas as pd
-import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import ray
 
-from pipeline import parts
+from pipeline.resume import survey
 from shardgen import Job, JobError, RunError, run
-from tests.support.commands import COMMAND, execute, invoke, job_file
+from tests.support.commands import execute, invoke, job_file
 from tests.support.models import byte_tokenizer
 from tests.support.oracle import greedy
 from tests.support.ray_cluster import RAY, wait_until
+from tests.support.stand_in import without_ray
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
@@ -34,7 +32,7 @@ def assert_released(cluster):
 
 
 def test_every_row_comes_out_once_in_order_with_its_columns(settings, zoo, tmp_path, monkeypatch):
-    monkeypatch.setattr(parts, "PART_ROWS", 16)
+    monkeypatch.setattr(survey, "PART_ROWS", 16)
     texts = [f"row {index * 7 % 50}" for index in range(50)]
     texts[40], texts[45] = None, "x" * 300
     # The year 294,247 is a valid Arrow value that Python cannot hold.
@@ -65,6 +63,7 @@ def test_every_row_comes_out_once_in_order_with_its_columns(settings, zoo, tmp_p
         "_SUCCESS",
         "_job.json",
         "_manifest.json",
+        "_state",
         "_summary.json",
     }
     assert pq.read_table(out).equals(table)
@@ -128,44 +127,21 @@ def test_too_many_failed_rows_exit_3_without_a_success_marker(settings, tmp_path
     assert not (tmp_path / "out" / "_SUCCESS").exists()
 
 
-def test_a_model_refused_at_load_leaves_the_earlier_output(settings, cluster, tmp_path):
-    out = tmp_path / "out"
-    out.mkdir()
-    for name in ("_job.json", "part-00000000.parquet"):
-        (out / name).write_text("earlier")
+def test_a_model_refused_at_load_leaves_the_earlier_output(settings, cluster, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        without_ray(patch)
+        earlier = run(Job(**settings)).table()
     settings["output"]["overwrite"] = True
     with pytest.raises(JobError, match="cache_memory"):
         run(Job(**settings, engine={"cache_memory": 10}))
-    assert (out / "part-00000000.parquet").read_text() == "earlier"
+    assert pq.read_table(tmp_path / "out").equals(earlier)
+    assert (tmp_path / "out" / "_SUCCESS").exists()
     assert_released(cluster)
 
 
 def test_actors_that_never_fit_are_explained(settings):
     with pytest.raises(RunError, match=r"gave up after 1 s.*no GPU of type H100"):
         run(Job(**settings | {"cluster": {"accelerator_type": "H100", "wait_seconds": 1}}))
-
-
-@pytest.mark.parametrize("victim", ["driver", "actor"])
-def test_an_interrupt_or_a_lost_actor_ends_the_run_cleanly(settings, cluster, tmp_path, victim):
-    settings["decoding"] = {"max_new_tokens": 200, "min_new_tokens": 200, "temperature": 1, "n": 2000}
-    driver = subprocess.Popen([*COMMAND, "run", job_file(settings, tmp_path)], stderr=subprocess.PIPE, text=True)
-    wait_until((tmp_path / "out" / "_job.json").exists)
-    if victim == "driver":
-        driver.send_signal(signal.SIGINT)
-    else:
-        (actor,) = (
-            p
-            for p in psutil.process_iter(["cmdline", "environ"])
-            if "ray::ShardgenActor" in "".join(p.info["cmdline"] or [])
-            and (p.parent().environ().get("HOME") == cluster.environment["HOME"])
-        )
-        actor.kill()
-    _, stderr = driver.communicate(timeout=60)
-    assert driver.returncode == 1
-    assert ("interrupted" if victim == "driver" else "an actor was lost") in stderr
-    assert "Traceback" not in stderr
-    assert not (tmp_path / "out" / "_SUCCESS").exists()
-    assert_released(cluster)
 
 
 def test_ray_job_submit_from_a_folder_with_clashing_modules(settings, cluster, smollm, tmp_path):

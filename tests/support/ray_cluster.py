@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+import ray
 from huggingface_hub import constants
 
 from pipeline.cluster.connection import offline_head_environment
@@ -39,7 +40,32 @@ class RayCluster:
         self.environment["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
         port, dashboard_port = free_port(), free_port()
         self.address, self.dashboard = f"127.0.0.1:{port}", f"http://127.0.0.1:{dashboard_port}"
-        self._start("--head", f"--port={port}", f"--dashboard-port={dashboard_port}", *head_options)
+        ports = (f"--port={port}", f"--dashboard-port={dashboard_port}", f"--dashboard-agent-listen-port={free_port()}")
+        any_port = ("--min-worker-port=0", "--max-worker-port=0")
+        self._start(
+            RAY, "start", "--head", "--block", "--object-store-memory=200000000", *ports, *any_port, *head_options
+        )
+
+    def add(self, cpus=1, **environment):
+        port = free_port()
+        command = [sys.executable, "-m", "tests.support.worker_node", self.address, str(cpus), str(port)]
+        node = self._start(*command, **environment)
+        node.metrics_url = f"http://127.0.0.1:{port}/metrics"
+        return node
+
+    def actors(self):
+        found = []
+        for node in self._nodes:
+            with suppress(psutil.Error):
+                processes = psutil.Process(node.pid).children(recursive=True) if node.poll() is None else []
+                found += [process for process in processes if "ray::Shardgen" in "".join(process.cmdline())]
+        return found
+
+    def remove_workers(self):
+        for node in self._nodes[1:]:
+            self.kill(node)
+        with ray.init(self.address, logging_level="error"):
+            wait_until(lambda: sum(node["Alive"] for node in ray.nodes()) == 1)
 
     def close(self):
         for node in reversed(self._nodes):
@@ -47,17 +73,18 @@ class RayCluster:
 
     @staticmethod
     def kill(node):
+        if node.poll() is not None:
+            return
         with suppress(psutil.NoSuchProcess):
             for process in [psutil.Process(node.pid), *psutil.Process(node.pid).children(recursive=True)]:
                 with suppress(psutil.NoSuchProcess):
                     process.send_signal(signal.SIGKILL)
         node.wait()
 
-    def _start(self, *options):
+    def _start(self, *command, **environment):
         log = self._home / f"node-{len(self._nodes)}.log"
-        common = ["--block", "--object-store-memory=200000000", f"--dashboard-agent-listen-port={free_port()}"]
         with log.open("w") as file:
-            node = subprocess.Popen([RAY, "start", *options, *common], env=self.environment, stdout=file, stderr=file)
+            node = subprocess.Popen(command, env=self.environment | environment, stdout=file, stderr=file)
         self._nodes.append(node)
         wait_until(lambda: "Ray runtime started" in log.read_text() or node.poll() is not None)
         assert node.poll() is None, log.read_text()

@@ -51,6 +51,9 @@ class BeamSearch:
     def forget(self, row: Row) -> None:
         self._searches.pop(row, None)
 
+    def reset(self) -> None:
+        self._searches.clear()
+
     def _collect_offers(self, beams: list[Sequence], logits: torch.Tensor, decoding: Decoding) -> None:
         logprobs = logits.log_softmax(-1)
         ruled = apply_rules(logprobs, [beam.draw([]) for beam in beams], decoding)
@@ -90,7 +93,7 @@ class BeamSearch:
             return
         best = [sample for _, sample in search.finished[: decoding.n]]
         self._counters.generated_tokens += sum(len(sample.tokens) for sample in best)
-        row.outcome = best if len(best) == decoding.n else NO_VALID_TOKEN
+        row.outcome = best[row.request.first_sample :] if len(best) == decoding.n else NO_VALID_TOKEN
         for beam in search.scores:
             self._scheduler.release(beam)
 

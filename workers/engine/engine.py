@@ -11,6 +11,7 @@ from workers.engine.scheduler import Scheduler, Work
 from workers.engine.sequence import Outcome, Row, Sequence
 from workers.engine.stopping import Detokenize
 from workers.messages import Counters, Request, Result, RowError, Sample
+from workers.models.memory import is_out_of_memory
 from workers.models.runner import ModelRunner
 from workers.speculation.speculator import Speculator
 
@@ -28,6 +29,7 @@ class Engine:
         self.speculator = speculator
         self.detokenize = detokenize
         self.counters = Counters()
+        self._unfinished: dict[int, Request] = {}  # by the identity of its rows' shared `windows`
         self._sampling = Sampling(scheduler, detokenize, self.counters)
         self._beams = BeamSearch(scheduler, detokenize, self.counters)
 
@@ -40,15 +42,38 @@ class Engine:
         if not 0 < length < context:
             raise ValueError(f"a prompt must have 1 to {context - 1} tokens, not {length}")
         windows: dict[int, Outcome] = {}
+        self._unfinished[id(windows)] = request
         for window in range(request.num_windows):
-            self.scheduler.add(Sequence.start(Row(request, context, window, windows), 0))
+            self.scheduler.add(Sequence.start(Row(request, context, window, windows), request.first_sample))
 
     @torch.inference_mode()
     def step(self) -> list[Result]:
         """Runs one forward pass of the model, and returns the rows that it finished."""
+        try:
+            return self._step()
+        except Exception as error:
+            if not is_out_of_memory(error) or self.scheduler.chunk_tokens == 1:
+                raise
+        self._shrink()  # outside the handler, where the traceback no longer holds the step's tensors
+        return []
+
+    def _shrink(self) -> None:
+        """A step that was cut off leaves the cache in doubt, so every row starts again, in smaller steps."""
+        self.scheduler.chunk_tokens = max(min(self.scheduler.chunk_tokens, self._step_tokens) // 2, 1)
+        self.scheduler.reset()
+        self._beams.reset()
+        if self.speculator:
+            self.speculator.reset(self.scheduler.chunk_tokens)
+        requests, self._unfinished = self._unfinished.values(), {}
+        for request in requests:
+            self.add(request)
+
+    def _step(self) -> list[Result]:
+        self._step_tokens = self.scheduler.chunk_tokens
         if self.speculator:
             self.speculator.propose(self.scheduler.running)
         schedule = self.scheduler.schedule()
+        self._step_tokens = schedule.num_tokens
         self.counters.preemptions += schedule.num_preempted
         rows = [item.sequence.row for item in schedule.work]
         if work := schedule.work:
@@ -86,6 +111,7 @@ class Engine:
         row.windows[row.window] = outcome
         if len(row.windows) < row.request.num_windows:
             return None
+        del self._unfinished[id(row.windows)]
         return Result(row.request.row, _join([row.windows[window] for window in sorted(row.windows)]), row.filled_blank)
 
     def _too_long_for_cache(self, sequence: Sequence) -> RowError:
@@ -95,6 +121,7 @@ class Engine:
             "too_long",
             f"at {len(sequence.tokens)} tokens the row needs {needed * cache.layout.page_bytes:,} bytes of cache, "
             f"but there are {cache.num_pages * cache.layout.page_bytes:,}; raise engine.cache_memory",
+            is_temporary=True,
         )
 
 

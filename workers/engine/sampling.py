@@ -45,7 +45,7 @@ class Sampling:
                 scheduler.fork(parent, sequence)
         if parent.sample_index in row.samples:
             scheduler.release(parent)
-        if len(row.samples) == row.decoding.n:
+        if len(row.samples) == row.request.width:
             row.outcome = [row.samples[index] for index in sorted(row.samples)]
 
     def _accept(self, sequence: Sequence, draft: list[int], picks: list[Pick]) -> Sample | RowError | None:
@@ -65,5 +65,5 @@ class Sampling:
 
 def _takers(sequence: Sequence) -> list[Sequence]:
     """The sequences that pick from this one's logits: at the end of a prompt, all the row's samples."""
-    others = range(1, sequence.num_seats)
+    others = range(sequence.sample_index + 1, sequence.sample_index + sequence.num_seats)
     return [sequence, *(Sequence.start(sequence.row, index) for index in others)]

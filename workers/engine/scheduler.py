@@ -68,6 +68,10 @@ class Scheduler:
             self.release(sequence)
         self.waiting = deque(sequence for sequence in self.waiting if sequence.row is not row)
 
+    def reset(self) -> None:
+        self.waiting, self.running = deque(), []
+        self.cache.reset()
+
     def schedule(self) -> Schedule:
         schedule = Schedule()
         self._continue_running(schedule)

@@ -91,7 +91,7 @@ class Sequence:
     @property
     def num_seats(self) -> int:
         """Places in the batch: until its first token, a sequence stands for all its row's."""
-        return 1 if self.num_generated else self.row.decoding.width
+        return 1 if self.num_generated else self.row.request.width
 
     @property
     def is_decoding(self) -> bool:

@@ -11,13 +11,12 @@ from workers.kernels.portable import PortableKernels
 from workers.messages import Checkpoint
 from workers.models.encoder import Encoder
 from workers.models.flat import FlatRunner
+from workers.models.memory import is_out_of_memory
 from workers.models.padded import PaddedRunner
 from workers.models.probe import Probe
 from workers.models.runner import ModelRunner
 from workers.models.support import ModelPath, possible_paths, unsupported
 from workers.models.weights import load_model
-
-OUT_OF_MEMORY = (torch.OutOfMemoryError, MemoryError)
 
 
 def load_runner(
@@ -58,7 +57,7 @@ def _prove(
         else:
             runner = PaddedRunner(model, kernels, one_at_a_time=path == "single")
         return probe.mismatch(runner) or runner
-    except OUT_OF_MEMORY:
-        raise
     except Exception as error:  # modeling code that we have not seen can fail in any way
+        if is_out_of_memory(error):
+            raise
         return str(error) or type(error).__name__

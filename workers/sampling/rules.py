@@ -32,6 +32,10 @@ def apply_rules(logits: torch.Tensor, draws: Sequence[Draw], decoding: Decoding)
         seen = _indices((set(draw.history()) for draw in draws), logits)
         scores = logits[seen]
         logits = logits.index_put(seen, torch.where(scores < 0, scores * penalty, scores / penalty))
+    if decoding.presence_penalty or decoding.frequency_penalty:
+        used = _indices((draw.history()[draw.prompt_length :] for draw in draws), logits)
+        counts = torch.zeros_like(logits).index_put_(used, logits.new_ones(()), accumulate=True)
+        logits = logits - decoding.frequency_penalty * counts - decoding.presence_penalty * (counts > 0)
     if any(banned := [list(_banned(draw)) for draw in draws]):
         logits = logits.index_put(_indices(banned, logits), logits.new_tensor(-torch.inf))
     if any(forced := [_forced(draw) for draw in draws]):

@@ -60,6 +60,10 @@ class Assistant:
             if sequence not in running:
                 self.cache.free(self._cached.pop(sequence))
 
+    def reset(self, chunk_tokens: int) -> None:
+        self._cached, self._chunk_tokens = {}, chunk_tokens
+        self.cache.reset()
+
     def _can_continue(self, sequence: Sequence) -> bool:
         if sequence.draft and sequence.draft[-1] in sequence.row.decoding.format.end_tokens:
             return False

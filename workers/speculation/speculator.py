@@ -38,6 +38,10 @@ class Speculator:
         self._policy.observe(accepted, rejected)
         self.assistant.settle(set(running))
 
+    def reset(self, chunk_tokens: int) -> None:
+        self._drafted_at, self._chunk_tokens = {}, chunk_tokens
+        self.assistant.reset(chunk_tokens)
+
     def _outlook(self, candidates: list[Sequence]) -> Outlook:
         rows = len(candidates)
         return Outlook(

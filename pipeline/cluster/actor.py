@@ -1,0 +1,94 @@
+"""The driver's side of one actor, which has at most one call in flight."""
+
+import pickle
+import time
+from typing import Any, NamedTuple
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from pipeline.errors import JobError, first_line
+from workers.messages import EngineInfo, Report, Request, Result, SetupError
+
+
+class ActorError(Exception):
+    """The actor is of no more use. Another may do better."""
+
+
+class Held(NamedTuple):
+    request: Request
+    sent_at: float
+
+
+class Actor:
+    """Goes from requested, to placed on a node, to ready with its engine loaded."""
+
+    def __init__(self, handle: Any) -> None:
+        self.handle = handle
+        self.call: Any = handle.locate.remote()
+        self.location: dict[str, Any] = {}
+        self.ready_at: float | None = None
+        self.engine: EngineInfo
+        self.report = Report()
+        self.rows: dict[int, Held] = {}  # sent, and not yet answered
+        self.load = 0  # their sequences
+        self.rows_done = 0
+        self.latency = 0.0  # of the last row that it answered
+        self.advanced_at = time.monotonic()  # when it last showed that it works, or had nothing to do
+
+    @property
+    def is_busy(self) -> bool:
+        return self.call is not None
+
+    def start_loading(self, arguments: bytes) -> None:
+        self.call = self.handle.load.remote(arguments)
+
+    def exchange(self, requests: list[Request]) -> None:
+        now = time.monotonic()
+        if not self.rows:
+            self.advanced_at = now
+        self.rows |= {request.row: Held(request, now) for request in requests}
+        self.load += sum(request.num_sequences for request in requests)
+        self.call = self.handle.exchange.remote(pickle.dumps(requests))  # several times faster than Ray's own
+
+    def receive(self) -> list[Result]:
+        reply, self.call, now = answer(self.call), None, time.monotonic()
+        if self.ready_at is not None:
+            return self._take_report(pickle.loads(reply), now)
+        self.advanced_at = now
+        if not self.location:
+            self.location = reply
+        elif reply is None:
+            self.call = self.handle.ready.remote()
+        else:
+            self.engine, self.ready_at = reply, now
+        return []
+
+    def ping_node(self) -> Any:
+        """A call that returns only if the actor's node is alive."""
+        there = NodeAffinitySchedulingStrategy(self.location["node_id"], soft=False)
+        return ray.remote(lambda: None).options(num_cpus=0, max_retries=0, scheduling_strategy=there).remote()
+
+    def _take_report(self, report: Report, now: float) -> list[Result]:
+        if report.results or report.steps > self.report.steps:
+            self.advanced_at = now
+        self.report = report
+        for result in report.results:
+            request, sent_at = self.rows.pop(result.row)
+            self.load -= request.num_sequences
+            self.latency = now - sent_at
+        return report.results
+
+
+def answer(call: Any) -> Any:
+    try:
+        return ray.get(call)
+    except ray.exceptions.RayTaskError as error:
+        if isinstance(error.cause, SetupError):
+            raise JobError(str(error.cause)) from None
+        hint = ". Install the same shardgen on every node" if isinstance(error.cause, ImportError) else ""
+        raise ActorError(f"{type(error.cause).__name__}: {first_line(error.cause)}{hint}") from error
+    except ray.exceptions.OutOfMemoryError as error:
+        raise ActorError("its node ran out of memory; lower engine.cache_memory or cluster.actors") from error
+    except ray.exceptions.RayError as error:
+        raise ActorError("its process died, by a crash or a kill, or for want of memory") from error

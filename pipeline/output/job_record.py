@@ -1,0 +1,113 @@
+"""`_job.json`: the job that an output holds, and whether another job may add to it."""
+
+import json
+import uuid
+from collections.abc import Iterator
+from datetime import datetime
+from importlib import metadata
+from typing import Any
+
+from pydantic import BaseModel, Field, ValidationError
+
+from pipeline.errors import JobError, without_credentials
+from pipeline.output.names import JOB
+from pipeline.output.store import Store, damaged
+from pipeline.spec.explain import sections_of
+from pipeline.spec.job import Job
+
+FORMAT_VERSION = 1
+LIBRARIES = ("shardgen", "torch", "transformers", "tokenizers", "ray", "pyarrow")
+LOCATIONS = ("input.path", "output.path", "prompt.chat_template")
+# These decide a row's answer, or where it is found. Files count by their fingerprint, not their path.
+DECISIVE = ("task", "model.dtype", "input.id_column", "prompt.", "decoding.", "engine.cache_dtype", "output.prefix")
+FINGERPRINTED = ("prompt.chat_template",)
+LONGEST_SHOWN = 200
+
+
+class JobRecord(BaseModel):
+    format_version: int = FORMAT_VERSION
+    results_id: str = Field(default_factory=lambda: uuid.uuid4().hex)  # new whenever an output starts afresh
+    first_run_at: datetime  # local time, and the date that templates see
+    job: dict[str, Any]
+    fingerprint: dict[str, str | None]
+    versions: dict[str, str | None]
+
+    @classmethod
+    def of(cls, job: Job, fingerprint: dict[str, str | None], now: datetime) -> "JobRecord":
+        settings = job.model_dump(mode="json")
+        for section, _, key in (location.partition(".") for location in LOCATIONS):
+            settings[section][key] = _scrubbed(settings[section][key])
+        versions = {name: _version(name) for name in LIBRARIES}
+        return cls(first_run_at=now, job=settings, fingerprint=fingerprint, versions=versions)
+
+    @classmethod
+    def read(cls, store: Store) -> "JobRecord | None":
+        if (content := store.read_json(JOB)) is None:
+            return None
+        version = content.get("format_version") if isinstance(content, dict) else None
+        if isinstance(version, int) and version > FORMAT_VERSION:
+            raise JobError(f"{store} has format version {version}, from a later shardgen; upgrade shardgen")
+        try:
+            return cls.model_validate(content)
+        except ValidationError as error:
+            raise damaged(store, JOB, error) from None
+
+    def pin(self, job: Job) -> Job:
+        """The job with the revision and dtype that it leaves open taken from this record."""
+        model, recorded = job.model, self.job["model"]
+        revision = model.revision or (recorded["revision"] if recorded["name"] == model.name else None)
+        dtype = recorded["dtype"] if model.dtype == "auto" else model.dtype
+        return job.model_copy(update={"model": model.model_copy(update={"revision": revision, "dtype": dtype})})
+
+    def differences(self, later: "JobRecord") -> list[str]:
+        """A line for each change that would make `later` answer a row differently."""
+        before, after = _flat(self.job), _flat(later.job)
+        if after["decoding.n"] > before["decoding.n"]:
+            before["decoding.n"] = after["decoding.n"]
+        lines = [
+            f"{key}: {_change(before[key], value)}"
+            for key, value in after.items()
+            if key.startswith(DECISIVE) and not key.startswith(FINGERPRINTED) and value != before[key]
+        ]
+        changed = [name for name, value in later.fingerprint.items() if value != self.fingerprint.get(name)]
+        if "weights" in changed:
+            keys = [key for key in ("model.name", "model.revision") if before[key] != after[key]]
+            lines += (f"{key}: {_change(before[key], after[key])}" for key in keys)
+        return lines + [f"the {name.replace('_', ' ')} changed" for name in changed]
+
+
+def _flat(settings: dict[str, Any]) -> dict[str, Any]:
+    """By dotted key. A key that an earlier release did not have takes its default."""
+
+    def keys() -> Iterator[tuple[str, Any]]:
+        yield "task", settings["task"]
+        for name, section in sections_of(Job).items():
+            for key, field in section.model_fields.items():
+                yield f"{name}.{key}", (settings.get(name) or {}).get(key, field.default)
+
+    return dict(keys())
+
+
+def _change(before: Any, after: Any) -> str:
+    """Of long values, the part where they first differ."""
+    old, new = (json.dumps(value, ensure_ascii=False) for value in (before, after))
+    same = next((index for index, pair in enumerate(zip(old, new, strict=False)) if pair[0] != pair[1]), 0)
+    start = max(0, same - LONGEST_SHOWN // 4) if max(len(old), len(new)) > LONGEST_SHOWN else 0
+    end = start + LONGEST_SHOWN
+    old, new = (f"{'...' * bool(start)}{text[start:end]}{'...' * (len(text) > end)}" for text in (old, new))
+    return f"was {old}, is now {new}"
+
+
+def _scrubbed(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _scrubbed(item) if key == "path" else item for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_scrubbed, value))
+    return without_credentials(value) if isinstance(value, str) else value
+
+
+def _version(library: str) -> str | None:
+    try:
+        return metadata.version(library)
+    except metadata.PackageNotFoundError:  # shardgen, run from a checkout
+        return None

@@ -1,0 +1,196 @@
+"""One writer at a time.
+
+Runs are numbered, and the highest number holds the folder. A run stages each file in a folder of
+its own, checks that it is still the highest, and only then promotes the file. A successor first
+removes its predecessors' staged files, so a run that was paused at any point has nothing to promote.
+"""
+
+import io
+import itertools
+import json
+import logging
+import os
+import socket
+import threading
+import time
+import uuid
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+import psutil
+
+from pipeline.errors import RunError
+from pipeline.output.names import JOURNAL, KEYS, PENDING, RUNS, STAGED
+from pipeline.output.store import Store, json_bytes
+
+log = logging.getLogger("shardgen")
+
+HEARTBEAT_SECONDS = 3.0
+LEASE_SECONDS = 60.0
+
+
+@dataclass(frozen=True)
+class Holder:
+    """What the newest run last said of itself."""
+
+    run: int
+    record: dict[str, Any]  # empty if it died as it began
+
+    @property
+    def is_here(self) -> bool:
+        return self.record.get("machine") == _machine()
+
+    @property
+    def is_gone(self) -> bool:
+        """It has ended, or is known to be dead."""
+        if self.record.get("state", "running") != "running":
+            return True
+        return self.is_here and _process_start(self.record["pid"]) != self.record["process_start"]
+
+    @property
+    def silent_seconds(self) -> float:
+        return time.time() - float(self.record.get("heartbeat", 0))
+
+
+def read_holder(store: Store) -> Holder | None:
+    for _ in range(5):
+        if not (run := _newest_run(store)):
+            return None
+        with suppress(FileNotFoundError, ValueError):  # replaced by a successor's, or being created
+            return Holder(run, json.loads(store.read(_record_name(run))))
+        time.sleep(0.2)
+    return Holder(run, {})
+
+
+def wait_for_turn(store: Store) -> int:
+    """The number of the last run, once that has ended or gone silent. Raises if it is alive."""
+    holder = read_holder(store)
+    if holder is None or holder.is_gone or holder.silent_seconds > LEASE_SECONDS:
+        return holder.run if holder else 0
+    if not holder.is_here:
+        deadline = time.monotonic() + LEASE_SECONDS - max(holder.silent_seconds, 0)
+        log.info("waiting to see whether the run on %s is alive", holder.record["host"])
+        while (latest := read_holder(store)) == holder and time.monotonic() < deadline:
+            time.sleep(HEARTBEAT_SECONDS / 3)
+        if latest is None or latest == holder or latest.is_gone:
+            return latest.run if latest else 0
+    raise _taken(store, f" (process {holder.record['pid']} on {holder.record['host']})")
+
+
+class Lease:
+    def __init__(self, store: Store, run: int) -> None:
+        """Raises `RunError` if another run has taken this number or a later one."""
+        self.store, self.run = store, run
+        self.progress: dict[str, Any] = {}  # goes out with each heartbeat
+        self._record = {
+            "state": "running",
+            "host": socket.gethostname(),
+            "machine": _machine(),
+            "pid": os.getpid(),
+            "process_start": _process_start(os.getpid()),
+            "token": uuid.uuid4().hex,
+        }
+        self._staging, self._numbers = f"{STAGED}/{run:06d}", itertools.count()
+        self._is_released = threading.Event()
+        self._claim()
+        self._heart = threading.Thread(target=self._keep_beating, name="shardgen-lease", daemon=True)
+        self._heart.start()
+
+    def write(self, name: str, content: bytes | IO[bytes]) -> None:
+        """The file appears whole or not at all, and never after another run has taken over."""
+        staged = f"{self._staging}/{next(self._numbers)}"
+        try:
+            self.store.put(staged, io.BytesIO(content) if isinstance(content, bytes) else content)
+            self.check()
+            self.store.promote(staged, name)
+        except (FileNotFoundError, RunError) as error:
+            with suppress(RunError):
+                self.store.remove(staged)  # half a file may be what fills the disk
+            self.check()
+            raise error if isinstance(error, RunError) else self._lost() from None
+
+    def remove(self, names: list[str]) -> None:
+        if names:
+            self.check()
+        for name in names:
+            self.store.remove(name)
+
+    def check(self) -> None:
+        if _newest_run(self.store) != self.run:
+            raise self._lost()
+
+    def release(self, state: str, error: str | None = None) -> None:
+        self._is_released.set()
+        self._heart.join()
+        self._record |= {"state": state, "error": error}
+        with suppress(RunError):
+            try:
+                self._beat()
+            except RunError:  # on a full disk, a record can still be emptied, which frees the folder
+                self.check()
+                self.store.put(_record_name(self.run), io.BytesIO())
+            self.store.remove_folder(self._staging)
+
+    def _claim(self) -> None:
+        store, name = self.store, _record_name(self.run)
+        try:
+            for folder in (RUNS, KEYS, JOURNAL, PENDING):
+                store.make_folder(folder)
+            with suppress(FileExistsError):  # a retried write may meet its own first attempt
+                store.put(name, io.BytesIO(self._heartbeat()), must_be_new=True)
+        except FileNotFoundError:
+            raise RunError(f"cannot create {store}; check that its bucket exists") from None
+        holder = read_holder(store)
+        if holder is None or holder.record.get("token") != self._record["token"]:
+            raise _taken(store)
+        for earlier in store.sizes(STAGED):
+            if earlier < f"{self.run:06d}":
+                store.remove_folder(f"{STAGED}/{earlier}")
+        store.make_folder(self._staging)
+        self.remove([f"{RUNS}/{earlier}" for earlier in store.sizes(RUNS) if f"{RUNS}/{earlier}" < name])
+
+    def _keep_beating(self) -> None:
+        while not self._is_released.wait(HEARTBEAT_SECONDS):
+            with suppress(RunError):  # the run meets the same failure at its next write
+                self._beat()
+
+    def _beat(self) -> None:
+        self.write(_record_name(self.run), self._heartbeat())
+
+    def _heartbeat(self) -> bytes:
+        return json_bytes({**self._record, "heartbeat": time.time(), "progress": self.progress})
+
+    def _lost(self) -> RunError:
+        return RunError(f"another run has taken over {self.store}, or its files were removed; this run stops")
+
+
+def _taken(store: Store, who: str = "") -> RunError:
+    return RunError(f"another run is writing to {store}{who}; wait for it to end, or stop it")
+
+
+def _record_name(run: int) -> str:
+    return f"{RUNS}/{run:06d}.json"
+
+
+def _newest_run(store: Store) -> int:
+    return max(
+        (int(name[:-5]) for name in store.sizes(RUNS) if name.endswith(".json") and name[:-5].isdigit()), default=0
+    )
+
+
+def _machine() -> str:
+    """Process numbers mean the same to two runs only under one kernel, in one container."""
+    try:
+        return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()} {os.readlink('/proc/self/ns/pid')}"
+    except OSError:
+        return f"{socket.gethostname()} {psutil.boot_time()}"
+
+
+def _process_start(pid: int) -> float | None:
+    """Seconds after boot, which tells a process from a later one with its number. None if it is dead."""
+    with suppress(psutil.NoSuchProcess):
+        if (process := psutil.Process(pid)).status() != psutil.STATUS_ZOMBIE:
+            return round(process.create_time() - psutil.boot_time(), 2)
+    return None

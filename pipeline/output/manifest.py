@@ -1,0 +1,56 @@
+"""`_manifest.json`: which parts are the output. Replacing this one file is the only commit."""
+
+import base64
+
+import pyarrow as pa
+from pydantic import BaseModel, ValidationError
+
+from pipeline.output.names import MANIFEST
+from pipeline.output.store import Store, damaged
+
+
+class PartEntry(BaseModel, frozen=True):
+    name: str
+    rows: int
+    bytes: int
+    slot: int  # of the input file that its rows came from
+    index: int  # among that file's parts
+    checksum: str | None  # of those input rows; None for rows that are kept but no longer read
+    layout: str  # names its schema, and the settings of columns that are derived from answers
+    errors: dict[str, int] = {}  # failed input rows by cause
+    first_error: str | None = None
+
+
+class FileEntry(BaseModel, frozen=True):
+    url: str
+    slot: int
+    stamp: str | None  # changes when the file does; None if the file must be read to tell
+    rows: int
+    columns: str  # its own schema
+    checksums: list[str]  # of the rows for each of its parts
+
+
+class Manifest(BaseModel, frozen=True):
+    results_id: str = ""  # as in `_job.json`
+    run: int = 0
+    is_complete: bool = False
+    parts: list[PartEntry] = []
+    # Finished, but hidden until they can all replace their predecessors.
+    pending: list[PartEntry] = []
+    files: list[FileEntry] = []
+    columns: str | None = None  # the input's columns in every part
+
+    @classmethod
+    def read(cls, store: Store) -> "Manifest":
+        try:
+            return cls.model_validate(store.read_json(MANIFEST) or {})
+        except ValidationError as error:
+            raise damaged(store, MANIFEST, error) from None
+
+
+def schema_to_text(schema: pa.Schema) -> str:
+    return base64.b64encode(schema.serialize()).decode()
+
+
+def schema_from_text(text: str) -> pa.Schema:
+    return pa.ipc.read_schema(pa.py_buffer(base64.b64decode(text)))

@@ -1,0 +1,31 @@
+"""What the files of an output folder are called. docs/output.md describes them."""
+
+import re
+
+JOB, MANIFEST, SUMMARY, SUCCESS = "_job.json", "_manifest.json", "_summary.json", "_SUCCESS"
+OPENAI_OUTPUT = "_openai_output.jsonl"
+RESULT_FILES = (SUCCESS, SUMMARY, OPENAI_OUTPUT)  # written at the end of a run; the marker is removed first
+
+RUNS, STAGED = "_state/runs", "_state/staged"
+KEYS, JOURNAL, PENDING = "_state/keys", "_state/journal", "_state/pending"
+
+PART = re.compile(r"part-\d{6}-\d{5}-(?P<run>\d{6})(_\d+)?\.parquet")
+
+
+def part_name(slot: int, index: int, run: int) -> str:
+    """An input file has one slot, so its parts sort together, in order. No two runs write one name."""
+    return f"part-{slot:06d}-{index:05d}-{run:06d}.parquet"
+
+
+def keys_of(part: str) -> str:
+    return f"{KEYS}/{part.removesuffix('.parquet')}"
+
+
+def pending(part: str) -> str:
+    return f"{PENDING}/{part.removesuffix('.parquet')}"
+
+
+def run_of(name: str) -> int | None:
+    """Of a part, or of a file in `KEYS`, `PENDING` or `JOURNAL`. None for a file that is not ours."""
+    match = PART.fullmatch(name) or re.fullmatch(r"(part-\d{6}-\d{5}-)?(?P<run>\d{6})(_\d+)?(\.arrow)?", name)
+    return int(match["run"]) if match else None

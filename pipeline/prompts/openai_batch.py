@@ -1,0 +1,59 @@
+"""Prompts for the lines of an OpenAI batch file: chat messages, or a text to continue."""
+
+import json
+from collections.abc import Iterator
+from datetime import datetime
+from functools import cached_property
+from typing import Any
+
+import pyarrow as pa
+
+from pipeline.checkpoints import Models
+from pipeline.prompts.prompt import Prompt
+from pipeline.prompts.text import TextPrompts
+from pipeline.spec.job import PromptSpec, refuse_keys
+from workers.messages import RowError
+
+ENDPOINTS = {"/v1/chat/completions": "messages", "/v1/completions": "prompt"}
+
+
+class OpenAiPrompts:
+    def __init__(self, spec: PromptSpec, models: Models, now: datetime) -> None:
+        refuse_keys(
+            "prompt", spec, "an OpenAI batch file, whose lines are the prompts", "template", "column", "truncate"
+        )
+        self._spec, self._models, self._now = spec, models, now
+        self.columns = ["body", "url"]
+        has_chat = spec.chat is not False and bool(spec.chat_template or models.tokenizer.chat_template)
+        self.chat_template = self._chat.chat_template if has_chat else None
+
+    def build(self, rows: list[dict[str, Any]]) -> Iterator[tuple[Prompt | RowError, int]]:
+        questions = list(map(_question, rows))
+        chats = [each for each in questions if isinstance(each, dict) and "messages" in each]
+        texts = [each for each in questions if isinstance(each, dict) and "prompt" in each]
+        built_chats = self._chat.build(chats) if chats else iter(())
+        built_texts = self._plain.build(texts) if texts else iter(())
+        for each in questions:
+            yield (each, 0) if isinstance(each, RowError) else next(built_chats if "messages" in each else built_texts)
+
+    @cached_property
+    def _chat(self) -> TextPrompts:
+        return TextPrompts(self._spec, pa.schema({"messages": pa.string()}), self._models, self._now)
+
+    @cached_property
+    def _plain(self) -> TextPrompts:
+        # As everywhere, only `chat: false` lets a row's text hold control tokens.
+        way = {"column": "prompt"} if self._spec.chat is False else {"template": "{{ prompt }}"}
+        spec = self._spec.model_copy(update={**way, "chat": False, "chat_template": None, "template_args": {}})
+        return TextPrompts(spec, pa.schema({"prompt": pa.string()}), self._models, self._now)
+
+
+def _question(row: dict[str, Any]) -> dict[str, Any] | RowError:
+    if (field := ENDPOINTS.get(row["url"])) is None:
+        return RowError("input", f"the url {row['url']!r} is not supported; use {' or '.join(ENDPOINTS)}")
+    value = json.loads(row["body"]).get(field)
+    if not isinstance(value, list if field == "messages" else str):
+        return RowError(
+            "input", f"body.{field} should be {'a list of messages' if field == 'messages' else 'one text'}"
+        )
+    return {field: value}

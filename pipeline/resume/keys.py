@@ -1,0 +1,105 @@
+"""Says which row a row is, wherever it stands in the input.
+
+Stored answers are found by these keys and sampling noise is drawn from them, so they are part of
+the output format.
+"""
+
+import json
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import xxhash
+
+# One for each output row.
+ROW_KEY = np.dtype(
+    [
+        ("content", "<u8", 2),  # of the values that the answer depends on
+        ("identity", "<u8", 2),  # of the id; or the content, and which copy of it this is
+        ("sample", "<u4"),
+        ("is_sampled", "?"),  # if not, equal content has one answer whatever its identity
+        ("state", "u1"),
+    ]
+)
+# A row that could not be read has no identity of its own. A rerun tries a `RETRY` row again.
+ANSWERED, FAILED, RETRY, UNREADABLE = range(4)
+RowKeys = npt.NDArray[np.void]
+Digests = npt.NDArray[np.bytes_]  # 16 bytes each: sortable, and much smaller than Python's sets
+
+
+def digest(row: dict[str, Any], names: Iterable[str]) -> bytes:
+    """Of the named values, in that order. A null is the same as no column."""
+    text = ""
+    for name in names:
+        if isinstance(value := row[name], str):
+            text += f"{name}\0{len(value)}\0{value}"
+        elif value is not None:
+            text += f"{name}\0json\0{_ENCODER.encode(_without_nulls(value))}\0"
+    return xxhash.xxh3_128_digest(text.encode(errors="surrogatepass"))
+
+
+def id_digest(value: Any) -> bytes:
+    """7 in JSON, "7" in CSV and 7.0 from a frame with nulls are one id."""
+    text = str(int(value) if isinstance(value, float) and value.is_integer() else value)
+    return xxhash.xxh3_128_digest(b"id:" + text.encode())
+
+
+def as_words(digests: list[bytes]) -> npt.NDArray[np.uint64]:
+    return np.frombuffer(b"".join(digests), "<u8").reshape(-1, 2)
+
+
+def identities(keys: RowKeys) -> Digests:
+    return _as_digests(keys["identity"])
+
+
+def answer_keys(keys: RowKeys) -> Digests:
+    words = keys["content"].copy()
+    # Multiplied, because an identity without an id is nearly its content, and would cancel it.
+    words[keys["is_sampled"]] += keys["identity"][keys["is_sampled"]][:, ::-1] * np.uint64(0x9E3779B97F4A7C15)
+    words[:, 1] += keys["sample"]
+    return _as_digests(words)
+
+
+def number_copies(keys: RowKeys) -> None:
+    """Gives rows without an id their identity. `keys` holds the whole input, in order."""
+    is_row = keys["sample"] == 0
+    words = keys["content"][is_row]
+    order = np.argsort(_as_digests(words), kind="stable")
+    ranks = np.arange(len(order))
+    words[order, 1] += (ranks - np.maximum.accumulate(ranks * starts_a_run(_as_digests(words)[order]))).astype("u8")
+    keys["identity"] = words[np.cumsum(is_row) - 1]
+
+
+def starts_a_run(ordered: Digests) -> npt.NDArray[np.bool_]:
+    return np.concatenate([np.ones(min(len(ordered), 1), bool), ordered[1:] != ordered[:-1]])
+
+
+def positions_in(ordered: Digests, wanted: Digests) -> npt.NDArray[np.intp]:
+    """Where each of `wanted` first stands in a sorted array, or -1."""
+    if not len(ordered):
+        return np.full(len(wanted), -1)
+    found = np.searchsorted(ordered, wanted).clip(max=len(ordered) - 1)
+    return np.where(ordered[found] == wanted, found, -1)
+
+
+def joined(arrays: list[RowKeys]) -> RowKeys:
+    return np.concatenate([np.empty(0, ROW_KEY), *arrays])
+
+
+def _as_digests(words: npt.NDArray[Any]) -> Digests:
+    return np.ascontiguousarray(words).view("S16").reshape(-1)
+
+
+def _as_text(value: Any) -> str:
+    return xxhash.xxh3_128_hexdigest(value) if isinstance(value, bytes) else str(value)
+
+
+def _without_nulls(value: Any) -> Any:
+    """Arrow pads a struct with the keys of other rows, which must not change this row."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+
+
+_ENCODER = json.JSONEncoder(sort_keys=True, default=_as_text)

@@ -1,0 +1,76 @@
+"""Opens one input file with the reader for its format."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+import pyarrow as pa
+
+from pipeline.errors import JobError, first_line
+from pipeline.files import File
+from pipeline.sources.columnar import open_arrow, open_parquet
+from pipeline.sources.delimited import open_delimited
+from pipeline.sources.json_files import open_json, open_text
+from pipeline.sources.limits import check_schema
+from pipeline.sources.openai_batch import looks_like_openai_batch, open_openai_batch
+from pipeline.sources.source import Rows, Source
+from pipeline.spec.job import InputFormat, InputSpec, refuse_keys
+
+FORMATS: dict[str, InputFormat] = {
+    ".parquet": "parquet",
+    ".pq": "parquet",
+    ".arrow": "arrow",
+    ".feather": "arrow",
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+    ".json": "json",
+    ".csv": "csv",
+    ".tsv": "tsv",
+    ".txt": "text",
+}
+
+
+def open_file(file: File, spec: InputSpec, limit: int | None) -> Source:
+    with reading(str(file)):
+        source = _open(file, spec, limit)
+    check_schema(source.schema, file)
+
+    def read() -> Iterator[Rows]:
+        with reading(str(file)):
+            yield from source.read()
+
+    return replace(source, read=read)
+
+
+@contextmanager
+def reading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, pa.ArrowException, json.JSONDecodeError) as error:
+        raise JobError(f"cannot read {name}: {first_line(error)}") from None
+
+
+def _open(file: File, spec: InputSpec, limit: int | None) -> Source:
+    kind = FORMATS.get(file.extension) if spec.format == "auto" else spec.format
+    if kind and kind not in ("csv", "tsv"):
+        refuse_keys("input", spec, f"{kind} files", "header_line")
+    if spec.format == "auto" and kind == "jsonl" and looks_like_openai_batch(file):
+        kind = "openai-batch"
+    match kind:
+        case "parquet":
+            return open_parquet(file)
+        case "arrow":
+            return open_arrow(file)
+        case "jsonl" | "json":
+            return open_json(file, limit)
+        case "csv":
+            return open_delimited(file, limit, spec.header_line)
+        case "tsv":
+            return open_delimited(file, limit, spec.header_line, "\t")
+        case "text":
+            return open_text(file, limit)
+        case "openai-batch":
+            return open_openai_batch(file, limit)
+    formats = ", ".join(dict.fromkeys(FORMATS.values()))
+    raise JobError(f"cannot tell the format of {file}; set input.format to one of: {formats}, openai-batch")

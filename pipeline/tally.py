@@ -1,0 +1,47 @@
+"""Counts what a run has done, and stops one in which nearly every row fails."""
+
+import time
+from dataclasses import dataclass, field
+
+from pipeline.errors import JobError, RunError
+from pipeline.output.causes import Causes
+from workers.messages import RowError
+
+FEWEST_TO_JUDGE = 100
+HOPELESS_RATE = 0.9
+
+
+@dataclass
+class Tally:
+    rows: int  # of the input
+    rows_to_ask: int
+    rows_read: int = 0
+    rows_refused: int = 0  # by the driver, which takes no time
+    rows_answered: int = 0  # by actors, well or not
+    causes: Causes = field(default_factory=Causes)
+    last_error: RowError | None = None
+    prompt_tokens: int = 0
+    generated_tokens: int = 0
+    last_result_at: float = field(default_factory=time.monotonic)
+
+    @property
+    def rows_settled(self) -> int:
+        return self.rows_refused + self.rows_answered
+
+    def count_failure(self, error: RowError) -> None:
+        self.causes.add(error.kind, error.message)
+        self.last_error = error
+
+    def check_hope(self, max_error_rate: float) -> None:
+        """Raises once the run cannot succeed, nearly all its rows fail, and most are still to come."""
+        failed = self.causes.total
+        if failed < FEWEST_TO_JUDGE or failed <= max_error_rate * self.rows or 2 * self.rows_settled > self.rows_to_ask:
+            return
+        # Refusals come long before answers, so each has a rate of its own.
+        lost = (failed - self.rows_refused) / max(self.rows_answered, FEWEST_TO_JUDGE)
+        if (1 - self.rows_refused / self.rows_read) * (1 - lost) <= 1 - HOPELESS_RATE:
+            assert self.last_error
+            raise (RunError if self.last_error.kind == "worker" else JobError)(
+                f"stopped early, because {failed:,} of the first {self.rows_settled:,} rows failed. "
+                f"The last: {self.last_error.message}. Mend that, or set output.max_error_rate=1 to go on"
+            )

@@ -1,0 +1,54 @@
+import itertools
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests.support.engines import answers, generate, make_engine, mixed_prompts, random_tokens, requests_for
+from tests.support.oracle import greedy
+
+
+def limit_memory(runner, most_tokens):
+    run = runner.run
+
+    def limited(storage, segments, num_logits):
+        if sum(len(segment.tokens) for segment in segments) > most_tokens():
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return run(storage, segments, num_logits)
+
+    runner.run = limited
+
+
+@pytest.mark.parametrize("decoding", [{"temperature": 1, "n": 2}, {"num_beams": 3}])
+def test_running_out_of_memory_shrinks_the_step_and_changes_no_token(zoo, decoding):
+    engine = make_engine(zoo.path(), zoo.path(blur=0.01))
+    expected, steps = generate(engine, mixed_prompts(), max_new_tokens=8, **decoding), itertools.count()
+    limit_memory(engine.runner, lambda: 40 if next(steps) < 5 else 12)
+    assert generate(engine, mixed_prompts(), max_new_tokens=8, **decoding) == expected
+    assert 6 <= engine.scheduler.chunk_tokens <= 12
+
+
+def test_memory_too_small_for_one_token_fails_at_once(zoo):
+    engine = make_engine(zoo.path())
+    limit_memory(engine.runner, lambda: 0)
+    with pytest.raises(torch.OutOfMemoryError):
+        generate(engine, mixed_prompts())
+
+
+@pytest.mark.parametrize("decoding", [{"temperature": 1}, {"num_beams": 4}])
+def test_later_samples_are_the_same_without_the_earlier_ones(zoo, decoding):
+    engine, (request,) = make_engine(zoo.path()), requests_for([random_tokens(9)], max_new_tokens=6, n=4, **decoding)
+    assert answers(engine, [replace(request, first_sample=2)]) == answers(engine, [request])[2:]
+
+
+def test_presence_and_frequency_penalties_count_the_answers_own_tokens(zoo):
+    prompt = random_tokens(9)
+
+    def penalise(ids, scores):
+        counts = torch.bincount(ids[0, len(prompt) :], minlength=scores.shape[1])
+        return scores + 1.5 * counts - 0.5 * (counts > 0)
+
+    (answer,) = generate(
+        make_engine(zoo.path()), [prompt], max_new_tokens=40, frequency_penalty=-1.5, presence_penalty=0.5
+    )
+    assert answer == greedy(zoo.path(), prompt, 40, processors=[penalise]) != greedy(zoo.path(), prompt, 40)

@@ -1,0 +1,99 @@
+import itertools
+import json
+
+import fsspec
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from pipeline import retry
+from pipeline.errors import without_credentials
+from tests.support.commands import invoke
+from tests.support.projects import rows
+from tests.support.s3 import SECRET
+
+
+@pytest.fixture
+def remote(project, bucket, monkeypatch):
+    monkeypatch.setattr(retry, "PAUSES_SECONDS", (0,) * 6)
+    project.overrides = [f"input.path={bucket}/in", f"output.path={bucket}/out"]
+    upload(bucket, "a", range(10))
+    return project
+
+
+def upload(bucket, name, numbers):
+    with fsspec.open(f"{bucket}/in/{name}.parquet", "wb") as file:
+        pq.write_table(pa.Table.from_pylist(rows(numbers)), file)
+
+
+def test_a_job_is_topped_up_on_s3_through_transient_errors(remote, bucket, s3, caplog):
+    count = itertools.count(1)
+
+    def now_and_then(request):
+        is_counted = "/in" not in request["PATH_INFO"] + request["QUERY_STRING"] or "HTTP_RANGE" in request
+        return (
+            ("500 Oops", "Hiccup")
+            if is_counted and request["REQUEST_METHOD"] != "HEAD" and next(count) % 9 == 0
+            else None
+        )
+
+    s3.refusal = now_and_then
+    assert remote.run().rows_computed == 10
+    upload(bucket, "a", [*range(10), 30])
+    upload(bucket, "b", range(10, 20))
+    summary = remote.run()
+    assert "trying again" in caplog.text
+    s3.refusal = lambda request: ("403 Forbidden", "AccessDenied") if "HTTP_RANGE" in request else None
+    assert remote.run().rows_reused == 21, "an unchanged object was read"
+
+    s3.refusal = lambda request: None
+    assert (summary.rows_computed, summary.table().to_pylist()) == (11, remote.fresh())
+    storage = fsspec.filesystem("s3", skip_instance_cache=True)
+    assert pq.read_table(f"{bucket[5:]}/out", filesystem=storage).num_rows == 21
+    files = storage.cat(storage.find(f"{bucket}/out"))
+    assert f"{bucket[5:]}/out/_SUCCESS" in files
+    assert not [name for name, content in files.items() if SECRET.encode() in content or "/staged/" in name]
+    assert json.loads(invoke("status", f"{bucket}/out", "--json").stdout)["state"] == "succeeded"
+
+
+@pytest.mark.parametrize(("status", "code"), [("500 Oops", "Outage"), ("403 Forbidden", "AccessDenied")])
+def test_a_lasting_failure_is_explained_and_resumable(remote, s3, status, code):
+    s3.refusal = lambda request: (
+        (status, code) if request["PATH_INFO"].endswith(".parquet") and request["REQUEST_METHOD"] == "PUT" else None
+    )
+    result = invoke("run", remote.job_file())
+    assert result.exit_code == 1
+    assert code in result.stderr.splitlines()[-1]
+    s3.refusal = lambda request: None
+    assert remote.run().rows_reused == 10
+
+
+def test_a_missing_bucket_is_not_created(remote):
+    result = invoke("run", remote.job_file("output.path=s3://no-such-bucket/out"))
+    assert result.exit_code in (1, 2)
+    assert "bucket" in result.stderr
+    assert not fsspec.filesystem("s3", skip_instance_cache=True).exists("no-such-bucket")
+
+
+def test_credentials_in_a_url_reach_no_file_and_no_log(remote, bucket):
+    signed = fsspec.filesystem("s3").url(f"{bucket}/in/a.parquet")
+    result = invoke("run", remote.job_file(f"input.path={signed}", f"output.path={remote.out}"))
+    assert result.exit_code == 0, result.stderr
+    assert "Signature" in signed
+    assert b"Signature" not in b"".join(remote.files().values()) + result.output.encode()
+
+    result = invoke("run", remote.job_file(f"output.path=s3://dummy:{SECRET}@bucket/out"))
+    assert (result.exit_code, "Secret" in result.output) == (2, False)
+
+
+@pytest.mark.parametrize(
+    ("url", "shown"),
+    [
+        ("sftp://me:pa/ss@host/a", "sftp://***@host/a"),
+        ("https://token@host/a.csv?sig=1&b=2", "https://***@host/a.csv?***"),
+        ("hf://datasets/owner/name@main/a?.csv", None),
+        ("http://host:8080/me@home", None),
+    ],
+)
+def test_what_is_hidden_of_a_url(url, shown):
+    assert without_credentials(url) == (shown or url)

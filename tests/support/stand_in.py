@@ -1,0 +1,117 @@
+"""An engine without a model, for tests of the driver. Words in a prompt make it misbehave."""
+
+import hashlib
+import os
+import time
+from collections import deque
+from contextlib import nullcontext
+from dataclasses import replace
+from types import SimpleNamespace
+
+from workers.messages import Counters, EngineInfo, Report, Result, RowError, Sample
+
+SERVICE = "tests.support.stand_in:StandIn"
+FLAKY_CHUNK_TOKENS = 13  # with this setting, rows that say FLAKY fail
+
+
+def text_of(request):
+    """The printable ASCII in a prompt of the byte tokenizer."""
+    return "".join(chr(token + 30) for token in request.prompt if 3 <= token < 97)
+
+
+class StandIn:
+    """Takes `max_new_tokens` milliseconds for a row, times the node's STAND_IN_SLOWNESS."""
+
+    def __init__(self, settings, placement=None):
+        self._settings, self._waiting, self._steps = settings, deque(), 0
+        self._pace = float(os.environ.get("STAND_IN_SLOWNESS", 1)) / 1000 if placement else 0
+
+    def ready(self):
+        return EngineInfo("cpu", "float32", 1, "none", "none", 64, self._settings.max_sequences or 4, None)
+
+    def exchange(self, requests):
+        self._waiting += requests
+        results, deadline = [], time.monotonic() + 0.05
+        while self._waiting and time.monotonic() < deadline:
+            text = text_of(self._waiting[0])
+            if "POISON" in text:
+                os._exit(1)
+            if "HANG" in text:
+                time.sleep(0.05)
+                break
+            request = self._waiting.popleft()
+            time.sleep(request.decoding.max_new_tokens * self._pace)
+            is_flaky = "FLAKY" in text and self._settings.chunk_tokens == FLAKY_CHUNK_TOKENS
+            results.append(Result(request.row, RowError("worker", "flaked") if is_flaky else self._samples(request)))
+            self._steps += 1
+        return Report(results, Counters(generated_tokens=self._steps), steps=self._steps)
+
+    @staticmethod
+    def _samples(request):
+        samples = []
+        for index in range(request.first_sample, request.decoding.n):
+            noise = (request.identity, index) if request.decoding.temperature else None
+            digest = hashlib.sha256(repr((list(request.prompt), noise)).encode())
+            samples.append(Sample(digest.hexdigest()[:12], [digest.digest()[0]], "stop"))
+        return samples
+
+
+class RealEngine:
+    """For `without_ray`, where the answers matter."""
+
+    def __init__(self, settings):
+        import torch
+
+        from workers.engine.build import build_engine
+        from workers.engine.hardware import Hardware
+
+        settings = replace(settings, cache_bytes=settings.cache_bytes or 256 << 20)
+        self._engine, self._info = build_engine(settings, Hardware(torch.device("cpu")))
+
+    def ready(self):
+        return self._info
+
+    def exchange(self, requests):
+        for request in requests:
+            self._engine.add(request)
+        return Report(self._engine.step(), self._engine.counters)
+
+
+def without_ray(monkeypatch, service=StandIn):
+    """Puts one engine in this process in place of Ray. Returns the list of requests that reach it."""
+    from pipeline import driver
+    from pipeline.cluster.pool import Replies
+    from pipeline.cluster.sizing import Node
+
+    asked = []
+
+    class LocalActor:
+        is_busy, load, rows_done, latency = False, 0, 0, 0
+
+        def __init__(self, settings):
+            self.service, self.rows, self.location, self.report = service(settings), {}, {}, Report()
+            self.engine, self.ready_at, self.advanced_at = self.service.ready(), time.monotonic(), time.monotonic()
+
+        def exchange(self, requests):
+            asked.extend(requests)
+            self.rows |= {request.row: (request, 0) for request in requests}
+            self.report = self.service.exchange(requests)
+            self.results += self.report.results
+
+    def make_pool(cluster, plan, settings, spec):
+        actor = LocalActor(settings)
+        actor.results = []
+
+        def poll():
+            results, actor.results = actor.results, []
+            for result in results:
+                del actor.rows[result.row]
+            return Replies([(actor, result) for result in results])
+
+        actors = dict.fromkeys(("ready", "placed", "served"), (actor,))
+        return SimpleNamespace(**actors, poll=poll, start=lambda: None, close=lambda: None, num_lost=0)
+
+    cluster = SimpleNamespace(nodes=lambda: [Node({"CPU": 1}, {"CPU": 1})])
+    monkeypatch.setattr(driver, "connect", lambda: nullcontext(cluster))
+    monkeypatch.setattr(driver, "ActorPool", make_pool)
+    return asked

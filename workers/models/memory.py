@@ -1,0 +1,9 @@
+"""Tells running out of memory from other errors."""
+
+import torch
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    # The CPU's allocator, and CUDA libraries that allocate for themselves, raise a plain RuntimeError.
+    signs = ("can't allocate memory", "out of memory", "ALLOC_FAILED")
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(sign in str(error) for sign in signs)
