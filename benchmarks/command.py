@@ -12,13 +12,24 @@ import pyarrow.parquet as pq
 from benchmarks.peers import Measurement
 
 
-def run_shardgen(model: str, rows: pa.Table, *overrides: str) -> Measurement:
+def run_job(model: str, rows: pa.Table | list[dict], *overrides: str) -> tuple[dict, pa.Table]:
+    """The summary and the output. A list is given as JSON Lines."""
     with tempfile.TemporaryDirectory() as folder:
-        source, output = Path(folder) / "rows.parquet", Path(folder) / "out"
-        pq.write_table(rows, source)
+        source, output = (
+            Path(folder) / ("rows.jsonl" if isinstance(rows, list) else "rows.parquet"),
+            Path(folder) / "out",
+        )
+        if isinstance(rows, list):
+            source.write_text("\n".join(map(json.dumps, rows)))
+        else:
+            pq.write_table(rows, source)
         command = ["generate", "--model", model, "--input", str(source), "--output", str(output)]
         settings = ["model.dtype=float32", "cluster.gpus_per_actor=0", *overrides]
         subprocess.run([sys.executable, "-m", "shardgen", *command, *settings], stdout=sys.stderr, check=True)
-        summary = json.loads((output / "_summary.json").read_text())
-        memory = max(actor["peak_memory_bytes"] for actor in summary["actors"])
-        return Measurement(summary["generation_seconds"], pq.read_table(output)["generated_tokens"].to_pylist(), memory)
+        return json.loads((output / "_summary.json").read_text()), pq.read_table(output)
+
+
+def run_shardgen(model: str, rows: pa.Table, *overrides: str) -> Measurement:
+    summary, output = run_job(model, rows, *overrides)
+    memory = max(actor["peak_memory_bytes"] for actor in summary["actors"])
+    return Measurement(summary["generation_seconds"], output["generated_tokens"].to_pylist(), memory)

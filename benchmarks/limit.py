@@ -21,16 +21,21 @@ def matrix_rates() -> dict[str, float]:
     return {name: 2 * SIDE**3 / min(timeit.repeat(product, number=1, repeat=20)) for name, product in products.items()}
 
 
-def required_operations(model_name: str, prompts: list[list[int]], answers: list[list[int]]) -> int:
-    """Each distinct prefix runs once through the layers, and each new token once through the head."""
+def operations_per_token(model_name: str) -> tuple[int, int]:
+    """In the layers, and in the head."""
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model_name))
     layers = sum(m.weight.numel() for m in model.base_model.modules() if isinstance(m, torch.nn.Linear | Conv1D))
-    head = model.get_output_embeddings().weight.numel()
+    return 2 * layers, 2 * model.get_output_embeddings().weight.numel()
+
+
+def required_operations(model_name: str, prompts: list[list[int]], answers: list[list[int]]) -> int:
+    """Each distinct prefix runs once through the layers, and each new token once through the head."""
+    layers, head = operations_per_token(model_name)
     ordered = sorted(prompts)
     distinct = sum(
         len(prompt) - common_prefix_length(before, prompt)
         for before, prompt in zip([[], *ordered], ordered, strict=False)
     )
     new = sum(map(len, answers))
-    return 2 * (layers * (distinct + new - len(answers)) + head * new)
+    return layers * (distinct + new - len(answers)) + head * new

@@ -1,8 +1,9 @@
 """Runs a job with the task that it names."""
 
+from collections.abc import Mapping
 from typing import Any
 
-from pipeline.errors import JobError
+from pipeline.errors import JobError, require_extra
 from pipeline.output.summary import Summary
 from pipeline.spec.job import Job
 
@@ -21,3 +22,14 @@ def run(job: Job, data: Any = None) -> Summary:
     from pipeline.driver import run_job
 
     return run_job(job, make_task, data)
+
+
+def harness_model(name: str, keys: Mapping[str, Any] | None = None) -> Any:
+    """A model for lm-evaluation-harness that runs on shardgen's actors.
+
+    `keys` are dotted job keys of `model`, `engine`, `cluster` and `decoding`: `{"model.dtype": "float32"}`.
+    """
+    require_extra("harness", "harness tasks", "lm_eval")
+    from jobs.harness import HarnessModel
+
+    return HarnessModel(name, **keys or {})

@@ -1,11 +1,13 @@
 """The `shardgen` command. Imports nothing heavy until a job is about to run."""
 
 import json
+import os
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from jobs.console import FAILED, exit_codes, fail, report
+from pipeline.errors import require_extra
 
 if TYPE_CHECKING:
     from pipeline.spec.job import Job
@@ -26,6 +28,29 @@ Overrides = Annotated[
 
 
 JobFile = Annotated[str, typer.Argument(metavar="JOB", help="A job file, in YAML or JSON.")]
+Model = Annotated[str, typer.Option(help="Hub name or folder.")]
+Input = Annotated[str, typer.Option("--input", help="File, folder, glob, URL or Hub data set.")]
+Output = Annotated[str, typer.Option(help="Folder or URL for the parquet parts.")]
+Template = Annotated[str | None, typer.Option(help="Jinja over the row's columns.")]
+Column = Annotated[str | None, typer.Option(help="Column of text, chat messages or token ids.")]
+System = Annotated[str | None, typer.Option(help="System prompt.")]
+Assistant = Annotated[str | None, typer.Option(help="A smaller model that drafts tokens.")]
+MaxNewTokens = Annotated[int | None, typer.Option(help="Longest answer.  [default: 256]")]
+Temperature = Annotated[float | None, typer.Option(help="0 is greedy.  [default: 0]")]
+Limit = Annotated[int | None, typer.Option(help="Use only the first rows.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an earlier run's results.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+# The job key that each flag sets. A flag that is not here is a key of its task's own section.
+FLAG_KEYS = {
+    "model": "model.name",
+    "assistant": "model.assistant",
+    "input_path": "input.path",
+    "limit": "input.limit",
+    **{name: f"prompt.{name}" for name in ("template", "column", "system")},
+    **{name: f"decoding.{name}" for name in ("max_new_tokens", "temperature")},
+    "output": "output.path",
+    "overwrite": "output.overwrite",
+}
 
 
 @app.command()
@@ -36,34 +61,91 @@ def run(job: JobFile, overrides: Overrides = None) -> None:
 
 @app.command()
 def generate(
-    model: Annotated[str, typer.Option(help="Hub name or folder.")],
-    input_path: Annotated[str, typer.Option("--input", help="File, folder, glob, URL or Hub data set.")],
-    output: Annotated[str, typer.Option(help="Folder or URL for the parquet parts.")],
+    model: Model,
+    input_path: Input,
+    output: Output,
     overrides: Overrides = None,
-    template: Annotated[str | None, typer.Option(help="Jinja over the row's columns.")] = None,
-    column: Annotated[str | None, typer.Option(help="Column of text, chat messages or token ids.")] = None,
-    system: Annotated[str | None, typer.Option(help="System prompt.")] = None,
-    assistant: Annotated[str | None, typer.Option(help="A smaller model that drafts tokens.")] = None,
-    max_new_tokens: Annotated[int | None, typer.Option(help="Longest answer.  [default: 256]")] = None,
-    temperature: Annotated[float | None, typer.Option(help="0 is greedy.  [default: 0]")] = None,
-    limit: Annotated[int | None, typer.Option(help="Use only the first rows.")] = None,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an earlier run's results.")] = False,
+    template: Template = None,
+    column: Column = None,
+    system: System = None,
+    assistant: Assistant = None,
+    max_new_tokens: MaxNewTokens = None,
+    temperature: Temperature = None,
+    limit: Limit = None,
+    overwrite: Overwrite = False,
 ) -> None:
     """Generate text for every row, without a job file."""
-    flags = {
-        "model.name": model,
-        "model.assistant": assistant,
-        "input.path": input_path,
-        "input.limit": limit,
-        "prompt.template": template,
-        "prompt.column": column,
-        "prompt.system": system,
-        "decoding.max_new_tokens": max_new_tokens,
-        "decoding.temperature": temperature,
-        "output.path": output,
-        "output.overwrite": overwrite,
-    }
-    _execute(None, {key: value for key, value in flags.items() if value is not None}, overrides)
+    _execute_flags("generate", **locals())
+
+
+@app.command()
+def label(
+    model: Model,
+    input_path: Input,
+    output: Output,
+    overrides: Overrides = None,
+    choices: Annotated[str | None, typer.Option(help="Labels with commas between them, or a file of them.")] = None,
+    method: Annotated[str | None, typer.Option(help="exact or greedy.  [default: exact]")] = None,
+    reference_column: Annotated[str | None, typer.Option(help="Known labels, for a score.")] = None,
+    template: Template = None,
+    column: Column = None,
+    system: System = None,
+    limit: Limit = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Choose one of the given labels for every row, without a job file."""
+    flags = locals()
+    if choices and "," in choices and not os.path.exists(choices):
+        flags = flags | {"choices": [choice.strip() for choice in choices.split(",")]}
+    _execute_flags("label", **flags)
+
+
+@app.command("eval")
+def evaluate(
+    model: Model,
+    input_path: Input,
+    output: Output,
+    overrides: Overrides = None,
+    reference_column: Annotated[str | None, typer.Option(help="The right answers.  [default: answer]")] = None,
+    choices_column: Annotated[str | None, typer.Option(help="Lists of options, for multiple choice.")] = None,
+    extract: Annotated[str | None, typer.Option(help="Regular expression; its last match is the answer.")] = None,
+    metrics: Annotated[list[str] | None, typer.Option("--metric", help="May be repeated.")] = None,
+    template: Template = None,
+    column: Column = None,
+    system: System = None,
+    assistant: Assistant = None,
+    max_new_tokens: MaxNewTokens = None,
+    temperature: Temperature = None,
+    limit: Limit = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Score a model on the rows, without a job file."""
+    _execute_flags("eval", **locals())
+
+
+@app.command()
+def compare(
+    first: Annotated[str, typer.Argument(metavar="OUTPUT_A")],
+    second: Annotated[str, typer.Argument(metavar="OUTPUT_B")],
+    rows: Annotated[int, typer.Option(min=0, help="How many flipped rows to list.")] = 20,
+    as_json: AsJson = False,
+) -> None:
+    """Compare two runs on the rows that they share: the difference, its interval, and what flipped."""
+    from jobs import compare as comparing
+
+    with exit_codes():
+        found = comparing.compare(first, second)
+    print(json.dumps(found, indent=2, default=str) if as_json else comparing.describe_comparison(found, rows))
+
+
+@app.command(context_settings={"ignore_unknown_options": True, "allow_extra_args": True}, add_help_option=False)
+def harness(context: typer.Context) -> None:
+    """Run lm-evaluation-harness, with its own arguments, on shardgen's actors."""
+    with exit_codes():
+        require_extra("harness", "harness tasks", "lm_eval")
+        from jobs.harness import run_command
+
+        run_command(context.args)
 
 
 @app.command()
@@ -83,7 +165,7 @@ def plan(
 @app.command()
 def status(
     output: Annotated[str, typer.Argument(metavar="OUTPUT", help="A job's output folder.")],
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Show the progress, errors and throughput of a running or ended job."""
     from jobs.status import describe_status, read_status
@@ -107,6 +189,11 @@ def verify(
     print(text)
     if not agrees:
         fail("the engine's answers were not confirmed; do not trust this job's output", FAILED)
+
+
+def _execute_flags(task: str, overrides: list[str] | None, **flags: Any) -> None:
+    keys = {FLAG_KEYS.get(name, f"{task}.{name}"): value for name, value in flags.items() if value not in (None, [])}
+    _execute(None, {"task": task, **keys}, overrides)
 
 
 def _execute(path: str | None, flags: dict[str, Any], overrides: list[str] | None) -> None:

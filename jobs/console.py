@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from pipeline.output.summary import Summary
 
 FAILED, WRONG_JOB, TOO_MANY_ERRORS = 1, 2, 3
+MOST_LISTED = 10
 
 
 class _StderrHandler(logging.Handler):
@@ -43,7 +44,7 @@ def report(summary: "Summary") -> None:
     lines = [f"{summary.rows:,} rows ({counts}) in {summary.seconds:.1f} s: {summary.output}"]
     if summary.rows_kept:
         lines.append(f"{summary.rows_kept:,} more rows are kept from earlier runs")
-    if summary.generation_seconds:
+    if summary.generated_tokens and summary.generation_seconds:
         rate = summary.generated_tokens / summary.generation_seconds
         lines.append(
             f"{summary.generated_tokens:,} tokens generated at {rate:,.0f} a second; "
@@ -51,9 +52,28 @@ def report(summary: "Summary") -> None:
         )
     if summary.draft_tokens:
         lines.append(f"{summary.draft_tokens_accepted:,} of {summary.draft_tokens:,} draft tokens accepted")
-    print("\n".join(lines))
+    print("\n".join([*lines, *_scores(summary)]))
     if not summary.succeeded:
         fail("more rows failed than output.max_error_rate allows; the `error` column says why", TOO_MANY_ERRORS)
+
+
+def _scores(summary: "Summary") -> Iterator[str]:
+    from jobs.scoring.statistics import describe
+
+    if counts := summary.labels.get("counts"):
+        yield f"labels: {_shares(counts)}"
+    if "shift" in summary.labels:
+        yield f"new rows, {summary.labels['shift']:.1%} away from the others: {_shares(summary.labels['new_counts'])}"
+    for name, interval in summary.metrics.items():
+        yield f"{name}: {describe(interval)}"
+        for group, own in list(summary.groups.items())[:MOST_LISTED]:
+            yield f"  {group!r} ({own['rows']:,} rows): {describe(own['metrics'][name])}"
+
+
+def _shares(counts: dict[str, int]) -> str:
+    used = sorted((label for label in counts if counts[label]), key=lambda label: -counts[label])
+    shares = ", ".join(f"{label} {counts[label] / sum(counts.values()):.1%}" for label in used[:MOST_LISTED])
+    return shares + (f", and {len(used) - MOST_LISTED} more" if len(used) > MOST_LISTED else "")
 
 
 def fail(message: str, code: int) -> NoReturn:

@@ -5,13 +5,16 @@ from collections.abc import Sequence
 
 import pyarrow as pa
 
+from jobs.structured.constraint import constraint_for, grammar_of
 from pipeline.checkpoints import Models
+from pipeline.errors import BadRowError, JobError, first_line
 from pipeline.prompts.languages import opening
-from pipeline.prompts.prompt import Prompt
+from pipeline.prompts.prompt import Prompt, PromptNeeds
 from pipeline.rows import Values
 from pipeline.spec.job import DecodingSpec, Job
 from pipeline.task import ANSWER_COLUMNS, Record, Task
-from workers.messages import Decoding, OutputFormat, Request, Sample
+from workers.messages import Answer, Decoding, OutputFormat, Request
+from workers.sampling.grammar import Guides
 
 log = logging.getLogger("shardgen")
 
@@ -39,8 +42,18 @@ class GenerateTask(Task):
     def __init__(self, job: Job, models: Models) -> None:
         spec = job.decoding
         self.answer_schema = pa.schema(ANSWER_COLUMNS | ({"logprobs": pa.list_(pa.float32())} if spec.logprobs else {}))
-        self.answer_room = spec.max_new_tokens
+        self.needs = PromptNeeds(spec.max_new_tokens)
         self.decoding = decoding_of(spec, job, models)
+        if self.decoding.grammar:
+            constraint = constraint_for(self.decoding.grammar)
+            for note in constraint.unguided:
+                log.warning("decoding.json_schema: %s. Answers are checked afterwards, and may become error rows", note)
+            if constraint.shape:
+                self.answer_schema = self.answer_schema.append(pa.field("parsed", constraint.shape.arrow))
+            try:
+                Guides(models.tokenizer, models.vocabulary_size).for_sequence(self.decoding)
+            except ValueError as error:
+                raise JobError(f"json_schema and regex do not work with this tokenizer: {first_line(error)}") from None
         preferred = {name: getattr(models.generation, name, None) for name in PREFERENCES}
         if left_out := [
             f"{name}={value}" for name, value in preferred.items() if value not in (None, PREFERENCES[name])
@@ -53,8 +66,9 @@ class GenerateTask(Task):
     def request(self, row: int, prompt: Prompt, values: Values, identity: bytes, first_sample: int) -> Request:
         return Request(row, prompt.tokens, self.decoding, identity, prompt.sources, prompt.blank, first_sample)
 
-    def records(self, request: Request, answer: list[Sample]) -> list[Record]:
-        return [
+    def records(self, request: Request, answer: Answer) -> list[Record]:
+        assert isinstance(answer, list)
+        records: list[Record] = [
             {
                 "generated_text": sample.text,
                 "generated_tokens": sample.tokens,
@@ -64,17 +78,34 @@ class GenerateTask(Task):
             }
             for sample in answer
         ]
+        if grammar := request.decoding.grammar:
+            for record, sample in zip(records, answer, strict=True):
+                try:
+                    parsed = constraint_for(grammar).parse(sample)
+                    record["parsed"] = parsed if grammar == self.decoding.grammar else None
+                except BadRowError as error:
+                    record |= {"finish_reason": "error", "error": str(error), "error_kind": error.kind}
+        return records
 
 
 def decoding_of(spec: DecodingSpec, job: Job, models: Models) -> Decoding:
-    output_format = _output_format(spec.stop, job, models)
-    return Decoding(**spec.model_dump(exclude={"stop"}), stop=tuple(spec.stop), format=output_format)
+    """Raises `JobError` for a constraint that cannot be enforced."""
+    if grammar := grammar_of(spec):
+        constraint_for(grammar)
+        if models.kind != "decoder" or not hasattr(models.tokenizer, "backend_tokenizer") or not end_tokens(models):
+            raise JobError("json_schema and regex need a decoder-only model with a tokenizer.json and an end token")
+    keys = spec.model_dump(exclude={"stop", "json_schema", "regex"})
+    return Decoding(**keys, stop=tuple(spec.stop), format=_output_format(spec.stop, job, models), grammar=grammar)
+
+
+def end_tokens(models: Models) -> set[int]:
+    """The tokenizer's counts too: fine-tunes often leave the base model's in the config."""
+    return {*_ids(models.generation.eos_token_id), *_ids(models.tokenizer.eos_token_id)}
 
 
 def _output_format(stops: list[str], job: Job, models: Models) -> OutputFormat:
     config, tokenizer = models.generation, models.tokenizer
-    # The tokenizer's end token counts too: fine-tunes often leave the base model's in the config.
-    ends = {*_ids(config.eos_token_id), *_ids(tokenizer.eos_token_id)}
+    ends = end_tokens(models)
     # Special tokens are left out of the text, so as stop strings they would never be seen.
     stop_tokens = {
         number for number, token in tokenizer.added_tokens_decoder.items() if token.special and token.content in stops

@@ -16,10 +16,10 @@ from jobs.generate import GenerateTask, decoding_of
 from pipeline.checkpoints import Models
 from pipeline.errors import BadRowError, JobError
 from pipeline.output.names import OPENAI_OUTPUT
+from pipeline.output.reader import Ending
 from pipeline.prompts.prompt import Prompt
 from pipeline.rows import Values
 from pipeline.spec.job import Job
-from pipeline.task import Ending
 from workers.messages import Decoding, Request
 
 log = logging.getLogger("shardgen")
@@ -70,20 +70,22 @@ class OpenAiBatchTask(GenerateTask):
 
     def _parse_settings(self, text: str) -> Decoding:
         body: dict[str, Any] = json.loads(text)
-        if body.get("response_format") == {"type": "text"}:
-            del body["response_format"]
+        constraint = _constraint(body.pop("response_format")) if "response_format" in body else {}
         if unknown := [name for name, value in body.items() if name not in SETTINGS and value]:
             raise BadRowError(f"body.{unknown[0]} is not supported; remove it")
         keys = {SETTINGS[name]: value for name, value in body.items() if name in SETTINGS}
         if keys.get("top_k") in (-1, 0):  # vLLM's ways to say none
             keys["top_k"] = None
         try:
-            spec = Job(**self._job.model_dump() | {"decoding": self._job.decoding.model_dump() | keys}).decoding
+            spec = Job(
+                **self._job.model_dump() | {"decoding": self._job.decoding.model_dump() | keys | constraint}
+            ).decoding
+            decoding = decoding_of(spec, self._job, self._models)
         except JobError as error:
             raise BadRowError(f"the body's settings are wrong: {error}") from None
         if spec.n > max(MOST_SAMPLES, self.decoding.n):
             raise BadRowError(f"body.n is {spec.n}, and may be at most {MOST_SAMPLES}")
-        return decoding_of(spec, self._job, self._models)
+        return decoding
 
     def _lines(self, ending: Ending) -> Iterator[bytes]:
         added, prefix, now = self.answer_schema.names, self._job.output.prefix, int(time.time())
@@ -124,3 +126,15 @@ class OpenAiBatchTask(GenerateTask):
             "logprobs": logprobs,
             "finish_reason": sample["finish_reason"],
         }
+
+
+def _constraint(response_format: Any) -> dict[str, Any]:
+    """The keys of `decoding` for it."""
+    match response_format:
+        case {"type": "text"}:
+            return {"json_schema": None, "regex": None}
+        case {"type": "json_object"}:
+            return {"json_schema": {"type": "object"}, "regex": None}
+        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
+            return {"json_schema": schema, "regex": None}
+    raise BadRowError("body.response_format should be of type text, json_object, or json_schema with a schema")

@@ -1,22 +1,22 @@
-"""Ends a run whose parts are all written: the manifest, the task's figures, the summary, the marker."""
+"""Ends a run whose parts are all written: the manifest, the task's figures, the report, the summary, the marker."""
 
 import logging
 import tempfile
 import time
 from dataclasses import asdict
-from functools import partial
 from typing import Any
 
 from pipeline.cluster.actor import Actor
 from pipeline.cluster.pool import ActorPool
 from pipeline.output.causes import Causes
-from pipeline.output.reader import read_parts
+from pipeline.output.names import REPORT
+from pipeline.output.reader import Ending
 from pipeline.output.store import json_bytes
 from pipeline.output.summary import Summary, summary_record
 from pipeline.output.writer import OutputWriter
+from pipeline.report.page import render_report
 from pipeline.run_plan import RunPlan
 from pipeline.tally import Tally
-from pipeline.task import Ending
 
 log = logging.getLogger("shardgen")
 
@@ -25,18 +25,20 @@ ACTOR_COUNTERS = ("prompt_tokens_computed", "draft_tokens", "draft_tokens_accept
 
 def conclude(plan: RunPlan, writer: OutputWriter, tally: Tally, pool: ActorPool | None, started: float) -> Summary:
     writer.complete()
-    ending = Ending(partial(read_parts, plan.store))
+    slices = plan.work.survey.slices
+    parts, causes = [writer.parts[each] for each in slices], Causes()
+    ending = Ending(plan.store, parts, [plan.work.is_new[each.start : each.end] for each in slices])
     figures = plan.prepared.task.conclude(ending)
     for name, blocks in ending.files.items():
         with tempfile.TemporaryFile() as file:
             file.writelines(blocks)
             writer.lease.write(name, file)
 
-    parts, causes = [writer.parts[each] for each in plan.work.survey.slices], Causes()
     for part in parts:
         causes.merge(part.errors)
     actors = pool.served if pool else []
     first_ready = min((actor.ready_at for actor in actors if actor.ready_at), default=tally.last_result_at)
+    figures |= {name: sum(getattr(actor.report.counters, name) for actor in actors) for name in ACTOR_COUNTERS}
     summary = Summary(
         output=str(plan.store),
         succeeded=causes.total / max(tally.rows, 1) <= plan.prepared.job.output.max_error_rate,
@@ -50,7 +52,6 @@ def conclude(plan: RunPlan, writer: OutputWriter, tally: Tally, pool: ActorPool 
         first_error=next((part.first_error for part in parts if part.first_error), None),
         prompt_tokens=tally.prompt_tokens,
         generated_tokens=tally.generated_tokens,
-        **{name: sum(getattr(actor.report.counters, name) for actor in actors) for name in ACTOR_COUNTERS},
         seconds=round(time.monotonic() - started, 3),
         generation_seconds=round(max(tally.last_result_at - first_ready, 0), 3),
         actors=list(map(_describe, actors)),
@@ -58,7 +59,10 @@ def conclude(plan: RunPlan, writer: OutputWriter, tally: Tally, pool: ActorPool 
         **figures,
         _store=plan.store,
     )
-    writer.finish(json_bytes(summary_record(summary)), summary.succeeded)
+    record = summary_record(summary)
+    page = render_report(record, writer.record.job, plan.columns, plan.prepared.reader.columns, ending, tally.timeline)
+    writer.lease.write(REPORT, page)
+    writer.finish(json_bytes(record), summary.succeeded)
     if summary.rows_failed:
         log.warning("%d of %d rows failed. The first: %s", summary.rows_failed, summary.rows, summary.first_error)
     return summary

@@ -31,10 +31,10 @@ class Batch:
 
 
 class _Wanted(NamedTuple):
-    ticket: Ticket
+    position: int
+    samples: range
     values: Values | str
-    identity: bytes
-    is_sampled: bool
+    identity: bytes | None  # None for a row that does not sample
 
 
 def read_batches(prepared: PreparedJob, work: Work) -> Iterator[Batch]:
@@ -80,31 +80,35 @@ def _wanted_rows(prepared: PreparedJob, work: Work, each: Slice, rows: Rows) -> 
     columns = (numbers, asked + each.start, own["sample"], ends[numbers] - asked, own["is_sampled"])
     for index, row in enumerate(zip(*(column.tolist() for column in columns), strict=True)):
         number, position, sample, count, is_sampled = row
-        ticket = Ticket(position, range(sample, sample + count))
-        yield _Wanted(ticket, values[number], ids[16 * index : 16 * index + 16], is_sampled)
+        identity = ids[16 * index : 16 * index + 16] if is_sampled else None
+        yield _Wanted(position, range(sample, sample + count), values[number], identity)
 
 
 def _batches(prepared: PreparedJob, opened: list[OpenPart], wanted: list[_Wanted]) -> Iterator[Batch]:
     for start in range(0, max(len(wanted), 1), BATCH_ROWS):
         batch, opened, rows = Batch(opened), [], wanted[start : start + BATCH_ROWS]
-        batch.failures += ((row.ticket, RowError("input", row.values)) for row in rows if isinstance(row.values, str))
+        batch.failures += (
+            (Ticket(row.position, row.samples), RowError("input", row.values))
+            for row in rows
+            if isinstance(row.values, str)
+        )
         usable = [(row, row.values) for row in rows if isinstance(row.values, dict)]
         prompts = prepared.build_prompts([values for _, values in usable])
         by_question: dict[object, int] = {}
         num_bytes = 0
         for (row, values), (prompt, num_tokens) in zip(usable, prompts, strict=True):
-            position, samples = row.ticket[:2]
+            position, samples, _, identity = row
             if isinstance(prompt, RowError):
                 batch.failures.append((Ticket(position, samples, num_tokens), prompt))
                 continue
             ticket = Ticket(position, samples, num_tokens, prompt.is_truncated)
             try:
-                request = prepared.task.request(position, prompt, values, row.identity, samples.start)
+                request = prepared.task.request(position, prompt, values, identity or b"", samples.start)
             except BadRowError as error:
                 batch.failures.append((ticket, error.row_error()))
                 continue
             # Rows with equal values were merged by their keys; these differ, but give one prompt.
-            first = position if row.is_sampled else by_question.setdefault(request.question, position)
+            first = position if identity else by_question.setdefault(request.question, position)
             batch.tickets.setdefault(first, []).append(ticket)
             if first == position:
                 batch.requests.append(request)

@@ -15,6 +15,7 @@ from pipeline.prompts.text import TextPrompts
 from pipeline.rows import RowReader, Values
 from pipeline.sources.combined import Input
 from pipeline.sources.openai_batch import ID_COLUMN
+from pipeline.spec.inlining import with_files_inlined
 from pipeline.spec.job import ClusterSpec, Job
 from pipeline.task import TaskFactory
 from workers.messages import EngineSettings, RowError
@@ -26,7 +27,8 @@ log = logging.getLogger("shardgen")
 class PreparedJob:
     def __init__(self, job: Job, make_task: TaskFactory, data: Input, now: datetime) -> None:
         """`now` is the date that templates see."""
-        self.job, self.input = job, data
+        self.job = job = with_files_inlined(job)
+        self.input = data
         for note in job.idle_settings():
             log.warning("%s", note)
         self.models = resolve_models(job.model)
@@ -52,8 +54,10 @@ class PreparedJob:
 
     def fingerprints(self) -> dict[str, str | None]:
         source = self.prompts.chat_template if self.prompts else None
-        template = hashlib.sha256(source.encode()).hexdigest() if source else None
-        return {**self.models.fingerprints(), "chat_template": template}
+        examples = repr(self.prompts.examples) if self.prompts and self.prompts.examples else None
+        texts = {"chat_template": source, "set_of_examples": examples}
+        digests = {name: text and hashlib.sha256(text.encode()).hexdigest() for name, text in texts.items()}
+        return {**self.models.fingerprints(), **digests, "kind_of_answer": self.task.answer_kind}
 
     def plan_actors(self, spec: ClusterSpec, nodes: list[Node], num_rows: int) -> ActorPlan:
         model = self.job.model
@@ -76,7 +80,7 @@ class PreparedJob:
             cache_bytes=_unless_auto(engine.cache_memory),
             cache_dtype=engine.cache_dtype,
             prefix_sharing=engine.prefix_sharing,
-            speculation="never" if self.job.decoding.num_beams > 1 else engine.speculation,
+            speculation="never" if self.job.decoding.num_beams > 1 or self.job.is_by_likelihood else engine.speculation,
             draft_tokens=engine.draft_tokens,
         )
 
@@ -86,7 +90,7 @@ class PreparedJob:
             return SpeechPrompts(spec, data.schema, self.models, next(iter(data.files), None))
         if data.is_openai_batch:
             return OpenAiPrompts(spec, self.models, now)
-        return TextPrompts(spec, data.schema, self.models, now, self.task.answer_room)
+        return TextPrompts(spec, data.schema, self.models, now, self.task.needs)
 
 
 def _unless_auto(value: int | str) -> int | None:

@@ -1,7 +1,7 @@
 """How far a run is, for the terminal and for `shardgen status`."""
 
 import time
-from typing import Self
+from typing import Any, Self
 
 from pipeline.cluster.actor import Actor
 from pipeline.display import ProgressDisplay
@@ -31,6 +31,7 @@ class Progress:
     def restart_clock(self) -> None:
         """Rates leave out the time that loading took."""
         self._started = time.monotonic()
+        self._note(0.0, 0, 0)
 
     def update(self, actors: list[Actor]) -> None:
         tally, work = self._tally, self._work
@@ -43,10 +44,18 @@ class Progress:
         causes.merge(tally.causes.counts)
         self._publish(tally.rows - work.rows_to_compute + done, causes.commonest_first(), seconds, tokens, left)
         if self._started:
+            self._note(seconds, tally.rows_answered, tokens)
             self._display.update(done, tally.causes.total, tokens / max(seconds, 1e-9), left)
 
     def conclude(self, summary: Summary) -> None:
         self._publish(summary.rows, summary.errors, summary.generation_seconds, summary.generated_tokens, None)
+
+    def _note(self, *point: Any) -> None:
+        """The last point is always the newest; those before it thin out as the run grows longer."""
+        timeline = self._tally.timeline
+        if len(timeline) > 1 and timeline[-1][0] - timeline[-2][0] < max(0.5, point[0] / 200):
+            timeline.pop()
+        timeline.append(point)
 
     def _publish(self, done: int, errors: dict[str, int], seconds: float, tokens: int, left: float | None) -> None:
         reused = self._tally.rows - self._work.rows_to_compute

@@ -30,15 +30,18 @@ class ShardQueue:
         queue = self._requests
         count = bisect_left(list(accumulate(request.num_sequences for request in islice(queue, size))), size) + 1
         if count < len(queue):
-            ends = range(count - count // 4, min(count + count // 4, len(queue) - 1) + 1)
-            count = min(ends, key=lambda end: (self._shared_across(end), abs(end - count)))
+            first, last = count - count // 4, min(count + count // 4, len(queue) - 1)
+            # In sorted order, no two neighbours share less than the two ends do.
+            least = self._shared(first - 1, last)
+            ends = sorted(range(first, last + 1), key=lambda end: abs(end - count))
+            count = next((end for end in ends if self._shared(end - 1, end) <= least), count)
         shard = [queue.popleft() for _ in range(min(count, len(queue)))]
         self.size -= sum(request.num_sequences for request in shard)
         return shard
 
-    def _shared_across(self, end: int) -> int:
+    def _shared(self, first: int, second: int) -> int:
         """In doublings: a few more shared tokens are not worth an uneven cut."""
-        return common_prefix_length(self._requests[end - 1].prompt, self._requests[end].prompt).bit_length()
+        return common_prefix_length(self._requests[first].prompt, self._requests[second].prompt).bit_length()
 
 
 def _order(request: Request) -> bytes:

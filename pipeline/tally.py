@@ -22,6 +22,7 @@ class Tally:
     last_error: RowError | None = None
     prompt_tokens: int = 0
     generated_tokens: int = 0
+    timeline: list[tuple[float, int, int]] = field(default_factory=list)  # seconds, rows and tokens so far
     last_result_at: float = field(default_factory=time.monotonic)
 
     @property

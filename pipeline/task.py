@@ -1,18 +1,18 @@
 """What the driver needs from a kind of job."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable
 from typing import Any
 
 import pyarrow as pa
 
 from pipeline.checkpoints import Models
-from pipeline.prompts.prompt import Prompt
+from pipeline.output.reader import Ending
+from pipeline.prompts.prompt import Prompt, PromptNeeds
 from pipeline.rows import Values
 from pipeline.sources.combined import Input
 from pipeline.spec.job import Job
-from workers.messages import Request, Sample
+from workers.messages import Answer, Request
 
 Record = dict[str, Any]
 ANSWER_COLUMNS = {
@@ -28,19 +28,12 @@ ANSWER_COLUMNS = {
 }
 
 
-@dataclass(frozen=True)
-class Ending:
-    """A whole output, for what a task makes of it."""
-
-    read: Callable[[list[str]], Iterator[pa.Table]]  # these columns, a part at a time
-    files: dict[str, Iterator[bytes]] = field(default_factory=dict)  # the task adds those to write
-
-
 class Task(ABC):
     """Answers cost a model's time, and are stored. Derived columns are made again whenever a part is."""
 
     answer_schema: pa.Schema  # begins with `ANSWER_COLUMNS`
-    answer_room: int  # tokens that a truncated prompt must leave
+    answer_kind: str | None = None  # of answers that are not generated text
+    needs: PromptNeeds
     columns: tuple[str, ...] = ()  # that an answer depends on, besides the prompt's
     derived_schema: pa.Schema = pa.schema([])
     derivation = ""  # changes when derived columns would
@@ -54,7 +47,7 @@ class Task(ABC):
         """What to ask of the engine. May raise `BadRowError`."""
 
     @abstractmethod
-    def records(self, request: Request, answer: list[Sample]) -> list[Record]:
+    def records(self, request: Request, answer: Answer) -> list[Record]:
         """For each sample, the answer columns that do not describe the prompt."""
 
     def derive(self, inputs: pa.Table, answers: pa.Table) -> list[pa.Array]:

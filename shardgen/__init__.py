@@ -4,12 +4,12 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from jobs.api import run
+    from jobs.api import harness_model, run
     from pipeline.errors import JobError, RunError
     from pipeline.output.summary import Summary
     from pipeline.spec.job import Job
 
-__all__ = ["Job", "JobError", "RunError", "Summary", "run"]
+__all__ = ["Job", "JobError", "RunError", "Summary", "harness_model", "run"]
 
 # Imported on first use, so that `shardgen --help` stays quick.
 _HOMES = {
@@ -17,6 +17,7 @@ _HOMES = {
     "JobError": "pipeline.errors",
     "RunError": "pipeline.errors",
     "Summary": "pipeline.output.summary",
+    "harness_model": "jobs.api",
     "run": "jobs.api",
 }
 

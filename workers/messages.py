@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 FinishReason = Literal["stop", "length", "error"]
-ErrorKind = Literal["input", "too_long", "worker"]
+ErrorKind = Literal["input", "too_long", "invalid_output", "worker"]
 DtypeName = Literal["auto", "float32", "bfloat16", "float16"]
 CacheDtypeName = Literal["auto", "int8", "int4"]
 SpeculationMode = Literal["auto", "always", "never"]
+Options = tuple[tuple[int, ...], ...]
 
 
 class SetupError(Exception):
@@ -73,6 +74,21 @@ class OutputFormat:
 
 
 @dataclass(frozen=True)
+class Grammar:
+    kind: Literal["json", "regex"]
+    source: str  # a schema as JSON, or a pattern
+
+
+@dataclass(frozen=True)
+class Choices:
+    """Continuations to score, in place of generating."""
+
+    options: Options
+    tolerance: float = 0.0  # options that together have at most this share of the best one's probability may be skipped
+    is_greedy: bool = False  # follows the likeliest allowed token, and scores only the option that this ends in
+
+
+@dataclass(frozen=True)
 class Decoding:
     max_new_tokens: int = 256
     min_new_tokens: int = 0
@@ -91,6 +107,7 @@ class Decoding:
     format: OutputFormat = OutputFormat()
     num_beams: int = 1
     length_penalty: float = 1.0
+    grammar: Grammar | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,8 +134,10 @@ class Blank:
     rest: tuple[int, ...]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Request:
+    """Never changed, but not frozen: the driver makes one for every row, and that would take three times as long."""
+
     row: int  # echoed in the result
     prompt: Sequence[int]
     decoding: Decoding
@@ -128,6 +147,7 @@ class Request:
     sources: tuple[EncoderInput, ...] = ()
     blank: Blank | None = None
     first_sample: int = 0  # those before it are known already
+    choices: Choices | None = None
 
     @property
     def num_input_tokens(self) -> int:
@@ -150,13 +170,15 @@ class Request:
 
     @property
     def most_new_tokens(self) -> int:
-        return self.decoding.max_new_tokens * self.num_sequences
+        return (
+            sum(map(len, self.choices.options)) if self.choices else self.decoding.max_new_tokens * self.num_sequences
+        )
 
     @property
     def question(self) -> Hashable:
         """Equal for requests that have one answer, unless they sample."""
         sources = tuple([source.key for source in self.sources])
-        return array("i", self.prompt).tobytes(), id(self.decoding), self.first_sample, sources
+        return array("i", self.prompt).tobytes(), id(self.decoding), self.first_sample, sources, self.choices
 
 
 @dataclass(frozen=True)
@@ -165,6 +187,17 @@ class Sample:
     tokens: list[int]
     finish_reason: Literal["stop", "length"]
     logprobs: list[float] | None = None
+
+
+@dataclass(frozen=True)
+class Scores:
+    """For each option. One that was skipped has minus infinity."""
+
+    logprobs: list[float]
+    is_likeliest: list[bool]  # whether each of its tokens is the model's first choice
+
+
+Answer = list[Sample] | Scores
 
 
 @dataclass(frozen=True)
@@ -183,7 +216,7 @@ class Result:
     """All of a row's samples, in order, or why it has none."""
 
     row: int
-    outcome: list[Sample] | RowError
+    outcome: Answer | RowError
     filled_blank: Sequence[int] = ()  # of the last window to finish
 
 

@@ -2,7 +2,7 @@
 
 import pickle
 import time
-from typing import Any, NamedTuple
+from typing import Any
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -15,11 +15,6 @@ class ActorError(Exception):
     """The actor is of no more use. Another may do better."""
 
 
-class Held(NamedTuple):
-    request: Request
-    sent_at: float
-
-
 class Actor:
     """Goes from requested, to placed on a node, to ready with its engine loaded."""
 
@@ -30,7 +25,7 @@ class Actor:
         self.ready_at: float | None = None
         self.engine: EngineInfo
         self.report = Report()
-        self.rows: dict[int, Held] = {}  # sent, and not yet answered
+        self.rows: dict[int, tuple[Request, float]] = {}  # not yet answered, and when each was sent
         self.load = 0  # their sequences
         self.rows_done = 0
         self.latency = 0.0  # of the last row that it answered
@@ -47,7 +42,7 @@ class Actor:
         now = time.monotonic()
         if not self.rows:
             self.advanced_at = now
-        self.rows |= {request.row: Held(request, now) for request in requests}
+        self.rows |= {request.row: (request, now) for request in requests}
         self.load += sum(request.num_sequences for request in requests)
         self.call = self.handle.exchange.remote(pickle.dumps(requests))  # several times faster than Ray's own
 

@@ -21,6 +21,8 @@ class OutputColumns:
                 f"the input already has the column '{clashes[0]}', which the job would add; "
                 f"set output.prefix to something else, such as {prefix}new_"
             )
+        if len({column.name for column in added}) < len(added):
+            raise JobError("eval.metrics: a function has the name of one of the output's own columns; rename it")
         for column in inputs:
             try:
                 pq.write_table(pa.schema([column]).empty_table(), pa.BufferOutputStream())

@@ -17,10 +17,13 @@ from pipeline.spec.job import Job
 
 FORMAT_VERSION = 1
 LIBRARIES = ("shardgen", "torch", "transformers", "tokenizers", "ray", "pyarrow")
-LOCATIONS = ("input.path", "output.path", "prompt.chat_template")
+LOCATIONS = ("input.path", "output.path", "prompt.chat_template", "prompt.few_shot")
 # These decide a row's answer, or where it is found. Files count by their fingerprint, not their path.
-DECISIVE = ("task", "model.dtype", "input.id_column", "prompt.", "decoding.", "engine.cache_dtype", "output.prefix")
-FINGERPRINTED = ("prompt.chat_template",)
+DECISIVE = (
+    *("model.dtype", "input.id_column", "prompt.", "decoding.", "engine.cache_dtype", "output.prefix"),
+    *("label.choices", "label.method", "eval.choices_column", "eval.choice_delimiter", "eval.window_tokens"),
+)
+FINGERPRINTED = ("prompt.chat_template", "prompt.few_shot")
 LONGEST_SHOWN = 200
 
 
@@ -67,7 +70,7 @@ class JobRecord(BaseModel):
         lines = [
             f"{key}: {_change(before[key], value)}"
             for key, value in after.items()
-            if key.startswith(DECISIVE) and not key.startswith(FINGERPRINTED) and value != before[key]
+            if key.startswith(DECISIVE) and not key.startswith(FINGERPRINTED) and _differ(key, before[key], value)
         ]
         changed = [name for name, value in later.fingerprint.items() if value != self.fingerprint.get(name)]
         if "weights" in changed:
@@ -80,12 +83,16 @@ def _flat(settings: dict[str, Any]) -> dict[str, Any]:
     """By dotted key. A key that an earlier release did not have takes its default."""
 
     def keys() -> Iterator[tuple[str, Any]]:
-        yield "task", settings["task"]
         for name, section in sections_of(Job).items():
             for key, field in section.model_fields.items():
                 yield f"{name}.{key}", (settings.get(name) or {}).get(key, field.default)
 
     return dict(keys())
+
+
+def _differ(key: str, before: Any, after: Any) -> bool:
+    # A schema's properties are generated in its order.
+    return json.dumps(before) != json.dumps(after) if key == "decoding.json_schema" else bool(before != after)
 
 
 def _change(before: Any, after: Any) -> str:

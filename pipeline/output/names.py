@@ -3,8 +3,8 @@
 import re
 
 JOB, MANIFEST, SUMMARY, SUCCESS = "_job.json", "_manifest.json", "_summary.json", "_SUCCESS"
-OPENAI_OUTPUT = "_openai_output.jsonl"
-RESULT_FILES = (SUCCESS, SUMMARY, OPENAI_OUTPUT)  # written at the end of a run; the marker is removed first
+REPORT, OPENAI_OUTPUT = "_report.html", "_openai_output.jsonl"
+RESULT_FILES = (SUCCESS, SUMMARY, REPORT, OPENAI_OUTPUT)  # written at the end of a run; the marker is removed first
 
 RUNS, STAGED = "_state/runs", "_state/staged"
 KEYS, JOURNAL, PENDING = "_state/keys", "_state/journal", "_state/pending"

@@ -1,17 +1,35 @@
 """Reads an output by its manifest."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 
+import numpy as np
+import numpy.typing as npt
 import pyarrow as pa
 
-from pipeline.output.manifest import Manifest
+from pipeline.output.manifest import Manifest, PartEntry
 from pipeline.output.store import Store, damaged
 from pipeline.resume.stored import read_part
 
 
-def read_parts(store: Store, columns: list[str] | None = None) -> Iterator[pa.Table]:
+@dataclass(frozen=True)
+class Ending:
+    """The parts that hold the current input's rows, for what a task makes of them."""
+
+    store: Store
+    parts: list[PartEntry]
+    new_rows: list[npt.NDArray[np.bool_]]  # for each part: which of its rows this run computed
+    files: dict[str, Iterator[bytes]] = field(default_factory=dict)  # the task adds those to write
+
+    def read(self, columns: list[str]) -> Iterator[pa.Table]:
+        return read_parts(self.store, columns, self.parts)
+
+
+def read_parts(
+    store: Store, columns: list[str] | None = None, parts: list[PartEntry] | None = None
+) -> Iterator[pa.Table]:
     """In input order."""
-    for part in Manifest.read(store).parts:
+    for part in Manifest.read(store).parts if parts is None else parts:
         try:
             yield read_part(store, part.name, columns)
         except (FileNotFoundError, pa.ArrowException) as error:

@@ -37,6 +37,10 @@ class Summary:
     generation_seconds: float
     actors: list[dict[str, Any]]
     actors_lost: int
+    metrics: dict[str, dict[str, float | None]] = field(default_factory=dict)
+    groups: dict[str, dict[str, Any]] = field(default_factory=dict)
+    rows_unscored: int = 0
+    labels: dict[str, Any] = field(default_factory=dict)
     _store: Store = field(repr=False, compare=False)
 
     def table(self) -> pa.Table:

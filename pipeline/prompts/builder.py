@@ -3,22 +3,25 @@
 import json
 import logging
 from array import array
+from collections.abc import Sequence
 from datetime import datetime
-from typing import Any, Literal
+from typing import Any
 
 import pyarrow as pa
 from transformers import PreTrainedTokenizerBase
 
-from pipeline.errors import BadRowError, JobError, missing_column
+from pipeline.errors import BadRowError, JobError
 from pipeline.prompts.chat import ChatTemplate, Message, clean_messages, map_text, plain_messages, with_system
+from pipeline.prompts.columns import choose_column, column_kind, uses_chat
 from pipeline.prompts.encoder import PromptEncoder, Trusted
+from pipeline.prompts.few_shot import read_examples
+from pipeline.prompts.options import OptionEncoder
+from pipeline.prompts.prompt import PromptNeeds
 from pipeline.prompts.template import RowTemplate
 from pipeline.spec.job import PromptSpec
+from workers.messages import Options
 
 log = logging.getLogger("shardgen")
-
-DEFAULT_COLUMNS = ("prompt", "messages")
-ColumnKind = Literal["text", "messages", "tokens"]
 
 
 class PromptBuilder:
@@ -29,27 +32,42 @@ class PromptBuilder:
         tokenizer: PreTrainedTokenizerBase,
         vocabulary_size: int,
         now: datetime,
-        most_characters: int,
+        most_characters: float,
+        needs: PromptNeeds,
     ) -> None:
         self._spec, self._vocabulary_size, self._most_characters = spec, vocabulary_size, most_characters
-        self._answer_prefix = spec.answer_prefix or ""
-        self._column = None if spec.template else _choose_column(spec, schema.names)
-        self.kind = _column_kind(schema.field(self._column)) if self._column else "text"
-        self.chat = ChatTemplate(spec, tokenizer, now) if _uses_chat(spec, self.kind, tokenizer) else None
+        self._answer_prefix, self._delimiter = spec.answer_prefix or "", needs.delimiter
+        self._column = None if spec.template else choose_column(spec, schema.names)
+        self.kind = column_kind(schema.field(self._column)) if self._column else "text"
+        if needs.is_whole_text and self.kind == "messages":
+            raise JobError(
+                "perplexity is of plain text, not of chat messages; use prompt.template to make text of them"
+            )
+        has_chat = not needs.is_whole_text and uses_chat(spec, self.kind, tokenizer)
+        self.chat = ChatTemplate(spec, tokenizer, now) if has_chat else None
         self._encoder = PromptEncoder(tokenizer, self.chat.sample if self.chat else None)
+        self._options = OptionEncoder(self._encoder)
 
         def template(key: str, source: str | None) -> RowTemplate | None:
             if source is None:
                 return None
             # Without a chat template, the job's own templates may write control tokens.
-            return RowTemplate(key, source if self.chat else self._encoder.mark(source), schema.names)
+            return RowTemplate(key, source if self.chat else self._encoder.mark(source), schema.names, needs.constants)
 
         self._template = template("prompt.template", spec.template)
         self._system = template("prompt.system", spec.system)
-        read = {name for each in (self._template, self._system) if each for name in each.columns}
-        self.columns = sorted(read | {self._column} if self._column else read)
+        asked = self._template.columns if self._template else [str(self._column)]
+        self.columns = sorted({*asked, *(self._system.columns if self._system else ())})
         if not self.columns:
             log.warning("prompt.template uses no column, so every row gets the same prompt")
+        examples = read_examples(spec.few_shot, asked, self._question, needs.known_answer) if spec.few_shot else []
+        self._turns: list[Message] = []
+        self._opening = ""
+        for question, answer in examples:
+            self._add_example(question, answer)
+        self._are_turns_trusted = not any(self._encoder.has_control_token(str(turn)) for turn in self._turns)
+        # As the model reads them, for the fingerprint.
+        self.examples = [(map_text(question, self._encoder.unmark), answer) for question, answer in examples]
 
     def build(self, rows: list[dict[str, Any]]) -> list["array[int] | BadRowError"]:
         """Each row's prompt, or why it has none. A row holds the values of `columns`."""
@@ -61,6 +79,36 @@ class PromptBuilder:
                 built.append(error)
         encoded = iter(self._encoder.encode([text for text in built if isinstance(text, str)]))
         return [next(encoded) if isinstance(item, str) else item for item in built]
+
+    def continued(
+        self, row: dict[str, Any], tokens: Sequence[int], texts: tuple[str, ...]
+    ) -> tuple[Sequence[int], Options]:
+        if self.kind == "tokens":
+            return tokens, self._options.alone(tuple(self._gap_after("") + text for text in texts))
+        prompt = self._text(row)
+        marked = self._encoder.mark(prompt) if isinstance(prompt, Trusted) else prompt
+        return self._options.encode(marked, tokens, tuple(self._gap_after(prompt) + text for text in texts))
+
+    def _gap_after(self, prompt: str) -> str:
+        if self.chat and not self._answer_prefix:
+            return ""
+        return self._delimiter if self._delimiter is not None else "" if prompt[-1:].isspace() else " "
+
+    def _add_example(self, question: Any, answer: str) -> None:
+        if self.chat:
+            whole = self._answer_prefix + self._gap_after(self._answer_prefix) + answer
+            self._turns += [*question, {"role": "assistant", "content": whole}]
+        else:
+            question += self._encoder.mark(self._answer_prefix)
+            self._opening += f"{question}{self._gap_after(question)}{answer}\n\n"
+
+    def _question(self, row: dict[str, Any]) -> Any:
+        """Messages for a chat template; otherwise marked text."""
+        value = self._value(row)
+        if self.chat:
+            return self._messages(value)
+        is_rendered = self._column and self._spec.chat is False
+        return self._encoder.mark(value) if is_rendered else value
 
     def _value(self, row: dict[str, Any]) -> Any:
         if self._template:
@@ -82,19 +130,24 @@ class PromptBuilder:
 
     def _text(self, row: dict[str, Any]) -> str:
         """Marked, or `Trusted`."""
-        encoder, value = self._encoder, self._value(row)
+        encoder, question = self._encoder, self._question(row)
         system = self._system.render(row) if self._system else None
         if self.chat:
-            messages = with_system(self._messages(value), system)
-            if self.kind == "text" and not any(encoder.has_control_token(each["content"]) for each in messages):
+            own = with_system(question, system)
+            start = int(own[0]["role"] == "system")
+            messages = [*own[:start], *self._turns, *own[start:]] if self._turns else own
+            is_plain = self.kind == "text" and self._are_turns_trusted
+            if (
+                is_plain
+                and not encoder.has_control_token(own[-1]["content"])
+                and not (system and encoder.has_control_token(system))
+            ):
                 text: str = Trusted(self.chat.render(messages) + self._answer_prefix)
             else:
                 text = self.chat.render(plain_messages(map_text(messages, encoder.hide)))
                 text = encoder.reveal(encoder.mark(text)) + encoder.mark(self._answer_prefix)
         else:
-            is_rendered = self._column and self._spec.chat is False
-            text = (f"{system}\n\n" if system else "") + (encoder.mark(value) if is_rendered else value)
-            text += encoder.mark(self._answer_prefix)
+            text = (f"{system}\n\n" if system else "") + self._opening + question + encoder.mark(self._answer_prefix)
         if len(text) > self._most_characters:
             raise BadRowError(
                 f"the prompt has over {self._most_characters:,} characters, far more than the model's context holds; "
@@ -112,53 +165,3 @@ class PromptBuilder:
             raise BadRowError(
                 f"'{self._column}' is not a JSON list of chat messages; for plain text, use prompt.template"
             ) from None
-
-
-def _choose_column(spec: PromptSpec, columns: list[str]) -> str:
-    if spec.column:
-        if spec.column not in columns:
-            raise missing_column("prompt.column", spec.column, columns)
-        return spec.column
-    found = [name for name in DEFAULT_COLUMNS if name in columns]
-    if len(found) != 1:
-        raise JobError(
-            f"set prompt.template or prompt.column: the input has {'both a' if found else 'neither a'} 'prompt' "
-            f"{'and' if found else 'nor'} a 'messages' column. Its columns are: {', '.join(map(repr, columns))}"
-        )
-    return found[0]
-
-
-def is_text(kind: pa.DataType) -> bool:
-    kind = kind.value_type if pa.types.is_dictionary(kind) else kind
-    return kind in (pa.string(), pa.large_string(), pa.string_view(), pa.null())
-
-
-def _column_kind(column: pa.Field) -> ColumnKind:
-    if is_text(kind := column.type):
-        return "messages" if column.name == "messages" else "text"  # as JSON, from a CSV file
-    item = getattr(kind, "value_type", None)
-    if item is not None and pa.types.is_integer(item):
-        return "tokens"
-    if item is not None and pa.types.is_struct(item) and "role" in item.names:
-        return "messages"
-    raise JobError(
-        f"the column '{column.name}' has type {kind}, but a prompt column holds text, token ids, or messages "
-        "with 'role' and 'content'; use prompt.template to make text of it"
-    )
-
-
-def _uses_chat(spec: PromptSpec, kind: ColumnKind, tokenizer: PreTrainedTokenizerBase) -> bool:
-    asks_for_chat = spec.chat is True or bool(spec.chat_template or spec.template_args)
-    if kind == "tokens":
-        if asks_for_chat or spec.system is not None or spec.answer_prefix:
-            raise JobError("token ids are used as they are; remove prompt.system, answer_prefix and the chat keys")
-        return False
-    if spec.chat is False:
-        if kind == "messages":
-            raise JobError("chat messages need the chat template; remove prompt.chat: false")
-        return False
-    if spec.chat_template or tokenizer.chat_template:
-        return True
-    if asks_for_chat or kind == "messages":
-        raise JobError("the model has no chat template; give prompt.chat_template a file, or use an instruct model")
-    return False

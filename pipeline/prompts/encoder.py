@@ -39,7 +39,7 @@ class PromptEncoder:
         secret = secrets.token_hex(8)
         self._aliases = {token: f"{ALIAS_START}{secret}.{number}\ue001" for token, number in self._control_ids.items()}
         disguises = {token: f"\ue002{secret}.{number}\ue003" for token, number in self._control_ids.items()}
-        self.mark, self._unmark = _replacers(self._aliases)
+        self.mark, self.unmark = _replacers(self._aliases)
         self._control_pattern = _any_of(self._aliases)
         self.has_control_token = self._control_pattern.search
         self.hide, self.reveal = _replacers(disguises)
@@ -53,7 +53,7 @@ class PromptEncoder:
 
     def encode(self, marked: list[str], *, start: bool = True, end: bool = True) -> list["array[int] | BadRowError"]:
         """`start` and `end` say whether to add the tokens that the tokenizer puts there."""
-        texts = [text if isinstance(text, Trusted) else self._unmark(text) for text in marked]
+        texts = [text if isinstance(text, Trusted) else self.unmark(text) for text in marked]
         head, tails = self._tokenize_sharing_head(texts) if texts else ([], [])
         before, after, shared = self._before * start, array("i", self._after * end), array("i", head)
         encoded: list[array[int] | BadRowError] = []

@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 
 from pipeline.checkpoints import Models
-from pipeline.prompts.prompt import Prompt
+from pipeline.prompts.prompt import Prompt, PromptNeeds
 from pipeline.prompts.text import TextPrompts
 from pipeline.spec.job import PromptSpec, refuse_keys
 from workers.messages import RowError
@@ -20,10 +20,17 @@ ENDPOINTS = {"/v1/chat/completions": "messages", "/v1/completions": "prompt"}
 class OpenAiPrompts:
     def __init__(self, spec: PromptSpec, models: Models, now: datetime) -> None:
         refuse_keys(
-            "prompt", spec, "an OpenAI batch file, whose lines are the prompts", "template", "column", "truncate"
+            "prompt",
+            spec,
+            "an OpenAI batch file, whose lines are the prompts",
+            "template",
+            "column",
+            "truncate",
+            "few_shot",
         )
         self._spec, self._models, self._now = spec, models, now
         self.columns = ["body", "url"]
+        self.examples: list[tuple[Any, str]] = []
         has_chat = spec.chat is not False and bool(spec.chat_template or models.tokenizer.chat_template)
         self.chat_template = self._chat.chat_template if has_chat else None
 
@@ -38,14 +45,14 @@ class OpenAiPrompts:
 
     @cached_property
     def _chat(self) -> TextPrompts:
-        return TextPrompts(self._spec, pa.schema({"messages": pa.string()}), self._models, self._now)
+        return TextPrompts(self._spec, pa.schema({"messages": pa.string()}), self._models, self._now, PromptNeeds())
 
     @cached_property
     def _plain(self) -> TextPrompts:
         # As everywhere, only `chat: false` lets a row's text hold control tokens.
         way = {"column": "prompt"} if self._spec.chat is False else {"template": "{{ prompt }}"}
         spec = self._spec.model_copy(update={**way, "chat": False, "chat_template": None, "template_args": {}})
-        return TextPrompts(spec, pa.schema({"prompt": pa.string()}), self._models, self._now)
+        return TextPrompts(spec, pa.schema({"prompt": pa.string()}), self._models, self._now, PromptNeeds())
 
 
 def _question(row: dict[str, Any]) -> dict[str, Any] | RowError:

@@ -28,6 +28,7 @@ class SpeechPrompts:
         self._start, self._blank = _decoder_start(spec, models.generation)
         self._positions: int = models.config.max_source_positions
         self._beside = beside
+        self.examples: list[tuple[Any, str]] = []
         try:
             self._features = AutoFeatureExtractor.from_pretrained(models.target.name, **models.target.options)
         except OSError as error:

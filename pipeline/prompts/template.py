@@ -49,9 +49,11 @@ def renderer(template: jinja2.Template, constants: dict[str, Any]) -> Callable[[
 
 
 class RowTemplate:
-    def __init__(self, key: str, source: str, columns: list[str]) -> None:
+    def __init__(self, key: str, source: str, columns: list[str], constants: dict[str, Any] | None = None) -> None:
+        """A column hides a constant of its name."""
         self._key = key
         environment = _environment()
+        environment.globals |= constants or {}
         try:
             self._render = renderer(environment.from_string(source), {})
         except jinja2.TemplateSyntaxError as error:
@@ -90,6 +92,8 @@ def _columns_read(key: str, environment: jinja2.Environment, source: str, column
 
 
 def _with_nulls(value: Any, name: str) -> Any:
+    if isinstance(value, str):
+        return value
     if value is None:
         return _Null(hint=f"'{name}' is null")
     if isinstance(value, dict):

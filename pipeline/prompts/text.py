@@ -1,19 +1,22 @@
 """Prompts for models that read text: all of it goes to the decoder, or to the encoder."""
 
+import sys
 from collections.abc import Iterator, Sequence
 from datetime import datetime
+from functools import lru_cache, partial
 from typing import Any
 
 import pyarrow as pa
 
 from pipeline.checkpoints import Models
 from pipeline.errors import BadRowError, JobError, missing_column
-from pipeline.prompts.builder import PromptBuilder, is_text
+from pipeline.prompts.builder import PromptBuilder
+from pipeline.prompts.columns import is_text
 from pipeline.prompts.languages import opening, set_source_language
-from pipeline.prompts.prompt import Prompt
+from pipeline.prompts.prompt import Prompt, PromptNeeds
 from pipeline.prompts.truncation import longest_that_fits
 from pipeline.spec.job import PromptSpec, refuse_keys
-from workers.messages import EncoderInput, RowError
+from workers.messages import EncoderInput, Options, RowError
 
 # Past this many characters for each token of the context, a prompt is too long without being tokenised.
 MOST_CHARACTERS_PER_TOKEN = 64
@@ -21,17 +24,18 @@ FEWEST_CHARACTERS_REFUSED = 1 << 20
 
 
 class TextPrompts:
-    def __init__(
-        self, spec: PromptSpec, schema: pa.Schema, models: Models, now: datetime, answer_room: int = 1
-    ) -> None:
+    def __init__(self, spec: PromptSpec, schema: pa.Schema, models: Models, now: datetime, needs: PromptNeeds) -> None:
         refuse_keys("prompt", spec, "a model that reads text", "audio_column", "task")
-        self._context = models.context_length
+        self._context = sys.maxsize if needs.is_whole_text else models.context_length
+        self._target_options = lru_cache(64)(partial(_as_targets, models.tokenizer))
+        self._forced: list[int] = []
         self._decoder_start: list[int] | None = None
         self._source_prefix: tuple[int, ...] = ()
         if models.kind == "text":
             set_source_language(spec, models)
             start = opening(spec, models)
             self._source_prefix, self._decoder_start = start.source_prefix, [start.start]
+            self._forced = [] if start.forced is None or spec.answer_prefix else [start.forced]
             if spec.answer_prefix:
                 prefix = models.tokenizer(text_target=spec.answer_prefix, add_special_tokens=False)["input_ids"]
                 self._decoder_start += [*([] if start.forced is None else [start.forced]), *prefix]
@@ -43,23 +47,29 @@ class TextPrompts:
             refuse_keys(
                 "prompt", spec, "a decoder-only model (ask for it in the template)", "language", "source_language"
             )
-            self._budget = self._context - min(answer_room, self._context // 2)
+            self._budget = self._context - min(needs.answer_room, self._context // 2)
         most_characters = max(self._context * MOST_CHARACTERS_PER_TOKEN, FEWEST_CHARACTERS_REFUSED)
-        self._builder = PromptBuilder(spec, schema, models.tokenizer, models.vocabulary_size, now, most_characters)
-        self.columns = self._builder.columns
+        self._builder = PromptBuilder(
+            spec, schema, models.tokenizer, models.vocabulary_size, now, most_characters, needs
+        )
+        self.columns, self.examples = self._builder.columns, self._builder.examples
         self.chat_template = self._builder.chat.source if self._builder.chat else None
         self._to_shorten = spec.truncate and self._check_column(spec.truncate, schema)
 
     def build(self, rows: list[dict[str, Any]]) -> Iterator[tuple[Prompt | RowError, int]]:
         for row, tokens in zip(rows, self._builder.build(rows), strict=True):
             shortened = self._shortened(row, self._to_shorten, tokens) if self._to_shorten else None
-            tokens = shortened or tokens
+            row, tokens = shortened or (row, tokens)
             if isinstance(tokens, BadRowError):
                 yield tokens.row_error(), 0
             elif not tokens:
                 yield RowError("input", "the prompt has no tokens"), 0
             else:
-                yield self._prompt(tokens, shortened is not None), len(self._source_prefix) + len(tokens)
+                yield self._prompt(row, tokens, shortened is not None), len(self._source_prefix) + len(tokens)
+
+    def _continued_by_decoder(self, texts: tuple[str, ...]) -> tuple[Sequence[int], Options]:
+        assert self._decoder_start
+        return self._decoder_start + self._forced, self._target_options(texts)
 
     def _check_column(self, name: str, schema: pa.Schema) -> str:
         if name not in schema.names:
@@ -69,7 +79,7 @@ class TextPrompts:
         return name
 
     def _shortened(self, row: dict[str, Any], name: str, tokens: Any) -> Any:
-        """None if the row fits as it is, or if shortening the column does not help."""
+        """The row and its tokens. None if the row fits as it is, or if shortening the column does not help."""
         is_too_long = tokens.kind == "too_long" if isinstance(tokens, BadRowError) else len(tokens) > self._budget
         if not is_too_long or not row[name]:
             return None
@@ -81,17 +91,21 @@ class TextPrompts:
 
         most = min(len(row[name]), self._budget * MOST_CHARACTERS_PER_TOKEN)
         length = longest_that_fits(most, count_tokens, self._budget)
-        return None if length is None else built[length]
+        return None if length is None else (row | {name: row[name][:length]}, built[length])
 
-    def _prompt(self, tokens: Sequence[int], is_truncated: bool) -> Prompt | RowError:
+    def _prompt(self, row: dict[str, Any], tokens: Sequence[int], is_truncated: bool) -> Prompt | RowError:
         if self._decoder_start is None:
             if len(tokens) < self._context:
-                return Prompt(tokens, is_truncated=is_truncated)
+                return Prompt(
+                    tokens, is_truncated=is_truncated, continued=partial(self._builder.continued, row, tokens)
+                )
             problem = f"{len(tokens)} tokens, which leaves no room for an answer in the model's context of"
         else:
             source = EncoderInput.of_tokens([*self._source_prefix, *tokens])
             if source.length <= self._context:
-                return Prompt(self._decoder_start, (source,), is_truncated=is_truncated)
+                return Prompt(
+                    self._decoder_start, (source,), is_truncated=is_truncated, continued=self._continued_by_decoder
+                )
             problem = f"{source.length} tokens, more than the model's context of"
         advice = (
             f"shortening '{self._to_shorten}' is not enough"
@@ -99,3 +113,7 @@ class TextPrompts:
             else "shorten it, or set prompt.truncate"
         )
         return RowError("too_long", f"the prompt has {problem} {self._context}; {advice}")
+
+
+def _as_targets(tokenizer: Any, texts: tuple[str, ...]) -> Options:
+    return tuple(map(tuple, tokenizer(text_target=list(texts), add_special_tokens=False)["input_ids"]))

@@ -28,8 +28,8 @@ class Work:
             if (holding := parts.get((each.slot, each.index, each.checksum))) and self._is_intact(each, holding)
         }
         self.to_write = [each for each in survey.slices if each not in self.intact]
-        is_new = (self.origin == ASK) | (self.origin >= self.num_stored)
-        self.rows_to_compute = self._count_rows(is_new)
+        self.is_new = (self.origin == ASK) | (self.origin >= self.num_stored)
+        self.rows_to_compute = self._count_rows(self.is_new)
         self.rows_to_ask = self._count_rows(self.origin == ASK)
 
     def _find_origins(self) -> npt.NDArray[np.int64]:

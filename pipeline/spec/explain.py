@@ -1,5 +1,7 @@
 """Turns pydantic's errors into one line for each wrong key."""
 
+from typing import get_args
+
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
@@ -11,11 +13,22 @@ def sections_of(job: type[BaseModel]) -> dict[str, type[BaseModel]]:
     return {name: kind for name, kind in kinds.items() if isinstance(kind, type) and issubclass(kind, BaseModel)}
 
 
+def _sections(job: type[BaseModel]) -> dict[str, type[BaseModel]]:
+    """Also those within a section."""
+    found = sections_of(job)
+    for name, section in list(found.items()):
+        for key, field in section.model_fields.items():
+            kinds = (kind for kind in get_args(field.annotation) if isinstance(kind, type))
+            found |= {f"{name}.{key}": kind for kind in kinds if issubclass(kind, BaseModel)}
+    return found
+
+
 def explain(error: ValidationError, job: type[BaseModel]) -> str:
     by_key: dict[str, list[ErrorDetails]] = {}
     for detail in error.errors():
         # Deeper parts of a location name the members of a union, not keys.
-        by_key.setdefault(".".join(map(str, detail["loc"][:2])), []).append(detail)
+        depth = 3 if detail["loc"][:2] == ("prompt", "few_shot") else 2
+        by_key.setdefault(".".join(map(str, detail["loc"][:depth])), []).append(detail)
     return "\n".join(_line(key, details, job) for key, details in by_key.items())
 
 
@@ -29,7 +42,7 @@ def _line(key: str, details: list[ErrorDetails], job: type[BaseModel]) -> str:
         case "value_error":
             return (f"{key}: " if key else "") + first["msg"].removeprefix("Value error, ")
         case "model_type":
-            example = next(iter(sections_of(job)[key].model_fields))
+            example = next(iter(_sections(job)[key].model_fields))
             return f"{key} is a section of keys, such as {key}.{example}, but it is {first['input']!r}"
     wanted = " or ".join(dict.fromkeys(map(_expectation, details)))
     quote = " (put text in quotes)" if first["type"] == "string_type" and first["input"] is not None else ""
@@ -45,7 +58,7 @@ def _expectation(detail: ErrorDetails) -> str:
 
 
 def _unknown(key: str, job: type[BaseModel]) -> str:
-    sections = sections_of(job)
+    sections = _sections(job)
     section, _, name = key.rpartition(".")
     known = list((sections[section] if section else job).model_fields)
     homes = [f"{other}.{name}" for other, kind in sections.items() if name in kind.model_fields]

@@ -1,6 +1,7 @@
 """Every key of a job. docs/job-file.md describes them."""
 
 import os
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -25,6 +26,10 @@ Text = Annotated[str, Field(min_length=1)]
 # In YAML, the code for Norwegian is `false`.
 Language = Annotated[Text, BeforeValidator(lambda value: "no" if value is False else value)]
 Location = Annotated[Text, BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value)]
+
+
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
 
 
 class Section(BaseModel):
@@ -58,6 +63,14 @@ class InputSpec(Section):
     limit: Annotated[int, Field(ge=0)] | None = None
 
 
+class FewShotSpec(Section):
+    path: Location
+    count: Count | None = None
+    answer: Text | None = None
+    subset: Text | None = None
+    split: Text | None = None
+
+
 class PromptSpec(Section):
     template: Text | None = None
     column: Text | None = None
@@ -67,6 +80,7 @@ class PromptSpec(Section):
     chat_template: Location | None = None
     template_args: dict[str, JsonValue] = {}
     answer_prefix: str | None = None
+    few_shot: FewShotSpec | None = None
     truncate: Text | None = None
     language: Language | None = None
     source_language: Language | None = None
@@ -79,6 +93,10 @@ class PromptSpec(Section):
         if self.chat is False and (self.chat_template or self.template_args):
             raise ValueError("chat_template and template_args need the chat template, but chat is false")
         return self
+
+
+def _schema_of_a_model(value: Any) -> Any:
+    return value.model_json_schema() if isinstance(value, type) and issubclass(value, BaseModel) else value
 
 
 class DecodingSpec(Section):
@@ -94,10 +112,12 @@ class DecodingSpec(Section):
     no_repeat_ngram_size: Annotated[int, Field(ge=0)] = 0
     seed: int = 0
     n: Count = 1
-    stop: Annotated[list[Text], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)] = []
+    stop: Annotated[list[Text], BeforeValidator(_as_list)] = []
     num_beams: Count = 1
     length_penalty: Annotated[float, Field(ge=-20, le=20)] = 1
     logprobs: bool = False
+    json_schema: Annotated[dict[str, JsonValue] | Location | None, BeforeValidator(_schema_of_a_model)] = None
+    regex: Text | None = None
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -107,8 +127,52 @@ class DecodingSpec(Section):
             raise ValueError("beam search does not sample; remove num_beams or temperature")
         if self.num_beams > 1 and (self.presence_penalty or self.frequency_penalty):
             raise ValueError("beam search takes repetition_penalty, not presence_penalty or frequency_penalty")
+        if self.json_schema is not None and self.regex:
+            raise ValueError("give json_schema or regex, not both")
+        clashes = [key for key in ("stop", "min_new_tokens", "no_repeat_ngram_size") if getattr(self, key)]
+        if (self.json_schema is not None or self.regex) and (clashes or self.num_beams > 1):
+            raise ValueError(f"{next(iter(clashes), 'num_beams')} does not go with json_schema or regex; remove it")
         if 1 < self.num_beams < self.n:
             raise ValueError(f"n ({self.n}) is the number of best beams to keep, so it cannot exceed num_beams")
+        return self
+
+
+class LabelSpec(Section):
+    choices: list[Text] | Location | None = None
+    method: Literal["exact", "greedy"] = "exact"
+    reference_column: Text | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if isinstance(choices := self.choices, list):
+            if len(choices) < 2:
+                raise ValueError("give at least two choices")
+            if len(set(choices)) < len(choices):
+                raise ValueError(f"the choice {max(choices, key=choices.count)!r} is given twice")
+        return self
+
+
+class EvalSpec(Section):
+    reference_column: Text | None = None
+    choices_column: Text | None = None
+    choice_delimiter: str = " "
+    group_column: Text | None = None
+    extract: Text | None = None
+    metrics: Annotated[Annotated[list[Text], Field(min_length=1)] | None, BeforeValidator(_as_list)] = None
+    window_tokens: Count | None = None
+
+    @property
+    def is_perplexity(self) -> bool:
+        return "perplexity" in (self.metrics or ())
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        try:
+            re.compile(self.extract or "")
+        except re.error as error:
+            raise ValueError(f"extract is not a regular expression: {error}") from None
+        if self.is_perplexity and self.metrics != ["perplexity"]:
+            raise ValueError("perplexity scores the input's own text, so it needs a job of its own")
         return self
 
 
@@ -155,11 +219,13 @@ class Job(Section):
     Raises `JobError` if a key is unknown or a value is wrong.
     """
 
-    task: Literal["generate"] = "generate"
+    task: Literal["generate", "label", "eval"] = "generate"
     model: ModelSpec
     input: InputSpec = InputSpec()
     prompt: PromptSpec = PromptSpec()
     decoding: DecodingSpec = DecodingSpec()
+    label: LabelSpec = LabelSpec()
+    eval: EvalSpec = EvalSpec()
     engine: EngineSpec = EngineSpec()
     cluster: ClusterSpec = ClusterSpec()
     output: OutputSpec
@@ -176,7 +242,33 @@ class Job(Section):
     def _check(self) -> Self:
         if self.engine.speculation == "always" and not self.model.assistant:
             raise ValueError("engine.speculation is 'always', which needs model.assistant")
+        self._check_task()
         return self
+
+    @property
+    def is_by_likelihood(self) -> bool:
+        return self.task == "label" or bool(self.eval.choices_column) or self.eval.is_perplexity
+
+    def _check_task(self) -> None:
+        what, scoring = f"task '{self.task}'", self.eval
+        if self.task != "label":
+            refuse_keys("label", self.label, what, *LabelSpec.model_fields)
+        elif self.label.choices is None:
+            raise ValueError("task 'label' needs label.choices")
+        if self.task != "eval":
+            spared = "group_column" if self.label.reference_column else None
+            refuse_keys("eval", scoring, what, *(key for key in EvalSpec.model_fields if key != spared))
+        elif scoring.is_perplexity:
+            refuse_keys(
+                "eval", scoring, "perplexity", "reference_column", "choices_column", "choice_delimiter", "extract"
+            )
+        elif scoring.choices_column:
+            refuse_keys("eval", scoring, "multiple choice", "extract", "window_tokens")
+        else:
+            refuse_keys("eval", scoring, "generated answers", "choice_delimiter", "window_tokens")
+        if self.is_by_likelihood:
+            keys = (key for key in DecodingSpec.model_fields if (self.task, key) != ("label", "stop"))
+            refuse_keys("decoding", self.decoding, f"{what} by likelihood, which generates nothing", *keys)
 
     def idle_settings(self) -> list[str]:
         """Notes on keys that are valid, but that the rest of the job leaves without effect."""
@@ -195,6 +287,8 @@ class Job(Section):
             notes.append("engine.draft_tokens: no effect unless engine.speculation is 'always'")
         if engine.speculation == "never" and self.model.assistant:
             notes.append("model.assistant: not loaded, because engine.speculation is 'never'")
+        elif self.is_by_likelihood and self.model.assistant:
+            notes.append("model.assistant: not loaded, because the job generates nothing")
         elif decoding.num_beams > 1 and self.model.assistant:
             notes.append("model.assistant: not loaded, because beam search runs without drafts")
         return notes

@@ -18,11 +18,14 @@ class _Loader(yaml.SafeLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         """YAML would keep only the last of two equal keys, silently."""
         seen = set()
-        for key, _ in node.value:
+        for key, value in node.value:
             if isinstance(key, yaml.ScalarNode):
                 if key.value in seen:
                     raise yaml.MarkedYAMLError(problem=f"'{key.value}' is given twice", problem_mark=key.start_mark)
                 seen.add(key.value)
+                if key.value == "choices" and isinstance(value, yaml.SequenceNode):  # [yes, no, 007] are labels
+                    for item in (item for item in value.value if isinstance(item, yaml.ScalarNode)):
+                        item.tag = "tag:yaml.org,2002:str"
         return super().construct_mapping(node, deep)
 
 
@@ -73,10 +76,11 @@ def _parse_value(key: str, text: str) -> Any:
     kind = sections_of(Job).get(section)
     annotation = kind.model_fields[name].annotation if kind and name in kind.model_fields else None
     is_list = text.startswith("[") and text.endswith("]") and _accepts(annotation, list)
-    if text != "null" and not is_list and _accepts(annotation, str):
+    is_text = _accepts(annotation, str) or key in ("prompt.few_shot.answer", "prompt.few_shot.path")
+    if text != "null" and not is_list and is_text:
         return text
     try:
-        return yaml.load(text, _Loader)
+        return yaml.load(text, yaml.BaseLoader if is_list else _Loader)
     except yaml.YAMLError:
         raise JobError(f"the value of {key} is not valid YAML: {text}") from None
 

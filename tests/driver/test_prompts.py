@@ -7,6 +7,7 @@ from transformers import AutoTokenizer
 
 from pipeline.errors import BadRowError, JobError
 from pipeline.prompts.builder import PromptBuilder
+from pipeline.prompts.prompt import PromptNeeds
 from pipeline.spec.job import PromptSpec
 from tests.support.models import SPECIAL_TOKENS, VOCABULARY, byte_tokenizer
 
@@ -14,7 +15,7 @@ from tests.support.models import SPECIAL_TOKENS, VOCABULARY, byte_tokenizer
 def build(rows, tokenizer=None, **keys):
     table = pa.Table.from_pylist(rows)
     builder = PromptBuilder(
-        PromptSpec(**keys), table.schema, tokenizer or byte_tokenizer(), VOCABULARY, datetime.now(), 999
+        PromptSpec(**keys), table.schema, tokenizer or byte_tokenizer(), VOCABULARY, datetime.now(), 999, PromptNeeds()
     )
     return builder.build(table.select(builder.columns).to_pylist())
 

@@ -63,6 +63,7 @@ def test_every_row_comes_out_once_in_order_with_its_columns(settings, zoo, tmp_p
         "_SUCCESS",
         "_job.json",
         "_manifest.json",
+        "_report.html",
         "_state",
         "_summary.json",
     }

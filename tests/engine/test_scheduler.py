@@ -9,10 +9,11 @@ from tests.support.caches import make_cache
 from workers.engine.scheduler import Scheduler
 from workers.engine.sequence import Row, Sequence
 from workers.messages import Decoding, Request
+from workers.sampling.grammar import Guides
 
 
 def add(scheduler, prompt, new_tokens=100, n=1):
-    sequence = Sequence.start(Row(Request(0, prompt, Decoding(n=n)), len(prompt) + new_tokens), 0)
+    sequence = Sequence.start(Row(Request(0, prompt, Decoding(n=n)), len(prompt) + new_tokens, Guides(None, 0)), 0)
     scheduler.add(sequence)
     return sequence
 

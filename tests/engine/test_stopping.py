@@ -4,6 +4,7 @@ from tests.support.models import byte_tokenizer
 from workers.engine.sequence import Row, Sequence
 from workers.engine.stopping import finished_sample
 from workers.messages import Decoding, OutputFormat, Request
+from workers.sampling.grammar import Guides
 
 TOKENIZER = byte_tokenizer()
 
@@ -12,7 +13,7 @@ def feed(text, stop=(), max_new_tokens=200):
     """Returns the sample's text, its tokens as text, and its reason."""
     decoding = Decoding(stop=stop, format=OutputFormat(frozenset(TOKENIZER.encode("</s>~"))))
     prompt = TOKENIZER.encode("END")
-    sequence = Sequence.start(Row(Request(0, prompt, decoding), len(prompt) + max_new_tokens), 0)
+    sequence = Sequence.start(Row(Request(0, prompt, decoding), len(prompt) + max_new_tokens, Guides(None, 0)), 0)
     for token in TOKENIZER.encode(text):
         sequence.tokens.append(token)
         if sample := finished_sample(sequence, lambda tokens: TOKENIZER.decode(tokens, skip_special_tokens=True)):

@@ -17,6 +17,7 @@ from workers.models.loading import load_runner
 from workers.models.probe import sample_source
 from workers.models.quantization_loss import PASSAGE, Text, measure_loss
 from workers.models.runner import ModelRunner
+from workers.sampling.grammar import Guides
 from workers.speculation.assistant import Assistant
 from workers.speculation.policy import DraftPolicy, FixedPolicy, MeasuredPolicy, StepCost
 from workers.speculation.speculator import Speculator
@@ -68,7 +69,10 @@ def build_engine(settings: EngineSettings, hardware: Hardware) -> tuple[Engine, 
     def detokenize(tokens: list[int]) -> str:
         return str(tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False))
 
-    return Engine(target, Scheduler(cache, chunk_tokens, max_sequences), detokenize, speculator), info
+    scheduler = Scheduler(
+        cache, chunk_tokens, max_sequences, hardware.scored_logit_bytes // (4 * target.vocabulary_size)
+    )
+    return Engine(target, scheduler, detokenize, Guides(tokenizer, target.vocabulary_size), speculator), info
 
 
 def _make_caches(

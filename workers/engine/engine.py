@@ -8,11 +8,13 @@ import torch
 from workers.engine.beams import BeamSearch
 from workers.engine.sampling import Sampling
 from workers.engine.scheduler import Scheduler, Work
+from workers.engine.scoring import Scoring
 from workers.engine.sequence import Outcome, Row, Sequence
 from workers.engine.stopping import Detokenize
 from workers.messages import Counters, Request, Result, RowError, Sample
 from workers.models.memory import is_out_of_memory
 from workers.models.runner import ModelRunner
+from workers.sampling.grammar import Guides
 from workers.speculation.speculator import Speculator
 
 
@@ -22,16 +24,19 @@ class Engine:
         runner: ModelRunner,
         scheduler: Scheduler,
         detokenize: Detokenize,
+        guides: Guides,
         speculator: Speculator | None = None,
     ) -> None:
         self.runner = runner
         self.scheduler = scheduler
         self.speculator = speculator
         self.detokenize = detokenize
+        self.guides = guides
         self.counters = Counters()
         self._unfinished: dict[int, Request] = {}  # by the identity of its rows' shared `windows`
         self._sampling = Sampling(scheduler, detokenize, self.counters)
         self._beams = BeamSearch(scheduler, detokenize, self.counters)
+        self._scoring = Scoring(scheduler)
 
     @property
     def has_work(self) -> bool:
@@ -39,12 +44,14 @@ class Engine:
 
     def add(self, request: Request) -> None:
         length, context = len(request.prompt), self.runner.context_length
-        if not 0 < length < context:
+        if not 0 < length < context + bool(request.choices):
             raise ValueError(f"a prompt must have 1 to {context - 1} tokens, not {length}")
         windows: dict[int, Outcome] = {}
         self._unfinished[id(windows)] = request
         for window in range(request.num_windows):
-            self.scheduler.add(Sequence.start(Row(request, context, window, windows), request.first_sample))
+            self.scheduler.add(
+                Sequence.start(Row(request, context, self.guides, window, windows), request.first_sample)
+            )
 
     @torch.inference_mode()
     def step(self) -> list[Result]:
@@ -62,6 +69,7 @@ class Engine:
         self.scheduler.chunk_tokens = max(min(self.scheduler.chunk_tokens, self._step_tokens) // 2, 1)
         self.scheduler.reset()
         self._beams.reset()
+        self._scoring.reset()
         if self.speculator:
             self.speculator.reset(self.scheduler.chunk_tokens)
         requests, self._unfinished = self._unfinished.values(), {}
@@ -90,12 +98,16 @@ class Engine:
     def _update(self, work: list[Work], logits: torch.Tensor) -> None:
         sampled: dict[int, Work] = {}
         searched: dict[int, Work] = {}
+        scored: dict[int, Work] = {}
         for item, first_row in zip(work, accumulate((item.num_logits for item in work), initial=0), strict=False):
             sequence, segment = item.sequence, item.segment
             own_prompt = max(0, min(segment.end, sequence.prompt_length) - segment.start)
             self.counters.prompt_tokens_computed += segment.num_encoded if segment.source else own_prompt
             if item.num_logits and not sequence.row.request.blank:
-                (searched if sequence.row.decoding.num_beams > 1 else sampled)[first_row] = item
+                request = sequence.row.request
+                (scored if request.choices else searched if request.decoding.num_beams > 1 else sampled)[first_row] = (
+                    item
+                )
                 continue
             assert sequence.cached
             self.scheduler.cache.commit(sequence.cached, len(segment.tokens))
@@ -103,9 +115,11 @@ class Engine:
                 _fill_blank(sequence, logits[first_row])
         self._sampling.advance(sampled, logits)
         self._beams.advance(searched, logits)
+        self._scoring.advance(scored, logits)
 
     def _finish(self, row: Row, outcome: Outcome) -> Result | None:
         self._beams.forget(row)
+        self._scoring.forget(row)
         if isinstance(outcome, RowError):
             self.scheduler.abandon(row)
         row.windows[row.window] = outcome
@@ -136,6 +150,8 @@ def _fill_blank(sequence: Sequence, logits: torch.Tensor) -> None:
 
 def _join(windows: list[Outcome]) -> Outcome:
     """Sample number i of a recording is sample number i of each window, in order."""
+    if len(windows) == 1:
+        return windows[0]
     answered = [window for window in windows if isinstance(window, list)]
     if len(answered) < len(windows):
         return next(window for window in windows if isinstance(window, RowError))

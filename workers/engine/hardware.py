@@ -29,6 +29,11 @@ class Hardware:
     def max_sequences(self) -> int:
         return 128 if self.device.type == "cpu" else 512
 
+    @property
+    def scored_logit_bytes(self) -> int:
+        """In one step, whatever the vocabulary and however long the texts that are scored."""
+        return (128 if self.device.type == "cpu" else 1024) << 20
+
     def dtype(self, name: DtypeName) -> torch.dtype:
         if name == "auto":
             is_fast = self.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)

@@ -22,20 +22,22 @@ class Work:
     sequence: Sequence
     segment: Segment  # known tokens, then `draft`
     draft: list[int]
-    num_logits: int  # one for the next token and one after each draft token; none in mid-prompt
+    num_logits: int  # after the segment's last tokens; none in mid-prompt
 
 
 @dataclass
 class Schedule:
     work: list[Work] = field(default_factory=list)
     num_tokens: int = 0  # an encoder's included
+    num_scored: int = 0  # tokens in branches of options, each of which takes a row of logits
     num_preempted: int = 0
     oversized: Sequence | None = None  # too long for even an empty cache; the caller removes it
 
 
 class Scheduler:
-    def __init__(self, cache: CacheManager, chunk_tokens: int, max_sequences: int) -> None:
+    def __init__(self, cache: CacheManager, chunk_tokens: int, max_sequences: int, max_scored: int = 1024) -> None:
         self.cache = cache
+        self.max_scored = max_scored
         self.chunk_tokens = chunk_tokens
         self.max_sequences = max_sequences
         self.waiting: deque[Sequence] = deque()
@@ -51,6 +53,14 @@ class Scheduler:
             self.running.insert(self.running.index(parent) + 1, child)
         else:
             self.resume(child)
+
+    def fork_at_once(self, parent: Sequence) -> Sequence:
+        """Also past `max_sequences`, since waiting would lose the parent's cache. It takes no page until it runs."""
+        assert parent.cached
+        child = parent.branch()
+        child.cached = self.cache.fork(parent.cached)
+        self.running.insert(self.running.index(parent) + 1, child)
+        return child
 
     def resume(self, sequence: Sequence) -> None:
         if sequence.cached is None:
@@ -78,14 +88,18 @@ class Scheduler:
         if not schedule.num_preempted and not schedule.oversized:
             self._admit_waiting(schedule)
         while self.running and not schedule.work and not schedule.oversized:
-            # Only beams are running, and the sibling that they wait for has no room.
+            # Only beams or branches are running, and the sibling that they wait for has no room.
             self._preempt(schedule)
             self._admit_waiting(schedule)
         return schedule
 
+    def _has_room(self, schedule: Schedule) -> bool:
+        has_tokens = schedule.num_tokens < self.chunk_tokens and schedule.num_scored < self.max_scored
+        return has_tokens and len(schedule.work) < self.max_sequences
+
     def _continue_running(self, schedule: Schedule) -> None:
         index = 0
-        while index < len(self.running) and schedule.num_tokens < self.chunk_tokens:
+        while index < len(self.running) and self._has_room(schedule):
             sequence = self.running[index]
             if sequence.num_uncomputed == 0 or self._reserve(sequence, schedule):
                 index += 1
@@ -96,7 +110,7 @@ class Scheduler:
 
     def _preempt(self, schedule: Schedule) -> None:
         newest = self.running[-1]
-        has_work = newest.num_uncomputed > 0  # a beam without any is resumed by its search
+        has_work = newest.num_uncomputed > 0  # one without any is resumed by its search
         self.release(newest)
         if has_work:
             self.resume(newest)
@@ -105,7 +119,7 @@ class Scheduler:
     def _admit_waiting(self, schedule: Schedule) -> None:
         deferred: list[Sequence] = []
         seats = sum(sequence.num_seats for sequence in self.running)
-        while self.waiting and len(deferred) < MAX_DEFERRED and not schedule.oversized:
+        while self.waiting and len(deferred) < MAX_DEFERRED and self._has_room(schedule) and not schedule.oversized:
             sequence = self.waiting[0]
             source = sequence.row.source
             source_length = source.length if source else 0
@@ -116,7 +130,7 @@ class Scheduler:
                 break
             if self.cache.layout.pages_for(len(sequence.tokens), source_length, 1) > self.cache.num_pages:
                 schedule.oversized = sequence
-            elif self.cache.is_arriving(sequence.tokens[:-1], source):
+            elif self.cache.is_arriving(sequence.tokens[: sequence.num_unwatched], source):
                 deferred.append(self.waiting.popleft())
             elif self._admit(sequence, schedule, seats):
                 seats += sequence.num_seats
@@ -127,8 +141,7 @@ class Scheduler:
     def _admit(self, sequence: Sequence, schedule: Schedule, seats: int) -> bool:
         cache, layout = self.cache, self.cache.layout
         shared = common_prefix_length(sequence.tokens, self.waiting[1].tokens) if len(self.waiting) > 1 else 0
-        # The last token is always run, for its logits.
-        cached = cache.open(sequence.tokens[:-1], sequence.row.source, shared)
+        cached = cache.open(sequence.tokens[: sequence.num_unwatched], sequence.row.source, shared)
         whole = layout.pages_for(len(sequence.tokens), cached.source.length if cached.source else 0, self.chunk_tokens)
         needed = min(cache.pages_needed(cached, len(sequence.tokens) - cached.length), whole)
         # Room for each seat to start a block and to have a state, so that admitting does not at once preempt.
@@ -144,7 +157,9 @@ class Scheduler:
         cache, cached, gap = self.cache, sequence.cached, sequence.num_uncomputed
         assert cached
         budget = self.chunk_tokens - schedule.num_tokens
-        count = cache.longest_run(cached, min(gap, budget))
+        unwatched = sequence.num_unwatched - cached.length
+        most = gap if sequence.wanted_from is None else min(gap, unwatched + self.max_scored - schedule.num_scored)
+        count = cache.longest_run(cached, min(most, budget))
         draft = sequence.draft[: budget - count]
         if not cache.can_reserve(cached, count + len(draft), len(draft)):
             draft = []  # a guess is not worth a preemption
@@ -155,6 +170,8 @@ class Scheduler:
                 schedule.oversized = sequence if is_alone else None
                 return False
         segment = cache.reserve(cached, sequence.tokens[cached.length : cached.length + count] + draft, len(draft))
-        schedule.work.append(Work(sequence, segment, draft, 1 + len(draft) if count == gap else 0))
+        num_logits = max(len(segment.tokens) - unwatched, 0)
+        schedule.work.append(Work(sequence, segment, draft, num_logits))
+        schedule.num_scored += 0 if sequence.wanted_from is None else num_logits
         schedule.num_tokens += len(segment.tokens) + segment.num_encoded
         return True

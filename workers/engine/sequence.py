@@ -3,11 +3,12 @@
 from dataclasses import dataclass, field, replace
 
 from cachelib.sequence import CachedSequence
-from workers.messages import Decoding, EncoderInput, Request, RowError, Sample
+from workers.messages import Answer, Decoding, EncoderInput, Request, RowError, Sample
+from workers.sampling.grammar import Guide, Guides
 from workers.sampling.noise import noise_key
 from workers.sampling.rules import Draw
 
-Outcome = list[Sample] | RowError
+Outcome = Answer | RowError
 
 
 @dataclass(eq=False)
@@ -16,6 +17,7 @@ class Row:
 
     request: Request
     context_length: int
+    guides: Guides
     window: int = 0
     windows: dict[int, Outcome] = field(default_factory=dict)  # the finished ones; shared by a request's rows
     samples: dict[int, Sample] = field(default_factory=dict)  # the finished ones, by index
@@ -42,7 +44,7 @@ class Row:
 
 @dataclass(eq=False)
 class Sequence:
-    """A sample or a beam. Knows its tokens; how many of them are computed, only the cache knows."""
+    """A sample, a beam or a branch of options. How many of its tokens are computed, only the cache knows."""
 
     row: Row
     sample_index: int
@@ -51,10 +53,13 @@ class Sequence:
     logprobs: list[float] = field(default_factory=list)
     draft: list[int] = field(default_factory=list)  # guesses at the next tokens, for one step
     cached: CachedSequence | None = None  # None unless running
+    wanted_from: int | None = None  # in a branch of options: the first token whose logits are wanted
+    guide: Guide | None = None
 
     @classmethod
     def start(cls, row: Row, sample_index: int) -> "Sequence":
-        return cls(row, sample_index, row.noise_key(sample_index), list(row.request.prompt))
+        guide = row.guides.for_sequence(row.decoding)
+        return cls(row, sample_index, row.noise_key(sample_index), list(row.request.prompt), guide=guide)
 
     def branch(self) -> "Sequence":
         return replace(self, tokens=list(self.tokens), logprobs=list(self.logprobs), cached=None)
@@ -65,11 +70,16 @@ class Sequence:
             self.logprobs.append(logprob)
 
     def draw(self, draft: list[int]) -> Draw:
-        return Draw(self.row.decoding, self.noise_key, self.prompt_length, self.tokens, draft)
+        return Draw(self.row.decoding, self.noise_key, self.prompt_length, self.tokens, draft, self.guide)
 
     @property
     def prompt_length(self) -> int:
         return len(self.row.request.prompt)
+
+    @property
+    def num_unwatched(self) -> int:
+        """Leading tokens whose logits are not wanted, so that they may come from the cache."""
+        return len(self.tokens) - 1 if self.wanted_from is None else self.wanted_from
 
     @property
     def generated(self) -> list[int]:
@@ -85,7 +95,7 @@ class Sequence:
 
     @property
     def num_uncomputed(self) -> int:
-        """Zero only for a beam that waits for the other beams of its row."""
+        """Zero only for a beam or a branch that waits for the others of its row."""
         return len(self.tokens) - (self.cached.length if self.cached else 0)
 
     @property

@@ -1,4 +1,4 @@
-"""Changes to the logits that depend on a row's own tokens: penalties, bans and forced tokens."""
+"""Changes to the logits that depend on a row's own tokens: penalties, bans, grammars and forced tokens."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from workers.messages import Decoding
+from workers.sampling.grammar import Guide, forbidden_tokens
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,6 +18,7 @@ class Draw:
     prompt_length: int
     tokens: list[int]
     draft: Sequence[int] = ()
+    guide: Guide | None = None
 
     @property
     def num_generated(self) -> int:
@@ -38,6 +40,9 @@ def apply_rules(logits: torch.Tensor, draws: Sequence[Draw], decoding: Decoding)
         logits = logits - decoding.frequency_penalty * counts - decoding.presence_penalty * (counts > 0)
     if any(banned := [list(_banned(draw)) for draw in draws]):
         logits = logits.index_put(_indices(banned, logits), logits.new_tensor(-torch.inf))
+    if masks := [draw.guide.allowed([*draw.tokens[draw.prompt_length :], *draw.draft]) for draw in draws if draw.guide]:
+        forbidden = torch.from_numpy(forbidden_tokens(masks, logits.shape[1]))
+        logits = logits.masked_fill(forbidden.to(logits.device), -torch.inf)
     if any(forced := [_forced(draw) for draw in draws]):
         is_forced = torch.tensor([bool(tokens) for tokens in forced], device=logits.device)
         logits = logits.masked_fill(is_forced[:, None], -torch.inf)

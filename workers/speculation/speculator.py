@@ -54,4 +54,5 @@ class Speculator:
 
 
 def _can_draft(sequence: Sequence) -> bool:
-    return sequence.is_decoding and sequence.num_remaining > 1 and sequence.row.decoding.num_beams == 1
+    is_sampled = sequence.row.decoding.num_beams == 1 and not sequence.row.request.choices
+    return is_sampled and sequence.is_decoding and sequence.num_remaining > 1

@@ -1,12 +1,13 @@
 """`shardgen verify`: runs some rows on the engine, then through plain transformers."""
 
 import gc
+from collections.abc import Sequence
 from dataclasses import replace
 
 from workers.engine.build import build_engine
 from workers.engine.engine import Engine
 from workers.engine.hardware import Hardware
-from workers.messages import EngineSettings, Request, RowError, Sample, Verification
+from workers.messages import Answer, Choices, EngineSettings, Request, RowError, Scores, Verification
 from workers.models.quantization_loss import Text, measure_loss
 from workers.models.weights import load_model
 from workers.verification.replay import Replay
@@ -17,7 +18,12 @@ def verify(settings: EngineSettings, hardware: Hardware, requests: list[Request]
     engine, info = build_engine(replace(settings, cache_dtype="auto"), hardware)
     # Each window of a recording is a row of its own here.
     windows = [
-        replace(request, sources=sources, decoding=replace(request.decoding, logprobs=True))
+        replace(
+            request,
+            sources=sources,
+            decoding=replace(request.decoding, logprobs=True),
+            choices=_in_full(request.choices),
+        )
         for request in requests
         for sources in (request.sources[window : window + 1] for window in range(request.num_windows))
     ]
@@ -25,21 +31,32 @@ def verify(settings: EngineSettings, hardware: Hardware, requests: list[Request]
     loss = None
     if settings.cache_bits and answered:
         texts = (
-            Text([*request.prompt, *sample.tokens], len(request.prompt), next(iter(request.sources), None))
-            for request, samples in answered
-            for sample in samples
+            Text([*request.prompt, *tokens], len(request.prompt), next(iter(request.sources), None))
+            for request, answer in answered
+            for tokens in _continuations(request, answer)
         )
         loss = measure_loss(engine.runner, settings.cache_bits, texts)
-    context_length, detokenize = engine.runner.context_length, engine.detokenize
+    context_length, detokenize, guides = engine.runner.context_length, engine.detokenize, engine.guides
     del engine  # the plain model needs its memory
     gc.collect()
     replay = Replay(
-        *load_model(settings.model, hardware.device, hardware.dtype(settings.dtype)), context_length, detokenize
+        *load_model(settings.model, hardware.device, hardware.dtype(settings.dtype)), context_length, detokenize, guides
     )
     return Verification(info, [replay.compare(*pair) for pair in answered], errors, loss)
 
 
-def _answer(engine: Engine, requests: list[Request]) -> tuple[list[tuple[Request, list[Sample]]], list[str]]:
+def _in_full(choices: Choices | None) -> Choices | None:
+    return choices and Choices(choices.options)
+
+
+def _continuations(request: Request, answer: Answer) -> list[Sequence[int]]:
+    if isinstance(answer, Scores):
+        assert request.choices
+        return [request.choices.options[answer.logprobs.index(max(answer.logprobs))]]
+    return [sample.tokens for sample in answer]
+
+
+def _answer(engine: Engine, requests: list[Request]) -> tuple[list[tuple[Request, Answer]], list[str]]:
     for number, request in enumerate(requests):
         engine.add(replace(request, row=number))
     answered, errors = [], []

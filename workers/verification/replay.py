@@ -5,29 +5,38 @@ from transformers import PreTrainedModel
 
 from workers.engine.sequence import Row, Sequence
 from workers.engine.stopping import Detokenize
-from workers.messages import Comparison, Difference, Request, Sample
+from workers.messages import Answer, Comparison, Difference, Request, Sample, Scores
 from workers.models.encoder import Encoder
 from workers.models.probe import plain_logits
+from workers.sampling.grammar import Guides
 from workers.sampling.rules import Draw, apply_rules
 from workers.sampling.sampler import GROUP_SIZE, pick_tokens
 from workers.verification.stock_beams import stock_beam_search
 
 # How far rounding can move a logit or a log-probability.
 NEAR_TIE = {torch.float32: 2e-3, torch.float16: 0.1, torch.bfloat16: 0.6}
+OPTIONS_COMPARED = 4  # a row's likeliest; each takes a forward pass of its own
 
 
 class Replay:
     def __init__(
-        self, model: PreTrainedModel, encoder: Encoder | None, context_length: int, detokenize: Detokenize
+        self,
+        model: PreTrainedModel,
+        encoder: Encoder | None,
+        context_length: int,
+        detokenize: Detokenize,
+        guides: Guides,
     ) -> None:
         self._model, self._encoder, self._context_length = model, encoder, context_length
-        self._detokenize = detokenize
+        self._detokenize, self._guides = detokenize, guides
         self._tolerance = NEAR_TIE[model.dtype]
 
     @torch.inference_mode()
-    def compare(self, request: Request, samples: list[Sample]) -> Comparison:
+    def compare(self, request: Request, samples: Answer) -> Comparison:
         """The request has at most one source and no blank, and asked for log-probabilities."""
-        row, differences, error = Row(request, self._context_length), [], 0.0
+        row, differences, error = Row(request, self._context_length, self._guides), [], 0.0
+        if isinstance(samples, Scores):
+            return self._compare_scores(row, samples)
         for index, sample in enumerate(samples):
             logits = self._logits(row, sample.tokens)
             expected = logits.log_softmax(-1).gather(1, torch.tensor(sample.tokens, device=logits.device)[:, None])
@@ -42,6 +51,18 @@ class Replay:
         if request.decoding.num_beams > 1:
             differences += self._compare_beams(row, samples)
         return Comparison(request.row, sum(len(sample.tokens) for sample in samples), error, differences)
+
+    def _compare_scores(self, row: Row, scores: Scores) -> Comparison:
+        assert row.request.choices
+        differences, error, num_tokens = [], 0.0, 0
+        for index in sorted(range(len(scores.logprobs)), key=lambda index: -scores.logprobs[index])[:OPTIONS_COMPARED]:
+            option = list(row.request.choices.options[index])
+            expected = self._logits(row, option).log_softmax(-1)[range(len(option)), option].double().sum()
+            gap = float((expected - scores.logprobs[index]).abs().nan_to_num(torch.inf)) / len(option) ** 0.5
+            error, num_tokens = max(error, gap), num_tokens + len(option)
+            if gap > self._tolerance:
+                differences.append(Difference(index, 0, "log-probability", gap, False))
+        return Comparison(row.request.row, num_tokens, error, differences)
 
     def _logits(self, row: Row, answer: list[int]) -> torch.Tensor:
         """Before each token of the answer."""

@@ -1,0 +1,139 @@
+"""A model for lm-evaluation-harness that runs on shardgen's actors. It tokenises as the `hf` backend does."""
+
+import os
+import sys
+from collections.abc import Iterable
+from datetime import datetime
+from typing import Any
+from unittest import mock
+
+from lm_eval.__main__ import cli_evaluate
+from lm_eval.api.model import TemplateLM
+from lm_eval.api.registry import register_model
+from lm_eval.models.utils import normalize_gen_kwargs
+from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
+
+from jobs.generate import decoding_of
+from jobs.scoring.task import NO_DECODING
+from jobs.tasks import make_task
+from pipeline.errors import JobError, RunError
+from pipeline.one_off import answer_all
+from pipeline.prepared import PreparedJob
+from pipeline.sources.combined import Input
+from pipeline.spec.job import Job
+from pipeline.spec.loading import set_key
+from workers.messages import Answer, Choices, Request, RowError, Scores
+
+SECTIONS = ("model.", "engine.", "cluster.", "decoding.")
+Pair = tuple[list[int], list[int]]
+
+
+@register_model("shardgen")
+class HarnessModel(TemplateLM):  # type: ignore[misc]
+    def __init__(
+        self,
+        pretrained: str | None = None,
+        batch_size: Any = None,
+        max_batch_size: Any = None,
+        device: Any = None,
+        **keys: Any,
+    ) -> None:
+        """The harness always passes a batch size and a device; `engine` and `cluster` keys decide those here."""
+        super().__init__()
+        settings: dict[str, Any] = {"model": {"name": pretrained}, "output": {"path": os.devnull}}
+        for key, value in keys.items():
+            if not key.startswith(SECTIONS):
+                raise JobError(
+                    f"'{key}' is not a model argument; give pretrained=NAME, and job keys such as model.dtype=float32"
+                )
+            set_key(settings, key, value)
+        self._prepared = PreparedJob(Job(**settings), make_task, Input.of([], None), datetime.now())
+        if self._prepared.models.kind != "decoder":
+            raise JobError("the harness backend runs decoder-only models")
+        self.tokenizer: Any = self._prepared.models.tokenizer
+        self.max_length = self._prepared.models.context_length
+
+    @property
+    def eot_token_id(self) -> int:
+        return int(self.tokenizer.eos_token_id)
+
+    @property
+    def prefix_token_id(self) -> int:
+        return self.eot_token_id if self.tokenizer.bos_token_id is None else int(self.tokenizer.bos_token_id)
+
+    @property
+    def tokenizer_name(self) -> str:
+        return str(self.tokenizer.name_or_path).replace("/", "__")
+
+    def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
+        ending = {
+            "add_generation_prompt": add_generation_prompt,
+            "continue_final_message": not add_generation_prompt,
+        }
+        return str(self.tokenizer.apply_chat_template(chat_history, tokenize=False, **ending))
+
+    def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
+        if add_special_tokens is None:
+            add_special_tokens = not string.startswith(self.tokenizer.decode(self.prefix_token_id))
+        return list(self.tokenizer.encode(string, add_special_tokens=add_special_tokens, verbose=False))
+
+    def _loglikelihood_tokens(
+        self, requests: list[tuple[Any, list[int], list[int]]], **unused: Any
+    ) -> list[tuple[float, bool]]:
+        found = self._score([(context, continuation) for _, context, continuation in requests])
+        for (key, _, _), each in zip(requests, found, strict=True):
+            self.cache_hook.add_partial("loglikelihood", key, each)
+        return found
+
+    def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
+        texts = (self.tok_encode(request.args[0]) for request in requests)
+        windows = [
+            list(map(make_disjoint_window, get_rolling_token_windows(tokens, self.prefix_token_id, self.max_length, 1)))
+            for tokens in texts
+        ]
+        found = iter(self._score([pair for own in windows for pair in own]))
+        return [sum(next(found)[0] for _ in own) for own in windows]
+
+    def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
+        job, asked = self._prepared.job, []
+        for row, request in enumerate(requests):
+            options = dict(normalize_gen_kwargs(request.args[1], job.decoding.max_new_tokens))
+            keys = {"max_new_tokens": options.pop("max_gen_toks"), "stop": list(filter(None, options.pop("until")))}
+            keys["temperature"] = options.pop("temperature", 1) * bool(options.pop("do_sample"))
+            spec = Job(**job.model_dump() | {"decoding": job.decoding.model_dump() | options | keys}).decoding
+            if spec.max_new_tokens >= self.max_length:
+                raise JobError(
+                    f"max_gen_toks ({spec.max_new_tokens}) must be below the model's context ({self.max_length})"
+                )
+            prompt = self.tok_encode(request.args[0])[spec.max_new_tokens - self.max_length :] or [self.prefix_token_id]
+            asked.append(Request(row, prompt, decoding_of(spec, job, self._prepared.models), b"%d" % row))
+        return [samples[0].text for samples in self._answer(asked) if isinstance(samples, list)]
+
+    def _score(self, pairs: list[Pair]) -> list[tuple[float, bool]]:
+        """Continuations of one context become one request, so that it is computed once."""
+        by_context: dict[tuple[int, ...], list[int]] = {}
+        for index, (context, continuation) in enumerate(pairs):
+            if not 0 < len(continuation) <= self.max_length:
+                raise JobError(f"a continuation has {len(continuation)} tokens, but must have 1 to {self.max_length}")
+            by_context.setdefault(tuple(context[len(continuation) - self.max_length - 1 :]), []).append(index)
+        asked = [
+            Request(row, context, NO_DECODING, choices=Choices(tuple(tuple(pairs[index][1]) for index in members)))
+            for row, (context, members) in enumerate(by_context.items())
+        ]
+        found: dict[int, tuple[float, bool]] = {}
+        for members, scores in zip(by_context.values(), self._answer(asked), strict=True):
+            assert isinstance(scores, Scores)
+            found.update(zip(members, zip(scores.logprobs, scores.is_likeliest, strict=True), strict=True))
+        return [found[index] for index in range(len(pairs))]
+
+    def _answer(self, requests: list[Request]) -> Iterable[Answer]:
+        for outcome in answer_all(self._prepared, requests):
+            if isinstance(outcome, RowError):
+                raise RunError(f"a request of the harness failed: {outcome.message}")
+            yield outcome
+
+
+def run_command(arguments: list[str]) -> None:
+    is_run = bool(arguments) and arguments[0] not in ("ls", "validate")
+    with mock.patch.object(sys, "argv", ["shardgen harness", *arguments, *["--model", "shardgen"] * is_run]):
+        cli_evaluate()

@@ -1,0 +1,142 @@
+"""The distribution of labels and, where the right ones are known, how good they are."""
+
+import logging
+from collections import Counter
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from jobs.scoring.answers import as_text, choice_named
+from jobs.scoring.scorer import Scorer
+from jobs.scoring.statistics import Measure, Numbers
+from pipeline.errors import BadRowError
+from pipeline.output.reader import Ending
+from pipeline.spec.job import Job
+
+log = logging.getLogger("shardgen")
+
+BINS = 10
+FAILED, OTHER = "(error)", "(not a choice)"
+LOW_MASS = 0.05
+
+
+class LabelScorer(Scorer):
+    def __init__(self, job: Job, schema: pa.Schema) -> None:
+        super().__init__(job, schema)
+        assert isinstance(job.label.choices, list)
+        self._labels = job.label.choices
+        self._numbers = {label: number for number, label in enumerate(self._labels)}
+        self._reference = self.input_column("label.reference_column", job.label.reference_column)
+        self.derived_schema = pa.schema({"accuracy": pa.float64()} if self._reference else {})
+        self.derivation = repr(self._reference)
+        self.prediction_column = f"{self.prefix}predicted_label"
+        self.reads = [self.prediction_column, f"{self.prefix}confidence", *filter(None, [self._reference])]
+
+    def known_answer(self, row: dict[str, Any]) -> str:
+        if (label := self._known(row.get(self._reference or ""))) in (None, OTHER):
+            raise BadRowError(
+                f"its '{self._reference}' is not one of label.choices; mend it, or set prompt.few_shot.answer"
+            )
+        return str(label)
+
+    def derive(self, inputs: pa.Table, answers: pa.Table) -> list[pa.Array]:
+        if not self._reference:
+            return []
+        pairs = zip(self._references(inputs), answers["predicted_label"].to_pylist(), strict=True)
+        return [pa.array([None if known is None else float(known == picked) for known, picked in pairs], pa.float64())]
+
+    def measure(self, part: pa.Table) -> dict[str, Measure]:
+        if not self._reference:
+            return {}
+        references, rows, size = self._references(part), np.arange(len(part)), len(self._labels)
+        known = np.array([self._numbers.get(each or OTHER, size) for each in references], np.intp)
+        picked = np.array([self._numbers.get(each, size) for each in part[self.prediction_column].to_pylist()], np.intp)
+        is_right = ((known == picked) & (known < size)).astype(np.float64)
+        by_label = np.zeros((len(part), 2, size + 1))  # twice the hits; known and picked together
+        by_label[rows, 0, known] = 2 * is_right
+        by_label[rows, 1, known] += 1
+        by_label[rows, 1, picked] += 1
+        confidence = np.nan_to_num(self.numbers(part, "confidence"))
+        by_bin = np.zeros((len(part), 3, BINS))  # rows, confidence, right
+        by_bin[rows, :, np.minimum(confidence * BINS, BINS - 1).astype(int)] = np.stack(
+            [picked < size, confidence, is_right], 1
+        )
+        measures = {
+            "accuracy": Measure.mean_of(is_right),
+            "macro_f1": Measure(by_label[:, :, :size].reshape(len(part), 2 * size), _macro_f1),
+            "calibration_error": Measure(by_bin.reshape(len(part), 3 * BINS), _calibration_error),
+        }
+        for measure in measures.values():
+            measure.counts[[each is None for each in references]] = np.nan
+        return measures
+
+    def conclude(self, ending: Ending) -> dict[str, Any]:
+        counts: dict[bool, Counter[str]] = {True: Counter(), False: Counter()}
+        confusion: Counter[tuple[str, str]] = Counter()
+        bins, masses = np.zeros(3 * BINS), np.zeros(2)
+        parts = ending.read([*self.columns(), f"{self.prefix}label_mass"])
+        for part, is_new in zip(parts, ending.new_rows, strict=True):
+            picks, mass = part[self.prediction_column].to_pylist(), self.numbers(part, "label_mass")
+            for (new, label), count in Counter(zip(is_new.tolist(), picks, strict=True)).items():
+                counts[new][label] += count if label else 0
+            masses += np.nansum(mass), np.isfinite(mass).sum()
+            if self._reference:
+                confusion.update(
+                    (known, pick or FAILED) for known, pick in zip(self._references(part), picks, strict=True) if known
+                )
+                bins += np.nansum(self.measure(part)["calibration_error"].counts, 0)
+        new, old = (np.array([counts[is_new][label] for label in self._labels]) for is_new in (True, False))
+        labels: dict[str, Any] = {
+            "counts": dict(zip(self._labels, (new + old).tolist(), strict=True)),
+            "mean_mass": masses[0] / masses[1] if masses[1] else None,
+        }
+        if new.any() and old.any():
+            labels["new_counts"] = dict(zip(self._labels, new.tolist(), strict=True))
+            labels["shift"] = float(abs(new / new.sum() - old / old.sum()).sum() / 2)
+        if self._reference:
+            labels |= {"confusion": self._nested(confusion), "calibration": _reliability(bins)}
+        if masses[1] and labels["mean_mass"] < LOW_MASS:
+            log.warning(
+                "the labels hold %.2g of the probability: the model wants to say something else", labels["mean_mass"]
+            )
+        if strays := sum(count for (known, _), count in confusion.items() if known == OTHER):
+            log.warning("%d rows' '%s' is not one of label.choices; they count as wrong", strays, self._reference)
+        return super().conclude(ending) | {"labels": labels}
+
+    def _nested(self, confusion: Counter[tuple[str, str]]) -> dict[str, dict[str, int]]:
+        nested: dict[str, dict[str, int]] = {}
+        for pair in sorted(confusion, key=lambda pair: [self._numbers.get(each, len(self._labels)) for each in pair]):
+            nested.setdefault(pair[0], {})[pair[1]] = confusion[pair]
+        return nested
+
+    def _references(self, table: pa.Table) -> list[str | None]:
+        return [self._known(value) for value in table[self._reference].to_pylist()]
+
+    def _known(self, value: Any) -> str | None:
+        """None for a row without a known label."""
+        if value is None or not (text := as_text(value).strip()):
+            return None
+        if text in self._numbers:
+            return text
+        # An index, as in the Hub's data sets; but among choices such as 1 to 5, a 0 is none.
+        return (None if self._labels[0].isdecimal() else choice_named(value, self._labels)) or OTHER
+
+
+def _macro_f1(sums: Numbers) -> float:
+    """Over the labels that are known or picked at least once."""
+    hits, appearances = sums.reshape(2, -1)
+    return float((hits[appearances > 0] / appearances[appearances > 0]).mean()) if appearances.any() else np.nan
+
+
+def _calibration_error(sums: Numbers) -> float:
+    rows, confidence, right = sums.reshape(3, -1)
+    return float(abs(confidence - right).sum() / rows.sum()) if rows.any() else np.nan
+
+
+def _reliability(sums: Numbers) -> list[dict[str, float]]:
+    return [
+        {"from": number / BINS, "rows": int(rows), "confidence": confidence / rows, "accuracy": right / rows}
+        for number, (rows, confidence, right) in enumerate(sums.reshape(3, -1).T.tolist())
+        if rows
+    ]

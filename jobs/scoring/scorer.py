@@ -1,0 +1,91 @@
+"""What every way of scoring offers, and the summary's figures from it."""
+
+import logging
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+
+from jobs.scoring.statistics import Measure, Numbers, Sums
+from pipeline.errors import JobError, missing_column
+from pipeline.output.reader import Ending
+from pipeline.spec.job import Job
+
+log = logging.getLogger("shardgen")
+
+MOST_GROUPS = 1000
+
+
+class Scorer(ABC):
+    derived_schema: pa.Schema
+    derivation: str  # changes when derived columns would
+    prediction_column: str
+    reads: list[str]  # the output's columns that `measure` needs
+
+    def __init__(self, job: Job, schema: pa.Schema) -> None:
+        self.prefix, self._names = job.output.prefix, schema.names
+        self._group_column = self.input_column("eval.group_column", job.eval.group_column)
+
+    @abstractmethod
+    def derive(self, inputs: pa.Table, answers: pa.Table) -> list[pa.Array]: ...
+
+    @abstractmethod
+    def measure(self, part: pa.Table) -> dict[str, Measure]: ...
+
+    def input_column(self, key: str, name: str | None) -> str | None:
+        if name is not None and self._names and name not in self._names:  # an empty file has no columns
+            raise missing_column(key, name, self._names)
+        return name if self._names else None
+
+    def columns(self) -> list[str]:
+        return list(dict.fromkeys([f"{self.prefix}sample_index", *self.reads, *filter(None, [self._group_column])]))
+
+    def row_starts(self, part: pa.Table) -> npt.NDArray[np.intp]:
+        return np.flatnonzero(part[f"{self.prefix}sample_index"].to_numpy() == 0)
+
+    def numbers(self, part: pa.Table, name: str) -> Numbers:
+        """Null is NaN."""
+        return np.asarray(part[self.prefix + name].cast(pa.float64()).to_numpy(), np.float64)
+
+    def conclude(self, ending: Ending) -> dict[str, Any]:
+        """Figures for the summary."""
+        whole: dict[str, Sums] = {}
+        groups: dict[str, dict[str, Sums]] = {}
+        num_rows = 0
+        for part in ending.read(self.columns()):
+            measures, starts = self.measure(part), self.row_starts(part)
+            num_rows += len(starts)
+            _add(whole, measures, slice(None))
+            if self._group_column:
+                names = np.array(
+                    ["null" if each is None else str(each) for each in part[self._group_column].to_pylist()]
+                )[starts]
+                for name in np.unique(names).tolist():
+                    _add(groups.setdefault(name, {}), measures, names == name)
+                if len(groups) > MOST_GROUPS:
+                    raise JobError(
+                        f"eval.group_column has over {MOST_GROUPS:,} values; name a coarser one (the answers are kept)"
+                    )
+        unscored = num_rows - min((sums.num_rows for sums in whole.values()), default=num_rows)
+        if unscored:
+            log.warning(
+                "%d of %d rows have nothing to be scored against, and are left out of the scores", unscored, num_rows
+            )
+        by_group = {
+            name: {"rows": max(each.num_rows for each in own.values()), "metrics": _intervals(own)}
+            for name, own in sorted(groups.items())
+        }
+        return {"metrics": _intervals(whole), "groups": by_group, "rows_unscored": unscored}
+
+
+def _add(sums: dict[str, Sums], measures: dict[str, Measure], rows: Any) -> None:
+    for name, measure in measures.items():
+        if name not in sums:
+            sums[name] = Sums(measure.combine)
+        sums[name].add(measure.counts[rows])
+
+
+def _intervals(sums: dict[str, Sums]) -> dict[str, Any]:
+    return {name: each.interval() for name, each in sums.items()}

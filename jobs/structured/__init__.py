@@ -1,0 +1,1 @@
+"""Answers that must follow a JSON schema or a regular expression."""

@@ -1,0 +1,64 @@
+"""Which column holds the prompts, what kind it is, and whether they go through the chat template."""
+
+from typing import Literal
+
+import pyarrow as pa
+from transformers import PreTrainedTokenizerBase
+
+from pipeline.errors import JobError, missing_column
+from pipeline.spec.job import PromptSpec
+
+DEFAULT_COLUMNS = ("prompt", "messages")
+ColumnKind = Literal["text", "messages", "tokens"]
+
+
+def choose_column(spec: PromptSpec, columns: list[str]) -> str:
+    if spec.column:
+        if spec.column not in columns:
+            raise missing_column("prompt.column", spec.column, columns)
+        return spec.column
+    found = [name for name in DEFAULT_COLUMNS if name in columns]
+    if len(found) != 1:
+        raise JobError(
+            f"set prompt.template or prompt.column: the input has {'both a' if found else 'neither a'} 'prompt' "
+            f"{'and' if found else 'nor'} a 'messages' column. Its columns are: {', '.join(map(repr, columns))}"
+        )
+    return found[0]
+
+
+def is_text(kind: pa.DataType) -> bool:
+    kind = kind.value_type if pa.types.is_dictionary(kind) else kind
+    return kind in (pa.string(), pa.large_string(), pa.string_view(), pa.null())
+
+
+def column_kind(column: pa.Field) -> ColumnKind:
+    if is_text(kind := column.type):
+        return "messages" if column.name == "messages" else "text"  # as JSON, from a CSV file
+    item = getattr(kind, "value_type", None)
+    if item is not None and pa.types.is_integer(item):
+        return "tokens"
+    if item is not None and pa.types.is_struct(item) and "role" in item.names:
+        return "messages"
+    raise JobError(
+        f"the column '{column.name}' has type {kind}, but a prompt column holds text, token ids, or messages "
+        "with 'role' and 'content'; use prompt.template to make text of it"
+    )
+
+
+def uses_chat(spec: PromptSpec, kind: ColumnKind, tokenizer: PreTrainedTokenizerBase) -> bool:
+    asks_for_chat = spec.chat is True or bool(spec.chat_template or spec.template_args)
+    if kind == "tokens":
+        if asks_for_chat or spec.system is not None or spec.answer_prefix or spec.few_shot:
+            raise JobError(
+                "token ids are used as they are; remove prompt.system, answer_prefix, few_shot and the chat keys"
+            )
+        return False
+    if spec.chat is False:
+        if kind == "messages":
+            raise JobError("chat messages need the chat template; remove prompt.chat: false")
+        return False
+    if spec.chat_template or tokenizer.chat_template:
+        return True
+    if asks_for_chat or kind == "messages":
+        raise JobError("the model has no chat template; give prompt.chat_template a file, or use an instruct model")
+    return False

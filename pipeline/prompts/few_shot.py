@@ -1,0 +1,44 @@
+"""Worked examples, from a file, to put before every row."""
+
+from collections.abc import Callable
+from typing import Any
+
+from pipeline.errors import BadRowError, JobError, missing_column
+from pipeline.prompts.template import RowTemplate
+from pipeline.sources.discovery import open_input
+from pipeline.spec.job import FewShotSpec, InputSpec
+
+Row = dict[str, Any]
+
+
+def read_examples(
+    spec: FewShotSpec, columns: list[str], question: Callable[[Row], Any], known_answer: Callable[[Row], str] | None
+) -> list[tuple[Any, str]]:
+    """The question and the answer of the file's first rows. `columns` are those that a question needs."""
+    try:
+        data = open_input(InputSpec(path=spec.path, subset=spec.subset, split=spec.split, limit=spec.count))
+        batches = [rows for source in data.sources for rows in data.read(source)]
+    except JobError as error:
+        raise JobError(str(error).replace("input.", "prompt.few_shot.")) from None
+    if faults := [fault for batch in batches for fault in batch.faults.values()]:
+        raise JobError(f"prompt.few_shot: {faults[0]}")
+    rows, names = [row for batch in batches for row in batch.table.to_pylist()], data.schema.names
+    if len(rows) < (spec.count or 1):
+        raise JobError(f"prompt.few_shot wants {spec.count or 'some'} examples, but {spec.path} has {len(rows)} rows")
+    if lacking := [name for name in columns if name not in names]:
+        raise JobError(f"prompt.few_shot: {spec.path} lacks the column '{lacking[0]}', which the prompt uses")
+    answer = known_answer
+    if spec.answer:
+        if "{" not in spec.answer and spec.answer not in names:
+            raise missing_column("prompt.few_shot.answer", spec.answer, names)
+        source = f"{{{{ row[{spec.answer!r}] }}}}" if spec.answer in names else spec.answer
+        answer = RowTemplate("prompt.few_shot.answer", source, names).render
+    if answer is None:
+        raise JobError(f"set prompt.few_shot.answer to a column of {spec.path}, or to a template")
+    examples = []
+    for number, row in enumerate(rows, 1):
+        try:
+            examples.append((question(row), answer(row)))
+        except BadRowError as error:
+            raise JobError(f"prompt.few_shot: row {number} of {spec.path}: {error}") from None
+    return examples

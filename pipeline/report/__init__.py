@@ -1,0 +1,1 @@
+"""`_report.html`: one page about a run, with no scripts and nothing to fetch."""

@@ -1,0 +1,31 @@
+"""Replaces the paths of a schema and of a list of choices by what the files hold."""
+
+import json
+from typing import Any
+
+from pipeline.errors import JobError
+from pipeline.files import read_text
+from pipeline.spec.job import Job
+
+
+def with_files_inlined(job: Job) -> Job:
+    settings: dict[str, Any] = job.model_dump()
+    if isinstance(source := job.decoding.json_schema, str):
+        text = source if source.lstrip().startswith("{") else read_text(source, "decoding.json_schema")
+        settings["decoding"]["json_schema"] = _parse(text, "decoding.json_schema", dict)
+    if isinstance(path := job.label.choices, str):
+        text = read_text(path, "label.choices (a list such as [a, b], or the file)")
+        is_json = path.lower().endswith(".json") or text.lstrip().startswith('["')
+        lines = [line.strip() for line in text.split("\n") if line.strip()]
+        settings["label"]["choices"] = _parse(text, "label.choices", list) if is_json else lines
+    return Job(**settings)
+
+
+def _parse(text: str, key: str, kind: type) -> Any:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise JobError(f"{key} is not valid JSON: {error}") from None
+    if not isinstance(value, kind):
+        raise JobError(f"{key} should be a JSON {'object' if kind is dict else 'list'}")
+    return value

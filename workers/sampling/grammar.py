@@ -1,0 +1,72 @@
+"""Which tokens a JSON schema or a regular expression allows next, from llguidance."""
+
+from collections.abc import Sequence
+from functools import cached_property, lru_cache
+from typing import Any
+
+import llguidance
+import llguidance.hf
+import numpy as np
+import numpy.typing as npt
+from llguidance import LLMatcher
+
+from cachelib.prefix import common_prefix_length
+from workers.messages import Decoding, Grammar
+
+# Enough for indented JSON, but no room to loop. What llguidance cannot enforce, the driver checks afterwards.
+JSON_OPTIONS: Any = {"whitespace_flexible": True, "whitespace_pattern": r"[\x20\x0A]{1,24}", "lenient": True}
+
+
+def compile_grammar(grammar: Grammar) -> str:
+    if grammar.kind == "regex":
+        return LLMatcher.grammar_from_regex(grammar.source)
+    return LLMatcher.grammar_from_json_schema(grammar.source, overrides=JSON_OPTIONS)
+
+
+class Guide:
+    """Follows one sequence. Asked about any answer, it goes back to where that parts from the last."""
+
+    def __init__(self, start: LLMatcher, end_tokens: frozenset[int]) -> None:
+        self._start, self._end_tokens = start, end_tokens
+        self._matcher = start.deep_copy()
+        self._consumed: list[int] = []
+
+    def allowed(self, answer: Sequence[int]) -> bytes:
+        """A bit for each token."""
+        if answer and answer[-1] in self._end_tokens:  # the end of a draft; what follows is never used
+            answer = answer[:-1]
+        consumed = self._consumed
+        same = len(consumed) if answer[: len(consumed)] == consumed else common_prefix_length(consumed, answer)
+        if same < len(consumed) and not self._matcher.rollback(len(consumed) - same):
+            self._matcher, same = self._start.deep_copy(), 0
+        self._matcher.consume_tokens(list(answer[same:]))
+        self._consumed = list(answer)
+        mask = self._matcher.compute_bitmask()
+        return bytes(len(mask)) if self._matcher.is_error() else mask
+
+
+class Guides:
+    def __init__(self, tokenizer: Any, vocabulary_size: int) -> None:
+        self._tokenizer, self._vocabulary_size = tokenizer, vocabulary_size
+        self._vocabulary = lru_cache(4)(self._make_vocabulary)
+        self._start = lru_cache(64)(self._make_start)
+
+    def for_sequence(self, decoding: Decoding) -> Guide | None:
+        ends = decoding.format.end_tokens
+        return Guide(self._start(decoding.grammar, ends), ends) if decoding.grammar else None
+
+    def _make_start(self, grammar: Grammar, end_tokens: frozenset[int]) -> LLMatcher:
+        return LLMatcher(self._vocabulary(end_tokens), compile_grammar(grammar), log_level=0)
+
+    def _make_vocabulary(self, end_tokens: frozenset[int]) -> llguidance.LLTokenizer:
+        return llguidance.hf.from_tokenizer(self._tokenizer, self._size, sorted(end_tokens) or None)
+
+    @cached_property
+    def _size(self) -> int:
+        return max(self._vocabulary_size, len(self._tokenizer))
+
+
+def forbidden_tokens(masks: list[bytes], vocabulary_size: int) -> npt.NDArray[np.bool_]:
+    """[len(masks), vocabulary_size]"""
+    bits = ~np.frombuffer(b"".join(masks), np.uint8).reshape(len(masks), -1)
+    return np.unpackbits(bits, axis=1, count=vocabulary_size, bitorder="little").view(np.bool_)
