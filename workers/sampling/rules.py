@@ -42,7 +42,7 @@ def apply_rules(logits: torch.Tensor, draws: Sequence[Draw], decoding: Decoding)
         logits = logits.index_put(_indices(banned, logits), logits.new_tensor(-torch.inf))
     if masks := [draw.guide.allowed([*draw.tokens[draw.prompt_length :], *draw.draft]) for draw in draws if draw.guide]:
         forbidden = torch.from_numpy(forbidden_tokens(masks, logits.shape[1]))
-        logits = logits.masked_fill(forbidden.to(logits.device), -torch.inf)
+        logits = torch.where(forbidden.to(logits.device), -torch.inf, logits)  # faster than masked_fill
     if any(forced := [_forced(draw) for draw in draws]):
         is_forced = torch.tensor([bool(tokens) for tokens in forced], device=logits.device)
         logits = logits.masked_fill(is_forced[:, None], -torch.inf)
