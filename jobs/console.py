@@ -44,12 +44,13 @@ def report(summary: "Summary") -> None:
     lines = [f"{summary.rows:,} rows ({counts}) in {summary.seconds:.1f} s: {summary.output}"]
     if summary.rows_kept:
         lines.append(f"{summary.rows_kept:,} more rows are kept from earlier runs")
-    if summary.generated_tokens and summary.generation_seconds:
-        rate = summary.generated_tokens / summary.generation_seconds
-        lines.append(
-            f"{summary.generated_tokens:,} tokens generated at {rate:,.0f} a second; "
-            f"{summary.prompt_tokens_computed:,} of {summary.prompt_tokens:,} prompt tokens computed"
-        )
+    if seconds := summary.generation_seconds:
+        rate = f"{summary.rows_computed / seconds:,.1f} rows a second"
+        if summary.generated_tokens and not summary.labels:
+            rate = (
+                f"{summary.generated_tokens:,} tokens generated at {summary.generated_tokens / seconds:,.0f} a second"
+            )
+        lines.append(f"{rate}; {summary.prompt_tokens_computed:,} of {summary.prompt_tokens:,} prompt tokens computed")
     if summary.draft_tokens:
         lines.append(f"{summary.draft_tokens_accepted:,} of {summary.draft_tokens:,} draft tokens accepted")
     print("\n".join([*lines, *_scores(summary)]))
