@@ -30,6 +30,7 @@ bench: install
 	$(BIN)/python -m benchmarks.compare $(ARGS)
 
 # Pins what .venv holds. A local suffix such as +cpu is dropped, so that any build of a version fits.
+# Triton is left out, because each CUDA build of torch asks for its own.
 constraints:
 	{ echo '# The versions that the tests pass on. Written by `make constraints`.'; \
-	  $(BIN)/pip list --format freeze --exclude-editable --exclude pip | sed 's/+.*//'; } > constraints.txt
+	  $(BIN)/pip list --format freeze --exclude-editable --exclude pip --exclude triton | sed 's/+.*//'; } > constraints.txt

@@ -10,6 +10,7 @@ os.environ.update(
     RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
     RAY_USAGE_STATS_ENABLED="0",
     RAY_AUTH_MODE="disabled",
+    OMP_WAIT_POLICY="passive",  # tests run side by side, and a spinning thread would starve the other
 )
 os.environ.pop("RAY_ADDRESS", None)
 
@@ -18,6 +19,10 @@ import pytest
 import torch
 
 from tests.support.models import ModelZoo, downloaded
+
+torch.set_num_threads(1)
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
 
 
 def pytest_runtest_setup(item):

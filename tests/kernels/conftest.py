@@ -15,4 +15,6 @@ if platform.machine() == "x86_64":
 
 @pytest.fixture(params=TARGETS)
 def target_flags(request):
-    return TARGETS[request.param]
+    torch.set_num_threads(2)  # so that the kernels' work is shared out
+    yield TARGETS[request.param]
+    torch.set_num_threads(1)

@@ -6,6 +6,7 @@ import torch
 from transformers import PreTrainedModel
 
 from workers.kernels.cpu import CpuKernels
+from workers.kernels.gpu import TritonKernels
 from workers.kernels.interface import Kernels
 from workers.kernels.portable import PortableKernels
 from workers.messages import Checkpoint
@@ -25,6 +26,8 @@ def load_runner(
     kernel_sets: list[Callable[[], Kernels]] = [lambda: PortableKernels(device)]
     if device.type == "cpu" and dtype == torch.float32:
         kernel_sets.insert(0, CpuKernels)
+    if device.type == "cuda":
+        kernel_sets.insert(0, lambda: TritonKernels(device))
     loaded: tuple[PreTrainedModel, Encoder | None] | None = load_model(checkpoint, device, dtype)
     assert loaded
     config, paths = loaded[0].config, possible_paths(type(loaded[0]), loaded[0].config)
