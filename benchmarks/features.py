@@ -1,4 +1,4 @@
-"""Beams, encoder-decoders and the quantized cache: `python -m benchmarks.features --help`."""
+"""Beams, encoder-decoders, drafts and the quantized cache: `python -m benchmarks.features --help`."""
 
 import time
 from collections.abc import Callable
@@ -72,6 +72,20 @@ def speech(folder: Path, batches: Batches, copies: int = 4, model: str = "openai
         return stock.generate(**features, language="en", task="transcribe", max_new_tokens=256)
 
     _compare(ours, generate, waveforms, batches, processor.tokenizer.eos_token_id)
+
+
+@app.command()
+def lookup(gsm8k: Gsm8k = "openai/gsm8k", model: str = "HuggingFaceTB/SmolLM2-360M-Instruct", rows: int = 3) -> None:
+    """Mending the spelling of worked problems, one at a time, with looked-up drafts and without."""
+    worked = [f"{row['question']} {row['answer']}" for row in read_rows(gsm8k, "test", "main")[:rows]]
+    prompts = [f"Copy this text, correcting its spelling:\n\n{text.replace(' the ', ' teh ')}" for text in worked]
+    keys = ("engine.max_sequences=1", "decoding.max_new_tokens=160")
+    plain, auto = (
+        run_shardgen(model, pa.table({"prompt": prompts}), *keys, f"engine.speculation={mode}")
+        for mode in ("never", "auto")
+    )
+    print(f"never: {plain.seconds:.1f} s; auto: {auto.seconds:.1f} s, {plain.seconds / auto.seconds:.2f} times as fast")
+    print(f"the same tokens: {plain.answers == auto.answers}")
 
 
 @app.command()

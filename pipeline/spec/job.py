@@ -240,8 +240,6 @@ class Job(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.engine.speculation == "always" and not self.model.assistant:
-            raise ValueError("engine.speculation is 'always', which needs model.assistant")
         self._check_task()
         return self
 
@@ -285,6 +283,8 @@ class Job(Section):
             notes.append("output.removed_rows: no row is dropped while input.limit is set")
         if engine.speculation != "always" and engine.draft_tokens != EngineSpec().draft_tokens:
             notes.append("engine.draft_tokens: no effect unless engine.speculation is 'always'")
+        if engine.speculation == "always" and (self.is_by_likelihood or decoding.num_beams > 1):
+            notes.append("engine.speculation: no effect on beams, or on a job that generates nothing")
         if engine.speculation == "never" and self.model.assistant:
             notes.append("model.assistant: not loaded, because engine.speculation is 'never'")
         elif self.is_by_likelihood and self.model.assistant:

@@ -39,7 +39,6 @@ def assert_refused(message, *arguments):
         ("decoding.min_new_tokens=999", "exceeds max_new_tokens"),
         ("engine.chunk_tokens=0", "'auto' or greater than or equal to 1"),
         ("engine.cache_memory=lots", "a size such as 2GiB"),
-        ("engine.speculation=always", "needs model.assistant"),
         ("model=gpt2", "such as model.name"),
         ("model=null", "model.name is required"),
         ("model.name=./nowhere", "there is no folder"),

@@ -12,7 +12,7 @@ from tests.support.engines import (
 from tests.support.models import VOCABULARY
 from tests.support.oracle import greedy
 from workers.messages import OutputFormat
-from workers.speculation.policy import MeasuredPolicy, Outlook, StepCost
+from workers.speculation.policy import ASSISTANT, MeasuredPolicy, Outlook, StepCost
 
 
 @pytest.mark.parametrize("draft_tokens", [1, 3, 9])
@@ -85,8 +85,8 @@ def test_auto_drafts_only_when_it_pays():
     assert policy.draft_length(alone) > 1
     assert policy.draft_length(Outlook(rows=64, longest_draft=100, tokens_behind=0, steps_left=50)) == 0
     assert policy.draft_length(Outlook(rows=1, longest_draft=100, tokens_behind=5000, steps_left=3)) == 0
-    policy.observe(accepted=0, rejected=200)
+    policy.observe([(ASSISTANT, 0, True)] * 200)
     assert policy.draft_length(alone) == 0
     for _ in range(500):
-        policy.observe(0, 0)
+        policy.observe([])
     assert policy.draft_length(alone) > 0

@@ -16,7 +16,9 @@ BLOCK_BYTES = 2 * 2 * 2 * 16 * 16 * 4  # of the tiny Llama: layers, keys and val
 def make_engine(path, assistant=None, device="cpu", **settings):
     if assistant:
         settings = {"assistant": Checkpoint(assistant), "speculation": "always", **settings}
-    settings = EngineSettings(Checkpoint(path), Checkpoint(path), **{"cache_bytes": 8 << 20, **settings})
+    settings = EngineSettings(
+        Checkpoint(path), Checkpoint(path), **{"cache_bytes": 8 << 20, "speculation": "never", **settings}
+    )
     engine, info = build_engine(settings, Hardware(torch.device(device)))
     assert "a faster way failed" not in str(info.warnings), info.warnings
     return engine
@@ -32,7 +34,8 @@ def outcomes(engine, requests):
             break
         results += engine.step()
     assert sorted(result.row for result in results) == sorted(request.row for request in requests)
-    for cache in [engine.scheduler.cache, *([engine.speculator.assistant.cache] if engine.speculator else [])]:
+    assistant = engine.speculator and engine.speculator.assistant
+    for cache in [engine.scheduler.cache, *([assistant.cache] if assistant else [])]:
         assert cache.num_free_pages == cache.num_pages
     return [result.outcome for result in sorted(results, key=lambda result: result.row)]
 

@@ -36,7 +36,7 @@ def build_engine(settings: EngineSettings, hardware: Hardware) -> tuple[Engine, 
     target = load(settings.model)
     helper = load(settings.assistant) if settings.assistant and settings.speculation != "never" else None
     cache_loss = _check_quantization(settings, target, tokenizer, warnings)
-    policy = _policy(settings, target, helper) if helper else None
+    policy = _policy(settings, target, helper)
     if helper and helper.encoder and target.encoder and helper.encoder.fingerprint == target.encoder.fingerprint:
         target.encoder.share()
         helper.encoder = target.encoder
@@ -47,11 +47,8 @@ def build_engine(settings: EngineSettings, hardware: Hardware) -> tuple[Engine, 
         SPEECH_BATCH_DIVISOR if speech_positions else 1
     )
     cache, *others = _make_caches(settings, hardware, [target, helper] if helper else [target], max_sequences)
-    speculator = None
-    if helper and policy:
-        speculator = Speculator(
-            Assistant(helper, others[0], chunk_tokens, target.vocabulary_size), policy, chunk_tokens
-        )
+    assistant = Assistant(helper, others[0], chunk_tokens, target.vocabulary_size) if helper else None
+    speculator = Speculator(assistant, policy, chunk_tokens, target.vocabulary_size) if policy else None
     growth = cache.layout.growth_pages
     info = EngineInfo(
         device=str(target.device),
@@ -128,7 +125,7 @@ def _check_quantization(
     return loss.expected_rise
 
 
-def _policy(settings: EngineSettings, target: ModelRunner, assistant: ModelRunner) -> DraftPolicy:
-    if settings.speculation == "always":
-        return FixedPolicy(settings.draft_tokens)
-    return MeasuredPolicy(StepCost.measure(target), StepCost.measure(assistant))
+def _policy(settings: EngineSettings, target: ModelRunner, assistant: ModelRunner | None) -> DraftPolicy | None:
+    if settings.speculation == "auto":
+        return MeasuredPolicy(StepCost.measure(target), StepCost.measure(assistant) if assistant else None)
+    return FixedPolicy(settings.draft_tokens) if settings.speculation == "always" else None

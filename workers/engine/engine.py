@@ -92,7 +92,7 @@ class Engine:
             rows.append(oversized.row)
         results = [result for row in dict.fromkeys(rows) if row.outcome and (result := self._finish(row, row.outcome))]
         if self.speculator:
-            self.speculator.settle(self.scheduler.running)
+            self.speculator.settle(self.scheduler.running, results)
         return results
 
     def _update(self, work: list[Work], logits: torch.Tensor) -> None:

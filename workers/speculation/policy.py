@@ -9,13 +9,17 @@ from cachelib.manager import CacheManager
 from cachelib.storage import PagedStorage
 from workers.models.probe import sample_source
 from workers.models.runner import ModelRunner
+from workers.speculation.lookup import MATCH_LENGTHS
 
 TIMED_SIZES = (1, 8, 32, 96)
+STEADY_SECONDS = 0.3  # a longer pass is timed only once
 LONGEST_DRAFT = 8
 REQUIRED_GAIN = 1.1  # the estimate leaves out sampling and scheduling
-PRIOR_ACCEPTANCE, PRIOR_WEIGHT = 0.7, 8.0
+ASSISTANT = 0  # a kind of draft; the others are looked up, and go by the length of their match
+PRIOR_ACCEPTANCE, PRIOR_WEIGHT = {ASSISTANT: 0.7, 2: 0.3, 4: 0.6, 8: 0.8}, 8.0
 # Evidence fades each step, so that drafting is tried again after a bad stretch.
 EVIDENCE_KEPT = 0.99
+Verdict = tuple[int, int, bool]  # on one draft: its kind, the tokens accepted, and whether one was wrong
 
 
 @dataclass(frozen=True)
@@ -29,20 +33,29 @@ class Outlook:
 
 
 class DraftPolicy(Protocol):
-    def draft_length(self, outlook: Outlook) -> int: ...
+    def draft_length(self, outlook: Outlook) -> int:
+        """For the assistant."""
 
-    def observe(self, accepted: int, rejected: int) -> None:
-        """Called every step. Of a row's wrong guesses only the first counts as rejected."""
+    def lookup_lengths(self, step_tokens: int, assistant_length: int) -> dict[int, int]:
+        """For each length of match that is worth looking for, longest first: how many tokens to take."""
+
+    def observe(self, drafts: list[Verdict]) -> None:
+        """Called every step."""
 
 
 @dataclass(frozen=True)
 class FixedPolicy:
+    """Drafts with the assistant if there is one, and otherwise by looking up."""
+
     length: int
 
     def draft_length(self, outlook: Outlook) -> int:
         return self.length
 
-    def observe(self, accepted: int, rejected: int) -> None:
+    def lookup_lengths(self, step_tokens: int, assistant_length: int) -> dict[int, int]:
+        return {} if assistant_length else dict.fromkeys(MATCH_LENGTHS, self.length)
+
+    def observe(self, drafts: list[Verdict]) -> None:
         """A fixed length has nothing to learn."""
 
 
@@ -71,34 +84,54 @@ class StepCost:
             cache.free(sequence)
             return time.perf_counter() - start
 
-        return cls(sizes, tuple(min(timed(size), timed(size)) for size in sizes))
+        firsts = [(size, timed(size)) for size in sizes]
+        return cls(sizes, tuple(min(first, timed(size)) if first < STEADY_SECONDS else first for size, first in firsts))
 
     def __call__(self, tokens: int) -> float:
         upper = min(max(bisect_left(self.sizes, tokens), 1), len(self.sizes) - 1)
         (x0, x1), (y0, y1) = self.sizes[upper - 1 : upper + 1], self.seconds[upper - 1 : upper + 1]
-        return y0 + max(y1 - y0, 0) * (tokens - x0) / (x1 - x0)
+        slope = max(y1 - y0, 0) / (x1 - x0)
+        if tokens > x1:  # a line that is still flat at the last point, as on a GPU, does not stay so
+            return y1 + max(slope, y1 / x1 / 2) * (tokens - x1)
+        return y0 + slope * (tokens - x0)
 
 
 class MeasuredPolicy:
-    """Picks the length with the least expected time a token, from timed steps and seen acceptance."""
+    """Picks the lengths with the least expected time a token, from timed steps and seen acceptance."""
 
-    def __init__(self, target: StepCost, assistant: StepCost) -> None:
+    def __init__(self, target: StepCost, assistant: StepCost | None) -> None:
         self._target, self._assistant = target, assistant
-        self._accepted = self._tried = 0.0
+        self._accepted, self._tried = dict.fromkeys(PRIOR_ACCEPTANCE, 0.0), dict.fromkeys(PRIOR_ACCEPTANCE, 0.0)
 
     def draft_length(self, outlook: Outlook) -> int:
-        acceptance = (self._accepted + PRIOR_ACCEPTANCE * PRIOR_WEIGHT) / (self._tried + PRIOR_WEIGHT)
-        rows = outlook.rows
-        catching_up = (self._assistant(rows + outlook.tokens_behind) - self._assistant(rows)) / outlook.steps_left
+        assert self._assistant
+        rows, assistant = outlook.rows, self._assistant
+        catching_up = (assistant(rows + outlook.tokens_behind) - assistant(rows)) / outlook.steps_left
+        return self._best_length(ASSISTANT, rows, outlook.longest_draft, assistant(rows), catching_up)
+
+    def lookup_lengths(self, step_tokens: int, assistant_length: int) -> dict[int, int]:
+        # A looked-up draft takes the place of the assistant's, so it must be about as good.
+        least = self._acceptance(ASSISTANT) / REQUIRED_GAIN if assistant_length else 0
+        kinds = (kind for kind in MATCH_LENGTHS if self._acceptance(kind) >= least)
+        return {kind: length for kind in kinds if (length := self._best_length(kind, step_tokens, LONGEST_DRAFT, 0, 0))}
+
+    def observe(self, drafts: list[Verdict]) -> None:
+        for counts in (self._accepted, self._tried):
+            for kind in counts:
+                counts[kind] *= EVIDENCE_KEPT
+        for kind, accepted, has_missed in drafts:
+            self._accepted[kind] += accepted
+            self._tried[kind] += accepted + has_missed
+
+    def _acceptance(self, kind: int) -> float:
+        return (self._accepted[kind] + PRIOR_ACCEPTANCE[kind] * PRIOR_WEIGHT) / (self._tried[kind] + PRIOR_WEIGHT)
+
+    def _best_length(self, kind: int, rows: int, longest: int, guess_seconds: float, extra_seconds: float) -> int:
+        acceptance, expected_tokens = self._acceptance(kind), 1.0
         best_length, best_seconds = 0, self._target(rows) / REQUIRED_GAIN
-        expected_tokens = 1.0
-        for length in range(1, min(LONGEST_DRAFT, outlook.longest_draft) + 1):
+        for length in range(1, min(LONGEST_DRAFT, longest) + 1):
             expected_tokens += acceptance**length
-            step = self._target(rows * (length + 1)) + length * self._assistant(rows)
-            if (seconds := step / expected_tokens + catching_up) < best_seconds:
+            step = self._target(rows * (length + 1)) + length * guess_seconds
+            if (seconds := step / expected_tokens + extra_seconds) < best_seconds:
                 best_length, best_seconds = length, seconds
         return best_length
-
-    def observe(self, accepted: int, rejected: int) -> None:
-        self._accepted = self._accepted * EVIDENCE_KEPT + accepted
-        self._tried = self._tried * EVIDENCE_KEPT + accepted + rejected

@@ -1,53 +1,72 @@
-"""Joins a drafter to a policy, before and after each step of the engine."""
+"""Joins the drafters to a policy, before and after each step of the engine."""
 
 from cachelib.prefix import common_prefix_length
 from workers.engine.sequence import Sequence
+from workers.messages import Result
 from workers.speculation.assistant import Assistant
-from workers.speculation.policy import DraftPolicy, Outlook
+from workers.speculation.lookup import Lookup
+from workers.speculation.policy import ASSISTANT, DraftPolicy, Outlook
 
 
 class Speculator:
-    def __init__(self, assistant: Assistant, policy: DraftPolicy, chunk_tokens: int) -> None:
+    def __init__(
+        self, assistant: Assistant | None, policy: DraftPolicy, chunk_tokens: int, vocabulary_size: int
+    ) -> None:
         self.assistant = assistant
-        self._policy = policy
-        self._chunk_tokens = chunk_tokens
-        self._drafted_at: dict[Sequence, int] = {}
+        self._lookup, self._policy = Lookup(), policy
+        self._chunk_tokens, self._vocabulary_size = chunk_tokens, vocabulary_size
+        self._drafted: dict[Sequence, tuple[int, int]] = {}  # at which length, and by which kind of draft
 
     def propose(self, running: list[Sequence]) -> None:
         """Drafts only what the coming step has the budget to check, so every drafted row advances."""
-        candidates = [sequence for sequence in running if _can_draft(sequence)]
-        length = self._policy.draft_length(self._outlook(candidates)) if candidates else 0
+        self._drafted = {}
+        if not (candidates := [sequence for sequence in running if _can_draft(sequence)]):
+            return
+        num_tokens = min(sum(sequence.num_uncomputed for sequence in running), self._chunk_tokens)
+        length = self._policy.draft_length(self._outlook(self.assistant, candidates)) if self.assistant else 0
+        lookup_lengths = self._policy.lookup_lengths(num_tokens, length)
         lengths: dict[Sequence, int] = {}
         budget = self._chunk_tokens
-        for sequence in running:
+        for sequence in running if length or lookup_lengths else ():
             budget -= sequence.num_uncomputed
-            if _can_draft(sequence) and (own := min(length, sequence.num_remaining - 1, budget)) > 0:
-                lengths[sequence] = own
-                budget -= own
-        self._drafted_at = {sequence: len(sequence.tokens) for sequence in lengths}
-        self.assistant.draft(lengths)
+            if not _can_draft(sequence) or (room := min(sequence.num_remaining - 1, budget)) <= 0:
+                continue
+            found = self._lookup.find(sequence, lookup_lengths, room) if lookup_lengths else None
+            if found and max(found.tokens) < self._vocabulary_size:  # an encoder may have more tokens
+                sequence.draft = found.tokens[: lookup_lengths[found.match_length]]
+                self._drafted[sequence] = len(sequence.tokens), found.match_length
+            elif length:
+                lengths[sequence] = min(length, room)
+                self._drafted[sequence] = len(sequence.tokens), ASSISTANT
+            budget -= lengths.get(sequence, len(sequence.draft))
+        if self.assistant:
+            self.assistant.draft(lengths)
 
-    def settle(self, running: list[Sequence]) -> None:
-        accepted = rejected = 0
-        for sequence, start in self._drafted_at.items():
+    def settle(self, running: list[Sequence], results: list[Result]) -> None:
+        outcomes = []
+        for sequence, (start, kind) in self._drafted.items():
             new_tokens = sequence.tokens[start:]
             right = common_prefix_length(sequence.draft, new_tokens)
-            accepted += right
-            rejected += right < min(len(sequence.draft), len(new_tokens))
+            outcomes.append((kind, right, right < min(len(sequence.draft), len(new_tokens))))
             sequence.draft = []
-        self._policy.observe(accepted, rejected)
-        self.assistant.settle(set(running))
+        self._policy.observe(outcomes)
+        self._lookup.remember(
+            each.tokens for result in results if isinstance(result.outcome, list) for each in result.outcome
+        )
+        if self.assistant:
+            self.assistant.settle(set(running))
 
     def reset(self, chunk_tokens: int) -> None:
-        self._drafted_at, self._chunk_tokens = {}, chunk_tokens
-        self.assistant.reset(chunk_tokens)
+        self._drafted, self._chunk_tokens = {}, chunk_tokens
+        if self.assistant:
+            self.assistant.reset(chunk_tokens)
 
-    def _outlook(self, candidates: list[Sequence]) -> Outlook:
+    def _outlook(self, assistant: Assistant, candidates: list[Sequence]) -> Outlook:
         rows = len(candidates)
         return Outlook(
             rows=rows,
             longest_draft=self._chunk_tokens // rows - 1,
-            tokens_behind=sum(map(self.assistant.cost_to_catch_up, candidates)),
+            tokens_behind=sum(map(assistant.cost_to_catch_up, candidates)),
             # Most answers end before their cap.
             steps_left=sum(sequence.num_remaining for sequence in candidates) / rows / 2,
         )

@@ -1,0 +1,50 @@
+"""Drafts without a model: what followed the last few tokens when they occurred before."""
+
+from array import array
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from workers.engine.sequence import Sequence
+
+MATCH_LENGTHS = (8, 4, 2)  # the longer the match, the likelier its continuation
+EARLIER_TOKENS = 1 << 15
+BORDER = -1  # between earlier answers
+TOKEN_BYTES = array("i").itemsize
+
+
+class Found(NamedTuple):
+    match_length: int
+    tokens: list[int]
+
+
+class Lookup:
+    """Searches bytes, which takes microseconds and needs no index to be kept up while nothing is drafted."""
+
+    def __init__(self) -> None:
+        self._earlier = bytearray()
+
+    def remember(self, answers: Iterable[list[int]]) -> None:
+        for answer in answers:
+            self._earlier += array("i", [*answer, BORDER])
+        del self._earlier[: -EARLIER_TOKENS * TOKEN_BYTES]
+
+    def find(self, sequence: Sequence, match_lengths: Iterable[int], count: int) -> Found | None:
+        """Up to `count` tokens: from the row's own tokens, its encoder's, or earlier rows' answers."""
+        own, source = array("i", sequence.tokens).tobytes(), sequence.row.source
+        texts = (own, source.key if source and isinstance(source.data, array) else b"", self._earlier)
+        for length in match_lengths:
+            for text in texts if length <= len(sequence.tokens) else ():
+                if tokens := _following(text, own[-length * TOKEN_BYTES :], count):
+                    return Found(length, tokens)
+        return None
+
+
+def _following(text: bytes | bytearray, ending: bytes, count: int) -> list[int]:
+    """After the last place where `ending` stands with something behind it."""
+    start = text.rfind(ending, 0, len(text) - TOKEN_BYTES)
+    while start > 0 and start % TOKEN_BYTES:
+        start = text.rfind(ending, 0, start + len(ending) - 1)
+    if start < 0:
+        return []
+    tokens = array("i", text[start + len(ending) : start + len(ending) + count * TOKEN_BYTES]).tolist()
+    return tokens[: tokens.index(BORDER)] if BORDER in tokens else tokens
