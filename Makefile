@@ -17,7 +17,7 @@ demo: install
 	@$(BIN)/python examples/demo/show.py
 
 test: install
-	$(BIN)/pytest -q -n 2 --dist loadfile
+	$(BIN)/pytest -q -n 2 --dist loadgroup --no-loadscope-reorder
 
 lint: install
 	$(BIN)/ruff check .

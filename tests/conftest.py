@@ -25,6 +25,13 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    # All tests with Ray run in turn: `ray job submit` picks the newest cluster on a machine, whichever it was sent to.
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group("ray" if item.path.parent.name == "end_to_end" else item.path.stem))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")

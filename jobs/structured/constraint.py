@@ -41,7 +41,9 @@ class Constraint:
         except (ValueError, RecursionError) as error:
             raise JobError(f"{key}: {first_line(error)}") from None
         if is_wrong:
-            raise JobError(f"{key} cannot be enforced: {' '.join(self.unguided[0].split())[:300]}")
+            raise JobError(
+                f"{key} cannot be enforced: {' '.join(self.unguided[0].replace('error:', '').split())[:300]}"
+            )
 
     def parse(self, sample: Sample) -> Any:
         """The answer's value in its column's type. Raises `BadRowError` if it is not valid."""

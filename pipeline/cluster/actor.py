@@ -86,4 +86,6 @@ def answer(call: Any) -> Any:
     except ray.exceptions.OutOfMemoryError as error:
         raise ActorError("its node ran out of memory; lower engine.cache_memory or cluster.actors") from error
     except ray.exceptions.RayError as error:
+        if isinstance(error, ray.exceptions.RuntimeEnvSetupError) or getattr(error, "actor_init_failed", False):
+            raise ActorError(f"it could not start: {str(error).strip().splitlines()[-1]}") from error
         raise ActorError("its process died, by a crash or a kill, or for want of memory") from error

@@ -8,7 +8,7 @@ import numpy.typing as npt
 import pyarrow as pa
 
 from pipeline.output.manifest import Manifest, PartEntry
-from pipeline.output.store import Store, damaged
+from pipeline.output.store import Store
 from pipeline.resume.stored import read_part
 
 
@@ -30,7 +30,4 @@ def read_parts(
 ) -> Iterator[pa.Table]:
     """In input order."""
     for part in Manifest.read(store).parts if parts is None else parts:
-        try:
-            yield read_part(store, part.name, columns)
-        except (FileNotFoundError, pa.ArrowException) as error:
-            raise damaged(store, part.name, error) from None
+        yield read_part(store, part.name, columns)

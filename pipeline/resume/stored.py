@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from pipeline.errors import RunError, first_line
 from pipeline.output import names
 from pipeline.output.manifest import Manifest, PartEntry
 from pipeline.output.store import Store, damaged
@@ -33,10 +34,10 @@ class Holding:
         return self.part is not None and self.name == self.part.name
 
     def read(self, store: Store, columns: list[str] | None = None) -> pa.Table:
-        try:
-            if self.part is None:
-                return _open_segment(store, self.name).drop_columns(KEY_COLUMN)
+        if self.part:
             return read_part(store, self.name, columns)
+        try:
+            return _open_segment(store, self.name).drop_columns(KEY_COLUMN)
         except (FileNotFoundError, pa.ArrowException) as error:
             raise damaged(store, self.name, error) from None
 
@@ -76,8 +77,13 @@ class Stored:
 
 
 def read_part(store: Store, name: str, columns: list[str] | None = None) -> pa.Table:
-    with store.file(name).open_bytes() as file:
-        return pq.ParquetFile(file).read(columns)
+    try:
+        with store.file(name).open_bytes() as file:
+            return pq.ParquetFile(file).read(columns)
+    except PermissionError as error:
+        raise RunError(f"cannot read {store}/{name}: {first_line(error)}; check its permissions") from None
+    except (OSError, pa.ArrowException) as error:
+        raise damaged(store, name, error) from None
 
 
 def segment_bytes(answers: pa.Table, keys: RowKeys, results_id: str) -> bytes:

@@ -20,6 +20,7 @@ from tests.support import stand_in
 from tests.support.commands import COMMAND, invoke
 from tests.support.projects import Project, rows
 from tests.support.ray_cluster import RayCluster, wait_until
+from workers.actor import ENGINE_SERVICE
 
 QUICK_TO_MISS_A_NODE = {
     "health_check_initial_delay_ms": 0,
@@ -64,7 +65,7 @@ def segments(project):
     return set(project.out.glob("_state/journal/*"))
 
 
-def test_actors_a_node_and_the_driver_die_and_the_output_is_that_of_a_quiet_run(project, nodes):
+def test_actors_a_node_and_the_driver_die_and_the_output_is_that_of_a_quiet_run(project, nodes, monkeypatch):
     project.overrides = ["cluster={actors: 2, cpus_per_actor: 1}", "engine.max_sequences=4"]
     project.overrides += ["decoding={max_new_tokens: 60, min_new_tokens: 60, temperature: 1, n: 2}"]
     project.write("a.jsonl", rows(range(150)))
@@ -90,7 +91,7 @@ def test_actors_a_node_and_the_driver_die_and_the_output_is_that_of_a_quiet_run(
     assert read_status(str(project.out))["state"] == "died"
     wait_until(lambda: not nodes.actors())
 
-    ActorPool.service = "workers.service:EngineService"
+    monkeypatch.setattr(ActorPool, "service", ENGINE_SERVICE)
     summary = project.run("cluster.actors=1", "engine={max_sequences: 128, chunk_tokens: 100}")
     assert 0 < summary.rows_reused < 300
     assert summary.rows_failed == 0

@@ -43,7 +43,9 @@ def test_a_job_is_topped_up_on_s3_through_transient_errors(remote, bucket, s3, c
     upload(bucket, "b", range(10, 20))
     summary = remote.run()
     assert "trying again" in caplog.text
-    s3.refusal = lambda request: ("403 Forbidden", "AccessDenied") if "HTTP_RANGE" in request else None
+    s3.refusal = lambda request: (
+        ("403 Forbidden", "AccessDenied") if "HTTP_RANGE" in request and "/in/" in request["PATH_INFO"] else None
+    )
     assert remote.run().rows_reused == 21, "an unchanged object was read"
 
     s3.refusal = lambda request: None
