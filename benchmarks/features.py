@@ -24,6 +24,7 @@ from pipeline.prompts.audio import read_waveform
 from workers.messages import Checkpoint
 from workers.models.loading import load_runner
 from workers.models.quantization_loss import Text, measure_loss
+from workers.models.weights import Form
 
 app = typer.Typer(help="Float32, on the CPU. Run it while the machine does nothing else.", add_completion=False)
 Gsm8k = Annotated[str, typer.Option(help="Folder with a test* file, or a Hub name.")]
@@ -95,9 +96,9 @@ def perplexity(
     """What a quantized cache costs on worked problems, in texts of 1,024 tokens."""
     worked = "\n\n".join(f"{row['question']}\n{row['answer']}" for row in read_rows(gsm8k, "test", "main"))
     tokens = AutoTokenizer.from_pretrained(model).encode(worked, verbose=False)
-    runner = load_runner(Checkpoint(model), torch.device("cpu"), torch.float32, print)
+    runner = load_runner(Checkpoint(model), Form(torch.device("cpu"), torch.float32), print)
     for bits in (8, 4):
-        loss = measure_loss(runner, bits, [Text(tokens[1024 * i : 1024 * (i + 1)]) for i in range(texts)])
+        loss = measure_loss(runner, runner, bits, [Text(tokens[1024 * i : 1024 * (i + 1)]) for i in range(texts)])
         print(f"int{bits}: perplexity {loss.perplexity_rise:+.2%}, same likeliest token {loss.same_best_token:.1%}")
 
 

@@ -2,9 +2,11 @@
 
 All state lives in equal pages of one pool, so one number says whether a sequence fits. A page
 holds a block of 16 tokens for a group of layers, or a piece of a recurrent state. A plain
-transformer has one group, so there a page is a block.
+transformer has one group, so there a page is a block. If a model is spread over several devices,
+each holds its own layers' part of every page, and sizes in bytes are those on one device.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, get_args
@@ -32,6 +34,7 @@ class LayerShape:
     key_dim: int
     value_dim: int
     reach: Reach = "full"
+    device: int = 0
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,12 @@ class CacheLayout:
             * sum(map(self.row_bytes, (layer.key_dim, layer.value_dim), self.packings(layer)))
         )
         return _divide_up(size, ALIGNMENT) * ALIGNMENT
+
+    def by_device(self, layers: Iterable[int]) -> list[list[int]]:
+        found: dict[int, list[int]] = {}
+        for index in layers:
+            found.setdefault(self.layers[index].device, []).append(index)
+        return list(found.values())
 
     @cached_property
     def groups(self) -> tuple[Group, ...]:
@@ -103,17 +112,20 @@ class CacheLayout:
     def _fill(self, page_bytes: int, sizes: list[int]) -> tuple[Group, ...]:
         groups: list[Group] = []
         for reach in get_args(Reach):
-            room = 0
-            for index in (index for index, layer in enumerate(self.layers) if layer.reach == reach):
-                if sizes[index] > room:
-                    groups.append(Group(reach, ()))
-                    room = page_bytes
-                groups[-1] = Group(reach, (*groups[-1].layers, index))
-                room -= sizes[index]
+            members: dict[int, list[int]] = {}
+            for own in self.by_device(index for index, layer in enumerate(self.layers) if layer.reach == reach):
+                number, room = -1, 0
+                for index in own:
+                    if sizes[index] > room:
+                        number, room = number + 1, page_bytes
+                    members.setdefault(number, []).append(index)
+                    room -= sizes[index]
+            groups += (Group(reach, tuple(layers)) for layers in members.values())
         return tuple(groups)
 
     def _largest(self, groups: tuple[Group, ...]) -> int:
-        return max((sum(map(self.layer_bytes, group.layers)) for group in groups), default=0)
+        parts = (own for group in groups for own in self.by_device(group.layers))
+        return max((sum(map(self.layer_bytes, own)) for own in parts), default=0)
 
 
 def _divide_up(size: int, unit: int) -> int:

@@ -44,7 +44,7 @@ class Packing:
         It keeps dot products, and is its own inverse.
         """
         size = min(self.dim & -self.dim, LARGEST_ROTATION)
-        return (values.float().reshape(-1, size) @ _hadamard(size, values.device)).view(values.shape)
+        return (values.float().reshape(-1, size) @ hadamard(size, values.device)).view(values.shape)
 
     def pack(self, values: torch.Tensor) -> torch.Tensor:
         """[..., dim] to [..., row_bytes]"""
@@ -79,7 +79,7 @@ def _divisor(dim: int, smallest: int) -> int:
 
 
 @cache
-def _hadamard(size: int, device: torch.device) -> torch.Tensor:
+def hadamard(size: int, device: torch.device) -> torch.Tensor:
     matrix = torch.ones(1, 1)
     while len(matrix) < size:
         matrix = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), matrix)

@@ -34,6 +34,7 @@ class LayerPool:
     keys: Slots
     values: Slots
     group: int  # which of a sequence's tables holds this layer's pages
+    device: torch.device
 
     def write(self, pages: torch.Tensor, offsets: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> None:
         """Keys and values are [key_heads, tokens, dim]."""
@@ -45,24 +46,32 @@ class PagedStorage:
     """Slots that a sequence has not written hold stale bytes: readers must mask them."""
 
     def __init__(self, layout: CacheLayout, num_pages: int, device: torch.device) -> None:
+        """Layers on a device other than number 0 go to that device of the same type."""
         self.layout, self.num_pages = layout, num_pages
-        self.pages = _allocate(num_pages * layout.page_bytes, device).view(num_pages, layout.page_bytes)
+        self._slabs = {
+            number: _allocate(num_pages, layout.page_bytes, torch.device(device.type, number) if number else device)
+            for number in {0, *(layer.device for layer in layout.layers)}
+        }
+        self.pages = self._slabs[0]
         pools = {}
         for number, group in enumerate(layout.groups):
-            start = 0
-            for index in group.layers:
-                layer = layout.layers[index]
-                key_packing, value_packing = layout.packings(layer)
-                keys = self._slots(start, layer.key_heads, layer.key_dim, key_packing)
-                values = self._slots(start + keys.rows[0].nbytes, layer.key_heads, layer.value_dim, value_packing)
-                pools[index] = LayerPool(keys, values, number)
-                start += layout.layer_bytes(index)
+            for own in layout.by_device(group.layers):
+                free = self._slabs[layout.layers[own[0]].device]
+                for index in own:
+                    layer = layout.layers[index]
+                    key_packing, value_packing = layout.packings(layer)
+                    keys = self._slots(free, layer.key_heads, layer.key_dim, key_packing)
+                    values = self._slots(
+                        free[:, keys.rows[0].nbytes :], layer.key_heads, layer.value_dim, value_packing
+                    )
+                    pools[index] = LayerPool(keys, values, number, free.device)
+                    free = free[:, layout.layer_bytes(index) :]
         self.layers = [pools[index] for index in range(len(layout.layers))]
 
     def copy_pages(self, sources: Sequence[int], targets: Sequence[int]) -> None:
         for source, target in zip(sources, targets, strict=True):
-            if source != target:
-                self.pages[target] = self.pages[source]
+            for slab in self._slabs.values() if source != target else ():
+                slab[target] = slab[source]
 
     @property
     def state_units(self) -> torch.Tensor:
@@ -75,17 +84,17 @@ class PagedStorage:
         pages = torch.tensor(states, device=device)
         return (pages[:, :, None] * per_page + torch.arange(per_page, device=device)).flatten(1)
 
-    def _slots(self, start: int, heads: int, dim: int, packing: Packing | None) -> Slots:
+    def _slots(self, free: torch.Tensor, heads: int, dim: int, packing: Packing | None) -> Slots:
         dtype = self.layout.dtype
-        raw = self.pages[:, start : start + heads * BLOCK_SIZE * self.layout.row_bytes(dim, packing)]
+        raw = free[:, : heads * BLOCK_SIZE * self.layout.row_bytes(dim, packing)]
         return Slots((raw if packing else raw.view(dtype)).unflatten(1, (heads, BLOCK_SIZE, -1)), packing, dtype)
 
 
-def _allocate(size: int, device: torch.device) -> torch.Tensor:
+def _allocate(num_pages: int, page_bytes: int, device: torch.device) -> torch.Tensor:
     if device.type != "cpu" or not hasattr(mmap, "MADV_HUGEPAGE"):
-        return torch.empty(size, dtype=torch.uint8, device=device)
+        return torch.empty(num_pages, page_bytes, dtype=torch.uint8, device=device)
     # Memory becomes resident only when first written; huge pages make that, and every read, cheaper.
-    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    memory = mmap.mmap(-1, num_pages * page_bytes, flags=mmap.MAP_PRIVATE)
     with contextlib.suppress(OSError):  # a kernel without huge pages
         memory.madvise(mmap.MADV_HUGEPAGE)
-    return torch.frombuffer(memory, dtype=torch.uint8)
+    return torch.frombuffer(memory, dtype=torch.uint8).view(num_pages, page_bytes)

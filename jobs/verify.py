@@ -12,10 +12,12 @@ def verify(job: Job, num_rows: int) -> tuple[str, bool]:
     from jobs.tasks import make_task
     from pipeline.verification import verify_sample
 
-    return describe(verify_sample(job, make_task, num_rows), job.engine.cache_dtype)
+    dtypes = {"dtype": job.model.dtype, "cache_dtype": job.engine.cache_dtype}
+    lossy = " and ".join(f"{key} {value}" for key, value in dtypes.items() if value.startswith("int"))
+    return describe(verify_sample(job, make_task, num_rows), lossy)
 
 
-def describe(verification: Verification, cache_dtype: str) -> tuple[str, bool]:
+def describe(verification: Verification, lossy_settings: str) -> tuple[str, bool]:
     engine, comparisons = verification.engine, verification.comparisons
     differences = sorted(
         ((comparison.row, difference) for comparison in comparisons for difference in comparison.differences),
@@ -39,7 +41,7 @@ def describe(verification: Verification, cache_dtype: str) -> tuple[str, bool]:
     lines += (f"not compared: {error}" for error in verification.errors[:MOST_LISTED])
     if loss := verification.loss:
         lines.append(
-            f"cache_dtype {cache_dtype}, against the exact cache used above: perplexity of the answers "
+            f"{lossy_settings}, against the exact engine used above: perplexity of the answers "
             f"{loss.perplexity_rise:+.2%} (expected on the model's own text: {loss.expected_rise:+.2%}); "
             f"the same likeliest token at {loss.same_best_token:.1%} of positions"
         )

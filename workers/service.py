@@ -1,6 +1,7 @@
 """Keeps an engine stepping on its own thread, so that it never waits for the driver."""
 
 import gc
+import math
 import os
 import queue
 import resource
@@ -13,9 +14,9 @@ import torch
 import transformers
 
 from workers.engine.build import build_engine
-from workers.engine.engine import Engine
+from workers.engine.engine import Engine, Finished
 from workers.engine.hardware import Hardware, keep_freed_memory
-from workers.messages import Counters, EngineInfo, EngineSettings, Placement, Report, Request, Result, Verification
+from workers.messages import Counters, EngineInfo, EngineSettings, Placement, Report, Request, Verification
 from workers.models.memory import is_out_of_memory
 from workers.verification import verify
 
@@ -25,11 +26,11 @@ NO_CUDA = "Ray gave an actor a GPU that its torch cannot use, so it runs on the 
 
 
 class EngineService:
-    """Only the engine's thread touches torch, so there is one pool of compute threads."""
+    """Only the engine's thread touches torch, so there is one pool of compute threads. The caller's detokenises."""
 
     def __init__(self, settings: EngineSettings, placement: Placement) -> None:
         self._inbox: queue.SimpleQueue[list[Request]] = queue.SimpleQueue()
-        self._outbox: queue.SimpleQueue[Result] = queue.SimpleQueue()
+        self._outbox: queue.SimpleQueue[Finished] = queue.SimpleQueue()
         self._wants_work = threading.Event()
         self._loaded: Future[EngineInfo] = Future()
         self._counters = Counters()
@@ -47,7 +48,7 @@ class EngineService:
             self._inbox.put(requests)
         self._wants_work.wait(REPORT_SECONDS)
         self._wants_work.clear()
-        results = [self._outbox.get() for _ in range(self._outbox.qsize())]
+        results = [self._outbox.get().result() for _ in range(self._outbox.qsize())]
         if self._failure and not results:
             raise self._failure
         return Report(results, replace(self._counters), _peak_memory_bytes(), self._steps, self._chunk_tokens)
@@ -75,11 +76,11 @@ class EngineService:
         while not engine.has_work or not self._inbox.empty():
             for request in self._inbox.get():
                 engine.add(request)
-        results = engine.step()
+        finished = engine.advance()
         self._steps, self._chunk_tokens = self._steps + 1, engine.scheduler.chunk_tokens
-        for result in results:
-            self._outbox.put(result)
-        if results and len(engine.scheduler.waiting) <= engine.scheduler.max_sequences // 2:
+        for each in finished:
+            self._outbox.put(each)
+        if finished and len(engine.scheduler.waiting) <= engine.scheduler.max_sequences // 2:
             self._wants_work.set()
 
 
@@ -92,9 +93,9 @@ def _claim(placement: Placement) -> Hardware:
     transformers.logging.disable_progress_bar()
     torch.set_num_threads(min(placement.threads, os.cpu_count() or 1))
     keep_freed_memory()
-    # Ray shows an actor only the GPU it was given, as number 0.
+    # Ray shows an actor only the GPUs it was given, numbered from 0.
     if placement.gpus and torch.cuda.is_available():
-        return Hardware(torch.device("cuda", 0), placement.gpus)
+        return Hardware(torch.device("cuda", 0), min(placement.gpus, 1), math.ceil(placement.gpus))
     return Hardware(torch.device("cpu"), placement.node_share)
 
 

@@ -32,7 +32,9 @@ class ActorSize:
         if self.accelerator_type and f"accelerator_type:{self.accelerator_type}" not in resources:
             return 0
         counts = [_whole(resources.get("CPU", 0) / self.cpus)] if self.cpus else []
-        if self.gpus:  # a fraction never spans two GPUs
+        if self.gpus > 1:
+            counts.append(_whole(resources.get("GPU", 0) / self.gpus))
+        elif self.gpus:  # a fraction never spans two GPUs
             whole, rest = divmod(resources.get("GPU", 0), 1)
             counts.append(int(whole) * _whole(1 / self.gpus) + _whole(rest / self.gpus))
         return min(counts)

@@ -192,7 +192,7 @@ class ClusterSpec(Section):
     accelerator_type: Text | None = None
     wait_seconds: Annotated[float, Field(gt=0)] = 900
     hang_seconds: Annotated[float, Field(gt=0)] = 300
-    gpus_per_actor: Auto | Annotated[float, Field(ge=0, le=1)] = "auto"
+    gpus_per_actor: Auto | Annotated[float, Field(ge=0)] = "auto"
     cpus_per_actor: Auto | Count = "auto"
 
     @model_validator(mode="after")
@@ -201,6 +201,8 @@ class ClusterSpec(Section):
             raise ValueError(f"min_actors ({self.min_actors}) exceeds actors ({self.actors})")
         if self.accelerator_type and self.gpus_per_actor == 0:
             raise ValueError("accelerator_type asks for a GPU, but gpus_per_actor is 0")
+        if self.gpus_per_actor != "auto" and self.gpus_per_actor > 1 and self.gpus_per_actor % 1:
+            raise ValueError(f"gpus_per_actor above 1 must be a whole number, not {self.gpus_per_actor:g}")
         return self
 
 

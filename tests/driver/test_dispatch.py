@@ -72,6 +72,7 @@ def node(cpus, gpus=0, memory=64, busy_gpus=0, **others):
         ([node(4), node(32, 4, busy_gpus=1), node(4, 2)], {}, (5, 2, 1)),
         ([node(2, 4)], {}, (4, 0, 1)),
         ([node(16, 2)], {"gpus_per_actor": 0.4}, (4, 4, 0.4)),
+        ([node(16, 5), node(16, 1)], {"gpus_per_actor": 2}, (2, 4, 2)),
         ([node(8, 1), node(8, 2, **{"accelerator_type:L4": 1})], {"accelerator_type": "L4"}, (2, 4, 1)),
     ],
 )

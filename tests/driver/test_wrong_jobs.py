@@ -39,6 +39,7 @@ def assert_refused(message, *arguments):
         ("decoding.min_new_tokens=999", "exceeds max_new_tokens"),
         ("engine.chunk_tokens=0", "'auto' or greater than or equal to 1"),
         ("engine.cache_memory=lots", "a size such as 2GiB"),
+        ("cluster.gpus_per_actor=1.5", "must be a whole number"),
         ("model=gpt2", "such as model.name"),
         ("model=null", "model.name is required"),
         ("model.name=./nowhere", "there is no folder"),

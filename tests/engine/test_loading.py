@@ -5,8 +5,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
-from tests.support.engines import generate, make_engine, mixed_prompts
-from tests.support.oracle import greedy
+from tests.support.engines import family_requests, generate, make_engine, mixed_prompts, outcomes
+from tests.support.oracle import all_logits, greedy
 from workers.engine.build import build_engine
 from workers.engine.hardware import Hardware
 from workers.kernels.cpu import attention as cpu_attention
@@ -90,3 +90,14 @@ def test_damaged_weights_are_refused(zoo, tmp_path, damage, message):
 def test_an_impossible_cache_size_is_refused(zoo, cache_bytes, advice):
     with pytest.raises(SetupError, match=advice):
         make_engine(zoo.path(), cache_bytes=cache_bytes)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "mixtral", "qwen3_5_text", "mamba", "t5", "whisper", "bloom"])
+def test_int8_weights_run_on_the_c_kernels_and_stay_near_the_exact_model(zoo, family):
+    engine, info = build(zoo.path(family), dtype="int8", cache_bytes=8 << 20, speculation="never")
+    assert (info.dtype, info.warnings) == ("int8", ())
+    requests, gaps = family_requests(family, max_new_tokens=6, logprobs=True), []
+    for request, (sample,) in zip(requests, outcomes(engine, requests), strict=True):
+        logits = all_logits(zoo.path(family), [*request.prompt, *sample.tokens[:-1]], next(iter(request.sources), None))
+        gaps += (logits[-6:].log_softmax(-1)[range(6), sample.tokens] - torch.tensor(sample.logprobs)).abs().tolist()
+    assert 1e-4 < sum(gaps) / len(gaps) < 0.2

@@ -2,11 +2,15 @@ import pytest
 
 from tests.support.models import byte_tokenizer
 from workers.engine.sequence import Row, Sequence
-from workers.engine.stopping import finished_sample
+from workers.engine.stopping import finished_sample, with_text
 from workers.messages import Decoding, OutputFormat, Request
 from workers.sampling.grammar import Guides
 
 TOKENIZER = byte_tokenizer()
+
+
+def detokenize(tokens):
+    return TOKENIZER.decode(tokens, skip_special_tokens=True)
 
 
 def feed(text, stop=(), max_new_tokens=200):
@@ -16,8 +20,8 @@ def feed(text, stop=(), max_new_tokens=200):
     sequence = Sequence.start(Row(Request(0, prompt, decoding), len(prompt) + max_new_tokens, Guides(None, 0)), 0)
     for token in TOKENIZER.encode(text):
         sequence.tokens.append(token)
-        if sample := finished_sample(sequence, lambda tokens: TOKENIZER.decode(tokens, skip_special_tokens=True)):
-            return sample.text, TOKENIZER.decode(sample.tokens), sample.finish_reason
+        if sample := finished_sample(sequence, detokenize):
+            return with_text(sample, decoding, detokenize).text, TOKENIZER.decode(sample.tokens), sample.finish_reason
     return None
 
 

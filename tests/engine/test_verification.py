@@ -87,7 +87,7 @@ def test_a_lossy_cache_is_measured_at_load_and_by_verify(zoo):
     int8, int4 = (verify(settings_for(zoo.path(), cache_dtype=name), CPU, rows) for name in ("int8", "int4"))
     assert 0 < int8.loss.expected_rise < 0.002 < 0.02 < int4.loss.expected_rise
     assert int4.loss.same_best_token < 1
-    text, agrees = describe(int4, "int4")
+    text, agrees = describe(int4, "cache_dtype int4")
     assert agrees
     assert "cache_dtype int4" in text
 
@@ -96,3 +96,10 @@ def test_a_lossy_cache_is_measured_at_load_and_by_verify(zoo):
     )
     assert harmless.warnings == ()
     assert f"about {harmful.cache_loss:.1%}" in harmful.warnings[0]
+
+
+def test_the_loss_from_int8_weights_is_measured_against_the_exact_model(zoo):
+    found = verify(settings_for(zoo.path(), dtype="int8"), CPU, family_requests("llama", max_new_tokens=20))
+    assert found.engine.dtype == "float32"
+    assert 1e-5 < found.loss.expected_rise < 0.02
+    assert describe(found, "dtype int8")[1]

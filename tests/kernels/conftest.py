@@ -11,6 +11,7 @@ if platform.machine() == "x86_64":
     TARGETS["sse2"] = ("-march=x86-64",)
     if torch.backends.cpu.get_cpu_capability() == "AVX512":
         TARGETS["avx2"] = ("-mavx2", "-mfma")
+        TARGETS["avx512"] = ("-march=skylake-avx512",)  # which has no VNNI
 
 
 @pytest.fixture(params=TARGETS)

@@ -60,7 +60,9 @@ def check_against_dense(kernels, layer, bits, device="cpu"):
         levels = max(levels, len(plan.passes))
         query = torch.randn(len(batch.tokens), layer.heads, shape.key_dim).transpose(0, 1)
         new = [torch.randn(len(batch.tokens), shape.key_heads, each.shape[2]).transpose(0, 1) for each in empty]
-        out = kernels.prepare(plan)(on_device, pool, query.to(device), [each.to(device) for each in new]).cpu()
+        out = kernels.prepare(plan, pool.device)(
+            on_device, pool, query.to(device), [each.to(device) for each in new]
+        ).cpu()
         if bits:
             forms = zip(layout.packings(shape), new, strict=True)
             new = [packing.unpack(packing.pack(each.transpose(0, 1))).transpose(0, 1) for packing, each in forms]
@@ -86,7 +88,7 @@ def test_cpu_kernel_equals_dense_attention(layer, bits, target_flags):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("layer", LAYERS)
 def test_portable_kernel_equals_dense_attention(layer, bits, device):
-    check_against_dense(PortableKernels(torch.device(device)), layer, bits, device)
+    check_against_dense(PortableKernels(), layer, bits, device)
 
 
 def test_a_shared_prefix_is_read_once_for_all_its_rows():

@@ -11,6 +11,7 @@ from transformers.pytorch_utils import Conv1D
 from workers.kernels.cpu.library import load_library
 from workers.kernels.cpu.linear import PackedLinear
 from workers.kernels.cpu.modules import swap_modules
+from workers.kernels.int8 import Int8Linear
 
 
 @pytest.fixture(autouse=True)
@@ -33,6 +34,33 @@ def test_packed_products_equal_torch(target_flags, stored_as, depth, width, has_
         torch.testing.assert_close(plain(inputs), expected, atol=5e-5, rtol=1e-5)
         expected *= nn.functional.silu(nn.functional.linear(inputs, *gate))
         torch.testing.assert_close(gated(inputs), expected, atol=3e-4, rtol=1e-5)
+
+
+def relative_error(found, expected):
+    return (found - expected).norm() / expected.norm().clamp(min=1e-9)
+
+
+@pytest.mark.parametrize(("depth", "width", "has_bias"), [(64, 96, False), (37, 45, True), (1500, 9, True)])
+def test_int8_products_equal_their_reference_and_are_near_the_exact_ones(target_flags, depth, width, has_bias):
+    library = load_library(target_flags)
+    exact = torch.randn(width, depth) / depth**0.5, torch.randn(width) if has_bias else None
+    up, gate = Int8Linear(*exact), Int8Linear(torch.randn(width, depth), None)
+    for rows in (*range(15), 211):
+        inputs = torch.randn(depth, rows).T[None]
+        inputs[..., 5] *= 30  # an outlier feature
+        # Rounding in the rotation may move a rare code by one.
+        assert relative_error(PackedLinear(library, up)(inputs), up(inputs)) < 2e-3
+        gated = nn.functional.silu(gate(inputs)) * up(inputs)
+        assert relative_error(PackedLinear(library, up, gate)(inputs), gated) < 2e-3
+    assert 1e-3 < relative_error(up(inputs), nn.functional.linear(inputs, *exact)) < 0.03
+
+
+def test_int8_sums_do_not_saturate_and_an_overflow_stays_one(target_flags):
+    spike = torch.eye(64)[:1]  # rotates to equal values, so every code is the largest
+    linear = PackedLinear(load_library(target_flags), Int8Linear(torch.cat([spike, -spike]), None))
+    torch.testing.assert_close(linear(spike), torch.tensor([[1.0, -1.0]]), atol=0.01, rtol=0)
+    assert linear(torch.zeros(1, 64)).tolist() == [[0, 0]]
+    assert not linear(spike.roll(9).log()).isfinite().any()
 
 
 def test_a_row_gets_the_same_bits_with_any_neighbours():

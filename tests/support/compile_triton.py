@@ -39,8 +39,8 @@ if __name__ == "__main__":
     for layer, bits in CASES:
         shape, cpu = layer.shape, torch.device("cpu")
         cache = CacheManager(PagedStorage(CacheLayout((shape,), torch.bfloat16, bits=bits), 4, cpu))
-        step = TritonKernels(cpu).prepare(
-            FlatBatch([cache.reserve(cache.open(), [0] * size) for size in (1, 9)]).plan(0)
+        step = TritonKernels().prepare(
+            FlatBatch([cache.reserve(cache.open(), [0] * size) for size in (1, 9)]).plan(0), cpu
         )
         query, new = (
             torch.zeros(heads, 10, shape.key_dim, dtype=torch.bfloat16) for heads in (layer.heads, shape.key_heads)

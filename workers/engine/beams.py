@@ -14,6 +14,7 @@ from workers.engine.sequence import Row, Sequence
 from workers.engine.stopping import NO_VALID_TOKEN, Detokenize, finished_sample
 from workers.messages import Counters, Decoding, Sample
 from workers.sampling.rules import apply_rules
+from workers.transfer import upload
 
 
 class _Offer(NamedTuple):
@@ -42,7 +43,7 @@ class BeamSearch:
             self._scheduler.cache.commit(item.sequence.cached, len(item.segment.tokens))
             by_decoding.setdefault(item.sequence.row.decoding, []).append(index)
         for decoding, indices in by_decoding.items():
-            own = logits if len(indices) == len(logits) else logits[indices]
+            own = logits if len(indices) == len(logits) else logits[upload(indices, logits.device)]
             self._collect_offers([work[index].sequence for index in indices], own, decoding)
         for row in dict.fromkeys(item.sequence.row for item in work.values()):
             if len((search := self._searches[row]).offers) == len(search.scores):
@@ -58,11 +59,11 @@ class BeamSearch:
         logprobs = logits.log_softmax(-1)
         ruled = apply_rules(logprobs, [beam.draw([]) for beam in beams], decoding)
         best, tokens = ruled.topk(min(_num_offers(decoding), ruled.shape[1]))
-        columns = zip(best.tolist(), tokens.tolist(), logprobs.gather(1, tokens).tolist(), strict=True)
+        columns = torch.stack([best, tokens.float(), logprobs.gather(1, tokens)], dim=1).tolist()
         for beam, own in zip(beams, columns, strict=True):
             search = self._searches.setdefault(beam.row, _Search({beam: 0.0}))
             search.offers[beam] = [
-                _Offer(search.scores[beam] + gain, token, logprob)
+                _Offer(search.scores[beam] + gain, int(token), logprob)
                 for gain, token, logprob in zip(*own, strict=True)
                 if gain > -torch.inf  # and not NaN
             ]

@@ -1,6 +1,6 @@
 """Schedule, run, update."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import accumulate, chain
 
 import torch
@@ -10,12 +10,28 @@ from workers.engine.sampling import Sampling
 from workers.engine.scheduler import Scheduler, Work
 from workers.engine.scoring import Scoring
 from workers.engine.sequence import Outcome, Row, Sequence
-from workers.engine.stopping import Detokenize
+from workers.engine.stopping import Detokenize, with_text
 from workers.messages import Counters, Request, Result, RowError, Sample
 from workers.models.memory import is_out_of_memory
 from workers.models.runner import ModelRunner
 from workers.sampling.grammar import Guides
 from workers.speculation.speculator import Speculator
+
+
+@dataclass(frozen=True)
+class Finished:
+    """A request whose tokens are final. Any thread may turn it into a result, while the engine steps on."""
+
+    row: Row  # the last of its windows to finish
+    detokenize: Detokenize
+
+    def result(self) -> Result:
+        row, windows = self.row, []
+        for _, outcome in sorted(row.windows.items()):
+            if isinstance(outcome, list):
+                outcome = [with_text(sample, row.decoding, self.detokenize) for sample in outcome]
+            windows.append(outcome)
+        return Result(row.request.row, _join(windows), row.filled_blank)
 
 
 class Engine:
@@ -53,8 +69,11 @@ class Engine:
                 Sequence.start(Row(request, context, self.guides, window, windows), request.first_sample)
             )
 
-    @torch.inference_mode()
     def step(self) -> list[Result]:
+        return [finished.result() for finished in self.advance()]
+
+    @torch.inference_mode()
+    def advance(self) -> list[Finished]:
         """Runs one forward pass of the model, and returns the rows that it finished."""
         try:
             return self._step()
@@ -76,7 +95,7 @@ class Engine:
         for request in requests:
             self.add(request)
 
-    def _step(self) -> list[Result]:
+    def _step(self) -> list[Finished]:
         self._step_tokens = self.scheduler.chunk_tokens
         if self.speculator:
             self.speculator.propose(self.scheduler.running)
@@ -90,10 +109,11 @@ class Engine:
         if oversized := schedule.oversized:
             oversized.row.outcome = self._too_long_for_cache(oversized)
             rows.append(oversized.row)
-        results = [result for row in dict.fromkeys(rows) if row.outcome and (result := self._finish(row, row.outcome))]
+        ended = {row: row.outcome for row in rows if row.outcome}
+        finished = [Finished(row, self.detokenize) for row, outcome in ended.items() if self._finish(row, outcome)]
         if self.speculator:
-            self.speculator.settle(self.scheduler.running, results)
-        return results
+            self.speculator.settle(self.scheduler.running, ended.values())
+        return finished
 
     def _update(self, work: list[Work], logits: torch.Tensor) -> None:
         sampled: dict[int, Work] = {}
@@ -117,16 +137,17 @@ class Engine:
         self._beams.advance(searched, logits)
         self._scoring.advance(scored, logits)
 
-    def _finish(self, row: Row, outcome: Outcome) -> Result | None:
+    def _finish(self, row: Row, outcome: Outcome) -> bool:
+        """Whether this was the last window of its request."""
         self._beams.forget(row)
         self._scoring.forget(row)
         if isinstance(outcome, RowError):
             self.scheduler.abandon(row)
         row.windows[row.window] = outcome
         if len(row.windows) < row.request.num_windows:
-            return None
+            return False
         del self._unfinished[id(row.windows)]
-        return Result(row.request.row, _join([row.windows[window] for window in sorted(row.windows)]), row.filled_blank)
+        return True
 
     def _too_long_for_cache(self, sequence: Sequence) -> RowError:
         cache, source = self.scheduler.cache, sequence.row.source

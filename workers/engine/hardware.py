@@ -1,7 +1,9 @@
 """The device that an engine runs on, and the sizes that suit it."""
 
 import ctypes
+import gc
 import platform
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,9 +11,8 @@ import psutil
 import torch
 
 from workers.messages import DtypeName
+from workers.models.weights import Form
 
-# The rest is for activations, logits and, on a CPU, the other processes.
-CACHE_SHARE_OF_FREE = {"cpu": 0.5, "cuda": 0.8}
 CGROUP = Path("/sys/fs/cgroup")
 
 
@@ -19,6 +20,12 @@ CGROUP = Path("/sys/fs/cgroup")
 class Hardware:
     device: torch.device
     memory_share: float = 1.0  # of the GPU or the node, where actors share one
+    num_devices: int = 1
+
+    @property
+    def is_own_memory(self) -> bool:
+        """A CPU's is also that of the driver, Ray and the file cache."""
+        return self.device.type != "cpu"
 
     @property
     def chunk_tokens(self) -> int:
@@ -34,22 +41,37 @@ class Hardware:
         """In one step, whatever the vocabulary and however long the texts that are scored."""
         return (128 if self.device.type == "cpu" else 1024) << 20
 
-    def dtype(self, name: DtypeName) -> torch.dtype:
-        if name == "auto":
+    def form(self, name: DtypeName) -> Form:
+        if name in ("auto", "int8"):
             is_fast = self.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-            return torch.bfloat16 if is_fast else torch.float32
-        return {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}[name]
+            dtype = torch.bfloat16 if is_fast else torch.float32
+        else:
+            dtype = getattr(torch, name)
+        return Form(self.device, dtype, name == "int8", self.num_devices)
 
     def free_bytes(self) -> int:
-        """What this actor may still take. Call it with the weights loaded."""
-        if self.device.type == "cuda":
-            torch.cuda.empty_cache()
-            free, total = torch.cuda.mem_get_info(self.device)
-            return min(free, int(total * self.memory_share) - torch.cuda.memory_reserved(self.device))
-        return int(min(psutil.virtual_memory().available, _container_free_bytes()) * self.memory_share)
+        """What this actor may still take, on its fullest device. Call it with the weights loaded."""
+        if self.device.type == "cpu":
+            return int(min(psutil.virtual_memory().available, _container_free_bytes()) * self.memory_share)
+        self.release_memory()
+        return min(
+            min(free, int(total * self.memory_share) - torch.cuda.memory_reserved(number))
+            for number, (free, total) in enumerate(map(torch.cuda.mem_get_info, range(self.num_devices)))
+        )
 
-    def default_cache_bytes(self) -> int:
-        return int(self.free_bytes() * CACHE_SHARE_OF_FREE[self.device.type])
+    def release_memory(self) -> None:
+        if self.device.type == "cuda":
+            gc.collect()
+            torch.cuda.empty_cache()
+
+    def peak_bytes(self, action: Callable[[], None]) -> int:
+        """The most that the action takes on any of the GPUs."""
+        self.release_memory()
+        before = [torch.cuda.memory_reserved(number) for number in range(self.num_devices)]
+        for number in range(self.num_devices):
+            torch.cuda.reset_peak_memory_stats(number)
+        action()
+        return max(torch.cuda.max_memory_reserved(number) - held for number, held in enumerate(before))
 
 
 def keep_freed_memory() -> None:

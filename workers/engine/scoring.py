@@ -15,6 +15,7 @@ from workers.engine.scheduler import Scheduler, Work
 from workers.engine.sequence import Row, Sequence
 from workers.engine.stopping import NO_VALID_TOKEN
 from workers.messages import Scores
+from workers.transfer import upload
 
 ROWS_AT_ONCE = 32  # of logits, for a logsumexp whose scratch stays in the CPU's caches
 PUT_OFF_BELOW = 1e-5  # of the likeliest first token
@@ -171,6 +172,6 @@ def _look_up(logits: torch.Tensor, rows: list[int], tokens: list[int]) -> list[t
     best = logits.amax(-1)
     pieces = zip(logits.split(size), best.split(size), strict=True)
     totals = torch.cat([(piece - top[:, None]).exp_().sum(-1).log_() for piece, top in pieces])
-    row_ids, token_ids = torch.tensor([rows, tokens], device=logits.device)
+    row_ids, token_ids = upload([rows, tokens], logits.device)
     gaps = logits[row_ids, token_ids] - best[row_ids]
-    return list(zip((gaps - totals[row_ids]).tolist(), (gaps == 0).tolist(), strict=True))
+    return [(logprob, gap == 0) for logprob, gap in torch.stack([gaps - totals[row_ids], gaps], dim=1).tolist()]

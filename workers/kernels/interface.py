@@ -1,5 +1,6 @@
 """What the model runner asks of a set of kernels."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -36,11 +37,14 @@ class StepAttention(Protocol):
         """Stores any new keys and values in the plan's slots, then attends to what the pool holds."""
 
 
+Steps = Mapping[tuple[int, torch.device], StepAttention]  # by group of layers, and device
+
+
 class Kernels(Protocol):
     name: str
 
     def adapt(self, model: torch.nn.Module, layers: list[AttentionLayer]) -> None:
         """Swaps in faster modules that compute the same function."""
 
-    def prepare(self, plan: AttentionPlan) -> StepAttention:
-        """Does, once a step, the work that all layers share."""
+    def prepare(self, plan: AttentionPlan, device: torch.device) -> StepAttention:
+        """Does, once a step, the work that the layers on a device share."""

@@ -18,14 +18,11 @@ MAX_SCORES_PER_HEAD = 1 << 20
 class PortableKernels:
     name = "torch"
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-
     def adapt(self, model: torch.nn.Module, layers: list[AttentionLayer]) -> None:
         """The stock modules are already the portable ones."""
 
-    def prepare(self, plan: AttentionPlan) -> StepAttention:
-        return _PortableStep(plan, self._device)
+    def prepare(self, plan: AttentionPlan, device: torch.device) -> StepAttention:
+        return _PortableStep(plan, device)
 
 
 @dataclass(frozen=True)

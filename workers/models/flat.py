@@ -5,8 +5,8 @@ The attention function, which gets each layer's new keys and values, stores them
 past. So the modeling code has no second idea of a sequence's length.
 """
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from transformers import PreTrainedModel
@@ -14,14 +14,23 @@ from transformers import PreTrainedModel
 from cachelib.layout import CacheLayout
 from cachelib.sequence import Segment
 from cachelib.storage import PagedStorage
-from workers.kernels.interface import Kernels, StepAttention
+from workers.kernels.gpu.graphs import Recorder, StepGraphs
+from workers.kernels.interface import Kernels, Steps
 from workers.kernels.plan import FlatBatch
 from workers.models.encoder import Encoder
 from workers.models.hook import route_attention
 from workers.models.positions import PositionTable
 from workers.models.recurrent import RecurrentLayers
-from workers.models.runner import ModelRunner
+from workers.models.runner import ModelRunner, last_tokens
 from workers.models.trace import TracedLayer, trace_attention
+from workers.transfer import upload
+
+
+class _Pass(NamedTuple):
+    storage: PagedStorage
+    steps: Steps
+    layers_left: Iterator[TracedLayer]
+    has_new_sources: bool = False
 
 
 class FlatRunner(ModelRunner):
@@ -47,39 +56,63 @@ class FlatRunner(ModelRunner):
         self._adapt(kernels, layers)
         if encoder:
             encoder.route()
-        # For the pass in progress.
-        self._storage: PagedStorage
-        self._steps: list[StepAttention]
-        self._layers_left: Iterator[TracedLayer]
-        self._has_new_sources = False
+        self._graphs: StepGraphs | None = None
+        self._pass: _Pass | None = None
+
+    @property
+    def can_use_graphs(self) -> bool:
+        """Encoders and recurrent layers take shapes that vary with the rows, and a graph runs on one device."""
+        return not self.encoder and not self.layout.state_units and not any(each.device for each in self.layout.layers)
+
+    def use_graphs(self, make_recorder: Callable[[], Recorder] | None) -> None:
+        self._graphs = make_recorder and StepGraphs(self._forward_plain, self.vocabulary_size, make_recorder)
+        self.attention = self._kernels.name + ("+graphs" if self._graphs else "")
 
     @torch.inference_mode()
     def run(self, storage: PagedStorage, segments: Sequence[Segment], num_logits: Sequence[int]) -> torch.Tensor:
         batch = FlatBatch(segments)
-        self._storage, self._layers_left = storage, iter(self._traced)
-        self._steps = [
-            self._kernels.prepare(batch.plan_cross_attention(index) if group.reach == "source" else batch.plan(index))
+        wanted = upload(last_tokens(batch.segment_ends, num_logits), self.device, torch.long)
+        self._wanted = None
+        if self._graphs and (logits := self._graphs.run(storage, batch)) is not None:
+            return logits[wanted].float()
+
+        self._wanted = wanted
+        plans = [
+            batch.plan_cross_attention(index) if group.reach == "source" else batch.plan(index)
             for index, group in enumerate(storage.layout.groups)
         ]
+        places = {(pool.group, pool.device) for pool in storage.layers}
+        steps = {(group, device): self._kernels.prepare(plans[group], device) for group, device in places}
         self._recurrent.prepare(storage, batch)
-        self._want_logits(batch.segment_ends, num_logits)
-        tokens, positions = torch.tensor([batch.tokens, batch.positions], device=self.device).split(1)
-        inputs: dict[str, Any] = {"input_ids": tokens, "position_ids": positions}
-        if self.encoder:
-            # The decoder projects whatever encoder output it is given, so it gets the new sources'.
-            sources = [segment.source for segment in batch.segments if segment.must_encode and segment.source]
-            self._has_new_sources = bool(sources)
-            inputs = {"decoder_input_ids": tokens, "encoder_outputs": (self.encoder.encode(sources),)}
-            if self._positions:
-                self._positions.positions = positions
-        logits: torch.Tensor = self._model(**inputs, use_cache=False).logits
-        return logits[0].float()
+        inputs = upload([batch.tokens, batch.positions], self.device)
+        if not self.encoder:
+            return self._forward_plain(storage, steps, inputs).float()
+        # The decoder projects whatever encoder output it is given, so it gets the new sources'.
+        sources = [segment.source for segment in batch.segments if segment.must_encode and segment.source]
+        if self._positions:
+            self._positions.positions = inputs[1:]
+        encoded = (self.encoder.encode(sources),)
+        this_pass = _Pass(storage, steps, iter(self._traced), has_new_sources=bool(sources))
+        return self._forward(this_pass, decoder_input_ids=inputs[:1], encoder_outputs=encoded).float()
+
+    def _forward_plain(self, storage: PagedStorage, steps: Steps, inputs: torch.Tensor) -> torch.Tensor:
+        return self._forward(_Pass(storage, steps, iter(self._traced)), input_ids=inputs[:1], position_ids=inputs[1:])
+
+    def _forward(self, this_pass: _Pass, **inputs: Any) -> torch.Tensor:
+        self._pass = this_pass
+        try:
+            logits: torch.Tensor = self._model(**inputs, use_cache=False).logits
+        finally:
+            self._pass = None  # or it would keep a trial's storage alive
+        return logits[0]
 
     def _attend(
         self, _: object, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *mask: None, **traced: Any
     ) -> torch.Tensor:
         """The tensors are [1, heads, tokens, dim]. The trace has read the options already."""
-        layer, pool_index, stores = next(self._layers_left)
-        pool = self._storage.layers[pool_index]
-        is_new = stores and (layer.shape.reach != "source" or self._has_new_sources)
-        return self._steps[pool.group](layer, pool, query[0], (key[0], value[0]) if is_new else None)[None]
+        assert self._pass
+        storage, steps, layers_left, has_new_sources = self._pass
+        layer, pool_index, stores = next(layers_left)
+        pool = storage.layers[pool_index]
+        is_new = stores and (layer.shape.reach != "source" or has_new_sources)
+        return steps[pool.group, pool.device](layer, pool, query[0], (key[0], value[0]) if is_new else None)[None]

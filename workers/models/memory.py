@@ -1,6 +1,10 @@
-"""Tells running out of memory from other errors."""
+"""Where a tensor's memory is, and whether an error means that it ran out."""
 
 import torch
+
+
+def device_number(tensor: torch.Tensor) -> int:
+    return tensor.device.index or 0
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -17,7 +17,8 @@ from cachelib.sequence import Segment
 from cachelib.storage import PagedStorage
 from workers.kernels.interface import Kernels
 from workers.kernels.plan import slots_of
-from workers.models.runner import ModelRunner
+from workers.models.memory import device_number
+from workers.models.runner import ModelRunner, last_tokens
 from workers.models.support import names_cache_position
 
 MAX_GATHERED_KEYS = 1 << 15  # in one batch
@@ -58,7 +59,7 @@ class PaddedRunner(ModelRunner):
         shapes: list[LayerShape] = []
 
         def record(key: torch.Tensor, value: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-            shapes.append(LayerShape(key.shape[1], key.shape[3], value.shape[3]))
+            shapes.append(LayerShape(key.shape[1], key.shape[3], value.shape[3], device=device_number(key)))
             return key, value
 
         self._forward(torch.zeros(1, 3, dtype=torch.long), torch.arange(3)[None], record)
@@ -99,12 +100,13 @@ class PaddedRunner(ModelRunner):
 
         def exchange(key: torch.Tensor, value: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
             pool = next(pools)
-            everything = pages[pool.group], offsets[pool.group]
+            everything = pages[pool.group].to(pool.device), offsets[pool.group].to(pool.device)
             new_pages, new_offsets = (indices[:, -length:].flatten() for indices in everything)
             pool.write(new_pages, new_offsets, key.transpose(0, 1).flatten(1, 2), value.transpose(0, 1).flatten(1, 2))
             return pool.keys.read(*everything).transpose(1, 2), pool.values.read(*everything).transpose(1, 2)
 
-        self._want_logits(range(length, length * len(segments) + 1, length), num_logits)
+        wanted = last_tokens(range(length, length * len(segments) + 1, length), num_logits)
+        self._wanted = torch.tensor(wanted, dtype=torch.long, device=self.device)
         return self._forward(torch.tensor([segment.tokens for segment in segments]), positions, exchange)[0].float()
 
     def _forward(self, tokens: torch.Tensor, positions: torch.Tensor, exchange: Update) -> torch.Tensor:

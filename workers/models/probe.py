@@ -17,9 +17,10 @@ from workers.models.runner import ModelRunner, find_head
 # Relative error allowed in the logits. Rounding stays far below it; a wrong position, or state
 # leaking between rows, goes far above.
 TOLERANCE = {torch.float32: 2e-3, torch.float16: 0.05, torch.bfloat16: 0.15}
+INT8_TOLERANCE = 0.2  # the slightest difference in an input moves its codes
 # Tokens that each of three rows keeps in each step: chunks, decodes, and a row that joins late.
-# The second row forks from the first after step one, inside a block.
-STEPS = ((BLOCK_SIZE + 3, 0, 0), (5, 2, 7), (2, 2, 2), (1, 1, 1))
+# The second row forks from the first after step one, inside a block. The last step replays a CUDA graph.
+STEPS = ((BLOCK_SIZE + 3, 0, 0), (5, 2, 7), (2, 2, 2), (1, 1, 1), (1, 1, 1))
 SHARED = STEPS[0][0]
 DRAFT_STEP, WRONG_DRAFT = 2, [4, 5]  # run after that step's tokens, and rolled back
 FIRST_ORDINARY_TOKEN = 4
@@ -48,14 +49,14 @@ def sample_source(encoder: Encoder | None, tokens: Sequence[int]) -> EncoderInpu
 class Probe:
     """Holds the expected logits. Build it before the model is adapted."""
 
-    def __init__(self, model: PreTrainedModel, encoder: Encoder | None) -> None:
+    def __init__(self, model: PreTrainedModel, encoder: Encoder | None, *, is_int8: bool) -> None:
         vocabulary = range(FIRST_ORDINARY_TOKEN, find_head(model)[1])
         draw = random.Random(0)
         self._rows = [draw.choices(vocabulary, k=sum(counts)) for counts in zip(*STEPS, strict=True)]
         self._rows[1][:0] = self._rows[0][:SHARED]
         first, other = (sample_source(encoder, draw.choices(vocabulary, k=length)) for length in (21, 9))
         self._sources = [first, first, other]
-        self._tolerance = TOLERANCE[model.dtype]
+        self._tolerance = INT8_TOLERANCE if is_int8 else TOLERANCE[model.dtype]
         self._expected = [
             plain_logits(model, row, encoder, source) for row, source in zip(self._rows, self._sources, strict=True)
         ]

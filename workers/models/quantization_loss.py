@@ -1,4 +1,4 @@
-"""Measures what a quantized cache costs: it ruins some models and leaves others unharmed."""
+"""Measures what quantized weights or a quantized cache cost: it ruins some models and leaves others unharmed."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -33,11 +33,12 @@ class Text:
 
 
 @torch.inference_mode()
-def measure_loss(runner: ModelRunner, bits: int, texts: Iterable[Text]) -> Loss:
+def measure_loss(reference: ModelRunner, runner: ModelRunner, bits: int | None, texts: Iterable[Text]) -> Loss:
+    """Of `runner` with a cache of `bits`, against `reference` with an exact one."""
     totals, count = torch.zeros(3, dtype=torch.float64), 0
     for text in texts:
         for (exact, targets), (lossy, _) in zip(
-            logprobs(runner, None, text), logprobs(runner, bits, text), strict=True
+            logprobs(reference, None, text), logprobs(runner, bits, text), strict=True
         ):
             gap = exact - lossy
             sums = [gap.gather(1, targets).sum(), (exact.exp() * gap).sum(), (exact.argmax(1) == lossy.argmax(1)).sum()]

@@ -25,6 +25,10 @@ def find_head(model: PreTrainedModel) -> tuple[str, int]:
     return name, len(head.weight)
 
 
+def last_tokens(ends: Sequence[int], counts: Sequence[int]) -> list[int]:
+    return [index for end, count in zip(ends, counts, strict=True) for index in range(end - count, end)]
+
+
 class ModelRunner(ABC):
     path: str  # for the summary
     attention: str
@@ -36,7 +40,7 @@ class ModelRunner(ABC):
         self.context_length = context_length(model.config)
         self._head_name, self.vocabulary_size = find_head(model)
         self._model = model
-        self._wanted: torch.Tensor | slice = slice(None)
+        self._wanted: torch.Tensor | None = None  # tokens that get logits in the next pass, batch rows end to end
 
     @abstractmethod
     def run(self, storage: PagedStorage, segments: Sequence[Segment], num_logits: Sequence[int]) -> torch.Tensor:
@@ -48,9 +52,5 @@ class ModelRunner(ABC):
         self._model.get_submodule(self._head_name).register_forward_pre_hook(self._keep_wanted)
 
     def _keep_wanted(self, _: object, arguments: tuple[torch.Tensor, ...]) -> torch.Tensor:
-        return arguments[0].flatten(0, 1)[None, self._wanted]
-
-    def _want_logits(self, ends: Sequence[int], counts: Sequence[int]) -> None:
-        """The next pass gives logits only for the `counts` tokens before each of `ends`, batch rows end to end."""
-        wanted = [index for end, count in zip(ends, counts, strict=True) for index in range(end - count, end)]
-        self._wanted = torch.tensor(wanted, dtype=torch.long, device=self.device)
+        hidden, wanted = arguments[0], self._wanted
+        return hidden if wanted is None else hidden.flatten(0, 1)[None, wanted.to(hidden.device)]

@@ -14,6 +14,7 @@ from cachelib.layout import LayerShape, Reach
 from workers.kernels.interface import AttentionLayer
 from workers.models.encoder import Encoder
 from workers.models.hook import WITH_MASK_RULES, MaskRule, route_attention
+from workers.models.memory import device_number
 
 TRACE_TOKENS, TRACE_SOURCE = 3, 5  # unequal, which tells cross-attention from self-attention
 # Arguments that need nothing from an attention function; the mask already holds window and causality.
@@ -80,7 +81,7 @@ def _describe(call: _Call, context_length: int, bias: torch.Tensor | None) -> At
     window = None if is_cross else _window(call, context_length)
     reach: Reach = "source" if is_cross else "window" if window else "full"
     return AttentionLayer(
-        shape=LayerShape(call.key.shape[1], call.key.shape[3], call.value.shape[3], reach),
+        shape=LayerShape(call.key.shape[1], call.key.shape[3], call.value.shape[3], reach, device_number(call.key)),
         heads=call.query.shape[1],
         scale=float(scale),
         window=window,

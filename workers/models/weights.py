@@ -1,6 +1,7 @@
 """Reads a checkpoint, and merges its adapter, into a stock transformers model."""
 
 import warnings
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from transformers import (
     PreTrainedModel,
 )
 
+from workers.kernels.int8 import quantize_linears
 from workers.messages import Checkpoint, SetupError
 from workers.models.encoder import Encoder
 from workers.models.support import check_supported, model_kind
@@ -25,9 +27,17 @@ LOADERS: dict[str, Any] = {
 }
 
 
-def load_model(
-    checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype
-) -> tuple[PreTrainedModel, Encoder | None]:
+@dataclass(frozen=True)
+class Form:
+    """Where and how a model's weights are held."""
+
+    device: torch.device
+    dtype: torch.dtype
+    is_int8: bool = False  # the linear layers; the rest stays in `dtype`
+    num_devices: int = 1  # with more, the layers are shared out, from `device` on
+
+
+def load_model(checkpoint: Checkpoint, form: Form) -> tuple[PreTrainedModel, Encoder | None]:
     try:
         config = AutoConfig.from_pretrained(checkpoint.name, **checkpoint.options)
         check_supported(checkpoint.name, config)
@@ -35,7 +45,8 @@ def load_model(
         model, report = LOADERS[kind].from_pretrained(
             checkpoint.name,
             **checkpoint.options,
-            dtype=dtype,
+            dtype=form.dtype,
+            device_map="balanced" if form.num_devices > 1 else None,
             attn_implementation="eager",  # for the oracle: the others leave features out
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # reported below, by name
@@ -56,8 +67,15 @@ def load_model(
         )
     if checkpoint.adapter:
         model = _merge(model, checkpoint.adapter, checkpoint.name)
-    model.to(device).eval()
-    return model, None if kind == "decoder" else Encoder(model, features)
+    if form.num_devices == 1:
+        model.to(form.device)
+    elif any(weight.device.type != form.device.type for weight in model.parameters()):
+        raise SetupError(f"{checkpoint.name} does not fit {form.num_devices} GPUs; raise cluster.gpus_per_actor")
+    model.eval()
+    encoder = None if kind == "decoder" else Encoder(model, features)
+    if form.is_int8:
+        quantize_linears(model)
+    return model, encoder
 
 
 def _merge(model: PreTrainedModel, adapter: Checkpoint, base: str) -> Any:

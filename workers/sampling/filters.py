@@ -13,7 +13,7 @@ def apply_filters(logits: torch.Tensor, decoding: Decoding) -> torch.Tensor:
     if decoding.top_p < 1:
         logits = _keep_from(logits, _nucleus_floor(logits, decoding.top_p))
     if decoding.min_p > 0:
-        logits = _keep_from(logits, logits.amax(-1, keepdim=True) + logits.new_tensor(decoding.min_p).log())
+        logits = _keep_from(logits, logits.amax(-1, keepdim=True) + logits.new_full((), decoding.min_p).log())
     return logits
 
 
@@ -23,7 +23,8 @@ def _keep_from(logits: torch.Tensor, floor: torch.Tensor) -> torch.Tensor:
 
 def _nucleus_floor(logits: torch.Tensor, top_p: float, size: int = LIKELY_NUCLEUS) -> torch.Tensor:
     """[rows, 1]: the logit at which the likeliest tokens' mass reaches `top_p`."""
-    size = min(size, logits.shape[1])
+    # Asking a GPU whether a nucleus is wider would cost more than its sort.
+    size = min(size, logits.shape[1]) if logits.is_cpu else logits.shape[1]
     best = logits.topk(size).values
     short = ((best - logits.logsumexp(-1, keepdim=True)).exp().cumsum(-1) < top_p).sum(-1, keepdim=True)
     floor = best.gather(1, short.clamp(max=size - 1))

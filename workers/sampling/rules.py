@@ -7,6 +7,7 @@ import torch
 
 from workers.messages import Decoding
 from workers.sampling.grammar import Guide, forbidden_tokens
+from workers.transfer import upload
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,14 +40,14 @@ def apply_rules(logits: torch.Tensor, draws: Sequence[Draw], decoding: Decoding)
         counts = torch.zeros_like(logits).index_put_(used, logits.new_ones(()), accumulate=True)
         logits = logits - decoding.frequency_penalty * counts - decoding.presence_penalty * (counts > 0)
     if any(banned := [list(_banned(draw)) for draw in draws]):
-        logits = logits.index_put(_indices(banned, logits), logits.new_tensor(-torch.inf))
+        logits = logits.index_put(_indices(banned, logits), logits.new_full((), -torch.inf))
     if masks := [draw.guide.allowed([*draw.tokens[draw.prompt_length :], *draw.draft]) for draw in draws if draw.guide]:
-        forbidden = torch.from_numpy(forbidden_tokens(masks, logits.shape[1]))
-        logits = torch.where(forbidden.to(logits.device), -torch.inf, logits)  # faster than masked_fill
+        forbidden = upload(forbidden_tokens(masks, logits.shape[1]), logits.device)
+        logits = torch.where(forbidden, -torch.inf, logits)  # faster than masked_fill
     if any(forced := [_forced(draw) for draw in draws]):
-        is_forced = torch.tensor([bool(tokens) for tokens in forced], device=logits.device)
+        is_forced = upload([bool(tokens) for tokens in forced], logits.device)
         logits = logits.masked_fill(is_forced[:, None], -torch.inf)
-        logits[_indices(forced, logits)] = 0
+        logits.index_put_(_indices(forced, logits), logits.new_zeros(()))
     return logits
 
 
@@ -82,5 +83,5 @@ def _forced(draw: Draw) -> tuple[int, ...]:
 def _indices(tokens_by_row: Iterable[Iterable[int]], logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     size = logits.shape[1]
     pairs = [(row, token) for row, tokens in enumerate(tokens_by_row) for token in tokens if 0 <= token < size]
-    rows, columns = torch.tensor(pairs, dtype=torch.long, device=logits.device).view(-1, 2).unbind(1)
+    rows, columns = upload(pairs, logits.device, torch.long).view(-1, 2).unbind(1)
     return rows, columns

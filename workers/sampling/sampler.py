@@ -16,6 +16,7 @@ from workers.messages import Decoding
 from workers.sampling.filters import apply_filters
 from workers.sampling.noise import gumbel_noise
 from workers.sampling.rules import Draw, apply_rules
+from workers.transfer import upload
 
 GROUP_SIZE = 256
 DRAWS_AT_ONCE = 256  # bounds the scratch copies of the logits, whatever `n` is
@@ -32,21 +33,28 @@ def pick_tokens(logits: torch.Tensor, rows: Sequence[int], draws: Sequence[Draw]
     by_decoding: dict[Decoding, list[int]] = {}
     for index, draw in enumerate(draws):
         by_decoding.setdefault(draw.decoding, []).append(index)
-    picks: dict[int, Pick] = {}
+    order, found = [], []
     for decoding, indices in by_decoding.items():
         for start in range(0, len(indices), DRAWS_AT_ONCE):
             batch = indices[start : start + DRAWS_AT_ONCE]
             own_logits = _select(logits, [rows[index] for index in batch])
-            picks.update(zip(batch, _pick(own_logits, [draws[index] for index in batch], decoding), strict=True))
-    return [picks[index] for index in range(len(draws))]
+            found.append(_pick(own_logits, [draws[index] for index in batch], decoding))
+            order += batch
+    picks = dict(zip(order, torch.cat(found).tolist(), strict=True)) if found else {}
+    return [
+        Pick(int(token), logprob if draw.decoding.logprobs else None, math.isfinite(best))
+        for index, draw in enumerate(draws)
+        for token, logprob, best in [picks[index]]
+    ]
 
 
 def _select(logits: torch.Tensor, rows: list[int]) -> torch.Tensor:
     is_run = rows == list(range(rows[0], rows[0] + len(rows)))
-    return logits[rows[0] : rows[-1] + 1] if is_run else logits[rows]  # a slice is not copied
+    return logits[rows[0] : rows[-1] + 1] if is_run else logits[upload(rows, logits.device)]  # a slice is not copied
 
 
-def _pick(logits: torch.Tensor, draws: list[Draw], decoding: Decoding) -> list[Pick]:
+def _pick(logits: torch.Tensor, draws: list[Draw], decoding: Decoding) -> torch.Tensor:
+    """[draws, 3]: the token, its log-probability if wanted, and the best score. Float32 holds any token exactly."""
     scores = apply_rules(logits, draws, decoding)
     best = scores.amax(-1, keepdim=True)
     if decoding.temperature == 0:
@@ -57,13 +65,12 @@ def _pick(logits: torch.Tensor, draws: list[Draw], decoding: Decoding) -> list[P
         temperature = max(decoding.temperature, torch.finfo(scores.dtype).tiny)
         groups = _grouped(apply_filters((scores - best) / temperature, decoding))
         keys, positions = [draw.noise_key for draw in draws], [draw.num_generated for draw in draws]
-        noise = torch.from_numpy(gumbel_noise(keys, positions, GROUP_SIZE + groups.shape[1])).to(logits.device)
+        noise = upload(gumbel_noise(keys, positions, GROUP_SIZE + groups.shape[1]), logits.device)
         tokens = _argmax_in_two_stages(groups, groups.logsumexp(-1) + noise[:, GROUP_SIZE:], noise[:, :GROUP_SIZE])
 
-    logprobs: Sequence[float | None] = [None] * len(draws)
-    if decoding.logprobs:
-        logprobs = (logits.gather(1, tokens[:, None])[:, 0] - logits.logsumexp(-1)).tolist()
-    return list(map(Pick, tokens.tolist(), logprobs, best[:, 0].isfinite().tolist()))
+    tokens = tokens[:, None]
+    logprobs = logits.gather(1, tokens) - logits.logsumexp(-1, keepdim=True) if decoding.logprobs else best
+    return torch.cat([tokens.float(), logprobs, best], dim=1)
 
 
 def _grouped(scores: torch.Tensor) -> torch.Tensor:

@@ -1,5 +1,6 @@
 """How many tokens to draft in a step."""
 
+import math
 import time
 from bisect import bisect_left
 from dataclasses import dataclass
@@ -84,8 +85,10 @@ class StepCost:
             cache.free(sequence)
             return time.perf_counter() - start
 
+        # On a GPU the first pass of a size compiles and records.
+        steady = STEADY_SECONDS if runner.device.type == "cpu" else math.inf
         firsts = [(size, timed(size)) for size in sizes]
-        return cls(sizes, tuple(min(first, timed(size)) if first < STEADY_SECONDS else first for size, first in firsts))
+        return cls(sizes, tuple(min(first, timed(size)) if first < steady else first for size, first in firsts))
 
     def __call__(self, tokens: int) -> float:
         upper = min(max(bisect_left(self.sizes, tokens), 1), len(self.sizes) - 1)

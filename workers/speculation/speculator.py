@@ -1,8 +1,9 @@
 """Joins the drafters to a policy, before and after each step of the engine."""
 
+from collections.abc import Iterable
+
 from cachelib.prefix import common_prefix_length
-from workers.engine.sequence import Sequence
-from workers.messages import Result
+from workers.engine.sequence import Outcome, Sequence
 from workers.speculation.assistant import Assistant
 from workers.speculation.lookup import Lookup
 from workers.speculation.policy import ASSISTANT, DraftPolicy, Outlook
@@ -42,7 +43,7 @@ class Speculator:
         if self.assistant:
             self.assistant.draft(lengths)
 
-    def settle(self, running: list[Sequence], results: list[Result]) -> None:
+    def settle(self, running: list[Sequence], ended: Iterable[Outcome]) -> None:
         outcomes = []
         for sequence, (start, kind) in self._drafted.items():
             new_tokens = sequence.tokens[start:]
@@ -50,9 +51,7 @@ class Speculator:
             outcomes.append((kind, right, right < min(len(sequence.draft), len(new_tokens))))
             sequence.draft = []
         self._policy.observe(outcomes)
-        self._lookup.remember(
-            each.tokens for result in results if isinstance(result.outcome, list) for each in result.outcome
-        )
+        self._lookup.remember(sample.tokens for outcome in ended if isinstance(outcome, list) for sample in outcome)
         if self.assistant:
             self.assistant.settle(set(running))
 

@@ -20,5 +20,5 @@ class CpuKernels:
             check_supported(layer)
         swap_modules(model, self._library)
 
-    def prepare(self, plan: AttentionPlan) -> StepAttention:
+    def prepare(self, plan: AttentionPlan, device: torch.device) -> StepAttention:
         return CpuStep(self._library, plan)

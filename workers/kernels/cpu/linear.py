@@ -7,51 +7,51 @@ import torch
 from torch import nn
 
 from workers.kernels.cpu.library import address
+from workers.kernels.int8 import Affine, Int8Linear
+
+FLOAT32, BFLOAT16, INT8 = range(3)
+Layer = Affine | Int8Linear
 
 
 class _Weights(ctypes.Structure):
     _fields_ = (
-        *((name, c_void_p) for name in ("panels", "bias")),
-        *((name, c_int64) for name in ("num_panels", "depth", "width", "halved", "gated")),
+        *((name, c_void_p) for name in ("panels", "bias", "scales", "code_sums")),
+        *((name, c_int64) for name in ("num_panels", "features", "depth", "width", "format", "gated")),
     )
-
-
-Affine = tuple[torch.Tensor, torch.Tensor | None]  # weight [out, in] and bias [out]
 
 
 class PackedLinear(nn.Module):
     """`linear(x)`, or `silu(gate(x)) * linear(x)` in one product if a gate is given."""
 
-    def __init__(self, library: ctypes.CDLL, linear: Affine, gate: Affine | None = None) -> None:
+    def __init__(self, library: ctypes.CDLL, linear: Layer, gate: Layer | None = None) -> None:
         super().__init__()
         self._library = library
-        self.out_features, self.in_features = linear[0].shape
         self.weight = torch.empty(0)  # some modeling code asks a layer's weight for its dtype
-        parts = [linear] if gate is None else [gate, linear]
-        lanes = library.vector_lanes()
+        parts, lanes = [linear] if gate is None else [gate, linear], library.vector_lanes()
 
-        weights = [weight.detach() for weight, _ in parts]
-        halved = all(map(_fits_bfloat16, weights))
-        if halved:  # [panels, depth, lanes, 2]: little-endian words, the first column in the low half
-            panels = _panels([weight.bfloat16() for weight in weights], lanes).permute(0, 3, 2, 1)
-        else:  # [panels, depth, 2, lanes]
-            panels = _panels(weights, lanes).permute(0, 3, 1, 2)
-        self._panels = panels.contiguous()
+        def by_panel(columns: list[torch.Tensor]) -> torch.Tensor:
+            return _panels([each.detach()[:, None] for each in columns], lanes).contiguous()
 
-        self._bias = None
-        if any(bias is not None for _, bias in parts):
-            biases = [torch.zeros(self.out_features) if bias is None else bias.detach() for _, bias in parts]
-            self._bias = _panels([bias[:, None] for bias in biases], lanes).contiguous()
+        scales = code_sums = None
+        if quantized := [part for part in parts if isinstance(part, Int8Linear)]:
+            self.out_features, self.in_features = quantized[0].out_features, quantized[0].in_features
+            codes, biases = [part.codes[: self.out_features] for part in quantized], [part.bias for part in quantized]
+            stored, panels = INT8, _panels([each.view(torch.int32) for each in codes], lanes).permute(0, 3, 1, 2)
+            scales = by_panel([part.scales for part in quantized])
+            code_sums = by_panel([each.sum(1, dtype=torch.int32) for each in codes])
+        else:
+            affines = [part for part in parts if isinstance(part, tuple)]
+            weights, biases = [weight.detach() for weight, _ in affines], [bias for _, bias in affines]
+            self.out_features, self.in_features = weights[0].shape
+            stored, panels = _float_panels(weights, lanes)
+        bias = None
+        if any(each is not None for each in biases):
+            bias = by_panel([torch.zeros(self.out_features) if each is None else each for each in biases])
 
-        self._weights = _Weights(
-            self._panels.data_ptr(),
-            None if self._bias is None else address(self._bias),
-            len(self._panels),
-            self.in_features,
-            self.out_features,
-            halved,
-            gate is not None,
-        )
+        self._arrays = panels.contiguous(), bias, scales, code_sums  # held here because C keeps only their addresses
+        addresses = (None if array is None else array.data_ptr() for array in self._arrays)
+        sizes = len(panels), self.in_features, panels.shape[1], self.out_features
+        self._weights = _Weights(*addresses, *sizes, stored, gate is not None)
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
         *leading, depth = inputs.shape
@@ -65,6 +65,12 @@ class PackedLinear(nn.Module):
         ):
             raise MemoryError("no memory for a matrix product")
         return out
+
+
+def _float_panels(weights: list[torch.Tensor], lanes: int) -> tuple[int, torch.Tensor]:
+    if all(map(_fits_bfloat16, weights)):  # [panels, depth, lanes, 2]: little-endian words, the first column low
+        return BFLOAT16, _panels([weight.bfloat16() for weight in weights], lanes).permute(0, 3, 2, 1)
+    return FLOAT32, _panels(weights, lanes).permute(0, 3, 1, 2)  # [panels, depth, 2, lanes]
 
 
 def _fits_bfloat16(weight: torch.Tensor) -> bool:

@@ -6,18 +6,19 @@ name has to be trusted.
 
 import ctypes
 import inspect
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import nn
-from transformers.pytorch_utils import Conv1D
 
 from workers.kernels.cpu.library import address
-from workers.kernels.cpu.linear import PackedLinear
+from workers.kernels.cpu.linear import Layer, PackedLinear
+from workers.kernels.int8 import READ_NOT_CALLED, Int8Linear, affine_of
 
 # Inputs of these sizes tell apart an epsilon, a clamp or another activation.
 TEST_SCALES = (1e-4, 1e-2, 1.0, 100.0)
 GATED_MLP_PARTS = ("gate_proj", "up_proj", "down_proj")
-READ_NOT_CALLED = {"dt_proj"}  # Mamba multiplies by this layer's weight itself
 
 
 class RmsNorm(nn.Module):
@@ -54,21 +55,25 @@ def swap_modules(parent: nn.Module, library: ctypes.CDLL) -> None:
             setattr(parent, name, replacement)
 
 
+def _layer(module: nn.Module | None) -> Layer | None:
+    return module if isinstance(module, Int8Linear) else affine_of(module)
+
+
 def _linear(module: nn.Module, library: ctypes.CDLL) -> nn.Module | None:
-    if type(module) is nn.Linear:  # a subclass may compute something else
-        return PackedLinear(library, (module.weight, module.bias))
-    if type(module) is Conv1D:
-        return PackedLinear(library, (module.weight.T, module.bias))
-    return None
+    return PackedLinear(library, layer) if (layer := _layer(module)) else None
 
 
-def _gated_mlp(module: nn.Module, library: ctypes.CDLL) -> nn.Module | None:
-    parts = [part for name in GATED_MLP_PARTS if type(part := getattr(module, name, None)) is nn.Linear]
-    if len(parts) != len(GATED_MLP_PARTS):
+def _gated_mlp(module: Any, library: ctypes.CDLL) -> nn.Module | None:
+    gate, up, down = (_layer(getattr(module, name, None)) for name in GATED_MLP_PARTS)
+    if not (gate and up and down):
         return None
-    gate, up, down = ((part.weight, part.bias) for part in parts)
-    fused = nn.Sequential(PackedLinear(library, up, gate), PackedLinear(library, down))
-    return fused if _agree(module, fused, parts[0].in_features) else None
+
+    def as_fused(inputs: torch.Tensor) -> Any:
+        return module.down_proj(nn.functional.silu(module.gate_proj(inputs)) * module.up_proj(inputs))
+
+    if not _agree(module, as_fused, module.gate_proj.in_features):
+        return None
+    return nn.Sequential(PackedLinear(library, up, gate), PackedLinear(library, down))
 
 
 def _rms_norm(module: nn.Module, library: ctypes.CDLL) -> nn.Module | None:
@@ -79,7 +84,7 @@ def _rms_norm(module: nn.Module, library: ctypes.CDLL) -> nn.Module | None:
     return fused if _agree(module, fused, len(weight)) else None
 
 
-def _agree(original: nn.Module, fused: nn.Module, width: int) -> bool:
+def _agree(original: nn.Module, fused: Callable[[torch.Tensor], torch.Tensor], width: int) -> bool:
     if len(inspect.signature(original.forward).parameters) != 1:  # a gated norm, say
         return False
     noise = torch.randn(1, len(TEST_SCALES), width, generator=torch.Generator().manual_seed(0))

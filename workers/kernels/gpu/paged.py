@@ -14,7 +14,7 @@ BLOCK = tl.constexpr(BLOCK_SIZE)
 NO_SCORE = tl.constexpr(-1e30)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["num_slots"])
 def store_rows(
     pool: tl.tensor,
     page_stride: tl.tensor,
@@ -30,8 +30,8 @@ def store_rows(
     """Grid: groups of TOKENS tokens, key heads."""
     tokens, head = (tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)).to(tl.int64), tl.program_id(1).to(tl.int64)
     columns = tl.arange(0, WIDTH_TILE)[None, :]
-    slot = tl.load(slots + tokens, mask=tokens < num_slots, other=0).to(tl.int64)
-    is_real = (tokens < num_slots)[:, None] & (columns < WIDTH)
+    slot = tl.load(slots + tokens, mask=tokens < num_slots, other=-1).to(tl.int64)
+    is_real = (slot >= 0)[:, None] & (columns < WIDTH)
     values = tl.load(new + head * head_stride + tokens[:, None] * token_stride + columns, mask=is_real)
     rows = pool + slot // BLOCK * page_stride + (head * BLOCK + slot % BLOCK) * WIDTH
     tl.store(rows[:, None] + columns, values, mask=is_real)
@@ -182,4 +182,5 @@ def merge(
         part = tl.load(partial_out + rows[:, None] * VALUE_DIM + columns, mask=is_real, other=0.0)
         sums = sums * fade[:, None] + part * weight[:, None]
         peak, total = higher, total * fade + weight
+    total = tl.maximum(total, 1.0)  # it is 0 for a spare query
     tl.store(out + (token * HEADS + heads)[:, None] * VALUE_DIM + columns, sums / total[:, None], mask=is_real)

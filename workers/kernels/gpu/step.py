@@ -1,14 +1,15 @@
 """Launches `paged.py` for one step. No layer waits for the device, or loops over sequences."""
 
-import numpy as np
+from itertools import accumulate
+
 import torch
 import triton
 
 from cachelib.storage import LayerPool, Slots
 from workers.kernels.gpu import paged
-from workers.kernels.gpu.tasks import Tasks
+from workers.kernels.gpu.tasks import NARROW_QUERIES, Room
 from workers.kernels.interface import AttentionLayer
-from workers.kernels.plan import AttentionPlan
+from workers.kernels.plan import SPAN_QUERIES
 
 SMALLEST_TILE = 16  # that a matrix product takes
 WIDE_ROWS = 64
@@ -17,23 +18,21 @@ TILE_BYTES = 16 << 10  # of keys: with values, queries and pipelining, this fits
 
 
 class TritonStep:
-    def __init__(self, plan: AttentionPlan, device: torch.device) -> None:
-        tasks = Tasks.of(plan)
-        lists = (plan.block_tables, plan.positions, plan.slots)
-        arrays = [*(np.array(each, np.int32) for each in lists), tasks.partials, tasks.partial_starts]
-        # One copy to the device. Triton compiles a kernel again for a pointer that is not aligned to 16 bytes.
-        arrays += (tasks.narrow.ravel(), tasks.wide.ravel())
-        padded = [np.pad(each, (0, -len(each) % 4)) for each in arrays]
-        pieces = torch.from_numpy(np.concatenate(padded)).to(device).split([len(each) for each in padded])
-        self._tables, self._positions, self._slots, self._partials, self._partial_starts, narrow, wide = pieces
-        self._num_partials, self._num_slots = len(tasks.partials), len(plan.slots)
-        self._launches = [
-            (on_device, len(own), int((own[:, 1] - own[:, 0]).max()), rows)
-            for on_device, own, rows in ((narrow, tasks.narrow, SMALLEST_TILE), (wide, tasks.wide, WIDE_ROWS))
-            if len(own)
-        ]
+    def __init__(self, packed: torch.Tensor, room: Room) -> None:
+        """The launches depend on `room` alone, and read `packed` (see `Tasks.packed`) when they run."""
+        pieces = packed.tensor_split(list(accumulate(room.lengths)))
+        self._positions, self._slots, narrow, wide, self._partials, self._partial_starts, self._tables = pieces
+        self._num_partials, self._num_slots = room.partials, room.slots
+        launches = (narrow, room.narrow, NARROW_QUERIES, SMALLEST_TILE), (wide, room.wide, SPAN_QUERIES, WIDE_ROWS)
+        self._launches = [launch for launch in launches if launch[1]]
 
     def __call__(
+        self, layer: AttentionLayer, pool: LayerPool, query: torch.Tensor, new: tuple[torch.Tensor, torch.Tensor] | None
+    ) -> torch.Tensor:
+        with torch.cuda.device_of(query):  # Triton launches on the current device
+            return self._attend(layer, pool, query, new)
+
+    def _attend(
         self, layer: AttentionLayer, pool: LayerPool, query: torch.Tensor, new: tuple[torch.Tensor, torch.Tensor] | None
     ) -> torch.Tensor:
         for slots, heads in zip((pool.keys, pool.values), new or (), strict=False):
