@@ -2,7 +2,7 @@
 
 import tempfile
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import pyarrow as pa
 import typer
@@ -10,8 +10,8 @@ from transformers import AutoTokenizer
 
 from benchmarks.command import run_shardgen
 from benchmarks.limit import matrix_rates, required_operations
-from benchmarks.peers import PEERS, THREADS, Measurement, Trial
-from benchmarks.workloads import Data
+from benchmarks.peers import PEERS, THREADS, Measurement, Tokens, Trial
+from benchmarks.workloads import Conversation, Data
 
 HEADER = (
     "| Engine | Seconds | Speed against the fastest peer | Time over the limit | Rows equal to ours | Peak memory |\n"
@@ -26,8 +26,9 @@ def main(
     workload: Annotated[list[str] | None, typer.Option(help="label, solve or long; all by default.")] = None,
     peer: Annotated[list[str] | None, typer.Option(help=f"{', '.join(PEERS)} or none; all by default.")] = None,
     scale: Annotated[float, typer.Option(help="Multiplies the number of rows.")] = 1,
+    also: Annotated[list[str] | None, typer.Option(help="Runs shardgen again, with this KEY=VALUE.")] = None,
 ) -> None:
-    """Greedy, float32, on the CPU. Run it while the machine does nothing else."""
+    """Greedy, float32 unless a line says otherwise, on the CPU. Run it while the machine does nothing else."""
     peers = {name: PEERS[name] for name in peer or PEERS if name != "none"}
     if missing := [name for name in peers if not peers[name].is_installed]:
         raise SystemExit(f"{', '.join(missing)}: not installed; run `pip install '.[bench]'`, or choose with --peer")
@@ -37,9 +38,10 @@ def main(
     with tempfile.TemporaryDirectory() as folder:
         for name in workload or ("label", "solve", "long"):
             rows = Data(gsm8k, banking77).workload(name, scale)
-            prompts = tokenizer.apply_chat_template(rows.conversations, add_generation_prompt=True)["input_ids"]
-            table = pa.table({"messages": rows.conversations})
-            ours, theirs = run_shardgen(model, table, f"decoding.max_new_tokens={rows.max_new_tokens}"), {}
+            table, prompts = _prompts(rows.conversations, tokenizer)
+            length, theirs = f"decoding.max_new_tokens={rows.max_new_tokens}", {}
+            ours = run_shardgen(model, table, length)
+            variants = {f"shardgen, {key}": run_shardgen(model, table, length, key) for key in also or ()}
             for title, each in peers.items():
                 trial = Trial(
                     model, prompts, rows.max_new_tokens, tokenizer.eos_token_id, each.batches[name], Path(folder)
@@ -50,13 +52,21 @@ def main(
                 f"\n{name}: {len(prompts)} rows, {sum(map(len, prompts)):,} prompt tokens, "
                 f"{sum(map(len, ours.answers)):,} new tokens; limit {limit:.1f} s\n"
             )
-            print(_report(ours, theirs, limit), flush=True)
+            print(_report(ours, variants, theirs, limit), flush=True)
 
 
-def _report(ours: Measurement, theirs: dict[str, Measurement], limit: float) -> str:
+def _prompts(conversations: list[Conversation], tokenizer: Any) -> tuple[pa.Table, list[Tokens]]:
+    if tokenizer.chat_template:
+        tokens = tokenizer.apply_chat_template(conversations, add_generation_prompt=True)
+        return pa.table({"messages": conversations}), tokens["input_ids"]
+    texts = ["\n\n".join(message["content"] for message in each) for each in conversations]
+    return pa.table({"prompt": texts}), tokenizer(texts)["input_ids"]
+
+
+def _report(ours: Measurement, variants: dict[str, Measurement], theirs: dict[str, Measurement], limit: float) -> str:
     fastest = min((measurement.seconds for measurement in theirs.values()), default=None)
     lines = [HEADER]
-    for title, each in {"shardgen": ours, **theirs}.items():
+    for title, each in {"shardgen": ours, **variants, **theirs}.items():
         equal = sum(a == b for a, b in zip(each.answers, ours.answers, strict=True))
         cells = [
             title,

@@ -1,4 +1,4 @@
-"""Beams, encoder-decoders, drafts and the quantized cache: `python -m benchmarks.features --help`."""
+"""Beams, encoder-decoders, drafts, quantization and start-up: `python -m benchmarks.features --help`."""
 
 import time
 from collections.abc import Callable
@@ -17,7 +17,7 @@ from transformers import (
     AutoTokenizer,
 )
 
-from benchmarks.command import run_shardgen
+from benchmarks.command import run_shardgen, seconds_to_start
 from benchmarks.peers import Measurement, Tokens
 from benchmarks.workloads import read_rows
 from pipeline.prompts.audio import read_waveform
@@ -76,6 +76,30 @@ def speech(folder: Path, batches: Batches, copies: int = 4, model: str = "openai
 
 
 @app.command()
+def assist(
+    gsm8k: Gsm8k = "openai/gsm8k",
+    model: str = "HuggingFaceTB/SmolLM2-1.7B-Instruct",
+    assistant: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
+) -> None:
+    """3 rows of `solve`, one at a time, with 96 new tokens."""
+    questions, keys = _questions(gsm8k, 3), ("engine.max_sequences=1", "decoding.max_new_tokens=96")
+    plain, ours = (
+        run_shardgen(model, pa.table({"prompt": questions}), *keys, key)
+        for key in ("engine.speculation=never", f"model.assistant={assistant}")
+    )
+    _compare_with_plain(plain, ours)
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    stock, helper = (_load(AutoModelForCausalLM, name) for name in (model, assistant))
+
+    def generate(texts: list[str]) -> torch.Tensor:
+        chat = [{"role": "user", "content": texts[0]}]
+        inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+        return stock.generate(**inputs, max_new_tokens=96, assistant_model=helper)[:, inputs["input_ids"].shape[1] :]
+
+    _compare(ours, generate, questions, [1], tokenizer.eos_token_id)
+
+
+@app.command()
 def lookup(gsm8k: Gsm8k = "openai/gsm8k", model: str = "HuggingFaceTB/SmolLM2-360M-Instruct", rows: int = 3) -> None:
     """Mending the spelling of worked problems, one at a time, with looked-up drafts and without."""
     worked = [f"{row['question']} {row['answer']}" for row in read_rows(gsm8k, "test", "main")[:rows]]
@@ -85,21 +109,34 @@ def lookup(gsm8k: Gsm8k = "openai/gsm8k", model: str = "HuggingFaceTB/SmolLM2-36
         run_shardgen(model, pa.table({"prompt": prompts}), *keys, f"engine.speculation={mode}")
         for mode in ("never", "auto")
     )
-    print(f"never: {plain.seconds:.1f} s; auto: {auto.seconds:.1f} s, {plain.seconds / auto.seconds:.2f} times as fast")
-    print(f"the same tokens: {plain.answers == auto.answers}")
+    _compare_with_plain(plain, auto)
 
 
 @app.command()
 def perplexity(
     gsm8k: Gsm8k = "openai/gsm8k", model: str = "HuggingFaceTB/SmolLM2-360M-Instruct", texts: int = 8
 ) -> None:
-    """What a quantized cache costs on worked problems, in texts of 1,024 tokens."""
+    """What a quantized cache and int8 weights cost on worked problems, in texts of 1,024 tokens."""
     worked = "\n\n".join(f"{row['question']}\n{row['answer']}" for row in read_rows(gsm8k, "test", "main"))
     tokens = AutoTokenizer.from_pretrained(model).encode(worked, verbose=False)
-    runner = load_runner(Checkpoint(model), Form(torch.device("cpu"), torch.float32), print)
-    for bits in (8, 4):
-        loss = measure_loss(runner, runner, bits, [Text(tokens[1024 * i : 1024 * (i + 1)]) for i in range(texts)])
-        print(f"int{bits}: perplexity {loss.perplexity_rise:+.2%}, same likeliest token {loss.same_best_token:.1%}")
+    exact, int8 = (
+        load_runner(Checkpoint(model), Form(torch.device("cpu"), torch.float32, is_int8), print)
+        for is_int8 in (False, True)
+    )
+    for title, runner, bits in (
+        ("dtype int8", int8, None),
+        ("cache_dtype int8", exact, 8),
+        ("cache_dtype int4", exact, 4),
+    ):
+        loss = measure_loss(exact, runner, bits, [Text(tokens[1024 * i : 1024 * (i + 1)]) for i in range(texts)])
+        print(f"{title}: perplexity {loss.perplexity_rise:+.2%}, same likeliest token {loss.same_best_token:.1%}")
+
+
+@app.command()
+def start_up(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", repeats: int = 3) -> None:
+    """From the command to its actor's being ready, with the model downloaded and the kernels compiled."""
+    for _ in range(repeats):
+        print(f"{seconds_to_start(model):.1f} s")
 
 
 def _questions(gsm8k: str, count: int) -> list[str]:
@@ -108,6 +145,11 @@ def _questions(gsm8k: str, count: int) -> list[str]:
 
 def _load(loader: Any, name: str) -> Any:
     return loader.from_pretrained(name, dtype=torch.float32)
+
+
+def _compare_with_plain(plain: Measurement, auto: Measurement) -> None:
+    print(f"never: {plain.seconds:.1f} s; auto: {auto.seconds:.1f} s, {plain.seconds / auto.seconds:.2f} times as fast")
+    print(f"the same tokens: {plain.answers == auto.answers}; peak memory {auto.peak_memory_bytes / 2**30:.1f} GiB")
 
 
 def _compare(

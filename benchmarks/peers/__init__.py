@@ -76,4 +76,5 @@ PEERS = {
     "generate_batch": Peer("transformers", "stock", "continuous_batches", {"label": 32, "solve": 32, "long": 4}),
     "ctranslate2": Peer("ctranslate2", "ctranslate", "load", {"label": 32, "solve": 32, "long": 1}),
     "llama.cpp": Peer("llama_cpp", "llama", "load", {"label": 32, "solve": 32, "long": 1}),
+    "llama.cpp-q8": Peer("llama_cpp", "llama", "load_q8", {"label": 32, "solve": 32, "long": 1}),
 }

@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 
-def export(name: str, path: Path) -> None:
+def export(name: str, path: Path, *, is_q8: bool) -> None:
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     config = model.config
     if config.model_type != "llama" or config.rope_parameters["rope_type"] != "default":
@@ -36,6 +36,8 @@ def export(name: str, path: Path) -> None:
         module = key.removesuffix(".weight")
         if module.endswith(("q_proj", "k_proj")):
             weight = weight.unflatten(0, (-1, config.head_dim))[:, neighbours].flatten(0, 1)
-        file.add_tensor(f"{renamed[module]}.weight", (weight.half() if weight.ndim > 1 else weight).numpy())
+        kinds = gguf.GGMLQuantizationType
+        kind = kinds.F32 if weight.ndim == 1 else kinds.Q8_0 if is_q8 else kinds.F16
+        file.add_tensor(f"{renamed[module]}.weight", gguf.quantize(weight.numpy(), kind), raw_dtype=kind)
     for write in (file.write_header_to_file, file.write_kv_data_to_file, file.write_tensors_to_file, file.close):
         write()

@@ -1,4 +1,4 @@
-"""llama.cpp with 16-bit weights and flash attention, batched continuously through its C API."""
+"""llama.cpp with 16-bit or Q8_0 weights and flash attention, batched continuously through its C API."""
 
 from collections import deque
 
@@ -9,20 +9,26 @@ from benchmarks.peers import THREADS, Generate, Tokens, Trial
 
 # With a longer common prefix, rows share one cache buffer; otherwise a buffer each is faster.
 WORTH_SHARING = 256
+HALF, Q8 = "f16.gguf", "q8_0.gguf"
 
 
 def convert(trial: Trial) -> None:
     from benchmarks.peers.gguf_export import export  # torch stays out of the timed process
 
-    if not (path := trial.scratch / "model.gguf").exists():
-        export(trial.model, path)
+    for name, is_q8 in ((HALF, False), (Q8, True)):
+        if not (path := trial.scratch / name).exists():
+            export(trial.model, path, is_q8=is_q8)
 
 
-def load(trial: Trial) -> Generate:
+def load(trial: Trial, name: str = HALF) -> Generate:
     api.llama_backend_init()
     api.llama_log_set(_ignore_log, None)
-    model = api.llama_model_load_from_file(bytes(trial.scratch / "model.gguf"), api.llama_model_default_params())
+    model = api.llama_model_load_from_file(bytes(trial.scratch / name), api.llama_model_default_params())
     return _Session(model, trial).generate
+
+
+def load_q8(trial: Trial) -> Generate:
+    return load(trial, Q8)
 
 
 @api.llama_log_callback

@@ -8,20 +8,20 @@ from benchmarks.peers import Generate, Tokens, Trial
 
 def padded_batches(trial: Trial) -> Generate:
     model, decoding = _load(trial)
+    return lambda: generate_padded(model, decoding, trial.prompts, trial.batch)
 
-    def generate() -> list[Tokens]:
-        answers: list[Tokens] = [[] for _ in trial.prompts]
-        for rows in torch.tensor(list(map(len, trial.prompts))).argsort(stable=True).split(trial.batch):
-            prompts = [torch.tensor(trial.prompts[row]) for row in rows]
-            padded = torch.nn.utils.rnn.pad_sequence(prompts, batch_first=True, padding_value=-1, padding_side="left")
-            output = model.generate(
-                padded.clamp(min=0), attention_mask=(padded >= 0).long(), generation_config=decoding
-            )
-            for row, tokens in zip(rows, output[:, padded.shape[1] :], strict=True):
-                answers[row] = tokens.tolist()
-        return answers
 
-    return generate
+def generate_padded(
+    model: PreTrainedModel, decoding: GenerationConfig, prompts: list[Tokens], batch: int
+) -> list[Tokens]:
+    answers: list[Tokens] = [[] for _ in prompts]
+    for rows in torch.tensor(list(map(len, prompts))).argsort(stable=True).split(batch):
+        own = [torch.tensor(prompts[row], device=model.device) for row in rows]
+        padded = torch.nn.utils.rnn.pad_sequence(own, batch_first=True, padding_value=-1, padding_side="left")
+        output = model.generate(padded.clamp(min=0), attention_mask=(padded >= 0).long(), generation_config=decoding)
+        for row, tokens in zip(rows, output[:, padded.shape[1] :], strict=True):
+            answers[row] = tokens.tolist()
+    return answers
 
 
 def continuous_batches(trial: Trial) -> Generate:

@@ -67,7 +67,9 @@ class Tasks:
 
     @property
     def room(self) -> Room:
-        return Room(len(self.plan.positions), len(self.plan.slots), len(self.narrow), len(self.wide), len(self.partials))
+        return Room(
+            len(self.plan.positions), len(self.plan.slots), len(self.narrow), len(self.wide), len(self.partials)
+        )
 
     def packed(self, room: Room) -> Numbers:
         """All that the kernels read, for one copy to the device."""
