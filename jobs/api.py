@@ -3,7 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+from pipeline.cluster.head import starting_head_early
 from pipeline.errors import JobError, require_extra
+from pipeline.garbage import collecting_rarely
 from pipeline.output.summary import Summary
 from pipeline.spec.job import Job
 
@@ -17,11 +19,12 @@ def run(job: Job, data: Any = None) -> Summary:
     """
     if not isinstance(job, Job):
         raise JobError(f"run takes a Job, such as Job(**settings), not {type(job).__name__}")
-    # These bring in torch and Ray, which takes seconds.
-    from jobs.tasks import make_task
-    from pipeline.driver import run_job
+    with starting_head_early(), collecting_rarely():
+        # These bring in torch and Ray, which takes seconds.
+        from jobs.tasks import make_task
+        from pipeline.driver import run_job
 
-    return run_job(job, make_task, data)
+        return run_job(job, make_task, data)
 
 
 def harness_model(name: str, keys: Mapping[str, Any] | None = None) -> Any:

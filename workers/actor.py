@@ -1,5 +1,6 @@
 """The Ray actor: a thin shell around an `EngineService`."""
 
+import gc
 import importlib
 import os
 import pickle
@@ -58,7 +59,13 @@ def actor_class() -> Any:
 
         def load(self, pickled_arguments: bytes) -> Any:
             importlib.import_module("shardgen._layers").claim_layers()
-            self._service = pkgutil.resolve_name(self._service_name)(*pickle.loads(pickled_arguments))
+            gc.disable()  # collecting takes a third of the time of importing torch and transformers
+            try:
+                make_service = pkgutil.resolve_name(self._service_name)
+            finally:
+                gc.freeze()
+                gc.enable()
+            self._service = make_service(*pickle.loads(pickled_arguments))
             return self._service.ready()
 
         def ready(self) -> Any:

@@ -2,14 +2,10 @@
 
 import logging
 import os
-import secrets
-import site
 import socket
-import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 from unittest import mock
 from urllib.parse import urlsplit
@@ -18,13 +14,13 @@ import ray
 from ray._private import ray_constants, state, worker
 from ray._private.authentication_test_utils import reset_auth_token_state
 
+from pipeline.cluster.head import Head, named_cluster, private_head
 from pipeline.cluster.sizing import Node
 from pipeline.errors import JobError, RunError, first_line
 from pipeline.signals import keeping_sigterm_handler
 
 # Ray would otherwise print actors' output to stdout, which is for results.
 QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
-OBJECT_STORE_BYTES = 512 << 20  # only requests and results pass through it
 CONNECT_SECONDS = 10
 
 
@@ -39,21 +35,6 @@ class Cluster:
         return [Node(node["Resources"], free.get(node["NodeID"], {}), node["NodeID"]) for node in alive]
 
 
-def offline_head_environment(home: Path) -> dict[str, str]:
-    """Variables under which a Ray head listens on loopback and contacts nothing.
-
-    Even with usage statistics off, a head asks three cloud metadata addresses which cloud it is
-    on, unless its home folder holds a cluster config. So it gets a home folder that does.
-    """
-    (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-    return {
-        "HOME": str(home),
-        "PYTHONUSERBASE": site.getuserbase(),  # packages from `pip install --user` stay importable
-        "RAY_USAGE_STATS_ENABLED": "0",
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Ray's switch for a loopback node, on Linux too
-    }
-
-
 @contextmanager
 def connect() -> Iterator[Cluster]:
     if ray.is_initialized():  # the caller's own connection, which stays open
@@ -62,19 +43,19 @@ def connect() -> Iterator[Cluster]:
     with ExitStack() as stack:
         # Even when quiet, Ray prints every death of an actor or a node to stdout. The pool reports those.
         stack.enter_context(mock.patch.object(worker, "print_to_stdstream", return_value=None))
-        if (address := os.environ.get("RAY_ADDRESS")) and address != "local":
+        if address := named_cluster():
             stack.callback(ray.shutdown)
             yield _join(address)
         else:
-            home = stack.enter_context(tempfile.TemporaryDirectory(prefix="shardgen-ray-"))
+            head = stack.enter_context(private_head())
             stack.callback(reset_auth_token_state)
             stack.callback(ray.shutdown)
-            yield _start_private(Path(home))
+            yield _join_private(head)
 
 
-def _init(address: str, **options: Any) -> None:
+def _init(address: str) -> None:
     with keeping_sigterm_handler():
-        ray.init(address, **options, **QUIET)
+        ray.init(address, **QUIET)
 
 
 def _join(address: str) -> Cluster:
@@ -94,15 +75,14 @@ def _join(address: str) -> Cluster:
     return Cluster(can_grow=True, actor_environment={})
 
 
-def _start_private(home: Path) -> Cluster:
-    # A token of its own keeps other users of this machine out, and writes nothing to ~/.ray.
-    overrides = offline_head_environment(home) | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+def _join_private(head: Head) -> Cluster:
+    address, overrides = head.wait_for_address(), head.environment
     real: dict[str, str | None] = {name: os.environ.get(name) for name in overrides}
     # Ray read its loopback switch when it was imported, so this process is told directly.
     with mock.patch.dict(os.environ, overrides), mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False):
         reset_auth_token_state()  # Ray keeps the first token that a process sees
         try:
-            _init("local", include_dashboard=False, object_store_memory=OBJECT_STORE_BYTES)
+            _init(address)
         except (OSError, ValueError, RuntimeError) as error:
             raise RunError(f"cannot start Ray on this machine: {first_line(error)}") from None
     return Cluster(can_grow=False, actor_environment=real)

@@ -13,7 +13,7 @@ import psutil
 import ray
 from huggingface_hub import constants
 
-from pipeline.cluster.connection import offline_head_environment
+from pipeline.cluster.head import offline_head_environment
 
 RAY = str(Path(sys.executable).with_name("ray"))
 

@@ -3,12 +3,15 @@
 import inspect
 import math
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
-from transformers import PreTrainedConfig, PreTrainedModel
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING
+from transformers import PreTrainedConfig
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from workers.messages import SetupError
+
+if TYPE_CHECKING:  # the driver uses this module, and modeling code takes seconds to import
+    from transformers import PreTrainedModel
 
 ModelKind = Literal["decoder", "text", "speech"]  # the last two by what their encoder reads
 ModelPath = Literal["flat", "padded", "single"]
@@ -41,7 +44,7 @@ def has_attention_layers(config: PreTrainedConfig) -> bool:
     return not types or bool(types - {"linear_attention", "conv", "mlp", "moe"})
 
 
-def names_cache_position(model_class: type[PreTrainedModel]) -> bool:
+def names_cache_position(model_class: type["PreTrainedModel"]) -> bool:
     """Remote code written for transformers 4 takes its positions from that argument."""
     module = inspect.getmodule(model_class)
     return not model_class.__module__.startswith("transformers.") and "cache_position" in inspect.getsource(
@@ -49,7 +52,7 @@ def names_cache_position(model_class: type[PreTrainedModel]) -> bool:
     )
 
 
-def possible_paths(model_class: type[PreTrainedModel], config: PreTrainedConfig) -> list[ModelPath]:
+def possible_paths(model_class: type["PreTrainedModel"], config: PreTrainedConfig) -> list[ModelPath]:
     """Fastest first. The probe decides among them."""
     if config.is_encoder_decoder or has_recurrent_layers(config):
         return ["flat"]
@@ -109,4 +112,5 @@ def _reason_to_refuse(config: PreTrainedConfig) -> str | None:
     if others := _layer_types(config) - KNOWN_LAYER_TYPES:
         return f"it has layers of type {', '.join(sorted(others))}"
     is_remote = "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
-    return None if is_remote or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING else "it is not a causal language model"
+    is_causal = config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    return None if is_remote or is_causal else "it is not a causal language model"
