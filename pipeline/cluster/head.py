@@ -16,10 +16,14 @@ from pipeline.errors import RunError
 
 # Only requests and results pass through the object store. Its input closes when the driver ends, however it does.
 PROGRAM = """
-import os, sys
+import gc, os, sys
+gc.disable()
 answer = os.fdopen(os.dup(1), "w")
 os.dup2(2, 1)
 import ray
+from ray._private.node import Node
+# Nothing here needs the dashboard, the autoscaler or streamed logs, and they are half of Ray's start.
+Node.start_api_server = Node.start_monitor = Node.start_log_monitor = lambda *arguments, **options: None
 head = ray.init("local", include_dashboard=False, object_store_memory=512 << 20, log_to_driver=False)
 print(head.address_info["gcs_address"], file=answer, flush=True)
 sys.stdin.read()

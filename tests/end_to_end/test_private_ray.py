@@ -51,7 +51,7 @@ def test_it_stays_on_loopback_keeps_the_users_home_and_stops(settings, tmp_path)
     assert (script.returncode, script.stdout.read()) == (0, "6\n6\n")
     assert addresses
     assert addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
-    assert "dashboard.py" in log.read_text(), "the process that would ask for cloud metadata was not guarded"
+    assert "agent.py" in log.read_text(), "Ray's own processes were not guarded"
     assert "blocked" not in log.read_text()
     assert list((home / ".cache" / "shardgen").glob("*.so")), "the actor did not use the real home folder"
     assert not (home / ".ray").exists()
