@@ -11,6 +11,7 @@ from workers.engine.build import build_engine
 from workers.engine.hardware import Hardware
 from workers.kernels.cpu import attention as cpu_attention
 from workers.kernels.cpu.library import load_library
+from workers.kernels.cpu.rotary import RotaryAttention
 from workers.kernels.plan import FlatBatch
 from workers.messages import Checkpoint, EngineSettings, SetupError
 from workers.models import flat
@@ -101,3 +102,18 @@ def test_int8_weights_run_on_the_c_kernels_and_stay_near_the_exact_model(zoo, fa
         logits = all_logits(zoo.path(family), [*request.prompt, *sample.tokens[:-1]], next(iter(request.sources), None))
         gaps += (logits[-6:].log_softmax(-1)[range(6), sample.tokens] - torch.tensor(sample.logprobs)).abs().tolist()
     assert 1e-4 < sum(gaps) / len(gaps) < 0.2
+
+
+@pytest.mark.parametrize(
+    ("family", "keys", "is_fused"),
+    [
+        ("llama", {}, True),
+        ("qwen2", {}, True),
+        ("qwen3", {}, False),  # normalises queries and keys
+        ("olmo", {"intermediate_size": 32, "clip_qkv": 50.0}, False),  # at a size that the probe does not reach
+        ("helium", {"intermediate_size": 32, "head_dim": 16, "num_key_value_heads": 4}, False),  # rotates neighbours
+    ],
+)
+def test_only_plain_attention_blocks_are_fused(zoo, family, keys, is_fused):
+    model = make_engine(zoo.path(family, **keys)).runner._model
+    assert any(isinstance(module, RotaryAttention) for module in model.modules()) == is_fused

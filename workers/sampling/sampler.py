@@ -56,10 +56,11 @@ def _select(logits: torch.Tensor, rows: list[int]) -> torch.Tensor:
 def _pick(logits: torch.Tensor, draws: list[Draw], decoding: Decoding) -> torch.Tensor:
     """[draws, 3]: the token, its log-probability if wanted, and the best score. Float32 holds any token exactly."""
     scores = apply_rules(logits, draws, decoding)
-    best = scores.amax(-1, keepdim=True)
+    groups = _grouped(scores)
+    group_best = groups.amax(-1)
+    best = group_best.amax(-1, keepdim=True)
     if decoding.temperature == 0:
-        groups = _grouped(scores)
-        tokens = _argmax_in_two_stages(groups, groups.amax(-1), 0)
+        tokens = _argmax_in_two_stages(groups, group_best, 0)
     else:
         # Shifted first, so that a tiny temperature cannot overflow.
         temperature = max(decoding.temperature, torch.finfo(scores.dtype).tiny)

@@ -59,7 +59,8 @@ def _open(command: list[str], path: Path) -> ctypes.CDLL:
     library.linear.argtypes = [c_void_p, c_void_p, c_void_p, c_int64, c_int]
     library.paged_attention.argtypes = [*[c_void_p] * 6, c_int]
     library.rms_norm.argtypes = [c_void_p, c_void_p, c_void_p, c_int64, c_int64, c_float, c_int]
-    library.rms_norm.restype = None
+    library.rotate_halves.argtypes = [*[c_void_p] * 3, *[c_int64] * 4, c_int]
+    library.rms_norm.restype = library.rotate_halves.restype = None
     library.vector_lanes.restype = c_int64
     return library
 

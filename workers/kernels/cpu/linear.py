@@ -1,5 +1,6 @@
 """Packs weights for `linear.c`, and calls it."""
 
+import copy
 import ctypes
 from ctypes import c_int64, c_void_p
 
@@ -7,7 +8,7 @@ import torch
 from torch import nn
 
 from workers.kernels.cpu.library import address
-from workers.kernels.int8 import Affine, Int8Linear
+from workers.kernels.int8 import Affine, Int8Linear, affine_of
 
 FLOAT32, BFLOAT16, INT8 = range(3)
 Layer = Affine | Int8Linear
@@ -65,6 +66,28 @@ class PackedLinear(nn.Module):
         ):
             raise MemoryError("no memory for a matrix product")
         return out
+
+
+def layer_of(module: nn.Module | None) -> Layer | None:
+    return module if isinstance(module, Int8Linear) else affine_of(module)
+
+
+def joined(layers: list[Layer]) -> Layer:
+    """One layer whose outputs are those of all."""
+    if quantized := [layer for layer in layers if isinstance(layer, Int8Linear)]:
+        whole = copy.copy(quantized[0])
+        whole.codes = torch.cat([layer.codes[: layer.out_features] for layer in quantized])
+        whole.scales, whole.out_features = torch.cat([layer.scales for layer in quantized]), len(whole.codes)
+        whole.bias = _joined_biases([(layer.scales, layer.bias) for layer in quantized])
+        return whole
+    affines = [layer for layer in layers if isinstance(layer, tuple)]
+    return torch.cat([weight for weight, _ in affines]), _joined_biases(affines)
+
+
+def _joined_biases(affines: list[Affine]) -> torch.Tensor | None:
+    if all(bias is None for _, bias in affines):
+        return None
+    return torch.cat([torch.zeros(len(weight)) if bias is None else bias for weight, bias in affines])
 
 
 def _float_panels(weights: list[torch.Tensor], lanes: int) -> tuple[int, torch.Tensor]:

@@ -1,4 +1,4 @@
-"""Replaces a model's linear layers, gated MLPs and norms with the C kernels.
+"""Replaces a model's linear layers, gated MLPs, norms and attention blocks with the C kernels.
 
 A fused module is swapped in only where it reproduces the original on test inputs, so no class
 name has to be trusted.
@@ -13,8 +13,9 @@ import torch
 from torch import nn
 
 from workers.kernels.cpu.library import address
-from workers.kernels.cpu.linear import Layer, PackedLinear
-from workers.kernels.int8 import READ_NOT_CALLED, Int8Linear, affine_of
+from workers.kernels.cpu.linear import PackedLinear, layer_of
+from workers.kernels.cpu.rotary import fuse_attention
+from workers.kernels.int8 import READ_NOT_CALLED
 
 # Inputs of these sizes tell apart an epsilon, a clamp or another activation.
 TEST_SCALES = (1e-4, 1e-2, 1.0, 100.0)
@@ -49,22 +50,19 @@ def swap_modules(parent: nn.Module, library: ctypes.CDLL) -> None:
     for name in [name for name, _ in parent.named_children() if name not in READ_NOT_CALLED]:
         child = parent.get_submodule(name)
         replacement = _linear(child, library) or _gated_mlp(child, library) or _rms_norm(child, library)
+        replacement = replacement or fuse_attention(child, library, _test_inputs)
         if replacement is None:
             swap_modules(child, library)
         else:
             setattr(parent, name, replacement)
 
 
-def _layer(module: nn.Module | None) -> Layer | None:
-    return module if isinstance(module, Int8Linear) else affine_of(module)
-
-
 def _linear(module: nn.Module, library: ctypes.CDLL) -> nn.Module | None:
-    return PackedLinear(library, layer) if (layer := _layer(module)) else None
+    return PackedLinear(library, layer) if (layer := layer_of(module)) else None
 
 
 def _gated_mlp(module: Any, library: ctypes.CDLL) -> nn.Module | None:
-    gate, up, down = (_layer(getattr(module, name, None)) for name in GATED_MLP_PARTS)
+    gate, up, down = (layer_of(getattr(module, name, None)) for name in GATED_MLP_PARTS)
     if not (gate and up and down):
         return None
 
@@ -84,11 +82,15 @@ def _rms_norm(module: nn.Module, library: ctypes.CDLL) -> nn.Module | None:
     return fused if _agree(module, fused, len(weight)) else None
 
 
+def _test_inputs(width: int) -> torch.Tensor:
+    noise = torch.randn(1, len(TEST_SCALES), width, generator=torch.Generator().manual_seed(0))
+    return (noise + 0.5) * torch.tensor(TEST_SCALES)[:, None]
+
+
 def _agree(original: nn.Module, fused: Callable[[torch.Tensor], torch.Tensor], width: int) -> bool:
     if len(inspect.signature(original.forward).parameters) != 1:  # a gated norm, say
         return False
-    noise = torch.randn(1, len(TEST_SCALES), width, generator=torch.Generator().manual_seed(0))
-    inputs = (noise + 0.5) * torch.tensor(TEST_SCALES)[:, None]
+    inputs = _test_inputs(width)
     expected = original(inputs)
     if not isinstance(expected, torch.Tensor):
         return False

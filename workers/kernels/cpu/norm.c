@@ -1,8 +1,6 @@
 /* Root-mean-square normalisation in one pass over memory. */
 #include "simd.h"
 
-#define PARALLEL_ABOVE 16384 /* values; below this, waking threads costs more than it saves */
-
 void rms_norm(const float *inputs, const float *weight, float *out, int64_t rows, int64_t width,
               float epsilon, int threads) {
 #pragma omp parallel for num_threads(threads) if (rows * width > PARALLEL_ABOVE)

@@ -25,6 +25,7 @@
 #endif
 
 #define CACHE_LINE 64
+#define PARALLEL_ABOVE 16384 /* values; below this, waking threads costs more than it saves */
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 
