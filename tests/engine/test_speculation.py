@@ -12,7 +12,7 @@ from tests.support.engines import (
 from tests.support.models import VOCABULARY
 from tests.support.oracle import greedy
 from workers.messages import OutputFormat
-from workers.speculation.policy import ASSISTANT, MeasuredPolicy, Outlook, StepCost
+from workers.speculation.policy import ASSISTANT, Drafting, FixedPolicy, MeasuredPolicy, Outlook, StepCost
 
 
 @pytest.mark.parametrize("draft_tokens", [1, 3, 9])
@@ -78,15 +78,24 @@ def test_auto_gives_the_same_tokens(zoo):
     assert generate(engine, prompts, max_new_tokens=20) == [greedy(zoo.path(), prompt, 20) for prompt in prompts]
 
 
+@pytest.mark.parametrize(("temperature", "drafted"), [(0, 10), (1, 16)])
+def test_a_greedy_draft_ends_where_the_assistant_is_unsure(zoo, monkeypatch, temperature, drafted):
+    monkeypatch.setattr(FixedPolicy, "drafting", lambda *_: Drafting(4, least_confidence=1))
+    engine = make_engine(zoo.path(), zoo.path())
+    generate(engine, [random_tokens(9)], max_new_tokens=21, temperature=temperature)
+    assert engine.counters.draft_tokens == engine.counters.draft_tokens_accepted == drafted
+
+
 def test_auto_drafts_only_when_it_pays():
     # Bound by memory up to 8 tokens, by arithmetic beyond; the assistant is ten times cheaper.
     policy = MeasuredPolicy(StepCost((1, 8, 32), (1, 1.1, 4)), StepCost((1, 8, 32), (0.1, 0.11, 0.4)))
     alone = Outlook(rows=1, longest_draft=100, tokens_behind=0, steps_left=50)
-    assert policy.draft_length(alone) > 1
-    assert policy.draft_length(Outlook(rows=64, longest_draft=100, tokens_behind=0, steps_left=50)) == 0
-    assert policy.draft_length(Outlook(rows=1, longest_draft=100, tokens_behind=5000, steps_left=3)) == 0
+    assert policy.drafting(alone).length > 1
+    assert 0.1 < policy.drafting(alone).least_confidence < 0.5
+    assert policy.drafting(Outlook(rows=64, longest_draft=100, tokens_behind=0, steps_left=50)).length == 0
+    assert policy.drafting(Outlook(rows=1, longest_draft=100, tokens_behind=5000, steps_left=3)).length == 0
     policy.observe([(ASSISTANT, 0, True)] * 200)
-    assert policy.draft_length(alone) == 0
+    assert policy.drafting(alone).length == 0
     for _ in range(500):
         policy.observe([])
-    assert policy.draft_length(alone) > 0
+    assert policy.drafting(alone).length > 0

@@ -28,7 +28,9 @@ class Pick(NamedTuple):
     is_valid: bool  # false if the logits were not numbers, or every token was ruled out
 
 
-def pick_tokens(logits: torch.Tensor, rows: Sequence[int], draws: Sequence[Draw]) -> list[Pick]:
+def pick_tokens(
+    logits: torch.Tensor, rows: Sequence[int], draws: Sequence[Draw], *, with_logprobs: bool = False
+) -> list[Pick]:
     """Draw number i picks from `logits[rows[i]]`."""
     by_decoding: dict[Decoding, list[int]] = {}
     for index, draw in enumerate(draws):
@@ -38,11 +40,12 @@ def pick_tokens(logits: torch.Tensor, rows: Sequence[int], draws: Sequence[Draw]
         for start in range(0, len(indices), DRAWS_AT_ONCE):
             batch = indices[start : start + DRAWS_AT_ONCE]
             own_logits = _select(logits, [rows[index] for index in batch])
-            found.append(_pick(own_logits, [draws[index] for index in batch], decoding))
+            own_draws = [draws[index] for index in batch]
+            found.append(_pick(own_logits, own_draws, decoding, with_logprobs or decoding.logprobs))
             order += batch
     picks = dict(zip(order, torch.cat(found).tolist(), strict=True)) if found else {}
     return [
-        Pick(int(token), logprob if draw.decoding.logprobs else None, math.isfinite(best))
+        Pick(int(token), logprob if with_logprobs or draw.decoding.logprobs else None, math.isfinite(best))
         for index, draw in enumerate(draws)
         for token, logprob, best in [picks[index]]
     ]
@@ -53,7 +56,7 @@ def _select(logits: torch.Tensor, rows: list[int]) -> torch.Tensor:
     return logits[rows[0] : rows[-1] + 1] if is_run else logits[upload(rows, logits.device)]  # a slice is not copied
 
 
-def _pick(logits: torch.Tensor, draws: list[Draw], decoding: Decoding) -> torch.Tensor:
+def _pick(logits: torch.Tensor, draws: list[Draw], decoding: Decoding, with_logprobs: bool) -> torch.Tensor:
     """[draws, 3]: the token, its log-probability if wanted, and the best score. Float32 holds any token exactly."""
     scores = apply_rules(logits, draws, decoding)
     groups = _grouped(scores)
@@ -70,7 +73,7 @@ def _pick(logits: torch.Tensor, draws: list[Draw], decoding: Decoding) -> torch.
         tokens = _argmax_in_two_stages(groups, groups.logsumexp(-1) + noise[:, GROUP_SIZE:], noise[:, :GROUP_SIZE])
 
     tokens = tokens[:, None]
-    logprobs = logits.gather(1, tokens) - logits.logsumexp(-1, keepdim=True) if decoding.logprobs else best
+    logprobs = logits.gather(1, tokens) - logits.logsumexp(-1, keepdim=True) if with_logprobs else best
     return torch.cat([tokens.float(), logprobs, best], dim=1)
 
 

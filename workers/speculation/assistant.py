@@ -1,5 +1,6 @@
 """Drafts with a smaller model, for the whole batch at once."""
 
+import math
 from collections.abc import Collection
 
 import torch
@@ -35,21 +36,25 @@ class Assistant:
         source = sequence.row.source
         return self.num_behind(sequence) + (source.length if source and sequence not in self._cached else 0)
 
-    def draft(self, lengths: dict[Sequence, int]) -> None:
-        """Fills each sequence's `draft`, to its length here if the assistant can."""
+    def draft(self, lengths: dict[Sequence, int], least_confidence: float) -> None:
+        """Fills each sequence's `draft`, to its length here if the assistant can and is sure enough."""
         pending = [sequence for sequence in lengths if self._can_continue(sequence)]
         self._share_prompts(pending)
+        confidence = dict.fromkeys(pending, 1.0)
         while pending:
             ready, logits = self._feed({sequence: sequence.tokens + sequence.draft for sequence in pending}, 1)
             if logits is None:
                 return
             # With the target's own noise, the assistant often samples the token the target will.
             draws = [sequence.draw(sequence.draft) for sequence in ready]
-            picks = pick_tokens(self._in_target_vocabulary(logits), range(len(ready)), draws)
+            picks = pick_tokens(self._in_target_vocabulary(logits), range(len(ready)), draws, with_logprobs=True)
             for sequence, pick in zip(ready, picks, strict=True):
                 if pick.is_valid:
                     sequence.draft.append(pick.token)
-                if not pick.is_valid or len(sequence.draft) == lengths[sequence] or not self._can_continue(sequence):
+                    if sequence.row.decoding.temperature == 0:  # an unlikely sample may well be the target's too
+                        confidence[sequence] *= math.exp(pick.logprob or 0)
+                is_enough = len(sequence.draft) == lengths[sequence] or confidence[sequence] < least_confidence
+                if is_enough or not pick.is_valid or not self._can_continue(sequence):
                     pending.remove(sequence)
 
     def settle(self, running: Collection[Sequence]) -> None:

@@ -4,7 +4,7 @@ import math
 import time
 from bisect import bisect_left
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from cachelib.manager import CacheManager
 from cachelib.storage import PagedStorage
@@ -33,8 +33,13 @@ class Outlook:
     steps_left: float  # expected, to spread that cost over
 
 
+class Drafting(NamedTuple):
+    length: int
+    least_confidence: float = 0.0  # a greedy draft ends once the assistant gives it less probability than this
+
+
 class DraftPolicy(Protocol):
-    def draft_length(self, outlook: Outlook) -> int:
+    def drafting(self, outlook: Outlook) -> Drafting:
         """For the assistant."""
 
     def lookup_lengths(self, step_tokens: int, assistant_length: int) -> dict[int, int]:
@@ -50,8 +55,8 @@ class FixedPolicy:
 
     length: int
 
-    def draft_length(self, outlook: Outlook) -> int:
-        return self.length
+    def drafting(self, outlook: Outlook) -> Drafting:
+        return Drafting(self.length)
 
     def lookup_lengths(self, step_tokens: int, assistant_length: int) -> dict[int, int]:
         return {} if assistant_length else dict.fromkeys(MATCH_LENGTHS, self.length)
@@ -106,17 +111,21 @@ class MeasuredPolicy:
         self._target, self._assistant = target, assistant
         self._accepted, self._tried = dict.fromkeys(PRIOR_ACCEPTANCE, 0.0), dict.fromkeys(PRIOR_ACCEPTANCE, 0.0)
 
-    def draft_length(self, outlook: Outlook) -> int:
+    def drafting(self, outlook: Outlook) -> Drafting:
         assert self._assistant
         rows, assistant = outlook.rows, self._assistant
         catching_up = (assistant(rows + outlook.tokens_behind) - assistant(rows)) / outlook.steps_left
-        return self._best_length(ASSISTANT, rows, outlook.longest_draft, assistant(rows), catching_up)
+        length, seconds = self._best_length(ASSISTANT, rows, outlook.longest_draft, assistant(rows), catching_up)
+        # One more guess pays if its chance of saving a token's time covers its cost.
+        one_more = assistant(rows) + self._target(rows * (length + 2)) - self._target(rows * (length + 1))
+        return Drafting(length, one_more / seconds)
 
     def lookup_lengths(self, step_tokens: int, assistant_length: int) -> dict[int, int]:
         # A looked-up draft takes the place of the assistant's, so it must be about as good.
         least = self._acceptance(ASSISTANT) / REQUIRED_GAIN if assistant_length else 0
         kinds = (kind for kind in MATCH_LENGTHS if self._acceptance(kind) >= least)
-        return {kind: length for kind in kinds if (length := self._best_length(kind, step_tokens, LONGEST_DRAFT, 0, 0))}
+        lengths = {kind: self._best_length(kind, step_tokens, LONGEST_DRAFT, 0, 0)[0] for kind in kinds}
+        return {kind: length for kind, length in lengths.items() if length}
 
     def observe(self, drafts: list[Verdict]) -> None:
         for counts in (self._accepted, self._tried):
@@ -129,7 +138,10 @@ class MeasuredPolicy:
     def _acceptance(self, kind: int) -> float:
         return (self._accepted[kind] + PRIOR_ACCEPTANCE[kind] * PRIOR_WEIGHT) / (self._tried[kind] + PRIOR_WEIGHT)
 
-    def _best_length(self, kind: int, rows: int, longest: int, guess_seconds: float, extra_seconds: float) -> int:
+    def _best_length(
+        self, kind: int, rows: int, longest: int, guess_seconds: float, extra_seconds: float
+    ) -> tuple[int, float]:
+        """And the seconds that a token then takes."""
         acceptance, expected_tokens = self._acceptance(kind), 1.0
         best_length, best_seconds = 0, self._target(rows) / REQUIRED_GAIN
         for length in range(1, min(LONGEST_DRAFT, longest) + 1):
@@ -137,4 +149,4 @@ class MeasuredPolicy:
             step = self._target(rows * (length + 1)) + length * guess_seconds
             if (seconds := step / expected_tokens + extra_seconds) < best_seconds:
                 best_length, best_seconds = length, seconds
-        return best_length
+        return best_length, best_seconds

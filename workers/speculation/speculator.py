@@ -24,7 +24,9 @@ class Speculator:
         if not (candidates := [sequence for sequence in running if _can_draft(sequence)]):
             return
         num_tokens = min(sum(sequence.num_uncomputed for sequence in running), self._chunk_tokens)
-        length = self._policy.draft_length(self._outlook(self.assistant, candidates)) if self.assistant else 0
+        length, least_confidence = 0, 0.0
+        if self.assistant:
+            length, least_confidence = self._policy.drafting(self._outlook(self.assistant, candidates))
         lookup_lengths = self._policy.lookup_lengths(num_tokens, length)
         lengths: dict[Sequence, int] = {}
         budget = self._chunk_tokens
@@ -41,7 +43,7 @@ class Speculator:
                 self._drafted[sequence] = len(sequence.tokens), ASSISTANT
             budget -= lengths.get(sequence, len(sequence.draft))
         if self.assistant:
-            self.assistant.draft(lengths)
+            self.assistant.draft(lengths, least_confidence)
 
     def settle(self, running: list[Sequence], ended: Iterable[Outcome]) -> None:
         outcomes = []
