@@ -10,7 +10,6 @@ from pipeline.cluster.pool import ActorPool
 from pipeline.computation import Computation
 from pipeline.conclusion import conclude
 from pipeline.errors import RunError, first_line, without_credentials
-from pipeline.garbage import collecting_rarely
 from pipeline.output.folder import open_folder
 from pipeline.output.lease import Lease, wait_for_turn
 from pipeline.output.manifest import Manifest
@@ -28,7 +27,6 @@ from pipeline.task import TaskFactory
 log = logging.getLogger("shardgen")
 
 
-@collecting_rarely()
 def run_job(job: Job, make_task: TaskFactory, data: Any = None) -> Summary:
     started, store = time.monotonic(), open_folder(job.output.path)
     last_run, manifest = wait_for_turn(store), _manifest_bytes(store)
