@@ -10,6 +10,7 @@ os.environ.update(
     RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
     RAY_USAGE_STATS_ENABLED="0",
     RAY_AUTH_MODE="disabled",
+    RAY_worker_niceness="0",  # or actors starve beside the other tests
     OMP_WAIT_POLICY="passive",  # tests run side by side, and a spinning thread would starve the other
 )
 os.environ.pop("RAY_ADDRESS", None)

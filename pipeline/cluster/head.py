@@ -58,10 +58,12 @@ class Head:
         # A token of its own keeps other users of this machine out, and writes nothing to ~/.ray.
         token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
         self.environment, self._log = offline_head_environment(home) | token, home / "head.log"
+        # Ray would run actors at nice 15, where any busy program takes almost all of a core from them.
+        defaults = {"RAY_worker_niceness": "0"}
         with self._log.open("wb") as log:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-c", PROGRAM],
-                env=os.environ | self.environment,
+                env=defaults | os.environ | self.environment,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,

@@ -36,11 +36,12 @@ def test_it_stays_on_loopback_keeps_the_users_home_and_stops(settings, tmp_path)
     script = subprocess.Popen(
         [sys.executable, "pipeline.py"], cwd=tmp_path, env=environment, stdout=subprocess.PIPE, text=True
     )
-    processes, addresses = set(), set()
+    processes, addresses, priorities = set(), set(), set()
 
     def has_ended():
         with suppress(psutil.Error):
             processes.update(psutil.Process(script.pid).children(recursive=True))
+            priorities.update(process.nice() for process in processes if process.is_running())
         pids = {script.pid, *(process.pid for process in processes)}
         for connection in psutil.net_connections():
             if connection.pid in pids:
@@ -49,6 +50,7 @@ def test_it_stays_on_loopback_keeps_the_users_home_and_stops(settings, tmp_path)
 
     wait_until(has_ended, 240)
     assert (script.returncode, script.stdout.read()) == (0, "6\n6\n")
+    assert priorities == {os.nice(0)}
     assert addresses
     assert addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
     assert "agent.py" in log.read_text(), "Ray's own processes were not guarded"
