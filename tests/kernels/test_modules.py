@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 from transformers import LlamaConfig
+from transformers.activations import NewGELUActivation, QuickGELUActivation
 from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 from transformers.pytorch_utils import Conv1D
@@ -86,6 +87,8 @@ def mlp(activation):
         (lambda: OffsetNorm(40), False),
         (lambda: GemmaRMSNorm(40), False),
         (lambda: Conv1D(7, 40), True),
+        (NewGELUActivation, True),
+        (QuickGELUActivation, False),
     ],
 )
 @torch.no_grad()

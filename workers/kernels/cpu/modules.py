@@ -1,4 +1,4 @@
-"""Replaces a model's linear layers, gated MLPs, norms and attention blocks with the C kernels.
+"""Replaces a model's linear layers, gated MLPs, norms, activations and attention blocks with fused kernels.
 
 A fused module is swapped in only where it reproduces the original on test inputs, so no class
 name has to be trusted.
@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers.activations import NewGELUActivation
 
 from workers.kernels.cpu.library import address
 from workers.kernels.cpu.linear import PackedLinear, layer_of
@@ -50,7 +51,7 @@ def swap_modules(parent: nn.Module, library: ctypes.CDLL) -> None:
     for name in [name for name, _ in parent.named_children() if name not in READ_NOT_CALLED]:
         child = parent.get_submodule(name)
         replacement = _linear(child, library) or _gated_mlp(child, library) or _rms_norm(child, library)
-        replacement = replacement or fuse_attention(child, library, _test_inputs)
+        replacement = replacement or _gelu(child) or fuse_attention(child, library, _test_inputs)
         if replacement is None:
             swap_modules(child, library)
         else:
@@ -80,6 +81,12 @@ def _rms_norm(module: nn.Module, library: ctypes.CDLL) -> nn.Module | None:
         return None
     fused = RmsNorm(library, weight, epsilon)
     return fused if _agree(module, fused, len(weight)) else None
+
+
+def _gelu(module: nn.Module) -> nn.Module | None:
+    """GPT-2's spells the formula out, in eight passes over memory."""
+    fused = nn.GELU(approximate="tanh")
+    return fused if isinstance(module, NewGELUActivation) and _agree(module, fused, 64) else None
 
 
 def _test_inputs(width: int) -> torch.Tensor:
