@@ -21,7 +21,7 @@ STATE_UNIT_BYTES = 1024  # recurrent state is gathered in pieces of this size
 COST_OF_A_GROUP = 0.01  # as a share of memory: each group is one more table to plan at every step
 
 # Keys of every token; of the recent tokens only; of the encoder's output.
-Reach = Literal["full", "window", "source"]
+AttentionType = Literal["full", "window", "source"]
 
 
 def blocks_for(num_tokens: int) -> int:
@@ -33,13 +33,13 @@ class LayerShape:
     key_heads: int
     key_dim: int
     value_dim: int
-    reach: Reach = "full"
+    attention_type: AttentionType = "full"
     device: int = 0
 
 
 @dataclass(frozen=True)
 class Group:
-    reach: Reach
+    attention_type: AttentionType
     layers: tuple[int, ...]
 
 
@@ -74,7 +74,7 @@ class CacheLayout:
 
     @cached_property
     def groups(self) -> tuple[Group, ...]:
-        """The grouping that wastes least, in the order of `Reach`."""
+        """The grouping that wastes least, in the order of `AttentionType`."""
         sizes = [self.layer_bytes(index) for index in range(len(self.layers))]
         page_sizes = sorted({size * count for size in set(sizes) for count in range(1, len(sizes) + 1)} | {sum(sizes)})
 
@@ -94,8 +94,9 @@ class CacheLayout:
         return _divide_up(self.state_units * STATE_UNIT_BYTES, self.page_bytes)
 
     @cached_property
-    def pages_per_block(self) -> dict[Reach, int]:
-        return {reach: sum(group.reach == reach for group in self.groups) for reach in get_args(Reach)}
+    def pages_per_block(self) -> dict[AttentionType, int]:
+        kinds = [group.attention_type for group in self.groups]
+        return {kind: kinds.count(kind) for kind in get_args(AttentionType)}
 
     @cached_property
     def growth_pages(self) -> int:
@@ -105,27 +106,28 @@ class CacheLayout:
     def pages_for(self, num_tokens: int, source_length: int = 0, longest_run: int | None = None) -> int:
         """The most that one sequence holds on its way to `num_tokens`, reserving `longest_run` at a time."""
         blocks, count = blocks_for(num_tokens), self.pages_per_block
-        recent = min(blocks, blocks_for(self.window + (longest_run or num_tokens)) + 1)
-        attention = count["full"] * blocks + count["window"] * recent + count["source"] * blocks_for(source_length)
+        in_window = min(blocks, blocks_for(self.window + (longest_run or num_tokens)) + 1)
+        attention = count["full"] * blocks + count["window"] * in_window + count["source"] * blocks_for(source_length)
         return attention + 2 * self.state_pages  # a shared state is read while the next is written
 
     def _fill(self, page_bytes: int, sizes: list[int]) -> tuple[Group, ...]:
         groups: list[Group] = []
-        for reach in get_args(Reach):
+        for kind in get_args(AttentionType):
             members: dict[int, list[int]] = {}
-            for own in self.by_device(index for index, layer in enumerate(self.layers) if layer.reach == reach):
+            of_kind = [index for index, layer in enumerate(self.layers) if layer.attention_type == kind]
+            for on_device in self.by_device(of_kind):
                 number, room = -1, 0
-                for index in own:
+                for index in on_device:
                     if sizes[index] > room:
                         number, room = number + 1, page_bytes
                     members.setdefault(number, []).append(index)
                     room -= sizes[index]
-            groups += (Group(reach, tuple(layers)) for layers in members.values())
+            groups += (Group(kind, tuple(layers)) for layers in members.values())
         return tuple(groups)
 
     def _largest(self, groups: tuple[Group, ...]) -> int:
-        parts = (own for group in groups for own in self.by_device(group.layers))
-        return max((sum(map(self.layer_bytes, own)) for own in parts), default=0)
+        parts = (layers for group in groups for layers in self.by_device(group.layers))
+        return max((sum(map(self.layer_bytes, layers)) for layers in parts), default=0)
 
 
 def _divide_up(size: int, unit: int) -> int:

@@ -1,31 +1,44 @@
-"""The one owner of every sequence's length and state."""
+"""The one owner of every sequence's computed length and state."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 
-from cachelib.layout import BLOCK_SIZE, blocks_for
-from cachelib.pool import Extent, PagePool
-from cachelib.reuse import ReuseIndex, first_in_window
-from cachelib.sequence import DROPPED, CachedSequence, Segment, Source
+import numpy as np
+
+from cachelib.arrays import Bools, Ints
+from cachelib.batch import Batch, EncoderInput
+from cachelib.layout import BLOCK_SIZE
+from cachelib.pool import PagePool
+from cachelib.reuse import ReuseIndex
+from cachelib.sequence import CachedSequence
 from cachelib.storage import PagedStorage
+from cachelib.tables import SequenceTables
+from cachelib.tokens import TokenTable
+
+IntsLike = Ints | Sequence[int]
 
 
 class CacheFullError(Exception):
-    """A reservation needs more pages than are free. Nothing was changed."""
+    """A reservation needs more pages than are free."""
 
 
 class CacheManager:
     """Keeps every kind of state behind `open`, `reserve`, `commit`, `fork` and `free`.
+
+    A sequence is an id of the token table. A step within a block changes only arrays, for all sequences at once;
+    pages change hands, one sequence at a time, only at a block's borders.
 
     Invariants:
     - An extent that is findable for reuse is computed, and is never written again.
     - An extent that a reservation will write has one holder, and is not findable.
     """
 
-    def __init__(self, storage: PagedStorage, *, prefix_sharing: bool = True) -> None:
-        self.storage, self.layout = storage, storage.layout
+    def __init__(self, storage: PagedStorage, tokens: TokenTable, *, prefix_sharing: bool = True) -> None:
+        self.storage, self.layout, self.tokens = storage, storage.layout, tokens
         self._prefix_sharing = prefix_sharing
-        self._open: set[CachedSequence] = set()
         self.reset()
+
+    def __contains__(self, sequence: int) -> bool:
+        return sequence in self._open
 
     @property
     def num_pages(self) -> int:
@@ -35,181 +48,160 @@ class CacheManager:
     def num_free_pages(self) -> int:
         return self._pool.num_free
 
+    @property
+    def num_computed(self) -> Ints:
+        """By id, for open sequences."""
+        return self._tables.num_computed
+
+    @property
+    def ends(self) -> Ints:
+        """Computed and reserved tokens: by id, for open sequences."""
+        return self._tables.ends
+
+    @property
+    def next_snapshots(self) -> Ints:
+        """Lengths that a reservation should not pass, since a snapshot is taken between steps. By id."""
+        return self._tables.next_snapshots
+
     def reset(self) -> None:
-        """Forgets every sequence and every prefix. Earlier handles can no longer be used."""
-        self._open.clear()
+        """Forgets every sequence and every prefix."""
+        self._open: dict[int, CachedSequence] = {}
         self._pool = PagePool(self.num_pages)
         self._index = ReuseIndex(self.layout, self._pool)
-        self._arriving: dict[Hashable, CachedSequence] = {}
+        self._tables = SequenceTables(self.layout)
 
-    def open(self, tokens: Sequence[int] = (), source: Source | None = None, shared: int = 0) -> CachedSequence:
-        """Starts a sequence at the longest prefix of `tokens` that is already computed.
+    def open(self, sequence: int, max_reused: int = 0, source: EncoderInput | None = None, shared: int = 0) -> None:
+        """Starts a sequence at the longest computed prefix of its first `max_reused` tokens.
 
         `shared` says how many of the tokens the next sequence has too: a place for a snapshot.
         """
-        return self._hold(self._index.find(tokens, source, shared if self._prefix_sharing else 0))
-
-    def is_arriving(self, tokens: Sequence[int], source: Source | None = None) -> bool:
-        """Whether `open` would reuse more once the current reservations are committed."""
-        return bool(self._arriving) and self._index.next_key(tokens, source) in self._arriving
-
-    def longest_run(self, sequence: CachedSequence, wanted: int) -> int:
-        """How many of `wanted` tokens to reserve at once: a snapshot is taken between steps."""
-        start = len(sequence.tokens)
-        return min([wanted, *(length - start for length in sequence.snapshot_at if length > start)])
-
-    def pages_needed(self, sequence: CachedSequence, num_tokens: int, guesses: int = 0) -> int:
-        """How many free pages reserving `num_tokens` more would use up."""
-        layout = self.layout
-        count = (blocks_for(len(sequence.tokens) + num_tokens) - len(sequence.blocks)) * layout.growth_pages
-        if len(sequence.tokens) % BLOCK_SIZE:
-            # Copying a block that nobody else holds frees the original.
-            tails = (sequence.blocks[-1], sequence.recent.get(len(sequence.blocks) - 1))
-            count += sum(len(tail.pages) for tail in tails if tail and tail.holders > 1)
-        if layout.state_units:
-            overwritten = self._can_overwrite_state(sequence, num_tokens, guesses)
-            count += (min(guesses + 1, num_tokens) - overwritten) * layout.state_pages
-        if sequence.source and not sequence.encoded:
-            count += blocks_for(sequence.source.length) * layout.pages_per_block["source"]
-        return count
-
-    def can_reserve(self, sequence: CachedSequence, num_tokens: int, guesses: int = 0) -> bool:
-        return self.pages_needed(sequence, num_tokens, guesses) <= self.num_free_pages
-
-    def reserve(self, sequence: CachedSequence, tokens: Sequence[int], guesses: int = 0) -> Segment:
-        """Makes room for `tokens` after those the sequence has, committed or reserved.
-
-        The last `guesses` of them may be rolled back. Recurrent state can go back no further.
-        """
-        self._require_open(sequence)
-        if not tokens:
-            raise ValueError("reserve at least one token")
-        if not self.can_reserve(sequence, len(tokens), guesses):
-            raise CacheFullError(f"{self.num_free_pages} free pages cannot take {len(tokens)} tokens")
-        self._withdraw_arrival(sequence)
-        start = len(sequence.tokens)
-        self._reserve_blocks(sequence, start + len(tokens))
-        state_before = sequence.states.get(start)
-        states_after = self._reserve_states(sequence, len(tokens), guesses)
-        must_encode = self._reserve_source(sequence)
-        sequence.tokens.extend(tokens)
-        if self._prefix_sharing and (key := self._index.arriving_key(sequence)) is not None:
-            self._arriving.setdefault(key, sequence)
-        return Segment(
-            tokens=tokens,
-            start=start,
-            tables=self._tables(sequence),
-            source=sequence.source,
-            must_encode=must_encode,
-            state_before=state_before.pages if state_before else None,
-            states_after=tuple(state.pages for state in states_after),
-        )
-
-    def commit(self, sequence: CachedSequence, num_tokens: int) -> None:
-        """Keeps the first `num_tokens` reserved tokens, which have been run, and drops the rest."""
-        self._require_open(sequence)
-        length_before, length = sequence.length, sequence.length + num_tokens
-        if not 0 <= num_tokens <= sequence.num_reserved:
-            raise ValueError(f"cannot commit {num_tokens} of {sequence.num_reserved} reserved tokens")
-        if self.layout.state_units and length and length not in sequence.states:
-            raise ValueError("recurrent state rolls back only over tokens that were reserved as guesses")
-        self._withdraw_arrival(sequence)
-        self._truncate(sequence, length)
+        tokens = self.tokens[sequence]
+        cached, length, pages = self._index.find(tokens[:max_reused], source, shared if self._prefix_sharing else 0)
+        self._hold(sequence, cached)
+        self._tables.start(sequence, length, pages)
+        self._tables.write_blocks(sequence, cached, min(cached.window_blocks, default=len(pages)))
+        self._tables.write_source(sequence, cached)
+        self._tables.write_next_snapshot(sequence, cached)
         if self._prefix_sharing:
-            self._index.publish(sequence, length_before)
-        if self.layout.window:
-            first = first_in_window(length, self.layout.window)
-            self._release(sequence.recent, [index for index in sequence.recent if index < first])
+            self._index.announce(cached, tokens, length)
 
-    def fork(self, sequence: CachedSequence) -> CachedSequence:
-        """A second sequence with the same past. Takes no page until one of them is extended."""
-        self._require_open(sequence)
-        if sequence.num_reserved:
-            raise ValueError("commit a sequence before forking it")
-        return self._hold(sequence.copy())
+    def is_arriving(self, sequence: int, max_reused: int, source: EncoderInput | None = None) -> bool:
+        """Whether `open` would reuse more once another sequence has gone on."""
+        return self._index.is_arriving(self.tokens.run(sequence, 0, max_reused), source)
 
-    def free(self, sequence: CachedSequence) -> None:
-        """Ends a sequence. What it made findable stays reusable until its room is needed."""
-        self._require_open(sequence)
-        self._withdraw_arrival(sequence)
-        self._open.remove(sequence)
-        for extent in sequence.extents:
-            self._pool.release(extent)
+    def pages_needed(self, sequence: int, count: int, num_guesses: int = 0) -> int:
+        """How many free pages reserving `count` more tokens would use up."""
+        return self._cached(sequence).pages_needed(self.ends.item(sequence), count, num_guesses)
 
-    def _hold(self, sequence: CachedSequence) -> CachedSequence:
-        for extent in sequence.extents:
-            self._pool.hold(extent)
-        self._open.add(sequence)
-        return sequence
+    def reserve(self, sequences: IntsLike, counts: IntsLike, num_guesses: IntsLike | None = None) -> Batch:
+        """Makes room for the tokens after those that each sequence has, committed or reserved.
 
-    def _require_open(self, sequence: CachedSequence) -> None:
-        if sequence not in self._open:
-            raise ValueError("this sequence was freed, or the cache was reset")
+        The last `num_guesses` of them may be rolled back. Recurrent state can go back no further.
+        """
+        guesses = [0] * len(counts) if num_guesses is None else num_guesses
+        for sequence, count, guessed in zip(sequences, counts, guesses, strict=True):
+            if not self.try_reserve(int(sequence), int(count), int(guessed)):
+                raise CacheFullError(f"{self.num_free_pages} free pages cannot take {count} tokens")
+        return self.take_batch(np.asarray(sequences))
 
-    def _withdraw_arrival(self, sequence: CachedSequence) -> None:
-        if sequence.num_reserved and self._arriving.get(key := self._index.arriving_key(sequence)) is sequence:
-            del self._arriving[key]
+    def reserve_in_place(self, sequences: Ints, counts: Ints, num_guesses: Ints) -> Bools:
+        """Reserves for all the sequences that need no page for it, and says which those are."""
+        tables = self._tables
+        starts = tables.ends[sequences]
+        has_room: Bools = starts + counts <= tables.writable_ends[sequences]
+        if self.layout.state_units:
+            has_room &= num_guesses == 0
+        tables.run_starts[sequences] = starts
+        tables.ends[sequences] = np.where(has_room, starts + counts, starts)
+        return has_room
 
-    def _reserve_blocks(self, sequence: CachedSequence, end: int) -> None:
-        if len(sequence.tokens) % BLOCK_SIZE:
-            sequence.blocks[-1] = self._writable(sequence.blocks[-1])
-            if (tail := len(sequence.blocks) - 1) in sequence.recent:
-                sequence.recent[tail] = self._writable(sequence.recent[tail])
-        for index in range(len(sequence.blocks), blocks_for(end)):
-            sequence.blocks.append(self._pool.allocate(self.layout.pages_per_block["full"]))
-            if self.layout.window:
-                sequence.recent[index] = self._pool.allocate(self.layout.pages_per_block["window"])
-
-    def _writable(self, extent: Extent) -> Extent:
-        if extent.is_exclusive:
-            return extent
-        self._pool.release(extent)  # first, so that a full cache can evict it and write in place
-        copy = self._pool.allocate(len(extent.pages))
-        self.storage.copy_pages(extent.pages, copy.pages)
-        return copy
-
-    def _can_overwrite_state(self, sequence: CachedSequence, num_tokens: int, guesses: int) -> bool:
-        state = sequence.states.get(len(sequence.tokens))
-        return guesses < num_tokens and state is not None and state.is_exclusive
-
-    def _reserve_states(self, sequence: CachedSequence, num_tokens: int, guesses: int) -> list[Extent]:
-        """One for each length that a commit may choose."""
-        if not self.layout.state_units:
-            return []
-        start, count = len(sequence.tokens), min(guesses + 1, num_tokens)
-        states = [sequence.states.pop(start)] if self._can_overwrite_state(sequence, num_tokens, guesses) else []
-        states += [self._pool.allocate(self.layout.state_pages) for _ in range(count - len(states))]
-        sequence.states.update(enumerate(states, start + num_tokens - count + 1))
-        return states
-
-    def _reserve_source(self, sequence: CachedSequence) -> bool:
-        if sequence.source is None or sequence.encoded:
+    def try_reserve(self, sequence: int, count: int, num_guesses: int = 0) -> bool:
+        """False, with nothing changed, if too few pages are free."""
+        cached, tables = self._cached(sequence), self._tables
+        start = tables.ends.item(sequence)
+        if count < 1:
+            raise ValueError("reserve at least one token")
+        if cached.pages_needed(start, count, num_guesses) > self._pool.num_free:
             return False
-        count = blocks_for(sequence.source.length) * self.layout.pages_per_block["source"]
-        sequence.encoded, sequence.is_encoding = self._pool.allocate(count), True
+        is_source_new = cached.source and not cached.encoded
+        cached.grow(start, count)
+        tables.run_starts[sequence], tables.ends[sequence] = start, start + count
+        tables.write_blocks(sequence, cached, start // BLOCK_SIZE)
+        if is_source_new:
+            tables.write_source(sequence, cached)
+        if self.layout.state_units:
+            tables.move_state(sequence, cached.state, cached.grow_states(start, count, num_guesses))
+            tables.write_state(sequence, cached)
+            tables.write_next_snapshot(sequence, cached)
+        needs_settling = cached.earlier_states or cached.is_encoding
+        tables.writable_ends[sequence] = 0 if needs_settling else len(cached.blocks) * BLOCK_SIZE
         return True
 
-    def _truncate(self, sequence: CachedSequence, length: int) -> None:
-        sequence.length = length
-        del sequence.tokens[length:]
-        self._release(sequence.states, [seen for seen in sequence.states if seen != length])
-        while len(sequence.blocks) > blocks_for(length):
-            self._pool.release(sequence.blocks.pop())
-            self._release(sequence.recent, [len(sequence.blocks)] if self.layout.window else [])
-        if sequence.encoded and sequence.is_encoding and length == 0:  # nothing says that the encoder ran
-            self._pool.release(sequence.encoded)
-            sequence.encoded = None
-        sequence.is_encoding = False
+    def take_batch(self, sequences: Ints) -> Batch:
+        """Of each sequence's latest reservation. Run it before reserving more."""
+        if copies := self._pool.copies:
+            self.storage.copy_pages(list(copies.values()), list(copies))
+            copies.clear()
+        return self._tables.take_batch(sequences, self.tokens)
 
-    def _release(self, extents: dict[int, Extent], keys: list[int]) -> None:
-        for key in keys:
-            self._pool.release(extents.pop(key))
+    def commit(self, sequences: IntsLike, counts: IntsLike) -> None:
+        """Keeps the first `counts` reserved tokens of each sequence, which have been run, and drops the rest."""
+        tables, sequences = self._tables, np.asarray(sequences)
+        before, ends = tables.num_computed[sequences], tables.ends[sequences]
+        lengths = before + counts
+        if ((lengths < before) | (lengths > ends)).any():
+            raise ValueError(f"cannot commit {counts} of {ends - before} reserved tokens")
+        needs_settling = (lengths < ends) | (ends > tables.writable_ends[sequences])
+        needs_settling |= lengths // BLOCK_SIZE > before // BLOCK_SIZE
+        for place in np.flatnonzero(needs_settling).tolist():
+            self._settle(sequences.item(place), before.item(place), lengths.item(place), ends.item(place))
+        tables.num_computed[sequences] = lengths
 
-    def _tables(self, sequence: CachedSequence) -> tuple[tuple[int, ...], ...]:
-        tables = list(zip(*[block.pages for block in sequence.blocks], strict=True))
-        dropped = (DROPPED,) * (len(sequence.blocks) - len(sequence.recent))
-        tables += (dropped + table for table in zip(*[block.pages for block in sequence.recent.values()], strict=True))
-        if sequence.encoded:
-            count = self.layout.pages_per_block["source"]
-            tables += (sequence.encoded.pages[group::count] for group in range(count))
-        return tuple(tables)
+    def fork(self, parent: int, child: int) -> None:
+        """Gives `child` the same past. Takes no page until one of them is extended."""
+        cached = self._cached(parent)
+        if self.ends[parent] > self.num_computed[parent]:
+            raise ValueError("commit a sequence before forking it")
+        self._hold(child, cached.copy())
+        self._tables.copy(parent, child)
+
+    def free(self, sequence: int) -> None:
+        """Ends a sequence. What it made findable stays reusable until its room is needed."""
+        cached = self._cached(sequence)
+        del self._open[sequence]
+        self._index.withdraw(cached)
+        self._tables.clear(sequence)
+        for extent in cached.held:
+            self._pool.release(extent)
+
+    def _cached(self, sequence: int) -> CachedSequence:
+        if sequence not in self._open:
+            raise ValueError("this sequence was freed, or the cache was reset")
+        return self._open[sequence]
+
+    def _hold(self, sequence: int, cached: CachedSequence) -> None:
+        if sequence in self._open:
+            raise ValueError("this sequence is open already")
+        for extent in cached.held:
+            self._pool.hold(extent)
+        self._open[sequence] = cached
+
+    def _settle(self, sequence: int, length_before: int, length: int, end: int) -> None:
+        """The part of a commit in which pages change hands."""
+        cached, tables = self._cached(sequence), self._tables
+        cached.truncate(length, end)
+        tables.ends[sequence] = length
+        tables.forget_reservation(sequence)
+        if self._prefix_sharing:
+            tokens = self.tokens[sequence]
+            if self._index.publish(cached, tokens, length_before, length) or self.layout.window:
+                tables.write_blocks(sequence, cached, length_before // BLOCK_SIZE)
+                tables.write_source(sequence, cached)
+            self._index.announce(cached, tokens, length)
+        if self.layout.window:
+            tables.drop_window_blocks(sequence, cached.slide_window(length))
+        if self.layout.state_units:
+            tables.write_state(sequence, cached)
+            tables.write_next_snapshot(sequence, cached)
+        # What was just written is this sequence's alone. After a whole rollback, its last block or state may not be.
+        tables.writable_ends[sequence] = len(cached.blocks) * BLOCK_SIZE if length > length_before else 0

@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 # A block of a model without full attention has no pages, so nothing else would ever evict it.
 SPARE_IDLE_EXTENTS = 1 << 16
@@ -12,14 +12,17 @@ SPARE_IDLE_EXTENTS = 1 << 16
 class Extent:
     """Pages that are held and freed together: a block, a recurrent state or an encoder's output."""
 
-    pages: tuple[int, ...]
-    holders: int = 1
+    pages: list[int]
+    # The block before this one. A block holds its parent for as long as it is held itself, so a sequence
+    # holds only its last block, and a long prefix costs nothing to share.
+    parent: "Extent | None" = field(default=None, repr=False)
+    ref_count: int = 1
     # Set while the extent is findable for reuse, and so must not change. Eviction calls it.
     forget: Callable[[], object] | None = None
 
     @property
     def is_exclusive(self) -> bool:
-        return self.holders == 1 and self.forget is None
+        return self.ref_count == 1 and self.forget is None
 
 
 class PagePool:
@@ -27,33 +30,50 @@ class PagePool:
 
     def __init__(self, num_pages: int) -> None:
         self._empty = list(reversed(range(num_pages)))
-        self._idle: OrderedDict[Extent, None] = OrderedDict()  # least recently used first
-        self._most_idle = num_pages + SPARE_IDLE_EXTENTS
+        # Least recently used first. A block falls idle before its parent, so the first is a leaf.
+        self._idle: OrderedDict[Extent, None] = OrderedDict()
+        self._max_idle = num_pages + SPARE_IDLE_EXTENTS
         self.num_free = num_pages
+        self.copies: dict[int, int] = {}  # to be made before the next forward pass: a source for each target page
 
-    def allocate(self, count: int) -> Extent:
-        """Evicts no more than it must. An extent that evicts its own size gets those same pages."""
-        while len(self._empty) < count or len(self._idle) > self._most_idle:
+    def allocate(self, count: int, parent: Extent | None = None) -> Extent:
+        """The caller's hold on `parent` passes to the new extent. Evicts no more than it must."""
+        while len(self._empty) < count or len(self._idle) > self._max_idle:
             evicted, _ = self._idle.popitem(last=False)
             assert evicted.forget
             evicted.forget()
+            evicted.forget = None
             self._empty += reversed(evicted.pages)
         self.num_free -= count
-        return Extent(tuple(self._empty.pop() for _ in range(count)))
+        return Extent([self._empty.pop() for _ in range(count)], parent)
 
-    def hold(self, extent: Extent) -> Extent:
-        if extent.holders == 0:
+    def writable(self, extent: Extent) -> Extent:
+        """Exchanges a hold on the extent for one on a copy, unless nobody else can read it."""
+        if extent.is_exclusive:
+            return extent
+        self.hold(extent.parent)
+        self.release(extent)  # first, so that a full cache can evict it and write in place
+        copy = self.allocate(len(extent.pages), extent.parent)
+        self.copies.update(zip(copy.pages, extent.pages, strict=True))
+        return copy
+
+    def hold(self, extent: Extent | None) -> None:
+        while extent:
+            extent.ref_count += 1
+            if extent.ref_count > 1:
+                return
             del self._idle[extent]
             self.num_free -= len(extent.pages)
-        extent.holders += 1
-        return extent
+            extent = extent.parent
 
-    def release(self, extent: Extent) -> None:
-        """Release a sequence's blocks last to first, so that the oldest idle block is a leaf."""
-        extent.holders -= 1
-        if extent.holders == 0:
+    def release(self, extent: Extent | None) -> None:
+        while extent:
+            extent.ref_count -= 1
+            if extent.ref_count:
+                return
             self.num_free += len(extent.pages)
             if extent.forget:
                 self._idle[extent] = None
             else:
                 self._empty += reversed(extent.pages)
+            extent = extent.parent

@@ -1,20 +1,25 @@
 """Finds computed state for a new sequence, and makes a sequence's state findable."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from functools import partial
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
+import numpy as np
+
+from cachelib.arrays import Ints
+from cachelib.batch import EncoderInput
 from cachelib.layout import BLOCK_SIZE, CacheLayout
 from cachelib.pool import Extent, PagePool
 from cachelib.prefix import PrefixTree, block_key
-from cachelib.sequence import CachedSequence, Source
+from cachelib.sequence import CachedSequence, first_in_window
 
 Key = TypeVar("Key")
 
 
-def first_in_window(length: int, window: int) -> int:
-    """The first block that a token at position `length` can see."""
-    return max(0, length - window + 1) // BLOCK_SIZE
+class Prefix(NamedTuple):
+    sequence: CachedSequence  # with nothing held yet
+    length: int
+    pages: Ints  # [whole blocks, groups of full attention]
 
 
 class ReuseIndex:
@@ -24,80 +29,107 @@ class ReuseIndex:
     def __init__(self, layout: CacheLayout, pool: PagePool) -> None:
         self._layout, self._pool = layout, pool
         self._tree = PrefixTree()
-        self._recent: dict[Extent, Extent] = {}  # by block: its window layers' pages
+        self._window_blocks: dict[Extent, Extent] = {}  # by block: its window layers' pages
         self._snapshots: dict[Extent, Extent] = {}  # by block: the state after its last token
         self._encoded: dict[Hashable, Extent] = {}
+        self._arriving: set[Hashable] = set()
 
-    def find(self, tokens: Sequence[int], source: Source | None, shared: int) -> CachedSequence:
-        """The longest reusable prefix, with nothing held yet."""
-        found = CachedSequence(source=source, encoded=self._encoded.get(source.key) if source else None)
-        known = self._tree.whole_blocks(found.encoded, tokens)
-        found.blocks = known[: self._reusable(known)]
-        found.length = len(found.blocks) * BLOCK_SIZE
-        first_recent = first_in_window(found.length, self._layout.window)
-        if self._layout.state_units:
-            found.states = {found.length: self._snapshots[found.blocks[-1]]} if found.blocks else {}
+    def find(self, tokens: Ints, source: EncoderInput | None, shared: int) -> Prefix:
+        """The longest reusable prefix."""
+        layout, root = self._layout, self._encoded.get(source.key) if source else None
+        known, pages = self._tree.match(root, tokens)
+        num_blocks = self._num_reusable(known)
+        found = CachedSequence(layout, self._pool, known[:num_blocks], source=source, encoded=root)
+        length = num_blocks * BLOCK_SIZE
+        if layout.state_units:
+            found.state = self._snapshots[found.blocks[-1]] if num_blocks else None
             # Where this sequence parts from an earlier one, or from the next, others are likely to.
             partings = {len(known) * BLOCK_SIZE, min(shared, len(tokens)) // BLOCK_SIZE * BLOCK_SIZE}
-            found.snapshot_at = sorted(length for length in partings if length > found.length)
+            found.snapshot_at = sorted(parting for parting in partings if parting > length)
         else:
-            block, count = self._tree.closest(block_key(found.encoded, found.blocks, tokens, len(found.blocks)))
-            if block and (block in self._recent or not self._layout.window):
+            block, count = self._tree.closest(block_key(root, known, tokens, num_blocks))
+            if block and (block in self._window_blocks or not layout.window):
                 found.blocks.append(block)
-                found.length += count
-        if self._layout.window:
-            found.recent = {i: self._recent[found.blocks[i]] for i in range(first_recent, len(found.blocks))}
-        found.tokens = list(tokens[: found.length])
-        return found
+                length += count
+        if layout.window:
+            in_window = range(first_in_window(num_blocks * BLOCK_SIZE, layout.window), len(found.blocks))
+            found.window_blocks = {index: self._window_blocks[found.blocks[index]] for index in in_window}
+        by_block = np.frombuffer(pages, np.int32).reshape(len(known), layout.pages_per_block["full"])
+        return Prefix(found, length, by_block[:num_blocks])
 
-    def next_key(self, tokens: Sequence[int], source: Source | None) -> Hashable:
-        """Names the first thing that a sequence of these tokens would have to compute."""
+    def is_arriving(self, tokens: Ints, source: EncoderInput | None) -> bool:
+        """Whether the first thing that these tokens would have to compute is announced."""
+        if not self._arriving:
+            return False
         root = self._encoded.get(source.key) if source else None
         if source and root is None:
-            return source.key
-        known = self._tree.whole_blocks(root, tokens)
-        return block_key(root, known, tokens, self._reusable(known))
+            return source.key in self._arriving
+        known = self._tree.match(root, tokens).blocks
+        return block_key(root, known, tokens, self._num_reusable(known)) in self._arriving
 
-    @staticmethod
-    def arriving_key(sequence: CachedSequence) -> Hashable | None:
-        """Names the first thing that committing the sequence's reserved tokens would make findable."""
-        if sequence.source and sequence.is_encoding:
-            return sequence.source.key
-        index = sequence.length // BLOCK_SIZE
-        if len(sequence.tokens) // BLOCK_SIZE > index:
-            return block_key(sequence.encoded, sequence.blocks, sequence.tokens, index)
-        return None
+    def announce(self, sequence: CachedSequence, tokens: Ints, length: int) -> None:
+        """Says what a sequence with `length` of its tokens computed will make findable next."""
+        self.withdraw(sequence)
+        index = length // BLOCK_SIZE
+        if sequence.source and not sequence.encoded:
+            arrival = sequence.source.key
+        elif len(tokens) // BLOCK_SIZE > index:
+            arrival = block_key(sequence.encoded, sequence.blocks, tokens, index)
+        else:
+            return
+        if arrival not in self._arriving:
+            self._arriving.add(arrival)
+            sequence.arrival = arrival
 
-    def publish(self, sequence: CachedSequence, length_before: int) -> None:
+    def withdraw(self, sequence: CachedSequence) -> None:
+        self._arriving.discard(sequence.arrival)
+        sequence.arrival = None
+
+    def publish(self, sequence: CachedSequence, tokens: Ints, length_before: int, length: int) -> bool:
+        """Makes newly computed state findable. Returns whether some was there already, and took its place."""
+        replaced = False
         if sequence.source and sequence.encoded and length_before == 0:
-            sequence.encoded = self._share(self._encoded, sequence.source.key, sequence.encoded)
-        for index in range(length_before // BLOCK_SIZE, sequence.length // BLOCK_SIZE):
-            own, key = sequence.blocks[index], block_key(sequence.encoded, sequence.blocks, sequence.tokens, index)
-            block = sequence.blocks[index] = self._switch(own, self._tree.add(key, own))
-            if index in sequence.recent:
-                sequence.recent[index] = self._share(self._recent, block, sequence.recent[index])
-        if (length := sequence.length) in sequence.snapshot_at:
-            sequence.states[length] = self._share(self._snapshots, sequence.blocks[-1], sequence.states[length])
+            encoded = sequence.encoded
+            sequence.encoded = self._share(self._encoded, sequence.source.key, encoded)
+            replaced = sequence.encoded is not encoded
+        blocks, window_blocks = sequence.blocks, sequence.window_blocks
+        for index in range(length_before // BLOCK_SIZE, length // BLOCK_SIZE):
+            kept = self._tree.add(block_key(sequence.encoded, blocks, tokens, index), blocks[index])
+            if kept is not blocks[index]:
+                blocks[index], replaced = self._switch(blocks[index], kept), True
+                if index + 1 < len(blocks):
+                    blocks[index + 1].parent = kept
+            if index in window_blocks:
+                window_blocks[index] = self._share(self._window_blocks, kept, window_blocks[index])
+        if sequence.state and length in sequence.snapshot_at:
+            sequence.state = self._share(self._snapshots, blocks[-1], sequence.state)
+        return replaced
 
-    def _reusable(self, known: list[Extent]) -> int:
-        window, best, recent_from = self._layout.window, 0, 0
-        if not window and not self._layout.state_units:
-            return len(known)
-        for count, block in enumerate(known, 1):
-            if block not in self._recent:
-                recent_from = count
-            has_window = not window or recent_from <= first_in_window(count * BLOCK_SIZE, window)
-            if has_window and (block in self._snapshots or not self._layout.state_units):
-                best = count
-        return best
+    def _num_reusable(self, known: list[Extent]) -> int:
+        count = len(known)
+        while count:
+            if self._layout.state_units and known[count - 1] not in self._snapshots:
+                count -= 1
+            elif (missing := self._first_missing_from_window(known, count)) is not None:
+                count = missing
+            else:
+                break
+        return count
 
-    def _share(self, index: dict[Key, Extent], key: Key, own: Extent) -> Extent:
+    def _first_missing_from_window(self, known: list[Extent], count: int) -> int | None:
+        """Every shorter prefix that includes that block needs it too."""
+        if not self._layout.window:
+            return None
+        in_window = range(first_in_window(count * BLOCK_SIZE, self._layout.window), count)
+        return next((index for index in in_window if known[index] not in self._window_blocks), None)
+
+    def _share(self, index: dict[Key, Extent], key: Key, extent: Extent) -> Extent:
         if key not in index:
-            index[key], own.forget = own, partial(index.pop, key)
-        return self._switch(own, index[key])
+            index[key], extent.forget = extent, partial(index.pop, key)
+        return self._switch(extent, index[key])
 
-    def _switch(self, own: Extent, kept: Extent) -> Extent:
-        if kept is not own:  # another sequence computed the same: one copy serves both
+    def _switch(self, extent: Extent, kept: Extent) -> Extent:
+        if kept is not extent:  # another sequence computed the same: one copy serves both
             self._pool.hold(kept)
-            self._pool.release(own)
+            self._pool.release(extent)
         return kept

@@ -1,74 +1,119 @@
-"""What the manager keeps for a sequence, and what it hands to a model for one step."""
+"""The pages that one sequence holds, and how they change as it grows and is cut back."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
 
-from cachelib.pool import Extent
-
-DROPPED = -1  # in a table: this block has left the window
-
-
-class Source(Protocol):
-    """An encoder's input. Equal keys mean equal data."""
-
-    @property
-    def key(self) -> Hashable: ...
-
-    @property
-    def length(self) -> int:
-        """Positions in the encoder's output."""
-
-    @property
-    def data(self) -> Any: ...
+from cachelib.batch import EncoderInput
+from cachelib.layout import BLOCK_SIZE, CacheLayout, blocks_for
+from cachelib.pool import Extent, PagePool
 
 
-@dataclass(eq=False)
+def first_in_window(length: int, window: int) -> int:
+    """The first block that a token at position `length` can see."""
+    return max(0, length - window + 1) // BLOCK_SIZE
+
+
+@dataclass(eq=False, slots=True)
 class CachedSequence:
-    """A handle to one sequence's cache. Only the manager changes it."""
+    """Lengths are not kept here: the manager passes them in."""
 
-    tokens: list[int] = field(default_factory=list)  # committed, then reserved
-    length: int = 0  # committed tokens
+    layout: CacheLayout
+    pool: PagePool
     blocks: list[Extent] = field(default_factory=list)  # for the layers that see every token
-    recent: dict[int, Extent] = field(default_factory=dict)  # for window layers, by block number
-    states: dict[int, Extent] = field(default_factory=dict)  # recurrent, by tokens seen
-    snapshot_at: list[int] = field(default_factory=list)  # lengths where others may want the state
-    source: Source | None = None
+    window_blocks: dict[int, Extent] = field(default_factory=dict)  # by block number
+    state: Extent | None = None  # recurrent, after every computed and reserved token
+    earlier_states: dict[int, Extent] = field(default_factory=dict)  # that a commit may go back to, by length
+    snapshot_at: list[int] = field(default_factory=list)  # lengths where others may want the state, rising
+    source: EncoderInput | None = None
     encoded: Extent | None = None  # the source's keys and values
     is_encoding: bool = False  # `encoded` is reserved, but not committed
+    arrival: Hashable | None = None  # names what it will next make findable
 
     @property
-    def num_reserved(self) -> int:
-        return len(self.tokens) - self.length
-
-    @property
-    def extents(self) -> list[Extent]:
-        """In the order to release them: a block before the one that it follows."""
-        root = [self.encoded] if self.encoded else []
-        return [*self.states.values(), *self.recent.values(), *reversed(self.blocks), *root]
+    def held(self) -> list[Extent]:
+        """In the order to release them: the source last, since the blocks are filed under it."""
+        extents = [self.state, *self.earlier_states.values(), *self.window_blocks.values(), *self.blocks[-1:]]
+        return [extent for extent in (*extents, self.encoded) if extent]
 
     def copy(self) -> "CachedSequence":
         return replace(
-            self, tokens=list(self.tokens), blocks=list(self.blocks), recent=dict(self.recent), states=dict(self.states)
+            self, blocks=list(self.blocks), window_blocks=dict(self.window_blocks), earlier_states={}, arrival=None
         )
 
+    def pages_needed(self, start: int, count: int, num_guesses: int) -> int:
+        """How many free pages `grow` would use up."""
+        layout = self.layout
+        needed = (blocks_for(start + count) - len(self.blocks)) * layout.growth_pages
+        if start % BLOCK_SIZE:
+            for tail in (self.blocks[-1], self.window_blocks.get(len(self.blocks) - 1)):
+                if tail and tail.ref_count > 1:  # copying a block that nobody else holds frees the original
+                    needed += len(tail.pages)
+        if layout.state_units:
+            num_new_states = min(num_guesses + 1, count)
+            if self._can_overwrite_state(count, num_guesses):
+                num_new_states -= 1
+            needed += num_new_states * layout.state_pages
+        if self.source and not self.encoded:
+            needed += self._source_pages(self.source)
+        return needed
 
-@dataclass(frozen=True)
-class Segment:
-    """Tokens to run for one sequence, at positions `start` onwards."""
+    def grow(self, start: int, count: int) -> None:
+        """Makes the blocks for `count` tokens from `start` on, and any source's pages, this sequence's to write."""
+        layout, pool, blocks = self.layout, self.pool, self.blocks
+        if start % BLOCK_SIZE:
+            blocks[-1] = pool.writable(blocks[-1])
+            if (tail := len(blocks) - 1) in self.window_blocks:
+                self.window_blocks[tail] = pool.writable(self.window_blocks[tail])
+        for index in range(len(blocks), blocks_for(start + count)):
+            blocks.append(pool.allocate(layout.pages_per_block["full"], blocks[-1] if blocks else None))
+            if layout.window:
+                self.window_blocks[index] = pool.allocate(layout.pages_per_block["window"])
+        if self.source and not self.encoded:
+            self.encoded, self.is_encoding = pool.allocate(self._source_pages(self.source)), True
 
-    tokens: Sequence[int]
-    start: int
-    tables: tuple[tuple[int, ...], ...]  # for each group of layers, a page for each block
-    source: Source | None = None
-    must_encode: bool = False  # the source's pages are still to be filled
-    state_before: tuple[int, ...] | None = None  # pages; None at the start of a sequence
-    states_after: tuple[tuple[int, ...], ...] = ()  # pages for the state after each of the last tokens
+    def grow_states(self, start: int, count: int, num_guesses: int) -> list[Extent]:
+        """Returns a state for each length that a commit may choose."""
+        states = []
+        if self.state and self._can_overwrite_state(count, num_guesses):
+            states.append(self.state)
+        elif self.state:
+            self.earlier_states[start] = self.state
+        while len(states) < min(num_guesses + 1, count):
+            states.append(self.pool.allocate(self.layout.state_pages))
+        self.earlier_states.update(enumerate(states[:-1], start + count - len(states) + 1))
+        self.state = states[-1]
+        return states
 
-    @property
-    def end(self) -> int:
-        return self.start + len(self.tokens)
+    def truncate(self, length: int, end: int) -> None:
+        """Keeps `length` of the `end` computed and reserved tokens."""
+        pool = self.pool
+        if self.state and length < end:
+            if length and length not in self.earlier_states:
+                raise ValueError("recurrent state rolls back only over tokens that were reserved as guesses")
+            pool.release(self.state)
+            self.state = self.earlier_states.pop(length, None)
+        while self.earlier_states:
+            pool.release(self.earlier_states.popitem()[1])
+        while len(self.blocks) > blocks_for(length):
+            dropped = self.blocks.pop()
+            pool.hold(dropped.parent)
+            pool.release(dropped)
+            pool.release(self.window_blocks.pop(len(self.blocks), None))
+        if self.is_encoding and length == 0:  # nothing says that the encoder ran
+            pool.release(self.encoded)
+            self.encoded = None
+        self.is_encoding = False
 
-    @property
-    def num_encoded(self) -> int:
-        return self.source.length if self.source and self.must_encode else 0
+    def slide_window(self, length: int) -> list[int]:
+        """Lets go of the blocks that no later token sees, and returns their numbers."""
+        first = first_in_window(length, self.layout.window)
+        passed = [index for index in self.window_blocks if index < first]
+        for index in passed:
+            self.pool.release(self.window_blocks.pop(index))
+        return passed
+
+    def _can_overwrite_state(self, count: int, num_guesses: int) -> bool:
+        return num_guesses < count and self.state is not None and self.state.is_exclusive
+
+    def _source_pages(self, source: EncoderInput) -> int:
+        return blocks_for(source.length) * self.layout.pages_per_block["source"]

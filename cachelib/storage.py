@@ -7,8 +7,12 @@ from dataclasses import dataclass
 
 import torch
 
+from cachelib.arrays import Ints
 from cachelib.layout import BLOCK_SIZE, STATE_UNIT_BYTES, CacheLayout
 from cachelib.quantization import Packing
+from cachelib.transfer import upload
+
+MAX_COPY_BYTES = 16 << 20  # of scratch memory
 
 
 @dataclass(frozen=True)
@@ -55,9 +59,9 @@ class PagedStorage:
         self.pages = self._slabs[0]
         pools = {}
         for number, group in enumerate(layout.groups):
-            for own in layout.by_device(group.layers):
-                free = self._slabs[layout.layers[own[0]].device]
-                for index in own:
+            for on_device in layout.by_device(group.layers):
+                free = self._slabs[layout.layers[on_device[0]].device]
+                for index in on_device:
                     layer = layout.layers[index]
                     key_packing, value_packing = layout.packings(layer)
                     keys = self._slots(free, layer.key_heads, layer.key_dim, key_packing)
@@ -69,19 +73,23 @@ class PagedStorage:
         self.layers = [pools[index] for index in range(len(layout.layers))]
 
     def copy_pages(self, sources: Sequence[int], targets: Sequence[int]) -> None:
-        for source, target in zip(sources, targets, strict=True):
-            for slab in self._slabs.values() if source != target else ():
-                slab[target] = slab[source]
+        """In order, and without waiting for a device. No target is a later source."""
+        pages_at_once = max(MAX_COPY_BYTES // self.layout.page_bytes, 1)
+        for slab in self._slabs.values():
+            pairs = upload([sources, targets], slab.device)
+            words = slab.view(torch.int64)  # indexing moves an element at a time
+            for some_sources, some_targets in pairs.split(pages_at_once, dim=1):
+                words.index_copy_(0, some_targets, words.index_select(0, some_sources))
 
     @property
     def state_units(self) -> torch.Tensor:
         """The whole pool as float32 [units, floats in a unit]."""
         return self.pages.view(-1, STATE_UNIT_BYTES).view(torch.float32)
 
-    def locate_states(self, states: Sequence[Sequence[int]]) -> torch.Tensor:
+    def locate_states(self, states: Ints) -> torch.Tensor:
         """For each state's pages, its rows of `state_units` in order: [states, units]."""
         per_page, device = self.layout.page_bytes // STATE_UNIT_BYTES, self.pages.device
-        pages = torch.tensor(states, device=device)
+        pages = upload(states, device, torch.long)
         return (pages[:, :, None] * per_page + torch.arange(per_page, device=device)).flatten(1)
 
     def _slots(self, free: torch.Tensor, heads: int, dim: int, packing: Packing | None) -> Slots:

@@ -26,12 +26,12 @@ def run(cache, segment, tokens):
     storage, hashes = cache.storage, prefix_hashes(tokens, segment.source)
     for shape, pool in zip(cache.layout.layers, storage.layers, strict=True):
         table = segment.tables[pool.group]
-        if shape.reach == "source":
+        if shape.attention_type == "source":
             values = [hashes[0]] * segment.source.length
             first_seen, first_new = 0, 0 if segment.must_encode else len(values)
         else:
             values, first_new = hashes[1:], segment.start
-            first_seen = max(0, first_new - cache.layout.window + 1) if shape.reach == "window" else 0
+            first_seen = max(0, first_new - cache.layout.window + 1) if shape.attention_type == "window" else 0
         for stored in (pool.keys.rows, pool.values.rows):
             for position in range(first_new, len(values)):
                 stored[table[position // BLOCK_SIZE], :, position % BLOCK_SIZE] = values[position]

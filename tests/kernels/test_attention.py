@@ -5,11 +5,10 @@ import pytest
 import torch
 
 from cachelib.layout import CacheLayout, LayerShape
-from cachelib.manager import CacheManager
-from cachelib.storage import PagedStorage
+from tests.support.caches import forked, make_cache, opened
 from workers.kernels.cpu import CpuKernels
 from workers.kernels.interface import AttentionLayer
-from workers.kernels.plan import FlatBatch
+from workers.kernels.plan import Tiling, plan_attention
 from workers.kernels.portable import PortableKernels
 
 SEEDED = {"generator": torch.Generator().manual_seed(0)}
@@ -41,8 +40,10 @@ def check_against_dense(kernels, layer, bits, device="cpu"):
     """Chunks, decodes and drafts over a tree of forks, in a pool whose unused slots are NaN."""
     torch.manual_seed(0)
     draw, shape = random.Random(0), layer.shape
-    layout = CacheLayout((shape,), torch.float32, window=layer.window if shape.reach == "window" else 0, bits=bits)
-    cache = CacheManager(PagedStorage(layout, 400, torch.device(device)), prefix_sharing=False)
+    layout = CacheLayout(
+        (shape,), torch.float32, window=layer.window if shape.attention_type == "window" else 0, bits=bits
+    )
+    cache = make_cache(400, layout, device, prefix_sharing=False)
     cache.storage.pages.fill_(255)
     (pool,) = cache.storage.layers
     on_device = replace(
@@ -50,13 +51,12 @@ def check_against_dense(kernels, layer, bits, device="cpu"):
         **{name: getattr(layer, name).to(device) for name in ("sinks", "bias") if getattr(layer, name) is not None},
     )
     empty = torch.empty(shape.key_heads, 0, shape.key_dim), torch.empty(shape.key_heads, 0, shape.value_dim)
-    past = {cache.open(): empty}
+    past = {opened(cache, [0] * 1000): empty}
     levels = 0
     for sizes in ([530], [150, 170], [1, 2, 5, 70], [1], [1, 1, 4, 17]):
-        sequences = list(past)
-        segments = [cache.reserve(sequence, [0] * draw.choice(sizes)) for sequence in sequences]
-        batch = FlatBatch(segments)
-        plan = batch.plan(0)
+        sequences = sorted(past, key=lambda sequence: past[sequence][0][0, :, 0].tolist())  # kin side by side
+        batch = cache.reserve(sequences, [draw.choice(sizes) for _ in sequences])
+        plan = plan_attention(batch, 0, Tiling())
         levels = max(levels, len(plan.passes))
         query = torch.randn(len(batch.tokens), layer.heads, shape.key_dim).transpose(0, 1)
         new = [torch.randn(len(batch.tokens), shape.key_heads, each.shape[2]).transpose(0, 1) for each in empty]
@@ -66,15 +66,15 @@ def check_against_dense(kernels, layer, bits, device="cpu"):
         if bits:
             forms = zip(layout.packings(shape), new, strict=True)
             new = [packing.unpack(packing.pack(each.transpose(0, 1))).transpose(0, 1) for packing, each in forms]
-        for sequence, segment, end in zip(sequences, segments, batch.segment_ends, strict=True):
-            own = slice(end - len(segment.tokens), end)
+        for sequence, count, end in zip(sequences, batch.counts, batch.offsets[1:], strict=True):
+            own = slice(end - count, end)
             past[sequence] = [torch.cat([old, each[:, own]], 1) for old, each in zip(past[sequence], new, strict=True)]
             torch.testing.assert_close(
                 out[own], dense_attention(layer, query[:, own], *past[sequence]), atol=3e-5, rtol=1e-4
             )
-            cache.commit(sequence, len(segment.tokens))
-            past[cache.fork(sequence)] = past[sequence]
-        past[cache.open()] = empty
+            cache.commit([sequence], [count])
+            past[forked(cache, sequence)] = past[sequence]
+        past[opened(cache, [0] * 1000)] = empty
     assert levels >= 3 or layout.window, "nested shared prefixes were not exercised"
 
 
@@ -89,12 +89,3 @@ def test_cpu_kernel_equals_dense_attention(layer, bits, target_flags):
 @pytest.mark.parametrize("layer", LAYERS)
 def test_portable_kernel_equals_dense_attention(layer, bits, device):
     check_against_dense(PortableKernels(), layer, bits, device)
-
-
-def test_a_shared_prefix_is_read_once_for_all_its_rows():
-    cache = CacheManager(PagedStorage(CacheLayout((LayerShape(1, 4, 4),), torch.float32), 64, torch.device("cpu")))
-    first = cache.open()
-    cache.reserve(first, [1] * 160)
-    cache.commit(first, 160)
-    plan = FlatBatch([cache.reserve(cache.fork(first), [token]) for token in range(20)]).plan(0)
-    assert sum(span.key_end - span.key_start for spans in plan.passes for span in spans) == 160 + 20

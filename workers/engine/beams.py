@@ -14,7 +14,7 @@ from workers.engine.sequence import Row, Sequence
 from workers.engine.stopping import NO_VALID_TOKEN, Detokenize, finished_sample
 from workers.messages import Counters, Decoding, Sample
 from workers.sampling.rules import apply_rules
-from workers.transfer import upload
+from cachelib.transfer import upload
 
 
 class _Offer(NamedTuple):

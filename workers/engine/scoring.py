@@ -15,7 +15,7 @@ from workers.engine.scheduler import Scheduler, Work
 from workers.engine.sequence import Row, Sequence
 from workers.engine.stopping import NO_VALID_TOKEN
 from workers.messages import Scores
-from workers.transfer import upload
+from cachelib.transfer import upload
 
 ROWS_AT_ONCE = 32  # of logits, for a logsumexp whose scratch stays in the CPU's caches
 PUT_OFF_BELOW = 1e-5  # of the likeliest first token

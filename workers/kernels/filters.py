@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from cachelib.arrays import Bools, Floats, Ints
-from workers.transfer import upload
+from cachelib.transfer import upload
 
 LIKELY_NUCLEUS = 256  # most nuclei are smaller, which saves sorting the vocabulary
 

@@ -1,108 +1,113 @@
-"""Turns a step's segments into the spans that attention kernels run."""
+"""Turns a batch into the spans that attention kernels run."""
 
-from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, chain, groupby
-from typing import NamedTuple
 
+import numpy as np
+
+from cachelib.arrays import Bools, Ints, ranges
+from cachelib.batch import NO_PAGE, Batch
 from cachelib.layout import BLOCK_SIZE
-from cachelib.prefix import common_prefix_length
-from cachelib.sequence import DROPPED, Segment
 
-SPAN_QUERIES = 64  # longer runs are split: bounded scratch memory, and work for every thread
-MIN_SAVED_BLOCKS = 8  # block reads that a shared span must save to be worth a pass
+# The columns of a span: queries [QUERY_START, QUERY_END) of the batch against keys [KEY_START, KEY_END)
+# of the block table that begins at TABLE_START.
+QUERY_START, QUERY_END, TABLE_START, KEY_START, KEY_END = range(5)
+MIN_SAVED_KEYS = 8 * BLOCK_SIZE  # reads that a shared pass must save to be worth making
 AFTER_EVERY_KEY = 1 << 30
 
 
-class Span(NamedTuple):
-    """Queries [query_start, query_end) of the flat batch against keys [key_start, key_end)."""
+@dataclass(frozen=True)
+class Tiling:
+    """How a set of kernels wants attention cut up."""
 
-    query_start: int
-    query_end: int
-    table_start: int  # where the keys' block table begins in `block_tables`
-    key_start: int  # a multiple of BLOCK_SIZE
-    key_end: int
+    span_queries: int = 64  # longer runs are split: bounded scratch memory, and work for every thread
+    key_tile: int = BLOCK_SIZE  # a shared pass ends at a multiple of this, which is itself one of BLOCK_SIZE
+    max_shared_passes: int = 3
 
 
 @dataclass(frozen=True)
 class AttentionPlan:
-    """For one group of layers. Spans of one pass have no query in common, and a query's spans
-    cover what it can see exactly once."""
+    """For one group of layers.
 
-    positions: list[int]  # of the queries; a query sees no key beyond its own position
-    slots: list[int]  # page * BLOCK_SIZE + offset, for each key to store
-    block_tables: list[int]
-    passes: list[list[Span]]
+    Every pass but the last reads keys that neighbouring sequences share (cascade attention), and the last has
+    every query. Spans of one pass have no query in common. Pass after pass, a query's spans follow each other
+    without a gap from key 0, so a span continues an earlier one exactly if its KEY_START is above 0.
+    Under a window, kernels skip the keys that no query of a span sees: their pages may be NO_PAGE.
+    """
 
-
-class FlatBatch:
-    """A step's segments end to end. Sorted by table, those that share pages are neighbours."""
-
-    def __init__(self, segments: Sequence[Segment]) -> None:
-        order = sorted(range(len(segments)), key=lambda index: segments[index].tables)
-        self.segments = [segments[index] for index in order]
-        self.starts = [0, *accumulate(len(segment.tokens) for segment in self.segments)]
-        self.tokens = [token for segment in self.segments for token in segment.tokens]
-        self.positions = [position for segment in self.segments for position in range(segment.start, segment.end)]
-        # In the caller's order.
-        self.segment_ends = [end for _, end in sorted(zip(order, self.starts[1:], strict=True))]
-
-    def plan(self, group: int) -> AttentionPlan:
-        tables = [segment.tables[group] for segment in self.segments]
-        runs = (range(segment.start, segment.end) for segment in self.segments)
-        slots = [slot for table, run in zip(tables, runs, strict=True) for slot in slots_of(table, run)]
-        return AttentionPlan(self.positions, slots, list(chain.from_iterable(tables)), self._walk(tables))
-
-    def plan_cross_attention(self, group: int) -> AttentionPlan:
-        """New sources are stored in the order of `segments`."""
-        slots: list[int] = []
-        tables: list[int] = []
-        spans: list[Span] = []
-        for table, run in groupby(range(len(self.segments)), key=lambda index: self.segments[index].tables[group]):
-            members = list(run)
-            source = self.segments[members[0]].source
-            assert source
-            if any(self.segments[member].must_encode for member in members):
-                slots += slots_of(table, range(source.length))
-            spans += self._spans(members, len(tables), 0, source.length)
-            tables += table
-        return AttentionPlan([AFTER_EVERY_KEY] * len(self.tokens), slots, tables, [spans])
-
-    def _spans(self, members: list[int], table_start: int, key_start: int, key_end: int) -> list[Span]:
-        end = self.starts[members[-1] + 1]
-        return [
-            Span(start, min(start + SPAN_QUERIES, end), table_start, key_start, key_end)
-            for start in range(self.starts[members[0]], end, SPAN_QUERIES)
-        ]
-
-    def _walk(self, tables: list[tuple[int, ...]]) -> list[list[Span]]:
-        """Walks the tree of shared pages: one pass for each level, and a last for unshared keys."""
-        table_starts = [0, *accumulate(map(len, tables))]
-        shared: dict[int, list[Span]] = {}
-        own: list[Span] = []
-        # Members, blocks already covered, level. A table that has dropped blocks shares none.
-        branches = [
-            (list(members), 0, 0)
-            for _, members in groupby(range(len(tables)), key=lambda i: ~i if tables[i][0] == DROPPED else tables[i][0])
-        ]
-        while branches:
-            members, covered, level = branches.pop()
-            first = members[0]
-            if len(members) == 1:
-                key_start = max(covered, tables[first].count(DROPPED)) * BLOCK_SIZE
-                for span in self._spans(members, table_starts[first], key_start, 0):
-                    own.append(span._replace(key_end=self.positions[span.query_end - 1] + 1))
-                continue
-            # Each table ends in a page of its own, so all go on past their common part.
-            rows = [tables[member] for member in members]
-            common = common_prefix_length(min(rows), max(rows))
-            if (common - covered) * (len(members) - 1) >= MIN_SAVED_BLOCKS:
-                spans = self._spans(members, table_starts[first], covered * BLOCK_SIZE, common * BLOCK_SIZE)
-                shared.setdefault(level, []).extend(spans)
-                covered, level = common, level + 1
-            branches += [(list(run), covered, level) for _, run in groupby(members, key=lambda i: tables[i][common])]
-        return [*shared.values(), own]
+    positions: Ints  # of the queries; a query sees no key beyond its position
+    slots: Ints  # page * BLOCK_SIZE + offset, for each key to store
+    block_tables: Ints  # end to end
+    passes: list[Ints]  # [spans, 5]
 
 
-def slots_of(table: Sequence[int], positions: Iterable[int]) -> list[int]:
-    return [table[position // BLOCK_SIZE] * BLOCK_SIZE + position % BLOCK_SIZE for position in positions]
+def plan_attention(batch: Batch, group: int, tiling: Tiling) -> AttentionPlan:
+    tables = batch.block_tables[:, group]
+    table_starts = np.arange(len(tables)) * tables.shape[1]
+    shared_keys = _shared_keys(tables) // tiling.key_tile * tiling.key_tile
+    covered = np.zeros(len(tables), np.int64)  # keys that earlier passes have read, for each sequence
+    passes: list[Ints] = []
+    while len(passes) < tiling.max_shared_passes:
+        gains = shared_keys - np.maximum(covered[:-1], covered[1:])
+        if not (threshold := _best_threshold(gains)):
+            break
+        firsts, ends = _runs(gains >= threshold)
+        key_ends = np.minimum.reduceat(np.where(gains >= threshold, shared_keys, AFTER_EVERY_KEY), firsts)
+        spans = [batch.offsets[firsts], batch.offsets[ends], table_starts[firsts], covered[firsts], key_ends]
+        passes.append(_split(spans, tiling))
+        covered[ranges(firsts, ends - firsts)] = key_ends.repeat(ends - firsts)
+
+    last = _split([batch.offsets[:-1], batch.offsets[1:], table_starts, covered, covered], tiling)
+    last[:, KEY_END] = batch.positions[last[:, QUERY_END] - 1] + 1
+    slots = slots_of(tables, batch.owners, batch.positions)
+    return AttentionPlan(batch.positions, slots, tables.ravel(), [*passes, last])
+
+
+def plan_cross_attention(batch: Batch, group: int, tiling: Tiling) -> AttentionPlan:
+    """Neighbours with one source share their spans. New sources are stored in the order of `batch.new_sources`."""
+    assert batch.source_lengths is not None
+    tables, lengths = batch.block_tables[:, group], batch.source_lengths
+    firsts = np.flatnonzero(np.diff(tables[:, 0], prepend=NO_PAGE))
+    ends = np.append(firsts[1:], len(tables))
+    key_starts = np.zeros_like(firsts)
+    spans = [batch.offsets[firsts], batch.offsets[ends], firsts * tables.shape[1], key_starts, lengths[firsts]]
+    new = np.array(list(batch.new_sources), np.int64)
+    slots = slots_of(tables, new.repeat(lengths[new]), ranges(np.zeros_like(new), lengths[new]))
+    return AttentionPlan(np.full(len(batch.tokens), AFTER_EVERY_KEY), slots, tables.ravel(), [_split(spans, tiling)])
+
+
+def slots_of(tables: Ints, owners: Ints, positions: Ints) -> Ints:
+    """`tables` is [sequences, blocks]; `owners` says which sequence each position is of."""
+    pages: Ints = tables[owners, positions // BLOCK_SIZE]
+    return pages * BLOCK_SIZE + positions % BLOCK_SIZE
+
+
+def _shared_keys(tables: Ints) -> Ints:
+    """[sequences - 1]: how many computed keys each sequence has in the same pages as the next."""
+    differs = tables[:-1] != tables[1:]
+    differs[:, 0] |= tables[1:, 0] == NO_PAGE
+    # Each sequence writes to a page that is its alone, so two tables differ before either goes stale.
+    blocks: Ints = differs.argmax(1)
+    return blocks * BLOCK_SIZE
+
+
+def _best_threshold(gains: Ints) -> int:
+    """The number of keys that saves most reads if all neighbours who share as many are joined; 0 if none pays."""
+    candidates = np.sort(gains[gains > 0])
+    savings = candidates * np.arange(len(candidates), 0, -1)
+    return int(candidates[savings.argmax()]) if savings.max(initial=0) >= MIN_SAVED_KEYS else 0
+
+
+def _runs(is_joined: Bools) -> tuple[Ints, Ints]:
+    """The first sequence and the end of each run, given whether each sequence is joined to the next."""
+    edges = np.flatnonzero(np.diff(is_joined, prepend=False, append=False))
+    return edges[::2], edges[1::2] + 1
+
+
+def _split(columns: list[Ints], tiling: Tiling) -> Ints:
+    spans, size = np.stack(columns, axis=1), tiling.span_queries
+    pieces = -((spans[:, QUERY_START] - spans[:, QUERY_END]) // size)
+    if pieces.max() > 1:
+        spans = spans.repeat(pieces, axis=0)
+        spans[:, QUERY_START] += ranges(np.zeros_like(pieces), pieces) * size
+        spans[:, QUERY_END] = np.minimum(spans[:, QUERY_END], spans[:, QUERY_START] + size)
+    return spans

@@ -2,17 +2,26 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
 from cachelib.layout import BLOCK_SIZE
 from cachelib.storage import LayerPool
 from workers.kernels.interface import AttentionLayer, StepAttention
-from workers.kernels.plan import AttentionPlan, Span
+from workers.kernels.plan import AttentionPlan
 
 # Bounds on one batch of spans, which keep its scratch memory to some hundreds of megabytes.
 MAX_GATHERED_KEYS = 1 << 15
 MAX_SCORES_PER_HEAD = 1 << 20
+
+
+class Span(NamedTuple):
+    query_start: int
+    query_end: int
+    table_start: int
+    key_start: int
+    key_end: int
 
 
 class PortableKernels:
@@ -41,8 +50,10 @@ class _PortableStep:
         slots = torch.tensor(plan.slots, dtype=torch.long, device=device)
         self._pages, self._offsets = slots // BLOCK_SIZE, slots % BLOCK_SIZE
         self._positions = torch.tensor(plan.positions, device=device)
-        tables = torch.tensor(plan.block_tables, device=device)
-        self._batches = [_pad(batch, tables) for spans in plan.passes for batch in _similar(spans)]
+        tables = torch.tensor(plan.block_tables, dtype=torch.long, device=device)
+        self._batches = [
+            _pad(batch, tables) for spans in plan.passes for batch in _similar([Span(*span) for span in spans.tolist()])
+        ]
 
     def __call__(
         self,
@@ -118,6 +129,8 @@ def _pad(spans: list[Span], tables: torch.Tensor) -> _SpanBatch:
     query_start, _, table_start, key_start, key_end = torch.tensor(spans, device=tables.device).split(1, dim=1)
     key_positions = key_start + torch.arange(longest.key_end - longest.key_start, device=tables.device)
     stored = torch.minimum(key_positions, key_end - 1)
+    # Blocks that have left a window are masked, but their slots must hold numbers too.
+    stored = torch.where(tables[table_start + stored // BLOCK_SIZE] < 0, key_end - 1, stored)
     return _SpanBatch(
         queries=query_start + torch.arange(longest.query_end - longest.query_start, device=tables.device),
         pages=tables[table_start + stored // BLOCK_SIZE],

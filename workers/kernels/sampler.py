@@ -15,9 +15,9 @@ import torch
 from torch import nn
 
 from cachelib.arrays import Floats, Ints
+from cachelib.transfer import upload
 from workers.kernels.filters import apply_filters
 from workers.kernels.gumbel import gumbel_noise
-from workers.transfer import upload
 
 NO_TOKEN = -1
 NO_MASK = -1

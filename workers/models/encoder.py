@@ -8,7 +8,7 @@ import torch
 import xxhash
 from transformers import PreTrainedModel
 
-from cachelib.sequence import Source
+from cachelib.batch import EncoderInput
 from workers.models.hook import bind_attention
 
 MOST_PADDING = 0.15  # of a batch's longest source
@@ -25,7 +25,7 @@ class Encoder:
         self.speech_positions: int = getattr(model.config, "max_source_positions", 0)
         self.fingerprint = _fingerprint(self._module)
         self._is_real: torch.Tensor | None = None  # [batch, 1, 1, tokens], for the pass in progress
-        self._kept: WeakKeyDictionary[Source, torch.Tensor] | None = None
+        self._kept: WeakKeyDictionary[EncoderInput, torch.Tensor] | None = None
 
     def route(self) -> None:
         """Switching a model's attention switches its encoder's too, which needs no cache."""
@@ -35,7 +35,7 @@ class Encoder:
         """From now on an output is kept for a second reader: an assistant with the same encoder."""
         self._kept = WeakKeyDictionary()
 
-    def inputs(self, sources: Sequence[Source]) -> dict[str, torch.Tensor]:
+    def inputs(self, sources: Sequence[EncoderInput]) -> dict[str, torch.Tensor]:
         """The model's own arguments for a batch."""
         if self.features:
             rate = self.features.sampling_rate
@@ -45,7 +45,7 @@ class Encoder:
         padded = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=self._pad_token)
         return {"input_ids": padded.to(self._device)}
 
-    def encode(self, sources: Sequence[Source]) -> torch.Tensor:
+    def encode(self, sources: Sequence[EncoderInput]) -> torch.Tensor:
         """The outputs end to end: [1, positions, width]. With no source, one position of zeros."""
         kept = {} if self._kept is None else self._kept
         outputs = {source: kept.pop(source) for source in set(sources) if source in kept}
@@ -78,9 +78,9 @@ class Encoder:
         return torch.nn.functional.scaled_dot_product_attention(query, key, value, added, scale=scaling).transpose(1, 2)
 
 
-def _similar_lengths(sources: list[Source]) -> Iterator[list[Source]]:
+def _similar_lengths(sources: list[EncoderInput]) -> Iterator[list[EncoderInput]]:
     """Longest first."""
-    batch: list[Source] = []
+    batch: list[EncoderInput] = []
     for source in sorted(sources, key=lambda source: -source.length):
         if batch and source.length < batch[0].length * (1 - MOST_PADDING):
             yield batch

@@ -5,25 +5,27 @@ The attention function, which gets each layer's new keys and values, stores them
 past. So the modeling code has no second idea of a sequence's length.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from transformers import PreTrainedModel
 
+from cachelib.arrays import Ints
+from cachelib.batch import Batch
 from cachelib.layout import CacheLayout
-from cachelib.sequence import Segment
 from cachelib.storage import PagedStorage
+from cachelib.transfer import upload
 from workers.kernels.gpu.graphs import Recorder, StepGraphs
 from workers.kernels.interface import Kernels, Steps
-from workers.kernels.plan import FlatBatch
+from workers.kernels.plan import Tiling, plan_attention, plan_cross_attention
 from workers.models.encoder import Encoder
 from workers.models.hook import route_attention
 from workers.models.positions import PositionTable
 from workers.models.recurrent import RecurrentLayers
-from workers.models.runner import ModelRunner, last_tokens
+from workers.models.runner import ModelRunner
 from workers.models.trace import TracedLayer, trace_attention
-from workers.transfer import upload
 
 
 class _Pass(NamedTuple):
@@ -69,31 +71,34 @@ class FlatRunner(ModelRunner):
         self.attention = self._kernels.name + ("+graphs" if self._graphs else "")
 
     @torch.inference_mode()
-    def run(self, storage: PagedStorage, segments: Sequence[Segment], num_logits: Sequence[int]) -> torch.Tensor:
-        batch = FlatBatch(segments)
-        wanted = upload(last_tokens(batch.segment_ends, num_logits), self.device, torch.long)
+    def run(
+        self, storage: PagedStorage, batch: Batch, num_logits: Ints, tokens: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        wanted = upload(batch.last_tokens(num_logits), self.device, torch.long)
         self._wanted = None
-        if self._graphs and (logits := self._graphs.run(storage, batch)) is not None:
-            return logits[wanted].float()
+        if self._graphs and tokens is None and (logits := self._graphs.run(storage, batch)) is not None:
+            return logits[wanted]
 
         self._wanted = wanted
         plans = [
-            batch.plan_cross_attention(index) if group.reach == "source" else batch.plan(index)
+            (plan_cross_attention if group.attention_type == "source" else plan_attention)(batch, index, Tiling())
             for index, group in enumerate(storage.layout.groups)
         ]
         places = {(pool.group, pool.device) for pool in storage.layers}
         steps = {(group, device): self._kernels.prepare(plans[group], device) for group, device in places}
         self._recurrent.prepare(storage, batch)
-        inputs = upload([batch.tokens, batch.positions], self.device)
+        inputs = upload(np.stack([batch.tokens, batch.positions]), self.device, torch.long)
+        if tokens is not None:
+            inputs[0] = tokens
         if not self.encoder:
-            return self._forward_plain(storage, steps, inputs).float()
+            return self._forward_plain(storage, steps, inputs)
         # The decoder projects whatever encoder output it is given, so it gets the new sources'.
-        sources = [segment.source for segment in batch.segments if segment.must_encode and segment.source]
+        sources = list(batch.new_sources.values())
         if self._positions:
             self._positions.positions = inputs[1:]
         encoded = (self.encoder.encode(sources),)
         this_pass = _Pass(storage, steps, iter(self._traced), has_new_sources=bool(sources))
-        return self._forward(this_pass, decoder_input_ids=inputs[:1], encoder_outputs=encoded).float()
+        return self._forward(this_pass, decoder_input_ids=inputs[:1], encoder_outputs=encoded)
 
     def _forward_plain(self, storage: PagedStorage, steps: Steps, inputs: torch.Tensor) -> torch.Tensor:
         return self._forward(_Pass(storage, steps, iter(self._traced)), input_ids=inputs[:1], position_ids=inputs[1:])
@@ -114,5 +119,5 @@ class FlatRunner(ModelRunner):
         storage, steps, layers_left, has_new_sources = self._pass
         layer, pool_index, stores = next(layers_left)
         pool = storage.layers[pool_index]
-        is_new = stores and (layer.shape.reach != "source" or has_new_sources)
+        is_new = stores and (layer.shape.attention_type != "source" or has_new_sources)
         return steps[pool.group, pool.device](layer, pool, query[0], (key[0], value[0]) if is_new else None)[None]

@@ -1,24 +1,27 @@
 """The slower paths, for models that compute attention themselves.
 
 The state still lives in the paged cache. A stand-in for transformers' cache stores each layer's
-new keys and values, and hands back the whole past. Segments of equal length run together, with
+new keys and values, and hands back the whole past. Runs of equal length run together, with
 their pasts padded on the left, so padding never stands between a row's tokens.
 """
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from transformers import DynamicCache, PreTrainedModel
 
+from cachelib.arrays import Ints, ranges
+from cachelib.batch import Batch
 from cachelib.layout import BLOCK_SIZE, CacheLayout, LayerShape
-from cachelib.sequence import Segment
 from cachelib.storage import PagedStorage
+from cachelib.transfer import upload
 from workers.kernels.interface import Kernels
 from workers.kernels.plan import slots_of
 from workers.models.memory import device_number
-from workers.models.runner import ModelRunner, last_tokens
+from workers.models.runner import ModelRunner
 from workers.models.support import names_cache_position
 
 MAX_GATHERED_KEYS = 1 << 15  # in one batch
@@ -69,33 +72,42 @@ class PaddedRunner(ModelRunner):
         self._adapt(kernels, [])
 
     @torch.inference_mode()
-    def run(self, storage: PagedStorage, segments: Sequence[Segment], num_logits: Sequence[int]) -> torch.Tensor:
+    def run(
+        self, storage: PagedStorage, batch: Batch, num_logits: Ints, tokens: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        if tokens is None:
+            tokens = upload(batch.tokens, self.device, torch.long)
         logits: dict[int, torch.Tensor] = {}
-        for batch in self._batches(segments):
-            counts = [num_logits[index] for index in batch]
-            found = self._run_batch(storage, [segments[index] for index in batch], counts)
-            logits.update(zip(batch, found.split(counts), strict=True))
-        return torch.cat([logits[index] for index in range(len(segments))])
+        for members in self._group_by_length(batch):
+            counts = num_logits[members]
+            found = self._run_group(storage, batch, np.array(members), counts, tokens)
+            logits.update(zip(members, found.split(counts.tolist()), strict=True))
+        return torch.cat([logits[place] for place in range(len(batch.counts))])
 
-    def _batches(self, segments: Sequence[Segment]) -> list[list[int]]:
-        batches: list[list[int]] = []
-        for index in sorted(range(len(segments)), key=lambda i: (len(segments[i].tokens), -segments[i].end)):
-            longest = segments[batches[-1][0]] if batches and not self._one_at_a_time else None
-            is_alike = longest is not None and len(longest.tokens) == len(segments[index].tokens)
-            if longest and is_alike and longest.end * (len(batches[-1]) + 1) <= MAX_GATHERED_KEYS:
-                batches[-1].append(index)
+    def _group_by_length(self, batch: Batch) -> list[list[int]]:
+        """Places in the batch; the first of each group has the longest past."""
+        counts, ends = batch.counts, batch.starts + batch.counts
+        groups: list[list[int]] = []
+        for place in np.lexsort((-ends, counts)).tolist():
+            is_alike = groups and not self._one_at_a_time and counts[groups[-1][0]] == counts[place]
+            if is_alike and ends[groups[-1][0]] * (len(groups[-1]) + 1) <= MAX_GATHERED_KEYS:
+                groups[-1].append(place)
             else:
-                batches.append([index])
-        return batches
+                groups.append([place])
+        return groups
 
-    def _run_batch(self, storage: PagedStorage, segments: list[Segment], num_logits: list[int]) -> torch.Tensor:
-        length, width = len(segments[0].tokens), segments[0].end
-        positions = torch.tensor([segment.end - width for segment in segments])[:, None] + torch.arange(width)
+    def _run_group(
+        self, storage: PagedStorage, batch: Batch, members: Ints, num_logits: Ints, tokens: torch.Tensor
+    ) -> torch.Tensor:
+        length = int(batch.counts[members[0]])
+        ends = batch.starts[members] + length
+        positions = (ends - ends[0])[:, None] + np.arange(ends[0])  # [rows, width]
         # Padding repeats the first token's slot, since stale slots may hold NaN. [groups, rows, width]
-        rows = list(zip(segments, positions.clamp(min=0).tolist(), strict=True))
-        groups = range(len(storage.layout.groups))
-        slots = torch.tensor([[slots_of(segment.tables[g], row) for segment, row in rows] for g in groups])
-        pages, offsets = slots.to(self.device) // BLOCK_SIZE, slots.to(self.device) % BLOCK_SIZE
+        tables = batch.block_tables.swapaxes(0, 1)
+        slots = upload(
+            np.stack([slots_of(table, members[:, None], positions.clip(0)) for table in tables]), self.device
+        )
+        pages, offsets = slots // BLOCK_SIZE, slots % BLOCK_SIZE
         pools = iter(storage.layers)
 
         def exchange(key: torch.Tensor, value: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -105,9 +117,10 @@ class PaddedRunner(ModelRunner):
             pool.write(new_pages, new_offsets, key.transpose(0, 1).flatten(1, 2), value.transpose(0, 1).flatten(1, 2))
             return pool.keys.read(*everything).transpose(1, 2), pool.values.read(*everything).transpose(1, 2)
 
-        wanted = last_tokens(range(length, length * len(segments) + 1, length), num_logits)
-        self._wanted = torch.tensor(wanted, dtype=torch.long, device=self.device)
-        return self._forward(torch.tensor([segment.tokens for segment in segments]), positions, exchange)[0].float()
+        row_ends = length * np.arange(1, len(members) + 1)
+        self._wanted = upload(ranges(row_ends - num_logits, num_logits), self.device)
+        rows = tokens[upload(batch.offsets[members, None] + np.arange(length), self.device)]
+        return self._forward(rows, torch.from_numpy(positions), exchange)[0]
 
     def _forward(self, tokens: torch.Tensor, positions: torch.Tensor, exchange: Update) -> torch.Tensor:
         """`positions` covers past and new tokens, and is negative in the padding."""

@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 from cachelib.layout import BLOCK_SIZE
 from cachelib.manager import CacheManager
 from cachelib.storage import PagedStorage
+from cachelib.tokens import TokenTable
 from workers.messages import EncoderInput
 from workers.models.encoder import Encoder
 from workers.models.runner import ModelRunner, find_head
@@ -65,24 +66,24 @@ class Probe:
         """How the runner differs, or None if it agrees."""
         layout, longest = runner.layout, max(source.length if source else 0 for source in self._sources)
         pages = layout.pages_for(len(self._rows[0]) + len(WRONG_DRAFT), longest) + len(WRONG_DRAFT) * layout.state_pages
-        cache = CacheManager(PagedStorage(layout, len(self._rows) * pages, runner.device))
-        sequences = [cache.open(source=source) for source in self._sources]
+        tokens = TokenTable()
+        cache = CacheManager(PagedStorage(layout, len(self._rows) * pages, runner.device), tokens)
+        sequences = np.array([tokens.add(row, len(row) + len(WRONG_DRAFT)) for row in self._rows])
+        for index in (0, 2):
+            cache.open(sequences.item(index), source=self._sources[index])
         found, expected = [], []
-        for step, counts in enumerate(STEPS):
+        for step, all_counts in enumerate(np.array(STEPS)):
             if step == 1:
-                sequences[1] = cache.fork(sequences[0])
-            draft, segments = WRONG_DRAFT * (step == DRAFT_STEP), []
-            for sequence, row, logits, count in zip(sequences, self._rows, self._expected, counts, strict=True):
-                if count:
-                    span = slice(sequence.length, sequence.length + count)
-                    segments.append(cache.reserve(sequence, row[span] + draft, guesses=len(draft)))
-                    expected.append(logits[span])
-            lengths = [len(segment.tokens) for segment in segments]
-            found += [
-                own[: len(own) - len(draft)] for own in runner.run(cache.storage, segments, lengths).split(lengths)
-            ]
-            for sequence, count in zip(sequences, counts, strict=True):
-                cache.commit(sequence, count)
+                cache.fork(sequences.item(0), sequences.item(1))
+            rows = np.flatnonzero(all_counts)
+            counts, num_guesses = all_counts[rows], np.full(len(rows), len(WRONG_DRAFT) if step == DRAFT_STEP else 0)
+            batch = cache.reserve(sequences[rows], counts + num_guesses, num_guesses)
+            batch.tokens[batch.last_tokens(num_guesses)] = np.resize(WRONG_DRAFT, num_guesses.sum())
+            by_row = runner.run(cache.storage, batch, batch.counts).float().split(batch.counts.tolist())
+            for row, logits, start, count in zip(rows, by_row, batch.starts, counts, strict=True):
+                found.append(logits[:count])
+                expected.append(self._expected[row][start : start + count])
+            cache.commit(sequences[rows], counts)
         error = _relative_error(torch.cat(found), torch.cat(expected))
         return None if error <= self._tolerance else f"its logits differ from an uncached forward's by {error:.1%}"
 

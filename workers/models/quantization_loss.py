@@ -4,10 +4,12 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 
 from cachelib.manager import CacheManager
 from cachelib.storage import PagedStorage
+from cachelib.tokens import TokenTable
 from workers.messages import EncoderInput, Loss
 from workers.models.runner import ModelRunner
 
@@ -52,11 +54,12 @@ def logprobs(runner: ModelRunner, bits: int | None, text: Text) -> Iterator[tupl
     """For each chunk, the distribution before each scored token, and those tokens as a column."""
     layout, tokens = replace(runner.layout, bits=bits), list(text.tokens)
     pages = layout.pages_for(len(tokens), text.source.length if text.source else 0)
-    cache = CacheManager(PagedStorage(layout, pages, runner.device), prefix_sharing=False)
-    sequence = cache.open(source=text.source)
+    cache = CacheManager(PagedStorage(layout, pages, runner.device), TokenTable(), prefix_sharing=False)
+    sequence = cache.tokens.add(tokens)
+    cache.open(sequence, source=text.source)
     for start in range(0, len(tokens) - 1, CHUNK_TOKENS):
-        segment = cache.reserve(sequence, tokens[start : min(start + CHUNK_TOKENS, len(tokens) - 1)])
-        targets = tokens[max(start + 1, text.scored_from) : segment.end + 1]
-        logits = runner.run(cache.storage, [segment], [len(targets)])
-        cache.commit(sequence, len(segment.tokens))
-        yield logits.log_softmax(-1), torch.tensor(targets, dtype=torch.long, device=runner.device)[:, None]
+        count = min(CHUNK_TOKENS, len(tokens) - 1 - start)
+        targets = tokens[max(start + 1, text.scored_from) : start + count + 1]
+        logits = runner.run(cache.storage, cache.reserve([sequence], [count]), np.array([len(targets)]))
+        cache.commit([sequence], [count])
+        yield logits.float().log_softmax(-1), torch.tensor(targets, dtype=torch.long, device=logits.device)[:, None]

@@ -11,12 +11,15 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from transformers import DynamicCache, PreTrainedModel
 
+from cachelib.arrays import offsets_of, ranges
+from cachelib.batch import Batch
 from cachelib.layout import STATE_UNIT_BYTES
 from cachelib.storage import PagedStorage
-from workers.kernels.plan import FlatBatch
+from cachelib.transfer import upload
 from workers.models.support import has_recurrent_layers
 
 UNIT_FLOATS = STATE_UNIT_BYTES // 4
@@ -87,23 +90,21 @@ class RecurrentLayers:
         for mixer in self._mixers:
             mixer.module.forward = partial(self._mix, mixer, mixer.module.forward)
 
-    def prepare(self, storage: PagedStorage, batch: FlatBatch) -> None:
+    def prepare(self, storage: PagedStorage, batch: Batch) -> None:
         if not self._mixers:
             return
-        members: dict[tuple[int, int, bool], list[int]] = {}
-        for index, segment in enumerate(batch.segments):
-            members.setdefault((len(segment.tokens), len(segment.states_after), segment.start == 0), []).append(index)
+        assert batch.states
+        states, first_after = batch.states, offsets_of(batch.states.num_after)
+        kinds = np.stack([batch.counts, states.num_after, batch.starts == 0], axis=1)
         self._pool, self._groups = storage.state_units, []
-        for (length, num_kept, _), indices in members.items():
-            segments = [batch.segments[index] for index in indices]
-            tokens = torch.tensor([batch.starts[index] for index in indices])[:, None] + torch.arange(length)
-            before = [segment.state_before for segment in segments if segment.state_before]
-            after = storage.locate_states([state for segment in segments for state in segment.states_after])
+        for length, num_kept, is_first in np.unique(kinds, axis=0).tolist():
+            members = np.flatnonzero((kinds == (length, num_kept, is_first)).all(1))
+            after = storage.locate_states(states.after[ranges(first_after[members], states.num_after[members])])
             self._groups.append(
                 _Group(
-                    tokens.to(after.device),
-                    storage.locate_states(before) if before else None,
-                    after.view(len(segments), num_kept, -1),
+                    upload(batch.offsets[members, None] + np.arange(length), after.device),
+                    None if is_first else storage.locate_states(states.before[members]),
+                    after.view(len(members), num_kept, -1),
                 )
             )
 

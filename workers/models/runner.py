@@ -1,13 +1,13 @@
 """What the engine needs of a model, whichever way it is run."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 
 import torch
 from transformers import PreTrainedModel
 
+from cachelib.arrays import Ints
+from cachelib.batch import Batch
 from cachelib.layout import CacheLayout
-from cachelib.sequence import Segment
 from cachelib.storage import PagedStorage
 from workers.kernels.interface import AttentionLayer, Kernels
 from workers.models.encoder import Encoder
@@ -25,10 +25,6 @@ def find_head(model: PreTrainedModel) -> tuple[str, int]:
     return name, len(head.weight)
 
 
-def last_tokens(ends: Sequence[int], counts: Sequence[int]) -> list[int]:
-    return [index for end, count in zip(ends, counts, strict=True) for index in range(end - count, end)]
-
-
 class ModelRunner(ABC):
     path: str  # for the summary
     attention: str
@@ -43,8 +39,13 @@ class ModelRunner(ABC):
         self._wanted: torch.Tensor | None = None  # tokens that get logits in the next pass, batch rows end to end
 
     @abstractmethod
-    def run(self, storage: PagedStorage, segments: Sequence[Segment], num_logits: Sequence[int]) -> torch.Tensor:
-        """Float32 logits after each segment's last `num_logits` tokens: [sum(num_logits), vocabulary]."""
+    def run(
+        self, storage: PagedStorage, batch: Batch, num_logits: Ints, tokens: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        """The logits after each sequence's last `num_logits` tokens: [sum(num_logits), vocabulary].
+
+        `tokens`, on the device, stands for `batch.tokens` where the host does not know them yet.
+        """
 
     def _adapt(self, kernels: Kernels, layers: list[AttentionLayer]) -> None:
         kernels.adapt(self._model, layers)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from transformers import PreTrainedModel
 
-from cachelib.layout import LayerShape, Reach
+from cachelib.layout import AttentionType, LayerShape
 from workers.kernels.interface import AttentionLayer
 from workers.models.encoder import Encoder
 from workers.models.hook import WITH_MASK_RULES, MaskRule, route_attention
@@ -56,14 +56,14 @@ def trace_attention(model: PreTrainedModel, context_length: int, encoder: Encode
         model(input_ids=tokens, use_cache=False)
 
     traced: list[TracedLayer] = []
-    pools: dict[tuple[int, int, Reach], int] = {}
+    pools: dict[tuple[int, int, AttentionType], int] = {}
     bias = None
     for call in calls:
         if getattr(call.module, "has_relative_attention_bias", False):  # T5's later layers reuse the first's
             bias = _bias_by_distance(call.module, context_length)
         layer = _describe(call, context_length, bias)
         # `calls` keeps every tensor alive, so equal addresses mean that a layer was handed another's.
-        identity = call.key.data_ptr(), call.value.data_ptr(), layer.shape.reach
+        identity = call.key.data_ptr(), call.value.data_ptr(), layer.shape.attention_type
         stores = identity not in pools
         traced.append(TracedLayer(layer, pools.setdefault(identity, len(pools)), stores))
     return traced
@@ -79,9 +79,9 @@ def _describe(call: _Call, context_length: int, bias: torch.Tensor | None) -> At
         if name not in HARMLESS_ARGUMENTS and value is not None and value is not False:
             raise NotImplementedError(f"it uses the attention option {name}")
     window = None if is_cross else _window(call, context_length)
-    reach: Reach = "source" if is_cross else "window" if window else "full"
+    kind: AttentionType = "source" if is_cross else "window" if window else "full"
     return AttentionLayer(
-        shape=LayerShape(call.key.shape[1], call.key.shape[3], call.value.shape[3], reach, device_number(call.key)),
+        shape=LayerShape(call.key.shape[1], call.key.shape[3], call.value.shape[3], kind, device_number(call.key)),
         heads=call.query.shape[1],
         scale=float(scale),
         window=window,

@@ -7,7 +7,7 @@ import torch
 
 from workers.messages import Decoding
 from workers.sampling.grammar import Guide, forbidden_tokens
-from workers.transfer import upload
+from cachelib.transfer import upload
 
 
 @dataclass(frozen=True, slots=True)

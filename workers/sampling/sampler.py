@@ -16,7 +16,7 @@ from workers.messages import Decoding
 from workers.sampling.filters import apply_filters
 from workers.sampling.noise import gumbel_noise
 from workers.sampling.rules import Draw, apply_rules
-from workers.transfer import upload
+from cachelib.transfer import upload
 
 GROUP_SIZE = 256
 DRAWS_AT_ONCE = 256  # bounds the scratch copies of the logits, whatever `n` is

@@ -6,8 +6,11 @@ from bisect import bisect_left
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+import numpy as np
+
 from cachelib.manager import CacheManager
 from cachelib.storage import PagedStorage
+from cachelib.tokens import TokenTable
 from workers.models.probe import sample_source
 from workers.models.runner import ModelRunner
 from workers.speculation.lookup import MATCH_LENGTHS
@@ -77,16 +80,18 @@ class StepCost:
         sizes = tuple(sorted({min(size, runner.context_length - 1) for size in TIMED_SIZES}))
         source = sample_source(runner.encoder, [0] * TIMED_SIZES[1])
         pages = runner.layout.pages_for(sizes[-1] + 1, source.length if source else 0)
-        cache = CacheManager(PagedStorage(runner.layout, 2 * pages, runner.device), prefix_sharing=False)
-        started = cache.open(source=source)  # has run its encoder, which later steps do not
-        runner.run(cache.storage, [cache.reserve(started, [0])], [0])
-        cache.commit(started, 1)
+        tokens = TokenTable()
+        cache = CacheManager(PagedStorage(runner.layout, 2 * pages, runner.device), tokens, prefix_sharing=False)
+        started, sequence = tokens.add([0]), tokens.add([0] * (sizes[-1] + 1))
+        cache.open(started, source=source)  # runs its encoder, which later steps do not
+        runner.run(cache.storage, cache.reserve([started], [1]), np.array([0]))
+        cache.commit([started], [1])
 
         def timed(size: int) -> float:
-            sequence = cache.fork(started)
-            segment = cache.reserve(sequence, [0] * size)
+            cache.fork(started, sequence)
+            batch = cache.reserve([sequence], [size])
             start = time.perf_counter()
-            runner.run(cache.storage, [segment], [size])[0, 0].item()  # waits for the device
+            runner.run(cache.storage, batch, batch.counts)[0, 0].item()  # waits for the device
             cache.free(sequence)
             return time.perf_counter() - start
 

@@ -1,11 +1,10 @@
 """Calls `attention.c`. The structures mirror the ones declared there."""
 
 import ctypes
-from array import array
 from ctypes import byref, c_float, c_int64, c_void_p
 from functools import cached_property
-from itertools import accumulate, chain
 
+import numpy as np
 import torch
 
 from cachelib.layout import BLOCK_SIZE
@@ -55,14 +54,14 @@ def check_supported(layer: AttentionLayer) -> None:
 class CpuStep:
     def __init__(self, library: ctypes.CDLL, plan: AttentionPlan) -> None:
         self._library = library
-        spans = chain.from_iterable(chain.from_iterable(plan.passes))
-        pass_ends = accumulate(map(len, plan.passes))
+        spans, pass_ends = np.concatenate(plan.passes), np.cumsum([len(spans) for spans in plan.passes])
         # Held here because C keeps only their addresses.
         self._arrays = [
-            array("q", numbers) for numbers in (spans, pass_ends, plan.block_tables, plan.positions, plan.slots)
+            np.ascontiguousarray(numbers, np.int64)
+            for numbers in (spans, pass_ends, plan.block_tables, plan.positions, plan.slots)
         ]
         self._slots = plan.slots
-        addresses = (numbers.buffer_info()[0] for numbers in self._arrays)
+        addresses = (numbers.ctypes.data for numbers in self._arrays)
         self._plan = _Plan(*addresses, len(plan.passes), len(plan.positions), len(plan.slots))
 
     def __call__(

@@ -4,10 +4,10 @@ import importlib.util
 
 import torch
 
+from cachelib.transfer import upload
 from workers.kernels.gpu.tasks import Tasks
 from workers.kernels.interface import AttentionLayer, KernelsUnavailableError, StepAttention
 from workers.kernels.plan import AttentionPlan
-from workers.transfer import upload
 
 MAX_HEAD_DIM = 256
 

@@ -8,11 +8,12 @@ from weakref import WeakKeyDictionary
 
 import torch
 
+from cachelib.batch import Batch
 from cachelib.storage import PagedStorage
+from cachelib.transfer import upload
 from workers.kernels.gpu.tasks import ENOUGH_SPANS, MOST_SPLITS, Room, Tasks
 from workers.kernels.interface import Steps
-from workers.kernels.plan import FlatBatch
-from workers.transfer import upload
+from workers.kernels.plan import Tiling, plan_attention
 
 SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 256, 320, 384, 448, 512)  # in tokens
 TABLE_ROOM = 1 << 18  # blocks, of all a step's sequences
@@ -66,12 +67,12 @@ class StepGraphs:
         self._recordings: WeakKeyDictionary[PagedStorage, _Recordings] = WeakKeyDictionary()
         self._logits: torch.Tensor | None = None  # all graphs write here
 
-    def run(self, storage: PagedStorage, batch: FlatBatch) -> torch.Tensor | None:
+    def run(self, storage: PagedStorage, batch: Batch) -> torch.Tensor | None:
         """Every token's logits, valid until the next run; or None if no graph holds the step."""
         if len(batch.tokens) > SIZES[-1]:
             return None
         size, device = SIZES[bisect_left(SIZES, len(batch.tokens))], storage.pages.device
-        groups = [Tasks.of(batch.plan(group)) for group in range(len(storage.layout.groups))]
+        groups = [Tasks.of(plan_attention(batch, group, Tiling())) for group in range(len(storage.layout.groups))]
         room = _room(size, has_wide=any(len(tasks.wide) for tasks in groups))
         if not all(room.holds(tasks.room) and len(tasks.plan.block_tables) <= TABLE_ROOM for tasks in groups):
             return None
@@ -86,7 +87,7 @@ class StepGraphs:
             recordings.graphs[room] = _Graph(torch.zeros(2, size, dtype=torch.long, device=device), packed)
         graph, spare = recordings.graphs[room], [0] * (size - len(batch.tokens))
 
-        graph.inputs.copy_(upload([batch.tokens + spare, batch.positions + spare], device))
+        graph.inputs.copy_(upload([batch.tokens.tolist() + spare, batch.positions.tolist() + spare], device))
         for place, tasks in zip(graph.packed, groups, strict=True):
             numbers = upload(tasks.packed(room), device)
             place[: len(numbers)] = numbers

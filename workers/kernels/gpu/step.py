@@ -9,7 +9,7 @@ from cachelib.storage import LayerPool, Slots
 from workers.kernels.gpu import paged
 from workers.kernels.gpu.tasks import NARROW_QUERIES, Room
 from workers.kernels.interface import AttentionLayer
-from workers.kernels.plan import SPAN_QUERIES
+from workers.kernels.plan import Tiling
 
 SMALLEST_TILE = 16  # that a matrix product takes
 WIDE_ROWS = 64
@@ -23,7 +23,10 @@ class TritonStep:
         pieces = packed.tensor_split(list(accumulate(room.lengths)))
         self._positions, self._slots, narrow, wide, self._partials, self._partial_starts, self._tables = pieces
         self._num_partials, self._num_slots = room.partials, room.slots
-        launches = (narrow, room.narrow, NARROW_QUERIES, SMALLEST_TILE), (wide, room.wide, SPAN_QUERIES, WIDE_ROWS)
+        launches = (
+            (narrow, room.narrow, NARROW_QUERIES, SMALLEST_TILE),
+            (wide, room.wide, Tiling().span_queries, WIDE_ROWS),
+        )
         self._launches = [launch for launch in launches if launch[1]]
 
     def __call__(

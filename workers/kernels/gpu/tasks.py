@@ -50,7 +50,7 @@ class Tasks:
 
     @classmethod
     def of(cls, plan: AttentionPlan) -> "Tasks":
-        spans = np.array([span for spans in plan.passes for span in spans], np.int64)
+        spans = np.concatenate(plan.passes)
         if len(spans) < ENOUGH_SPANS:
             keys = spans[:, 4] - spans[:, 3]
             piece_keys = max(SPLIT_KEYS, int(keys.sum()) // MOST_SPLITS + 1)

@@ -1,0 +1,68 @@
+"""What the cache manager hands to a model for one forward pass."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Protocol
+
+import numpy as np
+
+from cachelib.arrays import Ints, offsets_of, ranges
+
+NO_PAGE = -1  # a block that has left the window, or the state before a sequence's first token
+
+
+class EncoderInput(Protocol):
+    """Equal keys mean equal data."""
+
+    @property
+    def key(self) -> Hashable: ...
+
+    @property
+    def length(self) -> int:
+        """Positions in the encoder's output."""
+
+    @property
+    def data(self) -> Any: ...
+
+
+@dataclass(frozen=True)
+class StatePages:
+    """Where recurrent state is read and written. A sequence's first new state may take the pages of its old one."""
+
+    before: Ints  # [sequences, pages of a state]
+    num_after: Ints  # [sequences]: a state is kept after each of this many last tokens, so that they can be undone
+    after: Ints  # [sum(num_after), pages of a state]
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A run of new tokens for each of some sequences, end to end. Later calls to the cache do not change it."""
+
+    starts: Ints  # [sequences]: the position of the first new token
+    counts: Ints  # [sequences]
+    tokens: Ints  # [tokens]
+    block_tables: Ints  # [sequences, groups of layers, blocks]: pages, and stale numbers past a sequence's last block
+    states: StatePages | None = None
+    source_lengths: Ints | None = None  # [sequences], if the model has an encoder
+    new_sources: dict[int, EncoderInput] = field(default_factory=dict)  # still to be encoded, by place in the batch
+
+    @cached_property
+    def offsets(self) -> Ints:
+        """[sequences + 1], into `tokens`."""
+        return offsets_of(self.counts)
+
+    @cached_property
+    def positions(self) -> Ints:
+        """[tokens]"""
+        return ranges(self.starts, self.counts)
+
+    @cached_property
+    def owners(self) -> Ints:
+        """[tokens]: the place in the batch of each token's sequence."""
+        return np.arange(len(self.counts)).repeat(self.counts)
+
+    def last_tokens(self, counts: Ints | Sequence[int]) -> Ints:
+        """Indices into `tokens` of this many last ones of each sequence."""
+        counts = np.asarray(counts)
+        return ranges(self.offsets[1:] - counts, counts)
