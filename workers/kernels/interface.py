@@ -1,18 +1,57 @@
-"""What the model runner asks of a set of kernels."""
+"""What the model runners ask of a set of kernels."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Literal, Protocol
 
 import torch
 
 from cachelib.layout import LayerShape
 from cachelib.storage import LayerPool
-from workers.kernels.plan import AttentionPlan
+from workers.kernels.linear import Linear, LinearWeights
+from workers.kernels.plan import AttentionPlan, Tiling
+
+Activation = Literal["silu", "gelu", "gelu_tanh"]
+# (update or None, residual), both [tokens, width] -> [tokens, out]. See `ResidualNorm`.
+ResidualOp = Callable[[torch.Tensor | None, torch.Tensor], torch.Tensor]
 
 
 class KernelsUnavailableError(Exception):
     """These kernels cannot be built or used here."""
+
+
+@dataclass(frozen=True, eq=False)
+class RmsNorm:
+    weight: torch.Tensor  # float32 [width]; Gemma's "1 +" is already added
+    epsilon: float
+
+
+@dataclass(frozen=True, eq=False)
+class ResidualNorm:
+    """residual += update (in place; through `update_norm` first, as in Gemma 2 and 3); then norm(residual)."""
+
+    norm: RmsNorm
+    update_norm: RmsNorm | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class GatedMlp:
+    """down(activation(gate(x)) * up(x))"""
+
+    gate: LinearWeights
+    up: LinearWeights
+    down: LinearWeights
+    activation: Activation
+
+
+@dataclass(frozen=True, eq=False)
+class Rotary:
+    """Each head's norm if any, then rotation by halves of its first 2 * cos.shape[1] features."""
+
+    cos: torch.Tensor  # float32 [context, rotated features / 2], by position; 0 columns in a layer without
+    sin: torch.Tensor
+    query_norm: RmsNorm | None = None  # over one head
+    key_norm: RmsNorm | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,15 +75,34 @@ class StepAttention(Protocol):
     ) -> torch.Tensor:  # [tokens, heads, value_dim]
         """Stores any new keys and values in the plan's slots, then attends to what the pool holds."""
 
+    def attend_fused(self, layer: AttentionLayer, pool: LayerPool, qkv: torch.Tensor, rotary: Rotary) -> torch.Tensor:
+        """Norms and rotates at the plan's positions, stores keys and values, and attends: [tokens, heads * dim].
+
+        `qkv` is [tokens, (heads + 2 * key_heads) * dim], straight from the product, and may be overwritten.
+        """
+
 
 Steps = Mapping[tuple[int, torch.device], StepAttention]  # by group of layers, and device
 
 
 class Kernels(Protocol):
-    name: str
+    """The factories are called once, at load. They pack or join weights, and keep none that they do not need."""
 
-    def adapt(self, model: torch.nn.Module, layers: list[AttentionLayer]) -> None:
-        """Swaps in faster modules that compute the same function."""
+    name: str
+    tiling: Tiling
+
+    def check_attention(self, layer: AttentionLayer) -> None:
+        """Raises KernelsUnavailableError for a layer that these kernels do not handle."""
 
     def prepare(self, plan: AttentionPlan, device: torch.device) -> StepAttention:
         """Does, once a step, the work that the layers on a device share."""
+
+    def linear(self, weights: LinearWeights) -> Linear: ...
+
+    def norm(self, norm: ResidualNorm) -> ResidualOp: ...
+
+    def norm_linear(self, norm: ResidualNorm, weights: LinearWeights) -> ResidualOp: ...
+
+    def gated_mlp(self, mlp: GatedMlp) -> Linear: ...
+
+    def norm_mlp(self, norm: ResidualNorm, mlp: GatedMlp) -> ResidualOp: ...

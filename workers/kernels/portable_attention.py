@@ -1,0 +1,133 @@
+"""Paged attention in plain torch: runs on any device, and is the reference for other kernels."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from cachelib.layout import BLOCK_SIZE
+from cachelib.storage import LayerPool
+from cachelib.transfer import upload
+from workers.kernels.interface import AttentionLayer
+from workers.kernels.plan import AttentionPlan
+
+# Bounds on one batch of spans, which keep its scratch memory to some hundreds of megabytes.
+MAX_GATHERED_KEYS = 1 << 15
+MAX_SCORES_PER_HEAD = 1 << 20
+
+
+class Span(NamedTuple):
+    query_start: int
+    query_end: int
+    table_start: int
+    key_start: int
+    key_end: int
+
+
+@dataclass(frozen=True)
+class _SpanBatch:
+    """Spans with equally many queries, padded to the longest run of keys."""
+
+    queries: torch.Tensor  # [spans, queries], indices into the flat batch
+    pages: torch.Tensor  # [spans, keys]; the padding repeats the last key, since stale slots may hold NaN
+    offsets: torch.Tensor
+    key_positions: torch.Tensor  # [spans, keys]
+    padding: torch.Tensor  # [spans, keys], true past a span's last key
+
+
+class PortableAttention:
+    def __init__(self, plan: AttentionPlan, device: torch.device) -> None:
+        slots = upload(plan.slots, device, torch.long)
+        self._pages, self._offsets = slots // BLOCK_SIZE, slots % BLOCK_SIZE
+        self._positions = upload(plan.positions, device, torch.long)
+        tables = upload(plan.block_tables, device, torch.long)
+        self._batches = [
+            _pad(batch, tables, device)
+            for spans in plan.passes
+            for batch in _similar([Span(*span) for span in spans.tolist()])
+        ]
+
+    def __call__(
+        self,
+        layer: AttentionLayer,
+        pool: LayerPool,
+        query: torch.Tensor,
+        new: tuple[torch.Tensor, torch.Tensor] | None,
+    ) -> torch.Tensor:
+        if new:
+            pool.write(self._pages, self._offsets, *new)
+
+        heads, num_tokens, _ = query.shape
+        grouped = query.transpose(0, 1).unflatten(1, (layer.shape.key_heads, -1))
+        out = query.new_zeros((*grouped.shape[:3], layer.shape.value_dim), dtype=torch.float32)
+        log_total = torch.full_like(out[..., :1], -torch.inf)
+        for batch in self._batches:
+            part, log_part = self._attend(layer, pool, grouped, batch)
+            log_before = log_total[batch.queries]
+            log_after = torch.logaddexp(log_before, log_part)
+            out[batch.queries] = (
+                out[batch.queries] * (log_before - log_after).exp() + part * (log_part - log_after).exp()
+            )
+            log_total[batch.queries] = log_after
+        if layer.sinks is not None:
+            out *= torch.sigmoid(log_total - layer.sinks.view(log_total.shape[1:]))
+        return out.view(num_tokens, heads, -1).to(query.dtype)
+
+    def _attend(
+        self, layer: AttentionLayer, pool: LayerPool, grouped: torch.Tensor, batch: _SpanBatch
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Returns the output and the logsumexp of the scores: [spans, queries, key_heads, group, _]."""
+        # [spans, keys, key_heads, dim]
+        keys, values = (slots.read(batch.pages, batch.offsets) for slots in (pool.keys, pool.values))
+
+        distance = self._positions[batch.queries][:, :, None] - batch.key_positions[:, None, :]
+        hidden = (distance < 0) | batch.padding[:, None, :]  # [spans, queries, keys]
+        if layer.window is not None:
+            hidden |= distance >= layer.window
+
+        queries = (grouped[batch.queries] * layer.scale).to(keys.dtype)
+        scores = torch.einsum("sqhgd,skhd->sqhgk", queries, keys).float()
+        if layer.softcap is not None:
+            scores = torch.tanh(scores / layer.softcap) * layer.softcap
+        if layer.bias is not None:
+            bias = layer.bias[:, distance.clamp(0, layer.bias.shape[1] - 1)]  # [heads, spans, queries, keys]
+            scores += bias.permute(1, 2, 0, 3).unflatten(2, (layer.shape.key_heads, -1))
+        # Finite, so that a query whose window misses this span gets a weight of zero, not NaN.
+        scores.masked_fill_(hidden[:, :, None, None, :], torch.finfo(scores.dtype).min)
+        part = torch.einsum("sqhgk,skhd->sqhgd", scores.softmax(-1).to(values.dtype), values)
+        return part.float(), scores.logsumexp(-1, keepdim=True)
+
+
+def _similar(spans: list[Span]) -> Iterator[list[Span]]:
+    """Batches of spans that are worth padding to one shape."""
+
+    def shape(span: Span) -> tuple[int, int]:
+        return span.query_end - span.query_start, span.key_end - span.key_start
+
+    batch: list[Span] = []
+    for span in sorted(spans, key=shape, reverse=True):
+        if batch:
+            (queries, keys), size = shape(batch[0]), len(batch) + 1
+            alike = shape(span)[0] == queries and 4 * shape(span)[1] >= keys
+            if not alike or size * keys > min(MAX_GATHERED_KEYS, MAX_SCORES_PER_HEAD // queries):
+                yield batch
+                batch = []
+        batch.append(span)
+    yield batch
+
+
+def _pad(spans: list[Span], tables: torch.Tensor, device: torch.device) -> _SpanBatch:
+    longest = spans[0]
+    query_start, _, table_start, key_start, key_end = upload(spans, device).split(1, dim=1)
+    key_positions = key_start + torch.arange(longest.key_end - longest.key_start, device=device)
+    stored = torch.minimum(key_positions, key_end - 1)
+    # Blocks that have left a window are masked, but their slots must hold numbers too.
+    stored = torch.where(tables[table_start + stored // BLOCK_SIZE] < 0, key_end - 1, stored)
+    return _SpanBatch(
+        queries=query_start + torch.arange(longest.query_end - longest.query_start, device=device),
+        pages=tables[table_start + stored // BLOCK_SIZE],
+        offsets=stored % BLOCK_SIZE,
+        key_positions=key_positions,
+        padding=key_positions >= key_end,
+    )
