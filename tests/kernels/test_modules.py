@@ -1,18 +1,15 @@
-import copy
+"""The C kernels around attention: products, norms and gated MLPs."""
 
 import pytest
 import torch
 from torch import nn
-from transformers import LlamaConfig
-from transformers.activations import NewGELUActivation, QuickGELUActivation
-from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
-from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
-from transformers.pytorch_utils import Conv1D
 
-from workers.kernels.cpu.library import load_library
-from workers.kernels.cpu.linear import PackedLinear
-from workers.kernels.cpu.modules import swap_modules
-from workers.kernels.int8 import Int8Linear
+from workers.kernels.cpu import CpuKernels
+from workers.kernels.interface import GatedMlp, ResidualNorm, RmsNorm
+from workers.kernels.linear import LinearWeights, quantize
+from workers.kernels.portable import ACTIVATIONS, PortableKernels
+
+FORMATS = ["float32", "bfloat16", "int8", "fp8"]
 
 
 @pytest.fixture(autouse=True)
@@ -20,92 +17,102 @@ def seeded():
     torch.manual_seed(0)
 
 
-@pytest.mark.parametrize("stored_as", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize(("depth", "width", "has_bias"), [(64, 96, False), (37, 45, True), (1500, 1, True)])
-def test_packed_products_equal_torch(target_flags, stored_as, depth, width, has_bias):
-    library = load_library(target_flags)
-    up, gate = (
-        ((torch.randn(width, depth) / depth**0.5).to(stored_as).float(), torch.randn(width) if has_bias else None)
-        for _ in range(2)
-    )
-    plain, gated = PackedLinear(library, up), PackedLinear(library, up, gate)
-    for rows in (*range(15), 25, 211):
-        inputs = torch.randn(depth, rows).T[None] * 3
-        expected = nn.functional.linear(inputs, *up)
-        torch.testing.assert_close(plain(inputs), expected, atol=5e-5, rtol=1e-5)
-        expected *= nn.functional.silu(nn.functional.linear(inputs, *gate))
-        torch.testing.assert_close(gated(inputs), expected, atol=3e-4, rtol=1e-5)
+@pytest.fixture
+def kernels(target_flags):
+    return CpuKernels(target_flags)
+
+
+def random_weights(width, depth, stored_as="float32", has_bias=True):
+    values = torch.randn(width, depth) / depth**0.5
+    values = values.bfloat16().float() if stored_as == "bfloat16" else values
+    weights = LinearWeights(values, depth, torch.randn(width) if has_bias else None)
+    return quantize(weights, stored_as) if stored_as in ("int8", "fp8") else weights
+
+
+def random_mlp(width, stored_as, activation):
+    gate, up = random_weights(77, width, stored_as), random_weights(77, width, stored_as, has_bias=False)
+    return GatedMlp(gate, up, random_weights(width, 77, stored_as), activation)
+
+
+def random_norm(width, has_update_norm=True):
+    return ResidualNorm(RmsNorm(torch.randn(width), 0.1), RmsNorm(torch.randn(width), 0.5) if has_update_norm else None)
 
 
 def relative_error(found, expected):
+    assert found.shape == expected.shape
     return (found - expected).norm() / expected.norm().clamp(min=1e-9)
 
 
+@pytest.mark.parametrize("stored_as", FORMATS)
 @pytest.mark.parametrize(("depth", "width", "has_bias"), [(64, 96, False), (37, 45, True), (1500, 9, True)])
-def test_int8_products_equal_their_reference_and_are_near_the_exact_ones(target_flags, depth, width, has_bias):
-    library = load_library(target_flags)
-    exact = torch.randn(width, depth) / depth**0.5, torch.randn(width) if has_bias else None
-    up, gate = Int8Linear(*exact), Int8Linear(torch.randn(width, depth), None)
-    for rows in (*range(15), 211):
-        inputs = torch.randn(depth, rows).T[None]
-        inputs[..., 5] *= 30  # an outlier feature
-        # Rounding in the rotation may move a rare code by one.
-        assert relative_error(PackedLinear(library, up)(inputs), up(inputs)) < 2e-3
-        gated = nn.functional.silu(gate(inputs)) * up(inputs)
-        assert relative_error(PackedLinear(library, up, gate)(inputs), gated) < 2e-3
-    assert 1e-3 < relative_error(up(inputs), nn.functional.linear(inputs, *exact)) < 0.03
+def test_products_equal_their_reference(kernels, stored_as, depth, width, has_bias):
+    weights = random_weights(width, depth, stored_as, has_bias)
+    linear, reference = kernels.linear(weights), PortableKernels().linear(weights)
+    for rows in (*range(15), 25, 211):
+        inputs = torch.randn(depth, rows).T
+        inputs[:, 5] *= 30  # an outlier feature
+        inputs[:, 9:20] *= 1e-3  # which leaves these below fp8's normal numbers
+        # In int8, rounding in the rotation may move a rare code by one.
+        assert relative_error(linear(inputs), reference(inputs)) < (2e-3 if stored_as == "int8" else 3e-6)
 
 
-def test_int8_sums_do_not_saturate_and_an_overflow_stays_one(target_flags):
-    spike = torch.eye(64)[:1]  # rotates to equal values, so every code is the largest
-    linear = PackedLinear(load_library(target_flags), Int8Linear(torch.cat([spike, -spike]), None))
+def test_int8_products_are_near_the_exact_ones(kernels):
+    exact, inputs = random_weights(45, 300), torch.randn(50, 300)
+    inputs[:, 5] *= 30
+    found = kernels.linear(quantize(exact, "int8"))(inputs)
+    assert 1e-3 < relative_error(found, nn.functional.linear(inputs, exact.values, exact.bias)) < 0.03
+
+
+@pytest.mark.parametrize("quantization", ["int8", "fp8"])
+def test_8_bit_sums_do_not_saturate_and_an_overflow_stays_one(kernels, quantization):
+    spike = torch.eye(64)[:1]  # in int8 it rotates to equal values, so every code is the largest
+    linear = kernels.linear(quantize(LinearWeights(torch.cat([spike, -spike]), 64), quantization))
     torch.testing.assert_close(linear(spike), torch.tensor([[1.0, -1.0]]), atol=0.01, rtol=0)
     assert linear(torch.zeros(1, 64)).tolist() == [[0, 0]]
-    assert not linear(spike.roll(9).log()).isfinite().any()
+    for overflow in (-torch.inf, torch.nan):
+        assert not linear(torch.where(spike.roll(9) > 0, overflow, spike)).isfinite().any()
 
 
-def test_a_row_gets_the_same_bits_with_any_neighbours():
-    linear, inputs = PackedLinear(load_library(), (torch.randn(70, 300), None)), torch.randn(50, 300)
-    assert torch.equal(linear(inputs), torch.cat([linear(row) for row in inputs.split(1)]))
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_activations_are_exact_to_rounding(kernels, activation):
+    identity, one = LinearWeights(torch.ones(1, 1), 1), LinearWeights(torch.zeros(1, 1), 1, torch.ones(1))
+    inputs = torch.cat([torch.linspace(-12, 12, 2001), torch.tensor([-1e30, -200, 1e-20, 200, 1e30])])[:, None]
+    found = kernels.gated_mlp(GatedMlp(identity, one, identity, activation))(inputs)
+    torch.testing.assert_close(found, ACTIVATIONS[activation](inputs.double()).float(), atol=4e-7, rtol=5e-7)
 
 
-class OffsetNorm(LlamaRMSNorm):
-    def forward(self, hidden_states):
-        return super().forward(hidden_states) + hidden_states
+@pytest.mark.parametrize("has_update_norm", [False, True])
+@pytest.mark.parametrize("stored_as", FORMATS)
+def test_fused_steps_equal_their_reference(kernels, stored_as, has_update_norm):
+    norm, mlp = random_norm(45, has_update_norm), random_mlp(45, stored_as, "silu")
+    for factory, arguments in {"norm": [], "norm_linear": [mlp.gate], "norm_mlp": [mlp]}.items():
+        step, reference = (getattr(source, factory)(norm, *arguments) for source in (kernels, PortableKernels()))
+        for update, rows in ((None, 3), (torch.randn(0, 45), 0), (torch.randn(45, 400).T, 400)):
+            residual = torch.randn(rows, 45)
+            expected_residual = residual.clone()
+            error = relative_error(step(update, residual), reference(update, expected_residual))
+            assert error < (2e-3 if stored_as in ("int8", "fp8") else 1e-6)
+            torch.testing.assert_close(residual, expected_residual)
 
 
-def mlp(activation):
-    return LlamaMLP(LlamaConfig(hidden_size=40, intermediate_size=50, num_attention_heads=4, hidden_act=activation))
-
-
-@pytest.mark.parametrize(
-    ("make", "is_swapped"),
-    [
-        (lambda: mlp("silu"), True),
-        (lambda: mlp("gelu"), False),
-        (lambda: LlamaRMSNorm(40), True),
-        (lambda: OffsetNorm(40), False),
-        (lambda: GemmaRMSNorm(40), False),
-        (lambda: Conv1D(7, 40), True),
-        (NewGELUActivation, True),
-        (QuickGELUActivation, False),
-    ],
-)
-@torch.no_grad()
-def test_only_modules_with_the_same_function_are_swapped(target_flags, make, is_swapped):
-    original = nn.Sequential(make())
-    for parameter in original.parameters():
-        parameter += torch.randn_like(parameter) * 0.1
-    adapted = copy.deepcopy(original)
-    swap_modules(adapted, load_library(target_flags))
-    assert (type(adapted[0]) is not type(original[0])) == is_swapped
-    inputs = torch.randn(1, 500, 40)
-    torch.testing.assert_close(adapted(inputs), original(inputs))
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("stored_as", FORMATS)
+def test_a_token_gets_the_same_bits_with_any_neighbours_and_threads(kernels, stored_as, activation):
+    step = kernels.norm_mlp(random_norm(301), random_mlp(301, stored_as, activation))
+    update, residual, counts = torch.randn(91, 301), torch.randn(91, 301), list(range(1, 14))
+    together = step(update, residual.clone())
+    torch.set_num_threads(1)
+    apart = torch.cat(list(map(step, update.split(counts), residual.split(counts))))
+    assert torch.equal(together.view(torch.int32), apart.view(torch.int32))
 
 
 def test_tensors_that_c_would_misread_are_refused():
-    linear = PackedLinear(load_library(), (torch.randn(8, 8), None))
+    linear, norm = CpuKernels().linear(random_weights(8, 8)), CpuKernels().norm(random_norm(8))
     with pytest.raises(TypeError, match="float32"):
         linear(torch.randn(2, 8).half())
-    with pytest.raises(ValueError, match="8 features"):
+    with pytest.raises(ValueError, match=r"shape \(2, 8\)"):
         linear(torch.randn(2, 4))
+    with pytest.raises(ValueError, match=r"shape \(2, 8\)"):
+        norm(torch.randn(1, 8), torch.randn(2, 8))
+    with pytest.raises(ValueError, match="dense"):
+        norm(None, torch.randn(8, 2).T)

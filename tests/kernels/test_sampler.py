@@ -5,7 +5,9 @@ import pytest
 import torch
 from transformers.generation import logits_process as stock
 
+from tests.kernels.conftest import TARGETS
 from tests.support.sampling import assert_follows, sampling_batch
+from workers.kernels.cpu.sampler import CpuSampler
 from workers.kernels.filters import apply_filters
 from workers.kernels.sampler import NO_MASK, NO_TOKEN, TorchSampler
 from workers.sampling.noise import noise_key
@@ -21,9 +23,11 @@ RELEASED_PICKS = [
 ]
 
 
-@pytest.fixture
-def sampler():
-    return TorchSampler()
+@pytest.fixture(params=["torch", *TARGETS])
+def sampler(request):
+    torch.set_num_threads(2)
+    yield TorchSampler() if request.param == "torch" else CpuSampler(TARGETS[request.param])
+    torch.set_num_threads(1)
 
 
 def random_scores(rows, vocabulary, spreads):

@@ -1,12 +1,21 @@
-"""Float32 kernels in C, compiled for the CPU they run on."""
+"""Float32 kernels in C, compiled for the CPU they run on. A token's bits depend on no other token in the batch."""
 
 import torch
 
-from workers.kernels.cpu.attention import CpuStep, check_supported
+from workers.kernels.cpu.attention import HEAD_DIM_STEP, MAX_HEAD_DIM, CpuStep
 from workers.kernels.cpu.library import NATIVE, load_library
-from workers.kernels.cpu.modules import swap_modules
-from workers.kernels.interface import AttentionLayer, StepAttention
-from workers.kernels.plan import AttentionPlan
+from workers.kernels.cpu.linear import PackedLinear
+from workers.kernels.cpu.norm import CpuResidualNorm
+from workers.kernels.interface import (
+    AttentionLayer,
+    GatedMlp,
+    KernelsUnavailableError,
+    ResidualNorm,
+    ResidualOp,
+    StepAttention,
+)
+from workers.kernels.linear import Linear, LinearWeights
+from workers.kernels.plan import AttentionPlan, Tiling
 
 
 class CpuKernels:
@@ -14,11 +23,36 @@ class CpuKernels:
 
     def __init__(self, target_flags: tuple[str, ...] = NATIVE) -> None:
         self._library = load_library(target_flags)
+        self.tiling = Tiling(key_tile=self._library.key_tile())
 
     def adapt(self, model: torch.nn.Module, layers: list[AttentionLayer]) -> None:
         for layer in layers:
-            check_supported(layer)
-        swap_modules(model, self._library)
+            self.check_attention(layer)
+
+    def check_attention(self, layer: AttentionLayer) -> None:
+        for dim in (layer.shape.key_dim, layer.shape.value_dim):
+            if dim % HEAD_DIM_STEP or dim > MAX_HEAD_DIM:
+                raise KernelsUnavailableError(f"they do not handle attention heads of size {dim}")
 
     def prepare(self, plan: AttentionPlan, device: torch.device) -> StepAttention:
         return CpuStep(self._library, plan)
+
+    def linear(self, weights: LinearWeights) -> Linear:
+        return PackedLinear(self._library, [weights])
+
+    def norm(self, norm: ResidualNorm) -> ResidualOp:
+        return CpuResidualNorm(self._library, norm)
+
+    def norm_linear(self, norm: ResidualNorm, weights: LinearWeights) -> ResidualOp:
+        return _chained(self.norm(norm), self.linear(weights))
+
+    def gated_mlp(self, mlp: GatedMlp) -> Linear:
+        gated, down = PackedLinear(self._library, [mlp.gate, mlp.up], mlp.activation), self.linear(mlp.down)
+        return lambda inputs: down(gated(inputs))
+
+    def norm_mlp(self, norm: ResidualNorm, mlp: GatedMlp) -> ResidualOp:
+        return _chained(self.norm(norm), self.gated_mlp(mlp))
+
+
+def _chained(norm: ResidualOp, linear: Linear) -> ResidualOp:
+    return lambda update, residual: linear(norm(update, residual))

@@ -1,21 +1,21 @@
-"""Calls `attention.c`. The structures mirror the ones declared there."""
+"""Calls `attention.c` and `rotary.c`. The structures mirror the ones declared there."""
 
 import ctypes
 from ctypes import byref, c_float, c_int64, c_void_p
-from functools import cached_property
 
 import numpy as np
 import torch
 
-from cachelib.layout import BLOCK_SIZE
 from cachelib.storage import LayerPool, Slots
-from workers.kernels.cpu.library import address
-from workers.kernels.interface import AttentionLayer, KernelsUnavailableError
+from workers.kernels.cpu.library import address, dense_address
+from workers.kernels.cpu.norm import NormStruct, describe_norm
+from workers.kernels.interface import AttentionLayer, Rotary
 from workers.kernels.plan import AttentionPlan
 
 MAX_HEAD_DIM = 512
 HEAD_DIM_STEP = 4
 NO_WINDOW = 2**31 - 1
+FLOAT_BYTES = 4
 
 
 class _Plan(ctypes.Structure):
@@ -45,10 +45,12 @@ class _Heads(ctypes.Structure):
     _fields_ = (("data", c_void_p), ("head_stride", c_int64), ("token_stride", c_int64))
 
 
-def check_supported(layer: AttentionLayer) -> None:
-    for dim in (layer.shape.key_dim, layer.shape.value_dim):
-        if dim % HEAD_DIM_STEP or dim > MAX_HEAD_DIM:
-            raise KernelsUnavailableError(f"they do not handle attention heads of size {dim}")
+class _Rotary(ctypes.Structure):
+    _fields_ = (
+        *((name, NormStruct) for name in ("query_norm", "key_norm")),
+        *((name, c_void_p) for name in ("cos", "sin")),
+        *((name, c_int64) for name in ("pairs", "heads", "key_heads", "dim")),
+    )
 
 
 class CpuStep:
@@ -60,39 +62,53 @@ class CpuStep:
             np.ascontiguousarray(numbers, np.int64)
             for numbers in (spans, pass_ends, plan.block_tables, plan.positions, plan.slots)
         ]
-        self._slots = plan.slots
         addresses = (numbers.ctypes.data for numbers in self._arrays)
         self._plan = _Plan(*addresses, len(plan.passes), len(plan.positions), len(plan.slots))
+        self._last_position = int(plan.positions.max(initial=0))
 
     def __call__(
         self, layer: AttentionLayer, pool: LayerPool, query: torch.Tensor, new: tuple[torch.Tensor, torch.Tensor] | None
     ) -> torch.Tensor:
-        shape, tokens = layer.shape, self._plan.num_tokens
-        if pool.keys.packing:
-            if new:
-                pool.write(*self._pages_and_offsets, *new)
-            # C reads the rows as stored, so the query is rotated like the keys, and the output back.
-            query, new = pool.keys.packing.rotate(query), None
+        shape, tokens, slots = layer.shape, self._plan.num_tokens, self._plan.num_slots
         inputs = [_laid_out(query, layer.heads, tokens, shape.key_dim)]
         if new:
-            dims = zip(new, (shape.key_dim, shape.value_dim), strict=True)
-            inputs += (_laid_out(heads, shape.key_heads, len(self._slots), dim) for heads, dim in dims)
-        pointers = [byref(_Heads(address(heads), heads.stride(0), heads.stride(1))) for heads in inputs]
+            inputs.append(_laid_out(new[0], shape.key_heads, slots, shape.key_dim))
+            inputs.append(_laid_out(new[1], shape.key_heads, slots, shape.value_dim))
         out = query.new_empty(tokens, layer.heads, shape.value_dim)
-        if self._library.paged_attention(
-            byref(self._plan),
-            byref(_describe(layer, pool)),
-            *(pointers if new else (*pointers, None, None)),
-            address(out),
-            torch.get_num_threads(),
-        ):
-            raise MemoryError("no memory for attention")
-        return pool.values.packing.rotate(out) if pool.values.packing else out
+        self._attend(layer, pool, out, *(_Heads(address(heads), *heads.stride()[:2]) for heads in inputs))
+        return out
 
-    @cached_property
-    def _pages_and_offsets(self) -> tuple[torch.Tensor, torch.Tensor]:
-        slots = torch.tensor(self._slots)
-        return slots // BLOCK_SIZE, slots % BLOCK_SIZE
+    def attend_fused(self, layer: AttentionLayer, pool: LayerPool, qkv: torch.Tensor, rotary: Rotary) -> torch.Tensor:
+        heads, key_heads, dim = layer.heads, layer.shape.key_heads, layer.shape.key_dim
+        tokens, width = self._plan.num_tokens, (heads + 2 * key_heads) * dim
+        context, pairs = rotary.cos.shape
+        if self._last_position >= context or 2 * pairs > dim or layer.shape.value_dim != dim:
+            raise ValueError(f"rotary tables of shape {(context, pairs)} do not fit this step of {layer.shape}")
+        qkv = qkv.contiguous()
+        start = dense_address(qkv, tokens, width)
+        norms = describe_norm(rotary.query_norm, dim), describe_norm(rotary.key_norm, dim)
+        tables = dense_address(rotary.cos, context, pairs), dense_address(rotary.sin, context, pairs)
+        rotation = _Rotary(*norms, *tables, pairs, heads, key_heads, dim)
+        self._library.rotate_heads(byref(rotation), start, self._plan.positions, tokens, width, torch.get_num_threads())
+
+        out = qkv.new_empty(tokens, heads * dim)
+        first_heads = 0, heads, heads + key_heads
+        self._attend(layer, pool, out, *(_Heads(start + FLOAT_BYTES * dim * head, dim, width) for head in first_heads))
+        return out
+
+    def _attend(
+        self,
+        layer: AttentionLayer,
+        pool: LayerPool,
+        out: torch.Tensor,
+        query: _Heads,
+        key: _Heads | None = None,
+        value: _Heads | None = None,
+    ) -> None:
+        structs = self._plan, _describe(layer, pool), query, key, value
+        pointers = (None if struct is None else byref(struct) for struct in structs)
+        if self._library.paged_attention(*pointers, out.data_ptr(), torch.get_num_threads()):
+            raise MemoryError("no memory for attention")
 
 
 def _laid_out(heads: torch.Tensor, *shape: int) -> torch.Tensor:
@@ -120,4 +136,4 @@ def _locate(slots: Slots) -> _Slots:
     rows, packing = slots.rows, slots.packing
     if packing:
         return _Slots(rows.data_ptr(), rows.stride(0), packing.row_bytes, packing.dim, packing.bits, packing.group)
-    return _Slots(address(rows), 4 * rows.stride(0), 4 * rows.shape[3], rows.shape[3], 0, 0)
+    return _Slots(address(rows), FLOAT_BYTES * rows.stride(0), FLOAT_BYTES * rows.shape[3], rows.shape[3], 0, 0)

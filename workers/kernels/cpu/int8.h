@@ -1,9 +1,6 @@
 /* Quantizes inputs as workers/kernels/int8.py does, and multiplies their codes. */
 #pragma once
 #include "simd.h"
-#if defined(__AVX2__)
-#include <immintrin.h>
-#endif
 
 #define ROTATED 64
 #define ROTATION_NORM 8 /* the square root of ROTATED */
@@ -45,20 +42,21 @@ INLINE void rotate(floats values[VECTORS]) {
 }
 
 /* Writes the row's codes, four to a word and `stride` words apart, and returns its scale. */
-static float quantize_row(const float *row, int64_t depth, float *words_out, int64_t stride) {
+static float quantize_int8_row(const float *row, int64_t depth, float *words_out, int64_t stride) {
     const int64_t count = (depth + ROTATED - 1) / ROTATED * VECTORS;
     floats rotated[count], largest = splat(1e-30f), poison = splat(0);
     memcpy(rotated, row, depth * sizeof(float));
     memset((float *)rotated + depth, 0, (count * LANES - depth) * sizeof(float));
     for (int64_t i = 0; i < count; i += VECTORS) {
         rotate(rotated + i);
-        UNROLLED for (int v = 0; v < VECTORS; v++) largest = maximum(largest, maximum(rotated[i + v], -rotated[i + v]));
+        UNROLLED for (int v = 0; v < VECTORS; v++) largest = maximum(largest, absolute(rotated[i + v]));
         poison += rotated[i] * 0.0f; /* an overflow must reach the logits, and not become a code */
     }
     const float step = max_lanes(largest) / 127, inverse = 1 / step;
     for (int64_t i = 0; i < count; i++) {
         /* Adding 1.5 * 2^23 leaves the nearest integer in the low bits. */
-        const bytes codes = __builtin_convertvector((ints)(rotated[i] * inverse + (0x1.8p23f + ZERO_CODE)), bytes);
+        const floats shifted = multiply_add(rotated[i], splat(inverse), splat(0x1.8p23f + ZERO_CODE));
+        const bytes codes = __builtin_convertvector((ints)shifted, bytes);
         UNROLLED for (int word = 0; word < LANES / 4; word++, words_out += stride)
             memcpy(words_out, (const uint8_t *)&codes + 4 * word, 4);
     }

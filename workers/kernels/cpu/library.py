@@ -8,8 +8,9 @@ import platform
 import shlex
 import subprocess
 import tempfile
-from ctypes import c_float, c_int, c_int64, c_void_p
+from ctypes import c_int, c_int64, c_void_p
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -18,14 +19,30 @@ from workers.kernels.interface import KernelsUnavailableError
 SOURCES = Path(__file__).parent
 NATIVE = ("-march=native",) if platform.machine() in ("x86_64", "AMD64") else ("-mcpu=native",)
 # With torch loaded, the OpenMP runtime that this links to is torch's own: one pool of threads.
-FLAGS = ("-O3", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC")
+# simd.h says why contraction is off.
+FLAGS = ("-O3", "-ffp-contract=off", "-fopenmp", "-shared", "-fPIC")
+SIGNATURES: dict[str, tuple[Any, list[Any]]] = {  # of the result and the arguments
+    "vector_lanes": (c_int64, []),
+    "key_tile": (c_int64, []),
+    "linear": (c_int, [*[c_void_p] * 3, c_int64, c_int]),
+    "residual_norm": (None, [*[c_void_p] * 5, c_int64, c_int64, c_int]),
+    "rotate_heads": (None, [*[c_void_p] * 3, c_int64, c_int64, c_int]),
+    "paged_attention": (c_int, [*[c_void_p] * 6, c_int]),
+    "sample": (c_int, [c_void_p, c_int64, c_int64, c_void_p, c_int64, c_int64, c_void_p, c_int]),
+    "log_totals": (None, [c_void_p, *[c_int64] * 3, c_void_p, c_void_p, c_int]),
+}
+
+
+def compiler_command() -> list[str]:
+    return shlex.split(os.environ.get("CC") or "cc")
 
 
 @functools.cache
 def load_library(target_flags: tuple[str, ...] = NATIVE) -> ctypes.CDLL:
-    command = [*shlex.split(os.environ.get("CC") or "cc"), *FLAGS, *target_flags]
+    command = [*compiler_command(), *FLAGS, *target_flags]
     # The predefined macros name the compiler and every CPU feature that `native` turned on.
     digest = hashlib.sha256(_compile([*command, "-dM", "-E", "-x", "c", os.devnull]))
+    digest.update(" ".join(FLAGS).encode())
     for source in sorted(SOURCES.glob("*.[ch]")):
         digest.update(source.read_bytes())
     cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "shardgen"
@@ -47,6 +64,13 @@ def address(tensor: torch.Tensor) -> int:
     return tensor.data_ptr()
 
 
+def dense_address(tensor: torch.Tensor, *shape: int) -> int:
+    """For C code that takes the shape and the strides for granted."""
+    if tensor.shape != shape or not tensor.is_contiguous():
+        raise ValueError(f"expected a dense tensor of shape {shape}, got {tuple(tensor.shape)} by {tensor.stride()}")
+    return address(tensor)
+
+
 def _open(command: list[str], path: Path) -> ctypes.CDLL:
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -56,12 +80,9 @@ def _open(command: list[str], path: Path) -> ctypes.CDLL:
             _compile([*command, *map(str, sorted(SOURCES.glob("*.c"))), "-o", str(built), "-lm"])
             built.replace(path)
     library = ctypes.CDLL(str(path))
-    library.linear.argtypes = [c_void_p, c_void_p, c_void_p, c_int64, c_int]
-    library.paged_attention.argtypes = [*[c_void_p] * 6, c_int]
-    library.rms_norm.argtypes = [c_void_p, c_void_p, c_void_p, c_int64, c_int64, c_float, c_int]
-    library.rotate_halves.argtypes = [*[c_void_p] * 3, *[c_int64] * 4, c_int]
-    library.rms_norm.restype = library.rotate_halves.restype = None
-    library.vector_lanes.restype = c_int64
+    for name, (result, arguments) in SIGNATURES.items():
+        function = getattr(library, name)
+        function.restype, function.argtypes = result, arguments
     return library
 
 

@@ -1,109 +1,77 @@
 """Packs weights for `linear.c`, and calls it."""
 
-import copy
 import ctypes
-from ctypes import c_int64, c_void_p
+from ctypes import byref, c_int64, c_void_p
 
 import torch
 from torch import nn
 
-from workers.kernels.cpu.library import address
-from workers.kernels.int8 import Affine, Int8Linear, affine_of
+from workers.kernels.cpu.library import dense_address
+from workers.kernels.interface import Activation
+from workers.kernels.linear import LinearWeights, join
 
-FLOAT32, BFLOAT16, INT8 = range(3)
-Layer = Affine | Int8Linear
+FLOAT32, BFLOAT16, INT8, FP8 = range(4)
+ACTIVATIONS: tuple[Activation | None, ...] = (None, "silu", "gelu", "gelu_tanh")  # as numbered in activations.h
 
 
 class _Weights(ctypes.Structure):
     _fields_ = (
         *((name, c_void_p) for name in ("panels", "bias", "scales", "code_sums")),
-        *((name, c_int64) for name in ("num_panels", "features", "depth", "width", "format", "gated")),
+        *((name, c_int64) for name in ("num_panels", "features", "depth", "width", "format", "activation")),
     )
 
 
-class PackedLinear(nn.Module):
-    """`linear(x)`, or `silu(gate(x)) * linear(x)` in one product if a gate is given."""
+class PackedLinear:
+    """With one part, its product. With a gate, an up part and an activation: `activation(gate(x)) * up(x)`."""
 
-    def __init__(self, library: ctypes.CDLL, linear: Layer, gate: Layer | None = None) -> None:
-        super().__init__()
+    def __init__(self, library: ctypes.CDLL, parts: list[LinearWeights], activation: Activation | None = None) -> None:
         self._library = library
-        self.weight = torch.empty(0)  # some modeling code asks a layer's weight for its dtype
-        parts, lanes = [linear] if gate is None else [gate, linear], library.vector_lanes()
+        self._in_features, self._out_features = parts[0].in_features, parts[0].out_features
+        lanes, weights = library.vector_lanes(), join(parts)
 
-        def by_panel(columns: list[torch.Tensor]) -> torch.Tensor:
-            return _panels([each.detach()[:, None] for each in columns], lanes).contiguous()
+        def by_panel(vector: torch.Tensor | None) -> torch.Tensor | None:
+            return None if vector is None else _panels(vector[:, None], len(parts), lanes).contiguous()
 
-        scales = code_sums = None
-        if quantized := [part for part in parts if isinstance(part, Int8Linear)]:
-            self.out_features, self.in_features = quantized[0].out_features, quantized[0].in_features
-            codes, biases = [part.codes[: self.out_features] for part in quantized], [part.bias for part in quantized]
-            stored, panels = INT8, _panels([each.view(torch.int32) for each in codes], lanes).permute(0, 3, 1, 2)
-            scales = by_panel([part.scales for part in quantized])
-            code_sums = by_panel([each.sum(1, dtype=torch.int32) for each in codes])
-        else:
-            affines = [part for part in parts if isinstance(part, tuple)]
-            weights, biases = [weight.detach() for weight, _ in affines], [bias for _, bias in affines]
-            self.out_features, self.in_features = weights[0].shape
-            stored, panels = _float_panels(weights, lanes)
-        bias = None
-        if any(each is not None for each in biases):
-            bias = by_panel([torch.zeros(self.out_features) if each is None else each for each in biases])
+        weight_format = _format_of(weights.values)
+        panels = _pack(weights.values.detach(), weight_format, len(parts), lanes)
+        bias = None if weights.bias is None else weights.bias.detach().float()
+        code_sums = weights.values.sum(1, dtype=torch.int32) if weight_format == INT8 else None
 
-        self._arrays = panels.contiguous(), bias, scales, code_sums  # held here because C keeps only their addresses
+        # Held here because C keeps only their addresses.
+        self._arrays = panels, by_panel(bias), by_panel(weights.scales), by_panel(code_sums)
         addresses = (None if array is None else array.data_ptr() for array in self._arrays)
-        sizes = len(panels), self.in_features, panels.shape[1], self.out_features
-        self._weights = _Weights(*addresses, *sizes, stored, gate is not None)
+        sizes = len(panels), self._in_features, panels.shape[1], self._out_features
+        self._weights = byref(_Weights(*addresses, *sizes, weight_format, ACTIVATIONS.index(activation)))
 
-    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
-        *leading, depth = inputs.shape
-        if depth != self.in_features:
-            raise ValueError(f"expected {self.in_features} features, got {depth}")
-        inputs = inputs.contiguous()
-        out = inputs.new_empty(*leading, self.out_features)
-        rows = inputs.numel() // depth
-        if rows and self._library.linear(
-            ctypes.byref(self._weights), address(inputs), address(out), rows, torch.get_num_threads()
-        ):
+    def __call__(self, inputs: torch.Tensor) -> torch.Tensor:
+        inputs, rows = inputs.contiguous(), inputs.shape[0]
+        address = dense_address(inputs, rows, self._in_features)
+        out = inputs.new_empty(rows, self._out_features)
+        if self._library.linear(self._weights, address, out.data_ptr(), rows, torch.get_num_threads()):
             raise MemoryError("no memory for a matrix product")
         return out
 
 
-def layer_of(module: nn.Module | None) -> Layer | None:
-    return module if isinstance(module, Int8Linear) else affine_of(module)
+def _format_of(values: torch.Tensor) -> int:
+    if values.dtype == torch.int8:
+        return INT8
+    if values.dtype == torch.float8_e4m3fn:
+        return FP8
+    fits_bfloat16 = all(torch.equal(rows, rows.bfloat16().to(rows.dtype)) for rows in values.split(1024))
+    return BFLOAT16 if fits_bfloat16 else FLOAT32
 
 
-def joined(layers: list[Layer]) -> Layer:
-    """One layer whose outputs are those of all."""
-    if quantized := [layer for layer in layers if isinstance(layer, Int8Linear)]:
-        whole = copy.copy(quantized[0])
-        whole.codes = torch.cat([layer.codes[: layer.out_features] for layer in quantized])
-        whole.scales, whole.out_features = torch.cat([layer.scales for layer in quantized]), len(whole.codes)
-        whole.bias = _joined_biases([(layer.scales, layer.bias) for layer in quantized])
-        return whole
-    affines = [layer for layer in layers if isinstance(layer, tuple)]
-    return torch.cat([weight for weight, _ in affines]), _joined_biases(affines)
+def _pack(values: torch.Tensor, weight_format: int, num_parts: int, lanes: int) -> torch.Tensor:
+    if weight_format in (BFLOAT16, FP8):  # [panels, depth, lanes, 2]: little-endian words, the first column low
+        return _panels(values.bfloat16(), num_parts, lanes).permute(0, 3, 2, 1).contiguous()
+    words = values.contiguous().view(torch.int32) if weight_format == INT8 else values.float()
+    return _panels(words, num_parts, lanes).permute(0, 3, 1, 2).contiguous()  # [panels, depth, 2, lanes]
 
 
-def _joined_biases(affines: list[Affine]) -> torch.Tensor | None:
-    if all(bias is None for _, bias in affines):
-        return None
-    return torch.cat([torch.zeros(len(weight)) if bias is None else bias for weight, bias in affines])
-
-
-def _float_panels(weights: list[torch.Tensor], lanes: int) -> tuple[int, torch.Tensor]:
-    if all(map(_fits_bfloat16, weights)):  # [panels, depth, lanes, 2]: little-endian words, the first column low
-        return BFLOAT16, _panels([weight.bfloat16() for weight in weights], lanes).permute(0, 3, 2, 1)
-    return FLOAT32, _panels(weights, lanes).permute(0, 3, 1, 2)  # [panels, depth, 2, lanes]
-
-
-def _fits_bfloat16(weight: torch.Tensor) -> bool:
-    return all(torch.equal(rows, rows.bfloat16().float()) for rows in weight.split(1024))
-
-
-def _panels(matrices: list[torch.Tensor], lanes: int) -> torch.Tensor:
-    """[panels, 2, lanes, depth]: two neighbouring runs of one matrix's rows, or one run of each of two."""
-    run = 2 * lanes // len(matrices)
-    spare = -len(matrices[0]) % run
-    padded = [nn.functional.pad(matrix, (0, 0, 0, spare)) if spare else matrix for matrix in matrices]
-    runs = [matrix.unflatten(0, (-1, run // lanes, lanes)) for matrix in padded]
-    return runs[0] if len(runs) == 1 else torch.cat(runs, dim=1)
+def _panels(matrix: torch.Tensor, num_parts: int, lanes: int) -> torch.Tensor:
+    """[panels, 2, lanes, depth]: two neighbouring runs of the matrix's rows, or one run of each of its halves."""
+    parts = matrix.unflatten(0, (num_parts, -1))
+    if spare := -parts.shape[1] % (2 * lanes // num_parts):
+        parts = nn.functional.pad(parts, (0, 0, 0, spare))
+    runs: torch.Tensor = parts.unflatten(1, (-1, 2 // num_parts, lanes))
+    return runs.transpose(0, 1).flatten(1, 2)

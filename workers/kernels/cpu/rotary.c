@@ -1,20 +1,29 @@
-/* Rotary positions, in place. */
-#include "simd.h"
+/* Head norms and rotary positions, in place. */
+#include "norm.h"
 
-/* Each row begins with `heads` heads to rotate; cos and sin are [rows][dim]. */
-void rotate_halves(float *values, const float *cos, const float *sin, int64_t rows, int64_t width, int64_t heads,
-                   int64_t dim, int threads) {
-    const int64_t half = dim / 2;
-#pragma omp parallel for num_threads(threads) if (rows * width > PARALLEL_ABOVE)
-    for (int64_t row = 0; row < rows; row++) {
-        const float *c = cos + row * dim, *s = sin + row * dim;
-        for (int64_t head = 0; head < heads; head++) {
-            float *x = values + row * width + head * dim;
+typedef struct {
+    Norm query_norm, key_norm;
+    const float *cos, *sin; /* [positions][pairs] */
+    int64_t pairs;          /* feature i turns with feature pairs + i; those from 2 * pairs on stay */
+    int64_t heads, key_heads, dim;
+} Rotary;
+
+/* Each row of qkv[tokens][width] begins with its query heads and then its key heads. */
+void rotate_heads(const Rotary *rotary, float *qkv, const int64_t *positions, int64_t tokens, int64_t width,
+                  int threads) {
+    const int64_t pairs = rotary->pairs, dim = rotary->dim;
+#pragma omp parallel for num_threads(threads) if (tokens * width > PARALLEL_ABOVE)
+    for (int64_t token = 0; token < tokens; token++) {
+        const float *cos = rotary->cos + positions[token] * pairs, *sin = rotary->sin + positions[token] * pairs;
+        for (int64_t head = 0; head < rotary->heads + rotary->key_heads; head++) {
+            float *x = qkv + token * width + head * dim;
+            const Norm *norm = head < rotary->heads ? &rotary->query_norm : &rotary->key_norm;
+            if (norm->weight) normalize(norm, x, x, dim);
 #pragma omp simd
-            for (int64_t i = 0; i < half; i++) {
-                const float low = x[i], high = x[half + i];
-                x[i] = low * c[i] - high * s[i];
-                x[half + i] = high * c[half + i] + low * s[half + i];
+            for (int64_t i = 0; i < pairs; i++) {
+                const float low = x[i], high = x[pairs + i];
+                x[i] = low * cos[i] - high * sin[i];
+                x[pairs + i] = high * cos[i] + low * sin[i];
             }
         }
     }

@@ -1,21 +1,29 @@
-/* The widest float vector of the CPU being compiled for, in the vector extensions of GCC and Clang. */
+/* The widest float vector of the CPU being compiled for, in the vector extensions of GCC and Clang.
+ *
+ * The sources are compiled with -ffp-contract=off, and say `multiply_add` where they want one rounding. Left to
+ * itself, a compiler may fuse one inlined copy or loop tail and not another, and a token's bits then depend on
+ * its place in the batch.
+ */
 #pragma once
 #include <math.h>
 #include <stdint.h>
 #include <string.h>
+#if defined(__AVX2__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
 
+#define FOUR_LANES(f, first) f((first)), f((first + 1)), f((first + 2)), f((first + 3))
 #if defined(__AVX512F__)
 #define LANES 16
-#define EVEN_LANES 0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30
-#define ODD_LANES 1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31
+#define EACH_LANE(f) FOUR_LANES(f, 0), FOUR_LANES(f, 4), FOUR_LANES(f, 8), FOUR_LANES(f, 12)
 #elif defined(__AVX2__)
 #define LANES 8
-#define EVEN_LANES 0, 2, 4, 6, 8, 10, 12, 14
-#define ODD_LANES 1, 3, 5, 7, 9, 11, 13, 15
+#define EACH_LANE(f) FOUR_LANES(f, 0), FOUR_LANES(f, 4)
 #else
 #define LANES 4
-#define EVEN_LANES 0, 2, 4, 6
-#define ODD_LANES 1, 3, 5, 7
+#define EACH_LANE(f) FOUR_LANES(f, 0)
 #endif
 
 #if defined(__AVX512F__) || defined(__aarch64__)
@@ -28,6 +36,7 @@
 #define PARALLEL_ABOVE 16384 /* values; below this, waking threads costs more than it saves */
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
+#define DIVIDE_UP(size, unit) (((size) + (unit) - 1) / (unit))
 
 /* Inlined with constant sizes and unrolled, a small array of vectors lives in registers. */
 #define INLINE static inline __attribute__((always_inline))
@@ -37,17 +46,30 @@ typedef float floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t ints __attribute__((vector_size(4 * LANES)));
 typedef uint32_t words __attribute__((vector_size(4 * LANES)));
 
+/* Lane i of the result is lane source(i) of a and b, end to end. */
 #if defined(__clang__)
-#define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#define SHUFFLE(a, b, source) __builtin_shufflevector(a, b, EACH_LANE(source))
 #else
-#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (ints){__VA_ARGS__})
+#define SHUFFLE(a, b, source) __builtin_shuffle(a, b, (ints){EACH_LANE(source)})
 #endif
+#define SAME_LANES(i) i
+#define EVEN_LANES(i) 2 * i
+#define ODD_LANES(i) 2 * i + 1
+#define LANE_NUMBERS ((ints){EACH_LANE(SAME_LANES)})
 
 INLINE floats splat(float value) { return value - (floats){0}; }
 
 INLINE floats load(const void *from) {
     floats vector;
     memcpy(&vector, from, sizeof vector);
+    return vector;
+}
+
+/* Loads the first `count` lanes, and fills the others; any count is allowed. */
+INLINE floats load_first(const float *from, int64_t count, float filler) {
+    if (count >= LANES) return load(from);
+    floats vector = splat(filler);
+    if (count > 0) memcpy(&vector, from, count * sizeof(float));
     return vector;
 }
 
@@ -70,49 +92,67 @@ INLINE void store_first(float *to, floats vector, int64_t count) {
     }
 }
 
+/* a * b + c, rounded once if the CPU can. */
+INLINE floats multiply_add(floats a, floats b, floats c) {
+#if LANES == 16
+    return _mm512_fmadd_ps(a, b, c);
+#elif LANES == 8 && defined(__FMA__)
+    return _mm256_fmadd_ps(a, b, c);
+#elif defined(__aarch64__)
+    return (floats)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
+#else
+    return a * b + c;
+#endif
+}
+
 INLINE floats where(ints mask, floats yes, floats no) {
     return (floats)((mask & (ints)yes) | (~mask & (ints)no));
 }
 
-INLINE floats maximum(floats a, floats b) { return where(a > b, a, b); }
+INLINE floats absolute(floats x) { return (floats)((ints)x & INT32_MAX); }
 
-INLINE float sum_lanes(floats vector) {
-    for (int width = LANES; width > 1; width /= 2)
-        vector = SHUFFLE(vector, vector, EVEN_LANES) + SHUFFLE(vector, vector, ODD_LANES);
-    return vector[0];
+/* b if either is NaN. */
+INLINE floats maximum(floats a, floats b) {
+#if LANES == 16
+    return _mm512_max_ps(a, b);
+#elif LANES == 8
+    return _mm256_max_ps(a, b);
+#else
+    return where(a > b, a, b);
+#endif
 }
 
-INLINE float max_lanes(floats vector) {
-    for (int width = LANES; width > 1; width /= 2)
-        vector = maximum(SHUFFLE(vector, vector, EVEN_LANES), SHUFFLE(vector, vector, ODD_LANES));
-    return vector[0];
+INLINE floats add(floats a, floats b) { return a + b; }
+
+#define SWAP_1(i) i ^ 1
+#define SWAP_2(i) i ^ 2
+#define SWAP_4(i) (i ^ 4) % LANES
+#define SWAP_8(i) (i ^ 8) % LANES
+#define RETURN_REDUCED(vector, combine)                                       \
+    if (LANES > 8) vector = combine(vector, SHUFFLE(vector, vector, SWAP_8)); \
+    if (LANES > 4) vector = combine(vector, SHUFFLE(vector, vector, SWAP_4)); \
+    vector = combine(vector, SHUFFLE(vector, vector, SWAP_2));                \
+    return combine(vector, SHUFFLE(vector, vector, SWAP_1))[0]
+
+INLINE float sum_lanes(floats vector) { RETURN_REDUCED(vector, add); }
+
+INLINE float max_lanes(floats vector) { RETURN_REDUCED(vector, maximum); }
+
+/* coefficients[0] * x^(count - 1) + ... + coefficients[count - 1] */
+INLINE floats polynomial(floats x, const float *coefficients, const int count) {
+    floats sum = splat(coefficients[0]);
+    UNROLLED for (int i = 1; i < count; i++) sum = multiply_add(sum, x, splat(coefficients[i]));
+    return sum;
 }
 
-/* Lane i of the result is the sum of the lanes of vectors[i]. Overwrites `vectors`. */
-INLINE floats sum_each(floats vectors[LANES]) {
-    UNROLLED for (int count = LANES / 2; count > 0; count /= 2) {
-        UNROLLED for (int i = 0; i < count; i++) {
-            floats a = vectors[2 * i], b = vectors[2 * i + 1];
-            vectors[i] = SHUFFLE(a, b, EVEN_LANES) + SHUFFLE(a, b, ODD_LANES);
-        }
-    }
-    return vectors[0];
-}
-
-/* exp(x) for x <= 0, to float32 rounding; exactly 0 below -87, so also for -inf. */
+/* exp(x) for x <= 0, to float32 rounding; exactly 1 at 0, and exactly 0 below -87, so also for -inf. */
 INLINE floats exp_negative(floats x) {
     const float round_to_integer = 0x1.8p23f, log2_e = 1.44269504f;
     const float ln2_high = 0.693359375f, ln2_low = -2.12194440e-4f;
-    floats shifted = x * log2_e + round_to_integer;
-    floats n = shifted - round_to_integer;
-    floats r = x - n * ln2_high - n * ln2_low; /* x = n ln 2 + r, with |r| <= ln 2 / 2 */
-    floats series = r * (1.0f / 5040) + 1.0f / 720;
-    series = series * r + 1.0f / 120;
-    series = series * r + 1.0f / 24;
-    series = series * r + 1.0f / 6;
-    series = series * r + 0.5f;
-    series = series * r + 1.0f;
-    series = series * r + 1.0f;
-    floats two_to_n = (floats)(((words)shifted + 127) << 23);
-    return where(x < -87.0f, splat(0), series * two_to_n);
+    const float series[] = {1.0f / 5040, 1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1, 1};
+    const floats shifted = multiply_add(x, splat(log2_e), splat(round_to_integer)), n = shifted - round_to_integer;
+    /* x = n ln 2 + r, with |r| <= ln 2 / 2 */
+    const floats r = multiply_add(n, splat(-ln2_low), multiply_add(n, splat(-ln2_high), x));
+    const floats two_to_n = (floats)(((words)shifted + 127) << 23);
+    return where(x < -87.0f, splat(0), polynomial(r, series, 8) * two_to_n);
 }
