@@ -14,7 +14,7 @@
  * time from inside the arithmetic: a burst of prefetches would stall on the few free buffers. */
 typedef struct {
     const char *blocks[TILE_BLOCKS];
-    int64_t offset, size;
+    int64_t offset, step, size;
 } Ahead;
 
 /* Keys [start + first, start + end) are loaded. */
@@ -26,8 +26,8 @@ typedef struct {
     Ahead next_keys, next_values;
 } Tile;
 
-INLINE Ahead ahead_of(const Slots *slots, const Keys *keys, int64_t start) {
-    Ahead ahead = {.size = start < keys->end ? BLOCK * slots->row_bytes : 0};
+INLINE Ahead ahead_of(const Slots *slots, const Keys *keys, int64_t start, int64_t step) {
+    Ahead ahead = {.step = step, .size = start < keys->end ? BLOCK * slots->row_bytes : 0};
     for (int b = 0; ahead.size && b < TILE_BLOCKS; b++)
         ahead.blocks[b] = block_in(slots, keys->table[MIN(start + b * BLOCK, keys->end - 1) / BLOCK], keys->head);
     return ahead;
@@ -36,7 +36,7 @@ INLINE Ahead ahead_of(const Slots *slots, const Keys *keys, int64_t start) {
 INLINE void fetch(Ahead *ahead) {
     if (ahead->offset >= ahead->size) return;
     UNROLLED for (int b = 0; b < TILE_BLOCKS; b++) __builtin_prefetch(ahead->blocks[b] + ahead->offset, 0, 2);
-    ahead->offset += CACHE_LINE;
+    ahead->offset += ahead->step;
 }
 
 /* Four floats from each of LANES / 4 places, `stride` apart. */
@@ -131,7 +131,8 @@ INLINE float weigh(const Layer *layer, const Tile *tile, const Row *row, floats 
         }
         highest = maximum(visible[v], highest);
     }
-    const float peak = max_lanes(highest), fade = exp_negative(splat(row->softmax->peak - peak))[0];
+    const float peak = max_lanes(highest), drop = row->softmax->peak - peak;
+    const float fade = drop == 0 ? 1 : exp_negative(splat(drop))[0];
     UNROLLED for (int v = 0; v < TILE_VECTORS; v++) added += scores[v] = exp_negative(visible[v] - peak);
     *row->softmax = (Softmax){peak, row->softmax->total * fade + sum_lanes(added)};
     return fade;
@@ -189,13 +190,15 @@ void fold_keys(const Layer *layer, const Keys *keys, const Keys *next, const Row
     tile.value_stride = DIVIDE_UP(layer->values.dim, TILE) * TILE;
     float values[TILE * MAX_DIM] __attribute__((aligned(CACHE_LINE)));
     if (tile.value_stride != layer->values.dim) memset(values, 0, TILE * tile.value_stride * sizeof(float));
+    /* With a few tiles of rows, all take part in fetching, so that memory is busy throughout. */
+    const int64_t fetch_step = CACHE_LINE / MIN(DIVIDE_UP(count, TILE_ROWS), 4);
 
     for (tile.start = keys->start / TILE * TILE; tile.start < keys->end; tile.start += TILE) {
         tile.first = MAX(keys->start - tile.start, 0), tile.end = MIN(keys->end - tile.start, TILE);
         const int is_last = tile.start + TILE >= keys->end;
         const int64_t next_start = is_last ? next->start : tile.start + TILE;
-        tile.next_keys = ahead_of(&layer->keys, is_last ? next : keys, next_start);
-        tile.next_values = ahead_of(&layer->values, is_last ? next : keys, next_start);
+        tile.next_keys = ahead_of(&layer->keys, is_last ? next : keys, next_start, fetch_step);
+        tile.next_values = ahead_of(&layer->values, is_last ? next : keys, next_start, fetch_step);
         load_tile(layer, keys, &tile, values);
         for (int done = 0, height; done < count; done += height) {
             /* The last two tiles are of even height, since a single row cannot keep the multipliers busy. */
