@@ -1,4 +1,5 @@
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -6,9 +7,13 @@ import torch
 from transformers.generation import logits_process as stock
 
 from tests.kernels.conftest import TARGETS
+from tests.support.compile_triton import check_compiles
 from tests.support.sampling import assert_follows, sampling_batch
+from workers.kernels import choice
 from workers.kernels.cpu.sampler import CpuSampler
 from workers.kernels.filters import apply_filters
+from workers.kernels.gpu.sampler import TritonSampler
+from workers.kernels.interface import KernelsUnavailableError
 from workers.kernels.sampler import NO_MASK, NO_TOKEN, TorchSampler
 from workers.sampling.noise import noise_key
 
@@ -21,12 +26,34 @@ RELEASED_PICKS = [
     ({"temperature": 1.2, "min_p": 0.1}, [3528, 665, 3714, 261, 110, 4193]),
     ({"temperature": 2, "top_k": 900, "top_p": 0.7, "min_p": 0.05}, [3528, 3678, 3714, 430, 110, 4193]),
 ]
+# Triton's interpreter computes with numpy, which warns of the infinities that the kernels count on.
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")
+CPU = torch.device("cpu")
 
 
-@pytest.fixture(params=["torch", *TARGETS])
+class OnCuda:
+    """Runs a sampler on a GPU, for a test whose tensors are on the CPU."""
+
+    def __init__(self, sampler):
+        self._sampler, self.name = sampler, sampler.name
+
+    def sample(self, scores, batch):
+        return self._sampler.sample(scores.cuda(), batch).cpu()
+
+    def log_totals(self, logits):
+        return [part.cpu() for part in self._sampler.log_totals(logits.cuda())]
+
+
+@pytest.fixture(params=["torch", pytest.param("torch-cuda", marks=pytest.mark.gpu), "triton", *TARGETS])
 def sampler(request):
-    torch.set_num_threads(2)
-    yield TorchSampler() if request.param == "torch" else CpuSampler(TARGETS[request.param])
+    torch.set_num_threads(2)  # so that the kernels' work is shared out
+    if request.param == "triton":
+        pytest.importorskip("triton")
+        yield OnCuda(TritonSampler()) if torch.cuda.is_available() else TritonSampler()
+    elif request.param in TARGETS:
+        yield CpuSampler(TARGETS[request.param])
+    else:
+        yield TorchSampler() if request.param == "torch" else OnCuda(TorchSampler())
     torch.set_num_threads(1)
 
 
@@ -133,3 +160,95 @@ def test_log_totals_are_exact_and_depend_on_no_other_row(sampler, dtype):
     assert torch.equal(highest[:3], logits[:3].amax(-1).float())
     torch.testing.assert_close(highest + log_totals, logits.double().logsumexp(-1).float(), equal_nan=True)
     assert [sampler.log_totals(row)[1].item() for row in logits[:3].split(1)] == log_totals[:3].tolist()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_floors_tell_neighbouring_scores_apart(sampler, dtype):
+    """With so high a temperature, a token that a filter wrongly keeps is soon picked."""
+    scores = torch.tensor([[3.0], [-3.0]]).repeat(1, 40)
+    scores[:, 2:] -= 2 * torch.finfo(dtype).eps  # the next number down
+    batch = sampling_batch([0, 1, 0, 1], temperature=100, top_k=[2, 2, 0, 0], top_p=[1, 1, 0.04, 0.04])
+    assert set(sampler.sample(scores.to(dtype), batch).tolist()) == {0, 1}
+
+
+def test_the_last_groups_of_a_large_vocabulary_are_reached(sampler):
+    scores = random_scores(1, 70_001, 1)
+    scores[0, 65_000:] += 3
+    batch = sampling_batch([0] * 4, temperature=[0, 1, 1, 1])
+    tokens = sampler.sample(scores, batch)
+    assert torch.equal(tokens, TorchSampler().sample(scores, batch))
+    assert tokens[1:].min() < 65_536 < tokens[1:].max()
+
+
+def test_the_c_kernel_picks_what_torch_picks_under_random_settings(target_flags):
+    random, count = np.random.RandomState(1), 600
+    scores = random_scores(20, 3001, np.geomspace(0.1, 9, 20))
+    scores[::2] = scores[::2].bfloat16().float()  # many ties
+    choices = {
+        "temperature": [0, 0.3, 1, 4],
+        "top_k": [0, 0, 1, 50, 2000, 2**40],
+        "top_p": [1, 0.3, 0.9, 0.999],
+        "min_p": [0, 0, 0.001, 0.5],
+        "mask": [NO_MASK, 0, 1],
+    }
+    settings = {name: random.choice(values, count) for name, values in choices.items()}
+    masks = masks_allowing([random.choice(3001, size) for size in (30, 2000)], 3001)
+    batch = sampling_batch(random.choice(20, count), masks=masks, **settings)
+    assert torch.equal(CpuSampler(target_flags).sample(scores, batch), TorchSampler().sample(scores, batch))
+
+
+def test_draws_that_a_kernel_would_misread_are_refused():
+    scores, short_masks = torch.zeros(2, 64), np.zeros((1, 1), np.uint32)
+    with pytest.raises(ValueError, match="outside the 2 rows"):
+        CpuSampler().sample(scores, sampling_batch([2]))
+    for masks in (None, short_masks):
+        with pytest.raises(ValueError, match="do not cover"):
+            CpuSampler().sample(scores, sampling_batch([0], mask=0, masks=masks))
+
+
+def test_every_sampler_passes_the_self_check(sampler):
+    choice.check_sampler(sampler, CPU)
+
+
+class Forgetful(TorchSampler):
+    def __init__(self, setting, value):
+        self._setting, self._value = setting, value
+
+    def sample(self, scores, batch):
+        wrong = np.full_like(getattr(batch, self._setting), self._value)
+        return super().sample(scores, replace(batch, **{self._setting: wrong}))
+
+
+@pytest.mark.parametrize(
+    ("setting", "value"),
+    {"temperatures": 1, "top_ks": 0, "top_ps": 1, "min_ps": 0, "positions": 0, "mask_rows": NO_MASK}.items(),
+)
+def test_the_self_check_notices_a_setting_that_is_ignored(setting, value):
+    with pytest.raises(KernelsUnavailableError, match="wrong tokens"):
+        choice.check_sampler(Forgetful(setting, value), CPU)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_kernel_is_chosen(device):
+    assert choice.load_sampler(torch.device(device), pytest.fail).name != "torch"
+
+
+def test_a_wrong_kernel_is_replaced_with_a_warning(monkeypatch):
+    monkeypatch.setitem(choice.SAMPLER_KERNELS, "cpu", lambda: Forgetful("top_ps", 1))
+    monkeypatch.setattr(choice, "_checked_kernel", choice._checked_kernel.__wrapped__)  # without its cache
+    warnings = []
+    assert type(choice.load_sampler(CPU, warnings.append)) is TorchSampler
+    assert "picks wrong tokens" in warnings[0]
+
+
+def launch_samplers(architecture):
+    for dtype, vocabulary in ((torch.bfloat16, 128_256), (torch.float32, 50_257)):
+        scores = torch.empty(2, vocabulary, dtype=dtype)
+        TritonSampler().sample(scores, sampling_batch([0, 1]))
+        TritonSampler().log_totals(scores)
+
+
+@pytest.mark.parametrize("architecture", [80, 90])
+def test_the_triton_kernels_compile_without_spills(architecture):
+    pytest.importorskip("triton")
+    assert check_compiles(launch_samplers, architecture) == {"sample": 2, "log_totals": 2}
