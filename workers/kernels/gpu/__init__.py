@@ -1,15 +1,24 @@
-"""Kernels in Triton, which comes with torch's CUDA builds."""
+"""Kernels in Triton, which comes with torch's CUDA builds.
+
+Importing this package, or `graphs`, does not import Triton. In a kernel, names in capitals are fixed when it is compiled.
+"""
 
 import importlib.util
+from dataclasses import replace
 
 import torch
 
-from cachelib.transfer import upload
-from workers.kernels.gpu.tasks import Tasks
-from workers.kernels.interface import AttentionLayer, KernelsUnavailableError, StepAttention
+from workers.kernels.gpu.tiles import MAX_HEAD_DIM, MAX_ROWS, TILING
+from workers.kernels.interface import (
+    AttentionLayer,
+    GatedMlp,
+    KernelsUnavailableError,
+    ResidualNorm,
+    ResidualOp,
+    StepAttention,
+)
+from workers.kernels.linear import Linear, LinearWeights
 from workers.kernels.plan import AttentionPlan
-
-MAX_HEAD_DIM = 256
 
 
 class TritonKernels:
@@ -18,15 +27,38 @@ class TritonKernels:
     def __init__(self) -> None:
         if importlib.util.find_spec("triton") is None:
             raise KernelsUnavailableError("Triton is not installed")
-
-    def adapt(self, model: torch.nn.Module, layers: list[AttentionLayer]) -> None:
-        """The stock linear layers stay: cuBLAS is the best matrix product there is."""
-        widest = max((max(each.shape.key_dim, each.shape.value_dim) for each in layers), default=0)
-        if widest > MAX_HEAD_DIM:
-            raise KernelsUnavailableError(f"they do not handle attention heads of size {widest}")
-
-    def prepare(self, plan: AttentionPlan, device: torch.device) -> StepAttention:
+        from workers.kernels.gpu.layers import LayerFactory
         from workers.kernels.gpu.step import TritonStep
 
-        tasks = Tasks.of(plan)
-        return TritonStep(upload(tasks.packed(tasks.room), device), tasks.room)
+        self.tiling = TILING
+        self._layers, self._make_step = LayerFactory(), TritonStep.of
+
+    def adapt(self, model: torch.nn.Module, layers: list[AttentionLayer]) -> None:
+        for layer in layers:
+            self.check_attention(layer)
+
+    def check_attention(self, layer: AttentionLayer) -> None:
+        """It also shortens the spans of `tiling`, until one tile of rows holds a span of this layer."""
+        for dim in (layer.shape.key_dim, layer.shape.value_dim):
+            if dim > MAX_HEAD_DIM or dim % 4:
+                raise KernelsUnavailableError(f"they do not handle attention heads of size {dim}")
+        span_queries = max(MAX_ROWS // (layer.heads // layer.shape.key_heads), 1)
+        self.tiling = replace(self.tiling, span_queries=min(span_queries, self.tiling.span_queries))
+
+    def prepare(self, plan: AttentionPlan, device: torch.device) -> StepAttention:
+        return self._make_step(plan, device)
+
+    def linear(self, weights: LinearWeights) -> Linear:
+        return self._layers.linear(weights)
+
+    def norm(self, norm: ResidualNorm) -> ResidualOp:
+        return self._layers.after_norm(norm, None)
+
+    def norm_linear(self, norm: ResidualNorm, weights: LinearWeights) -> ResidualOp:
+        return self._layers.after_norm(norm, self._layers.linear(weights))
+
+    def gated_mlp(self, mlp: GatedMlp) -> Linear:
+        return self._layers.mlp(mlp)
+
+    def norm_mlp(self, norm: ResidualNorm, mlp: GatedMlp) -> ResidualOp:
+        return self._layers.after_norm(norm, self._layers.mlp(mlp))

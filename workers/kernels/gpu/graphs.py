@@ -1,114 +1,154 @@
-"""Records small steps as CUDA graphs. Launching a pass's hundreds of kernels takes longer than running them."""
+"""Replays small steps as CUDA graphs. Launching a pass's hundreds of kernels takes longer than running them.
+
+def forward(storage, inputs):  # all of one device's layers, for `size` tokens
+    hidden = embedding(inputs.arrays["tokens"])  # or `inputs.hidden`, on a later device
+    ...  inputs.steps[pool.group].attend_fused(...)
+    return (hidden,)
+
+graphs = StepGraphs(forward, device, kernels.tiling, {"tokens": ArraySpec()}, warn)
+outputs = graphs.run(storage, len(batch.tokens), {0: plan}, {"tokens": batch.tokens})
+if outputs is None:  # run the step without a graph
+"""
 
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
 
-from cachelib.batch import Batch
+from cachelib.arrays import Ints
 from cachelib.storage import PagedStorage
 from cachelib.transfer import upload
-from workers.kernels.gpu.tasks import ENOUGH_SPANS, MOST_SPLITS, Room, Tasks
-from workers.kernels.interface import Steps
-from workers.kernels.plan import Tiling, plan_attention
+from workers.kernels.gpu.graph_inputs import ArraySpec, PaddedArrays
+from workers.kernels.gpu.recorder import Action, CudaRecorder, Recorder
+from workers.kernels.interface import StepAttention
+from workers.kernels.plan import AttentionPlan, Tiling
 
-SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 256, 320, 384, 448, 512)  # in tokens
-TABLE_ROOM = 1 << 18  # blocks, of all a step's sequences
-Action = Callable[[], None]
-# (storage, steps, [2, tokens] of tokens and positions) -> [tokens, vocabulary]
-Forward = Callable[[PagedStorage, Steps, torch.Tensor], torch.Tensor]
+__all__ = ["ArraySpec", "CudaRecorder", "GraphInputs", "Recorder", "StepGraphs"]
 
-
-class Recorder(Protocol):
-    def record(self, action: Action) -> Action:
-        """What repeats the action's work on the same memory. It may run the action."""
+SIZES = (16, 32, *range(64, 1024, 64), *range(1024, 2048 + 1, 128))  # in tokens
 
 
-class CudaRecorder:
-    def __init__(self) -> None:
-        self._pool = torch.cuda.graph_pool_handle()  # graphs run in turn, so they share their scratch memory
+class GraphInputs(NamedTuple):
+    """On the device, and padded to the graph's size. A spare token is stored nowhere, and its attention is zero."""
 
-    def record(self, action: Action) -> Action:
-        action()  # compiles kernels, and fills caches
-        # Code that waits for the device cannot be recorded. Here it fails cleanly, and not in mid-capture.
-        mode = torch.cuda.get_sync_debug_mode()
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            action()
-        finally:
-            torch.cuda.set_sync_debug_mode(mode)
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
-            action()
-        return graph.replay
+    steps: Mapping[int, StepAttention]  # by group of layers
+    arrays: Mapping[str, torch.Tensor]  # int32; a caller may write over the first rows with `overrides`
+    hidden: tuple[torch.Tensor, ...]  # [size, ...], zero for spare tokens; they may be changed in place
 
 
-@dataclass
-class _Graph:
-    inputs: torch.Tensor
-    packed: list[torch.Tensor]  # for each group of layers
-    replay: Action | None = None
+# Returns tensors of [size, ...]. It may not wait for the device, nor depend on anything else that changes between steps.
+Forward = Callable[[PagedStorage, GraphInputs], Sequence[torch.Tensor]]
 
 
 @dataclass
 class _Recordings:
     recorder: Recorder
-    graphs: dict[Room, _Graph] = field(default_factory=dict)
+    replays: dict[int, Action] = field(default_factory=dict)  # by size
 
 
 class StepGraphs:
-    """A graph is recorded when its size is first needed, and lives as long as the storage that it points into."""
+    """The graphs of one device. One is recorded when first needed, and lives as long as the storage it points into.
 
-    def __init__(self, forward: Forward, vocabulary_size: int, make_recorder: Callable[[], Recorder]) -> None:
-        self._forward, self._vocabulary_size, self._make_recorder = forward, vocabulary_size, make_recorder
+    Recording runs a blank step, in which every array is all `fill`: that must leave the storage as it is.
+    If recording fails, `warn` is told and no later step gets a graph.
+    """
+
+    def __init__(
+        self,
+        forward: Forward,
+        device: torch.device,
+        tiling: Tiling,
+        specs: Mapping[str, ArraySpec],
+        warn: Callable[[str], None],
+        make_recorder: Callable[[], Recorder] = CudaRecorder,
+    ) -> None:
+        self._forward, self._device, self._tiling, self._specs = forward, device, tiling, specs
+        self._warn, self._make_recorder = warn, make_recorder
+        self.has_failed = False
         self._recordings: WeakKeyDictionary[PagedStorage, _Recordings] = WeakKeyDictionary()
-        self._logits: torch.Tensor | None = None  # all graphs write here
+        self._layouts: dict[int, PaddedArrays] = {}  # by size
+        # Graphs of all sizes share these. Steps in flight do too, because one stream runs them in turn.
+        self._buffer = torch.empty(0, dtype=torch.int32, device=device)
+        self._hidden: list[torch.Tensor] = []
+        self._outputs: list[torch.Tensor] = []
 
-    def run(self, storage: PagedStorage, batch: Batch) -> torch.Tensor | None:
-        """Every token's logits, valid until the next run; or None if no graph holds the step."""
-        if len(batch.tokens) > SIZES[-1]:
+    @torch.inference_mode()
+    def run(
+        self,
+        storage: PagedStorage,
+        num_tokens: int,
+        plans: Mapping[int, AttentionPlan],
+        arrays: Mapping[str, Ints],
+        hidden: Sequence[torch.Tensor] = (),
+        overrides: Mapping[str, torch.Tensor] | None = None,
+    ) -> list[torch.Tensor] | None:
+        """The outputs' first `num_tokens` rows, which the next run overwrites; or None if no graph holds the step.
+
+        Every run has `plans` for the same groups, and `hidden` tensors of the same widths, from any device.
+        `overrides` replace the first rows of `arrays` with numbers that only a device knows yet.
+        """
+        if self.has_failed or num_tokens > SIZES[-1]:
             return None
-        size, device = SIZES[bisect_left(SIZES, len(batch.tokens))], storage.pages.device
-        groups = [Tasks.of(plan_attention(batch, group, Tiling())) for group in range(len(storage.layout.groups))]
-        room = _room(size, has_wide=any(len(tasks.wide) for tasks in groups))
-        if not all(room.holds(tasks.room) and len(tasks.plan.block_tables) <= TABLE_ROOM for tasks in groups):
+        if not self._layouts:
+            self._allocate(list(plans), hidden)
+        size = SIZES[bisect_left(SIZES, num_tokens)]
+        packed = self._layouts[size].pack(plans, arrays)
+        if packed is None:
             return None
+        with torch.cuda.device_of(self._buffer):
+            replay = self._replay_for(storage, size)
+            if replay is None:
+                return None
+            self._load(packed, size, hidden)
+            for name, values in (overrides or {}).items():
+                self._layouts[size].arrays(self._buffer)[name][: len(values)].copy_(values, non_blocking=True)
+            replay()
+        return [output[:num_tokens] for output in self._outputs]
 
-        if self._logits is None:
-            self._logits = torch.empty(SIZES[-1], self._vocabulary_size, dtype=storage.layout.dtype, device=device)
-        if storage not in self._recordings:
-            self._recordings[storage] = _Recordings(self._make_recorder())
-        recordings = self._recordings[storage]
-        if room not in recordings.graphs:
-            packed = [torch.zeros(sum(room.lengths) + TABLE_ROOM, dtype=torch.int32, device=device) for _ in groups]
-            recordings.graphs[room] = _Graph(torch.zeros(2, size, dtype=torch.long, device=device), packed)
-        graph, spare = recordings.graphs[room], [0] * (size - len(batch.tokens))
+    def _allocate(self, groups: list[int], hidden: Sequence[torch.Tensor]) -> None:
+        self._layouts = {size: PaddedArrays(size, self._specs, groups, self._tiling) for size in SIZES}
+        self._buffer = self._buffer.new_zeros(max(layout.max_length for layout in self._layouts.values()))
+        self._hidden = [self._with_max_rows(tensor) for tensor in hidden]
 
-        graph.inputs.copy_(upload([batch.tokens.tolist() + spare, batch.positions.tolist() + spare], device))
-        for place, tasks in zip(graph.packed, groups, strict=True):
-            numbers = upload(tasks.packed(room), device)
-            place[: len(numbers)] = numbers
-        # Recording runs this very step, which does no harm: it stores the same keys and values again.
-        graph.replay = graph.replay or recordings.recorder.record(self._action(storage, graph, room, self._logits))
-        graph.replay()
-        return self._logits
+    def _with_max_rows(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.new_zeros((SIZES[-1], *tensor.shape[1:]), device=self._device)
 
-    def _action(self, storage: PagedStorage, graph: _Graph, room: Room, logits: torch.Tensor) -> Action:
-        from workers.kernels.gpu.step import TritonStep
+    def _load(self, packed: Ints, size: int, hidden: Sequence[torch.Tensor]) -> None:
+        # `upload` takes new pinned memory each time, which torch does not hand out again until the copy is done.
+        self._buffer[: len(packed)] = upload(packed, self._device)
+        for static, tensor in zip(self._hidden, hidden, strict=True):
+            static[: len(tensor)].copy_(tensor, non_blocking=True)
+            static[len(tensor) : size].zero_()
 
-        steps = {(group, packed.device): TritonStep(packed, room) for group, packed in enumerate(graph.packed)}
+    def _replay_for(self, storage: PagedStorage, size: int) -> Action | None:
+        try:
+            if storage not in self._recordings:
+                self._recordings[storage] = _Recordings(self._make_recorder())
+            recordings = self._recordings[storage]
+            # The largest comes first, so that the others fit into its scratch memory.
+            for needed in (SIZES[-1], size):
+                if needed not in recordings.replays:
+                    recordings.replays[needed] = self._record(recordings.recorder, storage, needed)
+        except Exception as error:  # running out of memory too: the step itself may still fit
+            self.has_failed = True
+            self._warn(f"{self._device} runs without CUDA graphs, because recording one failed: {error}")
+            return None
+        return recordings.replays[size]
+
+    def _record(self, recorder: Recorder, storage: PagedStorage, size: int) -> Action:
+        layout = self._layouts[size]
+        self._load(layout.pack_blank(), size, [static[:0] for static in self._hidden])
+        hidden = tuple(static[:size] for static in self._hidden)
+        inputs = GraphInputs(layout.steps(self._buffer), layout.arrays(self._buffer), hidden)
 
         def action() -> None:
-            logits[: room.queries] = self._forward(storage, steps, graph.inputs)
+            outputs = self._forward(storage, inputs)
+            if not self._outputs:  # in the first warm-up, which is not captured
+                self._outputs = [self._with_max_rows(output) for output in outputs]
+            for static, output in zip(self._outputs, outputs, strict=True):
+                static[:size] = output
 
-        return action
-
-
-def _room(size: int, *, has_wide: bool) -> Room:
-    """For rows that decode under a few levels of shared prefixes, or few rows whose long contexts are split."""
-    splits = ENOUGH_SPANS + MOST_SPLITS
-    wide = size // 4 + splits // 2 if has_wide else 0
-    return Room(queries=size, slots=size, narrow=2 * size + splits, wide=wide, partials=8 * size + 4 * splits)
+        return recorder.record(action)

@@ -1,0 +1,106 @@
+"""A matrix product in which each output is summed by one program, from the first input feature to the last."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from workers.kernels.gpu.quantize import Inputs
+from workers.kernels.linear import LinearWeights
+
+ROW_GROUP = tl.constexpr(8)  # tiles of rows that go through the weights together, which they find in the L2 cache
+MIN_LARGE_TILES = 96  # with fewer, they would leave part of a card idle
+
+
+class MatmulTile(NamedTuple):
+    rows: int
+    columns: int
+    depth_bytes: int
+    num_warps: int
+    num_stages: int
+
+
+# Both have rows enough for the same tensor-core instruction, which is what orders the sum.
+SMALL_TILE, LARGE_TILE = MatmulTile(64, 64, 128, 4, 4), MatmulTile(128, 128, 128, 8, 3)
+FLOAT32_TILE = MatmulTile(64, 64, 64, 8, 3)
+
+
+@triton.jit(do_not_specialize=["num_rows"])
+def multiply_tiles(
+    inputs: tl.tensor,
+    input_scales: tl.tensor,  # these three may be None
+    weight_scales: tl.tensor,
+    bias: tl.tensor,
+    weights: tl.tensor,
+    out: tl.tensor,
+    num_rows: tl.tensor,
+    WIDTH: tl.constexpr,
+    DEPTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    """Grid: tiles of the output."""
+    GROUP_TILES: tl.constexpr = ROW_GROUP * ((WIDTH + COLUMNS - 1) // COLUMNS)
+    first_tile, within = tl.program_id(0) // GROUP_TILES * ROW_GROUP, tl.program_id(0) % GROUP_TILES
+    group_size = tl.minimum(tl.cdiv(num_rows, ROWS) - first_tile, ROW_GROUP)
+    rows = (first_tile + within % group_size) * ROWS + tl.arange(0, ROWS)
+    columns = within // group_size * COLUMNS + tl.arange(0, COLUMNS)
+    is_row, is_column, features = rows < num_rows, columns < WIDTH, tl.arange(0, STEP)
+    # Spare rows and columns repeat the last, so that loads need no mask for them.
+    input_places = inputs + tl.minimum(rows, num_rows - 1).to(tl.int64)[:, None] * DEPTH + features[None, :]
+    weight_places = weights + tl.minimum(columns, WIDTH - 1).to(tl.int64)[None, :] * DEPTH + features[:, None]
+
+    sums = tl.zeros([ROWS, COLUMNS], tl.int32 if weights.dtype.element_ty == tl.int8 else tl.float32)
+    for start in range(0, DEPTH, STEP):
+        if DEPTH % STEP:
+            left = tl.load(input_places, mask=features[None, :] < DEPTH - start, other=0.0)
+            right = tl.load(weight_places, mask=features[:, None] < DEPTH - start, other=0.0)
+        else:
+            left, right = tl.load(input_places), tl.load(weight_places)
+        sums = tl.dot(left, right, sums, input_precision="ieee", out_dtype=sums.dtype)
+        input_places += STEP
+        weight_places += STEP
+
+    result = sums.to(tl.float32)
+    if input_scales is not None:
+        result *= tl.load(input_scales + rows, mask=is_row, other=0.0)[:, None]
+        result *= tl.load(weight_scales + columns, mask=is_column, other=0.0)[None, :]
+    if bias is not None:
+        result += tl.load(bias + columns, mask=is_column, other=0.0).to(tl.float32)[None, :]
+    places = out + rows.to(tl.int64)[:, None] * WIDTH + columns[None, :]
+    tl.store(places, result, mask=is_row[:, None] & is_column[None, :])
+
+
+def matmul(weights: LinearWeights, inputs: Inputs, *, is_tile_fixed: bool = False) -> torch.Tensor:
+    left = inputs.values if inputs.codes is None else inputs.codes
+    num_rows, (width, depth) = len(left), weights.values.shape
+    if left.dtype == torch.float32:
+        tile = FLOAT32_TILE
+    elif is_tile_fixed or (num_rows > SMALL_TILE.rows and _count(LARGE_TILE, num_rows, width) >= MIN_LARGE_TILES):
+        tile = LARGE_TILE
+    else:
+        tile = SMALL_TILE
+    out = inputs.values.new_empty(num_rows, width)
+    multiply_tiles[(_count(tile, num_rows, width),)](
+        left,
+        inputs.scales,
+        weights.scales,
+        weights.bias,
+        weights.values,
+        out,
+        num_rows,
+        WIDTH=width,
+        DEPTH=depth,
+        ROWS=tile.rows,
+        COLUMNS=tile.columns,
+        STEP=tile.depth_bytes // left.itemsize,
+        num_warps=tile.num_warps,
+        num_stages=tile.num_stages,
+    )
+    return out
+
+
+def _count(tile: MatmulTile, num_rows: int, width: int) -> int:
+    return int(triton.cdiv(num_rows, tile.rows) * triton.cdiv(width, tile.columns))
