@@ -24,7 +24,7 @@ from pipeline.prompts.audio import read_waveform
 from workers.messages import Checkpoint
 from workers.models.loading import load_runner
 from workers.models.quantization_loss import Text, measure_loss
-from workers.models.weights import Form
+from workers.models.weights import WeightConfig
 
 app = typer.Typer(help="Float32, on the CPU. Run it while the machine does nothing else.", add_completion=False)
 Gsm8k = Annotated[str, typer.Option(help="Folder with a test* file, or a Hub name.")]
@@ -116,15 +116,16 @@ def lookup(gsm8k: Gsm8k = "openai/gsm8k", model: str = "HuggingFaceTB/SmolLM2-36
 def perplexity(
     gsm8k: Gsm8k = "openai/gsm8k", model: str = "HuggingFaceTB/SmolLM2-360M-Instruct", texts: int = 8
 ) -> None:
-    """What a quantized cache and int8 weights cost on worked problems, in texts of 1,024 tokens."""
+    """What a quantized cache and 8-bit weights cost on worked problems, in texts of 1,024 tokens."""
     worked = "\n\n".join(f"{row['question']}\n{row['answer']}" for row in read_rows(gsm8k, "test", "main"))
     tokens = AutoTokenizer.from_pretrained(model).encode(worked, verbose=False)
-    exact, int8 = (
-        load_runner(Checkpoint(model), Form(torch.device("cpu"), torch.float32, is_int8), print)
-        for is_int8 in (False, True)
+    exact, int8, fp8 = (
+        load_runner(Checkpoint(model), WeightConfig(torch.device("cpu"), torch.float32, quantization), print)
+        for quantization in (None, "int8", "fp8")
     )
     for title, runner, bits in (
         ("dtype int8", int8, None),
+        ("dtype fp8", fp8, None),
         ("cache_dtype int8", exact, 8),
         ("cache_dtype int4", exact, 4),
     ):

@@ -41,7 +41,7 @@ VOCABULARY = 128_256
 # Rows; tokens that all share; the fewest and most of a row's own; new tokens.
 WORKLOADS = {"label": (4096, 560, (10, 40), 12), "solve": (1024, 24, (30, 100), 160)}
 HARDWARE = Hardware(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
-DTYPE = HARDWARE.form("auto").dtype
+DTYPE = HARDWARE.weight_config("auto").dtype
 Run = Callable[[list[Tokens]], list[Tokens]]
 
 

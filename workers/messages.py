@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 FinishReason = Literal["stop", "length", "error"]
 ErrorKind = Literal["input", "too_long", "invalid_output", "worker"]
-DtypeName = Literal["auto", "float32", "bfloat16", "float16", "int8"]
+DtypeName = Literal["auto", "float32", "bfloat16", "float16", "int8", "fp8"]
 CacheDtypeName = Literal["auto", "int8", "int4"]
 SpeculationMode = Literal["auto", "always", "never"]
 Options = tuple[tuple[int, ...], ...]

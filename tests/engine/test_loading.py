@@ -11,10 +11,7 @@ from workers.engine.build import build_engine
 from workers.engine.hardware import Hardware
 from workers.kernels.cpu import attention as cpu_attention
 from workers.kernels.cpu.library import load_library
-from workers.kernels.cpu.rotary import RotaryAttention
-from workers.kernels.plan import FlatBatch
 from workers.messages import Checkpoint, EngineSettings, SetupError
-from workers.models import flat
 from workers.models.support import check_supported, context_length
 
 
@@ -39,23 +36,6 @@ def test_longrope_is_limited_to_where_rows_do_not_affect_each_other():
         "phi3", max_position_embeddings=8192, original_max_position_embeddings=512, rope_parameters=rope
     )
     assert context_length(config) == 512
-
-
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
-def test_the_probe_passes_right_positions_and_rejects_wrong_ones(zoo, monkeypatch, dtype):
-    runner = make_engine(zoo.path(), dtype=dtype).runner
-    assert (runner.path, runner.layout.dtype) == ("flat", getattr(torch, dtype))
-
-    def positions_of_the_flat_batch(segments):
-        batch = FlatBatch(segments)
-        plan = batch.plan(0)
-        batch.plan, batch.positions = lambda _: plan, list(range(len(batch.tokens)))
-        return batch
-
-    monkeypatch.setattr(flat, "FlatBatch", positions_of_the_flat_batch)
-    _, info = build(zoo.path(), dtype=dtype)
-    assert info.model_path == "padded"
-    assert "differ from an uncached forward" in info.warnings[0]
 
 
 @pytest.mark.parametrize(("fault", "warning"), [("wrong kernel", "logits differ"), ("no compiler", "install gcc")])
@@ -93,27 +73,25 @@ def test_an_impossible_cache_size_is_refused(zoo, cache_bytes, advice):
         make_engine(zoo.path(), cache_bytes=cache_bytes)
 
 
+def mean_logprob_error(engine, path, family):
+    requests, gaps = family_requests(family, max_new_tokens=6, logprobs=True), []
+    for request, (sample,) in zip(requests, outcomes(engine, requests), strict=True):
+        logits = all_logits(path, [*request.prompt, *sample.tokens[:-1]], next(iter(request.sources), None))
+        gaps += (logits[-6:].log_softmax(-1)[range(6), sample.tokens] - torch.tensor(sample.logprobs)).abs().tolist()
+    return sum(gaps) / len(gaps)
+
+
 @pytest.mark.parametrize("family", ["llama", "gpt2", "mixtral", "qwen3_5_text", "mamba", "t5", "whisper", "bloom"])
 def test_int8_weights_run_on_the_c_kernels_and_stay_near_the_exact_model(zoo, family):
     engine, info = build(zoo.path(family), dtype="int8", cache_bytes=8 << 20, speculation="never")
     assert (info.dtype, info.warnings) == ("int8", ())
-    requests, gaps = family_requests(family, max_new_tokens=6, logprobs=True), []
-    for request, (sample,) in zip(requests, outcomes(engine, requests), strict=True):
-        logits = all_logits(zoo.path(family), [*request.prompt, *sample.tokens[:-1]], next(iter(request.sources), None))
-        gaps += (logits[-6:].log_softmax(-1)[range(6), sample.tokens] - torch.tensor(sample.logprobs)).abs().tolist()
-    assert 1e-4 < sum(gaps) / len(gaps) < 0.2
+    assert 1e-4 < mean_logprob_error(engine, zoo.path(family), family) < 0.2
 
 
-@pytest.mark.parametrize(
-    ("family", "keys", "is_fused"),
-    [
-        ("llama", {}, True),
-        ("qwen2", {}, True),
-        ("qwen3", {}, False),  # normalises queries and keys
-        ("olmo", {"intermediate_size": 32, "clip_qkv": 50.0}, False),  # at a size that the probe does not reach
-        ("helium", {"intermediate_size": 32, "head_dim": 16, "num_key_value_heads": 4}, False),  # rotates neighbours
-    ],
-)
-def test_only_plain_attention_blocks_are_fused(zoo, family, keys, is_fused):
-    model = make_engine(zoo.path(family, **keys)).runner._model
-    assert any(isinstance(module, RotaryAttention) for module in model.modules()) == is_fused
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_fp8_weights_stay_near_the_exact_model_and_are_said_to_be_no_faster_here(zoo, family):
+    engine, info = build(zoo.path(family), dtype="fp8", cache_bytes=8 << 20, speculation="never")
+    (warning,) = info.warnings
+    assert (info.dtype, info.attention) == ("fp8", "cpu-kernel")
+    assert "no faster" in warning
+    assert 1e-3 < mean_logprob_error(engine, zoo.path(family), family) < 0.5

@@ -3,6 +3,7 @@
 GROUPED = {"num_key_value_heads": 2, "head_dim": 16, "intermediate_size": 88}
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 MIXED = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 20}
+GEMMA = GROUPED | {"tie_word_embeddings": False}  # tied, a tiny one only repeats its last token
 DELTA_NET = GROUPED | {
     "layer_types": ["linear_attention", "full_attention"],
     "linear_num_key_heads": 2,
@@ -35,9 +36,15 @@ ATTENTION = {
     "qwen3_moe": GROUPED | EXPERTS,
 }
 SPECIAL_ATTENTION = {
-    "gemma2": GROUPED
-    | MIXED
-    | {"attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 16, "tie_word_embeddings": False},
+    "smollm3": GROUPED | {"no_rope_layers": [1, 0]},
+    "phi3": {
+        "num_key_value_heads": 2,
+        "intermediate_size": 88,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.75},
+    },
+    "gemma": GEMMA,
+    "gemma2": GEMMA | MIXED | {"attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 16},
+    "gemma3_text": GEMMA | MIXED | {"query_pre_attn_scalar": 12},
     "gemma3n_text": GROUPED
     | {
         "num_hidden_layers": 4,
@@ -120,4 +127,6 @@ OWN_ATTENTION = {
 }
 FAMILIES = ATTENTION | SPECIAL_ATTENTION | RECURRENT | ENCODER_DECODER | OWN_ATTENTION
 PATHS = dict.fromkeys(FAMILIES, "flat") | dict.fromkeys(OWN_ATTENTION, "padded") | {"llama4_text": "single"}
+FUSED_DENSE = ["llama", "qwen2", "qwen3", "mistral", "smollm3", "phi3", "gemma", "gemma2", "gemma3_text"]
+FUSED_WITH_EXPERTS = ["mixtral", "qwen2_moe", "qwen3_moe"]
 WITHOUT_ATTENTION = {"mamba2", "mamba", "falcon_mamba"}

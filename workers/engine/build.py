@@ -27,11 +27,11 @@ NOTABLE_LOSS = 0.02
 
 def build_engine(settings: EngineSettings, hardware: Hardware) -> tuple[Engine, EngineInfo]:
     warnings: list[str] = []
-    form, helper = hardware.form(settings.dtype), None
+    weights, helper = hardware.weight_config(settings.dtype), None
     tokenizer = AutoTokenizer.from_pretrained(settings.tokenizer.name, **settings.tokenizer.options)
-    target = load_runner(settings.model, form, warnings.append)
+    target = load_runner(settings.model, weights, warnings.append, settings.cache_bits)
     if settings.assistant and settings.speculation != "never":
-        helper = load_runner(settings.assistant, replace(form, num_devices=1), warnings.append)
+        helper = load_runner(settings.assistant, replace(weights, num_devices=1), warnings.append, settings.cache_bits)
     cache_loss = _check_quantization(settings, target, tokenizer, warnings)
     policy = _policy(settings, target, helper)
     if helper and helper.encoder and target.encoder and helper.encoder.fingerprint == target.encoder.fingerprint:
@@ -65,7 +65,7 @@ def build_engine(settings: EngineSettings, hardware: Hardware) -> tuple[Engine, 
     growth = cache.layout.growth_pages
     return engine, EngineInfo(
         device=str(target.device),
-        dtype="int8" if form.is_int8 else str(form.dtype).removeprefix("torch."),
+        dtype=target.weights,
         threads=torch.get_num_threads(),
         attention=target.attention,
         model_path=target.path,

@@ -11,7 +11,7 @@ import psutil
 import torch
 
 from workers.messages import DtypeName
-from workers.models.weights import Form
+from workers.models.weights import WeightConfig
 
 CGROUP = Path("/sys/fs/cgroup")
 
@@ -41,13 +41,12 @@ class Hardware:
         """In one step, whatever the vocabulary and however long the texts that are scored."""
         return (128 if self.device.type == "cpu" else 1024) << 20
 
-    def form(self, name: DtypeName) -> Form:
-        if name in ("auto", "int8"):
-            is_fast = self.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-            dtype = torch.bfloat16 if is_fast else torch.float32
-        else:
-            dtype = getattr(torch, name)
-        return Form(self.device, dtype, name == "int8", self.num_devices)
+    def weight_config(self, name: DtypeName) -> WeightConfig:
+        is_fast = self.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        fastest = torch.bfloat16 if is_fast else torch.float32
+        if name == "int8" or name == "fp8":
+            return WeightConfig(self.device, fastest, name, self.num_devices)
+        return WeightConfig(self.device, fastest if name == "auto" else getattr(torch, name), None, self.num_devices)
 
     def free_bytes(self) -> int:
         """What this actor may still take, on its fullest device. Call it with the weights loaded."""

@@ -1,6 +1,6 @@
 """What the model runners ask of a set of kernels."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
@@ -80,9 +80,6 @@ class StepAttention(Protocol):
 
         `qkv` is [tokens, (heads + 2 * key_heads) * dim], straight from the product, and may be overwritten.
         """
-
-
-Steps = Mapping[tuple[int, torch.device], StepAttention]  # by group of layers, and device
 
 
 class Kernels(Protocol):

@@ -35,9 +35,6 @@ class PortableKernels:
     name = "torch"
     tiling = Tiling()
 
-    def adapt(self, model: torch.nn.Module, layers: list[AttentionLayer]) -> None:
-        """The stock modules are already the portable ones."""
-
     def check_attention(self, layer: AttentionLayer) -> None:
         """They handle every layer."""
 

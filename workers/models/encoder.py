@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 from cachelib.batch import EncoderInput
 from workers.models.hook import bind_attention
 
-MOST_PADDING = 0.15  # of a batch's longest source
+MAX_PADDING = 0.15  # of a batch's longest source
 
 
 class Encoder:
@@ -82,7 +82,7 @@ def _similar_lengths(sources: list[EncoderInput]) -> Iterator[list[EncoderInput]
     """Longest first."""
     batch: list[EncoderInput] = []
     for source in sorted(sources, key=lambda source: -source.length):
-        if batch and source.length < batch[0].length * (1 - MOST_PADDING):
+        if batch and source.length < batch[0].length * (1 - MAX_PADDING):
             yield batch
             batch = []
         batch.append(source)

@@ -1,14 +1,13 @@
-"""The fast path: a stock model over one flat batch, with attention served from the paged cache.
+"""What the fused and the stock runner share: one flat batch, attention from the paged cache, and stages.
 
-The model is called as if it had no cache: it sees only the step's tokens and their positions.
-The attention function, which gets each layer's new keys and values, stores them and reads the
-past. So the modeling code has no second idea of a sequence's length.
+A stage is one device's run of layers. It gets its step's metadata straight from the host, and from the stage
+before it only tensors with a row for each token. So with several steps in flight, all devices work at once.
 """
 
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 
-import numpy as np
 import torch
 from transformers import PreTrainedModel
 
@@ -17,107 +16,111 @@ from cachelib.batch import Batch
 from cachelib.layout import CacheLayout
 from cachelib.storage import PagedStorage
 from cachelib.transfer import upload
-from workers.kernels.gpu.graphs import Recorder, StepGraphs
-from workers.kernels.interface import Kernels, Steps
-from workers.kernels.plan import Tiling, plan_attention, plan_cross_attention
-from workers.models.encoder import Encoder
-from workers.models.hook import route_attention
-from workers.models.positions import PositionTable
-from workers.models.recurrent import RecurrentLayers
+from workers.kernels.gpu.graphs import ArraySpec, Forward, GraphInputs, Recorder, StepGraphs
+from workers.kernels.interface import AttentionLayer, Kernels
+from workers.kernels.plan import AttentionPlan, plan_attention, plan_cross_attention
 from workers.models.runner import ModelRunner
-from workers.models.trace import TracedLayer, trace_attention
 
 
-class _Pass(NamedTuple):
+@dataclass(frozen=True)
+class Step:
     storage: PagedStorage
-    steps: Steps
-    layers_left: Iterator[TracedLayer]
-    has_new_sources: bool = False
+    plans: list[AttentionPlan]  # by group of layers
+    num_tokens: int
+    arrays: Mapping[str, Ints] = field(default_factory=dict)  # what the layers read besides, as in `array_specs`
+    may_use_graphs: bool = True
+
+
+class Stage:
+    def __init__(self, device: torch.device, kernels: Kernels, forward: Forward) -> None:
+        self.device, self._kernels, self._forward = device, kernels, forward
+        self._make_graphs: Callable[[], StepGraphs] | None = None
+        self._graphs: dict[tuple[int, ...], StepGraphs] = {}  # the cache's dtype may change how layers are grouped
+
+    @property
+    def uses_graphs(self) -> bool:
+        return self._make_graphs is not None and not any(graphs.has_failed for graphs in self._graphs.values())
+
+    def use_graphs(
+        self, specs: Mapping[str, ArraySpec], warn: Callable[[str], None], make_recorder: Callable[[], Recorder]
+    ) -> None:
+        tiling = self._kernels.tiling
+        self._make_graphs = partial(StepGraphs, self._forward, self.device, tiling, specs, warn, make_recorder)
+
+    def drop_graphs(self) -> None:
+        self._make_graphs, self._graphs = None, {}
+
+    def run(self, step: Step, hidden: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+        """The outputs are valid until the next run."""
+        layers, number = step.storage.layout.layers, self.device.index or 0
+        plans = {
+            index: step.plans[index]
+            for index, group in enumerate(step.storage.layout.groups)
+            if any(layers[layer].device == number for layer in group.layers)
+        }
+        if self._make_graphs and step.may_use_graphs:
+            if (groups := tuple(plans)) not in self._graphs:
+                self._graphs[groups] = self._make_graphs()
+            outputs = self._graphs[groups].run(step.storage, step.num_tokens, plans, step.arrays, hidden)
+            if outputs is not None:
+                return outputs
+        inputs = GraphInputs(
+            {group: self._kernels.prepare(plan, self.device) for group, plan in plans.items()},
+            {name: upload(array, self.device, torch.int32) for name, array in step.arrays.items()},
+            tuple(tensor.to(self.device) for tensor in hidden),
+        )
+        return self._forward(step.storage, inputs)
 
 
 class FlatRunner(ModelRunner):
     path = "flat"
+    attention_layers: list[AttentionLayer]
 
-    def __init__(self, model: PreTrainedModel, kernels: Kernels, encoder: Encoder | None) -> None:
+    def __init__(self, model: PreTrainedModel, kernels: Kernels) -> None:
         super().__init__(model)
-        self.attention, self.encoder, self._kernels = kernels.name, encoder, kernels
-        self._positions = PositionTable.install(model, self.context_length) if encoder else None
-        self._recurrent = RecurrentLayers(model)
-        self._traced = trace_attention(model, self.context_length, encoder)
-        if not self._traced and not self._recurrent.state_units:
-            raise NotImplementedError("its attention does not go through transformers' attention interface")
-        layers = [traced.layer for traced in self._traced]
-        self.layout = CacheLayout(
-            tuple(traced.layer.shape for traced in self._traced if traced.stores),
-            model.dtype,
-            window=max((layer.window or 0 for layer in layers), default=0),
-            state_units=self._recurrent.state_units,
-        )
-        self._recurrent.wrap()
-        route_attention(model, self._attend)
-        self._adapt(kernels, layers)
-        if encoder:
-            encoder.route()
-        self._graphs: StepGraphs | None = None
-        self._pass: _Pass | None = None
+        self.kernels = kernels
+        self.stages: list[Stage] = []
+
+    @property
+    def attention(self) -> str:
+        return self.kernels.name + ("+graphs" if any(stage.uses_graphs for stage in self.stages) else "")
 
     @property
     def can_use_graphs(self) -> bool:
-        """Encoders and recurrent layers take shapes that vary with the rows, and a graph runs on one device."""
-        return not self.encoder and not self.layout.state_units and not any(each.device for each in self.layout.layers)
+        return bool(self.stages)
 
-    def use_graphs(self, make_recorder: Callable[[], Recorder] | None) -> None:
-        self._graphs = make_recorder and StepGraphs(self._forward_plain, self.vocabulary_size, make_recorder)
-        self.attention = self._kernels.name + ("+graphs" if self._graphs else "")
+    @property
+    def array_specs(self) -> Mapping[str, ArraySpec]:
+        return {}
 
-    @torch.inference_mode()
-    def run(
-        self, storage: PagedStorage, batch: Batch, num_logits: Ints, tokens: torch.Tensor | None = None
-    ) -> torch.Tensor:
-        wanted = upload(batch.last_tokens(num_logits), self.device, torch.long)
-        self._wanted = None
-        if self._graphs and tokens is None and (logits := self._graphs.run(storage, batch)) is not None:
-            return logits[wanted]
+    def use_graphs(self, warn: Callable[[str], None], make_recorder: Callable[[], Recorder]) -> None:
+        for stage in self.stages:
+            stage.use_graphs(self.array_specs, warn, make_recorder)
 
-        self._wanted = wanted
-        plans = [
-            (plan_cross_attention if group.attention_type == "source" else plan_attention)(batch, index, Tiling())
-            for index, group in enumerate(storage.layout.groups)
-        ]
-        places = {(pool.group, pool.device) for pool in storage.layers}
-        steps = {(group, device): self._kernels.prepare(plans[group], device) for group, device in places}
-        self._recurrent.prepare(storage, batch)
-        inputs = upload(np.stack([batch.tokens, batch.positions]), self.device, torch.long)
-        if tokens is not None:
-            inputs[0] = tokens
-        if not self.encoder:
-            return self._forward_plain(storage, steps, inputs)
-        # The decoder projects whatever encoder output it is given, so it gets the new sources'.
-        sources = list(batch.new_sources.values())
-        if self._positions:
-            self._positions.positions = inputs[1:]
-        encoded = (self.encoder.encode(sources),)
-        this_pass = _Pass(storage, steps, iter(self._traced), has_new_sources=bool(sources))
-        return self._forward(this_pass, decoder_input_ids=inputs[:1], encoder_outputs=encoded)
+    def drop_graphs(self) -> None:
+        for stage in self.stages:
+            stage.drop_graphs()
 
-    def _forward_plain(self, storage: PagedStorage, steps: Steps, inputs: torch.Tensor) -> torch.Tensor:
-        return self._forward(_Pass(storage, steps, iter(self._traced)), input_ids=inputs[:1], position_ids=inputs[1:])
+    def _adopt_layers(self, layers: list[AttentionLayer], stored: list[AttentionLayer], dtype: torch.dtype) -> None:
+        """`stored` are those with keys and values of their own."""
+        for layer in layers:
+            self.kernels.check_attention(layer)
+        self.attention_layers = layers
+        window = max((layer.window or 0 for layer in layers), default=0)
+        self.layout = CacheLayout(tuple(layer.shape for layer in stored), dtype, window)
 
-    def _forward(self, this_pass: _Pass, **inputs: Any) -> torch.Tensor:
-        self._pass = this_pass
-        try:
-            logits: torch.Tensor = self._model(**inputs, use_cache=False).logits
-        finally:
-            self._pass = None  # or it would keep a trial's storage alive
-        return logits[0]
+    def _adopt_stages(self, forwards: Mapping[torch.device, Forward]) -> None:
+        self.stages = [Stage(device, self.kernels, forward) for device, forward in forwards.items()]
+        self.devices = list(forwards)
 
-    def _attend(
-        self, _: object, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *mask: None, **traced: Any
-    ) -> torch.Tensor:
-        """The tensors are [1, heads, tokens, dim]. The trace has read the options already."""
-        assert self._pass
-        storage, steps, layers_left, has_new_sources = self._pass
-        layer, pool_index, stores = next(layers_left)
-        pool = storage.layers[pool_index]
-        is_new = stores and (layer.shape.attention_type != "source" or has_new_sources)
-        return steps[pool.group, pool.device](layer, pool, query[0], (key[0], value[0]) if is_new else None)[None]
+    def _plan(self, storage: PagedStorage, batch: Batch) -> list[AttentionPlan]:
+        plans = []
+        for index, group in enumerate(storage.layout.groups):
+            plan = plan_cross_attention if group.attention_type == "source" else plan_attention
+            plans.append(plan(batch, index, self.kernels.tiling))
+        return plans
+
+    def _run_stages(self, step: Step, hidden: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+        for stage in self.stages:
+            hidden = stage.run(step, hidden)
+        return hidden

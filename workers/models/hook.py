@@ -1,10 +1,11 @@
-"""Routes a model's attention calls to a function of ours.
+"""Routes a model's attention calls, or those of any of its modules, to a function of ours.
 
 The function hangs on the model's modules, not in a global or a keyword argument: two models live
 in one actor, and some modeling code drops arguments that it does not know.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,6 +34,28 @@ def route_attention(model: PreTrainedModel, attend: Attend, implementation: str 
 def bind_attention(root: torch.nn.Module, attend: Attend) -> None:
     for module in root.modules():
         vars(module)["shardgen_attend"] = attend
+
+
+def attend_to_nothing(
+    module: object, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *mask: object, **options: Any
+) -> torch.Tensor:
+    """For a pass that is only watched."""
+    batch, heads, tokens, _ = query.shape
+    return query.new_zeros(batch, tokens, heads, value.shape[-1])
+
+
+@contextmanager
+def replaced_forwards(forwards: Mapping[torch.nn.Module, Callable[..., Any]]) -> Iterator[None]:
+    earlier = {module: vars(module).get("forward") for module in forwards}  # accelerate sets one too
+    for module, forward in forwards.items():
+        vars(module)["forward"] = forward
+    try:
+        yield
+    finally:
+        for module, restored in earlier.items():
+            del vars(module)["forward"]
+            if restored:
+                vars(module)["forward"] = restored
 
 
 def _dispatch(module: Any, *tensors: Any, **options: Any) -> tuple[torch.Tensor, None]:

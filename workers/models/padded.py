@@ -20,9 +20,11 @@ from cachelib.storage import PagedStorage
 from cachelib.transfer import upload
 from workers.kernels.interface import Kernels
 from workers.kernels.plan import slots_of
+from workers.models.head import HeadFilter, find_head
 from workers.models.memory import device_number
 from workers.models.runner import ModelRunner
 from workers.models.support import names_cache_position
+from workers.models.swap import swap_modules
 
 MAX_GATHERED_KEYS = 1 << 15  # in one batch
 Update = Callable[[torch.Tensor, torch.Tensor], tuple[torch.Tensor, torch.Tensor]]
@@ -50,10 +52,9 @@ class _CacheView(DynamicCache):
 
 
 class PaddedRunner(ModelRunner):
-    attention = "the model's own"
-
     def __init__(self, model: PreTrainedModel, kernels: Kernels, *, one_at_a_time: bool) -> None:
         super().__init__(model)
+        self._model = model
         self.path, self._one_at_a_time = "single" if one_at_a_time else "padded", one_at_a_time
         # Remote code swallows a keyword that it does not know, and would run uncached.
         self._parameters = set(inspect.signature(model.forward).parameters)
@@ -65,11 +66,17 @@ class PaddedRunner(ModelRunner):
             shapes.append(LayerShape(key.shape[1], key.shape[3], value.shape[3], device=device_number(key)))
             return key, value
 
-        self._forward(torch.zeros(1, 3, dtype=torch.long), torch.arange(3)[None], record)
+        self._forward(torch.zeros(1, 3, dtype=torch.long, device=self.device), torch.arange(3)[None], record)
         if not shapes:
             raise NotImplementedError("it does not keep its past in transformers' cache")
         self.layout = CacheLayout(tuple(shapes), model.dtype)
-        self._adapt(kernels, [])
+        head_name, _ = find_head(model)
+        swap_modules(model, kernels, model.dtype, model.device)
+        self._head = HeadFilter(model.get_submodule(head_name))
+
+    @property
+    def attention(self) -> str:
+        return "the model's own"
 
     @torch.inference_mode()
     def run(
@@ -118,19 +125,20 @@ class PaddedRunner(ModelRunner):
             return pool.keys.read(*everything).transpose(1, 2), pool.values.read(*everything).transpose(1, 2)
 
         row_ends = length * np.arange(1, len(members) + 1)
-        self._wanted = upload(ranges(row_ends - num_logits, num_logits), self.device)
+        self._head.wanted = upload(ranges(row_ends - num_logits, num_logits), self.device)
         rows = tokens[upload(batch.offsets[members, None] + np.arange(length), self.device)]
-        return self._forward(rows, torch.from_numpy(positions), exchange)[0]
+        return self._forward(rows, torch.from_numpy(positions), exchange)[0].to(self.layout.dtype)
 
     def _forward(self, tokens: torch.Tensor, positions: torch.Tensor, exchange: Update) -> torch.Tensor:
         """`positions` covers past and new tokens, and is negative in the padding."""
         past = positions.shape[1] - tokens.shape[1]
-        inputs = {"input_ids": tokens, "attention_mask": (positions >= 0).long()}
+        inputs = {"attention_mask": (positions >= 0).long()}
         if "position_ids" in self._parameters:
             inputs["position_ids"] = positions[:, past:]
         if self._takes_cache_position:
             inputs["cache_position"] = positions[0, past:]
-        arguments: dict[str, Any] = {name: tensor.to(self.device) for name, tensor in inputs.items()}
+        arguments: dict[str, Any] = {name: upload(tensor, self.device) for name, tensor in inputs.items()}
+        arguments["input_ids"] = tokens
         arguments[self._cache_name] = _CacheView(past, exchange)
         logits: torch.Tensor = self._model(**arguments, use_cache=True).logits
         return logits

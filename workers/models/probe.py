@@ -1,30 +1,49 @@
-"""Checks, at load, that the engine's way of running a model gives an uncached forward's logits."""
+"""Checks, at load, that the engine's way of running a model gives an uncached forward's logits.
 
+Three rows go through a few steps. The first starts alone, with a stem that spans several tiles of keys. The
+second forks from it inside a block, so that the two share a pass over the stem, and follows the same tokens
+at another pace. The third is unrelated, and joins late.
+"""
+
+import math
 import random
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from transformers import PreTrainedModel
 
-from cachelib.layout import BLOCK_SIZE
+from cachelib.arrays import ranges
 from cachelib.manager import CacheManager
 from cachelib.storage import PagedStorage
 from cachelib.tokens import TokenTable
+from workers.kernels.plan import MIN_SAVED_KEYS, Tiling
 from workers.messages import EncoderInput
 from workers.models.encoder import Encoder
-from workers.models.runner import ModelRunner, find_head
+from workers.models.head import find_head
+from workers.models.runner import ModelRunner
+from workers.models.support import context_length
 
 # Relative error allowed in the logits. Rounding stays far below it; a wrong position, or state
 # leaking between rows, goes far above.
 TOLERANCE = {torch.float32: 2e-3, torch.float16: 0.05, torch.bfloat16: 0.15}
-INT8_TOLERANCE = 0.2  # the slightest difference in an input moves its codes
-# Tokens that each of three rows keeps in each step: chunks, decodes, and a row that joins late.
-# The second row forks from the first after step one, inside a block. The last step replays a CUDA graph.
-STEPS = ((BLOCK_SIZE + 3, 0, 0), (5, 2, 7), (2, 2, 2), (1, 1, 1), (1, 1, 1))
-SHARED = STEPS[0][0]
-DRAFT_STEP, WRONG_DRAFT = 2, [4, 5]  # run after that step's tokens, and rolled back
+QUANTIZED_TOLERANCE = 0.2  # the slightest difference in an input moves its codes
+STEPS = np.array([(5, 1, 7), (1, 2, 2), (1, 1, 1)])  # after the stem: the tokens that each row keeps
+DRAFT_STEP, WRONG_DRAFT = 1, [4, 5]  # run after that step's tokens, and rolled back
+TAIL_TOKENS, _, SHORT_TOKENS = STEPS.sum(0).tolist()
+INTO_BLOCK = 3  # the stem's tokens beyond its last whole tile
 FIRST_ORDINARY_TOKEN = 4
+
+
+class MismatchError(Exception):
+    """A faster way does not give what the plain way gives."""
+
+
+class _Logits(NamedTuple):
+    places: list[int]  # of the tokens, with the short row's after the long one's
+    values: torch.Tensor  # [places, vocabulary]
 
 
 def plain_logits(
@@ -50,45 +69,72 @@ def sample_source(encoder: Encoder | None, tokens: Sequence[int]) -> EncoderInpu
 class Probe:
     """Holds the expected logits. Build it before the model is adapted."""
 
-    def __init__(self, model: PreTrainedModel, encoder: Encoder | None, *, is_int8: bool) -> None:
-        vocabulary = range(FIRST_ORDINARY_TOKEN, find_head(model)[1])
-        draw = random.Random(0)
-        self._rows = [draw.choices(vocabulary, k=sum(counts)) for counts in zip(*STEPS, strict=True)]
-        self._rows[1][:0] = self._rows[0][:SHARED]
-        first, other = (sample_source(encoder, draw.choices(vocabulary, k=length)) for length in (21, 9))
-        self._sources = [first, first, other]
-        self._tolerance = INT8_TOLERANCE if is_int8 else TOLERANCE[model.dtype]
-        self._expected = [
-            plain_logits(model, row, encoder, source) for row, source in zip(self._rows, self._sources, strict=True)
-        ]
+    def __init__(self, model: PreTrainedModel, encoder: Encoder | None, tiling: Tiling, *, is_quantized: bool) -> None:
+        shared_keys = math.ceil(MIN_SAVED_KEYS / tiling.key_tile) * tiling.key_tile
+        self._stem = min(shared_keys + INTO_BLOCK, context_length(model.config) - TAIL_TOKENS - len(WRONG_DRAFT))
+        draw, vocabulary = random.Random(0), range(FIRST_ORDINARY_TOKEN, find_head(model)[1])
+        self._rows = [draw.choices(vocabulary, k=length) for length in (self._stem + TAIL_TOKENS, SHORT_TOKENS)]
+        self._sources = [sample_source(encoder, draw.choices(vocabulary, k=length)) for length in (21, 9)]
+        self._tolerance = QUANTIZED_TOLERANCE if is_quantized else TOLERANCE[model.dtype]
+        self._expected = torch.cat(
+            [plain_logits(model, row, encoder, source) for row, source in zip(self._rows, self._sources, strict=True)]
+        ).cpu()
+        self._found: dict[int | None, list[_Logits]] = {}  # of every run so far, by the cache's bits
 
-    def mismatch(self, runner: ModelRunner) -> str | None:
-        """How the runner differs, or None if it agrees."""
-        layout, longest = runner.layout, max(source.length if source else 0 for source in self._sources)
-        pages = layout.pages_for(len(self._rows[0]) + len(WRONG_DRAFT), longest) + len(WRONG_DRAFT) * layout.state_pages
-        tokens = TokenTable()
-        cache = CacheManager(PagedStorage(layout, len(self._rows) * pages, runner.device), tokens)
-        sequences = np.array([tokens.add(row, len(row) + len(WRONG_DRAFT)) for row in self._rows])
-        for index in (0, 2):
-            cache.open(sequences.item(index), source=self._sources[index])
-        found, expected = [], []
-        for step, all_counts in enumerate(np.array(STEPS)):
-            if step == 1:
-                cache.fork(sequences.item(0), sequences.item(1))
-            rows = np.flatnonzero(all_counts)
-            counts, num_guesses = all_counts[rows], np.full(len(rows), len(WRONG_DRAFT) if step == DRAFT_STEP else 0)
-            batch = cache.reserve(sequences[rows], counts + num_guesses, num_guesses)
-            batch.tokens[batch.last_tokens(num_guesses)] = np.resize(WRONG_DRAFT, num_guesses.sum())
-            by_row = runner.run(cache.storage, batch, batch.counts).float().split(batch.counts.tolist())
-            for row, logits, start, count in zip(rows, by_row, batch.starts, counts, strict=True):
-                found.append(logits[:count])
-                expected.append(self._expected[row][start : start + count])
-            cache.commit(sequences[rows], counts)
-        error = _relative_error(torch.cat(found), torch.cat(expected))
-        return None if error <= self._tolerance else f"its logits differ from an uncached forward's by {error:.1%}"
+    def check(self, runner: ModelRunner) -> None:
+        places, found = self._run(runner, None)
+        # Softmax ignores a row's mean, and in GPT-2 the mean would swamp the differences.
+        found, expected = (logits - logits.mean(-1, keepdim=True) for logits in (found, self._expected[places]))
+        if not (error := relative_error(found, expected)) <= self._tolerance:
+            raise MismatchError(f"its logits differ from an uncached forward's by {error:.1%}")
+
+    def has_same_bits(self, runner: ModelRunner, cache_bits: int | None) -> bool:
+        """Whether a token's logits were always equal: in a long chunk or a short one, alone or sharing a pass.
+
+        Call it after each `check`. Runs with and without graphs are compared too.
+        """
+        if cache_bits:
+            self._run(runner, cache_bits)
+        first: dict[int, torch.Tensor] = {}
+        return all(
+            torch.equal(first.setdefault(place, logits), logits)
+            for run in self._found[cache_bits]
+            for place, logits in zip(run.places, run.values, strict=True)
+        )
+
+    def _run(self, runner: ModelRunner, cache_bits: int | None) -> _Logits:
+        cache = self._make_cache(runner, cache_bits)
+        long, short = (cache.tokens.add(row, len(row) + len(WRONG_DRAFT)) for row in self._rows)
+        cache.open(long, source=self._sources[0])
+        cache.open(short, source=self._sources[1])
+
+        # The stem's chunk goes on to the end of the row, except where each token to undo costs a recurrent state.
+        ahead = 0 if runner.layout.state_units else TAIL_TOKENS
+        batch = cache.reserve([long], [self._stem + ahead], [ahead])
+        found = [runner.run(cache.storage, batch, np.array([1 + ahead]))]
+        places = list(range(self._stem - 1, self._stem + ahead))
+        cache.commit([long], [self._stem])
+        cache.fork(long, fork := cache.tokens.copy(long))
+
+        sequences, first_places = [long, fork, short], np.array([0, 0, len(self._rows[0])])
+        for step, counts in enumerate(STEPS):
+            num_draft_tokens = np.full(len(counts), len(WRONG_DRAFT) if step == DRAFT_STEP else 0)
+            batch = cache.reserve(sequences, counts + num_draft_tokens, num_draft_tokens)
+            batch.tokens[batch.last_tokens(num_draft_tokens)] = np.resize(WRONG_DRAFT, num_draft_tokens.sum())
+            found.append(runner.run(cache.storage, batch, batch.counts)[ranges(batch.offsets[:-1], counts).tolist()])
+            places += ranges(first_places + batch.starts, counts).tolist()
+            cache.commit(sequences, counts)
+        logits = _Logits(places, torch.cat(found).float().cpu())
+        self._found.setdefault(cache_bits, []).append(logits)
+        return logits
+
+    def _make_cache(self, runner: ModelRunner, cache_bits: int | None) -> CacheManager:
+        layout = replace(runner.layout, bits=cache_bits)
+        source_length = max(source.length if source else 0 for source in self._sources)
+        row_pages = layout.pages_for(len(self._rows[0]) + len(WRONG_DRAFT), source_length)
+        num_pages = STEPS.shape[1] * (row_pages + len(WRONG_DRAFT) * layout.state_pages)
+        return CacheManager(PagedStorage(layout, num_pages, runner.device), TokenTable())
 
 
-def _relative_error(found: torch.Tensor, expected: torch.Tensor) -> float:
-    # Softmax ignores a row's mean, and in GPT-2 the mean would swamp the differences.
-    found, expected = (logits - logits.mean(-1, keepdim=True) for logits in (found, expected))
-    return float((found - expected).norm() / expected.norm().clamp(min=1e-12))
+def relative_error(found: torch.Tensor, expected: torch.Tensor) -> float:
+    return float((found.float() - expected.float()).norm() / expected.float().norm().clamp(min=1e-12))

@@ -9,34 +9,36 @@ from cachelib.arrays import Ints
 from cachelib.batch import Batch
 from cachelib.layout import CacheLayout
 from cachelib.storage import PagedStorage
-from workers.kernels.interface import AttentionLayer, Kernels
 from workers.models.encoder import Encoder
-from workers.models.support import context_length
-
-
-def find_head(model: PreTrainedModel) -> tuple[str, int]:
-    """The name and width of the layer that gives the logits. Remote code may not declare it."""
-    declared = model.get_output_embeddings()
-    name, head = [
-        (name, module)
-        for name, module in model.named_modules()
-        if module is declared or (declared is None and isinstance(module, torch.nn.Linear))
-    ][-1]
-    return name, len(head.weight)
+from workers.models.head import find_head
+from workers.models.support import ModelPath, context_length
 
 
 class ModelRunner(ABC):
-    path: str  # for the summary
-    attention: str
+    path: ModelPath
     layout: CacheLayout
     encoder: Encoder | None = None
+    # Set at load.
+    weights: str  # the name of their format
+    is_batch_invariant = False  # a token's logits have the same bits, whatever else is in its step
 
     def __init__(self, model: PreTrainedModel) -> None:
-        self.device: torch.device = model.device
+        self.devices: list[torch.device] = [model.device]  # those that can work on different steps at once, in order
         self.context_length = context_length(model.config)
-        self._head_name, self.vocabulary_size = find_head(model)
-        self._model = model
-        self._wanted: torch.Tensor | None = None  # tokens that get logits in the next pass, batch rows end to end
+        self.vocabulary_size = find_head(model)[1]
+
+    @property
+    def device(self) -> torch.device:
+        return self.devices[0]
+
+    @property
+    def num_devices(self) -> int:
+        return len(self.devices)
+
+    @property
+    @abstractmethod
+    def attention(self) -> str:
+        """What computes it, for the summary."""
 
     @abstractmethod
     def run(
@@ -44,14 +46,6 @@ class ModelRunner(ABC):
     ) -> torch.Tensor:
         """The logits after each sequence's last `num_logits` tokens: [sum(num_logits), vocabulary].
 
-        `tokens`, on the device, stands for `batch.tokens` where the host does not know them yet.
+        They are in the model's dtype, on the last device, and the caller's to keep. `tokens`, on the first
+        device, stands for `batch.tokens` where the host does not know them yet.
         """
-
-    def _adapt(self, kernels: Kernels, layers: list[AttentionLayer]) -> None:
-        kernels.adapt(self._model, layers)
-        # Not every model takes `logits_to_keep`, but every one has a head.
-        self._model.get_submodule(self._head_name).register_forward_pre_hook(self._keep_wanted)
-
-    def _keep_wanted(self, _: object, arguments: tuple[torch.Tensor, ...]) -> torch.Tensor:
-        hidden, wanted = arguments[0], self._wanted
-        return hidden if wanted is None else hidden.flatten(0, 1)[None, wanted.to(hidden.device)]

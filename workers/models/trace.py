@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 from cachelib.layout import AttentionType, LayerShape
 from workers.kernels.interface import AttentionLayer
 from workers.models.encoder import Encoder
-from workers.models.hook import WITH_MASK_RULES, MaskRule, route_attention
+from workers.models.hook import WITH_MASK_RULES, MaskRule, attend_to_nothing, route_attention
 from workers.models.memory import device_number
 
 TRACE_TOKENS, TRACE_SOURCE = 3, 5  # unequal, which tells cross-attention from self-attention
@@ -45,8 +45,7 @@ def trace_attention(model: PreTrainedModel, context_length: int, encoder: Encode
         module: object, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, attention_mask: object, **rest: Any
     ) -> torch.Tensor:
         calls.append(_Call(module, query, key, value, attention_mask, rest))
-        batch, heads, tokens, _ = query.shape
-        return query.new_zeros(batch, tokens, heads, value.shape[-1])
+        return attend_to_nothing(module, query, key, value)
 
     route_attention(model, record, WITH_MASK_RULES)
     tokens = torch.zeros(1, TRACE_TOKENS, dtype=torch.long, device=model.device)

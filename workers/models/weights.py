@@ -1,52 +1,82 @@
 """Reads a checkpoint, and merges its adapter, into a stock transformers model."""
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
 from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING,
+    MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING,
     AutoConfig,
     AutoFeatureExtractor,
     AutoModelForCausalLM,
     AutoModelForSeq2SeqLM,
     AutoModelForSpeechSeq2Seq,
+    PreTrainedConfig,
     PreTrainedModel,
 )
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
-from workers.kernels.int8 import quantize_linears
+from workers.kernels.linear import Quantization
 from workers.messages import Checkpoint, SetupError
 from workers.models.encoder import Encoder
+from workers.models.linears import quantize_linears
 from workers.models.support import check_supported, model_kind
 
-LOADERS: dict[str, Any] = {
-    "decoder": AutoModelForCausalLM,
-    "text": AutoModelForSeq2SeqLM,
-    "speech": AutoModelForSpeechSeq2Seq,
+LOADERS: dict[str, tuple[Any, Any]] = {  # with the classes that each picks from, by that of the config
+    "decoder": (AutoModelForCausalLM, MODEL_FOR_CAUSAL_LM_MAPPING),
+    "text": (AutoModelForSeq2SeqLM, MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING),
+    "speech": (AutoModelForSpeechSeq2Seq, MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING),
 }
 
 
 @dataclass(frozen=True)
-class Form:
+class WeightConfig:
     """Where and how a model's weights are held."""
 
     device: torch.device
     dtype: torch.dtype
-    is_int8: bool = False  # the linear layers; the rest stays in `dtype`
+    quantization: Quantization | None = None  # of the linear layers; the rest stays in `dtype`
     num_devices: int = 1  # with more, the layers are shared out, from `device` on
 
+    @property
+    def name(self) -> str:
+        return self.quantization or str(self.dtype).removeprefix("torch.")
 
-def load_model(checkpoint: Checkpoint, form: Form) -> tuple[PreTrainedModel, Encoder | None]:
-    try:
-        config = AutoConfig.from_pretrained(checkpoint.name, **checkpoint.options)
-        check_supported(checkpoint.name, config)
-        kind = model_kind(config)
-        model, report = LOADERS[kind].from_pretrained(
+
+def load_config(checkpoint: Checkpoint) -> PreTrainedConfig:
+    with _reading(checkpoint):
+        config: PreTrainedConfig = AutoConfig.from_pretrained(checkpoint.name, **checkpoint.options)
+    check_supported(checkpoint.name, config)
+    return config
+
+
+def model_class(checkpoint: Checkpoint, config: PreTrainedConfig) -> type[PreTrainedModel]:
+    """The one that `load_model` will build."""
+    loader, classes = LOADERS[model_kind(config)]
+    remote = (getattr(config, "auto_map", None) or {}).get(loader.__name__)
+    found: type[PreTrainedModel]
+    if remote and checkpoint.trust_remote_code:
+        with _reading(checkpoint):
+            found = get_class_from_dynamic_module(remote, checkpoint.name, revision=checkpoint.revision)
+    else:
+        found = classes[type(config)]
+    return found
+
+
+def load_model(checkpoint: Checkpoint, weights: WeightConfig) -> tuple[PreTrainedModel, Encoder | None]:
+    kind = model_kind(load_config(checkpoint))
+    with _reading(checkpoint):
+        model, report = LOADERS[kind][0].from_pretrained(
             checkpoint.name,
             **checkpoint.options,
-            dtype=form.dtype,
-            device_map="balanced" if form.num_devices > 1 else None,
+            dtype=weights.dtype,
+            device_map="balanced" if weights.num_devices > 1 else weights.device,
             attn_implementation="eager",  # for the oracle: the others leave features out
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # reported below, by name
@@ -54,28 +84,34 @@ def load_model(checkpoint: Checkpoint, form: Form) -> tuple[PreTrainedModel, Enc
         features = (
             AutoFeatureExtractor.from_pretrained(checkpoint.name, **checkpoint.options) if kind == "speech" else None
         )
-    except (OSError, SafetensorError) as error:
-        raise SetupError(
-            f"cannot load the weights of {checkpoint.name}: {error}\n"
-            "Check that its files are whole, and that every node can reach them."
-        ) from error
     # transformers would fill these with random numbers.
     if absent := sorted([*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]):
         raise SetupError(
             f"{checkpoint.name} lacks weights of the right shape for {len(absent)} parameters, such as "
             f"{absent[0]}. Use a checkpoint that was saved whole, with its language-model head."
         )
+    if any(weight.device.type != weights.device.type for weight in model.parameters()):
+        raise SetupError(f"{checkpoint.name} does not fit {weights.num_devices} GPUs; raise cluster.gpus_per_actor")
     if checkpoint.adapter:
         model = _merge(model, checkpoint.adapter, checkpoint.name)
-    if form.num_devices == 1:
-        model.to(form.device)
-    elif any(weight.device.type != form.device.type for weight in model.parameters()):
-        raise SetupError(f"{checkpoint.name} does not fit {form.num_devices} GPUs; raise cluster.gpus_per_actor")
     model.eval()
     encoder = None if kind == "decoder" else Encoder(model, features)
-    if form.is_int8:
-        quantize_linears(model)
+    if weights.quantization:
+        # With three bits of mantissa, fp8 would blur the logits themselves.
+        skipped = model.get_output_embeddings() if weights.quantization == "fp8" else None
+        quantize_linears(model, weights.quantization, skipped)
     return model, encoder
+
+
+@contextmanager
+def _reading(checkpoint: Checkpoint) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        raise SetupError(
+            f"cannot load the weights of {checkpoint.name}: {error}\n"
+            "Check that its files are whole, and that every node can reach them."
+        ) from error
 
 
 def _merge(model: PreTrainedModel, adapter: Checkpoint, base: str) -> Any:

@@ -16,9 +16,9 @@ from workers.verification.replay import Replay
 
 def verify(settings: EngineSettings, hardware: Hardware, requests: list[Request]) -> Verification:
     """What is quantized is meant to differ, so the replay checks an exact engine, and the loss is measured apart."""
-    form = hardware.form(settings.dtype)
-    exact = replace(settings, dtype="auto" if form.is_int8 else settings.dtype, cache_dtype="auto")
-    if form.is_int8 and hardware.is_own_memory:  # leaves room for the second copy of the weights
+    weights = hardware.weight_config(settings.dtype)
+    exact = replace(settings, dtype="auto" if weights.quantization else settings.dtype, cache_dtype="auto")
+    if weights.quantization and hardware.is_own_memory:  # leaves room for the second copy of the weights
         exact = replace(exact, cache_bytes=settings.cache_bytes or hardware.free_bytes() // 10)
     engine, info = build_engine(exact, hardware)
     # Each window of a recording is a row of its own here.
@@ -34,20 +34,22 @@ def verify(settings: EngineSettings, hardware: Hardware, requests: list[Request]
     ]
     answered, errors = _answer(engine, windows)
     loss = None
-    if (settings.cache_bits or form.is_int8) and answered:
+    if (settings.cache_bits or weights.quantization) and answered:
         texts = (
             Text([*request.prompt, *tokens], len(request.prompt), next(iter(request.sources), None))
             for request, answer in answered
             for tokens in _continuations(request, answer)
         )
-        lossy = load_runner(settings.model, form, lambda _: None) if form.is_int8 else engine.runner
+        lossy = load_runner(settings.model, weights, lambda _: None) if weights.quantization else engine.runner
         loss = measure_loss(engine.runner, lossy, settings.cache_bits, texts)
         del lossy
     context_length, detokenize, guides = engine.runner.context_length, engine.detokenize, engine.guides
     del engine  # the plain model needs its memory
     gc.collect()
     hardware.release_memory()
-    replay = Replay(*load_model(settings.model, hardware.form(exact.dtype)), context_length, detokenize, guides)
+    replay = Replay(
+        *load_model(settings.model, hardware.weight_config(exact.dtype)), context_length, detokenize, guides
+    )
     return Verification(info, [replay.compare(*pair) for pair in answered], errors, loss)
 
 

@@ -25,10 +25,6 @@ class CpuKernels:
         self._library = load_library(target_flags)
         self.tiling = Tiling(key_tile=self._library.key_tile())
 
-    def adapt(self, model: torch.nn.Module, layers: list[AttentionLayer]) -> None:
-        for layer in layers:
-            self.check_attention(layer)
-
     def check_attention(self, layer: AttentionLayer) -> None:
         for dim in (layer.shape.key_dim, layer.shape.value_dim):
             if dim % HEAD_DIM_STEP or dim > MAX_HEAD_DIM:

@@ -33,10 +33,6 @@ class TritonKernels:
         self.tiling = TILING
         self._layers, self._make_step = LayerFactory(), TritonStep.of
 
-    def adapt(self, model: torch.nn.Module, layers: list[AttentionLayer]) -> None:
-        for layer in layers:
-            self.check_attention(layer)
-
     def check_attention(self, layer: AttentionLayer) -> None:
         """It also shortens the spans of `tiling`, until one tile of rows holds a span of this layer."""
         for dim in (layer.shape.key_dim, layer.shape.value_dim):

@@ -1,0 +1,136 @@
+"""A stock model over one flat batch, with attention served from the paged cache.
+
+The model is called as if it had no cache: it sees only the step's tokens and their positions.
+The attention function, which gets each layer's new keys and values, stores them and reads the
+past. So the modeling code has no second idea of a sequence's length.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from transformers import PreTrainedModel
+
+from cachelib.arrays import Ints
+from cachelib.batch import Batch
+from cachelib.storage import PagedStorage
+from cachelib.transfer import upload
+from workers.kernels.gpu.graphs import GraphInputs
+from workers.kernels.interface import Kernels, StepAttention
+from workers.models.encoder import Encoder
+from workers.models.flat import FlatRunner, Step
+from workers.models.head import HeadFilter, find_head
+from workers.models.hook import route_attention
+from workers.models.positions import PositionTable
+from workers.models.recurrent import RecurrentLayers
+from workers.models.stack import LayerStack
+from workers.models.swap import swap_modules
+from workers.models.trace import TracedLayer, trace_attention
+
+
+class _Pass(NamedTuple):
+    storage: PagedStorage
+    steps: Mapping[tuple[int, int], StepAttention]  # by group of layers, and number of the device
+    layers_left: Iterator[TracedLayer]
+    has_new_sources: bool = False
+
+
+class StockRunner(FlatRunner):
+    def __init__(
+        self, model: PreTrainedModel, encoder: Encoder | None, stack: LayerStack | None, kernels: Kernels
+    ) -> None:
+        """Without a stack there are no stages: the model's own loop runs the layers."""
+        super().__init__(model, kernels)
+        self.encoder, self._model, self._stack = encoder, model, stack
+        self._positions = PositionTable.install(model, self.context_length) if encoder else None
+        self._recurrent = RecurrentLayers(model)
+        self._traced = trace_attention(model, self.context_length, encoder)
+        if not self._traced and not self._recurrent.state_units:
+            raise NotImplementedError("its attention does not go through transformers' attention interface")
+        stored = [traced.layer for traced in self._traced if traced.stores]
+        self._adopt_layers([traced.layer for traced in self._traced], stored, model.dtype)
+        self.layout = replace(self.layout, state_units=self._recurrent.state_units)
+
+        self._recurrent.wrap()
+        route_attention(model, self._attend)
+        head_name, _ = find_head(model)
+        swap_modules(model, kernels, model.dtype, model.device)
+        self._head = HeadFilter(model.get_submodule(head_name))
+        if encoder:
+            encoder.route()
+        if stack:
+            self._adopt_stages({device: partial(self._run_layers, stack, device) for device in stack.devices})
+        self._pass: _Pass | None = None
+
+    @property
+    def can_use_graphs(self) -> bool:
+        return super().can_use_graphs and not self.layout.state_units
+
+    @torch.inference_mode()
+    def run(
+        self, storage: PagedStorage, batch: Batch, num_logits: Ints, tokens: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        self._head.wanted = upload(batch.last_tokens(num_logits), self.devices[-1], torch.long)
+        self._recurrent.prepare(storage, batch)
+        step = Step(storage, self._plan(storage, batch), len(batch.tokens))
+        token_ids, positions = upload(np.stack([batch.tokens, batch.positions]), self.device, torch.long).split(1)
+        if tokens is not None:
+            token_ids = tokens[None]
+
+        if self._stack:
+            with self._stack.running(partial(self._run_stages, step)):
+                return self._logits(input_ids=token_ids, position_ids=positions)
+        with self._attending(self._whole_pass(step, batch)):
+            if not self.encoder:
+                return self._logits(input_ids=token_ids, position_ids=positions)
+            if self._positions:
+                self._positions.positions = positions
+            # The decoder projects whatever encoder output it is given, so it gets the new sources'.
+            encoded = self.encoder.encode(list(batch.new_sources.values()))
+            return self._logits(decoder_input_ids=token_ids, encoder_outputs=(encoded,))
+
+    def _logits(self, **inputs: Any) -> torch.Tensor:
+        logits: torch.Tensor = self._model(**inputs, use_cache=False).logits
+        return logits[0].to(self.layout.dtype)
+
+    def _whole_pass(self, step: Step, batch: Batch) -> _Pass:
+        storage = step.storage
+        devices = {
+            (pool.group, shape.device): pool.device
+            for pool, shape in zip(storage.layers, storage.layout.layers, strict=True)
+        }
+        steps = {place: self.kernels.prepare(step.plans[place[0]], device) for place, device in devices.items()}
+        return _Pass(storage, steps, iter(self._traced), has_new_sources=bool(batch.new_sources))
+
+    def _run_layers(
+        self, stack: LayerStack, device: torch.device, storage: PagedStorage, inputs: GraphInputs
+    ) -> Sequence[torch.Tensor]:
+        number = device.index or 0
+        steps = {(group, number): step for group, step in inputs.steps.items()}
+        layers = (traced for traced in self._traced if traced.layer.shape.device == number)
+        with self._attending(_Pass(storage, steps, layers)):
+            return stack.run_layers(device, inputs.hidden)
+
+    @contextmanager
+    def _attending(self, this_pass: _Pass) -> Iterator[None]:
+        self._pass = this_pass
+        try:
+            yield
+        finally:
+            self._pass = None  # or it would keep a trial's storage alive
+
+    def _attend(
+        self, _: object, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *mask: None, **traced: Any
+    ) -> torch.Tensor:
+        """The tensors are [1, heads, tokens, dim]. The trace has read the options already."""
+        assert self._pass
+        storage, steps, layers_left, has_new_sources = self._pass
+        layer, pool_index, stores = next(layers_left)
+        pool = storage.layers[pool_index]
+        is_new = stores and (layer.shape.attention_type != "source" or has_new_sources)
+        attend = steps[pool.group, layer.shape.device]
+        return attend(layer, pool, query[0], (key[0], value[0]) if is_new else None)[None]
