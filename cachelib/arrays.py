@@ -21,7 +21,7 @@ def offsets_of(counts: Ints) -> Ints:
 def ranges(starts: Ints, counts: Ints) -> Ints:
     """`range(start, start + count)` for each pair, end to end."""
     offsets = offsets_of(counts)
-    return np.arange(offsets[-1]) + (starts - offsets[:-1]).repeat(counts)
+    return np.arange(offsets.item(-1)) + (starts - offsets[:-1]).repeat(counts)
 
 
 def num_equal_leading(first: Ints, second: Ints) -> int:

@@ -62,6 +62,10 @@ class Batch:
         """[tokens]: the place in the batch of each token's sequence."""
         return np.arange(len(self.counts)).repeat(self.counts)
 
+    @property
+    def num_encoded(self) -> int:
+        return sum(source.length for source in self.new_sources.values())
+
     def last_tokens(self, counts: Ints | Sequence[int]) -> Ints:
         """Indices into `tokens` of this many last ones of each sequence."""
         counts = np.asarray(counts)

@@ -50,7 +50,8 @@ class CacheManager:
 
     @property
     def num_computed(self) -> Ints:
-        """By id, for open sequences."""
+        """By id; 0 for a sequence that is not open."""
+        self._tables.make_room(len(self.tokens.lengths) - 1)
         return self._tables.num_computed
 
     @property
@@ -88,6 +89,15 @@ class CacheManager:
     def is_arriving(self, sequence: int, max_reused: int, source: EncoderInput | None = None) -> bool:
         """Whether `open` would reuse more once another sequence has gone on."""
         return self._index.is_arriving(self.tokens.run(sequence, 0, max_reused), source)
+
+    def num_reserved(self, sequences: Ints) -> Ints:
+        num_computed = self.num_computed[sequences]
+        return self.ends[sequences] - num_computed
+
+    def num_to_encode(self, sequence: int) -> int:
+        """Positions of its source that the reservation has an encoder compute."""
+        cached = self._cached(sequence)
+        return cached.source.length if cached.source and cached.is_encoding else 0
 
     def pages_needed(self, sequence: int, count: int, num_guesses: int = 0) -> int:
         """How many free pages reserving `count` more tokens would use up."""

@@ -34,9 +34,22 @@ class SequenceTables:
         self._window_groups = slice(num_full, num_full + num_window)
         self._source_groups = slice(num_full + num_window, None)
 
+    def make_room(self, sequence: int, num_blocks: int = 0) -> None:
+        size = sequence + 1
+        if size > len(self.ends):
+            self.num_computed = grown(self.num_computed, size)
+            self.run_starts = grown(self.run_starts, size)
+            self.ends = grown(self.ends, size)
+            self.writable_ends = grown(self.writable_ends, size)
+            self.next_snapshots = grown(self.next_snapshots, size)
+            self._source_lengths = grown(self._source_lengths, size)
+            self._states = grown(self._states, size)
+        if size > len(self._pages) or num_blocks > self._pages.shape[2]:
+            self._pages = grown(self._pages, size, 0, num_blocks)
+
     def start(self, sequence: int, length: int, pages: Ints) -> None:
         """`pages` is [blocks, groups of full attention]."""
-        self._make_room(sequence, blocks_for(length))
+        self.make_room(sequence, blocks_for(length))
         self.num_computed[sequence] = self.ends[sequence] = length
         self.writable_ends[sequence] = 0
         self._pages[sequence, self._full_groups, : len(pages)] = pages.T
@@ -44,7 +57,7 @@ class SequenceTables:
             self._pages[sequence, self._window_groups, : len(pages)] = NO_PAGE
 
     def copy(self, parent: int, child: int) -> None:
-        self._make_room(child, 0)
+        self.make_room(child)
         self.writable_ends[parent] = 0
         for column in (self.num_computed, self.ends, self.writable_ends, self.next_snapshots, self._source_lengths):
             column[child] = column[parent]
@@ -61,7 +74,7 @@ class SequenceTables:
     def write_blocks(self, sequence: int, cached: CachedSequence, first: int) -> None:
         """From block number `first` on."""
         if len(cached.blocks) > self._pages.shape[2]:
-            self._make_room(sequence, len(cached.blocks))
+            self.make_room(sequence, len(cached.blocks))
         for index in range(first, len(cached.blocks)):
             self._pages[sequence, self._full_groups, index] = cached.blocks[index].pages
             if window_block := cached.window_blocks.get(index):
@@ -73,7 +86,7 @@ class SequenceTables:
     def write_source(self, sequence: int, cached: CachedSequence) -> None:
         if cached.source and cached.encoded:
             num_blocks = blocks_for(cached.source.length)
-            self._make_room(sequence, num_blocks)
+            self.make_room(sequence, num_blocks)
             by_block = np.reshape(cached.encoded.pages, (num_blocks, -1))
             self._pages[sequence, self._source_groups, :num_blocks] = by_block.T
             self._source_lengths[sequence] = cached.source.length
@@ -122,19 +135,6 @@ class SequenceTables:
             before[place] = old_state.pages if old_state else NO_PAGE
             after[offsets[place] : offsets[place + 1]] = [state.pages for state in new_states]
         return StatePages(before, num_after, after)
-
-    def _make_room(self, sequence: int, num_blocks: int) -> None:
-        size = sequence + 1
-        if size > len(self.ends):
-            self.num_computed = grown(self.num_computed, size)
-            self.run_starts = grown(self.run_starts, size)
-            self.ends = grown(self.ends, size)
-            self.writable_ends = grown(self.writable_ends, size)
-            self.next_snapshots = grown(self.next_snapshots, size)
-            self._source_lengths = grown(self._source_lengths, size)
-            self._states = grown(self._states, size)
-        if size > len(self._pages) or num_blocks > self._pages.shape[2]:
-            self._pages = grown(self._pages, size, 0, num_blocks)
 
 
 def _among(sequences: Ints, wanted: list[int]) -> list[tuple[int, int]]:

@@ -1,6 +1,6 @@
 """Gets exactly one result for each request, whatever happens to the actors.
 
-Actors pull: each holds at most two batches of rows, one running and one waiting, and gets more as
+Actors pull: each holds a batch of rows for each step in flight and one more that waits, and gets more as
 it reports results. A row may run twice; its answer is the same, and only the first counts.
 """
 
@@ -107,4 +107,4 @@ class Dispatcher:
 
 
 def _capacity(actor: Actor) -> int:
-    return 2 * actor.engine.max_sequences
+    return (actor.engine.steps_in_flight + 1) * actor.engine.max_sequences

@@ -241,6 +241,9 @@ class EngineInfo:
     cache_tokens: int | None  # None for a model without attention
     cache_loss: float | None = None  # expected rise in perplexity from a quantized cache
     warnings: tuple[str, ...] = ()
+    weights: str = "float32"  # their stored format
+    batch_invariant: bool = False  # whether the probe found a row's logits equal, bit for bit, in other company
+    steps_in_flight: int = 1
 
 
 @dataclass(frozen=True)
@@ -252,6 +255,7 @@ class Report:
     peak_memory_bytes: int = 0
     steps: int = 0
     chunk_tokens: int = 0  # lower than at load, once memory has run out
+    warnings: tuple[str, ...] = ()  # all so far
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,9 @@ import torch
 import transformers
 
 from workers.engine.build import build_engine
-from workers.engine.engine import Engine, Finished
+from workers.engine.engine import Engine
 from workers.engine.hardware import Hardware, keep_freed_memory
+from workers.engine.results import Finished
 from workers.messages import Counters, EngineInfo, EngineSettings, Placement, Report, Request, Verification
 from workers.models.memory import is_out_of_memory
 from workers.verification import verify
@@ -35,6 +36,7 @@ class EngineService:
         self._loaded: Future[EngineInfo] = Future()
         self._counters = Counters()
         self._steps = self._chunk_tokens = 0
+        self._warnings: list[str] = []
         self._failure: BaseException | None = None
         threading.Thread(target=self._serve, args=(settings, placement), name="engine", daemon=True).start()
 
@@ -51,12 +53,13 @@ class EngineService:
         results = [self._outbox.get().result() for _ in range(self._outbox.qsize())]
         if self._failure and not results:
             raise self._failure
-        return Report(results, replace(self._counters), _peak_memory_bytes(), self._steps, self._chunk_tokens)
+        counters, warnings = replace(self._counters), tuple(self._warnings)
+        return Report(results, counters, _peak_memory_bytes(), self._steps, self._chunk_tokens, warnings)
 
     def _serve(self, settings: EngineSettings, placement: Placement) -> None:
         try:
             hardware = _claim(placement)
-            engine, info = build_engine(settings, hardware)
+            engine, info = build_engine(settings, hardware, self._warnings)
             if placement.gpus and hardware.device.type == "cpu":
                 info = replace(info, warnings=(*info.warnings, NO_CUDA))
             self._counters = engine.counters
@@ -76,11 +79,11 @@ class EngineService:
         while not engine.has_work or not self._inbox.empty():
             for request in self._inbox.get():
                 engine.add(request)
-        finished = engine.advance()
-        self._steps, self._chunk_tokens = self._steps + 1, engine.scheduler.chunk_tokens
-        for each in finished:
-            self._outbox.put(each)
-        if finished and len(engine.scheduler.waiting) <= engine.scheduler.max_sequences // 2:
+        finished, limits = engine.advance(), engine.scheduler.limits
+        self._steps, self._chunk_tokens = self._steps + 1, limits.chunk_tokens
+        for answered in finished:
+            self._outbox.put(answered)
+        if finished and len(engine.scheduler.waiting) <= limits.max_sequences // 2:
             self._wants_work.set()
 
 

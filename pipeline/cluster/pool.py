@@ -14,7 +14,7 @@ from pipeline.cluster.sizing import ActorPlan
 from pipeline.errors import JobError, RunError
 from pipeline.spec.job import ClusterSpec
 from workers.actor import ENGINE_SERVICE, actor_class
-from workers.messages import DtypeName, EngineInfo, EngineSettings, Placement, Request, Result, Verification
+from workers.messages import DtypeName, EngineSettings, Placement, Request, Result, Verification
 
 log = logging.getLogger("shardgen")
 
@@ -81,7 +81,7 @@ class ActorPool:
             found: Verification = answer(actor.handle.verify.remote(self._arguments(actor), pickle.dumps(requests)))
         except ActorError as error:
             raise RunError(f"the actor failed: {error}") from error
-        self._warn(found.engine)
+        self._warn(found.engine.warnings)
         return found
 
     def poll(self, min_actors: int = 1) -> Replies:
@@ -117,6 +117,7 @@ class ActorPool:
             actor.start_loading(self._arguments(actor))
         elif actor.ready_at is not None and not was_ready:
             self._welcome(actor)
+        self._warn(actor.report.warnings)
         return results
 
     def _is_overdue(self, actor: Actor) -> bool:
@@ -200,15 +201,15 @@ class ActorPool:
     def _welcome(self, actor: Actor) -> None:
         self.served.append(actor)
         self._failed_loads = 0
-        self._warn(actor.engine)
+        self._warn(actor.engine.warnings)
         self._settings = replace(self._settings, dtype=cast(DtypeName, actor.engine.dtype))
         if len(dtypes := {each.engine.dtype for each in self.served}) > 1:
             raise JobError(f"the actors' devices chose different dtypes ({', '.join(sorted(dtypes))}); set model.dtype")
 
-    def _warn(self, engine: EngineInfo) -> None:
-        for warning in set(engine.warnings) - self._warned:
+    def _warn(self, warnings: tuple[str, ...]) -> None:
+        for warning in set(warnings) - self._warned:
             log.warning("%s", warning)
-        self._warned.update(engine.warnings)
+        self._warned.update(warnings)
 
     def _shortage(self, min_actors: int) -> str:
         free, total = ray.available_resources(), ray.cluster_resources()

@@ -6,7 +6,7 @@ import torch
 
 from cachelib.layout import BLOCK_SIZE, CacheLayout, LayerShape
 from cachelib.quantization import Packing, packings
-from tests.support.caches import make_cache
+from tests.support.caches import forked, make_cache, opened
 
 
 @pytest.mark.parametrize("dims", [(64, 64), (80, 80), (96, 96), (128, 128), (192, 128)])
@@ -41,24 +41,25 @@ def test_reorders_and_rollbacks_keep_every_byte_in_its_beams_order(bits, monkeyp
     def place(table, positions):
         return torch.tensor(table)[positions // BLOCK_SIZE], positions % BLOCK_SIZE
 
-    beams = [(cache.open(), [torch.empty(0, 2, each.rows.shape[-1], dtype=torch.uint8) for each in slots])]
+    beams = [(opened(cache, [0] * 100), [torch.empty(0, 2, each.rows.shape[-1], dtype=torch.uint8) for each in slots])]
     for _ in range(25):
         for _ in range(draw.randint(1, 3)):  # several reorders in a row, with repeated indices
-            chosen = [(cache.fork(sequence), past) for sequence, past in draw.choices(beams, k=4)]
+            chosen = [(forked(cache, sequence), past) for sequence, past in draw.choices(beams, k=4)]
             for sequence, _ in beams:
                 cache.free(sequence)
             beams = chosen
         for index, (sequence, past) in enumerate(beams):
-            segment, new = cache.reserve(sequence, [0] * 3, guesses=2), torch.randn(len(slots), 3, 2, 64) * (index + 1)
+            batch, new = cache.reserve([sequence], [3], [2]), torch.randn(len(slots), 3, 2, 64) * (index + 1)
             for each, values in zip(slots, new, strict=True):
-                each.write(*place(segment.tables[0], torch.arange(segment.start, segment.end)), values)
+                each.write(*place(batch.block_tables[0, 0], torch.tensor(batch.positions)), values)
                 written += 3
-            cache.commit(sequence, kept := draw.randint(1, 3))
+            cache.commit([sequence], [kept := draw.randint(1, 3)])
             rows = [pack(each.packing, values)[:kept] for each, values in zip(slots, new, strict=True)]
             beams[index] = sequence, [torch.cat(pair) for pair in zip(past, rows, strict=True)]
 
     assert sum(packed_tokens) == written
     for sequence, past in beams:
-        pages, offsets = place([block.pages[0] for block in sequence.blocks], torch.arange(sequence.length))
+        batch = cache.reserve([sequence], [1])
+        pages, offsets = place(batch.block_tables[0, 0], torch.arange(batch.starts[0]))
         for each, rows in zip(slots, past, strict=True):
             assert torch.equal(each.rows[pages, :, offsets], rows)

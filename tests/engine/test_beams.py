@@ -39,7 +39,13 @@ def test_it_returns_what_transformers_returns(zoo, options, num_beams, n):
 
 
 @pytest.mark.parametrize(
-    "settings", [{"max_sequences": 1}, {"max_sequences": 3, "chunk_tokens": 2}, {"cache_bytes": 6 * BLOCK_BYTES}]
+    "settings",
+    [
+        {"max_sequences": 1},
+        {"max_sequences": 3, "chunk_tokens": 2},
+        {"cache_bytes": 6 * BLOCK_BYTES},
+        {"cache_bytes": 8 * BLOCK_BYTES, "in_flight": 3},
+    ],
 )
 @pytest.mark.parametrize("prefix_sharing", [True, False])
 def test_beams_need_not_fit_in_the_batch_or_the_cache_together(zoo, settings, prefix_sharing):

@@ -1,55 +1,29 @@
 """What the engine does for GPUs, as far as a CPU can show it, and then on GPUs."""
 
 import itertools
-import warnings
 from dataclasses import replace
 
 import pytest
 import torch
-from torch.overrides import TorchFunctionMode
 
-from tests.support.engines import generate, make_engine, mixed_prompts, random_tokens
+from tests.engine.test_overlap import unlike_requests
+from tests.support.engines import generate, make_engine, mixed_prompts, outcomes
 from tests.support.oracle import greedy
 from workers.engine.build import build_engine
 from workers.engine.hardware import Hardware
-from workers.messages import Checkpoint, Decoding, EngineSettings, Request
+from workers.messages import Checkpoint, EngineSettings
 from workers.models import padded, trace
-
-UNLIKE_ROWS = [Decoding(), Decoding(temperature=1, top_k=5, logprobs=True), Decoding(repetition_penalty=1.2, n=2)]
-
-
-def decoding_engine(path, decodings, device="cpu"):
-    engine = make_engine(path, device=device)
-    for row, decoding in enumerate(decodings):
-        engine.add(Request(row, random_tokens(9, row), decoding))
-    for _ in range(3):
-        engine.step()
-    return engine
-
-
-@pytest.mark.parametrize("decodings", [UNLIKE_ROWS, [Decoding(num_beams=3)] * 2])
-def test_a_step_reads_from_the_device_once(zoo, decodings):
-    engine, reads = decoding_engine(zoo.path(), decodings), []
-
-    class Watch(TorchFunctionMode):
-        def __torch_function__(self, function, types, arguments=(), options=None):
-            if function.__name__ in ("tolist", "item", "numpy", "cpu", "__bool__", "__int__", "__float__"):
-                reads.append(function.__name__)
-            return function(*arguments, **options or {})
-
-    with Watch():
-        engine.step()
-    assert reads == ["tolist"]
 
 
 @pytest.mark.gpu
-def test_a_step_waits_for_a_gpu_once(zoo):
-    engine = decoding_engine(zoo.path(), [*UNLIKE_ROWS, Decoding(temperature=1, top_p=0.9)], "cuda")
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        torch.cuda.set_sync_debug_mode("warn")
-        engine.step()
+def test_a_step_waits_for_a_gpu_only_through_its_downloads(zoo):
+    engine = make_engine(zoo.path(), zoo.path(blur=0.01), device="cuda")
+    expected = outcomes(engine, unlike_requests())  # compiles, and records graphs
+    torch.cuda.set_sync_debug_mode("error")  # which lets a wait for an event pass
+    try:
+        assert outcomes(engine, unlike_requests()) == expected
+    finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert sum("called a synchronizing" in str(each.message) for each in caught) == 1
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "bloom"])

@@ -3,6 +3,7 @@ from dataclasses import replace
 import pytest
 
 from tests.support.engines import (
+    all_missed,
     answers,
     count_fed_tokens,
     family_requests,
@@ -58,5 +59,5 @@ def test_auto_looks_up_only_while_extra_tokens_are_cheap_and_come_true():
     alone = policy.lookup_lengths(1, 0)
     assert alone[8] > alone[2] > 0
     assert policy.lookup_lengths(64, 0) == {}
-    policy.observe([(2, 0, True)] * 200)
+    policy.observe(all_missed(2, 200))
     assert list(policy.lookup_lengths(1, 0)) == [8, 4]

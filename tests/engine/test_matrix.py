@@ -1,4 +1,4 @@
-"""Family x chunk size x prefix sharing x assistant x beams x cache type. docs/models.md rests on this."""
+"""Family x chunk size x prefix sharing x assistant x beams x cache type x steps in flight. docs/models.md rests on this."""
 
 import functools
 import itertools
@@ -18,6 +18,7 @@ DIMENSIONS = {
     "sharing": [True, False],
     "decoding": ["greedy", "assistant", "beams"],  # beams do not draft: see test_beams.py
     "cache": ["auto", "int8", "int4"],
+    "in_flight": [1, 3],
 }
 
 
@@ -55,10 +56,12 @@ def expected(path, family, has_beams, cache):
 
 
 @pytest.mark.parametrize(("family", *DIMENSIONS), [case for family in FAMILIES for case in cases(family)])
-def test_features_compose(zoo, family, chunk, sharing, decoding, cache):
+def test_features_compose(zoo, family, chunk, sharing, decoding, cache, in_flight):
     path, has_beams = zoo.path(family), decoding == "beams"
     assistant = decoding == "assistant" and zoo.path(family, blur=0.02)
-    engine = make_engine(path, assistant, chunk_tokens=chunk, prefix_sharing=sharing, cache_dtype=cache)
+    engine = make_engine(
+        path, assistant, chunk_tokens=chunk, prefix_sharing=sharing, cache_dtype=cache, in_flight=in_flight
+    )
     rows = requests(family, has_beams)
     assert answers(engine, rows) == expected(path, family, has_beams, cache)
     assert engine.runner.path == PATHS[family]

@@ -34,9 +34,9 @@ def test_every_chunk_size_gives_the_same_tokens(zoo, family, chunk_tokens):
     assert max(passes) <= chunk_tokens
 
 
-@pytest.mark.parametrize("prefix_sharing", [True, False])
+@pytest.mark.parametrize(("prefix_sharing", "in_flight"), [(True, 1), (False, 1), (True, 2)])
 @pytest.mark.parametrize("family", ATTENTION)
-def test_preemption_and_speculation_together(zoo, family, prefix_sharing):
+def test_preemption_and_speculation_together(zoo, family, prefix_sharing, in_flight):
     path = zoo.path(family)
     layout = make_engine(path).runner.layout
     engine = make_engine(
@@ -45,6 +45,7 @@ def test_preemption_and_speculation_together(zoo, family, prefix_sharing):
         chunk_tokens=40,
         cache_bytes=2 * layout.pages_for(128, 0, 40) * layout.page_bytes,
         prefix_sharing=prefix_sharing,
+        in_flight=in_flight,
     )
     assert generate(engine, PROMPTS, max_new_tokens=40) == expected(path, 40)
     assert engine.counters.preemptions > 0
@@ -52,9 +53,10 @@ def test_preemption_and_speculation_together(zoo, family, prefix_sharing):
 
 
 @pytest.mark.parametrize("chunk_tokens", [1, 24, 1000])
-def test_rows_admitted_together_compute_their_common_prefix_once(zoo, chunk_tokens):
+@pytest.mark.parametrize("in_flight", [1, 3])
+def test_rows_admitted_together_compute_their_common_prefix_once(zoo, chunk_tokens, in_flight):
     prompts = [[*random_tokens(41), 3 + row, *random_tokens(9, row)] for row in range(8)]
-    engine = make_engine(zoo.path(), chunk_tokens=chunk_tokens)
+    engine = make_engine(zoo.path(), chunk_tokens=chunk_tokens, in_flight=in_flight)
     assert generate(engine, prompts, max_new_tokens=4) == [greedy(zoo.path(), prompt, 4) for prompt in prompts]
     assert engine.counters.prompt_tokens_computed == 41 + 8 * 10
 
@@ -71,9 +73,10 @@ def test_a_warm_cache_gives_the_same_tokens(zoo):
         assert generate(engine, PROMPTS, max_new_tokens=20) == expected(zoo.path())
 
 
-def test_a_row_too_long_for_the_cache_fails_alone(zoo):
+@pytest.mark.parametrize("in_flight", [1, 2])
+def test_a_row_too_long_for_the_cache_fails_alone(zoo, in_flight):
     prompts = [random_tokens(length, length) for length in (49, 45, 38, 5)]
-    engine = make_engine(zoo.path(), cache_bytes=3 * BLOCK_BYTES)
+    engine = make_engine(zoo.path(), cache_bytes=3 * BLOCK_BYTES, in_flight=in_flight)
     at_once, midway, *others = outcomes(engine, requests_for(prompts, max_new_tokens=11))
     for error in (at_once, midway):
         assert isinstance(error, RowError)

@@ -11,21 +11,25 @@ from tests.support.oracle import greedy
 def limit_memory(runner, most_tokens):
     run = runner.run
 
-    def limited(storage, segments, num_logits):
-        if sum(len(segment.tokens) for segment in segments) > most_tokens():
+    def limited(storage, batch, num_logits):
+        if len(batch.tokens) > most_tokens():
             raise torch.OutOfMemoryError("CUDA out of memory")
-        return run(storage, segments, num_logits)
+        return run(storage, batch, num_logits)
 
     runner.run = limited
 
 
 @pytest.mark.parametrize("decoding", [{"temperature": 1, "n": 2}, {"num_beams": 3}])
-def test_running_out_of_memory_shrinks_the_step_and_changes_no_token(zoo, decoding):
-    engine = make_engine(zoo.path(), zoo.path(blur=0.01))
-    expected, steps = generate(engine, mixed_prompts(), max_new_tokens=8, **decoding), itertools.count()
+@pytest.mark.parametrize("in_flight", [1, 3])
+def test_running_out_of_memory_shrinks_the_step_and_changes_no_token(zoo, decoding, in_flight):
+    engine = make_engine(zoo.path(), zoo.path(blur=0.01), in_flight=in_flight)
+    expected, steps = (
+        generate(make_engine(zoo.path()), mixed_prompts(), max_new_tokens=8, **decoding),
+        itertools.count(),
+    )
     limit_memory(engine.runner, lambda: 40 if next(steps) < 5 else 12)
     assert generate(engine, mixed_prompts(), max_new_tokens=8, **decoding) == expected
-    assert 6 <= engine.scheduler.chunk_tokens <= 12
+    assert 6 <= engine.scheduler.limits.chunk_tokens <= 12
 
 
 def test_memory_too_small_for_one_token_fails_at_once(zoo):

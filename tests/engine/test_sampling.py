@@ -1,7 +1,6 @@
 from collections import Counter
 
 import pytest
-import torch
 from transformers.generation import logits_process as stock
 
 from tests.support.engines import (
@@ -14,30 +13,8 @@ from tests.support.engines import (
     requests_for,
 )
 from tests.support.oracle import all_logits, greedy
+from tests.support.sampling import assert_follows
 from workers.messages import Decoding, OutputFormat, Request, RowError
-from workers.sampling.filters import apply_filters
-from workers.sampling.noise import noise_key
-from workers.sampling.rules import Draw
-from workers.sampling.sampler import pick_tokens
-
-
-def assert_follows(counts, probabilities):
-    """Pearson's test at five standard deviations, with rare outcomes pooled."""
-    total = sum(counts.values())
-    assert all(probabilities.get(outcome, 0) > 0 for outcome in counts)
-    cells = [(counts[outcome], p * total) for outcome, p in probabilities.items() if p * total >= 5]
-    assert len(cells) >= 8
-    cells.append((total - sum(seen for seen, _ in cells), max(total - sum(due for _, due in cells), 1)))
-    assert sum((seen - due) ** 2 / due for seen, due in cells) < len(cells) + 5 * (2 * len(cells)) ** 0.5
-
-
-def test_draws_follow_the_distribution_across_groups_of_tokens():
-    logits = torch.randn(1, 1000, generator=torch.Generator().manual_seed(0)) * 2
-    logits[0, 256:512] -= 2
-    decoding = Decoding(temperature=1.3)
-    draws = [Draw(decoding, noise_key(0, b"", index // 4), 0, [0] * (index % 4)) for index in range(20_000)]
-    counts = Counter(pick.token for pick in pick_tokens(logits, [0] * len(draws), draws))
-    assert_follows(counts, dict(enumerate((logits[0] / 1.3).softmax(-1).tolist())))
 
 
 @pytest.mark.parametrize("blur", [None, 0.02])
@@ -64,7 +41,13 @@ SAMPLED = {"max_new_tokens": 24, "temperature": 0.9, "top_p": 0.95, "repetition_
 
 @pytest.mark.parametrize(
     "settings",
-    [{"chunk_tokens": 3}, {"max_sequences": 2}, {"prefix_sharing": False}, {"cache_bytes": 14 * BLOCK_BYTES}],
+    [
+        {"chunk_tokens": 3},
+        {"max_sequences": 2},
+        {"prefix_sharing": False},
+        {"cache_bytes": 14 * BLOCK_BYTES},
+        {"cache_bytes": 20 * BLOCK_BYTES, "in_flight": 3},
+    ],
 )
 @pytest.mark.parametrize("blur", [None, 0.01])
 def test_engine_settings_do_not_change_samples(zoo, settings, blur):
@@ -86,23 +69,6 @@ def test_samples_depend_on_seed_identity_and_index_alone(zoo):
     )
     assert len({*a, *b, *reseeded}) == 7
     assert samples((two, b"b"), (two, b"a")) == [b[:2], a[:2]]
-
-
-def test_noise_is_the_same_in_every_release():
-    draws = [Draw(Decoding(temperature=1), noise_key(7, b"row", 0), 0, [0] * position) for position in range(4)]
-    assert [pick.token for pick in pick_tokens(torch.zeros(1, 5000), [0] * 4, draws)] == [3528, 3888, 4331, 2663]
-
-
-@pytest.mark.parametrize("spread", [0.3, 4])
-@pytest.mark.parametrize(
-    "settings", [{"top_k": 7}, {"top_p": 0.9}, {"min_p": 0.4}, {"top_k": 900, "top_p": 0.7, "min_p": 0.05}]
-)
-def test_filters_keep_what_transformers_keeps(settings, spread):
-    logits = expected = torch.randn(6, 5000, generator=torch.Generator().manual_seed(1)).double() * spread
-    warpers = {"top_k": stock.TopKLogitsWarper, "top_p": stock.TopPLogitsWarper, "min_p": stock.MinPLogitsWarper}
-    for name, value in settings.items():
-        expected = warpers[name](value)(None, expected)
-    assert torch.equal(apply_filters(logits, Decoding(**settings)), expected)
 
 
 @pytest.mark.parametrize("with_assistant", [False, True])

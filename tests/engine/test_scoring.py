@@ -30,6 +30,7 @@ def random_options(seed, count=12):
         ("llama", {}),
         ("llama", {"chunk_tokens": 3, "max_sequences": 2, "prefix_sharing": False}),
         ("llama", {"cache_bytes": 6 * BLOCK_BYTES}),
+        ("llama", {"cache_bytes": 9 * BLOCK_BYTES, "in_flight": 3, "chunk_tokens": 7}),
         *((family, {"chunk_tokens": 11}) for family in ("mistral", "qwen3_next", "bloom", "t5")),
     ],
 )
@@ -55,8 +56,8 @@ def test_the_prompt_and_each_node_of_the_tree_run_once(zoo):
 
 def test_logits_come_in_bounded_slices(zoo):
     engine, sizes = make_engine(zoo.path()), []
-    engine.scheduler.max_scored, run = 10, engine.runner.run
-    engine.runner.run = lambda storage, segments, counts: sizes.append(sum(counts)) or run(storage, segments, counts)
+    engine.scheduler.limits.max_scored, run = 10, engine.runner.run
+    engine.runner.run = lambda storage, batch, counts: sizes.append(sum(counts)) or run(storage, batch, counts)
     request = Request(0, [0], Decoding(), choices=Choices((tuple(random_tokens(256)),)))
     (scores,) = outcomes(engine, [request])
     assert max(sizes) == 10

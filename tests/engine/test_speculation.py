@@ -1,6 +1,7 @@
 import pytest
 
 from tests.support.engines import (
+    all_missed,
     count_fed_tokens,
     generate,
     make_engine,
@@ -80,7 +81,7 @@ def test_auto_gives_the_same_tokens(zoo):
 
 @pytest.mark.parametrize(("temperature", "drafted"), [(0, 10), (1, 16)])
 def test_a_greedy_draft_ends_where_the_assistant_is_unsure(zoo, monkeypatch, temperature, drafted):
-    monkeypatch.setattr(FixedPolicy, "drafting", lambda *_: Drafting(4, least_confidence=1))
+    monkeypatch.setattr(FixedPolicy, "drafting", lambda *_: Drafting(4, min_confidence=1))
     engine = make_engine(zoo.path(), zoo.path())
     generate(engine, [random_tokens(9)], max_new_tokens=21, temperature=temperature)
     assert engine.counters.draft_tokens == engine.counters.draft_tokens_accepted == drafted
@@ -91,11 +92,11 @@ def test_auto_drafts_only_when_it_pays():
     policy = MeasuredPolicy(StepCost((1, 8, 32), (1, 1.1, 4)), StepCost((1, 8, 32), (0.1, 0.11, 0.4)))
     alone = Outlook(rows=1, longest_draft=100, tokens_behind=0, steps_left=50)
     assert policy.drafting(alone).length > 1
-    assert 0.1 < policy.drafting(alone).least_confidence < 0.5
+    assert 0.1 < policy.drafting(alone).min_confidence < 0.5
     assert policy.drafting(Outlook(rows=64, longest_draft=100, tokens_behind=0, steps_left=50)).length == 0
     assert policy.drafting(Outlook(rows=1, longest_draft=100, tokens_behind=5000, steps_left=3)).length == 0
-    policy.observe([(ASSISTANT, 0, True)] * 200)
+    policy.observe(all_missed(ASSISTANT, 200))
     assert policy.drafting(alone).length == 0
     for _ in range(500):
-        policy.observe([])
+        policy.observe(all_missed(ASSISTANT, 0))
     assert policy.drafting(alone).length > 0

@@ -93,16 +93,16 @@ def test_a_short_cache_continued_with_a_longer_run_of_new_tokens(zoo, family):
     """Also: among neighbours of other lengths, no padding shifts a position or enters a state."""
     engine, rows = make_engine(zoo.path(family)), family_requests(family)[1:4]
     cache, texts = engine.scheduler.cache, [random_tokens(60, seed) for seed in range(3)]
-    sequences = [cache.open(source=next(iter(row.sources), None)) for row in rows]
+    sequences, sources = [cache.tokens.add(text) for text in texts], [next(iter(row.sources), None) for row in rows]
+    for sequence, source in zip(sequences, sources, strict=True):
+        cache.open(sequence, source=source)
     for counts in [(2, 5, 9), (40, 40, 11), (1, 3, 3), (7, 1, 30)]:
-        segments = [
-            cache.reserve(s, text[s.length : s.length + n]) for s, text, n in zip(sequences, texts, counts, strict=True)
-        ]
-        logits = engine.runner.run(cache.storage, segments, counts).split(counts)
-        for sequence, segment, found in zip(sequences, segments, logits, strict=True):
-            expected = all_logits(zoo.path(family), sequence.tokens, sequence.source)[segment.start :]
+        batch = cache.reserve(sequences, counts)
+        logits = engine.runner.run(cache.storage, batch, batch.counts).split(counts)
+        for text, source, start, found in zip(texts, sources, batch.starts, logits, strict=True):
+            expected = all_logits(zoo.path(family), text[: start + len(found)], source)[start:]
             torch.testing.assert_close(found, expected, atol=2e-3, rtol=1e-3)
-            cache.commit(sequence, len(found))
+        cache.commit(sequences, counts)
 
 
 @pytest.mark.parametrize("family", RECURRENT)

@@ -1,10 +1,10 @@
+import numpy as np
 import pytest
 
 from tests.support.models import byte_tokenizer
-from workers.engine.sequence import Row, Sequence
-from workers.engine.stopping import finished_sample, with_text
-from workers.messages import Decoding, OutputFormat, Request
-from workers.sampling.grammar import Guides
+from workers.engine.stopping import Stops, with_text
+from workers.messages import Decoding, OutputFormat, Request, Sample
+from workers.sequence import RequestState, SequenceGroup
 
 TOKENIZER = byte_tokenizer()
 
@@ -16,12 +16,20 @@ def detokenize(tokens):
 def feed(text, stop=(), max_new_tokens=200):
     """Returns the sample's text, its tokens as text, and its reason."""
     decoding = Decoding(stop=stop, format=OutputFormat(frozenset(TOKENIZER.encode("</s>~"))))
-    prompt = TOKENIZER.encode("END")
-    sequence = Sequence.start(Row(Request(0, prompt, decoding), len(prompt) + max_new_tokens, Guides(None, 0)), 0)
-    for token in TOKENIZER.encode(text):
-        sequence.tokens.append(token)
-        if sample := finished_sample(sequence, detokenize):
-            return with_text(sample, decoding, detokenize).text, TOKENIZER.decode(sample.tokens), sample.finish_reason
+    request, stops = Request(0, TOKENIZER.encode("END"), decoding), Stops(detokenize, len(TOKENIZER))
+    group = SequenceGroup(RequestState(request), request, len(request.prompt) + max_new_tokens)
+    tokens = np.array(TOKENIZER.encode(text))
+    # What was learnt from another request's stops must not hide this one's.
+    other = Request(1, [0], Decoding(stop=("§",)))
+    stops.watch(other.decoding)
+    for token in tokens:
+        stops.finish_reason(SequenceGroup(RequestState(other), other, 99), np.array([token]))
+    stops.watch(decoding)
+    for length in range(1, len(tokens) + 1):
+        may_stop = stops.may_stop(tokens[length - 1 : length], np.array([bool(stop)])).item()
+        if (may_stop or length == max_new_tokens) and (reason := stops.finish_reason(group, tokens[:length])):
+            sample = Sample("", tokens[:length].tolist(), reason)
+            return with_text(sample, decoding, detokenize).text, TOKENIZER.decode(sample.tokens), reason
     return None
 
 

@@ -1,3 +1,6 @@
+from dataclasses import replace
+
+import numpy as np
 import pytest
 import torch
 
@@ -5,11 +8,9 @@ from jobs.verify import describe
 from tests.support.engines import family_requests, source_for
 from workers.engine import beams
 from workers.engine.build import build_engine
+from workers.engine.decode import Decode
 from workers.engine.hardware import Hardware
-from workers.engine.sampling import Sampling
-from workers.kernels.plan import FlatBatch
 from workers.messages import Blank, Checkpoint, Decoding, EngineSettings, OutputFormat, Request
-from workers.models import flat
 from workers.verification import verify
 
 CPU = Hardware(torch.device("cpu"))
@@ -47,25 +48,29 @@ def test_a_long_recording_with_a_detected_language(zoo, num_beams):
 @pytest.mark.parametrize("temperature", [0, 1])
 @pytest.mark.parametrize(("dtype", "is_near_tie"), [("bfloat16", True), ("float32", False)])
 def test_the_same_small_error_is_a_near_tie_in_16_bits_only(zoo, monkeypatch, temperature, dtype, is_near_tie):
-    advance, noise = Sampling.advance, torch.Generator().manual_seed(0)
+    launch, noise = Decode.launch, torch.Generator().manual_seed(0)
 
     def with_error(self, work, logits):
-        advance(self, work, logits + torch.rand(logits.shape, generator=noise) * 0.1)
+        return launch(self, work, logits + torch.rand(logits.shape, generator=noise) * 0.1)
 
-    monkeypatch.setattr(Sampling, "advance", with_error)
+    monkeypatch.setattr(Decode, "launch", with_error)
     text, agrees = report(zoo.path(), family_requests("llama", max_new_tokens=60, temperature=temperature), dtype=dtype)
     assert agrees == is_near_tie
     assert ("apart: near-tie" if is_near_tie else "apart: MISMATCH") in text
 
 
 def test_a_fault_beyond_the_probes_reach_is_a_mismatch(zoo, monkeypatch):
-    def wrong_far_positions(segments):
-        batch = FlatBatch(segments)
-        plan = batch.plan(0)
-        batch.plan, batch.positions = lambda _: plan, [min(position, 40) for position in batch.positions]
-        return batch
+    def build_with_a_fault(*arguments):
+        engine, info = build_engine(*arguments)
+        run = engine.runner.run
 
-    monkeypatch.setattr(flat, "FlatBatch", wrong_far_positions)
+        def with_wrong_far_tokens(storage, batch, num_logits):
+            return run(storage, replace(batch, tokens=np.where(batch.positions > 40, 7, batch.tokens)), num_logits)
+
+        engine.runner.run = with_wrong_far_tokens
+        return engine, info
+
+    monkeypatch.setattr("workers.verification.build_engine", build_with_a_fault)
     text, agrees = report(zoo.path(), family_requests("llama", max_new_tokens=20))
     assert not agrees
     assert "another token" in text

@@ -13,7 +13,7 @@ from tests.resume.test_commands import line
 from tests.support.models import byte_tokenizer
 from tests.support.projects import rows
 from workers.messages import Decoding, Grammar, OutputFormat
-from workers.sampling.grammar import Guides, forbidden_tokens
+from workers.sampling.grammar import Guides
 
 
 class Part(pydantic.BaseModel, extra="forbid"):
@@ -64,7 +64,7 @@ def test_whitespace_is_bounded():
     decoding = Decoding(grammar=Grammar("json", '{"type": "object"}'), format=OutputFormat(frozenset([1])))
     guide, (space,) = Guides(tokenizer, 272).for_sequence(decoding), tokenizer.encode(" ")
     masks = [guide.allowed(tokenizer.encode("{" + " " * count)) for count in (0, 24)]
-    assert forbidden_tokens(masks, 272)[:, space].tolist() == [False, True]
+    assert [int.from_bytes(mask, "little") >> space & 1 for mask in masks] == [1, 0]
 
 
 def test_a_keyword_that_cannot_guide_is_checked_afterwards(project, caplog):

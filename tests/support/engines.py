@@ -1,5 +1,6 @@
 import functools
 import random
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -9,17 +10,28 @@ from tests.support.models import VOCABULARY
 from workers.engine.build import build_engine
 from workers.engine.hardware import Hardware
 from workers.messages import Checkpoint, Decoding, EncoderInput, EngineSettings, Request
+from workers.speculation.policy import Verdicts
 
 BLOCK_BYTES = 2 * 2 * 2 * 16 * 16 * 4  # of the tiny Llama: layers, keys and values, heads, tokens, size, float32
 
 
-def make_engine(path, assistant=None, device="cpu", **settings):
+@dataclass(frozen=True)
+class OverlappingCpu(Hardware):
+    """Keeps several steps in flight, however small they are."""
+
+    steps_ahead: int = 1
+    min_overlapped_tokens: int = 1
+
+
+def make_engine(path, assistant=None, device="cpu", in_flight=1, **settings):
     if assistant:
         settings = {"assistant": Checkpoint(assistant), "speculation": "always", **settings}
     settings = EngineSettings(
         Checkpoint(path), Checkpoint(path), **{"cache_bytes": 8 << 20, "speculation": "never", **settings}
     )
-    engine, info = build_engine(settings, Hardware(torch.device(device)))
+    device = torch.device(device)
+    hardware = Hardware(device) if in_flight == 1 else OverlappingCpu(device, steps_ahead=in_flight - 1)
+    engine, info = build_engine(settings, hardware)
     assert "a faster way failed" not in str(info.warnings), info.warnings
     return engine
 
@@ -34,6 +46,7 @@ def outcomes(engine, requests):
             break
         results += engine.step()
     assert sorted(result.row for result in results) == sorted(request.row for request in requests)
+    assert len(engine.scheduler.sequences) == len(engine.scheduler.sequences.tokens) == 0
     assistant = engine.speculator and engine.speculator.assistant
     for cache in [engine.scheduler.cache, *([assistant.cache] if assistant else [])]:
         assert cache.num_free_pages == cache.num_pages
@@ -91,9 +104,13 @@ def count_fed_tokens(runner):
     """Returns a list that collects the number of tokens in each of the runner's passes."""
     passes, run = [], runner.run
 
-    def counting(storage, segments, num_logits):
-        passes.append(sum(len(segment.tokens) for segment in segments))
-        return run(storage, segments, num_logits)
+    def counting(storage, batch, *rest):
+        passes.append(len(batch.tokens))
+        return run(storage, batch, *rest)
 
     runner.run = counting
     return passes
+
+
+def all_missed(kind, count):
+    return Verdicts(np.full(count, kind), np.zeros(count, int), np.ones(count, bool))

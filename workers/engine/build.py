@@ -10,12 +10,16 @@ from workers.engine.engine import Engine
 from workers.engine.hardware import Hardware
 from workers.engine.scheduler import Scheduler
 from workers.engine.sizing import CacheSizing
+from workers.engine.step import StepLimits
+from workers.kernels.choice import load_sampler
 from workers.messages import EngineInfo, EngineSettings
 from workers.models.loading import load_runner
 from workers.models.probe import sample_source
 from workers.models.quantization_loss import PASSAGE, Text, measure_loss
 from workers.models.runner import ModelRunner
 from workers.sampling.grammar import Guides
+from workers.sampling.picker import Picker
+from workers.sequence import SequenceTable
 from workers.speculation.assistant import Assistant
 from workers.speculation.policy import DraftPolicy, FixedPolicy, MeasuredPolicy, StepCost
 from workers.speculation.speculator import Speculator
@@ -25,8 +29,11 @@ SPEECH_BATCH_DIVISOR = 4  # a recording's cross-attention state is as large as 1
 NOTABLE_LOSS = 0.02
 
 
-def build_engine(settings: EngineSettings, hardware: Hardware) -> tuple[Engine, EngineInfo]:
-    warnings: list[str] = []
+def build_engine(
+    settings: EngineSettings, hardware: Hardware, warnings: list[str] | None = None
+) -> tuple[Engine, EngineInfo]:
+    """`warnings` gets those of the info, and any that arise while the engine runs."""
+    warnings = [] if warnings is None else warnings
     weights, helper = hardware.weight_config(settings.dtype), None
     tokenizer = AutoTokenizer.from_pretrained(settings.tokenizer.name, **settings.tokenizer.options)
     target = load_runner(settings.model, weights, warnings.append, settings.cache_bits)
@@ -38,27 +45,22 @@ def build_engine(settings: EngineSettings, hardware: Hardware) -> tuple[Engine, 
         target.encoder.share()
         helper.encoder = target.encoder
 
-    speech_positions = target.encoder.speech_positions if target.encoder else 0
-    chunk_tokens = settings.chunk_tokens or hardware.chunk_tokens + RECORDINGS_IN_A_STEP * speech_positions
-    max_sequences = settings.max_sequences or hardware.max_sequences // (
-        SPEECH_BATCH_DIVISOR if speech_positions else 1
-    )
+    sampler, guides = load_sampler(target.devices[-1], warnings.append), Guides(tokenizer, target.vocabulary_size)
+    limits = step_limits(settings, hardware, target)
     sizing = CacheSizing(settings, hardware, [target, helper] if helper else [target])
-    guides, max_scored = (
-        Guides(tokenizer, target.vocabulary_size),
-        hardware.scored_logit_bytes // (4 * target.vocabulary_size),
-    )
 
     def detokenize(tokens: list[int]) -> str:
         return str(tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False))
 
     def make_engine(cache_bytes: int, policy: DraftPolicy | None = None) -> Engine:
-        cache, *others = sizing.make_caches(cache_bytes)
-        assistant = Assistant(helper, others[0], chunk_tokens, target.vocabulary_size) if helper else None
-        speculator = Speculator(assistant, policy, chunk_tokens, target.vocabulary_size) if policy else None
-        return Engine(target, Scheduler(cache, chunk_tokens, max_sequences, max_scored), detokenize, guides, speculator)
+        sequences = SequenceTable()
+        cache, *others = sizing.make_caches(cache_bytes, sequences.tokens)
+        picker = Picker(sampler, guides, sequences)
+        assistant = Assistant(helper, others[0], sequences, picker, target.vocabulary_size) if helper else None
+        speculator = Speculator(assistant, policy, sequences, target.vocabulary_size) if policy else None
+        return Engine(target, Scheduler(cache, sequences, replace(limits)), picker, detokenize, speculator)
 
-    cache_bytes = sizing.total_bytes(max_sequences, make_engine)
+    cache_bytes = sizing.total_bytes(limits.max_running, make_engine)
     hardware.release_memory()  # of the trial
     engine = make_engine(cache_bytes, policy)
     cache = engine.scheduler.cache
@@ -69,11 +71,29 @@ def build_engine(settings: EngineSettings, hardware: Hardware) -> tuple[Engine, 
         threads=torch.get_num_threads(),
         attention=target.attention,
         model_path=target.path,
-        chunk_tokens=chunk_tokens,
-        max_sequences=max_sequences,
+        chunk_tokens=limits.chunk_tokens,
+        max_sequences=limits.max_sequences,
         cache_tokens=cache.num_pages // growth * BLOCK_SIZE if growth else None,
         cache_loss=cache_loss,
         warnings=tuple(warnings),
+        weights=target.weights,
+        batch_invariant=target.is_batch_invariant,
+        steps_in_flight=limits.max_in_flight,
+    )
+
+
+def step_limits(settings: EngineSettings, hardware: Hardware, runner: ModelRunner) -> StepLimits:
+    chunk_tokens, max_sequences = hardware.chunk_tokens, hardware.max_sequences
+    if runner.encoder and runner.encoder.speech_positions:
+        chunk_tokens += RECORDINGS_IN_A_STEP * runner.encoder.speech_positions
+        max_sequences //= SPEECH_BATCH_DIVISOR
+    return StepLimits(
+        chunk_tokens=settings.chunk_tokens or chunk_tokens,
+        max_sequences=settings.max_sequences or max_sequences,
+        max_scored=hardware.scored_logit_bytes // (4 * runner.vocabulary_size),
+        num_stages=runner.num_devices,
+        max_in_flight=runner.num_devices + hardware.steps_ahead,
+        min_overlapped_tokens=hardware.min_overlapped_tokens,
     )
 
 

@@ -1,37 +1,36 @@
-"""Schedule, run, update."""
+"""The loop: launch steps while there is room for them, then collect the oldest."""
 
-from dataclasses import dataclass, replace
-from itertools import accumulate, chain
+from collections import deque
+from collections.abc import Callable
+from typing import NamedTuple
 
+import numpy as np
 import torch
 
+from cachelib.batch import Batch
+from cachelib.transfer import Download
 from workers.engine.beams import BeamSearch
-from workers.engine.sampling import Sampling
-from workers.engine.scheduler import Scheduler, Work
+from workers.engine.decode import Decode
+from workers.engine.prompts import Prefill, PrefixDetection
+from workers.engine.results import Finished
+from workers.engine.scheduler import Scheduler
 from workers.engine.scoring import Scoring
-from workers.engine.sequence import Outcome, Row, Sequence
-from workers.engine.stopping import Detokenize, with_text
-from workers.messages import Counters, Request, Result, RowError, Sample
+from workers.engine.step import Decoder, ScheduledSequences
+from workers.engine.stopping import Detokenize, Stops
+from workers.messages import Counters, Request, Result, RowError
 from workers.models.memory import is_out_of_memory
 from workers.models.runner import ModelRunner
-from workers.sampling.grammar import Guides
+from workers.sampling.picker import Picker
+from workers.sequence import BEAM, DETECTED, SAMPLED, SCORED, RequestState, SequenceGroup
 from workers.speculation.speculator import Speculator
 
+MID_PROMPT = -1  # in place of a sequence's kind
 
-@dataclass(frozen=True)
-class Finished:
-    """A request whose tokens are final. Any thread may turn it into a result, while the engine steps on."""
 
-    row: Row  # the last of its windows to finish
-    detokenize: Detokenize
-
-    def result(self) -> Result:
-        row, windows = self.row, []
-        for _, outcome in sorted(row.windows.items()):
-            if isinstance(outcome, list):
-                outcome = [with_text(sample, row.decoding, self.detokenize) for sample in outcome]
-            windows.append(outcome)
-        return Result(row.request.row, _join(windows), row.filled_blank)
+class _Step(NamedTuple):
+    work: ScheduledSequences
+    batch: Batch
+    parts: list[tuple[Decoder, ScheduledSequences, Download]]
 
 
 class Engine:
@@ -39,149 +38,125 @@ class Engine:
         self,
         runner: ModelRunner,
         scheduler: Scheduler,
+        picker: Picker,
         detokenize: Detokenize,
-        guides: Guides,
         speculator: Speculator | None = None,
+        download: Callable[[torch.Tensor], Download] = Download,
     ) -> None:
-        self.runner = runner
-        self.scheduler = scheduler
-        self.speculator = speculator
-        self.detokenize = detokenize
-        self.guides = guides
-        self.counters = Counters()
-        self._unfinished: dict[int, Request] = {}  # by the identity of its rows' shared `windows`
-        self._sampling = Sampling(scheduler, detokenize, self.counters)
-        self._beams = BeamSearch(scheduler, detokenize, self.counters)
-        self._scoring = Scoring(scheduler)
+        self.runner, self.scheduler, self.picker, self.speculator = runner, scheduler, picker, speculator
+        self.detokenize, self.counters = detokenize, Counters()
+        self._sequences, self._download = scheduler.sequences, download
+        self._stops = Stops(detokenize, runner.vocabulary_size)
+        self._decoders: dict[int, Decoder] = {
+            MID_PROMPT: Prefill(scheduler),
+            DETECTED: PrefixDetection(scheduler),
+            SAMPLED: Decode(scheduler, picker, self._stops, self.counters, speculator),
+            BEAM: BeamSearch(scheduler, picker.sampler, self._stops, self.counters),
+            SCORED: Scoring(scheduler, picker.sampler),
+        }
+        if speculator:
+            scheduler.on_release = speculator.release
+        self._unfinished: dict[RequestState, None] = {}  # an ordered set
+        self._in_flight: deque[_Step] = deque()
+        self._last_step_tokens = scheduler.limits.chunk_tokens
 
     @property
     def has_work(self) -> bool:
-        return bool(self.scheduler.running or self.scheduler.waiting)
+        return bool(self._unfinished)
 
     def add(self, request: Request) -> None:
         length, context = len(request.prompt), self.runner.context_length
         if not 0 < length < context + bool(request.choices):
             raise ValueError(f"a prompt must have 1 to {context - 1} tokens, not {length}")
-        windows: dict[int, Outcome] = {}
-        self._unfinished[id(windows)] = request
+        state = RequestState(request)
+        self._unfinished[state] = None
+        self._stops.watch(request.decoding)
         for window in range(request.num_windows):
-            self.scheduler.add(
-                Sequence.start(Row(request, context, self.guides, window, windows), request.first_sample)
-            )
+            group = SequenceGroup(state, request, context, window)
+            self.scheduler.add(self._sequences.start(group, request.first_sample))
 
     def step(self) -> list[Result]:
         return [finished.result() for finished in self.advance()]
 
     @torch.inference_mode()
     def advance(self) -> list[Finished]:
-        """Runs one forward pass of the model, and returns the rows that it finished."""
+        """Completes one forward pass of the model, and returns the requests that it finished."""
         try:
-            return self._step()
+            return self._advance()
         except Exception as error:
-            if not is_out_of_memory(error) or self.scheduler.chunk_tokens == 1:
+            if not is_out_of_memory(error) or self.scheduler.limits.chunk_tokens == 1:
                 raise
-        self._shrink()  # outside the handler, where the traceback no longer holds the step's tensors
+        self._restart_in_smaller_steps()  # outside the handler, where the traceback no longer holds the step's tensors
         return []
 
-    def _shrink(self) -> None:
-        """A step that was cut off leaves the cache in doubt, so every row starts again, in smaller steps."""
-        self.scheduler.chunk_tokens = max(min(self.scheduler.chunk_tokens, self._step_tokens) // 2, 1)
-        self.scheduler.reset()
-        self._beams.reset()
-        self._scoring.reset()
-        if self.speculator:
-            self.speculator.reset(self.scheduler.chunk_tokens)
-        requests, self._unfinished = self._unfinished.values(), {}
-        for request in requests:
-            self.add(request)
+    def _advance(self) -> list[Finished]:
+        while step := self._launch():
+            self._in_flight.append(step)
+        while self._in_flight:
+            self._collect(self._in_flight.popleft())
+            # A group that fails may have other sequences in flight, which must come back before it is dropped.
+            if not any(isinstance(group.outcome, RowError) for group in self._sequences.ended):
+                break
+        ended, self._sequences.ended = self._sequences.ended, []
+        return [Finished(group, self.detokenize) for group in ended if self._finish(group)]
 
-    def _step(self) -> list[Finished]:
-        self._step_tokens = self.scheduler.chunk_tokens
+    def _launch(self) -> _Step | None:
+        """Queues a step on the device, without waiting for it."""
+        scheduler, cache = self.scheduler, self.scheduler.cache
+        if (candidates := scheduler.candidates()) is None:
+            return None
+        self._last_step_tokens = scheduler.limits.chunk_tokens
         if self.speculator:
-            self.speculator.propose(self.scheduler.running)
-        schedule = self.scheduler.schedule()
-        self._step_tokens = schedule.num_tokens
-        self.counters.preemptions += schedule.num_preempted
-        rows = [item.sequence.row for item in schedule.work]
-        if work := schedule.work:
-            segments, counts = [item.segment for item in work], [item.num_logits for item in work]
-            self._update(work, self.runner.run(self.scheduler.cache.storage, segments, counts))
-        if oversized := schedule.oversized:
-            oversized.row.outcome = self._too_long_for_cache(oversized)
-            rows.append(oversized.row)
-        ended = {row: row.outcome for row in rows if row.outcome}
-        finished = [Finished(row, self.detokenize) for row, outcome in ended.items() if self._finish(row, outcome)]
-        if self.speculator:
-            self.speculator.settle(self.scheduler.running, ended.values())
-        return finished
+            self.speculator.propose(candidates, scheduler.num_uncomputed(candidates), scheduler.limits.chunk_tokens)
+        work = scheduler.schedule(candidates)
+        self.counters.preemptions = scheduler.num_preemptions
+        if work is None:
+            return None
+        batch = cache.take_batch(work.ids)
+        self._last_step_tokens = len(batch.tokens) + batch.num_encoded
+        logits = self.runner.run(cache.storage, batch, work.num_logits)
+        kinds = np.where(work.num_logits > 0, self._sequences.settings["kind"][work.ids], MID_PROMPT)
+        parts = []
+        for kind in np.unique(kinds).tolist():
+            decoder, part = self._decoders[kind], work.select(kinds == kind)
+            parts.append((decoder, part, self._download(decoder.launch(part, logits))))
+        return _Step(work, batch, parts)
 
-    def _update(self, work: list[Work], logits: torch.Tensor) -> None:
-        sampled: dict[int, Work] = {}
-        searched: dict[int, Work] = {}
-        scored: dict[int, Work] = {}
-        for item, first_row in zip(work, accumulate((item.num_logits for item in work), initial=0), strict=False):
-            sequence, segment = item.sequence, item.segment
-            own_prompt = max(0, min(segment.end, sequence.prompt_length) - segment.start)
-            self.counters.prompt_tokens_computed += segment.num_encoded if segment.source else own_prompt
-            if item.num_logits and not sequence.row.request.blank:
-                request = sequence.row.request
-                (scored if request.choices else searched if request.decoding.num_beams > 1 else sampled)[first_row] = (
-                    item
-                )
-                continue
-            assert sequence.cached
-            self.scheduler.cache.commit(sequence.cached, len(segment.tokens))
-            if item.num_logits:
-                _fill_blank(sequence, logits[first_row])
-        self._sampling.advance(sampled, logits)
-        self._beams.advance(searched, logits)
-        self._scoring.advance(scored, logits)
+    def _collect(self, step: _Step) -> None:
+        self.scheduler.complete(step.work.ids)
+        self.counters.prompt_tokens_computed += self._num_prompt_tokens(step)
+        for decoder, part, download in step.parts:
+            decoder.collect(part, download.wait())
 
-    def _finish(self, row: Row, outcome: Outcome) -> bool:
+    def _num_prompt_tokens(self, step: _Step) -> int:
+        if step.batch.source_lengths is not None:
+            return step.batch.num_encoded
+        prompt_ends = np.minimum(step.work.ends, self._sequences.settings["prompt_length"][step.work.ids])
+        return int(np.maximum(prompt_ends - step.work.starts, 0).sum())
+
+    def _finish(self, group: SequenceGroup) -> bool:
         """Whether this was the last window of its request."""
-        self._beams.forget(row)
-        self._scoring.forget(row)
-        if isinstance(outcome, RowError):
-            self.scheduler.abandon(row)
-        row.windows[row.window] = outcome
-        if len(row.windows) < row.request.num_windows:
+        assert group.outcome is not None
+        for sequence in list(group.members.values()):
+            self.scheduler.remove(sequence)
+        group.search = None
+        if self.speculator and isinstance(group.outcome, list):
+            self.speculator.remember(group.outcome)
+        group.state.window_outcomes[group.window] = group.outcome
+        if len(group.state.window_outcomes) < group.request.num_windows:
             return False
-        del self._unfinished[id(row.windows)]
+        del self._unfinished[group.state]
         return True
 
-    def _too_long_for_cache(self, sequence: Sequence) -> RowError:
-        cache, source = self.scheduler.cache, sequence.row.source
-        needed = cache.layout.pages_for(len(sequence.tokens), source.length if source else 0, 1)
-        return RowError(
-            "too_long",
-            f"at {len(sequence.tokens)} tokens the row needs {needed * cache.layout.page_bytes:,} bytes of cache, "
-            f"but there are {cache.num_pages * cache.layout.page_bytes:,}; raise engine.cache_memory",
-            is_temporary=True,
-        )
-
-
-def _fill_blank(sequence: Sequence, logits: torch.Tensor) -> None:
-    request = sequence.row.request
-    assert request.blank
-    choices = request.blank.choices
-    sequence.row.filled_blank = (choices[int(logits[list(choices)].argmax())], *request.blank.rest)
-    sequence.tokens += sequence.row.filled_blank
-    sequence.row.request = replace(request, prompt=list(sequence.tokens), blank=None)
-
-
-def _join(windows: list[Outcome]) -> Outcome:
-    """Sample number i of a recording is sample number i of each window, in order."""
-    if len(windows) == 1:
-        return windows[0]
-    answered = [window for window in windows if isinstance(window, list)]
-    if len(answered) < len(windows):
-        return next(window for window in windows if isinstance(window, RowError))
-    return [
-        Sample(
-            "".join(sample.text for sample in samples),
-            list(chain.from_iterable(sample.tokens for sample in samples)),
-            "length" if any(sample.finish_reason == "length" for sample in samples) else "stop",
-            samples[0].logprobs and list(chain.from_iterable(sample.logprobs or () for sample in samples)),
-        )
-        for samples in zip(*answered, strict=True)
-    ]
+    def _restart_in_smaller_steps(self) -> None:
+        """A step that was cut off leaves the cache in doubt, so every request starts again."""
+        limits = self.scheduler.limits
+        limits.chunk_tokens = max(min(limits.chunk_tokens, self._last_step_tokens) // 2, 1)
+        self._in_flight.clear()
+        self._sequences.ended.clear()
+        self.scheduler.reset()
+        if self.speculator:
+            self.speculator.reset()
+        states, self._unfinished = self._unfinished, {}
+        for state in states:
+            self.add(state.request)

@@ -29,12 +29,25 @@ class Hardware:
 
     @property
     def chunk_tokens(self) -> int:
-        """A CPU is at its full rate by here, and slows once activations outgrow its caches."""
-        return 1024 if self.device.type == "cpu" else 8192
+        """A CPU is at its full rate by 1,024, and slows once activations outgrow its caches.
+
+        In a pipeline every device waits for the longest step, so there prefills are cut to about a decode's length.
+        """
+        return 1024 if self.device.type == "cpu" or self.num_devices > 1 else 8192
 
     @property
     def max_sequences(self) -> int:
         return 128 if self.device.type == "cpu" else 512
+
+    @property
+    def steps_ahead(self) -> int:
+        """In flight besides one for each device. A GPU runs while the host plans; a CPU does one or the other."""
+        return 0 if self.device.type == "cpu" else 1
+
+    @property
+    def min_overlapped_tokens(self) -> int:
+        """About where a GPU's products take as long as reading their weights."""
+        return 256
 
     @property
     def scored_logit_bytes(self) -> int:

@@ -22,12 +22,13 @@ def option_tree(options: Options) -> Branch:
         branch, members, depth = unsplit.pop()
         by_token: dict[int, list[int]] = {}
         for member in members:
-            (branch.ends if len(options[member]) == depth else by_token.setdefault(options[member][depth], [])).append(
-                member
-            )
+            if len(options[member]) == depth:
+                branch.ends.append(member)
+            else:
+                by_token.setdefault(options[member][depth], []).append(member)
         for group in by_token.values():
-            own = [options[member] for member in group]
-            end = common_prefix_length(min(own), max(own))
-            branch.children.append(child := Branch(own[0][depth:end]))
+            runs = [options[member] for member in group]
+            end = common_prefix_length(min(runs), max(runs))
+            branch.children.append(child := Branch(runs[0][depth:end]))
             unsplit.append((child, group, end))
     return root

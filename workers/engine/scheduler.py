@@ -1,177 +1,178 @@
 """Decides which tokens each step runs. Holds no tensors.
 
 There are no phases: a sequence has tokens known and tokens computed, and a step spends its budget
-on closing those gaps, oldest sequence first. When the cache is full the newest sequence gives up
-its pages, so the oldest always advances and the loop cannot deadlock.
+on closing those gaps, oldest sequence first. Steps in flight have no sequence in common, so each
+sequence sees its last step's outcome before its next is planned. When the cache is full the newest
+sequence gives up its pages, so the oldest always advances and the loop cannot deadlock.
 """
 
 from collections import deque
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from itertools import count
 
+import numpy as np
+
+from cachelib.arrays import Ints
 from cachelib.manager import CacheManager
-from cachelib.prefix import common_prefix_length
-from cachelib.sequence import Segment
-from workers.engine.sequence import Row, Sequence
-
-# Waiting rows passed over in a step because another row is computing their prefix.
-MAX_DEFERRED = 64
-
-
-@dataclass(frozen=True)
-class Work:
-    sequence: Sequence
-    segment: Segment  # known tokens, then `draft`
-    draft: list[int]
-    num_logits: int  # after the segment's last tokens; none in mid-prompt
-
-
-@dataclass
-class Schedule:
-    work: list[Work] = field(default_factory=list)
-    num_tokens: int = 0  # an encoder's included
-    num_scored: int = 0  # tokens in branches of options, each of which takes a row of logits
-    num_preempted: int = 0
-    oversized: Sequence | None = None  # too long for even an empty cache; the caller removes it
+from workers.engine.admission import Admission
+from workers.engine.step import ScheduledSequences, StepLimits
+from workers.sequence import IN_FLIGHT, LAST_TOKEN, PARKED, RUNNING, WAITING, Sequence, SequenceTable
 
 
 class Scheduler:
-    def __init__(self, cache: CacheManager, chunk_tokens: int, max_sequences: int, max_scored: int = 1024) -> None:
-        self.cache = cache
-        self.max_scored = max_scored
-        self.chunk_tokens = chunk_tokens
-        self.max_sequences = max_sequences
+    def __init__(self, cache: CacheManager, sequences: SequenceTable, limits: StepLimits) -> None:
+        self.cache, self.sequences, self.limits = cache, sequences, limits
         self.waiting: deque[Sequence] = deque()
-        self.running: list[Sequence] = []  # oldest first
+        self.num_running = self.num_in_flight = self.num_preemptions = 0
+        self.on_release: Callable[[int], None] = lambda sequence_id: None
+        self._admission = Admission(cache, sequences, limits)
+        self._priorities = count()
 
     def add(self, sequence: Sequence) -> None:
+        self.sequences.statuses[sequence.id] = WAITING
         self.waiting.append(sequence)
 
-    def fork(self, parent: Sequence, child: Sequence) -> None:
-        """Starts `child` on its parent's cache. If that is gone, or the batch is full, it goes next."""
-        if parent.cached and len(self.running) < self.max_sequences:
-            child.cached = self.cache.fork(parent.cached)
-            self.running.insert(self.running.index(parent) + 1, child)
+    def fork(self, parent: Sequence, child: Sequence, *, past_limit: bool = False) -> None:
+        """Starts `child` on its parent's cache. If that is gone, or the batch is full, it is admitted next."""
+        if parent.id in self.cache and (past_limit or self.num_running < self.limits.max_running):
+            self.cache.fork(parent.id, child.id)
+            self._start(child.id, self.sequences.priorities.item(parent.id))
         else:
             self.resume(child)
 
-    def fork_at_once(self, parent: Sequence) -> Sequence:
-        """Also past `max_sequences`, since waiting would lose the parent's cache. It takes no page until it runs."""
-        assert parent.cached
-        child = parent.branch()
-        child.cached = self.cache.fork(parent.cached)
-        self.running.insert(self.running.index(parent) + 1, child)
-        return child
-
     def resume(self, sequence: Sequence) -> None:
-        if sequence.cached is None:
+        if self.sequences.statuses[sequence.id] == PARKED:
+            self.sequences.statuses[sequence.id] = WAITING
             self.waiting.appendleft(sequence)
 
-    def release(self, sequence: Sequence) -> None:
-        """Takes a sequence out of the batch, if it is in it."""
-        if sequence.cached:
-            self.running.remove(sequence)
-            self.cache.free(sequence.cached)
-            sequence.cached = None
-
-    def abandon(self, row: Row) -> None:
-        for sequence in [sequence for sequence in self.running if sequence.row is row]:
-            self.release(sequence)
-        self.waiting = deque(sequence for sequence in self.waiting if sequence.row is not row)
+    def remove(self, sequence: Sequence) -> None:
+        if sequence.id in self.cache:
+            self._release(sequence.id)
+        elif self.sequences.statuses[sequence.id] == WAITING:
+            self.waiting.remove(sequence)
+            self.sequences.statuses[sequence.id] = PARKED
+        self.sequences.remove(sequence)
 
     def reset(self) -> None:
-        self.waiting, self.running = deque(), []
+        """Drops every sequence, without trusting the cache's accounts."""
+        for sequence in self.sequences.all():
+            self.sequences.remove(sequence)
+        self.sequences.statuses[:] = PARKED
+        self.waiting.clear()
+        self.num_running = self.num_in_flight = 0
         self.cache.reset()
 
-    def schedule(self) -> Schedule:
-        schedule = Schedule()
-        self._continue_running(schedule)
-        if not schedule.num_preempted and not schedule.oversized:
-            self._admit_waiting(schedule)
-        while self.running and not schedule.work and not schedule.oversized:
+    def num_uncomputed(self, ids: Ints) -> Ints:
+        """Zero only for a beam or a branch that waits for the others of its group."""
+        return self.sequences.tokens.lengths[ids] - self.cache.num_computed[ids]
+
+    def candidates(self) -> Ints | None:
+        """The running sequences that the next step may continue, oldest first; None if no step should start yet."""
+        limits = self.limits
+        if self.num_in_flight == limits.max_in_flight:
+            return None
+        ids = self._at_rest()
+        gaps = self.num_uncomputed(ids)
+        if self.num_in_flight >= limits.num_stages and 0 < gaps.sum() < limits.min_overlapped_tokens:
+            return None  # they join the sequences that come back next
+        num_steps = min(max(self.num_running // limits.min_overlapped_tokens, limits.num_stages), limits.max_in_flight)
+        even_share = -(-self.num_running // num_steps)
+        return ids[gaps > 0][: min(even_share, limits.max_sequences)]
+
+    def schedule(self, candidates: Ints) -> ScheduledSequences | None:
+        """Reserves the next step's tokens. A sequence that can never fit has its group ended."""
+        preemptions_before = self.num_preemptions
+        ids = self._continue(candidates)
+        if self.num_preemptions == preemptions_before:
+            ids = self._admit(ids)
+        while self.num_running and not (len(ids) or self.num_in_flight or self.sequences.ended):
             # Only beams or branches are running, and the sibling that they wait for has no room.
-            self._preempt(schedule)
-            self._admit_waiting(schedule)
-        return schedule
+            self._preempt(self._at_rest().item(-1))
+            ids = self._admit(ids)
+        if not len(ids):
+            return None
+        self.sequences.statuses[ids] = IN_FLIGHT
+        self.num_in_flight += 1
+        starts, ends = self.cache.num_computed[ids], self.cache.ends[ids]
+        num_logits = np.maximum(ends - np.maximum(self.sequences.first_logit_position(ids), starts), 0)
+        return ScheduledSequences(ids, starts, ends, num_logits, num_logits.cumsum() - num_logits)
 
-    def _has_room(self, schedule: Schedule) -> bool:
-        has_tokens = schedule.num_tokens < self.chunk_tokens and schedule.num_scored < self.max_scored
-        return has_tokens and len(schedule.work) < self.max_sequences
+    def complete(self, ids: Ints) -> None:
+        """Their step has been run."""
+        self.sequences.statuses[ids] = RUNNING
+        self.num_in_flight -= 1
 
-    def _continue_running(self, schedule: Schedule) -> None:
-        index = 0
-        while index < len(self.running) and self._has_room(schedule):
-            sequence = self.running[index]
-            if sequence.num_uncomputed == 0 or self._reserve(sequence, schedule):
-                index += 1
-            elif schedule.oversized:
-                return
-            else:
-                self._preempt(schedule)
+    def _at_rest(self) -> Ints:
+        """Running but not in flight, oldest first. Forks stand beside their parents, whose pages they share."""
+        ids = np.flatnonzero(self.sequences.statuses == RUNNING)
+        return ids[self.sequences.priorities[ids].argsort(kind="stable")]
 
-    def _preempt(self, schedule: Schedule) -> None:
-        newest = self.running[-1]
-        has_work = newest.num_uncomputed > 0  # one without any is resumed by its search
-        self.release(newest)
-        if has_work:
-            self.resume(newest)
-        schedule.num_preempted += 1
+    def _continue(self, ids: Ints) -> Ints:
+        """Returns those that got tokens."""
+        cache = self.cache
+        ids, counts, num_draft_tokens = self._share_budget(ids)
+        for place in np.flatnonzero(~cache.reserve_in_place(ids, counts, num_draft_tokens)).tolist():
+            self._reserve_or_preempt(ids.item(place), counts.item(place), num_draft_tokens.item(place))
+        return ids[cache.ends[ids] > cache.num_computed[ids]]
 
-    def _admit_waiting(self, schedule: Schedule) -> None:
-        deferred: list[Sequence] = []
-        seats = sum(sequence.num_seats for sequence in self.running)
-        while self.waiting and len(deferred) < MAX_DEFERRED and self._has_room(schedule) and not schedule.oversized:
-            sequence = self.waiting[0]
-            source = sequence.row.source
-            source_length = source.length if source else 0
-            # An encoder cannot be run in chunks, so a source may exceed the budget, alone.
-            if schedule.work and schedule.num_tokens + source_length >= self.chunk_tokens:
-                break
-            if seats and seats + sequence.num_seats > self.max_sequences:
-                break
-            if self.cache.layout.pages_for(len(sequence.tokens), source_length, 1) > self.cache.num_pages:
-                schedule.oversized = sequence
-            elif self.cache.is_arriving(sequence.tokens[: sequence.num_unwatched], source):
-                deferred.append(self.waiting.popleft())
-            elif self._admit(sequence, schedule, seats):
-                seats += sequence.num_seats
-            else:
-                break
-        self.waiting.extendleft(reversed(deferred))
+    def _share_budget(self, ids: Ints) -> tuple[Ints, Ints, Ints]:
+        """Who gets tokens, how many, and how many of those are drafted."""
+        sequences, starts = self.sequences, self.cache.num_computed[ids]
+        ends = np.minimum(sequences.tokens.lengths[ids], self.cache.next_snapshots[ids])
+        first_logits = sequences.first_logit_positions[ids]
+        num_scored = np.where(first_logits == LAST_TOKEN, 0, np.maximum(ends - first_logits, 0))
+        ends -= _excess(num_scored, self.limits.max_scored)
+        counts = ends - starts + sequences.num_draft_tokens[ids]
+        counts -= _excess(counts, self.limits.chunk_tokens)
+        has_tokens = counts > 0
+        return ids[has_tokens], counts[has_tokens], np.maximum(starts + counts - ends, 0)[has_tokens]
 
-    def _admit(self, sequence: Sequence, schedule: Schedule, seats: int) -> bool:
-        cache, layout = self.cache, self.cache.layout
-        shared = common_prefix_length(sequence.tokens, self.waiting[1].tokens) if len(self.waiting) > 1 else 0
-        cached = cache.open(sequence.tokens[: sequence.num_unwatched], sequence.row.source, shared)
-        whole = layout.pages_for(len(sequence.tokens), cached.source.length if cached.source else 0, self.chunk_tokens)
-        needed = min(cache.pages_needed(cached, len(sequence.tokens) - cached.length), whole)
-        # Room for each seat to start a block and to have a state, so that admitting does not at once preempt.
-        spare = seats * layout.growth_pages + (seats + sequence.num_seats - len(self.running) - 1) * layout.state_pages
-        if self.running and needed + spare > cache.num_free_pages:
-            cache.free(cached)
-            return False
-        sequence.cached = cached
-        self.running.append(self.waiting.popleft())
-        return self._reserve(sequence, schedule)
+    def _reserve_or_preempt(self, sequence_id: int, count: int, num_draft_tokens: int) -> None:
+        if sequence_id not in self.cache:  # preempted for an older one
+            return
+        # A guess is not worth a preemption.
+        if num_draft_tokens and self.cache.try_reserve(sequence_id, count, num_draft_tokens):
+            return
+        while not self.cache.try_reserve(sequence_id, count - num_draft_tokens):
+            newest = self._at_rest().item(-1)
+            if newest != sequence_id:
+                self._preempt(newest)
+                continue
+            if self.num_running == 1:
+                self._admission.reserve_alone(self.sequences[sequence_id], count - num_draft_tokens)
+            elif not self.num_in_flight:  # or else newer sequences may be about to come back
+                self._preempt(sequence_id)
+            return
 
-    def _reserve(self, sequence: Sequence, schedule: Schedule) -> bool:
-        cache, cached, gap = self.cache, sequence.cached, sequence.num_uncomputed
-        assert cached
-        budget = self.chunk_tokens - schedule.num_tokens
-        unwatched = sequence.num_unwatched - cached.length
-        most = gap if sequence.wanted_from is None else min(gap, unwatched + self.max_scored - schedule.num_scored)
-        count = cache.longest_run(cached, min(most, budget))
-        draft = sequence.draft[: budget - count]
-        if not cache.can_reserve(cached, count + len(draft), len(draft)):
-            draft = []  # a guess is not worth a preemption
-            is_alone = len(self.running) == 1
-            while is_alone and count > 1 and not cache.can_reserve(cached, count):
-                count //= 2  # window layers free pages between chunks
-            if not cache.can_reserve(cached, count):
-                schedule.oversized = sequence if is_alone else None
-                return False
-        segment = cache.reserve(cached, sequence.tokens[cached.length : cached.length + count] + draft, len(draft))
-        num_logits = max(len(segment.tokens) - unwatched, 0)
-        schedule.work.append(Work(sequence, segment, draft, num_logits))
-        schedule.num_scored += 0 if sequence.wanted_from is None else num_logits
-        schedule.num_tokens += len(segment.tokens) + segment.num_encoded
-        return True
+    def _admit(self, ids: Ints) -> Ints:
+        if not self.waiting:
+            return ids
+        admitted = self._admission.admit(self.waiting, ids)
+        for sequence_id in admitted:
+            self._start(sequence_id, next(self._priorities))
+        return np.append(ids, admitted) if admitted else ids
+
+    def _start(self, sequence_id: int, priority: int) -> None:
+        self.sequences.statuses[sequence_id] = RUNNING
+        self.sequences.priorities[sequence_id] = priority
+        self.num_running += 1
+
+    def _preempt(self, sequence_id: int) -> None:
+        has_work = self.sequences.tokens.lengths[sequence_id] > self.cache.num_computed[sequence_id]
+        self._release(sequence_id)
+        if has_work:  # one without any is resumed by its search
+            self.resume(self.sequences[sequence_id])
+        self.num_preemptions += 1
+
+    def _release(self, sequence_id: int) -> None:
+        self.cache.free(sequence_id)
+        self.sequences.statuses[sequence_id] = PARKED
+        self.sequences.num_draft_tokens[sequence_id] = 0
+        self.num_running -= 1
+        self.on_release(sequence_id)
+
+
+def _excess(counts: Ints, limit: int) -> Ints:
+    """What each must give up, if the first are served first."""
+    over_limit: Ints = np.maximum(counts.cumsum() - limit, 0)
+    return np.minimum(over_limit, counts)

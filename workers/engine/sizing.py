@@ -7,6 +7,7 @@ from dataclasses import replace
 from cachelib.layout import BLOCK_SIZE, CacheLayout
 from cachelib.manager import CacheManager
 from cachelib.storage import PagedStorage
+from cachelib.tokens import TokenTable
 from workers.engine.engine import Engine
 from workers.engine.hardware import Hardware
 from workers.messages import Decoding, EngineSettings, Request, SetupError
@@ -27,7 +28,7 @@ class CacheSizing:
         self._settings, self._hardware, self._target = settings, hardware, runners[0]
         self._layouts = [replace(runner.layout, bits=settings.cache_bits) for runner in runners]
 
-    def total_bytes(self, max_sequences: int, make_engine: Callable[[int], Engine]) -> int:
+    def total_bytes(self, max_running: int, make_engine: Callable[[int], Engine]) -> int:
         """`make_engine` takes a total, and serves for a trial."""
         hardware, free = self._hardware, self._hardware.free_bytes()
         if (asked := self._settings.cache_bytes) is not None:
@@ -39,7 +40,7 @@ class CacheSizing:
             return asked
         # A draft holds several recurrent states at once, and idle pages keep prefixes.
         longest_rows = (self._row_bytes(layout, self._target.context_length) for layout in self._layouts)
-        usable = 4 * (max_sequences + 1) * sum(longest_rows)
+        usable = 4 * (max_running + 1) * sum(longest_rows)
         if not hardware.is_own_memory:
             return min(int(free * SHARED_MEMORY_SHARE), usable)
         least = min(int(free * TRIAL_SHARE), usable)
@@ -47,19 +48,19 @@ class CacheSizing:
         peak = hardware.peak_bytes(lambda: _run_fullest_steps(trial))
         return min(max(int(free * OWN_MEMORY_SHARE - peak * PEAK_MARGIN), least), usable)
 
-    def make_caches(self, total: int) -> list[CacheManager]:
+    def make_caches(self, total: int, tokens: TokenTable) -> list[CacheManager]:
         shares = [self._row_bytes(layout, TYPICAL_TOKENS) for layout in self._layouts]
         caches = []
         for layout, share in zip(self._layouts, shares, strict=True):
-            own = total * share // sum(shares)
-            if own < (least := self._row_bytes(layout, BLOCK_SIZE)):
+            size = total * share // sum(shares)
+            if size < (least := self._row_bytes(layout, BLOCK_SIZE)):
                 is_asked = self._settings.cache_bytes is not None
                 raise SetupError(
                     f"the cache has {total:,} bytes, but one short row needs {least * sum(shares) // share:,}; "
                     + ("raise engine.cache_memory, with a unit such as 2GiB" if is_asked else "use a larger device")
                 )
-            storage = PagedStorage(layout, own // layout.page_bytes, self._hardware.device)
-            caches.append(CacheManager(storage, prefix_sharing=self._settings.prefix_sharing))
+            storage = PagedStorage(layout, size // layout.page_bytes, self._hardware.device)
+            caches.append(CacheManager(storage, tokens, prefix_sharing=self._settings.prefix_sharing))
         return caches
 
     def _row_bytes(self, layout: CacheLayout, tokens: int) -> int:
@@ -69,10 +70,10 @@ class CacheSizing:
 
 def _run_fullest_steps(engine: Engine) -> None:
     """As many tokens and rows as a step may have, sampled in the costliest way."""
-    runner, scheduler, draw = engine.runner, engine.scheduler, random.Random(0)
-    length = min(max(scheduler.chunk_tokens // scheduler.max_sequences, 1), runner.context_length - 1)
-    decoding = Decoding(max_new_tokens=2, temperature=1, top_p=0.9, logprobs=True)
-    for row in range(scheduler.max_sequences):
+    runner, limits, draw = engine.runner, engine.scheduler.limits, random.Random(0)
+    length = min(max(limits.chunk_tokens // limits.max_sequences, 1), runner.context_length - 1)
+    decoding = Decoding(max_new_tokens=2, temperature=1, top_p=0.9, presence_penalty=1, logprobs=True)
+    for row in range(limits.max_sequences):
         tokens = draw.choices(range(runner.vocabulary_size), k=length)
         source = sample_source(runner.encoder, tokens)
         engine.add(Request(row, tokens[:1], decoding, sources=(source,)) if source else Request(row, tokens, decoding))

@@ -2,10 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import lru_cache
+from typing import Literal
 
-from workers.engine.sequence import Sequence
+import numpy as np
+
+from cachelib.arrays import Bools, Ints
 from workers.messages import Decoding, RowError, Sample
+from workers.sequence import SequenceGroup
 
 Detokenize = Callable[[list[int]], str]  # leaves out special tokens
 
@@ -19,41 +22,57 @@ NO_VALID_TOKEN = RowError(
 )
 
 
-def finished_sample(sequence: Sequence, detokenize: Detokenize) -> Sample | None:
-    """Call after every new token, so that nothing is kept beyond a stop. `with_text` adds the text."""
-    decoding = sequence.row.decoding
-    is_stopped = sequence.tokens[-1] in decoding.format.end_tokens
-    is_last = sequence.num_remaining == 0
-    if decoding.stop and not is_stopped and (is_last or _may_stop(sequence, detokenize)):
-        text = detokenize(sequence.generated)
-        is_stopped = any(stop in text for stop in decoding.stop)
-    if not (is_stopped or is_last):
-        return None
-    logprobs = list(sequence.logprobs) if decoding.logprobs else None
-    return Sample("", sequence.generated, "stop" if is_stopped else "length", logprobs)
+class Stops:
+    """Tables by token, for all requests together, leave few picks that `finish_reason` has to look at."""
+
+    def __init__(self, detokenize: Detokenize, vocabulary_size: int) -> None:
+        self._detokenize = detokenize
+        self._is_end_token = np.zeros(vocabulary_size, np.bool_)  # of any request
+        self._last_characters: set[str] = set()  # of all stop strings
+        self._may_end_a_stop = np.ones(vocabulary_size, np.bool_)  # cleared as tokens are seen not to
+
+    def watch(self, decoding: Decoding) -> None:
+        for token in decoding.format.end_tokens:
+            if 0 <= token < len(self._is_end_token):
+                self._is_end_token[token] = True
+        if new_characters := {stop[-1] for stop in decoding.stop} - self._last_characters:
+            self._last_characters |= new_characters
+            self._may_end_a_stop[:] = True
+
+    def may_stop(self, tokens: Ints, has_stop_strings: Bools) -> Bools:
+        """False where the token is sure to be no end token and to complete no stop string."""
+        return self._is_end_token[tokens] | (has_stop_strings & self._may_end_a_stop[tokens])
+
+    def finish_reason(self, group: SequenceGroup, answer: Ints) -> Literal["stop", "length"] | None:
+        """Ask about the tokens in order, so that nothing is kept beyond a stop."""
+        decoding, is_last = group.decoding, group.prompt_length + len(answer) == group.max_length
+        if answer.item(-1) in decoding.format.end_tokens:
+            return "stop"
+        if decoding.stop and (is_last or self._has_stop_in_tail(decoding.stop, answer)):
+            text = self._detokenize(answer.tolist())
+            if any(stop in text for stop in decoding.stop):
+                return "stop"
+        return "length" if is_last else None
+
+    def _has_stop_in_tail(self, stops: tuple[str, ...], answer: Ints) -> bool:
+        """Looks only at the tail that a stop string ending in the newest token could span."""
+        token = answer.item(-1)
+        if not self._may_end_a_stop[token]:
+            return False
+        newest = self._detokenize([token])
+        # Alone, a token may lose a leading space, or show only part of a character.
+        if newest and "\ufffd" not in newest and self._last_characters.isdisjoint(f" {newest}"):
+            self._may_end_a_stop[token] = False
+            return False
+        count = needed = max(map(len, stops)) + len(newest) + UNRELIABLE_CHARACTERS
+        while True:
+            tail = self._detokenize(answer[-count:].tolist())
+            if len(tail) >= needed or count >= len(answer):
+                return any(stop in tail for stop in stops)
+            count *= 2
 
 
 def with_text(sample: Sample, decoding: Decoding, detokenize: Detokenize) -> Sample:
     text = detokenize(sample.tokens[:-1] if sample.tokens[-1] in decoding.format.end_tokens else sample.tokens)
     stop_at = min((index for stop in decoding.stop if (index := text.find(stop)) >= 0), default=None)
     return replace(sample, text=text[:stop_at])
-
-
-@lru_cache(maxsize=1 << 16)
-def _text_of(token: int, detokenize: Detokenize) -> str:
-    return detokenize([token])
-
-
-def _may_stop(sequence: Sequence, detokenize: Detokenize) -> bool:
-    """Looks only at the tail that a stop string ending in the newest token could span."""
-    stops, newest = sequence.row.decoding.stop, _text_of(sequence.tokens[-1], detokenize)
-    # Alone, a token may lose a leading space, or show only part of a character.
-    if newest and "\ufffd" not in newest and not any(stop[-1] in f" {newest}" for stop in stops):
-        return False
-    needed = max(map(len, stops)) + len(newest) + UNRELIABLE_CHARACTERS
-    count = needed
-    while True:
-        tail = detokenize(sequence.tokens[-min(count, sequence.num_generated) :])
-        if len(tail) >= needed or count >= sequence.num_generated:
-            return any(stop in tail for stop in stops)
-        count *= 2

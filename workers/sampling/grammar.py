@@ -1,13 +1,10 @@
 """Which tokens a JSON schema or a regular expression allows next, from llguidance."""
 
-from collections.abc import Sequence
 from functools import cached_property, lru_cache
 from typing import Any
 
 import llguidance
 import llguidance.hf
-import numpy as np
-import numpy.typing as npt
 from llguidance import LLMatcher
 
 from cachelib.prefix import common_prefix_length
@@ -31,7 +28,7 @@ class Guide:
         self._matcher = start.deep_copy()
         self._consumed: list[int] = []
 
-    def allowed(self, answer: Sequence[int]) -> bytes:
+    def allowed(self, answer: list[int]) -> bytes:
         """A bit for each token."""
         if answer and answer[-1] in self._end_tokens:  # the end of a draft; what follows is never used
             answer = answer[:-1]
@@ -39,8 +36,8 @@ class Guide:
         same = len(consumed) if answer[: len(consumed)] == consumed else common_prefix_length(consumed, answer)
         if same < len(consumed) and not self._matcher.rollback(len(consumed) - same):
             self._matcher, same = self._start.deep_copy(), 0
-        self._matcher.consume_tokens(list(answer[same:]))
-        self._consumed = list(answer)
+        self._matcher.consume_tokens(answer[same:])
+        self._consumed = answer
         mask = self._matcher.compute_bitmask()
         return bytes(len(mask)) if self._matcher.is_error() else mask
 
@@ -64,9 +61,3 @@ class Guides:
     @cached_property
     def _size(self) -> int:
         return max(self._vocabulary_size, len(self._tokenizer))
-
-
-def forbidden_tokens(masks: list[bytes], vocabulary_size: int) -> npt.NDArray[np.bool_]:
-    """[len(masks), vocabulary_size]"""
-    bits = ~np.frombuffer(b"".join(masks), np.uint8).reshape(len(masks), -1)
-    return np.unpackbits(bits, axis=1, count=vocabulary_size, bitorder="little").view(np.bool_)

@@ -1,87 +1,117 @@
-"""Changes to the logits that depend on a row's own tokens: penalties, bans, grammars and forced tokens."""
+"""Changes to the logits that depend on a sequence's own tokens: penalties, bans and forced tokens."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
+from typing import NamedTuple
 
+import numpy as np
 import torch
 
-from workers.messages import Decoding
-from workers.sampling.grammar import Guide, forbidden_tokens
+from cachelib.arrays import Floats, Ints
 from cachelib.transfer import upload
+from workers.messages import Decoding
+from workers.sequence import SequenceGroup, SequenceTable
 
 
-@dataclass(frozen=True, slots=True)
-class Draw:
-    """One token to choose: the one after `tokens`, followed by `draft`."""
+class Draws(NamedTuple):
+    """Tokens to choose, with an entry for each."""
 
-    decoding: Decoding
-    noise_key: int
-    prompt_length: int
-    tokens: list[int]
-    draft: Sequence[int] = ()
-    guide: Guide | None = None
+    ids: Ints  # of the sequences
+    rows: Ints  # of the logits, all different
+    positions: Ints  # that the tokens will have
+    # The tokens before each that the table holds: all of them, but for an assistant's that are still on the device.
+    history_lengths: Ints
 
-    @property
-    def num_generated(self) -> int:
-        return len(self.tokens) + len(self.draft) - self.prompt_length
-
-    def history(self) -> list[int]:
-        return [*self.tokens, *self.draft]
+    def select(self, indices: Ints) -> "Draws":
+        return Draws(*(column[indices] for column in self))
 
 
-def apply_rules(logits: torch.Tensor, draws: Sequence[Draw], decoding: Decoding) -> torch.Tensor:
-    """`logits` is [draws, vocabulary], and is left as it is."""
-    if (penalty := decoding.repetition_penalty) != 1:
-        seen = _indices((set(draw.history()) for draw in draws), logits)
-        scores = logits[seen]
-        logits = logits.index_put(seen, torch.where(scores < 0, scores * penalty, scores / penalty))
-    if decoding.presence_penalty or decoding.frequency_penalty:
-        used = _indices((draw.history()[draw.prompt_length :] for draw in draws), logits)
-        counts = torch.zeros_like(logits).index_put_(used, logits.new_ones(()), accumulate=True)
-        logits = logits - decoding.frequency_penalty * counts - decoding.presence_penalty * (counts > 0)
-    if any(banned := [list(_banned(draw)) for draw in draws]):
-        logits = logits.index_put(_indices(banned, logits), logits.new_full((), -torch.inf))
-    if masks := [draw.guide.allowed([*draw.tokens[draw.prompt_length :], *draw.draft]) for draw in draws if draw.guide]:
-        forbidden = upload(forbidden_tokens(masks, logits.shape[1]), logits.device)
-        logits = torch.where(forbidden, -torch.inf, logits)  # faster than masked_fill
-    if any(forced := [_forced(draw) for draw in draws]):
-        is_forced = upload([bool(tokens) for tokens in forced], logits.device)
-        logits = logits.masked_fill(is_forced[:, None], -torch.inf)
-        logits.index_put_(_indices(forced, logits), logits.new_zeros(()))
-    return logits
+def apply_rules(logits: torch.Tensor, draws: Draws, sequences: SequenceTable) -> torch.Tensor:
+    """`logits` is [rows, vocabulary], and is left as it is."""
+    ruled = np.flatnonzero(sequences.settings["has_rules"][draws.ids])
+    if not len(ruled):
+        return logits
+    scores = logits.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+    draws = draws.select(ruled)
+    settings = sequences.settings[draws.ids]
+    _penalise_repeats(scores, draws, settings["repetition_penalty"], sequences)
+    _penalise_counts(scores, draws, settings["presence_penalty"], settings["frequency_penalty"], sequences)
+    _ban_and_force(scores, draws.select(np.flatnonzero(settings["has_bans"])), sequences)
+    return scores
 
 
-def _banned(draw: Draw) -> Iterator[int]:
-    decoding, output = draw.decoding, draw.decoding.format
-    yield from output.suppressed
-    if draw.num_generated == 0:
-        yield from output.suppressed_first
-    if draw.num_generated < decoding.min_new_tokens:
-        yield from output.end_tokens
-    if not (output.banned_runs or decoding.no_repeat_ngram_size):
-        return
-    history = draw.history()
-    for *lead, last in output.banned_runs:
-        if history[len(history) - len(lead) :] == lead:
-            yield last
-    if size := decoding.no_repeat_ngram_size:
-        lead = history[len(history) - size + 1 :]
-        for start in range(len(history) - size + 1):
-            if history[start : start + size - 1] == lead:
-                yield history[start + size - 1]
-
-
-def _forced(draw: Draw) -> tuple[int, ...]:
-    output = draw.decoding.format
-    if output.forced_end and draw.num_generated == draw.decoding.max_new_tokens - 1:
+def forced_tokens(group: SequenceGroup, position: int) -> tuple[int, ...]:
+    """The only tokens allowed there, whatever the other rules say; or none."""
+    output = group.decoding.format
+    if output.forced_end and position - group.prompt_length == group.decoding.max_new_tokens - 1:
         return output.forced_end
-    if output.forced_start is not None and draw.prompt_length + draw.num_generated == 1:
+    if output.forced_start is not None and position == 1:
         return (output.forced_start,)
     return ()
 
 
-def _indices(tokens_by_row: Iterable[Iterable[int]], logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    size = logits.shape[1]
-    pairs = [(row, token) for row, tokens in enumerate(tokens_by_row) for token in tokens if 0 <= token < size]
-    rows, columns = upload(pairs, logits.device, torch.long).view(-1, 2).unbind(1)
-    return rows, columns
+def _penalise_repeats(scores: torch.Tensor, draws: Draws, penalties: Floats, sequences: SequenceTable) -> None:
+    counts = np.where(penalties != 1, draws.history_lengths, 0)
+    if counts.any():
+        places, owners = _places_of_history(scores, draws, counts, sequences)
+        seen, penalty = scores.take(places), upload(penalties.copy(), scores.device)[owners]
+        scores.view(-1).scatter_(0, places, torch.where(seen < 0, seen * penalty, seen / penalty))
+
+
+def _penalise_counts(
+    scores: torch.Tensor, draws: Draws, presence: Floats, frequency: Floats, sequences: SequenceTable
+) -> None:
+    num_generated = draws.history_lengths - sequences.settings["prompt_length"][draws.ids]
+    counts = np.where((presence != 0) | (frequency != 0), num_generated, 0)
+    if counts.any():
+        places, owners = _places_of_history(scores, draws, counts, sequences)
+        uses = scores.new_zeros(scores.numel()).index_add_(0, places, scores.new_ones(len(places)))[places]
+        for_presence, for_each_use = upload(np.stack([presence, frequency]), scores.device)[:, owners]
+        scores.view(-1).scatter_(0, places, scores.take(places) - for_each_use * uses - for_presence)
+
+
+def _places_of_history(
+    scores: torch.Tensor, draws: Draws, counts: Ints, sequences: SequenceTable
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """For the last `counts` tokens before each draw: the token's place in the flattened scores, and the draw."""
+    tokens = sequences.tokens.read(draws.ids, draws.history_lengths - counts, counts)
+    owners = np.arange(len(counts)).repeat(counts)
+    pairs = np.stack([draws.rows[owners] * scores.shape[1] + tokens, owners])
+    places, on_device = upload(pairs.compress(tokens < scores.shape[1], axis=1), scores.device)
+    return places, on_device
+
+
+def _ban_and_force(scores: torch.Tensor, draws: Draws, sequences: SequenceTable) -> None:
+    size = scores.shape[1]
+    banned: list[int] = []
+    forced: list[int] = []
+    forced_rows: list[int] = []
+    for sequence_id, row, position, history_length in zip(*(column.tolist() for column in draws), strict=True):
+        group = sequences[sequence_id].group
+        if tokens := forced_tokens(group, position):
+            forced_rows.append(row)
+            forced += (row * size + token for token in tokens if 0 <= token < size)
+        else:
+            history = sequences.tokens.run(sequence_id, 0, history_length)
+            bans = _banned(group.decoding, history, position - group.prompt_length)
+            banned += (row * size + token for token in bans if 0 <= token < size)
+    if banned:
+        scores.view(-1).index_fill_(0, upload(banned, scores.device), -torch.inf)
+    if forced_rows:
+        scores.index_fill_(0, upload(forced_rows, scores.device), -torch.inf)
+        scores.view(-1).index_fill_(0, upload(forced, scores.device, torch.long), 0)
+
+
+def _banned(decoding: Decoding, history: Ints, num_generated: int) -> Iterator[int]:
+    output = decoding.format
+    yield from output.suppressed
+    if num_generated == 0:
+        yield from output.suppressed_first
+    if num_generated < decoding.min_new_tokens:
+        yield from output.end_tokens
+    for *lead, last in output.banned_runs:
+        if len(lead) <= len(history) and history[len(history) - len(lead) :].tolist() == lead:
+            yield last
+    if 0 < (size := decoding.no_repeat_ngram_size) <= len(history):
+        ngrams = np.lib.stride_tricks.sliding_window_view(history, size)
+        begins_alike = (ngrams[:, :-1] == history[len(history) - size + 1 :]).all(1)
+        yield from ngrams[begins_alike, -1].tolist()

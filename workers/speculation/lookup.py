@@ -4,7 +4,8 @@ from array import array
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from workers.engine.sequence import Sequence
+from cachelib.arrays import Ints
+from workers.messages import EncoderInput
 
 MATCH_LENGTHS = (8, 4, 2)  # the longer the match, the likelier its continuation
 EARLIER_TOKENS = 1 << 15
@@ -28,13 +29,13 @@ class Lookup:
             self._earlier += array("i", [*answer, BORDER])
         del self._earlier[: -EARLIER_TOKENS * TOKEN_BYTES]
 
-    def find(self, sequence: Sequence, match_lengths: Iterable[int], count: int) -> Found | None:
+    def find(self, known: Ints, source: EncoderInput | None, match_lengths: Iterable[int], count: int) -> Found | None:
         """Up to `count` tokens: from the row's own tokens, its encoder's, or earlier rows' answers."""
-        own, source = array("i", sequence.tokens).tobytes(), sequence.row.source
-        texts = (own, source.key if source and isinstance(source.data, array) else b"", self._earlier)
+        history = known.tobytes()
+        texts = (history, source.key if source and isinstance(source.data, array) else b"", self._earlier)
         for length in match_lengths:
-            for text in texts if length <= len(sequence.tokens) else ():
-                if tokens := _following(text, own[-length * TOKEN_BYTES :], count):
+            for text in texts if length <= len(known) else ():
+                if tokens := _following(text, history[-length * TOKEN_BYTES :], count):
                     return Found(length, tokens)
         return None
 

@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from cachelib.arrays import Bools, Ints
 from cachelib.manager import CacheManager
 from cachelib.storage import PagedStorage
 from cachelib.tokens import TokenTable
@@ -17,13 +18,20 @@ from workers.speculation.lookup import MATCH_LENGTHS
 
 TIMED_SIZES = (1, 8, 32, 96)
 STEADY_SECONDS = 0.3  # a longer pass is timed only once
-LONGEST_DRAFT = 8
+MAX_DRAFT_TOKENS = 8
 REQUIRED_GAIN = 1.1  # the estimate leaves out sampling and scheduling
 ASSISTANT = 0  # a kind of draft; the others are looked up, and go by the length of their match
 PRIOR_ACCEPTANCE, PRIOR_WEIGHT = {ASSISTANT: 0.7, 2: 0.3, 4: 0.6, 8: 0.8}, 8.0
 # Evidence fades each step, so that drafting is tried again after a bad stretch.
 EVIDENCE_KEPT = 0.99
-Verdict = tuple[int, int, bool]  # on one draft: its kind, the tokens accepted, and whether one was wrong
+
+
+class Verdicts(NamedTuple):
+    """With an entry for each draft that a step checked."""
+
+    kinds: Ints
+    num_accepted: Ints
+    has_missed: Bools
 
 
 @dataclass(frozen=True)
@@ -38,7 +46,7 @@ class Outlook:
 
 class Drafting(NamedTuple):
     length: int
-    least_confidence: float = 0.0  # a greedy draft ends once the assistant gives it less probability than this
+    min_confidence: float = 0.0  # a greedy draft ends once the assistant gives it less probability than this
 
 
 class DraftPolicy(Protocol):
@@ -48,7 +56,7 @@ class DraftPolicy(Protocol):
     def lookup_lengths(self, step_tokens: int, assistant_length: int) -> dict[int, int]:
         """For each length of match that is worth looking for, longest first: how many tokens to take."""
 
-    def observe(self, drafts: list[Verdict]) -> None:
+    def observe(self, verdicts: Verdicts) -> None:
         """Called every step."""
 
 
@@ -64,7 +72,7 @@ class FixedPolicy:
     def lookup_lengths(self, step_tokens: int, assistant_length: int) -> dict[int, int]:
         return {} if assistant_length else dict.fromkeys(MATCH_LENGTHS, self.length)
 
-    def observe(self, drafts: list[Verdict]) -> None:
+    def observe(self, verdicts: Verdicts) -> None:
         """A fixed length has nothing to learn."""
 
 
@@ -127,18 +135,20 @@ class MeasuredPolicy:
 
     def lookup_lengths(self, step_tokens: int, assistant_length: int) -> dict[int, int]:
         # A looked-up draft takes the place of the assistant's, so it must be about as good.
-        least = self._acceptance(ASSISTANT) / REQUIRED_GAIN if assistant_length else 0
-        kinds = (kind for kind in MATCH_LENGTHS if self._acceptance(kind) >= least)
-        lengths = {kind: self._best_length(kind, step_tokens, LONGEST_DRAFT, 0, 0)[0] for kind in kinds}
+        floor = self._acceptance(ASSISTANT) / REQUIRED_GAIN if assistant_length else 0
+        kinds = (kind for kind in MATCH_LENGTHS if self._acceptance(kind) >= floor)
+        lengths = {kind: self._best_length(kind, step_tokens, MAX_DRAFT_TOKENS, 0, 0)[0] for kind in kinds}
         return {kind: length for kind, length in lengths.items() if length}
 
-    def observe(self, drafts: list[Verdict]) -> None:
+    def observe(self, verdicts: Verdicts) -> None:
         for counts in (self._accepted, self._tried):
             for kind in counts:
                 counts[kind] *= EVIDENCE_KEPT
-        for kind, accepted, has_missed in drafts:
+        for kind in set(verdicts.kinds.tolist()):
+            is_of_kind = verdicts.kinds == kind
+            accepted = int(verdicts.num_accepted[is_of_kind].sum())
             self._accepted[kind] += accepted
-            self._tried[kind] += accepted + has_missed
+            self._tried[kind] += accepted + int(verdicts.has_missed[is_of_kind].sum())
 
     def _acceptance(self, kind: int) -> float:
         return (self._accepted[kind] + PRIOR_ACCEPTANCE[kind] * PRIOR_WEIGHT) / (self._tried[kind] + PRIOR_WEIGHT)
@@ -149,7 +159,7 @@ class MeasuredPolicy:
         """And the seconds that a token then takes."""
         acceptance, expected_tokens = self._acceptance(kind), 1.0
         best_length, best_seconds = 0, self._target(rows) / REQUIRED_GAIN
-        for length in range(1, min(LONGEST_DRAFT, longest) + 1):
+        for length in range(1, min(MAX_DRAFT_TOKENS, longest) + 1):
             expected_tokens += acceptance**length
             step = self._target(rows * (length + 1)) + length * guess_seconds
             if (seconds := step / expected_tokens + extra_seconds) < best_seconds:

@@ -1,78 +1,89 @@
 """Joins the drafters to a policy, before and after each step of the engine."""
 
-from collections.abc import Iterable
+import numpy as np
 
-from cachelib.prefix import common_prefix_length
-from workers.engine.sequence import Outcome, Sequence
+from cachelib.arrays import Ints, grown
+from workers.messages import Sample
+from workers.sequence import SAMPLED, SequenceTable
 from workers.speculation.assistant import Assistant
 from workers.speculation.lookup import Lookup
-from workers.speculation.policy import ASSISTANT, DraftPolicy, Outlook
+from workers.speculation.policy import ASSISTANT, Drafting, DraftPolicy, Outlook, Verdicts
+
+NO_DRAFT = -1
 
 
 class Speculator:
     def __init__(
-        self, assistant: Assistant | None, policy: DraftPolicy, chunk_tokens: int, vocabulary_size: int
+        self, assistant: Assistant | None, policy: DraftPolicy, sequences: SequenceTable, vocabulary_size: int
     ) -> None:
         self.assistant = assistant
         self._lookup, self._policy = Lookup(), policy
-        self._chunk_tokens, self._vocabulary_size = chunk_tokens, vocabulary_size
-        self._drafted: dict[Sequence, tuple[int, int]] = {}  # at which length, and by which kind of draft
+        self._sequences, self._vocabulary_size = sequences, vocabulary_size
+        self._kinds = np.zeros(0, np.int64)  # of each sequence's draft, by id
 
-    def propose(self, running: list[Sequence]) -> None:
-        """Drafts only what the coming step has the budget to check, so every drafted row advances."""
-        self._drafted = {}
-        if not (candidates := [sequence for sequence in running if _can_draft(sequence)]):
+    def propose(self, candidates: Ints, gaps: Ints, chunk_tokens: int) -> None:
+        """`gaps` are the candidates' uncomputed tokens. Drafts only what the coming step has the budget to check."""
+        sequences, settings = self._sequences, self._sequences.settings
+        sequences.num_draft_tokens[candidates] = 0
+        self._kinds = grown(self._kinds, len(settings))
+        self._kinds[candidates] = NO_DRAFT
+        lengths = sequences.tokens.lengths[candidates]
+        num_remaining = settings["max_length"][candidates] - lengths
+        is_decoding = (gaps == 1) & (lengths > settings["prompt_length"][candidates])
+        can_draft = is_decoding & (settings["kind"][candidates] == SAMPLED) & (num_remaining > 1)
+        if not can_draft.any():
             return
-        num_tokens = min(sum(sequence.num_uncomputed for sequence in running), self._chunk_tokens)
-        length, least_confidence = 0, 0.0
+        drafting = Drafting(0)
         if self.assistant:
-            length, least_confidence = self._policy.drafting(self._outlook(self.assistant, candidates))
-        lookup_lengths = self._policy.lookup_lengths(num_tokens, length)
-        lengths: dict[Sequence, int] = {}
-        budget = self._chunk_tokens
-        for sequence in running if length or lookup_lengths else ():
-            budget -= sequence.num_uncomputed
-            if not _can_draft(sequence) or (room := min(sequence.num_remaining - 1, budget)) <= 0:
-                continue
-            found = self._lookup.find(sequence, lookup_lengths, room) if lookup_lengths else None
-            if found and max(found.tokens) < self._vocabulary_size:  # an encoder may have more tokens
-                sequence.draft = found.tokens[: lookup_lengths[found.match_length]]
-                self._drafted[sequence] = len(sequence.tokens), found.match_length
-            elif length:
-                lengths[sequence] = min(length, room)
-                self._drafted[sequence] = len(sequence.tokens), ASSISTANT
-            budget -= lengths.get(sequence, len(sequence.draft))
+            outlook = _outlook(self.assistant, candidates[can_draft], num_remaining[can_draft], chunk_tokens)
+            drafting = self._policy.drafting(outlook)
+        lookup_lengths = self._policy.lookup_lengths(min(int(gaps.sum()), chunk_tokens), drafting.length)
+
+        max_lengths = np.where(can_draft, num_remaining - 1, 0)
+        if lookup_lengths:
+            for place in np.flatnonzero(can_draft).tolist():
+                self._look_up(candidates.item(place), lookup_lengths, max_lengths.item(place))
+        if self.assistant and drafting.length:
+            looked_up = sequences.num_draft_tokens[candidates]
+            wanted = np.where(looked_up > 0, 0, np.minimum(max_lengths, drafting.length))
+            wanted -= np.maximum((gaps + looked_up + wanted).cumsum() - chunk_tokens, 0)
+            self._kinds[candidates[wanted > 0]] = ASSISTANT
+            self.assistant.draft(candidates[wanted > 0], wanted[wanted > 0], drafting.min_confidence, chunk_tokens)
+
+    def settle(self, ids: Ints, num_checked: Ints, num_accepted: Ints) -> None:
+        """After a step has checked these sequences' drafts, if they had any."""
+        self._sequences.num_draft_tokens[ids] = 0
+        has_draft = num_checked > 0
+        kinds, num_accepted = self._kinds[ids[has_draft]], num_accepted[has_draft]
+        self._policy.observe(Verdicts(kinds, num_accepted, num_accepted < num_checked[has_draft]))
         if self.assistant:
-            self.assistant.draft(lengths, least_confidence)
+            self.assistant.settle(ids[has_draft][kinds == ASSISTANT], num_accepted[kinds == ASSISTANT])
 
-    def settle(self, running: list[Sequence], ended: Iterable[Outcome]) -> None:
-        outcomes = []
-        for sequence, (start, kind) in self._drafted.items():
-            new_tokens = sequence.tokens[start:]
-            right = common_prefix_length(sequence.draft, new_tokens)
-            outcomes.append((kind, right, right < min(len(sequence.draft), len(new_tokens))))
-            sequence.draft = []
-        self._policy.observe(outcomes)
-        self._lookup.remember(sample.tokens for outcome in ended if isinstance(outcome, list) for sample in outcome)
+    def remember(self, samples: list[Sample]) -> None:
+        self._lookup.remember(sample.tokens for sample in samples)
+
+    def release(self, sequence_id: int) -> None:
         if self.assistant:
-            self.assistant.settle(set(running))
+            self.assistant.release(sequence_id)
 
-    def reset(self, chunk_tokens: int) -> None:
-        self._drafted, self._chunk_tokens = {}, chunk_tokens
+    def reset(self) -> None:
         if self.assistant:
-            self.assistant.reset(chunk_tokens)
+            self.assistant.cache.reset()
 
-    def _outlook(self, assistant: Assistant, candidates: list[Sequence]) -> Outlook:
-        rows = len(candidates)
-        return Outlook(
-            rows=rows,
-            longest_draft=self._chunk_tokens // rows - 1,
-            tokens_behind=sum(map(assistant.cost_to_catch_up, candidates)),
-            # Most answers end before their cap.
-            steps_left=sum(sequence.num_remaining for sequence in candidates) / rows / 2,
-        )
+    def _look_up(self, sequence_id: int, lookup_lengths: dict[int, int], max_length: int) -> None:
+        sequences, tokens = self._sequences, self._sequences.tokens[sequence_id]
+        count = min(max_length, max(lookup_lengths.values()))
+        found = self._lookup.find(tokens, sequences[sequence_id].group.source, lookup_lengths, count)
+        if found and max(found.tokens) < self._vocabulary_size:  # an encoder may have more tokens
+            draft = found.tokens[: lookup_lengths[found.match_length]]
+            sequences.tokens.run(sequence_id, len(tokens), len(tokens) + len(draft))[:] = draft
+            sequences.num_draft_tokens[sequence_id], self._kinds[sequence_id] = len(draft), found.match_length
 
 
-def _can_draft(sequence: Sequence) -> bool:
-    is_sampled = sequence.row.decoding.num_beams == 1 and not sequence.row.request.choices
-    return is_sampled and sequence.is_decoding and sequence.num_remaining > 1
+def _outlook(assistant: Assistant, ids: Ints, num_remaining: Ints, chunk_tokens: int) -> Outlook:
+    return Outlook(
+        rows=len(ids),
+        longest_draft=chunk_tokens // len(ids) - 1,
+        tokens_behind=assistant.cost_to_catch_up(ids),
+        steps_left=float(num_remaining.mean()) / 2,  # most answers end before their cap
+    )

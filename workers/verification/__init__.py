@@ -43,7 +43,7 @@ def verify(settings: EngineSettings, hardware: Hardware, requests: list[Request]
         lossy = load_runner(settings.model, weights, lambda _: None) if weights.quantization else engine.runner
         loss = measure_loss(engine.runner, lossy, settings.cache_bits, texts)
         del lossy
-    context_length, detokenize, guides = engine.runner.context_length, engine.detokenize, engine.guides
+    context_length, detokenize, guides = engine.runner.context_length, engine.detokenize, engine.picker.guides
     del engine  # the plain model needs its memory
     gc.collect()
     hardware.release_memory()

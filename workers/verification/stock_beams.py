@@ -3,15 +3,15 @@
 import torch
 from transformers import GenerationConfig, GenerationMixin, PreTrainedModel, StoppingCriteriaList
 
-from workers.engine.sequence import Row
 from workers.engine.stopping import Detokenize
 from workers.models.encoder import Encoder
+from workers.sequence import SequenceGroup
 
 
 def stock_beam_search(
-    model: PreTrainedModel, encoder: Encoder | None, row: Row, detokenize: Detokenize
+    model: PreTrainedModel, encoder: Encoder | None, group: SequenceGroup, detokenize: Detokenize
 ) -> list[list[int]]:
-    decoding, output, prompt = row.decoding, row.decoding.format, list(row.request.prompt)
+    decoding, output, prompt = group.decoding, group.decoding.format, list(group.request.prompt)
 
     def has_stopped(answer: list[int]) -> bool:
         return answer[-1] in output.end_tokens or any(stop in detokenize(answer) for stop in decoding.stop)
@@ -25,7 +25,7 @@ def stock_beam_search(
         num_beams=decoding.num_beams,
         num_return_sequences=decoding.n,
         length_penalty=decoding.length_penalty,
-        max_new_tokens=row.max_length - len(prompt),
+        max_new_tokens=group.max_length - len(prompt),
         min_new_tokens=decoding.min_new_tokens or None,
         repetition_penalty=decoding.repetition_penalty,
         no_repeat_ngram_size=decoding.no_repeat_ngram_size,
@@ -40,8 +40,8 @@ def stock_beam_search(
     )
     ids = torch.tensor([prompt], device=model.device)
     inputs = {"input_ids": ids}
-    if encoder and row.source:
-        inputs = {"decoder_input_ids": ids, **encoder.inputs([row.source])}
+    if encoder and group.source:
+        inputs = {"decoder_input_ids": ids, **encoder.inputs([group.source])}
     if "input_ids" in inputs:
         inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
     # Not `model.generate`, which Whisper overrides to build a prompt of its own.

@@ -1,0 +1,134 @@
+"""Lets waiting sequences into a step, while it has room for their tokens and the cache for their pages."""
+
+from collections import deque
+from dataclasses import dataclass
+
+import numpy as np
+
+from cachelib.arrays import Ints, num_equal_leading
+from cachelib.manager import CacheManager
+from workers.engine.step import StepLimits
+from workers.messages import RowError
+from workers.sequence import LAST_TOKEN, RUNNING, Sequence, SequenceTable
+
+# Waiting rows passed over in a step because another row is computing their prefix.
+MAX_DEFERRED = 64
+
+
+@dataclass(slots=True)
+class _Load:
+    """Of the step so far, and then of all running sequences."""
+
+    num_sequences: int
+    num_tokens: int  # an encoder's included
+    num_scored: int
+    num_running: int
+    num_batch_slots: int  # until its first token, a sequence stands for all its group's
+
+
+class Admission:
+    def __init__(self, cache: CacheManager, sequences: SequenceTable, limits: StepLimits) -> None:
+        self._cache, self._sequences, self._limits = cache, sequences, limits
+
+    def admit(self, waiting: deque[Sequence], scheduled: Ints) -> list[int]:
+        """Takes sequences off the queue, opens them and reserves their first tokens."""
+        cache, limits, load = self._cache, self._limits, self._load(scheduled)
+        admitted: list[int] = []
+        deferred: list[Sequence] = []
+        while waiting and len(deferred) < MAX_DEFERRED and self._has_room(load):
+            sequence = waiting[0]
+            source, length = sequence.group.source, self._sequences.tokens.lengths.item(sequence.id)
+            source_length = source.length if source else 0
+            num_batch_slots = 1 if length > sequence.group.prompt_length else sequence.group.request.width
+            # An encoder cannot be run in chunks, so a source may exceed the budget, alone.
+            if load.num_sequences and load.num_tokens + source_length >= limits.chunk_tokens:
+                break
+            if load.num_batch_slots and load.num_batch_slots + num_batch_slots > limits.max_running:
+                break
+            if cache.layout.pages_for(length, source_length, 1) > cache.num_pages:
+                self._end_as_too_long(sequence)
+                break
+            first_logit = self._sequences.first_logit_positions.item(sequence.id)
+            max_reused = length - 1 if first_logit == LAST_TOKEN else first_logit
+            if cache.is_arriving(sequence.id, max_reused, source):
+                deferred.append(waiting.popleft())
+                continue
+            cache.open(sequence.id, max_reused, source, self._shared_with_next(waiting))
+            if not self._reserve(sequence, length, num_batch_slots, load):
+                cache.free(sequence.id)
+                break
+            admitted.append(waiting.popleft().id)
+        waiting.extendleft(reversed(deferred))
+        return admitted
+
+    def reserve_alone(self, sequence: Sequence, count: int) -> bool:
+        """For the only sequence in the cache. Window layers free pages between chunks, so fewer tokens may fit."""
+        while count and not self._cache.try_reserve(sequence.id, count):
+            count //= 2
+        if not count:
+            self._end_as_too_long(sequence)
+        return count > 0
+
+    def _load(self, scheduled: Ints) -> _Load:
+        sequences, ends = self._sequences, self._cache.ends[scheduled]
+        first_logits = sequences.first_logit_positions[scheduled]
+        running = np.flatnonzero(sequences.statuses >= RUNNING)
+        has_started = sequences.tokens.lengths[running] > sequences.settings["prompt_length"][running]
+        return _Load(
+            num_sequences=len(scheduled),
+            num_tokens=int((ends - self._cache.num_computed[scheduled]).sum()),
+            num_scored=int(np.maximum(ends - first_logits, 0)[first_logits != LAST_TOKEN].sum()),
+            num_running=len(running),
+            num_batch_slots=int(np.where(has_started, 1, sequences.settings["width"][running]).sum()),
+        )
+
+    def _has_room(self, load: _Load) -> bool:
+        limits = self._limits
+        has_tokens = load.num_tokens < limits.chunk_tokens and load.num_scored < limits.max_scored
+        return has_tokens and load.num_sequences < limits.max_sequences
+
+    def _shared_with_next(self, waiting: deque[Sequence]) -> int:
+        """Only recurrent state needs to know."""
+        if not self._cache.layout.state_units or len(waiting) < 2:
+            return 0
+        return num_equal_leading(self._sequences.tokens[waiting[0].id], self._sequences.tokens[waiting[1].id])
+
+    def _reserve(self, sequence: Sequence, length: int, num_batch_slots: int, load: _Load) -> bool:
+        cache, limits = self._cache, self._limits
+        start = cache.ends.item(sequence.id)
+        if load.num_running and self._pages_to_admit(sequence, length, num_batch_slots, load) > cache.num_free_pages:
+            return False
+        end = min(length, cache.next_snapshots.item(sequence.id), start + limits.chunk_tokens - load.num_tokens)
+        first_logit = self._sequences.first_logit_positions.item(sequence.id)
+        if first_logit != LAST_TOKEN:
+            end = min(end, first_logit + limits.max_scored - load.num_scored)
+            load.num_scored += max(end - first_logit, 0)
+        if not cache.try_reserve(sequence.id, end - start):
+            if load.num_running or not self.reserve_alone(sequence, end - start):
+                return False
+            end = cache.ends.item(sequence.id)
+        load.num_tokens += end - start + cache.num_to_encode(sequence.id)
+        load.num_sequences += 1
+        load.num_running += 1
+        load.num_batch_slots += num_batch_slots
+        return True
+
+    def _pages_to_admit(self, sequence: Sequence, length: int, num_batch_slots: int, load: _Load) -> int:
+        cache, layout, source = self._cache, self._cache.layout, sequence.group.source
+        in_one_run = cache.pages_needed(sequence.id, length - cache.ends.item(sequence.id))
+        in_chunks = layout.pages_for(length, source.length if source else 0, self._limits.chunk_tokens)
+        # Watermark: every running sequence can start one more block, and every sample
+        # that is not forked yet can get its recurrent state. Less would preempt at once.
+        num_unforked = load.num_batch_slots + num_batch_slots - (load.num_running + 1)
+        watermark = load.num_batch_slots * layout.growth_pages + num_unforked * layout.state_pages
+        return min(in_one_run, in_chunks) + watermark
+
+    def _end_as_too_long(self, sequence: Sequence) -> None:
+        cache, source = self._cache, sequence.group.source
+        length = self._sequences.tokens.lengths.item(sequence.id)
+        needed = cache.layout.pages_for(length, source.length if source else 0, 1)
+        message = (
+            f"at {length} tokens the row needs {needed * cache.layout.page_bytes:,} bytes of cache, "
+            f"but there are {cache.num_pages * cache.layout.page_bytes:,}; raise engine.cache_memory"
+        )
+        self._sequences.end(sequence.group, RowError("too_long", message, is_temporary=True))

@@ -1,0 +1,40 @@
+"""Turns a finished request's tokens into its result. Any thread may do so, while the engine steps on."""
+
+from dataclasses import dataclass
+from itertools import chain
+
+from workers.engine.stopping import Detokenize, with_text
+from workers.messages import Result, RowError, Sample
+from workers.sequence import Outcome, SequenceGroup
+
+
+@dataclass(frozen=True, slots=True)
+class Finished:
+    group: SequenceGroup  # the last of the request's windows to finish
+    detokenize: Detokenize
+
+    def result(self) -> Result:
+        group, windows = self.group, []
+        for _, outcome in sorted(group.state.window_outcomes.items()):
+            if isinstance(outcome, list):
+                outcome = [with_text(sample, group.decoding, self.detokenize) for sample in outcome]
+            windows.append(outcome)
+        return Result(group.request.row, _join(windows), group.filled_blank)
+
+
+def _join(windows: list[Outcome]) -> Outcome:
+    """Sample number i of a recording is sample number i of each window, in order."""
+    if len(windows) == 1:
+        return windows[0]
+    answered = [window for window in windows if isinstance(window, list)]
+    if len(answered) < len(windows):
+        return next(window for window in windows if isinstance(window, RowError))
+    return [
+        Sample(
+            "".join(sample.text for sample in samples),
+            list(chain.from_iterable(sample.tokens for sample in samples)),
+            "length" if any(sample.finish_reason == "length" for sample in samples) else "stop",
+            samples[0].logprobs and list(chain.from_iterable(sample.logprobs or () for sample in samples)),
+        )
+        for samples in zip(*answered, strict=True)
+    ]

@@ -1,0 +1,49 @@
+"""What one step runs, and what the engine asks of the code that reads its logits."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+import numpy.typing as npt
+
+from cachelib.arrays import Bools, Ints
+
+if TYPE_CHECKING:
+    import torch
+
+
+@dataclass
+class StepLimits:
+    chunk_tokens: int
+    max_sequences: int
+    max_scored: int = 1024  # tokens in branches of options, each of which takes a row of logits
+    num_stages: int = 1  # devices that the model's layers are split over; it takes as many steps to keep all busy
+    max_in_flight: int = 1
+    # A device reads the weights once a step, so a step with fewer tokens than this wastes more than overlap gains.
+    min_overlapped_tokens: int = 1
+
+    @property
+    def max_running(self) -> int:
+        return self.max_sequences * self.max_in_flight
+
+
+class ScheduledSequences(NamedTuple):
+    """Some of a step's sequences, with an entry for each."""
+
+    ids: Ints
+    starts: Ints  # positions: the step runs known tokens from here, and then any draft
+    ends: Ints
+    num_logits: Ints  # after the last tokens; none in mid-prompt
+    first_rows: Ints  # of the step's logits
+
+    def select(self, mask: Bools) -> "ScheduledSequences":
+        return ScheduledSequences(*(column[mask] for column in self))
+
+
+class Decoder(Protocol):
+    """One way of using logits: sampling, beam search, scoring."""
+
+    def launch(self, work: ScheduledSequences, logits: "torch.Tensor") -> "torch.Tensor":
+        """Queues the device's part, without waiting for it, and returns what the host will need."""
+
+    def collect(self, work: ScheduledSequences, values: npt.NDArray[Any]) -> None:
+        """Gets that on the host. Commits what was run, and extends, forks or ends the sequences."""

@@ -1,0 +1,88 @@
+"""Joins each sequence's settings, rules and grammar into one call of the sampler."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+from cachelib.arrays import Ints
+from cachelib.transfer import upload
+from workers.kernels.sampler import NO_MASK, Sampler, SamplingBatch
+from workers.sampling.grammar import Guides
+from workers.sampling.noise import noise_key
+from workers.sampling.rules import Draws, apply_rules, forced_tokens
+from workers.sequence import Sequence, SequenceGroup, SequenceTable
+
+NO_MASKS = np.zeros((0, 0), np.uint32)
+
+
+class Picker:
+    def __init__(self, sampler: Sampler, guides: Guides, sequences: SequenceTable) -> None:
+        self.sampler, self.guides, self._sequences = sampler, guides, sequences
+
+    def start(self, sequence: Sequence) -> None:
+        """Call it before a sequence's first pick."""
+        self._sequences.noise_keys[sequence.id] = _noise_key(sequence.group, sequence.sample_index)
+        sequence.guide = self.guides.for_sequence(sequence.group.decoding)
+
+    def pick(
+        self, logits: torch.Tensor, draws: Draws, *, with_logprobs: bool, more_samples: Mapping[int, range] = {}
+    ) -> torch.Tensor:
+        """[1, picks] of tokens or NO_TOKEN, on the device; or [2, picks] with their log-probabilities.
+
+        These are under the model itself, before penalties, temperature and filters. `more_samples` gives, for some
+        draws, the indices of further samples to pick from the same logits. Their picks come last.
+        """
+        batch = self._sampling_batch(draws)
+        if more_samples:
+            batch = self._with_more_samples(batch, draws, more_samples)
+        tokens = self.sampler.sample(apply_rules(logits, draws, self._sequences), batch)
+        if not with_logprobs:
+            return tokens[None]
+        rows = upload(batch.rows, logits.device)
+        highest, log_totals = self.sampler.log_totals(logits)
+        logprobs = logits[rows, tokens.clamp(min=0)].float() - highest[rows] - log_totals[rows]
+        return torch.stack([tokens.float(), logprobs])  # float32 holds any token exactly
+
+    def _sampling_batch(self, draws: Draws) -> SamplingBatch:
+        settings, ids = self._sequences.settings, draws.ids
+        mask_rows, masks = self._grammar_masks(draws)
+        return SamplingBatch(
+            rows=draws.rows,
+            temperatures=settings["temperature"][ids],
+            top_ks=settings["top_k"][ids],
+            top_ps=settings["top_p"][ids],
+            min_ps=settings["min_p"][ids],
+            noise_keys=self._sequences.noise_keys[ids],
+            positions=draws.positions - settings["prompt_length"][ids],
+            mask_rows=mask_rows,
+            masks=masks,
+        )
+
+    def _grammar_masks(self, draws: Draws) -> tuple[Ints, npt.NDArray[np.uint32]]:
+        sequences, mask_rows, masks = self._sequences, np.full(len(draws.ids), NO_MASK), bytearray()
+        is_guided = sequences.settings["has_grammar"][draws.ids] & (draws.history_lengths == draws.positions)
+        num_masks = 0
+        for index in np.flatnonzero(is_guided).tolist():
+            sequence, position = sequences[draws.ids.item(index)], draws.positions.item(index)
+            assert sequence.guide
+            if not forced_tokens(sequence.group, position):
+                answer = sequences.tokens.run(sequence.id, sequence.group.prompt_length, position)
+                masks += sequence.guide.allowed(answer.tolist())
+                mask_rows[index] = num_masks
+                num_masks += 1
+        return mask_rows, np.frombuffer(masks, np.uint32).reshape(num_masks, -1) if masks else NO_MASKS
+
+    def _with_more_samples(self, batch: SamplingBatch, draws: Draws, more: Mapping[int, range]) -> SamplingBatch:
+        repeated = [draw for draw, indices in more.items() for _ in indices]
+        groups = {draw: self._sequences[draws.ids.item(draw)].group for draw in more}
+        keys = [_noise_key(groups[draw], index) for draw, indices in more.items() for index in indices]
+        longer = batch.select(np.append(np.arange(len(batch)), repeated))
+        return replace(longer, noise_keys=np.append(batch.noise_keys, np.array(keys, np.uint64)))
+
+
+def _noise_key(group: SequenceGroup, sample_index: int) -> int:
+    window = b":%d" % group.window if group.window else b""
+    return noise_key(group.decoding.seed, group.request.identity + window, sample_index)
