@@ -64,7 +64,9 @@ class GenerateTask(Task):
         return self.decoding.n, self.decoding.temperature > 0
 
     def request(self, row: int, prompt: Prompt, values: Values, identity: bytes, first_sample: int) -> Request:
-        return Request(row, prompt.tokens, self.decoding, identity, prompt.sources, prompt.blank, first_sample)
+        return Request(
+            row, prompt.tokens, self.decoding, identity, prompt.sources, prompt.detected_prefix, first_sample
+        )
 
     def records(self, request: Request, answer: Answer) -> list[Record]:
         assert isinstance(answer, list)

@@ -32,7 +32,7 @@ class _Totals:
     tokens: int = 0
     shared_tokens: int = 0
     longest: int = 0
-    most_new_tokens: int = 0
+    max_new_tokens: int = 0
     sequences: int = 0
     causes: Causes = field(default_factory=Causes)
     first: list[Request] = field(default_factory=list)
@@ -49,7 +49,7 @@ class _Totals:
         for request in batch.requests:
             self.tokens += request.num_input_tokens
             self.longest = max(self.longest, request.num_input_tokens)
-            self.most_new_tokens += request.most_new_tokens
+            self.max_new_tokens += request.max_new_tokens
             self.sequences += request.num_sequences
         # In sorted order, a prompt shares most with the one before it. An encoder shares nothing.
         prompts = sorted(request.prompt for request in batch.requests if not request.sources)  # type: ignore[type-var]
@@ -97,7 +97,7 @@ def _figures(totals: _Totals, scale: float, job: Job, models: Models) -> list[st
     lines = [f"from the first {totals.rows:,} rows to do, estimated for all:"] if scale > 1 else []
     lines += [
         f"prompt tokens: {count(totals.tokens)} (the longest prompt has {totals.longest:,}; the context is "
-        f"{models.context_length:,}); new tokens: at most {count(totals.most_new_tokens)}",
+        f"{models.context_length:,}); new tokens: at most {count(totals.max_new_tokens)}",
         f"rows too long: {count(totals.too_long)}; truncated: {count(totals.truncated)}; "
         f"failing for other reasons: {count(totals.causes.total - totals.too_long)}",
         *(f"{count(number):>9}  {cause}" for cause, number in totals.causes.commonest_first().items()),
@@ -112,8 +112,8 @@ def _figures(totals: _Totals, scale: float, job: Job, models: Models) -> list[st
         per_token = _cache_bytes_per_token(job, models.config.get_text_config(decoder=True))
         batch = GPU_SEQUENCES if job.engine.max_sequences == "auto" else job.engine.max_sequences
         batch = min(batch, round(totals.sequences * scale))
-        tokens = (totals.tokens - shared + totals.most_new_tokens) / totals.sequences * batch + shared / totals.sent
-        longest = totals.longest + totals.most_new_tokens / totals.sequences
+        tokens = (totals.tokens - shared + totals.max_new_tokens) / totals.sequences * batch + shared / totals.sent
+        longest = totals.longest + totals.max_new_tokens / totals.sequences
         lines.append(
             f"cache memory: about {_size(per_token * longest)} for the longest row, "
             f"and {_size(per_token * tokens)} for {batch:,} sequences at once ({_size(per_token)} a token)"

@@ -127,7 +127,7 @@ class EncoderInput:
 
 
 @dataclass(frozen=True)
-class Blank:
+class DetectedPrefix:
     """The model ends the prompt itself, with its likeliest choice and then `rest`: Whisper's language."""
 
     choices: tuple[int, ...]
@@ -145,7 +145,7 @@ class Request:
     # For an encoder-decoder, whose `prompt` is the decoder's start. The windows of a long recording
     # are decoded side by side, and their answers joined.
     sources: tuple[EncoderInput, ...] = ()
-    blank: Blank | None = None
+    detected_prefix: DetectedPrefix | None = None
     first_sample: int = 0  # those before it are known already
     choices: Choices | None = None
 
@@ -169,7 +169,8 @@ class Request:
         return self.width * len(self.sources) if self.sources else self.width
 
     @property
-    def most_new_tokens(self) -> int:
+    def max_new_tokens(self) -> int:
+        """Over all of its sequences."""
         return (
             sum(map(len, self.choices.options)) if self.choices else self.decoding.max_new_tokens * self.num_sequences
         )
@@ -217,7 +218,7 @@ class Result:
 
     row: int
     outcome: Answer | RowError
-    filled_blank: Sequence[int] = ()  # of the last window to finish
+    detected_tokens: Sequence[int] = ()  # of the last window to finish
 
 
 @dataclass
@@ -259,7 +260,7 @@ class Report:
 
 
 @dataclass(frozen=True)
-class Loss:
+class QuantizationLoss:
     """Rises are shares: 0.02 is 2%."""
 
     perplexity_rise: float  # on the given tokens
@@ -289,4 +290,4 @@ class Verification:
     engine: EngineInfo
     comparisons: list[Comparison]
     errors: list[str]  # of rows that the engine could not answer
-    loss: Loss | None
+    loss: QuantizationLoss | None

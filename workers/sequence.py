@@ -65,7 +65,7 @@ class SequenceGroup:
     samples: dict[int, Sample] = field(default_factory=dict)  # the finished ones, by index
     search: object = None  # the state of its beam search or its scoring
     outcome: Outcome | None = None
-    filled_blank: tuple[int, ...] = ()
+    detected_tokens: tuple[int, ...] = ()
 
     @property
     def decoding(self) -> Decoding:
@@ -169,7 +169,7 @@ class SequenceTable:
 
 
 def _kind_of(request: Request) -> int:
-    if request.blank:
+    if request.detected_prefix:
         return DETECTED
     if request.choices:
         return SCORED

@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from workers.messages import Blank, EncoderInput, Options, RowError
+from workers.messages import DetectedPrefix, EncoderInput, Options, RowError
 
 
 @dataclass(slots=True)
 class Prompt:
     tokens: Sequence[int]  # for the decoder
     sources: tuple[EncoderInput, ...] = ()
-    blank: Blank | None = None
+    detected_prefix: DetectedPrefix | None = None
     is_truncated: bool = False
     # Given texts to follow the prompt: its tokens that stand, and those of each text. May raise `BadRowError`.
     continued: Callable[[tuple[str, ...]], tuple[Sequence[int], Options]] | None = None

@@ -12,7 +12,7 @@ from pipeline.errors import BadRowError, JobError, first_line, missing_column, r
 from pipeline.files import File
 from pipeline.prompts.prompt import Prompt
 from pipeline.spec.job import PromptSpec, refuse_keys
-from workers.messages import Blank, EncoderInput, RowError
+from workers.messages import DetectedPrefix, EncoderInput, RowError
 
 AUDIO_TYPES = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary(), pa.null())
 
@@ -60,7 +60,7 @@ def _audio_column(spec: PromptSpec, schema: pa.Schema) -> str:
     return name
 
 
-def _decoder_start(spec: PromptSpec, config: Any) -> tuple[list[int], Blank | None]:
+def _decoder_start(spec: PromptSpec, config: Any) -> tuple[list[int], DetectedPrefix | None]:
     start, plain = [config.decoder_start_token_id], getattr(config, "no_timestamps_token_id", None)
     ending = [] if plain is None else [plain]
     languages = {token.strip("<|>"): number for token, number in (getattr(config, "lang_to_id", None) or {}).items()}
@@ -71,7 +71,7 @@ def _decoder_start(spec: PromptSpec, config: Any) -> tuple[list[int], Blank | No
         return start + ending, None
     rest = [config.task_to_id[spec.task or "transcribe"], *ending]
     if not language:
-        return start, Blank(tuple(languages.values()), tuple(rest))
+        return start, DetectedPrefix(tuple(languages.values()), tuple(rest))
     if language not in languages:
         hint = suggestion(language, [*languages, *TO_LANGUAGE_CODE])
         raise JobError(f"prompt.language: Whisper has no '{spec.language}'{hint}; use a code such as en, or a name")

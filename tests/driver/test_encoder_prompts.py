@@ -138,12 +138,15 @@ def test_whispers_language_task_and_suppressed_tokens(whisper):
         "<|translate|>",
         "<|notimestamps|>",
     ]
-    assert (len(told.sources), told.blank) == (2, None)
+    assert (len(told.sources), told.detected_prefix) == (2, None)
     assert tokenizer.eos_token_id in told.decoding.format.suppressed_first
     assert tokenizer.convert_tokens_to_ids("<|startoftranscript|>") in told.decoding.format.suppressed
 
     (detected,), _, _ = prepare(whisper, data)
-    assert tokenizer.convert_ids_to_tokens(list(detected.blank.rest)) == ["<|transcribe|>", "<|notimestamps|>"]
-    assert len(detected.blank.choices) == 99
+    assert tokenizer.convert_ids_to_tokens(list(detected.detected_prefix.rest)) == [
+        "<|transcribe|>",
+        "<|notimestamps|>",
+    ]
+    assert len(detected.detected_prefix.choices) == 99
     with pytest.raises(JobError, match="did you mean 'french'"):
         prepare(whisper, data, {"language": "Frnch"})

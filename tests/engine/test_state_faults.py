@@ -18,7 +18,7 @@ from tests.support.engines import (
 )
 from tests.support.families import FAMILIES, RECURRENT
 from tests.support.oracle import all_logits, greedy
-from workers.messages import Blank, Decoding, Request
+from workers.messages import Decoding, DetectedPrefix, Request
 
 
 def assert_logprobs_are_the_oracles(path, requests, results):
@@ -117,9 +117,11 @@ def test_recurrent_state_stays_with_its_row_as_the_batch_changes(zoo, family):
     assert engine.counters.draft_tokens_accepted > 0
 
 
-def test_a_blank_is_filled_by_the_model_and_windows_are_joined(zoo):
+def test_a_prefix_is_detected_by_the_model_and_windows_are_joined(zoo):
     path, choices, sources = zoo.path("whisper"), (20, 30, 40, 50), (source_for("whisper", 0), source_for("whisper", 1))
-    ((sample,),) = outcomes(make_engine(path), [Request(0, [0], Decoding(5), b"", sources, Blank(choices, (7, 8)))])
+    ((sample,),) = outcomes(
+        make_engine(path), [Request(0, [0], Decoding(5), b"", sources, DetectedPrefix(choices, (7, 8)))]
+    )
     expected = []
     for source in sources:
         language = choices[all_logits(path, [0], source)[-1, list(choices)].argmax()]

@@ -10,7 +10,7 @@ from workers.engine import beams
 from workers.engine.build import build_engine
 from workers.engine.decode import Decode
 from workers.engine.hardware import Hardware
-from workers.messages import Blank, Checkpoint, Decoding, EngineSettings, OutputFormat, Request
+from workers.messages import Checkpoint, Decoding, DetectedPrefix, EngineSettings, OutputFormat, Request
 from workers.verification import verify
 
 CPU = Hardware(torch.device("cpu"))
@@ -39,7 +39,8 @@ def test_a_right_engine_agrees(zoo, family, decoding):
 def test_a_long_recording_with_a_detected_language(zoo, num_beams):
     sources = source_for("whisper", 0), source_for("whisper", 1)
     text, agrees = report(
-        zoo.path("whisper"), [Request(0, [0], Decoding(5, num_beams=num_beams), b"", sources, Blank((20, 30), (7,)))]
+        zoo.path("whisper"),
+        [Request(0, [0], Decoding(5, num_beams=num_beams), b"", sources, DetectedPrefix((20, 30), (7,)))],
     )
     assert agrees
     assert "10 of 10" in text

@@ -10,7 +10,7 @@ import torch
 from cachelib.transfer import upload
 from workers.engine.scheduler import Scheduler
 from workers.engine.step import ScheduledSequences
-from workers.messages import Blank
+from workers.messages import DetectedPrefix
 
 
 class Prefill:
@@ -32,7 +32,7 @@ class PrefixDetection:
         self._cache, self._sequences = scheduler.cache, scheduler.sequences
 
     def launch(self, work: ScheduledSequences, logits: torch.Tensor) -> torch.Tensor:
-        choices = [self._blank(sequence_id).choices for sequence_id in work.ids.tolist()]
+        choices = [self._detected_prefix(sequence_id).choices for sequence_id in work.ids.tolist()]
         widest = max(map(len, choices))
         tokens = upload(np.stack([np.resize(options, widest) for options in choices]), logits.device)
         scores = logits[upload(work.first_rows[:, None], logits.device), tokens]
@@ -43,12 +43,14 @@ class PrefixDetection:
         for sequence_id, token in zip(work.ids.tolist(), values.tolist(), strict=True):
             sequence = self._sequences[sequence_id]
             group = sequence.group
-            group.filled_blank = (token, *self._blank(sequence_id).rest)
-            group.request = replace(group.request, prompt=[*group.request.prompt, *group.filled_blank], blank=None)
-            self._sequences.tokens.extend(sequence_id, group.filled_blank)
+            group.detected_tokens = (token, *self._detected_prefix(sequence_id).rest)
+            group.request = replace(
+                group.request, prompt=[*group.request.prompt, *group.detected_tokens], detected_prefix=None
+            )
+            self._sequences.tokens.extend(sequence_id, group.detected_tokens)
             self._sequences.configure(sequence)
 
-    def _blank(self, sequence_id: int) -> Blank:
-        blank = self._sequences[sequence_id].group.request.blank
-        assert blank
-        return blank
+    def _detected_prefix(self, sequence_id: int) -> DetectedPrefix:
+        detected_prefix = self._sequences[sequence_id].group.request.detected_prefix
+        assert detected_prefix
+        return detected_prefix

@@ -19,7 +19,7 @@ class Finished:
             if isinstance(outcome, list):
                 outcome = [with_text(sample, group.decoding, self.detokenize) for sample in outcome]
             windows.append(outcome)
-        return Result(group.request.row, _join(windows), group.filled_blank)
+        return Result(group.request.row, _join(windows), group.detected_tokens)
 
 
 def _join(windows: list[Outcome]) -> Outcome:

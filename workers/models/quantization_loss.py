@@ -10,7 +10,7 @@ import torch
 from cachelib.manager import CacheManager
 from cachelib.storage import PagedStorage
 from cachelib.tokens import TokenTable
-from workers.messages import EncoderInput, Loss
+from workers.messages import EncoderInput, QuantizationLoss
 from workers.models.runner import ModelRunner
 
 CHUNK_TOKENS = 128  # bounds the logits held at once
@@ -35,7 +35,9 @@ class Text:
 
 
 @torch.inference_mode()
-def measure_loss(reference: ModelRunner, runner: ModelRunner, bits: int | None, texts: Iterable[Text]) -> Loss:
+def measure_loss(
+    reference: ModelRunner, runner: ModelRunner, bits: int | None, texts: Iterable[Text]
+) -> QuantizationLoss:
     """Of `runner` with a cache of `bits`, against `reference` with an exact one."""
     totals, count = torch.zeros(3, dtype=torch.float64), 0
     for text in texts:
@@ -47,7 +49,7 @@ def measure_loss(reference: ModelRunner, runner: ModelRunner, bits: int | None, 
             totals += torch.tensor(list(map(float, sums)))
             count += len(targets)
     on_tokens, divergence, same = (totals / count).clamp(max=50).tolist()
-    return Loss(math.expm1(on_tokens), math.expm1(divergence), same)
+    return QuantizationLoss(math.expm1(on_tokens), math.expm1(divergence), same)
 
 
 def logprobs(runner: ModelRunner, bits: int | None, text: Text) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:

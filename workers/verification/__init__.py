@@ -74,6 +74,6 @@ def _answer(engine: Engine, requests: list[Request]) -> tuple[list[tuple[Request
             if isinstance(result.outcome, RowError):
                 errors.append(result.outcome.message)
             else:
-                prompt = [*request.prompt, *result.filled_blank]
-                answered.append((replace(request, prompt=prompt, blank=None), result.outcome))
+                prompt = [*request.prompt, *result.detected_tokens]
+                answered.append((replace(request, prompt=prompt, detected_prefix=None), result.outcome))
     return answered, errors

@@ -36,7 +36,7 @@ class Replay:
 
     @torch.inference_mode()
     def compare(self, request: Request, samples: Answer) -> Comparison:
-        """The request has at most one source and no blank, and asked for log-probabilities."""
+        """The request has at most one source and no prefix to detect, and asked for log-probabilities."""
         group, differences, error = SequenceGroup(RequestState(request), request, self._context_length), [], 0.0
         if isinstance(samples, Scores):
             return self._compare_scores(group, samples)
