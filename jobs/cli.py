@@ -191,6 +191,17 @@ def verify(
         fail("the engine's answers were not confirmed; do not trust this job's output", FAILED)
 
 
+@app.command()
+def doctor() -> None:
+    """Print what a bug report needs about this machine, and check each kernel on it."""
+    from jobs.doctor import run_doctor
+
+    with exit_codes():
+        is_healthy = run_doctor(typer.echo)
+    if not is_healthy:
+        fail("a self-check failed; please include all of the above in a bug report", FAILED)
+
+
 def _execute_flags(task: str, overrides: list[str] | None, **flags: Any) -> None:
     keys = {FLAG_KEYS.get(name, f"{task}.{name}"): value for name, value in flags.items() if value not in (None, [])}
     _execute(None, {"task": task, **keys}, overrides)

@@ -13,11 +13,12 @@ from dataclasses import replace
 import torch
 import transformers
 
+from workers.cuda import cuda_problem, is_gpu_build
 from workers.engine.build import build_engine
 from workers.engine.engine import Engine
 from workers.engine.hardware import Hardware, keep_freed_memory
 from workers.engine.results import Finished
-from workers.messages import Counters, EngineInfo, EngineSettings, Placement, Report, Request, Verification
+from workers.messages import Counters, EngineInfo, EngineSettings, Placement, Report, Request, SetupError, Verification
 from workers.models.memory import is_out_of_memory
 from workers.verification import verify
 
@@ -96,10 +97,15 @@ def _claim(placement: Placement) -> Hardware:
     transformers.logging.disable_progress_bar()
     torch.set_num_threads(min(placement.threads, os.cpu_count() or 1))
     keep_freed_memory()
+    if not (placement.gpus and is_gpu_build()):
+        return Hardware(torch.device("cpu"), placement.node_share)
+    if problem := cuda_problem():
+        raise SetupError(
+            f"Ray gave an actor a GPU that torch cannot use: {problem}. `shardgen doctor` on that node says more; "
+            "cluster.gpus_per_actor=0 runs on CPUs"
+        )
     # Ray shows an actor only the GPUs it was given, numbered from 0.
-    if placement.gpus and torch.cuda.is_available():
-        return Hardware(torch.device("cuda", 0), min(placement.gpus, 1), math.ceil(placement.gpus))
-    return Hardware(torch.device("cpu"), placement.node_share)
+    return Hardware(torch.device("cuda", 0), min(placement.gpus, 1), math.ceil(placement.gpus))
 
 
 def _explained(error: BaseException) -> BaseException:
