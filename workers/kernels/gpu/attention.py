@@ -51,13 +51,13 @@ def attend(
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
-    """Grid: any number of programs, which share out the spans; key heads; groups of ROWS rows of a span."""
-    key_head, first_row = tl.program_id(1), tl.program_id(2) * ROWS
+    """Grid: any number of programs, which share out the spans; key heads."""
+    key_head = tl.program_id(1)
     for index in range(tl.program_id(0), tl.load(span_counts + pass_index), tl.num_programs(0)):
         span = spans + SPAN_COLUMNS * index
         first_query = tl.load(span + QUERY_START)
         num_rows = (tl.load(span + QUERY_END) - first_query) * SHARING
-        if first_row < num_rows:
+        for first_row in range(0, num_rows, ROWS):
             rows = first_row + tl.arange(0, ROWS)
             is_row = rows < num_rows
             rows = tl.minimum(rows, num_rows - 1)  # spare rows repeat the last

@@ -31,7 +31,7 @@ class PaddedArrays:
     """The layout for one size: the named arrays, each group's plan, and last all block tables, which are not padded."""
 
     def __init__(self, size: int, specs: Mapping[str, ArraySpec], groups: Sequence[int], tiling: Tiling) -> None:
-        self._size, self._names, self._groups, self._tiling = size, list(specs), groups, tiling
+        self._size, self._names, self._groups = size, list(specs), groups
         self._num_passes = tiling.max_shared_passes + 1
         all_specs: dict[Hashable, ArraySpec] = dict(specs.items())
         for group in groups:
@@ -65,8 +65,7 @@ class PaddedArrays:
         table_start = 0
         for group in self._groups:
             plan = plans[group]
-            longest = max((spans[:, QUERY_END] - spans[:, QUERY_START]).max(initial=0) for spans in plan.passes)
-            if longest > self._tiling.span_queries or len(plan.passes) > self._num_passes:
+            if len(plan.passes) > self._num_passes:
                 return None
             packed[self._tables_start + table_start :][: len(plan.block_tables)] = plan.block_tables
             parts |= self._plan_parts(group, plan, table_start)
@@ -92,11 +91,11 @@ class PaddedArrays:
     def steps(self, buffer: torch.Tensor) -> dict[int, StepAttention]:
         from workers.kernels.gpu.step import Pass, TritonStep
 
-        max_programs = [MAX_SHARED_PROGRAMS] * self._tiling.max_shared_passes + [MAX_LAST_PROGRAMS]
+        max_programs = [MAX_SHARED_PROGRAMS] * (self._num_passes - 1) + [MAX_LAST_PROGRAMS]
         steps: dict[int, StepAttention] = {}
         for group in self._groups:
             passes = [
-                Pass(buffer[self._place((group, index))], min(self._size, limit), self._tiling.span_queries)
+                Pass(buffer[self._place((group, index))], min(self._size, limit))
                 for index, limit in enumerate(max_programs)
             ]
             positions, slots, span_counts = (

@@ -7,12 +7,12 @@ import torch
 from torch.nn import functional
 
 from workers.kernels import fp8
+from workers.kernels.gpu import cards
 from workers.kernels.gpu.matmul import matmul
 from workers.kernels.gpu.quantize import Inputs, inputs_for
 from workers.kernels.linear import LinearWeights
 
 Product = Callable[[LinearWeights, Inputs], torch.Tensor]
-AMPERE, ADA, HOPPER = (8, 0), (8, 9), (9, 0)  # compute capabilities
 MIN_LIBRARY_ROWS = 16  # below this cuBLAS changes to kernels that sum in another order
 # cuBLAS chooses its kernel by the number of rows. These have every size of tile, full and not.
 CHECKED_ROWS = (1, 7, 16, 17, 32, 50, 64, 77, 128, 192, 256, 300, 384, 512, 777, 1024, 1536, 2048, 3000, 4096, 8192)
@@ -40,11 +40,8 @@ def library_fp8_product(weights: LinearWeights, inputs: Inputs) -> torch.Tensor:
 
 def has_product(weights: LinearWeights) -> bool:
     """Triton does not use the tensor cores of cards before Ampere, and fp8 came with Ada."""
-    if not weights.values.is_cuda:
-        return True
-    return torch.cuda.get_device_capability(weights.values.device) >= (
-        ADA if weights.values.dtype == fp8.DTYPE else AMPERE
-    )
+    needed = cards.ADA if weights.values.dtype == fp8.DTYPE else cards.AMPERE
+    return cards.capability(weights.values.device) >= needed
 
 
 def choose_product(weights: LinearWeights) -> Product:
@@ -54,7 +51,7 @@ def choose_product(weights: LinearWeights) -> Product:
     candidates: list[Product] = [matmul]
     if values.dtype == fp8.DTYPE:
         candidates.insert(0, library_fp8_product)
-    elif weights.scales is None and torch.cuda.get_device_capability(values.device) >= HOPPER:
+    elif weights.scales is None and cards.capability(values.device) >= cards.HOPPER:
         _forbid_split_sums()
         candidates.insert(0, library_product)
     with torch.cuda.device_of(values):

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-import triton
 
 from cachelib.storage import LayerPool
 from workers.kernels.gpu.attention import attend
@@ -15,13 +14,12 @@ from workers.kernels.gpu.pool import row_format, store
 from workers.kernels.gpu.rotary import rotate_and_store
 from workers.kernels.gpu.tiles import attention_tile
 from workers.kernels.interface import AttentionLayer, Rotary
-from workers.kernels.plan import QUERY_END, QUERY_START, AttentionPlan
+from workers.kernels.plan import AttentionPlan
 
 
 class Pass(NamedTuple):
     spans: torch.Tensor
     num_programs: int  # for each key head
-    max_queries: int  # of a span
 
 
 @dataclass(frozen=True)
@@ -36,14 +34,10 @@ class TritonStep:
 
     @classmethod
     def of(cls, plan: AttentionPlan, device: torch.device) -> "TritonStep":
-        counts = np.array([len(spans) for spans in plan.passes])
-        arrays = [plan.positions, plan.slots, plan.block_tables, counts, *plan.passes]
+        counts = [len(spans) for spans in plan.passes]
+        arrays = [plan.positions, plan.slots, plan.block_tables, np.array(counts), *plan.passes]
         positions, slots, block_tables, span_counts, *uploaded = upload_together(arrays, device)
-        passes = [
-            Pass(on_device, len(spans), int((spans[:, QUERY_END] - spans[:, QUERY_START]).max()))
-            for on_device, spans in zip(uploaded, plan.passes, strict=True)
-        ]
-        return cls(positions, slots, block_tables, span_counts, passes)
+        return cls(positions, slots, block_tables, span_counts, list(map(Pass, uploaded, counts)))
 
     def __call__(
         self, layer: AttentionLayer, pool: LayerPool, query: torch.Tensor, new: tuple[torch.Tensor, torch.Tensor] | None
@@ -65,14 +59,13 @@ class TritonStep:
     def _attend(self, layer: AttentionLayer, pool: LayerPool, query: torch.Tensor) -> torch.Tensor:
         """`query` is [tokens, heads, dim]. Packed rows are read as stored: it is rotated like them, and the sums back."""
         key, value = row_format(pool.keys), row_format(pool.values)
-        tile = attention_tile(max(key.tile, value.tile), query.dtype, is_packed=bool(key.bits))
-        sharing = layer.heads // layer.shape.key_heads
+        tile = attention_tile(max(key.tile, value.tile), query.dtype, query.device, is_packed=bool(key.bits))
         num_carried = len(query) if len(self.passes) > 1 else 1
         carried_sums = query.new_empty(num_carried, layer.heads, value.tile, dtype=torch.float32)
         carried_totals = query.new_empty(num_carried, layer.heads, 2, dtype=torch.float32)
         out = query.new_empty(len(query), layer.heads, value.dim)
-        for index, (spans, num_programs, max_queries) in enumerate(self.passes):
-            attend[num_programs, layer.shape.key_heads, triton.cdiv(max_queries * sharing, tile.rows)](
+        for index, (spans, num_programs) in enumerate(self.passes):
+            attend[num_programs, layer.shape.key_heads](
                 spans,
                 self.span_counts,
                 index,
@@ -92,7 +85,7 @@ class TritonStep:
                 out,
                 float(layer.scale),
                 HEADS=layer.heads,
-                SHARING=sharing,
+                SHARING=layer.heads // layer.shape.key_heads,
                 WINDOW=layer.window or 0,
                 SOFTCAP=layer.softcap or 0,
                 BIAS_LENGTH=0 if layer.bias is None else layer.bias.shape[1],

@@ -1,14 +1,15 @@
-"""The one tile shape that a layer's attention has. It may depend on the model and its settings, never on a step."""
+"""The one tile shape that a layer's attention has. It may depend on the model and the card, never on a step."""
 
 from typing import NamedTuple
 
 import torch
 
+from workers.kernels.gpu import cards
 from workers.kernels.plan import Tiling
 
 MAX_HEAD_DIM = 256
 MAX_ROWS = 64
-TILING = Tiling(span_queries=64, key_tile=64, max_shared_passes=2)
+TILING = Tiling(span_queries=MAX_ROWS, key_tile=64, max_shared_passes=2)
 
 
 class AttentionTile(NamedTuple):
@@ -18,10 +19,15 @@ class AttentionTile(NamedTuple):
     num_stages: int
 
 
-def attention_tile(head_dim: int, dtype: torch.dtype, *, is_packed: bool = False) -> AttentionTile:
-    """The largest that needs no more registers than a thread has, nor more shared memory than a small card has."""
-    if dtype == torch.float32:
-        return AttentionTile(16, 16, 4, 2)
-    if head_dim > 128:
-        return AttentionTile(64, 32, 8, 2)
-    return AttentionTile(64, 64, 4, 3)
+def attention_tile(head_dim: int, dtype: torch.dtype, device: torch.device, *, is_packed: bool) -> AttentionTile:
+    """As large as fits into a thread's registers and a small card's shared memory. None has been timed."""
+    if dtype == torch.float32:  # without tensor cores
+        if head_dim <= 32:
+            return AttentionTile(64, 64, 8, 2)
+        return AttentionTile(32, 32 if head_dim <= 128 else 16, 8, 2)
+    if is_packed:
+        return AttentionTile(32 if head_dim <= 128 else 16, 32, 4, 2)
+    if head_dim <= 64:
+        return AttentionTile(64, 64, 4, 3)
+    rows = 64 if cards.has_wide_tensor_cores(device) else 32
+    return AttentionTile(rows, 64, 4, 3) if head_dim <= 128 else AttentionTile(rows, 32, 8, 3)
