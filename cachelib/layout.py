@@ -17,7 +17,8 @@ from cachelib.quantization import Packing, packings
 
 BLOCK_SIZE = 16
 ALIGNMENT = 64
-STATE_UNIT_BYTES = 1024  # recurrent state is gathered in pieces of this size
+STATE_UNIT_FLOATS = 256  # recurrent state is laid out in pieces of this size, which never cross into another page
+STATE_UNIT_BYTES = 4 * STATE_UNIT_FLOATS
 COST_OF_A_GROUP = 0.01  # as a share of memory: each group is one more table to plan at every step
 
 # Keys of every token; of the recent tokens only; of the encoder's output.
@@ -26,6 +27,10 @@ AttentionType = Literal["full", "window", "source"]
 
 def blocks_for(num_tokens: int) -> int:
     return _divide_up(num_tokens, BLOCK_SIZE)
+
+
+def units_for(num_floats: int) -> int:
+    return _divide_up(num_floats, STATE_UNIT_FLOATS)
 
 
 @dataclass(frozen=True)
@@ -48,8 +53,9 @@ class CacheLayout:
     layers: tuple[LayerShape, ...]
     dtype: torch.dtype
     window: int = 0  # the most tokens that any "window" layer sees
-    state_units: int = 0  # of float32 recurrent state, for one sequence
+    state_units: int = 0  # of float32 recurrent state, for one sequence, on the device that has most
     bits: int | None = None  # keys and values are quantized to this many
+    state_devices: tuple[int, ...] = (0,)  # those with recurrent layers
 
     def packings(self, layer: LayerShape) -> tuple[Packing, Packing] | tuple[None, None]:
         return packings(self.bits, layer.key_dim, layer.value_dim) if self.bits else (None, None)

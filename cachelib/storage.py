@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 import torch
 
-from cachelib.arrays import Ints
 from cachelib.layout import BLOCK_SIZE, STATE_UNIT_BYTES, CacheLayout
 from cachelib.quantization import Packing
 from cachelib.transfer import upload
@@ -46,16 +45,43 @@ class LayerPool:
         self.values.write(pages, offsets, values.transpose(0, 1))
 
 
+@dataclass(frozen=True)
+class StatePool:
+    """One device's pages, as its recurrent layers see them. A state is the units of some pages, end to end."""
+
+    units: torch.Tensor  # float32 [pages * page_units, floats in a unit]
+    page_units: int
+
+    @classmethod
+    def of(cls, slab: torch.Tensor) -> "StatePool":
+        return cls(slab.view(-1, STATE_UNIT_BYTES).view(torch.float32), slab.shape[1] // STATE_UNIT_BYTES)
+
+    @property
+    def spare_page(self) -> int:
+        """In no sequence: what a step of fixed size has left over may write here."""
+        return len(self.units) // self.page_units - 1
+
+    def locate(self, pages: torch.Tensor) -> torch.Tensor:
+        """[..., pages of a state] -> [..., units of a state], which are rows of `units`."""
+        within = torch.arange(self.page_units, device=pages.device)
+        return (pages.long()[..., None] * self.page_units + within).flatten(-2)
+
+
 class PagedStorage:
     """Slots that a sequence has not written hold stale bytes: readers must mask them."""
 
     def __init__(self, layout: CacheLayout, num_pages: int, device: torch.device) -> None:
         """Layers on a device other than number 0 go to that device of the same type."""
         self.layout, self.num_pages = layout, num_pages
-        self._slabs = {
-            number: _allocate(num_pages, layout.page_bytes, torch.device(device.type, number) if number else device)
-            for number in {0, *(layer.device for layer in layout.layers)}
-        }
+        self._slabs: dict[int, torch.Tensor] = {}
+        self.states: dict[int, StatePool] = {}  # by device
+        for number in sorted({0, *layout.state_devices, *(layer.device for layer in layout.layers)}):
+            has_state = layout.state_units > 0 and number in layout.state_devices
+            place = torch.device(device.type, number) if number else device
+            slab = _allocate(num_pages + 1 if has_state else num_pages, layout.page_bytes, place)
+            self._slabs[number] = slab[:num_pages]
+            if has_state:
+                self.states[number] = StatePool.of(slab)
         self.pages = self._slabs[0]
         pools = {}
         for number, group in enumerate(layout.groups):
@@ -80,17 +106,6 @@ class PagedStorage:
             words = slab.view(torch.int64)  # indexing moves an element at a time
             for some_sources, some_targets in pairs.split(pages_at_once, dim=1):
                 words.index_copy_(0, some_targets, words.index_select(0, some_sources))
-
-    @property
-    def state_units(self) -> torch.Tensor:
-        """The whole pool as float32 [units, floats in a unit]."""
-        return self.pages.view(-1, STATE_UNIT_BYTES).view(torch.float32)
-
-    def locate_states(self, states: Ints) -> torch.Tensor:
-        """For each state's pages, its rows of `state_units` in order: [states, units]."""
-        per_page, device = self.layout.page_bytes // STATE_UNIT_BYTES, self.pages.device
-        pages = upload(states, device, torch.long)
-        return (pages[:, :, None] * per_page + torch.arange(per_page, device=device)).flatten(1)
 
     def _slots(self, free: torch.Tensor, heads: int, dim: int, packing: Packing | None) -> Slots:
         dtype = self.layout.dtype

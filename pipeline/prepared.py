@@ -19,7 +19,7 @@ from pipeline.spec.inlining import with_files_inlined
 from pipeline.spec.job import ClusterSpec, Job
 from pipeline.task import TaskFactory
 from workers.messages import EngineSettings, RowError
-from workers.models.support import has_attention_layers, has_recurrent_layers
+from workers.models.support import has_attention_layers
 
 log = logging.getLogger("shardgen")
 
@@ -35,8 +35,8 @@ class PreparedJob:
         if job.engine.cache_dtype != "auto" and not has_attention_layers(self.models.config):
             raise JobError("engine.cache_dtype applies to attention layers, and this model has none; remove it")
         is_spread = job.cluster.gpus_per_actor != "auto" and job.cluster.gpus_per_actor > 1
-        if is_spread and (self.models.kind != "decoder" or has_recurrent_layers(self.models.config)):
-            raise JobError("an encoder-decoder or recurrent model runs on one GPU; set cluster.gpus_per_actor to 1")
+        if is_spread and self.models.kind != "decoder":
+            raise JobError("an encoder-decoder model runs on one GPU; set cluster.gpus_per_actor to 1")
         self.task = make_task(job, self.models, data)
         self.prompts: Prompts | None = None
         id_column = job.input.id_column or (ID_COLUMN if data.is_openai_batch else None)

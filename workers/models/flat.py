@@ -6,7 +6,6 @@ before it only tensors with a row for each token. So with several steps in fligh
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 
 import torch
 from transformers import PreTrainedModel
@@ -21,6 +20,8 @@ from workers.kernels.interface import AttentionLayer, Kernels
 from workers.kernels.plan import AttentionPlan, plan_attention, plan_cross_attention
 from workers.models.runner import ModelRunner
 
+ArraySpecs = Callable[[CacheLayout], Mapping[str, ArraySpec]]
+
 
 @dataclass(frozen=True)
 class Step:
@@ -34,18 +35,19 @@ class Step:
 class Stage:
     def __init__(self, device: torch.device, kernels: Kernels, forward: Forward) -> None:
         self.device, self._kernels, self._forward = device, kernels, forward
-        self._make_graphs: Callable[[], StepGraphs] | None = None
-        self._graphs: dict[tuple[int, ...], StepGraphs] = {}  # the cache's dtype may change how layers are grouped
+        self._make_graphs: Callable[[CacheLayout], StepGraphs] | None = None
+        # The cache's dtype may change how layers are grouped, and how many pages a recurrent state takes.
+        self._graphs: dict[tuple[tuple[int, ...], int], StepGraphs] = {}
 
     @property
     def uses_graphs(self) -> bool:
         return self._make_graphs is not None and not any(graphs.has_failed for graphs in self._graphs.values())
 
-    def use_graphs(
-        self, specs: Mapping[str, ArraySpec], warn: Callable[[str], None], make_recorder: Callable[[], Recorder]
-    ) -> None:
-        tiling = self._kernels.tiling
-        self._make_graphs = partial(StepGraphs, self._forward, self.device, tiling, specs, warn, make_recorder)
+    def use_graphs(self, specs: ArraySpecs, warn: Callable[[str], None], make_recorder: Callable[[], Recorder]) -> None:
+        def make_graphs(layout: CacheLayout) -> StepGraphs:
+            return StepGraphs(self._forward, self.device, self._kernels.tiling, specs(layout), warn, make_recorder)
+
+        self._make_graphs = make_graphs
 
     def drop_graphs(self) -> None:
         self._make_graphs, self._graphs = None, {}
@@ -59,9 +61,10 @@ class Stage:
             if any(layers[layer].device == number for layer in group.layers)
         }
         if self._make_graphs and step.may_use_graphs:
-            if (groups := tuple(plans)) not in self._graphs:
-                self._graphs[groups] = self._make_graphs()
-            outputs = self._graphs[groups].run(step.storage, step.num_tokens, plans, step.arrays, hidden)
+            key = tuple(plans), step.storage.layout.state_pages
+            if key not in self._graphs:
+                self._graphs[key] = self._make_graphs(step.storage.layout)
+            outputs = self._graphs[key].run(step.storage, step.num_tokens, plans, step.arrays, hidden)
             if outputs is not None:
                 return outputs
         inputs = GraphInputs(
@@ -89,8 +92,7 @@ class FlatRunner(ModelRunner):
     def can_use_graphs(self) -> bool:
         return bool(self.stages)
 
-    @property
-    def array_specs(self) -> Mapping[str, ArraySpec]:
+    def array_specs(self, layout: CacheLayout) -> Mapping[str, ArraySpec]:
         return {}
 
     def use_graphs(self, warn: Callable[[str], None], make_recorder: Callable[[], Recorder]) -> None:

@@ -16,6 +16,7 @@ from workers.kernels.interface import Kernels, KernelsUnavailableError
 from workers.kernels.portable import PortableKernels
 from workers.messages import Checkpoint
 from workers.models.encoder import Encoder
+from workers.models.experts import swap_experts
 from workers.models.flat import FlatRunner
 from workers.models.fused import FusedRunner
 from workers.models.matching.decoder import match_decoder
@@ -98,7 +99,10 @@ def _load_and_check(
         probe = Probe(model, encoder, kernels.tiling, is_quantized=weights.quantization is not None)
         if attempt.path == "flat" and attempt.may_fuse:
             matched = match_decoder(model)
-        runner = FusedRunner(model, matched, kernels) if matched else _stock_runner(model, encoder, attempt, kernels)
+        swap_experts(model, kernels.name, warn)
+        runner = (
+            FusedRunner(model, matched, kernels) if matched else _stock_runner(model, encoder, attempt, kernels, warn)
+        )
         probe.check(runner)
         if isinstance(runner, FlatRunner) and cache_bits:
             check_packed_attention(runner, cache_bits)
@@ -113,12 +117,14 @@ def _load_and_check(
     return runner
 
 
-def _stock_runner(model: PreTrainedModel, encoder: Encoder | None, attempt: _Attempt, kernels: Kernels) -> ModelRunner:
+def _stock_runner(
+    model: PreTrainedModel, encoder: Encoder | None, attempt: _Attempt, kernels: Kernels, warn: Warn
+) -> ModelRunner:
     if attempt.path != "flat":
         return PaddedRunner(model, kernels, one_at_a_time=attempt.path == "single")
     is_split = len({weight.device for weight in model.parameters()}) > 1
     needs_stages = is_split or isinstance(kernels, TritonKernels)
-    return StockRunner(model, encoder, take_layers(model) if needs_stages else None, kernels)
+    return StockRunner(model, encoder, take_layers(model) if needs_stages else None, kernels, warn)
 
 
 def _try_graphs(name: str, runner: FlatRunner, probe: Probe, cache_bits: int | None, warn: Warn) -> None:

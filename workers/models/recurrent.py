@@ -1,184 +1,102 @@
-"""Serves recurrent mixers (gated delta nets, Mamba, short convolutions) from the paged cache.
+"""Serves a model's recurrent mixers from the paged cache. Each device holds the state of its own mixers."""
 
-A mixer cannot take a flat batch, since its state would leak between sequences, nor padding, which
-would enter its state. So it is called once for each group of segments of equal length, with a
-small stand-in for transformers' cache that reads and writes those segments' pages.
-"""
-
-import math
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
-from transformers import DynamicCache, PreTrainedModel
+from transformers import PreTrainedModel
 
-from cachelib.arrays import offsets_of, ranges
+from cachelib.arrays import Ints
 from cachelib.batch import Batch
-from cachelib.layout import STATE_UNIT_BYTES
-from cachelib.storage import PagedStorage
+from cachelib.layout import CacheLayout
+from cachelib.storage import PagedStorage, StatePool
 from cachelib.transfer import upload
-from workers.models.support import has_recurrent_layers
+from workers.kernels.delta_net import RUN_COLUMNS, StateTables, state_arrays
+from workers.kernels.gpu.graphs import ArraySpec
+from workers.models.delta_net import DeltaMixer, load_delta_nets
+from workers.models.grouped_mixer import GroupedMixer, RunGroup, decoding_group, group_runs, is_plain_decoding
+from workers.models.mixers import TracedMixer, trace_mixers
 
-UNIT_FLOATS = STATE_UNIT_BYTES // 4
-StateName = tuple[str, int]  # "conv" or "recurrent", and transformers' `state_idx`
-States = dict[StateName, torch.Tensor]
-
-
-@dataclass
-class _Mixer:
-    module: torch.nn.Module
-    sample_input: torch.Tensor
-    shapes: dict[StateName, torch.Size] = field(default_factory=dict)  # for one sequence
-    units: dict[StateName, slice] = field(default_factory=dict)
-    needs_token_loop: bool = False
-
-
-@dataclass(frozen=True)
-class _Group:
-    tokens: torch.Tensor  # [segments, length], indices into the flat batch
-    before: torch.Tensor | None  # [segments, units]; None for sequences at their start
-    after: torch.Tensor  # [segments, states, units]
-
-
-class _StateView:
-    """The methods of transformers' cache that mixers call."""
-
-    def __init__(self, before: States, num_kept: int, num_stepwise: int) -> None:
-        self._before, self._num_kept, self._num_stepwise = before, num_kept, num_stepwise
-        self.after: dict[StateName, list[torch.Tensor]] = {}  # after each of the last `num_kept` tokens
-
-    def is_recording_past(self, layer_idx: int) -> bool:
-        return True  # so that mixers hand new states over, and never update in place
-
-    def get_recurrent_states_to_keep(self, layer_idx: int) -> int:
-        return self._num_stepwise
-
-    def get_conv_state(self, layer_idx: int, state_idx: int = 0) -> torch.Tensor:
-        return self._before["conv", state_idx]
-
-    def get_recurrent_state(self, layer_idx: int, state_idx: int = 0) -> torch.Tensor:
-        return self._before["recurrent", state_idx]
-
-    def update_conv_state(self, new: torch.Tensor, layer_idx: int, state_idx: int = 0, **_: Any) -> torch.Tensor:
-        past = self._before["conv", state_idx]  # [segments, channels, kernel]
-        inputs = torch.cat([past.to(new.dtype), new], dim=-1)
-        self.after["conv", state_idx] = list(inputs.unfold(-1, past.shape[-1], 1).unbind(-2)[-self._num_kept :])
-        return inputs
-
-    def update_recurrent_state(self, new: Any, layer_idx: int, state_idx: int = 0, **_: Any) -> torch.Tensor:
-        states = self.after["recurrent", state_idx] = [new] if isinstance(new, torch.Tensor) else new[-self._num_kept :]
-        return states[-1]
+MAX_GRAPH_STATES = 1024  # more than a card holds of a real model's
+MAX_GROUPED_GRAPH_STATES = 64  # here spare runs cost as much as real ones, and with more the launches matter little
+ARRAY_NAMES = [f"state_{name}" for name in StateTables._fields]
 
 
 class RecurrentLayers:
-    def __init__(self, model: PreTrainedModel) -> None:
-        self._mixers = _find_mixers(model) if has_recurrent_layers(model.config) else []
-        self.state_units = 0
-        for mixer in self._mixers:
-            mixer.needs_token_loop = _ignores_state_in_chunks(mixer)
-            for name, shape in mixer.shapes.items():
-                start, self.state_units = self.state_units, self.state_units + math.ceil(shape.numel() / UNIT_FLOATS)
-                mixer.units[name] = slice(start, self.state_units)
-        # For the pass in progress.
-        self._pool: torch.Tensor
-        self._groups: list[_Group] = []
+    def __init__(self, model: PreTrainedModel, backend: str, warn: Callable[[str], None]) -> None:
+        """`backend` is the name of the model's kernels. The model is left as it is until `wrap`."""
+        traced_mixers = trace_mixers(model)
+        delta_nets = load_delta_nets(traced_mixers, backend, warn)
+        self._mixers: dict[TracedMixer, DeltaMixer | GroupedMixer] = {}
+        units_by_device: dict[int, int] = {}
+        for traced in traced_mixers:
+            first_unit = units_by_device.get(traced.device, 0)
+            if traced in delta_nets:
+                self._mixers[traced] = DeltaMixer(traced.module, *delta_nets[traced], first_unit)
+            else:
+                self._mixers[traced] = GroupedMixer(traced, first_unit)
+            units_by_device[traced.device] = self._mixers[traced].end_unit
+        self.state_units = max(units_by_device.values(), default=0)
+        self.devices = tuple(units_by_device)
+        self._has_groups = len(delta_nets) < len(traced_mixers)
+        # For the pass in progress, by device.
+        self._pools: Mapping[int, StatePool] = {}
+        self._tables: dict[int, StateTables] = {}
+        self._groups: dict[int, list[RunGroup]] = {}
+        self._groups_are_from_host = False
 
     def wrap(self) -> None:
-        for mixer in self._mixers:
-            mixer.module.forward = partial(self._mix, mixer, mixer.module.forward)
+        for traced in self._mixers:
+            traced.module.forward = partial(self._mix, traced)
 
-    def prepare(self, storage: PagedStorage, batch: Batch) -> None:
+    def arrays(self, batch: Batch) -> dict[str, Ints]:
+        """What each device needs to know of a step."""
+        if not batch.states:
+            return {}
+        return dict(zip(ARRAY_NAMES, state_arrays(batch.counts, batch.states), strict=True))
+
+    def array_specs(self, layout: CacheLayout) -> dict[str, ArraySpec]:
+        """Their sizes in a graph. A blank step has no runs, so it changes no sequence's state."""
         if not self._mixers:
+            return {}
+        max_rows = MAX_GROUPED_GRAPH_STATES if self._has_groups else MAX_GRAPH_STATES
+        runs = ArraySpec(shape=lambda size: (min(size, max_rows), RUN_COLUMNS))
+        pages = ArraySpec(shape=lambda size: (min(size, max_rows), layout.state_pages))
+        return dict(zip(ARRAY_NAMES, [ArraySpec(shape=lambda _: (1,)), runs, pages, pages], strict=True))
+
+    def can_replay(self, batch: Batch) -> bool:
+        """A stock mixer's launches depend on the lengths of the runs, so a graph holds only plain decoding."""
+        return not self._has_groups or is_plain_decoding(batch)
+
+    @contextmanager
+    def running(self, storage: PagedStorage, batch: Batch) -> Iterator[None]:
+        """Around a pass. Within it, each device must `receive` the step's arrays before its layers run."""
+        self._pools, self._groups_are_from_host = storage.states, not self.can_replay(batch)
+        try:
+            if self._groups_are_from_host:
+                self._groups = {device: group_runs(batch, pool) for device, pool in self._pools.items()}
+            yield
+        finally:
+            self._pools, self._tables, self._groups = {}, {}, {}  # or they would keep a trial's storage alive
+
+    def receive(self, device: int, arrays: Mapping[str, torch.Tensor]) -> None:
+        """The arrays are on the device, and may be padded. This can be recorded."""
+        if device not in self._pools:
             return
-        assert batch.states
-        states, first_after = batch.states, offsets_of(batch.states.num_after)
-        kinds = np.stack([batch.counts, states.num_after, batch.starts == 0], axis=1)
-        self._pool, self._groups = storage.state_units, []
-        for length, num_kept, is_first in np.unique(kinds, axis=0).tolist():
-            members = np.flatnonzero((kinds == (length, num_kept, is_first)).all(1))
-            after = storage.locate_states(states.after[ranges(first_after[members], states.num_after[members])])
-            self._groups.append(
-                _Group(
-                    upload(batch.offsets[members, None] + np.arange(length), after.device),
-                    None if is_first else storage.locate_states(states.before[members]),
-                    after.view(len(members), num_kept, -1),
-                )
-            )
+        self._tables[device] = StateTables(*(arrays[name] for name in ARRAY_NAMES))
+        if self._has_groups and not self._groups_are_from_host:
+            self._groups[device] = [decoding_group(self._tables[device], self._pools[device])]
 
-    def _mix(
-        self, mixer: _Mixer, forward: Callable[..., torch.Tensor], hidden_states: torch.Tensor, *_: Any, **flat: Any
-    ) -> torch.Tensor:
+    def send(self, arrays: Mapping[str, Ints]) -> None:
+        """Uploads the arrays to every device, for a pass that has no stages to do so."""
+        for device, pool in self._pools.items():
+            self.receive(device, {name: upload(array, pool.units.device) for name, array in arrays.items()})
+
+    def _mix(self, traced: TracedMixer, hidden_states: torch.Tensor, *_: Any, **flat: Any) -> torch.Tensor:
         """`hidden_states` is [1, tokens, width]. The other arguments describe the flat batch, and are dropped."""
-        outputs = []
-        for group in self._groups:
-            length, num_kept = group.tokens.shape[1], group.after.shape[1]
-            before = {name: self._read(mixer, name, group) for name in mixer.shapes}
-            view = _StateView(before, num_kept, length if mixer.needs_token_loop else num_kept - 1)
-            outputs.append(forward(hidden_states[0, group.tokens], cache=view).flatten(0, 1))
-            for name in mixer.shapes:
-                for units, state in zip(group.after.unbind(1), view.after[name], strict=True):
-                    self._write(units[:, mixer.units[name]], state)
-        out = torch.empty_like(mixed := torch.cat(outputs))
-        out[torch.cat([group.tokens.flatten() for group in self._groups])] = mixed
-        return out[None]
-
-    def _read(self, mixer: _Mixer, name: StateName, group: _Group) -> torch.Tensor:
-        shape = mixer.shapes[name]
-        if group.before is None:
-            return self._pool.new_zeros(len(group.tokens), *shape)
-        units = group.before[:, mixer.units[name]]
-        return self._pool.index_select(0, units.flatten()).view(len(units), -1)[:, : shape.numel()].view(-1, *shape)
-
-    def _write(self, units: torch.Tensor, state: torch.Tensor) -> None:
-        flat = state.flatten(1).float()
-        if spare := -flat.shape[1] % UNIT_FLOATS:
-            flat = torch.nn.functional.pad(flat, (0, spare))
-        self._pool.index_copy_(0, units.flatten(), flat.reshape(-1, UNIT_FLOATS))
-
-
-def _find_mixers(model: PreTrainedModel) -> list[_Mixer]:
-    """A mixer is whichever module is running when transformers' own cache is given a state."""
-    running: list[tuple[torch.nn.Module, Any]] = []
-    mixers: dict[torch.nn.Module, _Mixer] = {}
-    cache: Any = DynamicCache(config=model.config)
-
-    def watch(kind: str, update: Callable[..., Any], new: Any, layer_idx: int, state_idx: int = 0, **rest: Any) -> Any:
-        result = update(new, layer_idx, state_idx, **rest)
-        module, hidden_states = running[-1]
-        stored = getattr(cache.layers[layer_idx], f"{kind}_states")[state_idx]
-        mixers.setdefault(module, _Mixer(module, hidden_states)).shapes[kind, state_idx] = stored.shape[1:]
-        return result
-
-    def enter(module: torch.nn.Module, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
-        running.append((module, arguments[0] if arguments else options.get("hidden_states")))
-
-    def leave(*_: object) -> None:
-        running.pop()
-
-    cache.update_conv_state = partial(watch, "conv", cache.update_conv_state)
-    cache.update_recurrent_state = partial(watch, "recurrent", cache.update_recurrent_state)
-    hooks = [module.register_forward_pre_hook(enter, with_kwargs=True) for module in model.modules()]
-    hooks += [module.register_forward_hook(leave) for module in model.modules()]
-    model(input_ids=torch.arange(4, 7, device=model.device)[None], cache=cache, use_cache=True)
-    for hook in hooks:
-        hook.remove()
-    return list(mixers.values())
-
-
-def _ignores_state_in_chunks(mixer: _Mixer) -> bool:
-    """Mamba-1 starts a run of several tokens from zero, unless asked for the state after each."""
-    if all(kind == "conv" for kind, _ in mixer.shapes):
-        return False
-
-    def output(fill: float) -> torch.Tensor:
-        states = {
-            name: torch.full((1, *shape), fill * (name[0] == "recurrent"), device=mixer.sample_input.device)
-            for name, shape in mixer.shapes.items()
-        }
-        result: torch.Tensor = mixer.module(mixer.sample_input, cache=_StateView(states, 1, 0))
-        return result
-
-    return torch.equal(output(0.0), output(1.0))
+        mixer, pool = self._mixers[traced], self._pools[traced.device]
+        if isinstance(mixer, DeltaMixer):
+            return mixer.mix(hidden_states[0], pool, self._tables[traced.device])[None]
+        return mixer.mix(hidden_states[0], pool, self._groups[traced.device])[None]

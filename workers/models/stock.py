@@ -5,7 +5,7 @@ The attention function, which gets each layer's new keys and values, stores them
 past. So the modeling code has no second idea of a sequence's length.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -17,9 +17,10 @@ from transformers import PreTrainedModel
 
 from cachelib.arrays import Ints
 from cachelib.batch import Batch
+from cachelib.layout import CacheLayout
 from cachelib.storage import PagedStorage
 from cachelib.transfer import upload
-from workers.kernels.gpu.graphs import GraphInputs
+from workers.kernels.gpu.graphs import ArraySpec, GraphInputs
 from workers.kernels.interface import Kernels, StepAttention
 from workers.models.encoder import Encoder
 from workers.models.flat import FlatRunner, Step
@@ -41,19 +42,26 @@ class _Pass(NamedTuple):
 
 class StockRunner(FlatRunner):
     def __init__(
-        self, model: PreTrainedModel, encoder: Encoder | None, stack: LayerStack | None, kernels: Kernels
+        self,
+        model: PreTrainedModel,
+        encoder: Encoder | None,
+        stack: LayerStack | None,
+        kernels: Kernels,
+        warn: Callable[[str], None],
     ) -> None:
         """Without a stack there are no stages: the model's own loop runs the layers."""
         super().__init__(model, kernels)
         self.encoder, self._model, self._stack = encoder, model, stack
         self._positions = PositionTable.install(model, self.context_length) if encoder else None
-        self._recurrent = RecurrentLayers(model)
+        self._recurrent = RecurrentLayers(model, kernels.name, warn)
         self._traced = trace_attention(model, self.context_length, encoder)
         if not self._traced and not self._recurrent.state_units:
             raise NotImplementedError("its attention does not go through transformers' attention interface")
         stored = [traced.layer for traced in self._traced if traced.stores]
         self._adopt_layers([traced.layer for traced in self._traced], stored, model.dtype)
-        self.layout = replace(self.layout, state_units=self._recurrent.state_units)
+        self.layout = replace(
+            self.layout, state_units=self._recurrent.state_units, state_devices=self._recurrent.devices
+        )
 
         self._recurrent.wrap()
         route_attention(model, self._attend)
@@ -66,25 +74,25 @@ class StockRunner(FlatRunner):
             self._adopt_stages({device: partial(self._run_layers, stack, device) for device in stack.devices})
         self._pass: _Pass | None = None
 
-    @property
-    def can_use_graphs(self) -> bool:
-        return super().can_use_graphs and not self.layout.state_units
+    def array_specs(self, layout: CacheLayout) -> Mapping[str, ArraySpec]:
+        return self._recurrent.array_specs(layout)
 
     @torch.inference_mode()
     def run(
         self, storage: PagedStorage, batch: Batch, num_logits: Ints, tokens: torch.Tensor | None = None
     ) -> torch.Tensor:
         self._head.wanted = upload(batch.last_tokens(num_logits), self.devices[-1], torch.long)
-        self._recurrent.prepare(storage, batch)
-        step = Step(storage, self._plan(storage, batch), len(batch.tokens))
+        arrays, may_use_graphs = self._recurrent.arrays(batch), self._recurrent.can_replay(batch)
+        step = Step(storage, self._plan(storage, batch), len(batch.tokens), arrays, may_use_graphs)
         token_ids, positions = upload(np.stack([batch.tokens, batch.positions]), self.device, torch.long).split(1)
         if tokens is not None:
             token_ids = tokens[None]
 
         if self._stack:
-            with self._stack.running(partial(self._run_stages, step)):
+            with self._recurrent.running(storage, batch), self._stack.running(partial(self._run_stages, step)):
                 return self._logits(input_ids=token_ids, position_ids=positions)
-        with self._attending(self._whole_pass(step, batch)):
+        with self._recurrent.running(storage, batch), self._attending(self._whole_pass(step, batch)):
+            self._recurrent.send(arrays)
             if not self.encoder:
                 return self._logits(input_ids=token_ids, position_ids=positions)
             if self._positions:
@@ -112,6 +120,7 @@ class StockRunner(FlatRunner):
         number = device.index or 0
         steps = {(group, number): step for group, step in inputs.steps.items()}
         layers = (traced for traced in self._traced if traced.layer.shape.device == number)
+        self._recurrent.receive(number, inputs.arrays)
         with self._attending(_Pass(storage, steps, layers)):
             return stack.run_layers(device, inputs.hidden)
 

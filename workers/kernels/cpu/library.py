@@ -29,6 +29,7 @@ SIGNATURES: dict[str, tuple[Any, list[Any]]] = {  # of the result and the argume
     "rotate_heads": (None, [*[c_void_p] * 3, c_int64, c_int64, c_int]),
     "paged_attention": (c_int, [*[c_void_p] * 6, c_int]),
     "sample": (c_int, [c_void_p, c_int64, c_int64, c_void_p, c_int64, c_int64, c_void_p, c_int]),
+    "delta_rule": (None, [c_void_p, c_int]),
     "log_totals": (None, [c_void_p, *[c_int64] * 3, c_void_p, c_void_p, c_int]),
 }
 
