@@ -4,7 +4,6 @@ It needs no Ray and no download. No token ends an answer, so every engine does t
 """
 
 import multiprocessing
-import random
 import tempfile
 import time
 import timeit
@@ -30,6 +29,7 @@ from transformers import (
 from benchmarks.limit import operations_per_token, required_operations
 from benchmarks.peers import Tokens, Trial
 from benchmarks.peers.stock import generate_padded
+from benchmarks.synthetic import VOCABULARY, WORKLOADS, prompts_of
 from cachelib.prefix import common_prefix_length
 from workers.engine.build import build_engine
 from workers.engine.hardware import Hardware
@@ -37,9 +37,7 @@ from workers.messages import Checkpoint, Decoding, EngineSettings, Request
 
 SHAPE_KEYS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
 SHAPES = {"8b": (4096, 14336, 32, 32, 8), "1b": (2048, 8192, 16, 32, 8), "tiny": (64, 128, 2, 4, 2)}
-VOCABULARY = 128_256
-# Rows; tokens that all share; the fewest and most of a row's own; new tokens.
-WORKLOADS = {"label": (4096, 560, (10, 40), 12), "solve": (1024, 24, (30, 100), 160)}
+GREEDY_WORKLOADS = [name for name, workload in WORKLOADS.items() if not workload.temperature]
 HARDWARE = Hardware(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
 DTYPE = HARDWARE.weight_config("auto").dtype
 Run = Callable[[list[Tokens]], list[Tokens]]
@@ -57,7 +55,7 @@ def main(
     print(f"{card}, {DTYPE}: {rate / 1e12:.1f} TFLOP/s, {bandwidth / 1e9:.0f} GB/s")
     with tempfile.TemporaryDirectory() as folder:
         _alone(_save_model, shape, folder)
-        for workload in WORKLOADS:
+        for workload in GREEDY_WORKLOADS:
             trial = _trial(folder, workload, scale, seed=0)
             roofline = _roofline(trial, rate, bandwidth)
             print(f"\n{workload}: {len(trial.prompts)} rows; roofline {roofline:.2f} s")
@@ -82,9 +80,7 @@ def _save_model(shape: str, folder: str) -> None:
 
 
 def _trial(folder: str, workload: str, scale: float, seed: int) -> Trial:
-    (rows, shared, own, new), draw = WORKLOADS[workload], random.Random(seed)
-    stem = draw.choices(range(VOCABULARY), k=shared)
-    prompts = [stem + draw.choices(range(VOCABULARY), k=draw.randint(*own)) for _ in range(max(int(rows * scale), 1))]
+    prompts, new = prompts_of(workload, scale, seed), WORKLOADS[workload].max_new_tokens
     return Trial(folder, prompts, new, end_token=-1, batch=128, scratch=Path(folder))
 
 
@@ -127,7 +123,8 @@ def _shardgen(trial: Trial) -> Run:
     # Random weights soon repeat themselves, which would flatter looked-up drafts.
     model = Checkpoint(trial.model)
     engine, info = build_engine(EngineSettings(model, model, speculation="never"), HARDWARE)
-    print(f"attention: {info.attention}; cache of {info.cache_tokens:,} tokens", *info.warnings, sep="\n")
+    print(f"attention: {info.attention}; cache of {info.cache_tokens:,} tokens")
+    print(f"batch_invariant: {info.batch_invariant}", *info.warnings, sep="\n")
     decoding = Decoding(max_new_tokens=trial.max_new_tokens)
 
     def generate(prompts: list[Tokens]) -> list[Tokens]:
@@ -151,7 +148,7 @@ def _generate_batch(trial: Trial) -> Run:
     decoding.eos_token_id = -1
     # On a GPU it sizes its own cache.
     sizes = None if HARDWARE.is_own_memory else ContinuousBatchingConfig(num_blocks=256, max_batch_tokens=256)
-    return lambda prompts: [each.generated_tokens for each in model.generate_batch(prompts, decoding, sizes).values()]
+    return lambda prompts: [out.generated_tokens for out in model.generate_batch(prompts, decoding, sizes).values()]
 
 
 def _stock(trial: Trial) -> tuple[Any, GenerationConfig]:

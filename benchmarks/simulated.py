@@ -24,11 +24,11 @@ from workers.engine.hardware import Hardware
 from workers.engine.scheduler import Scheduler
 from workers.kernels.draws import check_draws, pack_draws
 from workers.kernels.gpu import TritonKernels
-from workers.kernels.gpu.graphs import ArraySpec, StepGraphs
 from workers.kernels.interface import AttentionLayer
 from workers.kernels.plan import plan_attention
 from workers.kernels.sampler import SamplingBatch
 from workers.messages import Checkpoint, EngineSettings, Request
+from workers.models.flat import Stage, Step
 from workers.sampling.grammar import Guides
 from workers.sampling.picker import Picker
 from workers.sequence import SequenceTable
@@ -109,18 +109,18 @@ class _Runner:
         self.timeline, self._model, self._kernels = Timeline(model.num_devices), model, TritonKernels()
         self.num_devices = model.num_devices
         self._kernels.check_attention(AttentionLayer(LayerShape(8, 128, 128), model.heads, 1))
-        arguments = lambda *_: (), CPU, self._kernels.tiling, {"tokens": ArraySpec()}, print, _NoRecorder
-        self._graphs = [StepGraphs(*arguments) for _ in range(model.num_devices)]
+        self._stages = [Stage(CPU, self._kernels, lambda storage, inputs: ()) for _ in range(model.num_devices)]
+        for stage in self._stages:
+            stage.use_graphs({}, print, _NoRecorder)
 
     def run(self, storage: PagedStorage, batch: Batch, num_logits: Ints) -> torch.Tensor:
-        model, plan = self._model, plan_attention(batch, 0, self._kernels.tiling)
-        wanted = upload(batch.last_tokens(num_logits), CPU)
-        for device, graphs in enumerate(self._graphs):
-            if graphs.run(storage, len(batch.tokens), {0: plan}, {"tokens": batch.tokens}) is None:
-                self._kernels.prepare(plan, CPU)
-                upload(batch.tokens, CPU)
-            seconds = model.seconds(model.layer_weights / model.num_devices, len(batch.tokens))
-            if device == model.num_devices - 1:
+        model, tokens = self._model, upload(batch.tokens, CPU, torch.long)
+        step = Step(storage, [plan_attention(batch, 0, self._kernels.tiling)], len(tokens))
+        wanted = upload(batch.last_tokens(num_logits), CPU, torch.long)
+        for device, stage in enumerate(self._stages):
+            stage.run(step, ())
+            seconds = model.seconds(model.layer_weights / model.num_devices, len(tokens))
+            if stage is self._stages[-1]:
                 seconds += model.seconds(model.head_weights, len(wanted))
             self.timeline.launch(device, seconds)
         return torch.empty(len(wanted), 1)

@@ -1,4 +1,4 @@
-"""Family x chunk size x prefix sharing x assistant x beams x cache type x steps in flight. docs/models.md rests on this."""
+"""Every family with every feature of the engine. docs/models.md rests on this."""
 
 import functools
 import itertools
