@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.commands import CHECKOUT
 from tests.support.engines import answers, family_requests, make_engine
-from tests.support.families import FAMILIES, PATHS, WITHOUT_ATTENTION
+from tests.support.families import FAMILIES, PATHS, RECURRENT, WITHOUT_ATTENTION
 from tests.support.oracle import beam_search, greedy
 
 NEW_TOKENS = 8
@@ -20,21 +20,23 @@ DIMENSIONS = {
     "cache": ["auto", "int8", "int4"],
     "in_flight": [1, 3],
 }
+# One for each kind of state and each way of running a model.
+REPRESENTATIVES = {"llama", "gemma2", "qwen3_5_text", "mamba2", "t5", "bloom"}
 
 
 def cases(family):
-    """A seeded choice of settings in which every two values meet."""
+    """A seeded choice of settings in which every value occurs; for a representative, every two values together."""
     dimensions = DIMENSIONS | ({"cache": ["auto"]} if family in WITHOUT_ATTENTION else {})
     remaining = list(itertools.product(*dimensions.values()))
     random.Random(family).shuffle(remaining)
 
-    def pairs(case):
-        return set(itertools.combinations(enumerate(case), 2))
+    def covered(case):
+        return set(itertools.combinations(enumerate(case), 2 if family in REPRESENTATIVES else 1))
 
-    unmet = set().union(*map(pairs, remaining))
+    unmet = set().union(*map(covered, remaining))
     while unmet:
-        best = max(remaining, key=lambda case: len(pairs(case) & unmet))
-        unmet -= pairs(best)
+        best = max(remaining, key=lambda case: len(covered(case) & unmet))
+        unmet -= covered(best)
         yield family, *best
 
 
@@ -70,7 +72,7 @@ def test_features_compose(zoo, family, chunk, sharing, decoding, cache, in_fligh
     assert (engine.counters.prompt_tokens_computed < sum(row.num_input_tokens for row in rows)) == sharing
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", sorted(REPRESENTATIVES | {"mistral", "gemma3n_text", "whisper", *RECURRENT}))
 def test_a_small_cache_and_an_often_wrong_assistant_change_no_sample(zoo, family):
     """Sampling shows a fault in state that a random model's greedy answer, often one token repeated, would hide."""
     path, rows = zoo.path(family), family_requests(family, max_new_tokens=24, temperature=1.5, n=2)

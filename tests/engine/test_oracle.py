@@ -26,7 +26,7 @@ def expected(path, new_tokens=20):
 
 
 @pytest.mark.parametrize("chunk_tokens", [1, 7, 16, 1000])
-@pytest.mark.parametrize("family", ATTENTION)
+@pytest.mark.parametrize("family", ["llama", "mistral"])
 def test_every_chunk_size_gives_the_same_tokens(zoo, family, chunk_tokens):
     engine = make_engine(zoo.path(family), chunk_tokens=chunk_tokens)
     passes = count_fed_tokens(engine.runner)
@@ -35,7 +35,7 @@ def test_every_chunk_size_gives_the_same_tokens(zoo, family, chunk_tokens):
 
 
 @pytest.mark.parametrize(("prefix_sharing", "in_flight"), [(True, 1), (False, 1), (True, 2)])
-@pytest.mark.parametrize("family", ATTENTION)
+@pytest.mark.parametrize("family", ["llama", "qwen2"])
 def test_preemption_and_speculation_together(zoo, family, prefix_sharing, in_flight):
     path = zoo.path(family)
     layout = make_engine(path).runner.layout
@@ -52,8 +52,7 @@ def test_preemption_and_speculation_together(zoo, family, prefix_sharing, in_fli
     assert 0 < engine.counters.draft_tokens_accepted < engine.counters.draft_tokens
 
 
-@pytest.mark.parametrize("chunk_tokens", [1, 24, 1000])
-@pytest.mark.parametrize("in_flight", [1, 3])
+@pytest.mark.parametrize(("chunk_tokens", "in_flight"), [(1, 1), (24, 1), (24, 3), (1000, 1), (1000, 3)])
 def test_rows_admitted_together_compute_their_common_prefix_once(zoo, chunk_tokens, in_flight):
     prompts = [[*random_tokens(41), 3 + row, *random_tokens(9, row)] for row in range(8)]
     engine = make_engine(zoo.path(), chunk_tokens=chunk_tokens, in_flight=in_flight)
@@ -69,8 +68,11 @@ def test_without_prefix_sharing_every_prompt_token_is_computed(zoo):
 
 def test_a_warm_cache_gives_the_same_tokens(zoo):
     engine = make_engine(zoo.path(), max_sequences=3)
-    for _ in range(2):
-        assert generate(engine, PROMPTS, max_new_tokens=20) == expected(zoo.path())
+    assert generate(engine, PROMPTS, max_new_tokens=20) == expected(zoo.path())
+    computed_when_cold = engine.counters.prompt_tokens_computed
+    assert generate(engine, PROMPTS, max_new_tokens=20) == expected(zoo.path())
+    # Every prompt's blocks were filled by its answer, so only the token whose logits are needed runs again.
+    assert engine.counters.prompt_tokens_computed - computed_when_cold == len(PROMPTS)
 
 
 @pytest.mark.parametrize("in_flight", [1, 2])

@@ -74,9 +74,15 @@ def test_nothing_follows_a_stop_inside_an_accepted_draft(zoo, max_new_tokens):
     assert (sample.tokens, sample.finish_reason, len(sample.logprobs)) == (answer, "stop", 3)
 
 
-def test_auto_gives_the_same_tokens(zoo):
+def test_auto_gives_the_same_tokens(zoo, monkeypatch):
+    # In place of the clock: a model that is bound by memory, and an assistant a hundredth of its size.
+    costs = iter([StepCost((1, 96), (1, 1.1)), StepCost((1, 96), (0.01, 0.011))])
+    monkeypatch.setattr(StepCost, "measure", lambda runner: next(costs))
     engine, prompts = make_engine(zoo.path(), zoo.path(blur=0.01), speculation="auto"), mixed_prompts()
+    assistant_passes = count_fed_tokens(engine.speculator.assistant.runner)
     assert generate(engine, prompts, max_new_tokens=20) == [greedy(zoo.path(), prompt, 20) for prompt in prompts]
+    assert engine.counters.draft_tokens_accepted > 0
+    assert assistant_passes
 
 
 @pytest.mark.parametrize(("temperature", "drafted"), [(0, 10), (1, 16)])

@@ -42,7 +42,7 @@ def test_reset_leaves_nothing_for_the_next_sequence(zoo, family, cache_dtype):
     assert engine.counters.prompt_tokens_computed == 2 * computed
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3_5_text", "bart", "bloom"])
+@pytest.mark.parametrize("family", ["gpt2", "qwen3_5_text", "bart", "bloom"])
 @pytest.mark.parametrize("decoding", [{"temperature": 1, "n": 2}, {"num_beams": 2}])
 def test_a_run_changes_neither_the_callers_settings_nor_the_models_config(zoo, family, decoding):
     engine = make_engine(zoo.path(family), zoo.path(family, blur=0.02), cache_dtype="int8")
