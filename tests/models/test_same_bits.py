@@ -6,14 +6,15 @@ import torch
 
 from tests.models.running import cache_for, load, related_rows, run_in_chunks
 from tests.support.caches import forked, opened
+from tests.support.engines import make_engine, outcomes, requests_for
 from tests.support.families import FUSED_DENSE
 
-ARITHMETICS = [(None, None), ("int8", None), (None, 8), ("int8", 4)]  # of the weights, and of the cache
-CASES = [
+CASES = [  # with the quantization of the weights, and the bits of the cache
     *((family, None, None) for family in FUSED_DENSE),
     *((family, "int8", 4) for family in FUSED_DENSE),
-    *(("gemma2", *arithmetic) for arithmetic in ARITHMETICS[1:3]),
-    *(("llama", *arithmetic) for arithmetic in [*ARITHMETICS[1:3], ("fp8", None)]),
+    ("llama", "int8", None),
+    ("llama", "fp8", None),
+    ("gemma2", None, 8),
 ]
 
 
@@ -44,3 +45,26 @@ def test_a_runner_gives_the_same_bits_whatever_the_step(zoo, family, quantizatio
     cache.commit(forks, [1, 1])
     after = runner.run(cache.storage, cache.reserve(forks, [4, 2]), np.array([1, 1]))
     assert torch.equal(torch.cat([drafted[[0, 6]], after]), alone[0][[192, 192, 196, 194]])
+
+
+@pytest.mark.parametrize(
+    ("family", "dtype", "cache_dtype"),
+    [("llama", "float32", "auto"), ("qwen3", "int8", "auto"), ("gemma2", "int8", "int8"), ("phi3", "float32", "int4")],
+)
+def test_an_engine_gives_the_same_samples_and_logprobs_whatever_its_settings(zoo, family, dtype, cache_dtype):
+    path, arithmetic = zoo.path(family), {"dtype": dtype, "cache_dtype": cache_dtype}
+    requests = requests_for(related_rows(), max_new_tokens=30, temperature=1, n=2, logprobs=True)
+    plain = make_engine(path, max_sequences=2, prefix_sharing=False, **arithmetic)
+    expected, layout = outcomes(plain, requests), plain.scheduler.cache.layout
+
+    assert outcomes(make_engine(path, chunk_tokens=11, in_flight=2, **arithmetic), requests) == expected
+    crowded = make_engine(
+        path,
+        zoo.path(family, blur=0.01),
+        chunk_tokens=40,
+        cache_bytes=2 * layout.pages_for(300, 0, 40) * layout.page_bytes,
+        **arithmetic,
+    )
+    assert outcomes(crowded, requests) == expected
+    assert crowded.counters.preemptions > 0
+    assert 0 < crowded.counters.draft_tokens_accepted < crowded.counters.draft_tokens

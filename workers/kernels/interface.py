@@ -25,6 +25,9 @@ class RmsNorm:
     weight: torch.Tensor  # float32 [width]; Gemma's "1 +" is already added
     epsilon: float
 
+    def to(self, device: torch.device) -> "RmsNorm":
+        return RmsNorm(self.weight.to(device), self.epsilon)
+
 
 @dataclass(frozen=True, eq=False)
 class ResidualNorm:

@@ -88,10 +88,6 @@ class FlatRunner(ModelRunner):
     def attention(self) -> str:
         return self.kernels.name + ("+graphs" if any(stage.uses_graphs for stage in self.stages) else "")
 
-    @property
-    def can_use_graphs(self) -> bool:
-        return bool(self.stages)
-
     def array_specs(self, layout: CacheLayout) -> Mapping[str, ArraySpec]:
         return {}
 

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from functools import partial
 
 import torch
-from accelerate.hooks import remove_hook_from_submodules
 from torch import nn
 from transformers import PreTrainedModel
 
@@ -54,17 +53,16 @@ class FusedRunner(FlatRunner):
         attention_layers = [layer.attention.layer for layer in matched.layers]
         self._adopt_layers(attention_layers, attention_layers, model.dtype)
         self.is_dense = all(isinstance(layer.mlp, GatedMlp) for layer in matched.layers)
-        remove_hook_from_submodules(model)
         _release_weights(model, kept=[layer.mlp for layer in matched.layers])
 
         by_device: dict[torch.device, list[FusedLayer]] = {}
-        update_norm = None
+        update_norm: RmsNorm | None = None  # of the layer before
         for index in range(len(matched.layers)):
             layer = matched.layers.pop(0)
             device = layer.attention_norm.weight.device
             if isinstance(layer.mlp, nn.Module):
                 swap_modules(layer.mlp, kernels, self.layout.dtype, device)
-            self._last_layer = FusedLayer(layer, index, _moved(update_norm, device), kernels)
+            self._last_layer = FusedLayer(layer, index, update_norm and update_norm.to(device), kernels)
             by_device.setdefault(device, []).append(self._last_layer)
             update_norm = layer.mlp_output_norm
         self._adopt_stages(
@@ -72,8 +70,8 @@ class FusedRunner(FlatRunner):
         )
 
         self._embedding, self._logit_cap = matched.embedding, matched.logit_cap
-        final_norm = RmsNorm(matched.norm.weight.to(device), matched.norm.epsilon)
-        self._head = kernels.norm_linear(ResidualNorm(final_norm, update_norm), matched.head.to(device))
+        final_norm = ResidualNorm(matched.norm.to(self.devices[-1]), update_norm)
+        self._head = kernels.norm_linear(final_norm, matched.head.to(self.devices[-1]))
 
     @torch.inference_mode()
     def run(
@@ -118,7 +116,3 @@ def _release_weights(model: PreTrainedModel, kept: list[object]) -> None:
         for part in layer.children():
             if part not in kept:
                 part.to("meta")
-
-
-def _moved(norm: RmsNorm | None, device: torch.device) -> RmsNorm | None:
-    return norm and RmsNorm(norm.weight.to(device), norm.epsilon)

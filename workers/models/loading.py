@@ -7,10 +7,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
+from accelerate.hooks import remove_hook_from_submodules
 from transformers import PreTrainedModel
 
+from workers.kernels.checked import CheckedKernels
 from workers.kernels.cpu import CpuKernels
 from workers.kernels.gpu import TritonKernels
+from workers.kernels.gpu.cards import ADA, capability
 from workers.kernels.gpu.graphs import CudaRecorder
 from workers.kernels.interface import Kernels, KernelsUnavailableError
 from workers.kernels.portable import PortableKernels
@@ -19,7 +22,7 @@ from workers.models.encoder import Encoder
 from workers.models.experts import swap_experts
 from workers.models.flat import FlatRunner
 from workers.models.fused import FusedRunner
-from workers.models.matching.decoder import match_decoder
+from workers.models.matching.decoder import MatchedDecoder, match_decoder
 from workers.models.memory import is_out_of_memory
 from workers.models.packed_check import check_packed_attention
 from workers.models.padded import PaddedRunner
@@ -29,8 +32,6 @@ from workers.models.stack import take_layers
 from workers.models.stock import StockRunner
 from workers.models.support import ModelPath, possible_paths, unsupported
 from workers.models.weights import WeightConfig, load_config, load_model, model_class
-
-MIN_FP8_CAPABILITY = (8, 9)  # Ada
 
 Warn = Callable[[str], None]
 
@@ -68,8 +69,11 @@ def load_runner(
         else:
             if problems:
                 warn(f"{checkpoint.name} runs {_describe(attempt)}, because a faster way failed: {problems[-1]}")
-            if weights.quantization == "fp8" and not _has_fp8_products(runner):
-                warn(f"model.dtype fp8 rounds the weights, but is no faster with {runner.attention} on {runner.device}")
+            if weights.quantization == "fp8" and not _has_fp8_products(attempt.make_kernels(), runner.device):
+                warn(
+                    f"model.dtype fp8 costs some accuracy, and is no faster on {runner.device}; "
+                    "it pays with the Triton kernels on Ada, Hopper or later"
+                )
             return runner
         gc.collect()  # a model and its runner refer to each other, and a GPU may not hold two
     reason = f"in {weights.name}, {problems[0]}" if weights.quantization else problems[0]
@@ -93,38 +97,55 @@ def _load_and_check(
         kernels = attempt.make_kernels()
     except KernelsUnavailableError as error:
         raise _AttemptError(str(error)) from error
+    if _is_triton(kernels):  # so that one piece that a card gets wrong does not cost all the others
+        kernels = CheckedKernels(kernels, weights.dtype, warn)
     model, encoder = load_model(checkpoint, weights)
+
     matched = None
     try:
         probe = Probe(model, encoder, kernels.tiling, is_quantized=weights.quantization is not None)
         if attempt.path == "flat" and attempt.may_fuse:
             matched = match_decoder(model)
-        swap_experts(model, kernels.name, warn)
-        runner = (
-            FusedRunner(model, matched, kernels) if matched else _stock_runner(model, encoder, attempt, kernels, warn)
-        )
+        runner = _make_runner(model, encoder, matched, attempt.path, kernels, warn)
         probe.check(runner)
         if isinstance(runner, FlatRunner) and cache_bits:
             check_packed_attention(runner, cache_bits)
-        # Elsewhere a stock module may sum in another order at a size that the probe does not try.
+        # A stock module may sum in another order at a size that the probe does not try, so it gets no such promise.
         if isinstance(runner, FusedRunner) and runner.is_dense:
             runner.is_batch_invariant = probe.has_same_bits(runner, cache_bits)
     except Exception as error:  # modeling code that we have not seen can fail in any way
         raise _AttemptError(_reason(error), was_fused=matched is not None) from error
+
     runner.weights = weights.name
-    if isinstance(runner, FlatRunner) and isinstance(kernels, TritonKernels) and runner.can_use_graphs:
+    if isinstance(runner, FlatRunner) and runner.stages and _is_triton(kernels):
         _try_graphs(checkpoint.name, runner, probe, cache_bits, warn)
     return runner
 
 
-def _stock_runner(
-    model: PreTrainedModel, encoder: Encoder | None, attempt: _Attempt, kernels: Kernels, warn: Warn
+def _make_runner(
+    model: PreTrainedModel,
+    encoder: Encoder | None,
+    matched: MatchedDecoder | None,
+    path: ModelPath,
+    kernels: Kernels,
+    warn: Warn,
 ) -> ModelRunner:
-    if attempt.path != "flat":
-        return PaddedRunner(model, kernels, one_at_a_time=attempt.path == "single")
-    is_split = len({weight.device for weight in model.parameters()}) > 1
-    needs_stages = is_split or isinstance(kernels, TritonKernels)
-    return StockRunner(model, encoder, take_layers(model) if needs_stages else None, kernels, warn)
+    # accelerate's hooks come off first, since that gives each module back the forward that it was loaded with.
+    is_split, stack = len({weight.device for weight in model.parameters()}) > 1, None
+    if matched:
+        remove_hook_from_submodules(model)
+    elif path == "flat" and (is_split or _is_triton(kernels)):
+        stack = take_layers(model)
+    swap_experts(model, kernels.name, warn)
+    if matched:
+        return FusedRunner(model, matched, kernels)
+    if path == "flat":
+        return StockRunner(model, encoder, stack, kernels, warn)
+    return PaddedRunner(model, kernels, one_at_a_time=path == "single")
+
+
+def _is_triton(kernels: Kernels) -> bool:
+    return kernels.name == TritonKernels.name
 
 
 def _try_graphs(name: str, runner: FlatRunner, probe: Probe, cache_bits: int | None, warn: Warn) -> None:
@@ -137,11 +158,8 @@ def _try_graphs(name: str, runner: FlatRunner, probe: Probe, cache_bits: int | N
         warn(f"{name} runs without CUDA graphs, because a faster way failed: {_reason(error)}")
 
 
-def _has_fp8_products(runner: ModelRunner) -> bool:
-    if runner.device.type != "cuda" or not isinstance(runner, FlatRunner):
-        return False
-    is_capable = torch.cuda.get_device_capability(runner.device) >= MIN_FP8_CAPABILITY
-    return is_capable and isinstance(runner.kernels, TritonKernels)
+def _has_fp8_products(kernels: Kernels, device: torch.device) -> bool:
+    return _is_triton(kernels) and capability(device) >= ADA
 
 
 def _describe(attempt: _Attempt) -> str:

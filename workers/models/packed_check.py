@@ -11,6 +11,7 @@ from cachelib.layout import CacheLayout
 from cachelib.manager import CacheManager
 from cachelib.storage import PagedStorage
 from cachelib.tokens import TokenTable
+from workers.kernels.checked import Noise
 from workers.kernels.interface import AttentionLayer, Kernels, Rotary
 from workers.kernels.plan import plan_attention
 from workers.kernels.portable import PortableKernels
@@ -40,14 +41,15 @@ def _attend(runner: FlatRunner, kernels: Kernels, layer: AttentionLayer, bits: i
     layout = CacheLayout((shape,), dtype, layer.window or 0, bits=bits)
     cache = CacheManager(PagedStorage(layout, layout.pages_for(length), runner.device), TokenTable())
     cache.open(sequence := cache.tokens.add([0] * length))
-    pool, generator = cache.storage.layers[0], torch.Generator().manual_seed(0)
-    angles = torch.randn(length, shape.key_dim // 2, generator=generator).to(pool.device)
+    pool = cache.storage.layers[0]
+    noise = Noise(pool.device)
+    angles = noise(length, shape.key_dim // 2)
     sizes = (layer.heads, shape.key_dim), (shape.key_heads, shape.key_dim), (shape.key_heads, shape.value_dim)
 
     outputs = []
     for count in CHUNKS:
         step = kernels.prepare(plan_attention(cache.reserve([sequence], [count]), 0, kernels.tiling), pool.device)
-        heads = [torch.randn(count, *size, generator=generator).to(pool.device, dtype) for size in sizes]
+        heads = [noise(count, *size, dtype=dtype) for size in sizes]
         if isinstance(runner, FusedRunner):
             out = step.attend_fused(layer, pool, torch.cat(heads, dim=1).flatten(1), Rotary(angles.cos(), angles.sin()))
         else:
