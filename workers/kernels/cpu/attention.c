@@ -48,7 +48,8 @@ static Keys keys_of(const Step *step, int64_t task) {
     const Plan *plan = step->plan;
     const Span *span = &plan->spans[task / step->layer->key_heads];
     int64_t earliest = INT64_MAX;
-    for (int64_t token = span->query_start; token < span->query_end; token++) earliest = MIN(earliest, plan->positions[token]);
+    for (int64_t token = span->query_start; token < span->query_end; token++)
+        earliest = MIN(earliest, plan->positions[token]);
     const int64_t start = MAX(span->key_start, (earliest - step->layer->window + 1) / BLOCK * BLOCK);
     return (Keys){plan->block_tables + span->table_start, task % step->layer->key_heads, start, span->key_end};
 }

@@ -50,7 +50,8 @@ INLINE void multiply_tile(const int rows, const int format, const Tile *tile, fl
     UNROLLED for (int row = 0; row < rows; row++) {
         UNROLLED for (int v = 0; v < 2; v++) {
             sums[row][v] = splat(0);
-            if (format == INT8) int_sums[row][v] = (ints)load(tile->weights->code_sums + (2 * tile->panel + v) * LANES) * -ZERO_CODE;
+            if (format != INT8) continue;
+            int_sums[row][v] = (ints)load(tile->weights->code_sums + (2 * tile->panel + v) * LANES) * -ZERO_CODE;
         }
     }
 
@@ -119,9 +120,11 @@ static void pack_inputs(const Weights *weights, const float *from, int64_t rows,
     const int64_t features = weights->features;
     float *scales = to + weights->depth * rows;
     if (weights->format == INT8) {
-        for (int64_t row = 0; row < rows; row++) scales[row] = quantize_int8_row(from + row * features, features, to + row, rows);
+        for (int64_t row = 0; row < rows; row++)
+            scales[row] = quantize_int8_row(from + row * features, features, to + row, rows);
     } else if (weights->format == FP8) {
-        for (int64_t row = 0; row < rows; row++) scales[row] = quantize_fp8_row(from + row * features, features, to + row, rows);
+        for (int64_t row = 0; row < rows; row++)
+            scales[row] = quantize_fp8_row(from + row * features, features, to + row, rows);
     } else {
         for (int64_t k = 0; k < features; k++)
             for (int64_t row = 0; row < rows; row++) *to++ = from[row * features + k];
@@ -144,8 +147,8 @@ int linear(const Weights *weights, const float *inputs, float *out, int64_t rows
     {
 #pragma omp for schedule(static)
         for (int64_t tile = 0; tile < tiles; tile++) {
-            const int64_t start = FIRST_ROW(tile);
-            pack_inputs(weights, inputs + start * weights->features, FIRST_ROW(tile + 1) - start, packed + start * row_words);
+            const int64_t start = FIRST_ROW(tile), height = FIRST_ROW(tile + 1) - start;
+            pack_inputs(weights, inputs + start * weights->features, height, packed + start * row_words);
         }
         for (int64_t group = 0; group < groups; group++) {
             const int64_t first = group * tiles / groups, count = (group + 1) * tiles / groups - first;

@@ -114,8 +114,10 @@ INLINE float narrowest_gap(const Measure measure, const Scratch *scratch, double
 
 static float widest_kept_gap(const Draw *draw, const Scratch *scratch) {
     float widest = FLT_MAX;
-    if (draw->top_k > 0 && draw->top_k < scratch->vocabulary) widest = narrowest_gap(COUNT, scratch, draw->top_k, widest);
-    if (draw->top_p < 1) widest = narrowest_gap(MASS, scratch, draw->top_p * measure_all(MASS, scratch, widest), widest);
+    if (draw->top_k > 0 && draw->top_k < scratch->vocabulary)
+        widest = narrowest_gap(COUNT, scratch, draw->top_k, widest);
+    if (draw->top_p < 1)
+        widest = narrowest_gap(MASS, scratch, draw->top_p * measure_all(MASS, scratch, widest), widest);
     if (draw->min_p > 0) widest = MIN(widest, -logf(draw->min_p));
     return widest;
 }
@@ -143,8 +145,10 @@ static int64_t pick(const Draw *draw, const float *scores, const uint32_t *mask,
         apply_mask(scores, mask, scratch->vocabulary, scratch->gaps);
         scores = scratch->gaps;
     }
-    for (int64_t group = 0; group < scratch->groups; group++)
-        scratch->group_highest[group] = highest_of(scores + group * GROUP, MIN(GROUP, scratch->vocabulary - group * GROUP));
+    for (int64_t group = 0; group < scratch->groups; group++) {
+        const int64_t start = group * GROUP;
+        scratch->group_highest[group] = highest_of(scores + start, MIN(GROUP, scratch->vocabulary - start));
+    }
     const float highest = highest_of(scratch->group_highest, scratch->groups);
     if (!isfinite(highest)) return NO_TOKEN;
     if (draw->temperature == 0) return first_with(highest, scores, scratch);
@@ -165,7 +169,8 @@ int sample(const float *scores, int64_t row_stride, int64_t vocabulary, const Dr
 #pragma omp for schedule(dynamic)
         for (int64_t i = 0; i < num_draws; i++) {
             if (!memory) continue;
-            const Scratch scratch = {vocabulary, groups, memory, memory + padded, memory + 2 * padded, memory + 2 * padded + groups};
+            const Scratch scratch = {vocabulary, groups, memory, memory + padded,
+                                     memory + 2 * padded, memory + 2 * padded + groups};
             const uint32_t *mask = draws[i].mask_row == NO_MASK ? NULL : masks + draws[i].mask_row * mask_words;
             tokens[i] = pick(&draws[i], scores + draws[i].row * row_stride, mask, &scratch);
         }

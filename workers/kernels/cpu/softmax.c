@@ -162,7 +162,8 @@ INLINE void fold_tile(const int height, const Layer *layer, Tile *tile, const Ro
         }
         for (int64_t k = tile->first; k < end; k += BLOCK) {
             UNROLLED for (int r = 0; r < height; r++) scalars[r] = (const float *)weights[r] + k;
-            accumulate(height, sums, scalars, tile->values[k / BLOCK] + d, tile->value_stride, MIN(BLOCK, end - k), &ahead);
+            const float *values = tile->values[k / BLOCK] + d;
+            accumulate(height, sums, scalars, values, tile->value_stride, MIN(BLOCK, end - k), &ahead);
         }
         UNROLLED for (int r = 0; r < height; r++) {
             UNROLLED for (int v = 0; v < TILE_VECTORS; v++) store(rows[r].sums + d + v * LANES, sums[r][v]);

@@ -4,6 +4,8 @@ Each filter is a floor on the score, which a bisection finds without a sort. A p
 size, so its sums have one order whatever else is in the batch.
 """
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
@@ -11,7 +13,7 @@ from workers.kernels import draws, sampler
 
 GROUP = tl.constexpr(sampler.GROUP_SIZE)
 TILE_GROUPS = tl.constexpr(16)
-TILE = tl.constexpr(16 * sampler.GROUP_SIZE)
+TILE = tl.constexpr(TILE_GROUPS.value * sampler.GROUP_SIZE)
 NO_TOKEN, NO_MASK = tl.constexpr(sampler.NO_TOKEN), tl.constexpr(sampler.NO_MASK)
 INFINITY = tl.constexpr(float("inf"))
 LOWEST_SCORE = tl.constexpr(-3.4028234663852886e38)  # of float32
@@ -24,8 +26,17 @@ TEMPERATURE, TOP_K = tl.constexpr(draws.TEMPERATURE), tl.constexpr(draws.TOP_K)
 TOP_P, MIN_P = tl.constexpr(draws.TOP_P), tl.constexpr(draws.MIN_P)
 
 
+class Source(NamedTuple):
+    """Where a draw's scores are read."""
+
+    row: tl.tensor
+    vocabulary: tl.tensor
+    mask: tl.tensor  # read only if `has_mask`
+    has_mask: tl.tensor
+
+
 @triton.jit
-def _split_mix(state, index):
+def _split_mix(state: tl.tensor, index: tl.tensor) -> tl.tensor:
     bits = state + (index.to(tl.uint64) + 1) * 0x9E3779B97F4A7C15
     bits = (bits ^ (bits >> 30)) * 0xBF58476D1CE4E5B9
     bits = (bits ^ (bits >> 27)) * 0x94D049BB133111EB
@@ -33,107 +44,118 @@ def _split_mix(state, index):
 
 
 @triton.jit
-def _gumbel(stream, index):
+def _gumbel(stream: tl.tensor, index: tl.tensor) -> tl.tensor:
     """The numbers of `kernels/gumbel.py`."""
     uniform = ((_split_mix(stream, index) >> 12).to(tl.float64) + 0.5) * 2.220446049250313e-16  # 2 ** -52
     return (-tl.log(-tl.log(uniform))).to(tl.float32)
 
 
 @triton.jit
-def _noise_stream(draw):
+def _noise_stream(draw: tl.tensor) -> tl.tensor:
     low = tl.load(draw + NOISE_KEY_LOW).to(tl.uint32, bitcast=True).to(tl.uint64)
     high = tl.load(draw + NOISE_KEY_HIGH).to(tl.uint32, bitcast=True).to(tl.uint64)
     return _split_mix((high << 32) | low, tl.load(draw + POSITION))
 
 
 @triton.jit
-def _load_float(word):
+def _load_float(word: tl.tensor) -> tl.tensor:
     return tl.load(word).to(tl.float32, bitcast=True)
 
 
 @triton.jit
-def _allowed_scores(row, mask, has_mask, vocabulary, tokens):
+def _allowed_scores(source: Source, tokens: tl.tensor) -> tl.tensor:
     """Float32, and minus infinity for tokens that are forbidden or do not exist."""
-    scores = tl.load(row + tokens, mask=tokens < vocabulary, other=0).to(tl.float32)
-    is_allowed = tokens < vocabulary
-    if has_mask:
-        words = tl.load(mask + (tokens >> 5), mask=is_allowed, other=0)
+    is_allowed = tokens < source.vocabulary
+    scores = tl.load(source.row + tokens, mask=is_allowed, other=0).to(tl.float32)
+    if source.has_mask:
+        words = tl.load(source.mask + (tokens >> 5), mask=is_allowed, other=0)
         is_allowed = is_allowed & (((words >> (tokens & 31)) & 1) != 0)
     return tl.where(is_allowed, scores, -INFINITY)
 
 
 @triton.jit
-def _find_highest(row, mask, has_mask, vocabulary):
+def _find_highest(source: Source) -> tuple[tl.tensor, tl.tensor]:
     """The highest allowed score, with NaN counted as infinity, and the first token that has it."""
     lanes = tl.arange(0, TILE)
     lane_highest, lane_tokens = tl.full([TILE], -INFINITY, tl.float32), lanes
-    for start in range(0, vocabulary, TILE):
-        scores = _allowed_scores(row, mask, has_mask, vocabulary, start + lanes)
+    for start in range(0, source.vocabulary, TILE):
+        scores = _allowed_scores(source, start + lanes)
         scores = tl.where(scores == scores, scores, INFINITY)
         lane_tokens = tl.where(scores > lane_highest, start + lanes, lane_tokens)
         lane_highest = tl.maximum(scores, lane_highest)
     highest = tl.max(lane_highest, 0)
-    return highest, tl.min(tl.where(lane_highest == highest, lane_tokens, vocabulary), 0)
+    return highest, tl.min(tl.where(lane_highest == highest, lane_tokens, source.vocabulary), 0)
 
 
 @triton.jit
-def _weights(scores, highest, coldness, floor):
+def _weights(scores: tl.tensor, highest: tl.tensor, coldness: tl.tensor, floor: tl.tensor) -> tl.tensor:
     """`coldness` is 1 / temperature. With 0 every score from `floor` up weighs 1, so that sums are counts."""
     return tl.where(scores >= floor, tl.exp(tl.maximum(scores - highest, LOWEST_SCORE) * coldness), 0.0)
 
 
 @triton.jit
-def _total_weight(row, mask, has_mask, vocabulary, highest, coldness, floor):
+def _total_weight(source: Source, highest: tl.tensor, coldness: tl.tensor, floor: tl.tensor) -> tl.tensor:
     sums = tl.zeros([TILE], tl.float32)
-    for start in range(0, vocabulary, TILE):
-        scores = _allowed_scores(row, mask, has_mask, vocabulary, start + tl.arange(0, TILE))
+    for start in range(0, source.vocabulary, TILE):
+        scores = _allowed_scores(source, start + tl.arange(0, TILE))
         sums += _weights(scores, highest, coldness, floor)
     return tl.sum(sums, 0)
 
 
 @triton.jit
-def _score_of(rank):
+def _score_of(rank: tl.tensor) -> tl.tensor:
     """Ranks are the 32-bit integers, and number the float32 values in rising order."""
     rank = tl.maximum(rank, LOWEST_RANK).to(tl.int32)
     return tl.where(rank < 0, rank ^ 0x7FFFFFFF, rank).to(tl.float32, bitcast=True)
 
 
 @triton.jit
-def _raise_floor(row, mask, has_mask, vocabulary, highest, coldness, floor, needed, SCORE_BITS: tl.constexpr):
+def _raise_floor(
+    source: Source,
+    highest: tl.tensor,
+    coldness: tl.tensor,
+    floor: tl.tensor,
+    needed: tl.tensor,
+    SCORE_BITS: tl.constexpr,
+) -> tl.tensor:
     """The highest floor that keeps a total weight of `needed`, or else `floor`. It is found a bit at a time."""
     rank, step = tl.full([], -(2**31), tl.int64), tl.full([], 2**31, tl.int64)
     for _ in range(SCORE_BITS):
         candidate = _score_of(rank + step)
         is_enough = candidate <= floor
         if (candidate > floor) & (candidate <= highest):
-            is_enough = _total_weight(row, mask, has_mask, vocabulary, highest, coldness, candidate) >= needed
+            is_enough = _total_weight(source, highest, coldness, candidate) >= needed
         rank = tl.where(is_enough, rank + step, rank)
         step = step >> 1
     return tl.maximum(floor, _score_of(rank))
 
 
 @triton.jit
-def _find_floor(draw, row, mask, has_mask, vocabulary, highest, temperature, SCORE_BITS: tl.constexpr):
+def _find_floor(
+    draw: tl.tensor, source: Source, highest: tl.tensor, temperature: tl.tensor, SCORE_BITS: tl.constexpr
+) -> tl.tensor:
     top_k, top_p, min_p = tl.load(draw + TOP_K), _load_float(draw + TOP_P), _load_float(draw + MIN_P)
     floor, coldness = tl.full([], LOWEST_SCORE, tl.float32), 1 / temperature
-    if (top_k > 0) & (top_k < vocabulary):
-        floor = _raise_floor(row, mask, has_mask, vocabulary, highest, 0.0, floor, top_k.to(tl.float32), SCORE_BITS)
+    if (top_k > 0) & (top_k < source.vocabulary):
+        floor = _raise_floor(source, highest, 0.0, floor, top_k.to(tl.float32), SCORE_BITS)
     if top_p < 1:
-        needed = top_p * _total_weight(row, mask, has_mask, vocabulary, highest, coldness, floor)
-        floor = _raise_floor(row, mask, has_mask, vocabulary, highest, coldness, floor, needed, SCORE_BITS)
+        needed = top_p * _total_weight(source, highest, coldness, floor)
+        floor = _raise_floor(source, highest, coldness, floor, needed, SCORE_BITS)
     if min_p > 0:
         floor = tl.maximum(floor, highest + temperature * tl.log(min_p))
     return floor
 
 
 @triton.jit
-def _pick_group(row, mask, has_mask, vocabulary, highest, coldness, floor, stream, masses):
+def _pick_group(
+    source: Source, highest: tl.tensor, coldness: tl.tensor, floor: tl.tensor, stream: tl.tensor, masses: tl.tensor
+) -> tl.tensor:
     """Group masses pass through memory, so that each group's noise is made by one thread, and not by a whole warp."""
-    num_groups = tl.cdiv(vocabulary, GROUP)
+    num_groups = tl.cdiv(source.vocabulary, GROUP)
     for first in range(0, num_groups, TILE_GROUPS):
         tile_groups = first + tl.arange(0, TILE_GROUPS)
         tokens = tile_groups[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
-        weights = _weights(_allowed_scores(row, mask, has_mask, vocabulary, tokens), highest, coldness, floor)
+        weights = _weights(_allowed_scores(source, tokens), highest, coldness, floor)
         tl.store(masses + tile_groups, tl.sum(weights, 1), mask=tile_groups < num_groups)
     tl.debug_barrier()
     best, best_group = tl.full([], -INFINITY, tl.float32), tl.full([], 0, tl.int32)
@@ -146,7 +168,16 @@ def _pick_group(row, mask, has_mask, vocabulary, highest, coldness, floor, strea
 
 
 @triton.jit(do_not_specialize=["mask_words"])
-def sample(scores, row_stride, vocabulary, packed, mask_words, group_masses, out, SCORE_BITS: tl.constexpr):
+def sample(
+    scores: tl.tensor,
+    row_stride: tl.tensor,
+    vocabulary: tl.tensor,
+    packed: tl.tensor,
+    mask_words: tl.tensor,
+    group_masses: tl.tensor,
+    out: tl.tensor,
+    SCORE_BITS: tl.constexpr,
+) -> None:
     """`packed` is from `pack_draws`; `group_masses` is scratch, [draws, groups].
 
     Scores that differ do so in the first SCORE_BITS bits of their float32 form.
@@ -156,31 +187,34 @@ def sample(scores, row_stride, vocabulary, packed, mask_words, group_masses, out
     row = scores + tl.load(draw + ROW).to(tl.int64) * row_stride
     mask_row, temperature = tl.load(draw + MASK_ROW), _load_float(draw + TEMPERATURE)
     mask = packed + tl.num_programs(0) * DRAW_WORDS + mask_row.to(tl.int64) * mask_words
-    has_mask = mask_row != NO_MASK
+    source = Source(row, vocabulary, mask, mask_row != NO_MASK)
 
-    highest, token = _find_highest(row, mask, has_mask, vocabulary)
+    highest, token = _find_highest(source)
     is_valid = tl.abs(highest) < INFINITY
     if is_valid & (temperature > 0):
-        floor = _find_floor(draw, row, mask, has_mask, vocabulary, highest, temperature, SCORE_BITS)
+        floor = _find_floor(draw, source, highest, temperature, SCORE_BITS)
         stream, masses = _noise_stream(draw), group_masses + index * tl.cdiv(vocabulary, GROUP)
-        group = _pick_group(row, mask, has_mask, vocabulary, highest, 1 / temperature, floor, stream, masses)
+        group = _pick_group(source, highest, 1 / temperature, floor, stream, masses)
         members = tl.arange(0, GROUP)
-        finalists = _allowed_scores(row, mask, has_mask, vocabulary, group * GROUP + members)
+        finalists = _allowed_scores(source, group * GROUP + members)
         scaled = tl.where(finalists >= floor, (finalists - highest) / temperature, -INFINITY)
         token = group * GROUP + tl.argmax(scaled + _gumbel(stream, members), 0)
     tl.store(out + index, tl.where(is_valid, token, NO_TOKEN).to(tl.int64))
 
 
 @triton.jit
-def log_totals(logits, row_stride, vocabulary, out_highest, out_log_totals):
+def log_totals(
+    logits: tl.tensor, row_stride: tl.tensor, vocabulary: tl.tensor, out_highest: tl.tensor, out_log_totals: tl.tensor
+) -> None:
     index = tl.program_id(0).to(tl.int64)
     row, lanes = logits + index * row_stride, tl.arange(0, TILE)
+    source = Source(row, vocabulary, row, False)
     lane_highest = tl.full([TILE], -INFINITY, tl.float32)
     for start in range(0, vocabulary, TILE):
-        lane_highest = tl.maximum(lane_highest, _allowed_scores(row, row, False, vocabulary, start + lanes))
+        lane_highest = tl.maximum(lane_highest, _allowed_scores(source, start + lanes))
     highest, sums = tl.max(lane_highest, 0), tl.zeros([TILE], tl.float32)
     for start in range(0, vocabulary, TILE):
-        sums += tl.exp(_allowed_scores(row, row, False, vocabulary, start + lanes) - highest)
+        sums += tl.exp(_allowed_scores(source, start + lanes) - highest)
     total = tl.sum(sums, 0)
     tl.store(out_highest + index, tl.where(total == total, highest, total))  # a GPU's maximum passes over NaN
     tl.store(out_log_totals + index, tl.log(total))
