@@ -6,6 +6,7 @@ import torch
 from tests.support.commands import invoke
 from workers import diagnosis
 from workers.kernels.cpu.sampler import CpuSampler
+from workers.kernels.interface import KernelsUnavailableError
 
 
 def test_doctor_describes_the_machine_and_checks_its_kernels():
@@ -27,7 +28,7 @@ def test_doctor_describes_the_machine_and_checks_its_kernels():
         "GPUs",
     }
     assert not [value for value in facts.values() if value.startswith("unknown")]
-    assert checks["sampler on cpu"] == "ok"
+    assert {checks[f"{name} on cpu"] for name in ("attention", "norm", "sampler", "gated delta net")} == {"ok"}
 
 
 @pytest.mark.parametrize(
@@ -60,3 +61,19 @@ def test_a_broken_install_is_reported_without_a_traceback(monkeypatch, tmp_path)
     assert result.exit_code == 1
     for expected in ("torch: unknown (", "C compiler: unknown (", "loading the kernels: FAILED"):
         assert expected in result.stdout
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the first test runs it on the GPU")
+def test_the_check_of_experts_passes_in_tritons_interpreter():
+    pytest.importorskip("triton")
+    diagnosis._check_experts(torch.device("cpu"), torch.float32)
+
+
+def test_kernels_that_cannot_be_built_are_one_failure(monkeypatch):
+    def refuse():
+        raise KernelsUnavailableError("no C compiler")
+
+    monkeypatch.setattr(diagnosis, "CpuKernels", refuse)
+    result = invoke("doctor")
+    assert result.exit_code == 1
+    assert "kernels on cpu: FAILED: no C compiler" in result.stdout

@@ -63,14 +63,19 @@ def _load_float(word: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _load_scores(row: tl.tensor, vocabulary: tl.tensor, tokens: tl.tensor) -> tl.tensor:
+    exists = tokens < vocabulary
+    return tl.where(exists, tl.load(row + tokens, mask=exists, other=0).to(tl.float32), -INFINITY)
+
+
+@triton.jit
 def _allowed_scores(source: Source, tokens: tl.tensor) -> tl.tensor:
     """Float32, and minus infinity for tokens that are forbidden or do not exist."""
-    is_allowed = tokens < source.vocabulary
-    scores = tl.load(source.row + tokens, mask=is_allowed, other=0).to(tl.float32)
+    scores = _load_scores(source.row, source.vocabulary, tokens)
     if source.has_mask:
-        words = tl.load(source.mask + (tokens >> 5), mask=is_allowed, other=0)
-        is_allowed = is_allowed & (((words >> (tokens & 31)) & 1) != 0)
-    return tl.where(is_allowed, scores, -INFINITY)
+        words = tl.load(source.mask + (tokens >> 5), mask=tokens < source.vocabulary, other=0)
+        scores = tl.where(((words >> (tokens & 31)) & 1) != 0, scores, -INFINITY)
+    return scores
 
 
 @triton.jit
@@ -208,13 +213,12 @@ def log_totals(
 ) -> None:
     index = tl.program_id(0).to(tl.int64)
     row, lanes = logits + index * row_stride, tl.arange(0, TILE)
-    source = Source(row, vocabulary, row, False)
     lane_highest = tl.full([TILE], -INFINITY, tl.float32)
     for start in range(0, vocabulary, TILE):
-        lane_highest = tl.maximum(lane_highest, _allowed_scores(source, start + lanes))
+        lane_highest = tl.maximum(lane_highest, _load_scores(row, vocabulary, start + lanes))
     highest, sums = tl.max(lane_highest, 0), tl.zeros([TILE], tl.float32)
     for start in range(0, vocabulary, TILE):
-        sums += tl.exp(_allowed_scores(source, start + lanes) - highest)
+        sums += tl.exp(_load_scores(row, vocabulary, start + lanes) - highest)
     total = tl.sum(sums, 0)
     tl.store(out_highest + index, tl.where(total == total, highest, total))  # a GPU's maximum passes over NaN
     tl.store(out_log_totals + index, tl.log(total))
