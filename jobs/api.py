@@ -5,8 +5,8 @@ from typing import Any
 
 from pipeline.cluster.head import starting_head_early
 from pipeline.errors import JobError, require_extra
-from pipeline.garbage import collecting_rarely
 from pipeline.output.summary import Summary
+from pipeline.process import collecting_rarely
 from pipeline.spec.job import Job
 
 
@@ -21,8 +21,8 @@ def run(job: Job, data: Any = None) -> Summary:
         raise JobError(f"run takes a Job, such as Job(**settings), not {type(job).__name__}")
     with starting_head_early(), collecting_rarely():
         # These bring in torch and Ray, which takes seconds.
-        from jobs.tasks import make_task
-        from pipeline.driver import run_job
+        from jobs.tasks.registry import make_task
+        from pipeline.run.driver import run_job
 
         return run_job(job, make_task, data)
 

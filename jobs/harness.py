@@ -13,12 +13,12 @@ from lm_eval.api.registry import register_model
 from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
-from jobs.generate import decoding_of
-from jobs.scoring.task import NO_DECODING
-from jobs.tasks import make_task
+from jobs.tasks.generate import decoding_of
+from jobs.tasks.registry import make_task
+from jobs.tasks.scored import NO_DECODING
 from pipeline.errors import JobError, RunError
-from pipeline.one_off import answer_all
-from pipeline.prepared import PreparedJob
+from pipeline.run.one_off import answer_all
+from pipeline.run.prepare import PreparedJob
 from pipeline.sources.combined import Input
 from pipeline.spec.job import Job
 from pipeline.spec.loading import set_key

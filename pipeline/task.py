@@ -6,11 +6,11 @@ from typing import Any
 
 import pyarrow as pa
 
-from pipeline.checkpoints import Models
+from pipeline.models import Models
 from pipeline.output.reader import Ending
 from pipeline.prompts.prompt import Prompt, PromptNeeds
-from pipeline.rows import Values
 from pipeline.sources.combined import Input
+from pipeline.sources.source import Values
 from pipeline.spec.job import Job
 from workers.messages import Answer, Request
 

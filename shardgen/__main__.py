@@ -9,7 +9,7 @@ def main() -> None:
     except HiddenLayerError as error:
         print(f"error: {error}", file=sys.stderr)
         raise SystemExit(2) from None
-    from jobs.cli import app
+    from jobs.commands.cli import app
 
     app(prog_name="shardgen")
 

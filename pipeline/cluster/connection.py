@@ -17,7 +17,7 @@ from ray._private.authentication_test_utils import reset_auth_token_state
 from pipeline.cluster.head import Head, named_cluster, private_head
 from pipeline.cluster.sizing import Node
 from pipeline.errors import JobError, RunError, first_line
-from pipeline.signals import keeping_sigterm_handler
+from pipeline.process import keeping_sigterm_handler
 
 # Ray would otherwise print actors' output to stdout, which is for results.
 QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}

@@ -97,7 +97,7 @@ def private_head() -> Iterator[Head]:
 def starting_head_early() -> Iterator[None]:
     """If the job would use a private Ray, and slow imports are still to come. It may never be used."""
     ray = sys.modules.get("ray")
-    if named_cluster() or (ray and ray.is_initialized()) or "pipeline.driver" in sys.modules:
+    if named_cluster() or (ray and ray.is_initialized()) or "pipeline.run.driver" in sys.modules:
         yield
         return
     with closing(Head()) as head:

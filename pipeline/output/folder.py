@@ -5,9 +5,9 @@ import os
 from fsspec.implementations.local import LocalFileSystem
 
 from pipeline.errors import JobError
-from pipeline.files import File
 from pipeline.output.names import JOB
-from pipeline.output.store import Store
+from pipeline.storage.files import File
+from pipeline.storage.store import Store
 
 RAY_JOB_FOLDER = "/runtime_resources/working_dir_files/"
 

@@ -11,9 +11,9 @@ from pydantic import BaseModel, Field, ValidationError
 
 from pipeline.errors import JobError, without_credentials
 from pipeline.output.names import JOB
-from pipeline.output.store import Store, damaged
 from pipeline.spec.explain import sections_of
 from pipeline.spec.job import Job
+from pipeline.storage.store import Store, damaged
 
 FORMAT_VERSION = 1
 LIBRARIES = ("shardgen", "torch", "transformers", "tokenizers", "ray", "pyarrow")

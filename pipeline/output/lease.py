@@ -23,7 +23,7 @@ import psutil
 
 from pipeline.errors import RunError
 from pipeline.output.names import JOURNAL, KEYS, PENDING, RUNS, STAGED
-from pipeline.output.store import Store, json_bytes
+from pipeline.storage.store import Store, json_bytes
 
 log = logging.getLogger("shardgen")
 

@@ -1,12 +1,9 @@
 """`_manifest.json`: which parts are the output. Replacing this one file is the only commit."""
 
-import base64
-
-import pyarrow as pa
 from pydantic import BaseModel, ValidationError
 
 from pipeline.output.names import MANIFEST
-from pipeline.output.store import Store, damaged
+from pipeline.storage.store import Store, damaged
 
 
 class PartEntry(BaseModel, frozen=True):
@@ -46,11 +43,3 @@ class Manifest(BaseModel, frozen=True):
             return cls.model_validate(store.read_json(MANIFEST) or {})
         except ValidationError as error:
             raise damaged(store, MANIFEST, error) from None
-
-
-def schema_to_text(schema: pa.Schema) -> str:
-    return base64.b64encode(schema.serialize()).decode()
-
-
-def schema_from_text(text: str) -> pa.Schema:
-    return pa.ipc.read_schema(pa.py_buffer(base64.b64decode(text)))

@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
+import pyarrow.parquet as pq
 
+from pipeline.errors import RunError, first_line
 from pipeline.output.manifest import Manifest, PartEntry
-from pipeline.output.store import Store
-from pipeline.resume.stored import read_part
+from pipeline.storage.store import Store, damaged
 
 
 @dataclass(frozen=True)
@@ -31,3 +32,13 @@ def read_parts(
     """In input order."""
     for part in Manifest.read(store).parts if parts is None else parts:
         yield read_part(store, part.name, columns)
+
+
+def read_part(store: Store, name: str, columns: list[str] | None = None) -> pa.Table:
+    try:
+        with store.file(name).open_bytes() as file:
+            return pq.ParquetFile(file).read(columns)
+    except PermissionError as error:
+        raise RunError(f"cannot read {store}/{name}: {first_line(error)}; check its permissions") from None
+    except (OSError, pa.ArrowException) as error:
+        raise damaged(store, name, error) from None

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import pyarrow as pa
 
 from pipeline.output.reader import read_parts
-from pipeline.output.store import Store
+from pipeline.storage.store import Store
 
 if TYPE_CHECKING:
     import datasets

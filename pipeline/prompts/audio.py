@@ -10,7 +10,7 @@ import soundfile
 import soxr
 
 from pipeline.errors import BadRowError, JobError, RunError, first_line, without_credentials
-from pipeline.files import File, locate
+from pipeline.storage.files import File, locate
 
 Waveform = npt.NDArray[np.float32]
 PAUSE_SECONDS = 0.2

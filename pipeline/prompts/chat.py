@@ -14,9 +14,9 @@ from transformers.utils.chat_template_utils import (
 )
 
 from pipeline.errors import BadRowError, JobError, first_line
-from pipeline.files import read_text
 from pipeline.prompts.template import renderer
 from pipeline.spec.job import PromptSpec
+from pipeline.storage.files import read_text
 
 Message = dict[str, Any]
 

@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from pipeline.checkpoints import Models
 from pipeline.errors import JobError, suggestion
+from pipeline.models import Models
 from pipeline.spec.job import PromptSpec
 
 # M2M100, mBART, NLLB and Marian, in that order.

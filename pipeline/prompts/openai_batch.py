@@ -8,7 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from pipeline.checkpoints import Models
+from pipeline.models import Models
 from pipeline.prompts.prompt import Prompt, PromptNeeds
 from pipeline.prompts.text import TextPrompts
 from pipeline.spec.job import PromptSpec, refuse_keys

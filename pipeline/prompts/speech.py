@@ -7,11 +7,11 @@ import pyarrow as pa
 from transformers import AutoFeatureExtractor
 from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
-from pipeline.checkpoints import Models
 from pipeline.errors import BadRowError, JobError, first_line, missing_column, require_extra, suggestion
-from pipeline.files import File
+from pipeline.models import Models
 from pipeline.prompts.prompt import Prompt
 from pipeline.spec.job import PromptSpec, refuse_keys
+from pipeline.storage.files import File
 from workers.messages import DetectedPrefix, EncoderInput, RowError
 
 AUDIO_TYPES = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary(), pa.null())

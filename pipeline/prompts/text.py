@@ -8,8 +8,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from pipeline.checkpoints import Models
 from pipeline.errors import BadRowError, JobError, missing_column
+from pipeline.models import Models
 from pipeline.prompts.builder import PromptBuilder
 from pipeline.prompts.columns import is_text
 from pipeline.prompts.languages import opening, set_source_language

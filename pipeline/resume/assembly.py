@@ -9,12 +9,12 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
-from pipeline.output.columns import OutputColumns
-from pipeline.output.writer import OutputWriter
+from pipeline.resume.columns import OutputColumns
+from pipeline.resume.diff import ASK, Work
 from pipeline.resume.keys import UNREADABLE
+from pipeline.resume.scan import Slice
 from pipeline.resume.stored import Holding
-from pipeline.resume.survey import Slice
-from pipeline.resume.work import ASK, Work
+from pipeline.resume.writer import OutputWriter
 from pipeline.sources.source import take_rows
 
 HOLDINGS_IN_MEMORY = 4

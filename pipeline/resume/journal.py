@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from pipeline.output.columns import OutputColumns
-from pipeline.output.writer import OutputWriter
 from pipeline.resume.assembly import Answers, Assembler, OpenPart
+from pipeline.resume.columns import OutputColumns
+from pipeline.resume.diff import ASK, Work
 from pipeline.resume.stored import segment_bytes
-from pipeline.resume.work import ASK, Work
+from pipeline.resume.writer import OutputWriter
 
 FLUSH_SECONDS = 2.0
 FLUSH_ROWS = 8192

@@ -6,9 +6,9 @@ import numpy as np
 import numpy.typing as npt
 
 from pipeline.errors import JobError
+from pipeline.resume.diff import Work
 from pipeline.resume.keys import ANSWERED, UNREADABLE, RowKeys, identities, joined, number_copies, positions_in
 from pipeline.resume.stored import Holding
-from pipeline.resume.work import Work
 from pipeline.spec.job import Job
 
 MOST_DROPPED = 0.1  # under `auto`

@@ -7,13 +7,12 @@ from functools import partial
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
-from pipeline.errors import RunError, first_line
 from pipeline.output import names
 from pipeline.output.manifest import Manifest, PartEntry
-from pipeline.output.store import Store, damaged
+from pipeline.output.reader import read_part
 from pipeline.resume.keys import ANSWERED, ROW_KEY, RowKeys
+from pipeline.storage.store import Store, damaged
 
 log = logging.getLogger("shardgen")
 
@@ -74,16 +73,6 @@ class Stored:
             for holding in reversed(self.holdings)  # a current part wins over a pending one
             if (part := holding.part) and part.layout == layout
         }
-
-
-def read_part(store: Store, name: str, columns: list[str] | None = None) -> pa.Table:
-    try:
-        with store.file(name).open_bytes() as file:
-            return pq.ParquetFile(file).read(columns)
-    except PermissionError as error:
-        raise RunError(f"cannot read {store}/{name}: {first_line(error)}; check its permissions") from None
-    except (OSError, pa.ArrowException) as error:
-        raise damaged(store, name, error) from None
 
 
 def segment_bytes(answers: pa.Table, keys: RowKeys, results_id: str) -> bytes:

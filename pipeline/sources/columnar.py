@@ -6,8 +6,8 @@ from typing import IO
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from pipeline.files import File
 from pipeline.sources.source import BATCH_BYTES, BATCH_ROWS, Rows, Source
+from pipeline.storage.files import File
 
 ARROW_FILE_MAGIC = b"ARROW1"
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 import pyarrow as pa
 
 from pipeline.errors import JobError, first_line
-from pipeline.files import File
 from pipeline.sources.openai_batch import is_openai_batch
 from pipeline.sources.source import Rows, Source
+from pipeline.storage.files import File
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,10 @@ from itertools import islice
 import pyarrow as pa
 
 from pipeline.errors import JobError
-from pipeline.files import File
 from pipeline.sources.limits import MOST_LINE_CHARACTERS, bounded_lines
 from pipeline.sources.records import Record, open_records
 from pipeline.sources.source import Source
+from pipeline.storage.files import File
 
 log = logging.getLogger("shardgen")
 

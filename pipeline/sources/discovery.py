@@ -13,15 +13,14 @@ from typing import Any, NamedTuple
 import xxhash
 
 from pipeline.errors import JobError, without_credentials
-from pipeline.files import File, full_url, locate
-from pipeline.output.manifest import schema_from_text
 from pipeline.sources.combined import Input, first_rows
 from pipeline.sources.limits import check_schema
 from pipeline.sources.opening import FORMATS, open_file, reading
 from pipeline.sources.partitions import Partition, partition_of, with_partition
-from pipeline.sources.source import Rows, Source
+from pipeline.sources.source import Rows, Source, schema_from_text
 from pipeline.sources.tables import choose_split, open_hub, open_in_memory
 from pipeline.spec.job import InputSpec, refuse_keys
+from pipeline.storage.files import File, full_url, locate
 
 log = logging.getLogger("shardgen")
 

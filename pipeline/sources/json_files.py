@@ -10,10 +10,10 @@ import pyarrow as pa
 import pyarrow.json
 
 from pipeline.errors import JobError
-from pipeline.files import File
 from pipeline.sources.limits import MOST_DEPTH, bounded_lines, is_too_deep
 from pipeline.sources.records import Record, open_records
 from pipeline.sources.source import Rows, Source
+from pipeline.storage.files import File
 
 BLOCK_CHARACTERS = 1 << 20
 DECODER = json.JSONDecoder()

@@ -6,10 +6,10 @@ from itertools import islice
 
 import pyarrow as pa
 
-from pipeline.files import File
 from pipeline.sources.json_files import json_lines
 from pipeline.sources.records import Record, open_records
 from pipeline.sources.source import Source
+from pipeline.storage.files import File
 
 ID_COLUMN = "custom_id"
 SCHEMA = pa.schema(dict.fromkeys((ID_COLUMN, "method", "url", "body"), pa.string()), {"format": "openai-batch"})

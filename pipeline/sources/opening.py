@@ -8,7 +8,6 @@ from dataclasses import replace
 import pyarrow as pa
 
 from pipeline.errors import JobError, first_line
-from pipeline.files import File
 from pipeline.sources.columnar import open_arrow, open_parquet
 from pipeline.sources.delimited import open_delimited
 from pipeline.sources.json_files import open_json, open_text
@@ -16,6 +15,7 @@ from pipeline.sources.limits import check_schema
 from pipeline.sources.openai_batch import looks_like_openai_batch, open_openai_batch
 from pipeline.sources.source import Rows, Source
 from pipeline.spec.job import InputFormat, InputSpec, refuse_keys
+from pipeline.storage.files import File
 
 FORMATS: dict[str, InputFormat] = {
     ".parquet": "parquet",

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from pipeline.errors import JobError, first_line
-from pipeline.files import File
 from pipeline.sources.limits import check_schema
 from pipeline.sources.source import BATCH_BYTES, BATCH_ROWS, Rows, Source
+from pipeline.storage.files import File
 
 CONVERSION_ERRORS = (pa.ArrowException, OverflowError, UnicodeError, RecursionError)
 

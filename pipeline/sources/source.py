@@ -1,7 +1,9 @@
 """What the driver reads from, whatever the format."""
 
+import base64
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -9,6 +11,8 @@ import pyarrow as pa
 
 BATCH_ROWS = 1024
 BATCH_BYTES = 32 << 20  # far below the 2 GiB that one Arrow array of text can hold
+
+Values = dict[str, Any]  # of one row, by column
 
 
 @dataclass(frozen=True)
@@ -62,3 +66,11 @@ def take_rows(table: pa.Table, indices: npt.NDArray[np.intp]) -> pa.Table:
         return table.take(indices)
     except pa.ArrowNotImplementedError:
         return pa.concat_tables([table.slice(0, 0), *(table.slice(index, 1) for index in indices.tolist())])
+
+
+def schema_to_text(schema: pa.Schema) -> str:
+    return base64.b64encode(schema.serialize()).decode()
+
+
+def schema_from_text(text: str) -> pa.Schema:
+    return pa.ipc.read_schema(pa.py_buffer(base64.b64decode(text)))

@@ -4,8 +4,8 @@ import json
 from typing import Any
 
 from pipeline.errors import JobError
-from pipeline.files import read_text
 from pipeline.spec.job import Job
+from pipeline.storage.files import read_text
 
 
 def with_files_inlined(job: Job) -> Job:

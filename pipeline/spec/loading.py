@@ -7,9 +7,9 @@ from typing import Any, get_args, get_origin
 import yaml
 
 from pipeline.errors import JobError
-from pipeline.files import read_text
 from pipeline.spec.explain import sections_of
 from pipeline.spec.job import Job
+from pipeline.storage.files import read_text
 
 Settings = dict[str, Any]
 

@@ -2,12 +2,12 @@ from types import SimpleNamespace
 
 import pytest
 
+from pipeline.cluster.dispatcher import Dispatcher
 from pipeline.cluster.pool import Replies
+from pipeline.cluster.shard_queue import ShardQueue
 from pipeline.cluster.sizing import Node, plan_actors
-from pipeline.dispatch import Dispatcher
-from pipeline.display import describe
 from pipeline.resume.keys import digest, id_digest
-from pipeline.sharding import ShardQueue
+from pipeline.run.display import describe
 from pipeline.spec.job import ClusterSpec
 from workers.messages import Decoding, Request, Result
 

@@ -9,12 +9,12 @@ import sentencepiece
 import soundfile
 from transformers import M2M100Tokenizer, MarianTokenizer, MBart50Tokenizer, MBartTokenizer
 
-from jobs.tasks import make_task
+from jobs.tasks.registry import make_task
 from pipeline.errors import JobError
-from pipeline.feed import read_batches
-from pipeline.output.store import Store
 from pipeline.prompts.audio import split_at_pauses
-from pipeline.run_plan import RunPlan
+from pipeline.run.feed import read_batches
+from pipeline.run.plan import RunPlan
+from pipeline.storage.store import Store
 from shardgen import Job
 from tests.support.models import downloaded
 

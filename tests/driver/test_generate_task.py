@@ -3,8 +3,8 @@ import shutil
 
 from transformers import GenerationConfig
 
-from jobs.generate import GenerateTask
-from pipeline.checkpoints import resolve_models
+from jobs.tasks.generate import GenerateTask
+from pipeline.models import resolve_models
 from shardgen import Job
 
 

@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 from transformers import ViTConfig
 
-from pipeline import driver
+from pipeline.run import driver
 from tests.support.commands import invoke
 from tests.support.models import byte_tokenizer
 

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 import ray
 
-from pipeline.resume import survey
+from pipeline.resume import scan
 from shardgen import Job, JobError, RunError, run
 from tests.support.commands import execute, invoke, job_file
 from tests.support.models import byte_tokenizer
@@ -32,7 +32,7 @@ def assert_released(cluster):
 
 
 def test_every_row_comes_out_once_in_order_with_its_columns(settings, zoo, tmp_path, monkeypatch):
-    monkeypatch.setattr(survey, "PART_ROWS", 16)
+    monkeypatch.setattr(scan, "PART_ROWS", 16)
     texts = [f"row {index * 7 % 50}" for index in range(50)]
     texts[40], texts[45] = None, "x" * 300
     # The year 294,247 is a valid Arrow value that Python cannot hold.

@@ -12,8 +12,8 @@ from contextlib import suppress
 import pytest
 import ray
 
-from jobs.status import read_status
-from pipeline import dispatch
+from jobs.commands.status import read_status
+from pipeline.cluster import dispatcher
 from pipeline.cluster.pool import ActorPool
 from shardgen import JobError, RunError
 from tests.support import stand_in
@@ -113,7 +113,7 @@ def test_rows_that_kill_or_hang_actors_become_errors_and_no_others(project, node
 
 
 def test_nodes_that_come_late_get_work_and_lost_ones_count_against_no_row(project, nodes, monkeypatch):
-    monkeypatch.setattr("pipeline.isolation.DEATHS_ALONE", 1)
+    monkeypatch.setattr("pipeline.cluster.poison_rows.DEATHS_ALONE", 1)
     project.write("a.jsonl", rows([0]))
 
     def come_and_go():
@@ -130,7 +130,7 @@ def test_nodes_that_come_late_get_work_and_lost_ones_count_against_no_row(projec
 
 
 def test_a_slow_actor_does_not_hold_up_the_end(project, nodes, monkeypatch):
-    monkeypatch.setattr(dispatch, "IDLE_SECONDS", 0.2)
+    monkeypatch.setattr(dispatcher, "IDLE_SECONDS", 0.2)
     nodes.add(STAND_IN_SLOWNESS="1e6")
     project.write("a.jsonl", rows(range(30)))
     helper = threading.Thread(target=lambda: (wait_until(nodes.actors) and time.sleep(3)) or nodes.add())

@@ -5,8 +5,8 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-from pipeline.checkpoints import resolve_models
 from pipeline.errors import JobError
+from pipeline.models import resolve_models
 from pipeline.spec.job import ModelSpec
 from tests.support.engines import generate, mixed_prompts
 from tests.support.families import FAMILIES

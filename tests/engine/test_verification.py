@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from jobs.verify import describe
+from jobs.commands.verify import describe
 from tests.support.engines import family_requests, source_for
 from workers.engine import beams
 from workers.engine.build import build_engine

@@ -1,6 +1,6 @@
 import pytest
 
-from pipeline.resume import survey
+from pipeline.resume import scan
 from tests.support.projects import Project
 from tests.support.stand_in import without_ray
 
@@ -12,5 +12,5 @@ def asked(monkeypatch):
 
 @pytest.fixture
 def project(zoo, tmp_path, monkeypatch, asked):
-    monkeypatch.setattr(survey, "PART_ROWS", 8)
+    monkeypatch.setattr(scan, "PART_ROWS", 8)
     return Project(tmp_path, zoo.path())

@@ -11,10 +11,11 @@ import time
 import pyarrow.parquet as pq
 import pytest
 
-from pipeline.output import lease, store, writer
+from pipeline.output import lease
 from pipeline.output.lease import Lease, wait_for_turn
-from pipeline.output.store import Store
-from pipeline.resume import journal
+from pipeline.resume import journal, writer
+from pipeline.storage import store
+from pipeline.storage.store import Store
 from shardgen import RunError
 from tests.support.commands import invoke
 from tests.support.projects import rows

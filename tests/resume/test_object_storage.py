@@ -6,8 +6,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from pipeline import retry
 from pipeline.errors import without_credentials
+from pipeline.storage import retry
 from tests.support.commands import invoke
 from tests.support.projects import rows
 from tests.support.s3 import SECRET

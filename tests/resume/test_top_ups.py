@@ -8,7 +8,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from pipeline import files, run_plan
+from pipeline.run import plan as run_plan
+from pipeline.storage import files
 from shardgen import Job, JobError, RunError, run
 from tests.support.projects import rows
 from tests.support.stand_in import FLAKY_CHUNK_TOKENS, text_of
@@ -280,8 +281,8 @@ def test_an_input_that_changes_during_the_run_is_never_mixed(project, monkeypatc
 
 
 def test_a_job_whose_rows_nearly_all_fail_stops_early(project, monkeypatch):
-    monkeypatch.setattr("pipeline.feed.BATCH_ROWS", 64)
-    monkeypatch.setattr("pipeline.resume.survey.PART_ROWS", 512)
+    monkeypatch.setattr("pipeline.run.feed.BATCH_ROWS", 64)
+    monkeypatch.setattr("pipeline.resume.scan.PART_ROWS", 512)
     project.write("a.jsonl", [{"prompt": f"FLAKY {i}", "big": f"{i:300}"} for i in range(1500)])
     with pytest.raises(JobError, match=r"stopped early, because \d+ of the first \d+ rows failed.*319 tokens"):
         project.run("prompt.column=big")

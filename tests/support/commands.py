@@ -5,7 +5,7 @@ from pathlib import Path
 
 from typer.testing import CliRunner
 
-from jobs.cli import app
+from jobs.commands.cli import app
 
 COMMAND = [sys.executable, "-m", "shardgen"]
 CHECKOUT = Path(__file__).parents[2]

@@ -79,9 +79,9 @@ class RealEngine:
 
 def without_ray(monkeypatch, service=StandIn):
     """Puts one engine in this process in place of Ray. Returns the list of requests that reach it."""
-    from pipeline import driver
     from pipeline.cluster.pool import Replies
     from pipeline.cluster.sizing import Node
+    from pipeline.run import driver
 
     asked = []
 

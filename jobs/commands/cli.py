@@ -1,0 +1,225 @@
+"""The `shardgen` command. Imports nothing heavy until a job is about to run."""
+
+import json
+import os
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from jobs.commands.console import FAILED, exit_codes, fail, report
+from pipeline.errors import require_extra
+
+if TYPE_CHECKING:
+    from pipeline.spec.job import Job
+
+app = typer.Typer(
+    help="Run a Hugging Face model over a dataset, on this machine or a Ray cluster, and write parquet.",
+    epilog="Exit codes: 0 done; 1 failed; 2 the job or its input is wrong; 3 done, but too many rows failed.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Overrides = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[KEY=VALUE]...", help="Any job key, such as decoding.max_new_tokens=64."),
+]
+
+
+JobFile = Annotated[str, typer.Argument(metavar="JOB", help="A job file, in YAML or JSON.")]
+Model = Annotated[str, typer.Option(help="Hub name or folder.")]
+Input = Annotated[str, typer.Option("--input", help="File, folder, glob, URL or Hub data set.")]
+Output = Annotated[str, typer.Option(help="Folder or URL for the parquet parts.")]
+Template = Annotated[str | None, typer.Option(help="Jinja over the row's columns.")]
+Column = Annotated[str | None, typer.Option(help="Column of text, chat messages or token ids.")]
+System = Annotated[str | None, typer.Option(help="System prompt.")]
+Assistant = Annotated[str | None, typer.Option(help="A smaller model that drafts tokens.")]
+MaxNewTokens = Annotated[int | None, typer.Option(help="Longest answer.  [default: 256]")]
+Temperature = Annotated[float | None, typer.Option(help="0 is greedy.  [default: 0]")]
+Limit = Annotated[int | None, typer.Option(help="Use only the first rows.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an earlier run's results.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+# The job key that each flag sets. A flag that is not here is a key of its task's own section.
+FLAG_KEYS = {
+    "model": "model.name",
+    "assistant": "model.assistant",
+    "input_path": "input.path",
+    "limit": "input.limit",
+    **{name: f"prompt.{name}" for name in ("template", "column", "system")},
+    **{name: f"decoding.{name}" for name in ("max_new_tokens", "temperature")},
+    "output": "output.path",
+    "overwrite": "output.overwrite",
+}
+
+
+@app.command()
+def run(job: JobFile, overrides: Overrides = None) -> None:
+    """Run, resume or top up a job."""
+    _execute(job, {}, overrides)
+
+
+@app.command()
+def generate(
+    model: Model,
+    input_path: Input,
+    output: Output,
+    overrides: Overrides = None,
+    template: Template = None,
+    column: Column = None,
+    system: System = None,
+    assistant: Assistant = None,
+    max_new_tokens: MaxNewTokens = None,
+    temperature: Temperature = None,
+    limit: Limit = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Generate text for every row, without a job file."""
+    _execute_flags("generate", **locals())
+
+
+@app.command()
+def label(
+    model: Model,
+    input_path: Input,
+    output: Output,
+    overrides: Overrides = None,
+    choices: Annotated[str | None, typer.Option(help="Labels with commas between them, or a file of them.")] = None,
+    method: Annotated[str | None, typer.Option(help="exact or greedy.  [default: exact]")] = None,
+    reference_column: Annotated[str | None, typer.Option(help="Known labels, for a score.")] = None,
+    template: Template = None,
+    column: Column = None,
+    system: System = None,
+    limit: Limit = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Choose one of the given labels for every row, without a job file."""
+    flags = locals()
+    if choices and "," in choices and not os.path.exists(choices):
+        flags = flags | {"choices": [choice.strip() for choice in choices.split(",")]}
+    _execute_flags("label", **flags)
+
+
+@app.command("eval")
+def evaluate(
+    model: Model,
+    input_path: Input,
+    output: Output,
+    overrides: Overrides = None,
+    reference_column: Annotated[str | None, typer.Option(help="The right answers.  [default: answer]")] = None,
+    choices_column: Annotated[str | None, typer.Option(help="Lists of options, for multiple choice.")] = None,
+    extract: Annotated[str | None, typer.Option(help="Regular expression; its last match is the answer.")] = None,
+    metrics: Annotated[list[str] | None, typer.Option("--metric", help="May be repeated.")] = None,
+    template: Template = None,
+    column: Column = None,
+    system: System = None,
+    assistant: Assistant = None,
+    max_new_tokens: MaxNewTokens = None,
+    temperature: Temperature = None,
+    limit: Limit = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Score a model on the rows, without a job file."""
+    _execute_flags("eval", **locals())
+
+
+@app.command()
+def compare(
+    first: Annotated[str, typer.Argument(metavar="OUTPUT_A")],
+    second: Annotated[str, typer.Argument(metavar="OUTPUT_B")],
+    rows: Annotated[int, typer.Option(min=0, help="How many flipped rows to list.")] = 20,
+    as_json: AsJson = False,
+) -> None:
+    """Compare two runs on the rows that they share: the difference, its interval, and what flipped."""
+    from jobs.commands import compare as comparing
+
+    with exit_codes():
+        found = comparing.compare(first, second)
+    print(json.dumps(found, indent=2, default=str) if as_json else comparing.describe_comparison(found, rows))
+
+
+@app.command(context_settings={"ignore_unknown_options": True, "allow_extra_args": True}, add_help_option=False)
+def harness(context: typer.Context) -> None:
+    """Run lm-evaluation-harness, with its own arguments, on shardgen's actors."""
+    with exit_codes():
+        require_extra("harness", "harness tasks", "lm_eval")
+        from jobs.harness import run_command
+
+        run_command(context.args)
+
+
+@app.command()
+def plan(
+    job: JobFile,
+    overrides: Overrides = None,
+    rows: Annotated[int, typer.Option(min=1, help="Tokenise about this many rows; estimate the rest.")] = 100_000,
+) -> None:
+    """Show what a job would do. Loads no weights, starts no Ray and writes nothing."""
+    with exit_codes():
+        settings = _read_job(job, {}, overrides)
+        from jobs.commands.plan import plan as plan_job
+
+        print(plan_job(settings, rows))
+
+
+@app.command()
+def status(
+    output: Annotated[str, typer.Argument(metavar="OUTPUT", help="A job's output folder.")],
+    as_json: AsJson = False,
+) -> None:
+    """Show the progress, errors and throughput of a running or ended job."""
+    from jobs.commands.status import describe_status, read_status
+
+    with exit_codes():
+        found = read_status(output)
+    print(json.dumps(found, indent=2) if as_json else describe_status(found))
+
+
+@app.command()
+def verify(
+    job: JobFile,
+    overrides: Overrides = None,
+    rows: Annotated[int, typer.Option(min=1, help="How many rows to replay.")] = 8,
+) -> None:
+    """Replay sample rows through plain transformers, and compare. Writes no output."""
+    from jobs.commands.verify import verify as verify_job
+
+    with exit_codes():
+        text, agrees = verify_job(_read_job(job, {}, overrides), rows)
+    print(text)
+    if not agrees:
+        fail("the engine's answers were not confirmed; do not trust this job's output", FAILED)
+
+
+@app.command()
+def doctor() -> None:
+    """Print what a bug report needs about this machine, and check each kernel on it."""
+    from jobs.doctor import run_doctor
+
+    with exit_codes():
+        is_healthy = run_doctor(typer.echo)
+    if not is_healthy:
+        fail("a self-check failed; please include all of the above in a bug report", FAILED)
+
+
+def _execute_flags(task: str, overrides: list[str] | None, **flags: Any) -> None:
+    keys = {FLAG_KEYS.get(name, f"{task}.{name}"): value for name, value in flags.items() if value not in (None, [])}
+    _execute(None, {"task": task, **keys}, overrides)
+
+
+def _execute(path: str | None, flags: dict[str, Any], overrides: list[str] | None) -> None:
+    from jobs import api
+
+    with exit_codes():
+        report(api.run(_read_job(path, flags, overrides)))
+
+
+def _read_job(path: str | None, flags: dict[str, Any], overrides: list[str] | None) -> "Job":
+    from pipeline.spec.job import Job
+    from pipeline.spec.loading import apply_overrides, read_settings, set_key
+
+    settings = read_settings(path) if path else {}
+    for key, value in flags.items():
+        set_key(settings, key, value)
+    apply_overrides(settings, overrides or ())
+    return Job(**settings)

@@ -1,0 +1,154 @@
+"""`shardgen plan`: what a run would do. Starts no Ray, loads no weights and writes nothing."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from jinja2 import Environment, nodes
+
+from cachelib.prefix import common_prefix_length
+from jobs.tasks.registry import make_task
+from pipeline.models import Models
+from pipeline.output.causes import Causes
+from pipeline.output.folder import open_folder
+from pipeline.run.feed import Batch, read_batches
+from pipeline.run.plan import RunPlan
+from pipeline.spec.job import Job
+from workers.messages import Request
+from workers.models.support import has_attention_layers
+
+PROMPTS_SHOWN = 3
+LONGEST_SHOWN = 2000
+NOTABLE_FIXED_TOKENS = 32
+GPU_SEQUENCES = 512
+CACHE_BITS = {"int8": 8.5, "int4": 5.25}  # for each value, scales included
+
+
+@dataclass
+class _Totals:
+    rows: int = 0
+    too_long: int = 0
+    truncated: int = 0
+    sent: int = 0
+    tokens: int = 0
+    shared_tokens: int = 0
+    longest: int = 0
+    max_new_tokens: int = 0
+    sequences: int = 0
+    causes: Causes = field(default_factory=Causes)
+    first: list[Request] = field(default_factory=list)
+
+    def add(self, batch: Batch) -> None:
+        tickets = [ticket for own in batch.tickets.values() for ticket in own]
+        self.rows += len(tickets) + len(batch.failures)
+        self.truncated += sum(ticket.is_truncated for ticket in tickets)
+        for _, error in batch.failures:
+            self.too_long += error.kind == "too_long"
+            self.causes.add(error.kind, error.message)
+        self.first += batch.requests[: PROMPTS_SHOWN - len(self.first)]
+        self.sent += len(batch.requests)
+        for request in batch.requests:
+            self.tokens += request.num_input_tokens
+            self.longest = max(self.longest, request.num_input_tokens)
+            self.max_new_tokens += request.max_new_tokens
+            self.sequences += request.num_sequences
+        # In sorted order, a prompt shares most with the one before it. An encoder shares nothing.
+        prompts = sorted(request.prompt for request in batch.requests if not request.sources)  # type: ignore[type-var]
+        self.shared_tokens += sum(map(common_prefix_length, prompts, prompts[1:]))
+
+
+def plan(job: Job, most_rows: int) -> str:
+    planned, totals = RunPlan(job, make_task, None, open_folder(job.output.path)), _Totals()
+    work, models = planned.work, planned.prepared.models
+    for batch in read_batches(planned.prepared, work):
+        totals.add(batch)
+        if totals.rows >= most_rows:
+            break
+    lines = [
+        f"--- prompt {number} ({request.num_input_tokens:,} tokens)\n{_shown(request, models)}"
+        for number, request in enumerate(totals.first, 1)
+    ]
+    total, to_do = work.survey.num_rows, work.rows_to_compute
+    lines += ["---"] * bool(lines) + [f"rows: {total:,}; already done: {total - to_do:,}; to do: {to_do:,}"]
+    if repeats := to_do - work.rows_to_ask:
+        lines.append(f"rows that repeat another, and are computed once: {repeats:,}")
+    if planned.removed.num_dropped or planned.removed.num_kept:
+        lines.append(
+            f"rows not in the input: {planned.removed.num_dropped:,} dropped, {planned.removed.num_kept:,} kept"
+        )
+    if totals.rows:
+        lines += _figures(totals, work.rows_to_ask / totals.rows, planned.prepared.job, models)
+    return "\n".join(lines)
+
+
+def _shown(request: Request, models: Models) -> str:
+    if models.kind == "speech":
+        return f"(audio, in {request.num_windows} window(s))"
+    text = str(models.tokenizer.decode(list(request.sources[0].data if request.sources else request.prompt)))
+    half = LONGEST_SHOWN // 2
+    text = text if len(text) <= LONGEST_SHOWN else f"{text[:half]}\n[...]\n{text[-half:]}"
+    # A row's text must not drive the terminal.
+    return "".join(each if each.isprintable() or each in "\n\t" else ascii(each)[1:-1] for each in text)
+
+
+def _figures(totals: _Totals, scale: float, job: Job, models: Models) -> list[str]:
+    def count(value: int) -> str:
+        return f"{value * scale:,.0f}"
+
+    lines = [f"from the first {totals.rows:,} rows to do, estimated for all:"] if scale > 1 else []
+    lines += [
+        f"prompt tokens: {count(totals.tokens)} (the longest prompt has {totals.longest:,}; the context is "
+        f"{models.context_length:,}); new tokens: at most {count(totals.max_new_tokens)}",
+        f"rows too long: {count(totals.too_long)}; truncated: {count(totals.truncated)}; "
+        f"failing for other reasons: {count(totals.causes.total - totals.too_long)}",
+        *(f"{count(number):>9}  {cause}" for cause, number in totals.causes.commonest_first().items()),
+    ]
+    if not totals.sent:
+        return lines
+    shared = totals.shared_tokens if job.engine.prefix_sharing else 0
+    lines.append(f"prefix reuse saves {shared / totals.tokens:.0%} of the prompt tokens")
+    if models.kind == "decoder":
+        lines += _hint(job, models)
+    if has_attention_layers(models.config):
+        per_token = _cache_bytes_per_token(job, models.config.get_text_config(decoder=True))
+        batch = GPU_SEQUENCES if job.engine.max_sequences == "auto" else job.engine.max_sequences
+        batch = min(batch, round(totals.sequences * scale))
+        tokens = (totals.tokens - shared + totals.max_new_tokens) / totals.sequences * batch + shared / totals.sent
+        longest = totals.longest + totals.max_new_tokens / totals.sequences
+        lines.append(
+            f"cache memory: about {_size(per_token * longest)} for the longest row, "
+            f"and {_size(per_token * tokens)} for {batch:,} sequences at once ({_size(per_token)} a token)"
+        )
+    return lines
+
+
+def _hint(job: Job, models: Models) -> list[str]:
+    first_field, fixed = None, ""
+    for source in filter(None, (job.prompt.system, job.prompt.template)):
+        for node in Environment().parse(source).find_all((nodes.Name, nodes.TemplateData)):
+            if isinstance(node, nodes.Name):
+                first_field = first_field or node.name
+            elif first_field and isinstance(node, nodes.TemplateData):
+                fixed += node.data
+    if (count := len(models.tokenizer.tokenize(fixed))) < NOTABLE_FIXED_TOKENS:
+        return []
+    return [
+        f"hint: {count:,} tokens of fixed text come after {{{{ {first_field} }}}}, so every row computes them again; "
+        "put the fixed text first"
+    ]
+
+
+def _cache_bytes_per_token(job: Job, config: Any) -> float:
+    """As if every attention layer saw every token."""
+    heads = config.num_attention_heads
+    width = (getattr(config, "num_key_value_heads", None) or heads) * (
+        getattr(config, "head_dim", None) or config.hidden_size // heads
+    )
+    kinds = getattr(config, "layer_types", None) or ["attention"] * config.num_hidden_layers
+    layers = sum(kind.endswith("attention") and kind != "linear_attention" for kind in kinds) or len(kinds)
+    bits = CACHE_BITS.get(job.engine.cache_dtype, 16 if job.model.dtype in ("bfloat16", "float16") else 32)
+    return float(2 * layers * width * bits / 8)
+
+
+def _size(num_bytes: float) -> str:
+    power = min(max(int(num_bytes).bit_length() - 1, 10) // 10, 3)
+    return f"{num_bytes / 1024**power:,.1f} {' KMG'[power]}iB"

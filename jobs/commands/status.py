@@ -1,0 +1,48 @@
+"""`shardgen status`: what the newest run on an output last said of itself."""
+
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+from pipeline.errors import JobError
+from pipeline.output import names
+from pipeline.output.lease import LEASE_SECONDS, read_holder
+from pipeline.storage.store import Store
+
+
+def read_status(output: str) -> dict[str, Any]:
+    store = Store(output)
+    if (holder := read_holder(store)) is None:
+        raise JobError(f"no run has written to {store}; give the output.path of a job")
+    record, state = holder.record, holder.record.get("state", "failed")
+    if state == "running" and (holder.is_gone or holder.silent_seconds > LEASE_SECONDS):
+        state = "died" if holder.is_gone else "silent"
+    has_ended = state in ("succeeded", "too many errors")
+    return {
+        "output": str(store),
+        "state": state,
+        "error": record.get("error"),
+        "run": holder.run,
+        "host": record.get("host"),
+        "pid": record.get("pid"),
+        "updated_at": datetime.fromtimestamp(record.get("heartbeat", 0), UTC).isoformat(timespec="seconds"),
+        **record.get("progress", {}),
+        "summary": store.read_json(names.SUMMARY) if has_ended else None,
+    }
+
+
+def describe_status(status: dict[str, Any]) -> str:
+    lines = [f"{status['output']}: {status['state']} (run {status['run']} on {status['host']}, {status['updated_at']})"]
+    if status["error"]:
+        lines.append(f"  {status['error']}")
+    if "rows" in status:
+        left = status["seconds_left"] if status["state"] == "running" else None
+        lines += [
+            f"{status['rows_done']:,} of {status['rows']:,} rows done ({status['rows_reused']:,} by earlier runs), "
+            f"{status['rows_failed']:,} failed",
+            f"{status['rows_per_second']:,.1f} rows/s, {status['tokens_per_second']:,.0f} tokens/s"
+            + ("" if left is None else f", {timedelta(seconds=left)} left"),
+            *(f"{count:>9,}  {cause}" for cause, count in status["errors"].items()),
+        ]
+    if status["state"] in ("died", "silent", "failed", "interrupted"):
+        lines.append("The same command resumes it.")
+    return "\n".join(lines)

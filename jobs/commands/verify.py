@@ -1,0 +1,48 @@
+"""`shardgen verify`: whether the engine gives plain transformers' answers on the user's own rows."""
+
+from pipeline.spec.job import Job
+from workers.messages import Verification
+
+MOST_LISTED = 20
+GAP_NAMES = {"token": "their logits are", "beam": "their scores are", "log-probability": "the two are"}
+
+
+def verify(job: Job, num_rows: int) -> tuple[str, bool]:
+    """The report, and whether it found no real mismatch."""
+    from jobs.tasks.registry import make_task
+    from pipeline.run.verification import verify_sample
+
+    dtypes = {"dtype": job.model.dtype, "cache_dtype": job.engine.cache_dtype}
+    lossy = " and ".join(f"{key} {value}" for key, value in dtypes.items() if value.startswith(("int", "fp8")))
+    return describe(verify_sample(job, make_task, num_rows), lossy)
+
+
+def describe(verification: Verification, lossy_settings: str) -> tuple[str, bool]:
+    engine, comparisons = verification.engine, verification.comparisons
+    differences = sorted(
+        ((comparison.row, difference) for comparison in comparisons for difference in comparison.differences),
+        key=lambda pair: (pair[1].is_near_tie, pair[0]),
+    )
+    num_tokens = sum(comparison.num_tokens for comparison in comparisons)
+    num_equal = num_tokens - sum(difference.kind != "log-probability" for _, difference in differences)
+    num_real = sum(not difference.is_near_tie for _, difference in differences)
+    lines = [
+        f"{len({comparison.row for comparison in comparisons})} rows in {engine.dtype} on {engine.device}; "
+        f"model path: {engine.model_path}; attention: {engine.attention}",
+        f"token agreement: {num_equal:,} of {num_tokens:,} ({num_equal / max(num_tokens, 1):.2%}); "
+        f"largest error in a log-probability: {max((each.logprob_error for each in comparisons), default=0):.2g}",
+        f"near-ties: {len(differences) - num_real}; real mismatches: {num_real}",
+    ]
+    lines += (
+        f"  row {row + 1}, sample {each.sample_index}, token {each.position + 1}: another {each.kind}; "
+        f"{GAP_NAMES[each.kind]} {each.gap:.2g} apart: {'near-tie' if each.is_near_tie else 'MISMATCH'}"
+        for row, each in differences[:MOST_LISTED]
+    )
+    lines += (f"not compared: {error}" for error in verification.errors[:MOST_LISTED])
+    if loss := verification.loss:
+        lines.append(
+            f"{lossy_settings}, against the exact engine used above: perplexity of the answers "
+            f"{loss.perplexity_rise:+.2%} (expected on the model's own text: {loss.expected_rise:+.2%}); "
+            f"the same likeliest token at {loss.same_best_token:.1%} of positions"
+        )
+    return "\n".join(lines), bool(comparisons) and not num_real

@@ -1,0 +1,103 @@
+"""The `eval` task, in its three kinds: by generation, by the likelihood of choices, and perplexity."""
+
+from dataclasses import replace
+from typing import Any
+
+import pyarrow as pa
+
+from jobs.scoring.answers import AnswerScorer, choices_in
+from jobs.scoring.perplexity import PerplexityScorer
+from jobs.tasks.generate import GenerateTask
+from jobs.tasks.scored import ScoredTask, with_choices
+from pipeline.errors import BadRowError, JobError
+from pipeline.models import Models
+from pipeline.prompts.prompt import Prompt, PromptNeeds
+from pipeline.sources.source import Values
+from pipeline.spec.job import Job, refuse_keys
+from pipeline.task import ANSWER_COLUMNS, Record
+from workers.messages import Answer, Choices, Request, Scores
+
+LONGEST_WINDOW = 8192
+
+
+class GenerativeEval(ScoredTask):
+    def __init__(self, job: Job, models: Models, schema: pa.Schema) -> None:
+        scorer = AnswerScorer(job, schema)
+        super().__init__(scorer, models, None)
+        self._generate = GenerateTask(job, models)
+        self.answer_schema = self._generate.answer_schema
+        self.needs = replace(self._generate.needs, known_answer=scorer.known_answer)
+
+    def shape(self, values: Values) -> tuple[int, bool]:
+        return self._generate.shape(values)
+
+    def request(self, row: int, prompt: Prompt, values: Values, identity: bytes, first_sample: int) -> Request:
+        return self._generate.request(row, prompt, values, identity, first_sample)
+
+    def records(self, request: Request, answer: Answer) -> list[Record]:
+        return self._generate.records(request, answer)
+
+
+class MultipleChoiceEval(ScoredTask):
+    def __init__(self, job: Job, models: Models, schema: pa.Schema) -> None:
+        assert job.eval.choices_column
+        scorer = AnswerScorer(job, schema)
+        super().__init__(scorer, models, "the likelihood of choices")
+        self.columns, self._context = (job.eval.choices_column,), models.context_length
+        self.answer_schema = pa.schema(ANSWER_COLUMNS | {"choice_logprobs": pa.list_(pa.float32())})
+        self.needs = PromptNeeds(self._context // 8, job.eval.choice_delimiter, scorer.known_answer)
+
+    def request(self, row: int, prompt: Prompt, values: Values, identity: bytes, first_sample: int) -> Request:
+        assert prompt.continued
+        tokens, options = prompt.continued(tuple(choices_in(values[self.columns[0]], self.columns[0])))
+        if not all(options):
+            raise BadRowError("a choice has no tokens, so it would always be the likeliest")
+        return with_choices(row, replace(prompt, tokens=tokens), Choices(options), self._context)
+
+    def records(self, request: Request, answer: Answer) -> list[Record]:
+        assert isinstance(answer, Scores)
+        return [{"finish_reason": "stop", "num_generated_tokens": 0, "choice_logprobs": answer.logprobs}]
+
+
+class PerplexityEval(ScoredTask):
+    """A long text is cut into windows, each of which follows the start token alone."""
+
+    def __init__(self, job: Job, models: Models, schema: pa.Schema) -> None:
+        if models.kind != "decoder":
+            raise JobError("perplexity needs a decoder-only model")
+        keys = ("system", "chat_template", "template_args", "answer_prefix", "few_shot", "truncate")
+        refuse_keys(
+            "prompt",
+            job.prompt,
+            "perplexity, which scores the plain text",
+            *keys,
+            *["chat"] * (job.prompt.chat is True),
+        )
+        super().__init__(PerplexityScorer(job, schema), models, "perplexity")
+        tokenizer: Any = models.tokenizer
+        self._context, self._start = models.context_length, tokenizer.bos_token_id
+        if self._start is None and (start := tokenizer.eos_token_id) is not None:
+            self._start = start
+        if self._start is None:
+            raise JobError("perplexity needs a tokenizer with a start or an end token")
+        self._window = job.eval.window_tokens or min(self._context, LONGEST_WINDOW)
+        if self._window > self._context:
+            raise JobError(
+                f"eval.window_tokens is {self._window}, but the model's context is {self._context}; lower it"
+            )
+        self.answer_schema = pa.schema(
+            ANSWER_COLUMNS | {"log_likelihood": pa.float64(), "num_scored_tokens": pa.int64()}
+        )
+        self.needs = PromptNeeds(is_whole_text=True)
+
+    def request(self, row: int, prompt: Prompt, values: Values, identity: bytes, first_sample: int) -> Request:
+        if not (tokens := tuple(prompt.tokens[prompt.tokens[0] == self._start :])):
+            raise BadRowError("the text has no tokens")
+        windows = tuple(tokens[start : start + self._window] for start in range(0, len(tokens), self._window))
+        return with_choices(row, Prompt([self._start]), Choices(windows), self._context)
+
+    def records(self, request: Request, answer: Answer) -> list[Record]:
+        assert isinstance(answer, Scores)
+        assert request.choices
+        scored = {"log_likelihood": sum(answer.logprobs), "num_scored_tokens": sum(map(len, request.choices.options))}
+        return [{"finish_reason": "stop", "num_generated_tokens": 0, **scored}]

@@ -1,0 +1,126 @@
+"""The `generate` task: continue each prompt."""
+
+import logging
+from collections.abc import Sequence
+
+import pyarrow as pa
+
+from jobs.structured.constraint import constraint_for, grammar_of
+from pipeline.errors import BadRowError, JobError, first_line
+from pipeline.models import Models
+from pipeline.prompts.languages import opening
+from pipeline.prompts.prompt import Prompt, PromptNeeds
+from pipeline.sources.source import Values
+from pipeline.spec.job import DecodingSpec, Job
+from pipeline.task import ANSWER_COLUMNS, Record, Task
+from workers.messages import Answer, Decoding, OutputFormat, Request
+from workers.sampling.grammar import Guides
+
+log = logging.getLogger("shardgen")
+
+# What a checkpoint may prefer, with the value that means "no preference". The job decides these.
+PREFERENCES = {
+    "do_sample": False,
+    "temperature": 1,
+    "top_k": 50,
+    "top_p": 1,
+    "min_p": 0,
+    "typical_p": 1,
+    "num_beams": 1,
+    "length_penalty": 1,
+    "early_stopping": False,
+    "repetition_penalty": 1,
+    "no_repeat_ngram_size": 0,
+    "min_length": 0,
+    "min_new_tokens": 0,
+    "max_length": 20,
+    "max_new_tokens": None,
+}
+
+
+class GenerateTask(Task):
+    def __init__(self, job: Job, models: Models) -> None:
+        spec = job.decoding
+        self.answer_schema = pa.schema(ANSWER_COLUMNS | ({"logprobs": pa.list_(pa.float32())} if spec.logprobs else {}))
+        self.needs = PromptNeeds(spec.max_new_tokens)
+        self.decoding = decoding_of(spec, job, models)
+        if self.decoding.grammar:
+            constraint = constraint_for(self.decoding.grammar)
+            for note in constraint.unguided:
+                log.warning("decoding.json_schema: %s. Answers are checked afterwards, and may become error rows", note)
+            if constraint.shape:
+                self.answer_schema = self.answer_schema.append(pa.field("parsed", constraint.shape.arrow))
+            try:
+                Guides(models.tokenizer, models.vocabulary_size).for_sequence(self.decoding)
+            except ValueError as error:
+                raise JobError(f"json_schema and regex do not work with this tokenizer: {first_line(error)}") from None
+        preferred = {name: getattr(models.generation, name, None) for name in PREFERENCES}
+        if left_out := [
+            f"{name}={value}" for name, value in preferred.items() if value not in (None, PREFERENCES[name])
+        ]:
+            log.info("the job's decoding applies, not the checkpoint's preferences: %s", ", ".join(left_out))
+
+    def shape(self, values: Values) -> tuple[int, bool]:
+        return self.decoding.n, self.decoding.temperature > 0
+
+    def request(self, row: int, prompt: Prompt, values: Values, identity: bytes, first_sample: int) -> Request:
+        return Request(
+            row, prompt.tokens, self.decoding, identity, prompt.sources, prompt.detected_prefix, first_sample
+        )
+
+    def records(self, request: Request, answer: Answer) -> list[Record]:
+        assert isinstance(answer, list)
+        records: list[Record] = [
+            {
+                "generated_text": sample.text,
+                "generated_tokens": sample.tokens,
+                "finish_reason": sample.finish_reason,
+                "num_generated_tokens": len(sample.tokens),
+                "logprobs": sample.logprobs,
+            }
+            for sample in answer
+        ]
+        if grammar := request.decoding.grammar:
+            for record, sample in zip(records, answer, strict=True):
+                try:
+                    parsed = constraint_for(grammar).parse(sample)
+                    record["parsed"] = parsed if grammar == self.decoding.grammar else None
+                except BadRowError as error:
+                    record |= {"finish_reason": "error", "error": str(error), "error_kind": error.kind}
+        return records
+
+
+def decoding_of(spec: DecodingSpec, job: Job, models: Models) -> Decoding:
+    """Raises `JobError` for a constraint that cannot be enforced."""
+    if grammar := grammar_of(spec):
+        constraint_for(grammar)
+        if models.kind != "decoder" or not hasattr(models.tokenizer, "backend_tokenizer") or not end_tokens(models):
+            raise JobError("json_schema and regex need a decoder-only model with a tokenizer.json and an end token")
+    keys = spec.model_dump(exclude={"stop", "json_schema", "regex"})
+    return Decoding(**keys, stop=tuple(spec.stop), format=_output_format(spec.stop, job, models), grammar=grammar)
+
+
+def end_tokens(models: Models) -> set[int]:
+    """The tokenizer's counts too: fine-tunes often leave the base model's in the config."""
+    return {*_ids(models.generation.eos_token_id), *_ids(models.tokenizer.eos_token_id)}
+
+
+def _output_format(stops: list[str], job: Job, models: Models) -> OutputFormat:
+    config, tokenizer = models.generation, models.tokenizer
+    ends = end_tokens(models)
+    # Special tokens are left out of the text, so as stop strings they would never be seen.
+    stop_tokens = {
+        number for number, token in tokenizer.added_tokens_decoder.items() if token.special and token.content in stops
+    }
+    return OutputFormat(
+        end_tokens=frozenset(ends | stop_tokens),
+        suppressed=_ids(config.suppress_tokens),
+        suppressed_first=_ids(config.begin_suppress_tokens),
+        banned_runs=tuple(tuple(run) for run in config.bad_words_ids or () if not (len(run) == 1 and run[0] in ends)),
+        forced_start=opening(job.prompt, models).forced if models.kind == "text" else config.forced_bos_token_id,
+        forced_end=_ids(config.forced_eos_token_id),
+    )
+
+
+def _ids(value: int | Sequence[int] | None) -> tuple[int, ...]:
+    return (value,) if isinstance(value, int) else tuple(value or ())

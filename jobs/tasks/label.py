@@ -1,0 +1,103 @@
+"""The `label` task: choose one of the given labels for each row."""
+
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from jobs.scoring.labels import LabelScorer
+from jobs.tasks.generate import end_tokens
+from jobs.tasks.scored import ScoredTask, with_choices
+from pipeline.errors import BadRowError, JobError
+from pipeline.models import Models
+from pipeline.prompts.prompt import Prompt, PromptNeeds
+from pipeline.sources.source import Values
+from pipeline.spec.job import Job
+from pipeline.task import ANSWER_COLUMNS, Record
+from workers.messages import Answer, Choices, Options, Request, Scores
+
+# Options that hold this share of the winner's probability between them may go unscored.
+TOLERANCE = 5e-4
+
+
+class LabelTask(ScoredTask):
+    def __init__(self, job: Job, models: Models, schema: pa.Schema) -> None:
+        assert isinstance(job.label.choices, list)
+        self._labels, self._is_greedy, self._context = (
+            job.label.choices,
+            job.label.method == "greedy",
+            models.context_length,
+        )
+        scorer = LabelScorer(job, schema)
+        super().__init__(scorer, models, "labels")
+        self._end_tokens, self._stops = sorted(end_tokens(models)), job.decoding.stop
+        if not self._end_tokens and not self._stops:
+            raise JobError("the model has no end token; set decoding.stop to the text that follows a label")
+        self._texts = tuple(label + ending for label in self._labels for ending in ("", *self._stops))
+        self._choices = lru_cache(64)(self._make_choices)
+        self._owners: dict[Options, list[int]] = {}
+        self.answer_schema = pa.schema(
+            ANSWER_COLUMNS
+            | {"predicted_label": pa.string(), "confidence": pa.float32(), "label_mass": pa.float32()}
+            | {"label_probabilities": pa.struct([(label, pa.float32()) for label in self._labels])}
+        )
+        encoded = models.tokenizer([f" {label}" for label in self._labels], add_special_tokens=False)["input_ids"]
+        for index, tokens in enumerate(encoded):
+            if tokens in encoded[:index]:
+                twin = self._labels[encoded.index(tokens)]
+                raise JobError(
+                    f"label.choices: the tokenizer cannot tell {twin!r} from {self._labels[index]!r}; rename one"
+                )
+        self.needs = PromptNeeds(
+            answer_room=max(map(len, encoded)) + 2 + max(map(len, self._stops), default=0),
+            known_answer=scorer.known_answer if job.label.reference_column else None,
+            constants={"choices": self._labels},
+        )
+
+    def request(self, row: int, prompt: Prompt, values: Values, identity: bytes, first_sample: int) -> Request:
+        assert prompt.continued
+        tokens, options = prompt.continued(self._texts)
+        return with_choices(row, replace(prompt, tokens=tokens), self._choices(options), self._context)
+
+    def records(self, request: Request, answer: Answer) -> list[Record]:
+        assert isinstance(answer, Scores)
+        assert request.choices
+        logprobs, owners = np.array(answer.logprobs), np.array(self._owners[request.choices.options])
+        best = logprobs.max()
+        weights = np.bincount(owners, np.exp(logprobs - best), len(self._labels))
+        winner, shares = int(weights.argmax()), weights / weights.sum()
+        tokens = request.choices.options[int(np.where(owners == winner, logprobs, -np.inf).argmax())]
+        record: dict[str, Any] = {
+            "generated_text": self._labels[winner],
+            "generated_tokens": tokens,
+            "finish_reason": "stop",
+            "num_generated_tokens": len(tokens),
+            "predicted_label": self._labels[winner],
+            "confidence": np.exp(best) if self._is_greedy else shares[winner],
+        }
+        if not self._is_greedy:
+            record["label_mass"] = np.exp(best) * weights.sum()
+            record["label_probabilities"] = dict(zip(self._labels, shares.tolist(), strict=True))
+        return [record]
+
+    def _make_choices(self, encoded: Options) -> Choices:
+        """An option for each way in which each label can end."""
+        width, options, owners = 1 + len(self._stops), [], []
+        for owner in range(len(self._labels)):
+            bare, *stopped = encoded[owner * width : (owner + 1) * width]
+            endings = [*((*bare, token) for token in self._end_tokens), *stopped]
+            # Greedy decoding need not ask how a label ends, unless another goes on from there.
+            if self._is_greedy and sum(other[: len(bare)] == bare for other in encoded[::width]) == 1:
+                endings = endings[:1]
+            # What follows one ending must not count again under a longer one.
+            endings = [
+                own for own in dict.fromkeys(endings) if not any(own != each == own[: len(each)] for each in endings)
+            ]
+            options += endings
+            owners += [owner] * len(endings)
+        if len(set(options)) < len(options):
+            raise BadRowError("after this prompt, two labels have the same tokens")
+        self._owners[tuple(options)] = owners
+        return Choices(tuple(options), 0 if self._is_greedy else TOLERANCE, self._is_greedy)

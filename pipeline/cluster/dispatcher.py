@@ -1,0 +1,110 @@
+"""Gets exactly one result for each request, whatever happens to the actors.
+
+Actors pull: each holds a batch of rows for each step in flight and one more that waits, and gets more as
+it reports results. A row may run twice; its answer is the same, and only the first counts.
+"""
+
+import math
+import time
+
+from pipeline.cluster.actor import Actor
+from pipeline.cluster.poison_rows import Isolation
+from pipeline.cluster.pool import ActorPool, Loss
+from pipeline.cluster.shard_queue import ShardQueue
+from pipeline.errors import RunError
+from workers.messages import Request, Result
+
+IDLE_SECONDS = 3.0  # after this, an actor helps with rows that others are slow with
+MOST_FRUITLESS_LOSSES = 10  # beyond two for each actor
+
+
+class Dispatcher:
+    def __init__(self, pool: ActorPool) -> None:
+        self._pool, self._queue, self._isolation = pool, ShardQueue(), Isolation()
+        self._unanswered: dict[int, Request] = {}
+        self._copied: set[int] = set()
+        self._isolating: dict[Actor, int] = {}  # with the size of its group
+        self._fruitless_losses = 0
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._unanswered
+
+    @property
+    def wants_rows(self) -> bool:
+        return self._queue.size < max(map(_capacity, self._pool.ready), default=0) * len(self._pool.placed)
+
+    def add(self, requests: list[Request]) -> None:
+        self._queue.extend(requests)
+        self._unanswered |= {request.row: request for request in requests}
+
+    def advance(self) -> list[tuple[Request, Result]]:
+        """Hands out work, then takes in whatever the actors report within a moment."""
+        self._hand_out()
+        replies, settled = self._pool.poll(), []
+        for actor, result in replies.results:
+            if request := self._unanswered.pop(result.row, None):
+                actor.rows_done += 1
+                settled.append((request, result))
+                self._fruitless_losses = 0
+        for loss in replies.losses:
+            settled += ((self._unanswered.pop(result.row), result) for result in self._recover(loss))
+        self._hand_out()
+        return settled
+
+    def _hand_out(self) -> None:
+        actors = self._pool.ready
+        # Near the end, or in a small job, the first actor must not take what others could run.
+        total = self._queue.size + sum(actor.load for actor in actors)
+        fair_share = math.ceil(total / max(len(self._pool.placed), 1))
+        for actor in (actor for actor in actors if not actor.is_busy):
+            if not actor.rows:
+                self._isolating.pop(actor, None)
+            shard: list[Request] = []
+            if self._isolation.groups and not actor.rows:
+                shard = self._isolation.groups.popleft()
+                self._isolating[actor] = len(shard)
+            elif actor not in self._isolating:
+                limit = min(_capacity(actor), fair_share)
+                # Shards are kept large, so that a prefix's rows arrive together.
+                if self._queue.size and (room := limit - actor.load) > limit // 4:
+                    shard = self._queue.take(room)
+                elif not actor.rows and time.monotonic() - actor.advanced_at > IDLE_SECONDS:
+                    shard = self._stragglers(actor)
+            if shard or actor.rows:
+                actor.exchange(shard)
+
+    def _stragglers(self, helper: Actor) -> list[Request]:
+        """Rows that have been out for longer than the helper needs for one, the last sent first."""
+        before = time.monotonic() - helper.latency
+        held = [row for actor in self._pool.ready if actor not in self._isolating for row in actor.rows.values()]
+        shard, room = [], _capacity(helper) // 2
+        for request, sent_at in reversed(held):
+            if room > 0 and sent_at < before and request.row in self._unanswered and request.row not in self._copied:
+                shard.append(request)
+                room -= request.num_sequences
+        self._copied.update(request.row for request in shard)
+        return shard[::-1]
+
+    def _recover(self, loss: Loss) -> list[Result]:
+        group_size = self._isolating.pop(loss.actor, None)
+        # A copied row is taken back only from the last of its two holders.
+        held = [request for request, _ in loss.actor.rows.values() if request.row in self._unanswered]
+        orphans = [request for request in held if request.row not in self._copied]
+        self._copied.difference_update(loss.actor.rows)
+        if loss.is_node_lost:
+            if group_size and orphans:
+                self._isolation.groups.appendleft(orphans)
+            else:
+                self._queue.put_back(orphans)
+            return []
+        self._fruitless_losses += 1
+        if self._fruitless_losses >= MOST_FRUITLESS_LOSSES + 2 * len(self._pool.placed):
+            raise RunError(
+                f"{self._fruitless_losses} actors were lost with no row done between. The last: {loss.reason}"
+            )
+        return self._isolation.accuse(orphans, loss.reason, was_alone=group_size == 1)
+
+
+def _capacity(actor: Actor) -> int:
+    return (actor.engine.steps_in_flight + 1) * actor.engine.max_sequences

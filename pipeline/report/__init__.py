@@ -1,1 +1,0 @@
-"""`_report.html`: one page about a run, with no scripts and nothing to fetch."""

@@ -1,0 +1,124 @@
+"""Finds the key of every input row, before any is computed. Unchanged files are not read for it."""
+
+import itertools
+import logging
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import xxhash
+
+from pipeline.errors import JobError
+from pipeline.output.manifest import FileEntry
+from pipeline.resume.keys import UNREADABLE, RowKeys, identities, joined, number_copies, starts_a_run
+from pipeline.resume.row_reader import RowReader
+from pipeline.resume.stored import Stored
+from pipeline.sources.combined import Input
+from pipeline.sources.source import Rows, Source, regroup, schema_to_text
+
+log = logging.getLogger("shardgen")
+
+PART_ROWS = 16_384  # of output, so fewer input rows when each has several samples
+PART_BYTES = 64 << 20
+NOTICE_SECONDS = 10
+
+
+@dataclass(frozen=True, eq=False)
+class Slice:
+    """The rows of one input file that make one part."""
+
+    source: Source
+    slot: int
+    index: int
+    checksum: str
+    num_rows: int
+    start: int  # among all output rows
+    end: int
+
+
+@dataclass(frozen=True)
+class Survey:
+    keys: RowKeys
+    slices: list[Slice]
+    files: list[FileEntry]
+
+    @property
+    def num_rows(self) -> int:
+        return sum(each.num_rows for each in self.slices)
+
+
+def take_survey(data: Input, reader: RowReader, stored: Stored, layout: str) -> Survey:
+    manifest, parts = stored.manifest, stored.parts_by_place(layout)
+    known = {file.url: file for file in manifest.files}
+    used = [*(file.slot for file in manifest.files), *(part.slot for part in [*manifest.parts, *manifest.pending])]
+    new_slots = itertools.count(max(used, default=-1) + 1)
+    slices: list[Slice] = []
+    keys: list[RowKeys] = []
+    files: list[FileEntry] = []
+    noticed = time.monotonic()
+    for source in data.sources:
+        entry = known.pop(source.name, None)
+        slot = entry.slot if entry else next(new_slots)
+        pieces, first = _read_keys(data, source, reader), len(slices)
+        if entry and source.stamp and entry.stamp == source.stamp:
+            places = [(slot, index, checksum) for index, checksum in enumerate(entry.checksums)]
+            if all(place in parts for place in places):
+                pieces = ((place[2], parts[place].keys) for place in places)
+        for index, (checksum, own) in enumerate(pieces):
+            start, num_rows = slices[-1].end if slices else 0, int((own["sample"] == 0).sum())
+            slices.append(Slice(source, slot, index, checksum, num_rows, start, start + len(own)))
+            keys.append(own)
+            if time.monotonic() - noticed > NOTICE_SECONDS:
+                log.info("reading the input: %s rows so far", f"{sum(each.num_rows for each in slices):,}")
+                noticed = time.monotonic()
+        files.append(
+            FileEntry(
+                url=source.name,
+                slot=slot,
+                stamp=source.stamp,
+                rows=sum(each.num_rows for each in slices[first:]),
+                columns=schema_to_text(source.schema),
+                checksums=[each.checksum for each in slices[first:]],
+            )
+        )
+    # A file beyond the limit keeps its entry, and so its slot and its parts.
+    survey = Survey(joined(keys), slices, files + (list(known.values()) if data.limit is not None else []))
+    keys.clear()
+    if reader.id_column:
+        _refuse_repeated_ids(survey, data, reader.id_column)
+    else:
+        number_copies(survey.keys)
+    return survey
+
+
+def _read_keys(data: Input, source: Source, reader: RowReader) -> Iterator[tuple[str, RowKeys]]:
+    samples, _ = reader.shape({})
+    for rows in regroup(data.read(source), itertools.repeat(max(PART_ROWS // samples, 1)), PART_BYTES // samples):
+        yield checksum_of(rows), reader.keys(reader.values(rows))
+
+
+def checksum_of(rows: Rows) -> str:
+    """Taken of parquet, because equal Arrow arrays may differ in the bytes under their nulls."""
+    buffer = pa.BufferOutputStream()
+    pq.write_table(rows.table, buffer, compression="none", use_dictionary=False, write_statistics=False)
+    return xxhash.xxh3_128_hexdigest(buffer.getvalue())
+
+
+def _refuse_repeated_ids(survey: Survey, data: Input, column: str) -> None:
+    is_row = survey.keys["sample"] == 0
+    has_id = np.flatnonzero(is_row & (survey.keys["state"] != UNREADABLE))
+    ids = identities(survey.keys)[has_id]
+    order = np.argsort(ids, kind="stable")
+    if not len(repeats := has_id[order[~starts_a_run(ids[order])]]):
+        return
+    position = int(repeats.min())
+    source = next(each.source for each in survey.slices if position < each.end)
+    row = int(is_row[next(each.start for each in survey.slices if each.source is source) : position + 1].sum())
+    *_, last = itertools.islice(regroup(data.read(source), itertools.repeat(PART_ROWS)), (row - 1) // PART_ROWS + 1)
+    raise JobError(
+        f"input.id_column: the id {last.table[column][(row - 1) % PART_ROWS].as_py()!r} appears twice in '{column}', "
+        f"the second time in row {row:,} of {source.name} (repeats in all: {len(repeats):,}); ids must be unique"
+    )

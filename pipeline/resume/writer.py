@@ -1,0 +1,186 @@
+"""Changes an output folder, in an order that is safe to cut off anywhere.
+
+Whatever the manifest does not name is waste, and is swept away; so a file is written before the
+manifest names it, and removed only after the manifest has stopped naming it.
+"""
+
+import itertools
+import time
+from collections.abc import Iterable
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from pipeline.output import names
+from pipeline.output.job_record import JobRecord
+from pipeline.output.lease import Lease
+from pipeline.output.manifest import Manifest, PartEntry
+from pipeline.resume.columns import OutputColumns
+from pipeline.resume.diff import Work
+from pipeline.resume.keys import RowKeys, joined
+from pipeline.resume.removed import Removed
+from pipeline.resume.scan import Slice
+from pipeline.resume.stored import Holding
+from pipeline.sources.source import schema_to_text, take_rows
+from pipeline.storage.store import json_bytes
+
+COMMIT_SECONDS = 5.0
+
+
+class OutputWriter:
+    def __init__(self, lease: Lease, record: JobRecord, columns: OutputColumns, work: Work, removed: Removed) -> None:
+        self.lease, self.record = lease, record
+        self._columns, self._work, self._removed = columns, work, removed
+        self.parts = {each: self._entry_of(holding) for each, holding in work.intact.items()}
+        self._before = [holding.part for holding in work.stored.holdings if holding.part and holding.is_current]
+        self._visible = {part.name for part in self._before}
+        self._whole = [self._entry_of(holding) for holding in removed.kept if self._stays_whole(holding)]
+        self._is_replacing = bool(self._visible - {part.name for part in [*self.parts.values(), *self._whole]})
+        self._covered_segments: list[str] = []
+        self._committed_at = time.monotonic()
+        self._numbers = itertools.count()
+        self._has_begun = False
+
+    def begin(self) -> None:
+        """Call before anything is written. Until then, the earlier output stands."""
+        if self._has_begun:
+            return
+        self.lease.remove(self._present(names.RESULT_FILES))
+        self.save_record()
+        manifest = self._commit()
+        self._sweep(manifest, self._work.stored.holdings)
+        self._has_begun = True
+
+    def save_record(self) -> None:
+        self.lease.write(names.JOB, json_bytes(self.record.model_dump(mode="json")))
+
+    def write_segment(self, content: bytes) -> str:
+        name = f"{names.JOURNAL}/{self.lease.run:06d}_{next(self._numbers):08d}.arrow"
+        self.lease.write(name, content)
+        return name
+
+    def write_slice(self, each: Slice, table: pa.Table, keys: RowKeys, covered_segments: list[str]) -> Holding:
+        """`covered_segments` hold no answer that is not in a part once this one is written."""
+        name = names.part_name(each.slot, each.index, self.lease.run)
+        holding = self._write_part(name, table, keys, each.slot, each.index, each.checksum)
+        self.parts[each] = self._entry_of(holding)
+        self._covered_segments += covered_segments
+        if time.monotonic() - self._committed_at > COMMIT_SECONDS:
+            self._commit()
+        return holding
+
+    def complete(self) -> Manifest:
+        """Makes the parts exactly those of the current input, and the rows that are kept."""
+        kept = [self._kept_part(holding) for holding in self._removed.kept]
+        parts = self._in_order([*self.parts.values(), *kept]) or [self._empty_part()]
+        if parts != self._before:
+            self.begin()
+        for part in parts:
+            if part.name not in self._visible:
+                self.lease.write(part.name, self.lease.store.read(names.pending(part.name)))
+        self.save_record()
+        spare = self._removed.spare
+        manifest = self._save_manifest(parts, [holding.part for holding in spare if holding.part], is_complete=True)
+        self._sweep(manifest, spare)
+        return manifest
+
+    def finish(self, summary: bytes, succeeded: bool) -> None:
+        self.lease.write(names.SUMMARY, summary)
+        if not succeeded:
+            self.lease.remove(self._present([names.SUCCESS]))
+        elif not self._present([names.SUCCESS]):
+            self.lease.write(names.SUCCESS, b"")
+
+    def _commit(self) -> Manifest:
+        """While parts are being replaced, the old set stays current, so that no row is listed twice."""
+        ours = list(self.parts.values())
+        parts = self._before
+        if not self._is_replacing:
+            parts = self._in_order([part for part in [*ours, *self._whole] if part.name in self._visible])
+        hidden = [holding.part for holding in self._work.stored.holdings if holding.part and not holding.is_current]
+        hidden += (part for part in ours if part.name not in self._visible)
+        manifest = self._save_manifest(parts, list({part.name: part for part in hidden}.values()), is_complete=False)
+        self.lease.remove(self._covered_segments)
+        self._covered_segments, self._committed_at = [], time.monotonic()
+        return manifest
+
+    def _save_manifest(self, parts: list[PartEntry], pending: list[PartEntry], is_complete: bool) -> Manifest:
+        manifest = Manifest(
+            results_id=self.record.results_id,
+            run=self.lease.run,
+            is_complete=is_complete,
+            parts=parts,
+            pending=pending,
+            files=self._work.survey.files,
+            columns=schema_to_text(self._columns.inputs),
+        )
+        self.lease.write(names.MANIFEST, manifest.model_dump_json(indent=1).encode())
+        return manifest
+
+    def _write_part(
+        self, name: str, table: pa.Table, keys: RowKeys, slot: int, index: int, checksum: str | None
+    ) -> Holding:
+        self.begin()
+        buffer = pa.BufferOutputStream()
+        pq.write_table(table, buffer, compression="zstd")
+        content, stored_as = bytes(buffer.getvalue()), names.pending(name) if self._is_replacing else name
+        self.lease.write(names.keys_of(name), keys.tobytes())
+        self.lease.write(stored_as, content)
+        if stored_as == name:
+            self._visible.add(name)
+        errors, first_error = self._columns.errors(table, keys)
+        entry = PartEntry(
+            name=name,
+            rows=len(keys),
+            bytes=len(content),
+            slot=slot,
+            index=index,
+            checksum=checksum,
+            layout=self._columns.layout,
+            errors=errors,
+            first_error=first_error,
+        )
+        return Holding(stored_as, keys, entry)
+
+    def _stays_whole(self, holding: Holding) -> bool:
+        return bool(self._removed.kept[holding].all()) and self._entry_of(holding).layout == self._columns.layout
+
+    def _kept_part(self, holding: Holding) -> PartEntry:
+        old, is_kept = self._entry_of(holding), self._removed.kept[holding]
+        if self._stays_whole(holding):
+            return old
+        table = self._columns.rebuild(take_rows(holding.read(self.lease.store), is_kept.nonzero()[0]), old.name)
+        name = names.part_name(old.slot, old.index, self.lease.run).replace(".", f"_{next(self._numbers)}.")
+        return self._entry_of(self._write_part(name, table, holding.keys[is_kept], old.slot, old.index, None))
+
+    def _empty_part(self) -> PartEntry:
+        """Readers still get the schema."""
+        if [(part.rows, part.layout) for part in self._before] == [(0, self._columns.layout)]:
+            return self._before[0]
+        name = names.part_name(0, 0, self.lease.run)
+        return self._entry_of(self._write_part(name, self._columns.schema.empty_table(), joined([]), 0, 0, None))
+
+    def _in_order(self, parts: list[PartEntry]) -> list[PartEntry]:
+        """Kept rows of a file that is gone come last."""
+        ranks = {file.slot: rank for rank, file in enumerate(self._work.survey.files)}
+        return sorted(parts, key=lambda part: (ranks.get(part.slot, len(ranks)), part.slot, part.index))
+
+    def _sweep(self, manifest: Manifest, needed: list[Holding]) -> None:
+        keep = {holding.name for holding in needed} | {part.name for part in manifest.parts}
+        keep |= {names.pending(part.name) for part in manifest.pending}
+        keep |= {names.keys_of(part.name) for part in [*manifest.parts, *manifest.pending]}
+        store = self.lease.store
+        waste = [name for name in store.sizes() if names.PART.fullmatch(name)]
+        for folder in (names.PENDING, names.JOURNAL, names.KEYS):
+            waste += (f"{folder}/{name}" for name in store.sizes(folder) if names.run_of(name))
+        # `remove` checks the lease after the listing, so none of these is a successor's.
+        self.lease.remove([name for name in waste if name not in keep])
+
+    def _present(self, wanted: Iterable[str]) -> list[str]:
+        present = self.lease.store.sizes()
+        return [name for name in wanted if name in present]
+
+    @staticmethod
+    def _entry_of(holding: Holding) -> PartEntry:
+        assert holding.part
+        return holding.part

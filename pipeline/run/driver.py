@@ -1,0 +1,94 @@
+"""Runs one job: checks all that can be checked without a model, takes the folder, computes, concludes."""
+
+import logging
+import time
+from contextlib import ExitStack, closing
+from typing import Any
+
+from pipeline.cluster.connection import connect
+from pipeline.cluster.pool import ActorPool
+from pipeline.errors import RunError, first_line, without_credentials
+from pipeline.output.folder import open_folder
+from pipeline.output.lease import Lease, wait_for_turn
+from pipeline.output.manifest import Manifest
+from pipeline.output.names import MANIFEST
+from pipeline.output.summary import Summary
+from pipeline.process import stopping_on_sigterm
+from pipeline.resume.writer import OutputWriter
+from pipeline.run.finish import conclude
+from pipeline.run.loop import Computation
+from pipeline.run.plan import RunPlan
+from pipeline.run.progress import Progress
+from pipeline.run.stats import Tally
+from pipeline.spec.job import Job
+from pipeline.storage.store import Store
+from pipeline.task import TaskFactory
+
+log = logging.getLogger("shardgen")
+
+
+def run_job(job: Job, make_task: TaskFactory, data: Any = None) -> Summary:
+    started, store = time.monotonic(), open_folder(job.output.path)
+    last_run, manifest = wait_for_turn(store), _manifest_bytes(store)
+    plan = RunPlan(job, make_task, data, store)
+    with stopping_on_sigterm():
+        lease = Lease(store, max(last_run, _run_in(manifest)) + 1)
+        try:
+            if _manifest_bytes(store) != manifest:
+                raise RunError(f"another run changed {store} as this one began; run the same command again")
+            summary = _Run(plan, lease, started).run()
+        except KeyboardInterrupt:
+            lease.release("interrupted")
+            raise
+        except BaseException as error:
+            lease.release("failed", without_credentials(first_line(error)))
+            raise
+        lease.release("succeeded" if summary.succeeded else "too many errors")
+    return summary
+
+
+class _Run:
+    def __init__(self, plan: RunPlan, lease: Lease, started: float) -> None:
+        self._plan, self._lease, self._started = plan, lease, started
+        self._writer = OutputWriter(lease, plan.record, plan.columns, plan.work, plan.removed)
+        self._tally = Tally(plan.work.survey.num_rows, plan.work.rows_to_ask)
+        self._progress = Progress(plan.work, self._tally, lease)
+        self._pool: ActorPool | None = None
+        self._resources = ExitStack()
+
+    def run(self) -> Summary:
+        work, removed = self._plan.work, self._plan.removed
+        if reused := work.survey.num_rows - work.rows_to_compute:
+            log.info("%s rows are done already; %s to do", f"{reused:,}", f"{work.rows_to_compute:,}")
+        if removed.num_dropped:
+            log.info("dropping %s rows that are gone from the input", f"{removed.num_dropped:,}")
+        with self._resources, self._progress:
+            computation = Computation(self._plan, self._writer, self._tally, self._start_pool)
+            computation.run(lambda: self._progress.update(self._pool.served if self._pool else []))
+        summary = conclude(self._plan, self._writer, self._tally, self._pool, self._started)
+        self._progress.conclude(summary)
+        return summary
+
+    def _start_pool(self) -> ActorPool:
+        prepared, spec = self._plan.prepared, self._plan.prepared.job.cluster
+        cluster = self._resources.enter_context(connect())
+        plan = prepared.plan_actors(spec, cluster.nodes(), self._plan.work.rows_to_ask)
+        self._pool = self._resources.enter_context(closing(ActorPool(cluster, plan, prepared.engine_settings(), spec)))
+        self._pool.start()
+        # Only now is an earlier output replaced: the model has proved that it runs.
+        self._writer.record.job["model"]["dtype"] = self._pool.served[0].engine.dtype
+        self._writer.begin()
+        self._writer.save_record()
+        self._progress.restart_clock()
+        return self._pool
+
+
+def _manifest_bytes(store: Store) -> bytes | None:
+    return store.read(MANIFEST) if MANIFEST in store.sizes() else None
+
+
+def _run_in(manifest: bytes | None) -> int:
+    try:
+        return Manifest.model_validate_json(manifest or "{}").run
+    except ValueError:  # damaged, and about to be overwritten
+        return 0

@@ -1,0 +1,78 @@
+"""Ends a run whose parts are all written: the manifest, the task's figures, the report, the summary, the marker."""
+
+import logging
+import tempfile
+import time
+from dataclasses import asdict
+from typing import Any
+
+from pipeline.cluster.actor import Actor
+from pipeline.cluster.pool import ActorPool
+from pipeline.output.causes import Causes
+from pipeline.output.names import REPORT
+from pipeline.output.reader import Ending
+from pipeline.output.summary import Summary, summary_record
+from pipeline.resume.writer import OutputWriter
+from pipeline.run.plan import RunPlan
+from pipeline.run.report import render_report
+from pipeline.run.stats import Tally
+from pipeline.storage.store import json_bytes
+
+log = logging.getLogger("shardgen")
+
+ACTOR_COUNTERS = ("prompt_tokens_computed", "draft_tokens", "draft_tokens_accepted", "preemptions")
+
+
+def conclude(plan: RunPlan, writer: OutputWriter, tally: Tally, pool: ActorPool | None, started: float) -> Summary:
+    writer.complete()
+    slices = plan.work.survey.slices
+    parts, causes = [writer.parts[each] for each in slices], Causes()
+    ending = Ending(plan.store, parts, [plan.work.is_new[each.start : each.end] for each in slices])
+    figures = plan.prepared.task.conclude(ending)
+    for name, blocks in ending.files.items():
+        with tempfile.TemporaryFile() as file:
+            file.writelines(blocks)
+            writer.lease.write(name, file)
+
+    for part in parts:
+        causes.merge(part.errors)
+    actors = pool.served if pool else []
+    first_ready = min((actor.ready_at for actor in actors if actor.ready_at), default=tally.last_result_at)
+    figures |= {name: sum(getattr(actor.report.counters, name) for actor in actors) for name in ACTOR_COUNTERS}
+    summary = Summary(
+        output=str(plan.store),
+        succeeded=causes.total / max(tally.rows, 1) <= plan.prepared.job.output.max_error_rate,
+        rows=tally.rows,
+        rows_computed=plan.work.rows_to_compute,
+        rows_reused=tally.rows - plan.work.rows_to_compute,
+        rows_failed=causes.total,
+        rows_dropped=plan.removed.num_dropped,
+        rows_kept=plan.removed.num_kept,
+        errors=causes.commonest_first(),
+        first_error=next((part.first_error for part in parts if part.first_error), None),
+        prompt_tokens=tally.prompt_tokens,
+        generated_tokens=tally.generated_tokens,
+        seconds=round(time.monotonic() - started, 3),
+        generation_seconds=round(max(tally.last_result_at - first_ready, 0), 3),
+        actors=list(map(_describe, actors)),
+        actors_lost=pool.num_lost if pool else 0,
+        **figures,
+        _store=plan.store,
+    )
+    record = summary_record(summary)
+    page = render_report(record, writer.record.job, plan.columns, plan.prepared.reader.columns, ending, tally.timeline)
+    writer.lease.write(REPORT, page)
+    writer.finish(json_bytes(record), summary.succeeded)
+    if summary.rows_failed:
+        log.warning("%d of %d rows failed. The first: %s", summary.rows_failed, summary.rows, summary.first_error)
+    return summary
+
+
+def _describe(actor: Actor) -> dict[str, Any]:
+    return {
+        **actor.location,
+        **asdict(actor.engine),
+        "chunk_tokens": actor.report.chunk_tokens or actor.engine.chunk_tokens,
+        "rows": actor.rows_done,
+        "peak_memory_bytes": actor.report.peak_memory_bytes,
+    }

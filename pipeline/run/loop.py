@@ -1,0 +1,91 @@
+"""The driver's loop: rows from the feed, through the actors, into the journal."""
+
+import time
+from collections.abc import Callable
+from contextlib import closing, suppress
+
+from pipeline.cluster.dispatcher import Dispatcher
+from pipeline.cluster.pool import POLL_SECONDS, ActorPool
+from pipeline.errors import RunError
+from pipeline.resume.journal import Journal, Ticket
+from pipeline.resume.keys import ANSWERED, FAILED, RETRY
+from pipeline.resume.writer import OutputWriter
+from pipeline.run.feed import Batch, read_batches
+from pipeline.run.plan import RunPlan
+from pipeline.run.prefetch import Prefetcher
+from pipeline.run.stats import Tally
+from workers.messages import Request, Result, RowError
+
+
+class Computation:
+    def __init__(self, plan: RunPlan, writer: OutputWriter, tally: Tally, start_pool: Callable[[], ActorPool]) -> None:
+        """`start_pool` is called only when a row needs a model."""
+        self._plan, self._tally, self._start_pool = plan, tally, start_pool
+        self._journal = Journal(plan.work, plan.columns, writer)
+        self._dispatcher: Dispatcher | None = None
+        self._tickets: dict[int, list[Ticket]] = {}
+
+    def run(self, on_progress: Callable[[], None]) -> None:
+        """Returns with every part written."""
+        with closing(self._journal), closing(Prefetcher(read_batches(self._plan.prepared, self._plan.work))) as feed:
+            try:
+                while not feed.has_ended or self._tickets:
+                    self._advance(feed)
+                    on_progress()
+            except BaseException:
+                with suppress(RunError):
+                    self._journal.flush()
+                raise
+            self._journal.drain()
+
+    def _advance(self, feed: Prefetcher[Batch]) -> None:
+        dispatcher = self._dispatcher if self._tickets else None
+        if not feed.has_ended and self._journal.has_room and (dispatcher is None or dispatcher.wants_rows):
+            # Waiting for the reader is harmless only if there is nothing to collect meanwhile.
+            if batch := feed.take(0 if dispatcher else POLL_SECONDS):
+                self._accept(batch)
+        elif dispatcher is None:
+            time.sleep(POLL_SECONDS / 10)
+        if self._dispatcher and self._tickets:
+            for request, result in self._dispatcher.advance():
+                self._settle(request, result)
+        self._journal.tend()
+        self._tally.check_hope(self._plan.prepared.job.output.max_error_rate)
+
+    def _accept(self, batch: Batch) -> None:
+        tally = self._tally
+        if batch.requests and self._dispatcher is None:
+            self._dispatcher = Dispatcher(self._start_pool())
+        self._journal.open(batch.opened)
+        if self._dispatcher:
+            self._dispatcher.add(batch.requests)
+        self._tickets |= batch.tickets
+        tally.rows_read += len(batch.failures) + sum(map(len, batch.tickets.values()))
+        tally.rows_refused += len(batch.failures)
+        tally.prompt_tokens += sum(request.num_input_tokens for request in batch.requests)
+        for ticket, error in batch.failures:
+            self._file_error(ticket, error)
+
+    def _settle(self, request: Request, result: Result) -> None:
+        tally, tickets = self._tally, self._tickets.pop(result.row)
+        tally.rows_answered += len(tickets)
+        tally.last_result_at = time.monotonic()
+        if isinstance(result.outcome, RowError):
+            for ticket in tickets:
+                self._file_error(ticket, result.outcome)
+            return
+        records = self._plan.prepared.task.records(request, result.outcome)
+        failure = None
+        for record in records:
+            tally.generated_tokens += record["num_generated_tokens"]
+            if "error" in record:
+                failure = RowError(record["error_kind"], record["error"])
+        for ticket in tickets:
+            self._journal.add(ticket, records, ANSWERED)
+            if failure:
+                tally.count_failure(failure)
+
+    def _file_error(self, ticket: Ticket, error: RowError) -> None:
+        self._tally.count_failure(error)
+        record = {"finish_reason": "error", "num_generated_tokens": 0, "error": error.message, "error_kind": error.kind}
+        self._journal.add(ticket, [record] * len(ticket.samples), RETRY if error.may_pass else FAILED)

@@ -1,0 +1,76 @@
+"""What a run would do, given its job and what its output holds. Writes nothing."""
+
+from datetime import datetime
+from typing import Any
+
+from pipeline.errors import JobError
+from pipeline.output import names
+from pipeline.output.folder import check_inputs_are_outside, check_is_ours
+from pipeline.output.job_record import JobRecord
+from pipeline.output.manifest import Manifest
+from pipeline.resume.columns import OutputColumns
+from pipeline.resume.diff import Work
+from pipeline.resume.removed import keeps_removed_rows, settle_removed_rows
+from pipeline.resume.scan import take_survey
+from pipeline.resume.stored import Stored
+from pipeline.run.prepare import PreparedJob
+from pipeline.sources.discovery import KnownFile, open_input
+from pipeline.sources.source import schema_from_text
+from pipeline.spec.job import Job
+from pipeline.storage.store import Store
+from pipeline.task import TaskFactory
+
+
+class RunPlan:
+    def __init__(self, job: Job, make_task: TaskFactory, data: Any, store: Store) -> None:
+        """Raises `JobError` for what is wrong with the job, its input or its output."""
+        self.store, self._make_task, self._data = store, make_task, data
+        earlier, stored = self._read_earlier(job)
+        self._prepare(job, earlier, stored.manifest)
+        if earlier and (differences := earlier.differences(self.record)):
+            if stored.has_answers and not job.output.overwrite:
+                listed = "".join(f"\n  {line}" for line in differences)
+                raise JobError(
+                    f"{store} holds the results of a different job:{listed}\n"
+                    "Name another output.path, or set output.overwrite=true to replace them."
+                )
+            earlier, stored = None, Stored()
+            self._prepare(job, None, stored.manifest)
+        if earlier:
+            self.record.results_id = earlier.results_id
+        prepared = self.prepared
+        self.columns = OutputColumns(prepared.input.schema, prepared.task, job.output.prefix)
+        survey = take_survey(prepared.input, prepared.reader, stored, self.columns.layout)
+        self.work = Work(survey, stored, self.columns.layout)
+        self.removed = settle_removed_rows(self.work, job, prepared.reader.id_column is not None)
+
+    def _read_earlier(self, job: Job) -> tuple[JobRecord | None, Stored]:
+        try:
+            if (record := JobRecord.read(self.store)) is None:
+                return None, Stored()
+            manifest = Manifest.read(self.store)
+            is_cut_off = not manifest.is_complete or manifest.results_id != record.results_id
+            # The same command must resume, also when it says `overwrite`.
+            if job.output.overwrite and not (is_cut_off and record.job["output"]["overwrite"]):
+                return None, Stored()
+            if not manifest.results_id and any(map(names.PART.fullmatch, self.store.sizes())):
+                raise JobError(f"{self.store} has lost its {names.MANIFEST}; restore it, or set output.overwrite=true")
+            return record, Stored.read(self.store, manifest, record.results_id)
+        except JobError:
+            if job.output.overwrite:
+                return None, Stored()
+            raise
+
+    def _prepare(self, job: Job, earlier: JobRecord | None, manifest: Manifest) -> None:
+        known = {file.url: KnownFile(file.stamp, file.columns, file.rows) for file in manifest.files}
+        data = open_input(job.input, self._data, known)
+        check_inputs_are_outside(self.store, data.files)
+        check_is_ours(self.store)
+        columns = schema_from_text(manifest.columns) if manifest.columns else None
+        if columns and data.num_rows == 0:  # an empty export says nothing about the columns
+            data = data.with_columns(columns, replace_own=True)
+        now = earlier.first_run_at if earlier else datetime.now()
+        self.prepared = PreparedJob(earlier.pin(job) if earlier else job, self._make_task, data, now)
+        if columns and keeps_removed_rows(job):
+            self.prepared.input = data.with_columns(columns)
+        self.record = JobRecord.of(self.prepared.resolved_job(str(self.store)), self.prepared.fingerprints(), now)

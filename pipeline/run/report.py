@@ -1,0 +1,131 @@
+"""Gathers what the report shows, and renders it. Jinja escapes every value."""
+
+import json
+from functools import cache
+from importlib import resources
+from itertools import pairwise
+from typing import Any
+
+import jinja2
+import numpy as np
+import pyarrow as pa
+import yaml
+
+from pipeline.output.reader import Ending
+from pipeline.resume.columns import OutputColumns
+from pipeline.sources.source import take_rows
+from pipeline.spec.explain import sections_of
+from pipeline.spec.job import Job
+
+BARS = 24
+ROWS_SHOWN = 10
+LONGEST_CELL = 600
+MOST_LABELS_IN_A_MATRIX = 100
+LENGTHS = {"num_input_tokens": "Prompt length, in tokens", "num_generated_tokens": "Answer length, in tokens"}
+TOO_BULKY = {"generated_tokens", "logprobs", "label_probabilities", "truncated", "error_kind", *LENGTHS}
+Timeline = list[tuple[float, int, int]]  # seconds, rows and generated tokens so far
+
+
+def render_report(
+    summary: dict[str, Any],
+    job: dict[str, Any],
+    columns: OutputColumns,
+    read: list[str],
+    ending: Ending,
+    timeline: Timeline,
+) -> bytes:
+    """`read` names the input's columns that the job reads."""
+    prefix = job["output"]["prefix"]
+    added = [name for name in columns.schema.names[len(columns.inputs) :] if name.removeprefix(prefix) not in TOO_BULKY]
+    references = [
+        job["label"]["reference_column"],
+        job["eval"]["reference_column"] or ("answer" if job["task"] == "eval" else None),
+    ]
+    wanted = [job["input"]["id_column"], *read, *references]
+    shown = [*(name for name in dict.fromkeys(wanted) if name and name in columns.inputs.names), *added]
+    page = _template().render(
+        summary=summary,
+        job=job,
+        settings=yaml.safe_dump(_changed(job), allow_unicode=True, sort_keys=False, width=100),
+        histograms=_histograms(ending, prefix),
+        rates=_rates(timeline),
+        samples=_samples(ending, shown, f"{prefix}error", summary["rows_failed"] > 0),
+        most_labels=MOST_LABELS_IN_A_MATRIX,
+    )
+    return page.encode(errors="replace")
+
+
+@cache
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    return environment.from_string(resources.files(__package__).joinpath("report.html.jinja").read_text("utf-8"))
+
+
+def _changed(job: dict[str, Any]) -> dict[str, Any]:
+    """Without the keys that are at their defaults."""
+    sections = {
+        name: {key: value for key, value in job[name].items() if value != section.model_fields[key].default}
+        for name, section in sections_of(Job).items()
+    }
+    return {"task": job["task"], **{name: keys for name, keys in sections.items() if keys}}
+
+
+def _histograms(ending: Ending, prefix: str) -> dict[str, list[tuple[str, int]]]:
+    parts, charts = list(ending.read([prefix + name for name in LENGTHS])), {}
+    for name, title in LENGTHS.items():
+        lengths = np.concatenate([np.zeros(0, np.int32), *(part[prefix + name].to_numpy() for part in parts)])
+        if len(lengths := lengths[lengths > 0]):
+            low, width = int(lengths.min()), int(np.ptp(lengths)) // BARS + 1
+            starts = range(low, int(lengths.max()) + 1, width)
+            names = (f"{start:,}" if width == 1 else f"{start:,} to {start + width - 1:,}" for start in starts)
+            charts[title] = list(zip(names, np.bincount((lengths - low) // width).tolist(), strict=True))
+    return charts
+
+
+def _rates(timeline: Timeline) -> dict[str, list[tuple[str, float]]]:
+    if len(timeline) < 2:
+        return {}
+    seconds, *totals = np.array(timeline, np.float64).T
+    edges = np.linspace(0, seconds[-1], min(BARS, len(timeline) - 1) + 1)
+    names = [f"{start:,.1f} to {end:,.1f} s" for start, end in pairwise(edges)]
+    rates = (np.diff(np.interp(edges, seconds, total)) / edges[1] for total in totals)
+    charts = zip(("Rows a second", "Generated tokens a second"), rates, strict=True)
+    return {title: list(zip(names, own.round(1).tolist(), strict=True)) for title, own in charts if own.any()}
+
+
+def _samples(ending: Ending, columns: list[str], error: str, has_errors: bool) -> dict[str, list[dict[str, str]]]:
+    good: list[pa.Table] = []
+    failed: list[pa.Table] = []
+    for part in ending.read(columns):
+        for tables, is_wanted in ((good, part[error].is_null()), (failed, part[error].is_valid())):
+            tables.append(take_rows(part, np.flatnonzero(is_wanted.to_numpy())[: ROWS_SHOWN - sum(map(len, tables))]))
+        if sum(map(len, good)) >= ROWS_SHOWN and (not has_errors or any(map(len, failed))):
+            break
+    found = {"The first rows": good, "The first failed rows": failed}
+    return {title: _cells(pa.concat_tables(tables)) for title, tables in found.items() if any(map(len, tables))}
+
+
+def _cells(table: pa.Table) -> list[dict[str, str]]:
+    names = [name for name in table.column_names if table[name].null_count < len(table)]
+    return [{name: _cell(table[name][row]) for name in names} for row in range(len(table))]
+
+
+def _cell(scalar: pa.Scalar) -> str:
+    try:
+        value = scalar.as_py()
+    except (ValueError, OverflowError):
+        return "(cannot be shown)"
+    if isinstance(value, float):
+        return f"{value:.4g}"
+    text = (
+        value
+        if isinstance(value, str)
+        else ""
+        if value is None
+        else json.dumps(value, ensure_ascii=False, default=_other)
+    )
+    return text if len(text) <= LONGEST_CELL else f"{text[:LONGEST_CELL]}\u2026"
+
+
+def _other(value: Any) -> str:
+    return f"({len(value):,} bytes)" if isinstance(value, bytes) else str(value)

@@ -1,0 +1,38 @@
+"""Sends a sample of a job's rows to one actor, to be checked against plain transformers."""
+
+import random
+from contextlib import closing
+from dataclasses import replace
+from datetime import datetime
+
+from pipeline.cluster.connection import connect
+from pipeline.cluster.pool import ActorPool
+from pipeline.errors import JobError
+from pipeline.resume.diff import Work
+from pipeline.resume.scan import take_survey
+from pipeline.resume.stored import Stored
+from pipeline.run.feed import read_batches
+from pipeline.run.prepare import PreparedJob
+from pipeline.sources.discovery import open_input
+from pipeline.spec.job import Job
+from pipeline.task import TaskFactory
+from workers.messages import Verification
+
+CANDIDATES_PER_ROW = 16  # the sample is drawn from the input's start, so that little is read
+
+
+def verify_sample(job: Job, make_task: TaskFactory, num_rows: int) -> Verification:
+    limit = min(each for each in (job.input.limit, num_rows * CANDIDATES_PER_ROW) if each is not None)
+    prepared = PreparedJob(job, make_task, open_input(job.input.model_copy(update={"limit": limit})), datetime.now())
+    survey = take_survey(prepared.input, prepared.reader, Stored(), "")
+    row_at = (survey.keys["sample"] == 0).cumsum() - 1
+    batches = read_batches(prepared, Work(survey, Stored(), ""))
+    candidates = [replace(request, row=int(row_at[request.row])) for batch in batches for request in batch.requests]
+    if not candidates:
+        raise JobError("the input has no usable row to verify")
+    sample = random.Random(0).sample(candidates, min(num_rows, len(candidates)))
+    spec = job.cluster.model_copy(update={"actors": 1, "min_actors": 1})
+    with connect() as cluster:
+        plan = prepared.plan_actors(spec, cluster.nodes(), len(sample))
+        with closing(ActorPool(cluster, plan, prepared.engine_settings(), spec)) as pool:
+            return pool.verify(sample)

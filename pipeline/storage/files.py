@@ -1,0 +1,125 @@
+"""Opens any fsspec URL, and decodes text however it was saved."""
+
+import codecs
+import io
+import logging
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import IO, Any, TypeVar
+
+import fsspec
+import pyarrow as pa
+from fsspec.implementations.local import LocalFileSystem
+
+from pipeline.errors import JobError, first_line, require_extra, without_credentials
+from pipeline.storage.retry import RetryingReader, retried
+
+log = logging.getLogger("shardgen")
+
+Value = TypeVar("Value")
+COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
+BYTE_ORDER_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),  # before UTF-16, whose mark it begins with
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF8, "utf-8-sig"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+SAMPLE_BYTES = 1 << 20
+# What filesystems call the things that change with a file. Locally, `created` is the time of its last change.
+VERSION_FIELDS = ("mtime", "created", "ETag", "etag", "generation", "LastModified", "last_modified", "blob_id")
+
+
+def locate(url: str) -> tuple[Any, str]:
+    """The filesystem, and the absolute path within it."""
+    if re.match(r"(s3a?|gc?s)://[^/]*:.*@", url):
+        raise JobError(f"{without_credentials(url)} holds credentials; give them in the environment instead")
+    if url.startswith(("s3://", "s3a://")):
+        require_extra("s3", "S3 URLs", "s3fs")
+    try:
+        filesystem, path = fsspec.core.url_to_fs(url)
+    except (ImportError, ValueError) as error:
+        raise JobError(f"cannot open {without_credentials(url)}: {first_line(error)}") from None
+    return filesystem, path
+
+
+def full_url(filesystem: Any, path: str) -> str:
+    return path if isinstance(filesystem, LocalFileSystem) else without_credentials(filesystem.unstrip_protocol(path))
+
+
+@dataclass(frozen=True)
+class File:
+    filesystem: Any
+    path: str
+
+    def __str__(self) -> str:
+        return full_url(self.filesystem, self.path)
+
+    @property
+    def extension(self) -> str:
+        """Of the content: `.csv` for `rows.CSV.gz`."""
+        suffixes = [suffix for suffix in self._suffixes if suffix not in COMPRESSIONS]
+        return suffixes[-1] if suffixes else ""
+
+    def version(self) -> str | None:
+        """Changes whenever the file does. None if its storage does not say."""
+        info = self.ask(lambda: self.filesystem.info(self.path))
+        marks = [str(info[name]) for name in VERSION_FIELDS if info.get(name)]
+        return " ".join([str(info["size"]), *marks]) if marks else None
+
+    def ask(self, call: Callable[[], Value]) -> Value:
+        return call() if isinstance(self.filesystem, LocalFileSystem) else retried(f"read {self}", call)
+
+    @contextmanager
+    def open_bytes(self) -> Iterator[IO[bytes]]:
+        compression = COMPRESSIONS.get(self._suffixes[-1]) if self._suffixes else None
+        open_raw = partial(self.filesystem.open, self.path, "rb")
+        is_local = isinstance(self.filesystem, LocalFileSystem)
+        with open_raw() if is_local else io.BufferedReader(RetryingReader(str(self), open_raw), SAMPLE_BYTES) as raw:
+            yield pa.CompressedInputStream(raw, compression) if compression else raw
+
+    @contextmanager
+    def open_text(self, newline: str | None = None) -> Iterator[IO[str]]:
+        encoding = self._encoding
+        with self.open_bytes() as raw:
+            try:
+                yield io.TextIOWrapper(raw, encoding, newline=newline)
+            except UnicodeError as error:
+                raise JobError(f"{self} is not all in one encoding ({error}); save it as UTF-8") from None
+
+    @property
+    def _suffixes(self) -> list[str]:
+        name = self.path.rpartition("/")[2].partition("?")[0]
+        return [f".{part}" for part in name.lower().split(".")[1:]]
+
+    @cached_property
+    def _encoding(self) -> str:
+        with self.open_bytes() as raw:
+            sample = raw.read(SAMPLE_BYTES)
+            for mark, encoding in BYTE_ORDER_MARKS:
+                if sample.startswith(mark):
+                    return encoding
+            for zeros, encoding in ((sample[1:200:2], "utf-16-le"), (sample[0:200:2], "utf-16-be")):
+                if zeros.count(0) > len(zeros) / 2:
+                    return encoding
+            while sample and sample.isascii():
+                sample = raw.read(SAMPLE_BYTES)
+            sample += raw.read(4)  # the rest of a character that the sample cut
+        text = codecs.getincrementaldecoder("utf-8")("ignore").decode(sample)
+        # One character that decodes is good evidence: other encodings rarely form one by chance.
+        if sample.isascii() or not text.isascii():
+            return "utf-8"
+        log.warning("%s is not UTF-8, so it is read as Windows-1252", self)
+        return "cp1252"
+
+
+def read_text(url: str, what: str) -> str:
+    try:
+        with File(*locate(url)).open_text() as file:
+            return file.read()
+    except OSError as error:
+        reason = "it does not exist" if isinstance(error, FileNotFoundError) else error.strerror or first_line(error)
+        raise JobError(f"cannot read {what} {without_credentials(url)}: {reason}") from None

@@ -1,0 +1,137 @@
+"""The files of an output folder, on any fsspec storage, by names relative to the folder."""
+
+import json
+import os
+import shutil
+from collections.abc import Callable
+from contextlib import suppress
+from typing import IO, Any, TypeVar
+
+from fsspec.implementations.local import LocalFileSystem
+
+from pipeline.errors import JobError, RunError, first_line
+from pipeline.storage.files import File, full_url, locate
+from pipeline.storage.retry import retried
+
+Value = TypeVar("Value")
+
+
+class Store:
+    """Every failure but a missing or an existing file is a `RunError`."""
+
+    def __init__(self, url: str) -> None:
+        self.filesystem, path = locate(url)
+        self.path = path.rstrip("/") or "/"
+        self.is_local = isinstance(self.filesystem, LocalFileSystem)
+
+    def __str__(self) -> str:
+        return full_url(self.filesystem, self.path)
+
+    def file(self, name: str) -> File:
+        return File(self.filesystem, self._at(name))
+
+    def sizes(self, folder: str = "") -> dict[str, int]:
+        """Of what a folder holds now, by name."""
+
+        def look() -> list[dict[str, Any]]:
+            self.filesystem.invalidate_cache()
+            while True:
+                try:
+                    return list(self.filesystem.ls(self._at(folder), detail=True))
+                except NotADirectoryError:
+                    return []
+                except FileNotFoundError:  # the folder, or a file that went while it was listed
+                    if not (self.is_local and os.path.isdir(self._at(folder))):
+                        return []
+
+        names = {entry["name"].rstrip("/"): entry.get("size") or 0 for entry in self._do("list", look)}
+        return {name.rpartition("/")[2]: size for name, size in sorted(names.items()) if name != self._at(folder)}
+
+    def is_file(self) -> bool:
+        return bool(self._do("open", lambda: self.filesystem.isfile(self.path)))
+
+    def read(self, name: str) -> bytes:
+        return bytes(self._do("read from", lambda: self.filesystem.cat_file(self._at(name))))
+
+    def read_json(self, name: str) -> Any:
+        """None if there is no such file."""
+        try:
+            return json.loads(self.read(name))
+        except FileNotFoundError:
+            return None
+        except ValueError as error:
+            raise damaged(self, name, error) from None
+
+    def put(self, name: str, content: IO[bytes], *, must_be_new: bool = False) -> None:
+        """A reader may see half of it. The folder that it goes in must exist."""
+
+        def write() -> None:
+            content.seek(0)
+            if must_be_new and not self.is_local:
+                self.filesystem.pipe_file(self._at(name), content.read(), mode="create")
+                return
+            with self.filesystem.open(self._at(name), "xb" if must_be_new else "wb") as file:
+                shutil.copyfileobj(content, file, 1 << 20)
+                if self.is_local:
+                    file.flush()
+                    os.fsync(file.fileno())
+
+        self._do("write to", write)
+
+    def promote(self, staged: str, name: str) -> None:
+        """Gives a whole file its name in one step. Raises `FileNotFoundError` if it is gone."""
+        source, target = self._at(staged), self._at(name)
+
+        def rename() -> None:
+            os.replace(source, target)
+            folder = os.open(os.path.dirname(target), os.O_RDONLY)
+            with suppress(OSError):  # not every filesystem can sync a folder
+                os.fsync(folder)
+            os.close(folder)
+
+        if self.is_local:
+            self._do("write to", rename)
+            return
+        try:
+            self._do("write to", lambda: self.filesystem.cp_file(source, target))
+        except NotImplementedError:  # such as SFTP, which renames instead
+            self._do("write to", lambda: self.filesystem.mv(source, target))
+        self.remove(staged)
+
+    def make_folder(self, name: str) -> None:
+        # An object store has no folders, and s3fs would try to create the bucket.
+        if not self.filesystem.async_impl:
+            self._do("write to", lambda: self.filesystem.makedirs(self._at(name), exist_ok=True))
+
+    def remove(self, name: str) -> None:
+        with suppress(FileNotFoundError):
+            self._do("write to", lambda: self.filesystem.rm_file(self._at(name)))
+
+    def remove_folder(self, name: str) -> None:
+        with suppress(FileNotFoundError):
+            self._do("write to", lambda: self.filesystem.rm(self._at(name), recursive=True))
+
+    def _at(self, name: str) -> str:
+        return f"{self.path}/{name}".rstrip("/")
+
+    def _do(self, verb: str, call: Callable[[], Value]) -> Value:
+        try:
+            return call() if self.is_local else retried(f"{verb} {self}", call)
+        except (FileNotFoundError, FileExistsError):
+            raise
+        except (OSError, ValueError) as error:
+            raise RunError(
+                f"cannot {verb} {self}: {first_line(error)}. Check its space and permissions; "
+                "the same command then resumes"
+            ) from None
+
+
+def damaged(store: Store, name: str, error: BaseException) -> JobError:
+    return JobError(
+        f"{store}/{name} is damaged or missing ({first_line(error)}); restore it, "
+        "or set output.overwrite=true to start afresh"
+    )
+
+
+def json_bytes(content: Any) -> bytes:
+    return (json.dumps(content, indent=2) + "\n").encode()
