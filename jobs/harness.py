@@ -81,8 +81,8 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         self, requests: list[tuple[Any, list[int], list[int]]], **unused: Any
     ) -> list[tuple[float, bool]]:
         found = self._score([(context, continuation) for _, context, continuation in requests])
-        for (key, _, _), each in zip(requests, found, strict=True):
-            self.cache_hook.add_partial("loglikelihood", key, each)
+        for (key, _, _), score in zip(requests, found, strict=True):
+            self.cache_hook.add_partial("loglikelihood", key, score)
         return found
 
     def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
@@ -91,15 +91,16 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
             list(map(make_disjoint_window, get_rolling_token_windows(tokens, self.prefix_token_id, self.max_length, 1)))
             for tokens in texts
         ]
-        found = iter(self._score([pair for own in windows for pair in own]))
-        return [sum(next(found)[0] for _ in own) for own in windows]
+        found = iter(self._score([pair for text_windows in windows for pair in text_windows]))
+        return [sum(next(found)[0] for _ in text_windows) for text_windows in windows]
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
         job, asked = self._prepared.job, []
         for row, request in enumerate(requests):
             options = dict(normalize_gen_kwargs(request.args[1], job.decoding.max_new_tokens))
             keys = {"max_new_tokens": options.pop("max_gen_toks"), "stop": list(filter(None, options.pop("until")))}
-            keys["temperature"] = options.pop("temperature", 1) * bool(options.pop("do_sample"))
+            temperature = options.pop("temperature", 1)
+            keys["temperature"] = temperature if options.pop("do_sample") else 0
             spec = Job(**job.model_dump() | {"decoding": job.decoding.model_dump() | options | keys}).decoding
             if spec.max_new_tokens >= self.max_length:
                 raise JobError(
@@ -134,6 +135,7 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
 
 
 def run_command(arguments: list[str]) -> None:
-    is_run = bool(arguments) and arguments[0] not in ("ls", "validate")
-    with mock.patch.object(sys, "argv", ["shardgen harness", *arguments, *["--model", "shardgen"] * is_run]):
+    if arguments and arguments[0] not in ("ls", "validate"):
+        arguments = [*arguments, "--model", "shardgen"]
+    with mock.patch.object(sys, "argv", ["shardgen harness", *arguments]):
         cli_evaluate()

@@ -66,11 +66,11 @@ def resolve_models(spec: ModelSpec) -> Models:
 
     assistant, num_parameters = None, count_parameters(config)
     if spec.assistant:
-        assistant, own_config = _resolve_model("model.assistant", spec.assistant, None, spec.trust_remote_code)
-        num_parameters += count_parameters(own_config)
-        if model_kind(own_config) != model_kind(config):
+        assistant, assistant_config = _resolve_model("model.assistant", spec.assistant, None, spec.trust_remote_code)
+        num_parameters += count_parameters(assistant_config)
+        if model_kind(assistant_config) != model_kind(config):
             raise JobError(
-                f"model.assistant: {assistant.name} ({own_config.model_type}) and {target.name} "
+                f"model.assistant: {assistant.name} ({assistant_config.model_type}) and {target.name} "
                 f"({config.model_type}) are different kinds of model; choose an assistant from the same family"
             )
         _check_same_tokens(assistant, target, tokenizer)
@@ -143,13 +143,14 @@ def _load_tokenizer(checkpoint: Checkpoint) -> PreTrainedTokenizerBase | None:
 
 
 def _check_same_tokens(assistant: Checkpoint, target: Checkpoint, tokenizer: PreTrainedTokenizerBase) -> None:
-    own = _load_tokenizer(assistant)
-    if own is None:
+    assistant_tokenizer = _load_tokenizer(assistant)
+    if assistant_tokenizer is None:
         log.warning("%s has no tokenizer, so it is taken to share that of %s", assistant.name, target.name)
         return
     # Base and instruct models of one family differ in their added tokens, which does no harm.
-    added = own.added_tokens_decoder.keys() | tokenizer.added_tokens_decoder.keys()
-    if any(token_id not in added for _, token_id in own.get_vocab().items() ^ tokenizer.get_vocab().items()):
+    added = assistant_tokenizer.added_tokens_decoder.keys() | tokenizer.added_tokens_decoder.keys()
+    differing = assistant_tokenizer.get_vocab().items() ^ tokenizer.get_vocab().items()
+    if any(token_id not in added for _, token_id in differing):
         raise JobError(
             f"model.assistant: {assistant.name} and {target.name} have different tokenizers; "
             "choose an assistant from the same family"

@@ -7,7 +7,7 @@ from typing import Any
 import pyarrow as pa
 
 from pipeline.models import Models
-from pipeline.output.reader import Ending
+from pipeline.output.reader import FinishedOutput
 from pipeline.prompts.prompt import Prompt, PromptNeeds
 from pipeline.sources.combined import Input
 from pipeline.sources.source import Values
@@ -53,7 +53,7 @@ class Task(ABC):
     def derive(self, inputs: pa.Table, answers: pa.Table) -> list[pa.Array]:
         return []
 
-    def conclude(self, ending: Ending) -> dict[str, Any]:
+    def conclude(self, finished: FinishedOutput) -> dict[str, Any]:
         """Figures for the summary."""
         return {}
 

@@ -23,7 +23,7 @@ from pipeline.sources.source import schema_from_text, take_rows
 from pipeline.spec.job import Job
 from pipeline.storage.store import Store
 
-LONGEST_SHOWN = 60
+MAX_CHARACTERS_SHOWN = 60
 
 
 class _Run:
@@ -50,9 +50,12 @@ class _Run:
                 rows.names.append(values[key_columns[0]] if by_id else len(rows.numbers))
             answers = part[answer].to_pylist()
             rows.answers += (answers[start:end] for start, end in zip(starts, [*starts[1:], len(part)], strict=True))
-            measured += [scorer.measure(part)] if scorer else []
+            if scorer:
+                measured.append(scorer.measure(part))
         for name, first in (measured[0] if measured else {}).items():
-            rows.measures[name] = Measure(np.concatenate([each[name].counts for each in measured]), first.combine)
+            rows.measures[name] = Measure(
+                np.concatenate([measures[name].counts for measures in measured]), first.combine
+            )
         return rows
 
 
@@ -89,7 +92,7 @@ def compare(first: str, second: str) -> dict[str, Any]:
         metrics[name] = {"a": values[0], "b": values[1], "rows": sums.num_rows, "difference": sums.interval()}
         if changes is None:  # rows flip by the first metric
             scores = [[combine(row[:half]), combine(row[half:])] for row in counts]
-            changes = {index: own for index, own in enumerate(scores) if abs(own[0] - own[1]) > 1e-9}
+            changes = {index: pair for index, pair in enumerate(scores) if abs(pair[0] - pair[1]) > 1e-9}
     differing = [index for index, (i, j) in enumerate(pairs) if a.answers[i] != b.answers[j]]
     return {
         "a": str(runs[0].store),
@@ -112,15 +115,17 @@ def compare(first: str, second: str) -> dict[str, Any]:
     }
 
 
-def describe_comparison(found: dict[str, Any], most_listed: int) -> str:
+def describe_comparison(found: dict[str, Any], max_listed: int) -> str:
     lines = [
         f"A: {found['a']}\nB: {found['b']}",
         f"{found['rows']:,} rows in both ({found['rows_only_in_a']:,} only in A, "
         f"{found['rows_only_in_b']:,} only in B); {found['rows_with_other_answers']:,} have another answer",
     ]
-    for name, each in found["metrics"].items():
-        if each["rows"]:
-            lines.append(f"{name}: A {each['a']:.4f}, B {each['b']:.4f}; B - A = {describe(each['difference'], '+')}")
+    for name, metric in found["metrics"].items():
+        if metric["rows"]:
+            lines.append(
+                f"{name}: A {metric['a']:.4f}, B {metric['b']:.4f}; B - A = {describe(metric['difference'], '+')}"
+            )
     flipped = found["flipped"]
     if found["metrics"]:
         rises = sum(row["scores"][1] > row["scores"][0] for row in flipped)
@@ -128,11 +133,11 @@ def describe_comparison(found: dict[str, Any], most_listed: int) -> str:
             f"{len(flipped):,} rows flipped on {next(iter(found['metrics']))}: "
             f"{rises:,} higher in B, {len(flipped) - rises:,} lower"
         )
-    for row in flipped[:most_listed]:
+    for row in flipped[:max_listed]:
         scores = " ({:.3g} -> {:.3g})".format(*row["scores"]) if row["scores"] else ""
         lines.append(f"  {found['paired_by']} {_short([row['row']])}: {_short(row['a'])} -> {_short(row['b'])}{scores}")
-    if len(flipped) > most_listed:
-        lines.append(f"  and {len(flipped) - most_listed:,} more; --json lists all")
+    if len(flipped) > max_listed:
+        lines.append(f"  and {len(flipped) - max_listed:,} more; --json lists all")
     return "\n".join(lines)
 
 
@@ -151,4 +156,4 @@ def _difference(combine: Any, sums: Numbers) -> float:
 
 def _short(samples: list[Any]) -> str:
     text = json.dumps(samples[0] if len(samples) == 1 else samples, ensure_ascii=False, default=str)
-    return text if len(text) <= LONGEST_SHOWN else f"{text[:LONGEST_SHOWN]}..."
+    return text if len(text) <= MAX_CHARACTERS_SHOWN else f"{text[:MAX_CHARACTERS_SHOWN]}..."

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from pipeline.output.summary import Summary
 
 FAILED, WRONG_JOB, TOO_MANY_ERRORS = 1, 2, 3
-MOST_LISTED = 10
+MAX_LISTED = 10
 
 
 class _StderrHandler(logging.Handler):
@@ -67,14 +67,14 @@ def _scores(summary: "Summary") -> Iterator[str]:
         yield f"new rows, {summary.labels['shift']:.1%} away from the others: {_shares(summary.labels['new_counts'])}"
     for name, interval in summary.metrics.items():
         yield f"{name}: {describe(interval)}"
-        for group, own in list(summary.groups.items())[:MOST_LISTED]:
-            yield f"  {group!r} ({own['rows']:,} rows): {describe(own['metrics'][name])}"
+        for group, figures in list(summary.groups.items())[:MAX_LISTED]:
+            yield f"  {group!r} ({figures['rows']:,} rows): {describe(figures['metrics'][name])}"
 
 
 def _shares(counts: dict[str, int]) -> str:
     used = sorted((label for label in counts if counts[label]), key=lambda label: -counts[label])
-    shares = ", ".join(f"{label} {counts[label] / sum(counts.values()):.1%}" for label in used[:MOST_LISTED])
-    return shares + (f", and {len(used) - MOST_LISTED} more" if len(used) > MOST_LISTED else "")
+    shares = ", ".join(f"{label} {counts[label] / sum(counts.values()):.1%}" for label in used[:MAX_LISTED])
+    return shares + (f", and {len(used) - MAX_LISTED} more" if len(used) > MAX_LISTED else "")
 
 
 def fail(message: str, code: int) -> NoReturn:

@@ -17,7 +17,7 @@ from workers.messages import Request
 from workers.models.support import has_attention_layers
 
 PROMPTS_SHOWN = 3
-LONGEST_SHOWN = 2000
+MAX_CHARACTERS_SHOWN = 2000
 NOTABLE_FIXED_TOKENS = 32
 GPU_SEQUENCES = 512
 CACHE_BITS = {"int8": 8.5, "int4": 5.25}  # for each value, scales included
@@ -38,9 +38,9 @@ class _Totals:
     first: list[Request] = field(default_factory=list)
 
     def add(self, batch: Batch) -> None:
-        tickets = [ticket for own in batch.tickets.values() for ticket in own]
-        self.rows += len(tickets) + len(batch.failures)
-        self.truncated += sum(ticket.is_truncated for ticket in tickets)
+        destinations = [destination for equal_rows in batch.destinations.values() for destination in equal_rows]
+        self.rows += len(destinations) + len(batch.failures)
+        self.truncated += sum(destination.is_truncated for destination in destinations)
         for _, error in batch.failures:
             self.too_long += error.kind == "too_long"
             self.causes.add(error.kind, error.message)
@@ -56,27 +56,29 @@ class _Totals:
         self.shared_tokens += sum(map(common_prefix_length, prompts, prompts[1:]))
 
 
-def plan(job: Job, most_rows: int) -> str:
+def plan(job: Job, max_rows: int) -> str:
     planned, totals = RunPlan(job, make_task, None, open_folder(job.output.path)), _Totals()
-    work, models = planned.work, planned.prepared.models
-    for batch in read_batches(planned.prepared, work):
+    resume, models = planned.resume, planned.prepared.models
+    for batch in read_batches(planned.prepared, resume):
         totals.add(batch)
-        if totals.rows >= most_rows:
+        if totals.rows >= max_rows:
             break
     lines = [
         f"--- prompt {number} ({request.num_input_tokens:,} tokens)\n{_shown(request, models)}"
         for number, request in enumerate(totals.first, 1)
     ]
-    total, to_do = work.survey.num_rows, work.rows_to_compute
-    lines += ["---"] * bool(lines) + [f"rows: {total:,}; already done: {total - to_do:,}; to do: {to_do:,}"]
-    if repeats := to_do - work.rows_to_ask:
+    total, to_do = resume.scan.num_rows, resume.rows_to_compute
+    if lines:
+        lines.append("---")
+    lines.append(f"rows: {total:,}; already done: {total - to_do:,}; to do: {to_do:,}")
+    if repeats := to_do - resume.rows_to_request:
         lines.append(f"rows that repeat another, and are computed once: {repeats:,}")
     if planned.removed.num_dropped or planned.removed.num_kept:
         lines.append(
             f"rows not in the input: {planned.removed.num_dropped:,} dropped, {planned.removed.num_kept:,} kept"
         )
     if totals.rows:
-        lines += _figures(totals, work.rows_to_ask / totals.rows, planned.prepared.job, models)
+        lines += _figures(totals, resume.rows_to_request / totals.rows, planned.prepared.job, models)
     return "\n".join(lines)
 
 
@@ -84,10 +86,10 @@ def _shown(request: Request, models: Models) -> str:
     if models.kind == "speech":
         return f"(audio, in {request.num_windows} window(s))"
     text = str(models.tokenizer.decode(list(request.sources[0].data if request.sources else request.prompt)))
-    half = LONGEST_SHOWN // 2
-    text = text if len(text) <= LONGEST_SHOWN else f"{text[:half]}\n[...]\n{text[-half:]}"
+    half = MAX_CHARACTERS_SHOWN // 2
+    text = text if len(text) <= MAX_CHARACTERS_SHOWN else f"{text[:half]}\n[...]\n{text[-half:]}"
     # A row's text must not drive the terminal.
-    return "".join(each if each.isprintable() or each in "\n\t" else ascii(each)[1:-1] for each in text)
+    return "".join(char if char.isprintable() or char in "\n\t" else ascii(char)[1:-1] for char in text)
 
 
 def _figures(totals: _Totals, scale: float, job: Job, models: Models) -> list[str]:

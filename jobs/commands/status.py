@@ -5,23 +5,23 @@ from typing import Any
 
 from pipeline.errors import JobError
 from pipeline.output import names
-from pipeline.output.lease import LEASE_SECONDS, read_holder
+from pipeline.output.lease import LEASE_SECONDS, read_lease_record
 from pipeline.storage.store import Store
 
 
 def read_status(output: str) -> dict[str, Any]:
     store = Store(output)
-    if (holder := read_holder(store)) is None:
+    if (lease_record := read_lease_record(store)) is None:
         raise JobError(f"no run has written to {store}; give the output.path of a job")
-    record, state = holder.record, holder.record.get("state", "failed")
-    if state == "running" and (holder.is_gone or holder.silent_seconds > LEASE_SECONDS):
-        state = "died" if holder.is_gone else "silent"
+    record, state = lease_record.fields, lease_record.fields.get("state", "failed")
+    if state == "running" and (lease_record.is_gone or lease_record.silent_seconds > LEASE_SECONDS):
+        state = "died" if lease_record.is_gone else "silent"
     has_ended = state in ("succeeded", "too many errors")
     return {
         "output": str(store),
         "state": state,
         "error": record.get("error"),
-        "run": holder.run,
+        "run": lease_record.run,
         "host": record.get("host"),
         "pid": record.get("pid"),
         "updated_at": datetime.fromtimestamp(record.get("heartbeat", 0), UTC).isoformat(timespec="seconds"),

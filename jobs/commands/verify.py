@@ -3,7 +3,7 @@
 from pipeline.spec.job import Job
 from workers.messages import Verification
 
-MOST_LISTED = 20
+MAX_LISTED = 20
 GAP_NAMES = {"token": "their logits are", "beam": "their scores are", "log-probability": "the two are"}
 
 
@@ -26,19 +26,20 @@ def describe(verification: Verification, lossy_settings: str) -> tuple[str, bool
     num_tokens = sum(comparison.num_tokens for comparison in comparisons)
     num_equal = num_tokens - sum(difference.kind != "log-probability" for _, difference in differences)
     num_real = sum(not difference.is_near_tie for _, difference in differences)
+    logprob_error = max((comparison.logprob_error for comparison in comparisons), default=0)
     lines = [
         f"{len({comparison.row for comparison in comparisons})} rows in {engine.dtype} on {engine.device}; "
         f"model path: {engine.model_path}; attention: {engine.attention}",
         f"token agreement: {num_equal:,} of {num_tokens:,} ({num_equal / max(num_tokens, 1):.2%}); "
-        f"largest error in a log-probability: {max((each.logprob_error for each in comparisons), default=0):.2g}",
+        f"largest error in a log-probability: {logprob_error:.2g}",
         f"near-ties: {len(differences) - num_real}; real mismatches: {num_real}",
     ]
-    lines += (
-        f"  row {row + 1}, sample {each.sample_index}, token {each.position + 1}: another {each.kind}; "
-        f"{GAP_NAMES[each.kind]} {each.gap:.2g} apart: {'near-tie' if each.is_near_tie else 'MISMATCH'}"
-        for row, each in differences[:MOST_LISTED]
-    )
-    lines += (f"not compared: {error}" for error in verification.errors[:MOST_LISTED])
+    for row, difference in differences[:MAX_LISTED]:
+        place = f"row {row + 1}, sample {difference.sample_index}, token {difference.position + 1}"
+        gap = f"{GAP_NAMES[difference.kind]} {difference.gap:.2g} apart"
+        verdict = "near-tie" if difference.is_near_tie else "MISMATCH"
+        lines.append(f"  {place}: another {difference.kind}; {gap}: {verdict}")
+    lines += (f"not compared: {error}" for error in verification.errors[:MAX_LISTED])
     if loss := verification.loss:
         lines.append(
             f"{lossy_settings}, against the exact engine used above: perplexity of the answers "

@@ -67,13 +67,13 @@ class AnswerScorer(Scorer):
                 scores = [_score(metric, *pair) for pair in zip(predictions, references, strict=True)]
             elif name in picks:
                 scores = [
-                    float(pick in own) if own else None for pick, own in zip(picks[name], references, strict=True)
+                    float(pick in wanted) if wanted else None
+                    for pick, wanted in zip(picks[name], references, strict=True)
                 ]
             else:
-                groups = [(predictions[start:end], references[start]) for start, end in pairwise(starts)]
-                scores = [
-                    score for own, wanted in groups for score in [self._over_samples(name, own, wanted)] * len(own)
-                ]
+                scores = []
+                for start, end in pairwise(starts):  # every sample gets its row's score
+                    scores += [self._over_samples(name, predictions[start:end], references[start])] * (end - start)
             columns.append(pa.array(scores, pa.float64()))
         return columns
 
@@ -86,7 +86,7 @@ class AnswerScorer(Scorer):
             if metric and metric.counts:
                 rows, width = part.select(self.reads).to_pylist(), len(metric.counts("", ["a"]))
                 pairs = ((row[self.prediction_column] or "", self._references(row)) for row in rows)
-                counts = [metric.counts(text, own) if own else [math.nan] * width for text, own in pairs]
+                counts = [metric.counts(text, wanted) if wanted else [math.nan] * width for text, wanted in pairs]
                 measure = Measure(np.array(counts, np.float64).reshape(-1, width), metric.combine)
             measures[name] = Measure(np.add.reduceat(measure.counts, starts) / sizes, measure.combine)
         return measures
@@ -136,7 +136,8 @@ class AnswerScorer(Scorer):
             choices = choices_in(row[self._choices], self._choices) if logprobs else []
             if name == "accuracy_norm":  # by characters, as lm-evaluation-harness does
                 logprobs = [
-                    each / len(text) if text else -math.inf for each, text in zip(logprobs or (), choices, strict=True)
+                    logprob / len(text) if text else -math.inf
+                    for logprob, text in zip(logprobs or (), choices, strict=True)
                 ]
             picks.append(choices[int(np.argmax(logprobs))] if choices else None)
         return picks
@@ -147,10 +148,10 @@ class AnswerScorer(Scorer):
             return None
         if match := PASS_AT.fullmatch(name):
             count = min(int(match[1]), len(predictions))
-            wrong = sum((_score(self._match, each, references) or 0) < 1 for each in predictions)
+            wrong = sum((_score(self._match, text, references) or 0) < 1 for text in predictions)
             return 1 - math.comb(wrong, count) / math.comb(len(predictions), count)
         vote = last_number if self._match_name == "numeric_match" else str
-        ballots = [(vote(each), each) for each in predictions if each is not None and vote(each) is not None]
+        ballots = [(vote(text), text) for text in predictions if text is not None and vote(text) is not None]
         winners = Counter(ballot for ballot, _ in ballots).most_common(1)  # of equals, the first
         return _score(
             self._match, next((text for ballot, text in ballots if ballot == winners[0][0]), None), references
@@ -163,7 +164,7 @@ def choices_in(value: Any, column: str) -> list[str]:
         value = json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):
         value = None
-    if not isinstance(value, list) or not value or not all(isinstance(each, str | int | float) for each in value):
+    if not isinstance(value, list) or not value or not all(isinstance(item, str | int | float) for item in value):
         raise BadRowError(f"'{column}' should be a list of one or more texts")
     return list(map(as_text, value))
 

@@ -11,7 +11,7 @@ from jobs.scoring.answers import as_text, choice_named
 from jobs.scoring.scorer import Scorer
 from jobs.scoring.statistics import Measure, Numbers
 from pipeline.errors import BadRowError
-from pipeline.output.reader import Ending
+from pipeline.output.reader import FinishedOutput
 from pipeline.spec.job import Job
 
 log = logging.getLogger("shardgen")
@@ -50,8 +50,10 @@ class LabelScorer(Scorer):
         if not self._reference:
             return {}
         references, rows, size = self._references(part), np.arange(len(part)), len(self._labels)
-        known = np.array([self._numbers.get(each or OTHER, size) for each in references], np.intp)
-        picked = np.array([self._numbers.get(each, size) for each in part[self.prediction_column].to_pylist()], np.intp)
+        known = np.array([self._numbers.get(reference or OTHER, size) for reference in references], np.intp)
+        picked = np.array(
+            [self._numbers.get(label, size) for label in part[self.prediction_column].to_pylist()], np.intp
+        )
         is_right = ((known == picked) & (known < size)).astype(np.float64)
         by_label = np.zeros((len(part), 2, size + 1))  # twice the hits; known and picked together
         by_label[rows, 0, known] = 2 * is_right
@@ -68,15 +70,15 @@ class LabelScorer(Scorer):
             "calibration_error": Measure(by_bin.reshape(len(part), 3 * BINS), _calibration_error),
         }
         for measure in measures.values():
-            measure.counts[[each is None for each in references]] = np.nan
+            measure.counts[[reference is None for reference in references]] = np.nan
         return measures
 
-    def conclude(self, ending: Ending) -> dict[str, Any]:
+    def conclude(self, finished: FinishedOutput) -> dict[str, Any]:
         counts: dict[bool, Counter[str]] = {True: Counter(), False: Counter()}
         confusion: Counter[tuple[str, str]] = Counter()
         bins, masses = np.zeros(3 * BINS), np.zeros(2)
-        parts = ending.read([*self.columns(), f"{self.prefix}label_mass"])
-        for part, is_new in zip(parts, ending.new_rows, strict=True):
+        parts = finished.read([*self.columns(), f"{self.prefix}label_mass"])
+        for part, is_new in zip(parts, finished.new_rows, strict=True):
             picks, mass = part[self.prediction_column].to_pylist(), self.numbers(part, "label_mass")
             for (new, label), count in Counter(zip(is_new.tolist(), picks, strict=True)).items():
                 counts[new][label] += count if label else 0
@@ -102,11 +104,11 @@ class LabelScorer(Scorer):
             )
         if strays := sum(count for (known, _), count in confusion.items() if known == OTHER):
             log.warning("%d rows' '%s' is not one of label.choices; they count as wrong", strays, self._reference)
-        return super().conclude(ending) | {"labels": labels}
+        return super().conclude(finished) | {"labels": labels}
 
     def _nested(self, confusion: Counter[tuple[str, str]]) -> dict[str, dict[str, int]]:
         nested: dict[str, dict[str, int]] = {}
-        for pair in sorted(confusion, key=lambda pair: [self._numbers.get(each, len(self._labels)) for each in pair]):
+        for pair in sorted(confusion, key=lambda pair: [self._numbers.get(label, len(self._labels)) for label in pair]):
             nested.setdefault(pair[0], {})[pair[1]] = confusion[pair]
         return nested
 

@@ -121,11 +121,13 @@ def _translation_metric(name: str) -> Metric:
     # sacrebleu's own significance tests use these two methods, but it does not export them.
     corpus: Any = sacrebleu.BLEU() if name == "bleu" else sacrebleu.CHRF()
     sentence: Any = sacrebleu.BLEU(effective_order=True) if name == "bleu" else corpus
+
+    def counts(prediction: str, references: list[str]) -> Any:
+        return corpus._extract_corpus_statistics([prediction], [[reference] for reference in references])[0]
+
     return Metric(
         lambda prediction, references: float(sentence.sentence_score(prediction, references).score),
-        lambda prediction, references: corpus._extract_corpus_statistics([prediction], [[each] for each in references])[
-            0
-        ],
+        counts,
         lambda sums: float(corpus._compute_score_from_stats(sums.tolist()).score),
     )
 

@@ -10,12 +10,12 @@ import pyarrow as pa
 
 from jobs.scoring.statistics import Measure, Numbers, Sums
 from pipeline.errors import JobError, missing_column
-from pipeline.output.reader import Ending
+from pipeline.output.reader import FinishedOutput
 from pipeline.spec.job import Job
 
 log = logging.getLogger("shardgen")
 
-MOST_GROUPS = 1000
+MAX_GROUPS = 1000
 
 
 class Scorer(ABC):
@@ -49,24 +49,23 @@ class Scorer(ABC):
         """Null is NaN."""
         return np.asarray(part[self.prefix + name].cast(pa.float64()).to_numpy(), np.float64)
 
-    def conclude(self, ending: Ending) -> dict[str, Any]:
+    def conclude(self, finished: FinishedOutput) -> dict[str, Any]:
         """Figures for the summary."""
         whole: dict[str, Sums] = {}
         groups: dict[str, dict[str, Sums]] = {}
         num_rows = 0
-        for part in ending.read(self.columns()):
+        for part in finished.read(self.columns()):
             measures, starts = self.measure(part), self.row_starts(part)
             num_rows += len(starts)
             _add(whole, measures, slice(None))
             if self._group_column:
-                names = np.array(
-                    ["null" if each is None else str(each) for each in part[self._group_column].to_pylist()]
-                )[starts]
+                values = part[self._group_column].to_pylist()
+                names = np.array(["null" if value is None else str(value) for value in values])[starts]
                 for name in np.unique(names).tolist():
                     _add(groups.setdefault(name, {}), measures, names == name)
-                if len(groups) > MOST_GROUPS:
+                if len(groups) > MAX_GROUPS:
                     raise JobError(
-                        f"eval.group_column has over {MOST_GROUPS:,} values; name a coarser one (the answers are kept)"
+                        f"eval.group_column has over {MAX_GROUPS:,} values; name a coarser one (the answers are kept)"
                     )
         unscored = num_rows - min((sums.num_rows for sums in whole.values()), default=num_rows)
         if unscored:
@@ -74,8 +73,8 @@ class Scorer(ABC):
                 "%d of %d rows have nothing to be scored against, and are left out of the scores", unscored, num_rows
             )
         by_group = {
-            name: {"rows": max(each.num_rows for each in own.values()), "metrics": _intervals(own)}
-            for name, own in sorted(groups.items())
+            name: {"rows": max(sums.num_rows for sums in by_metric.values()), "metrics": _intervals(by_metric)}
+            for name, by_metric in sorted(groups.items())
         }
         return {"metrics": _intervals(whole), "groups": by_group, "rows_unscored": unscored}
 
@@ -88,4 +87,4 @@ def _add(sums: dict[str, Sums], measures: dict[str, Measure], rows: Any) -> None
 
 
 def _intervals(sums: dict[str, Sums]) -> dict[str, Any]:
-    return {name: each.interval() for name, each in sums.items()}
+    return {name: metric.interval() for name, metric in sums.items()}

@@ -24,15 +24,14 @@ GUIDED_FORMATS = {"date-time", "time", "date", "duration", "email", "hostname", 
 def check_keywords(schema: dict[str, Any], validated: Collection[str]) -> None:
     known = {*validated, *ANNOTATIONS, *READ_BY_OTHERS}
     formats = GUIDED_FORMATS | set(jsonschema.FormatChecker.checkers)
-    for each in _schemas_in(schema):
-        if unknown := [name for name in each if name not in known and (name == "x-guidance" or name[:2] != "x-")]:
+    for subschema in _schemas_in(schema):
+        if unknown := [name for name in subschema if name not in known and (name == "x-guidance" or name[:2] != "x-")]:
             raise JobError(f"the keyword '{unknown[0]}' cannot be enforced{suggestion(unknown[0], known)}; remove it")
-        if "format" in each and each["format"] not in formats:
-            raise JobError(
-                f"the format '{each['format']}' cannot be enforced; use pattern or one of {', '.join(sorted(formats))}"
-            )
-        if not str(each.get("$ref", "#")).startswith("#"):
-            raise JobError(f"$ref '{each['$ref']}' is outside the schema; copy it into $defs")
+        if "format" in subschema and subschema["format"] not in formats:
+            listed = ", ".join(sorted(formats))
+            raise JobError(f"the format '{subschema['format']}' cannot be enforced; use pattern or one of {listed}")
+        if not str(subschema.get("$ref", "#")).startswith("#"):
+            raise JobError(f"$ref '{subschema['$ref']}' is outside the schema; copy it into $defs")
 
 
 def _schemas_in(value: Any) -> Iterator[dict[str, Any]]:

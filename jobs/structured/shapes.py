@@ -10,7 +10,7 @@ import pyarrow as pa
 
 SCALARS = {"string": pa.string(), "integer": pa.int64(), "number": pa.float64(), "boolean": pa.bool_()}
 KINDS = {str: "string", int: "integer", float: "number", bool: "boolean", type(None): "null"}
-MOST_DEPTH = 24
+MAX_DEPTH = 24
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ ANY, NULL = Shape("any"), Shape("null")
 
 def shape_of(root: dict[str, Any]) -> Shape:
     def walk(schema: Any, inside: tuple[int, ...]) -> Shape:
-        if not isinstance(schema, dict) or id(schema) in inside or len(inside) > MOST_DEPTH:
+        if not isinstance(schema, dict) or id(schema) in inside or len(inside) > MAX_DEPTH:
             return ANY
         inside = (*inside, id(schema))
         if "enum" in schema or "const" in schema:
@@ -54,10 +54,10 @@ def shape_of(root: dict[str, Any]) -> Shape:
             return walk(_resolve(root, schema["$ref"]), inside)
         if (options := schema.get("anyOf") or schema.get("oneOf")) and "properties" not in schema:
             typed = (
-                each | {"type": schema["type"]} if "type" in schema and isinstance(each, dict) else each
-                for each in options
+                option | {"type": schema["type"]} if "type" in schema and isinstance(option, dict) else option
+                for option in options
             )
-            return reduce(_either, (walk(each, inside) for each in typed), NULL)
+            return reduce(_either, (walk(option, inside) for option in typed), NULL)
         if len(schema.get("allOf", ())) == 1 and "type" not in schema:
             return walk(schema["allOf"][0], inside)
         kinds = schema.get("type", "any")
@@ -67,12 +67,12 @@ def shape_of(root: dict[str, Any]) -> Shape:
 
     def of_kind(kind: str, schema: dict[str, Any], inside: tuple[int, ...]) -> Shape:
         if kind == "object":
-            fields = tuple((name, walk(each, inside)) for name, each in schema.get("properties", {}).items())
+            fields = tuple((name, walk(member, inside)) for name, member in schema.get("properties", {}).items())
             return Shape(kind, fields) if fields and "allOf" not in schema else ANY
         if kind == "array":
             items = [*schema.get("prefixItems", ()), schema.get("items", True)]
             return Shape(
-                kind, (("", reduce(_either, (walk(each, inside) for each in items if each is not False), NULL)),)
+                kind, (("", reduce(_either, (walk(item, inside) for item in items if item is not False), NULL)),)
             )
         return Shape(kind)
 

@@ -17,7 +17,7 @@ from pipeline.spec.job import Job, refuse_keys
 from pipeline.task import ANSWER_COLUMNS, Record
 from workers.messages import Answer, Choices, Request, Scores
 
-LONGEST_WINDOW = 8192
+MAX_WINDOW_TOKENS = 8192
 
 
 class GenerativeEval(ScoredTask):
@@ -65,14 +65,10 @@ class PerplexityEval(ScoredTask):
     def __init__(self, job: Job, models: Models, schema: pa.Schema) -> None:
         if models.kind != "decoder":
             raise JobError("perplexity needs a decoder-only model")
-        keys = ("system", "chat_template", "template_args", "answer_prefix", "few_shot", "truncate")
-        refuse_keys(
-            "prompt",
-            job.prompt,
-            "perplexity, which scores the plain text",
-            *keys,
-            *["chat"] * (job.prompt.chat is True),
-        )
+        keys = ["system", "chat_template", "template_args", "answer_prefix", "few_shot", "truncate"]
+        if job.prompt.chat is True:
+            keys.append("chat")
+        refuse_keys("prompt", job.prompt, "perplexity, which scores the plain text", *keys)
         super().__init__(PerplexityScorer(job, schema), models, "perplexity")
         tokenizer: Any = models.tokenizer
         self._context, self._start = models.context_length, tokenizer.bos_token_id
@@ -80,7 +76,7 @@ class PerplexityEval(ScoredTask):
             self._start = start
         if self._start is None:
             raise JobError("perplexity needs a tokenizer with a start or an end token")
-        self._window = job.eval.window_tokens or min(self._context, LONGEST_WINDOW)
+        self._window = job.eval.window_tokens or min(self._context, MAX_WINDOW_TOKENS)
         if self._window > self._context:
             raise JobError(
                 f"eval.window_tokens is {self._window}, but the model's context is {self._context}; lower it"

@@ -92,12 +92,14 @@ class LabelTask(ScoredTask):
             if self._is_greedy and sum(other[: len(bare)] == bare for other in encoded[::width]) == 1:
                 endings = endings[:1]
             # What follows one ending must not count again under a longer one.
-            endings = [
-                own for own in dict.fromkeys(endings) if not any(own != each == own[: len(each)] for each in endings)
-            ]
+            endings = [ending for ending in dict.fromkeys(endings) if not _extends_any(ending, endings)]
             options += endings
             owners += [owner] * len(endings)
         if len(set(options)) < len(options):
             raise BadRowError("after this prompt, two labels have the same tokens")
         self._owners[tuple(options)] = owners
         return Choices(tuple(options), 0 if self._is_greedy else TOLERANCE, self._is_greedy)
+
+
+def _extends_any(tokens: tuple[int, ...], others: list[tuple[int, ...]]) -> bool:
+    return any(len(other) < len(tokens) and tokens[: len(other)] == other for other in others)

@@ -16,7 +16,7 @@ from jobs.tasks.generate import GenerateTask, decoding_of
 from pipeline.errors import BadRowError, JobError
 from pipeline.models import Models
 from pipeline.output.names import OPENAI_OUTPUT
-from pipeline.output.reader import Ending
+from pipeline.output.reader import FinishedOutput
 from pipeline.prompts.prompt import Prompt
 from pipeline.sources.source import Values
 from pipeline.spec.job import Job
@@ -33,7 +33,7 @@ SETTINGS = {
     "min_tokens": "min_new_tokens",
 }
 NOT_SETTINGS = {"messages", "prompt", "model", "user", "metadata", "store", "service_tier", "prompt_cache_key"}
-MOST_SAMPLES = 128  # OpenAI's own limit
+MAX_SAMPLES = 128  # OpenAI's own limit
 
 
 class OpenAiBatchTask(GenerateTask):
@@ -59,9 +59,9 @@ class OpenAiBatchTask(GenerateTask):
         request = super().request(row, prompt, values, identity, first_sample)
         return replace(request, decoding=self._line_decoding(body))
 
-    def conclude(self, ending: Ending) -> dict[str, Any]:
+    def conclude(self, finished: FinishedOutput) -> dict[str, Any]:
         if self._job.output.openai_jsonl:
-            ending.files[OPENAI_OUTPUT] = self._lines(ending)
+            finished.files[OPENAI_OUTPUT] = self._lines(finished)
         return {}
 
     def _line_decoding(self, body: dict[str, Any]) -> Decoding:
@@ -83,13 +83,13 @@ class OpenAiBatchTask(GenerateTask):
             decoding = decoding_of(spec, self._job, self._models)
         except JobError as error:
             raise BadRowError(f"the body's settings are wrong: {error}") from None
-        if spec.n > max(MOST_SAMPLES, self.decoding.n):
-            raise BadRowError(f"body.n is {spec.n}, and may be at most {MOST_SAMPLES}")
+        if spec.n > max(MAX_SAMPLES, self.decoding.n):
+            raise BadRowError(f"body.n is {spec.n}, and may be at most {MAX_SAMPLES}")
         return decoding
 
-    def _lines(self, ending: Ending) -> Iterator[bytes]:
+    def _lines(self, finished: FinishedOutput) -> Iterator[bytes]:
         added, prefix, now = self.answer_schema.names, self._job.output.prefix, int(time.time())
-        for table in ending.read(["custom_id", "url", *(prefix + name for name in added)]):
+        for table in finished.read(["custom_id", "url", *(prefix + name for name in added)]):
             rows = table.rename_columns(["custom_id", "url", *added]).to_pylist()
             starts = (table[f"{prefix}sample_index"].to_numpy() == 0).cumsum()
             for _, samples in groupby(zip(starts, rows, strict=True), key=lambda pair: pair[0]):

@@ -24,4 +24,6 @@ def make_task(job: Job, models: Models, data: Input) -> Task:
         return LabelTask(job, models, data.schema)
     if job.eval.is_perplexity:
         return PerplexityEval(job, models, data.schema)
-    return (MultipleChoiceEval if job.eval.choices_column else GenerativeEval)(job, models, data.schema)
+    if job.eval.choices_column:
+        return MultipleChoiceEval(job, models, data.schema)
+    return GenerativeEval(job, models, data.schema)

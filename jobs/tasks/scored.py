@@ -7,7 +7,7 @@ import pyarrow as pa
 from jobs.scoring.scorer import Scorer
 from pipeline.errors import BadRowError, JobError
 from pipeline.models import Models
-from pipeline.output.reader import Ending
+from pipeline.output.reader import FinishedOutput
 from pipeline.prompts.prompt import Prompt
 from pipeline.sources.source import Values
 from pipeline.task import Task
@@ -31,8 +31,8 @@ class ScoredTask(Task):
     def derive(self, inputs: pa.Table, answers: pa.Table) -> list[pa.Array]:
         return self._scorer.derive(inputs, answers)
 
-    def conclude(self, ending: Ending) -> dict[str, Any]:
-        return self._scorer.conclude(ending)
+    def conclude(self, finished: FinishedOutput) -> dict[str, Any]:
+        return self._scorer.conclude(finished)
 
 
 def with_choices(row: int, prompt: Prompt, choices: Choices, context_length: int) -> Request:

@@ -8,23 +8,23 @@ import math
 import time
 
 from pipeline.cluster.actor import Actor
-from pipeline.cluster.poison_rows import Isolation
-from pipeline.cluster.pool import ActorPool, Loss
+from pipeline.cluster.poison_rows import PoisonRowSearch
+from pipeline.cluster.pool import ActorFailure, ActorPool
 from pipeline.cluster.shard_queue import ShardQueue
 from pipeline.errors import RunError
 from workers.messages import Request, Result
 
 IDLE_SECONDS = 3.0  # after this, an actor helps with rows that others are slow with
-MOST_FRUITLESS_LOSSES = 10  # beyond two for each actor
+MAX_FAILURES_IN_A_ROW = 10  # beyond two for each actor
 
 
 class Dispatcher:
     def __init__(self, pool: ActorPool) -> None:
-        self._pool, self._queue, self._isolation = pool, ShardQueue(), Isolation()
+        self._pool, self._queue, self._poison_rows = pool, ShardQueue(), PoisonRowSearch()
         self._unanswered: dict[int, Request] = {}
         self._copied: set[int] = set()
         self._isolating: dict[Actor, int] = {}  # with the size of its group
-        self._fruitless_losses = 0
+        self._failures_in_a_row = 0
 
     @property
     def is_idle(self) -> bool:
@@ -46,9 +46,9 @@ class Dispatcher:
             if request := self._unanswered.pop(result.row, None):
                 actor.rows_done += 1
                 settled.append((request, result))
-                self._fruitless_losses = 0
-        for loss in replies.losses:
-            settled += ((self._unanswered.pop(result.row), result) for result in self._recover(loss))
+                self._failures_in_a_row = 0
+        for failure in replies.failures:
+            settled += ((self._unanswered.pop(result.row), result) for result in self._recover(failure))
         self._hand_out()
         return settled
 
@@ -61,8 +61,8 @@ class Dispatcher:
             if not actor.rows:
                 self._isolating.pop(actor, None)
             shard: list[Request] = []
-            if self._isolation.groups and not actor.rows:
-                shard = self._isolation.groups.popleft()
+            if self._poison_rows.groups and not actor.rows:
+                shard = self._poison_rows.groups.popleft()
                 self._isolating[actor] = len(shard)
             elif actor not in self._isolating:
                 limit = min(_capacity(actor), fair_share)
@@ -86,24 +86,24 @@ class Dispatcher:
         self._copied.update(request.row for request in shard)
         return shard[::-1]
 
-    def _recover(self, loss: Loss) -> list[Result]:
-        group_size = self._isolating.pop(loss.actor, None)
+    def _recover(self, failure: ActorFailure) -> list[Result]:
+        group_size = self._isolating.pop(failure.actor, None)
         # A copied row is taken back only from the last of its two holders.
-        held = [request for request, _ in loss.actor.rows.values() if request.row in self._unanswered]
+        held = [request for request, _ in failure.actor.rows.values() if request.row in self._unanswered]
         orphans = [request for request in held if request.row not in self._copied]
-        self._copied.difference_update(loss.actor.rows)
-        if loss.is_node_lost:
+        self._copied.difference_update(failure.actor.rows)
+        if failure.is_node_lost:
             if group_size and orphans:
-                self._isolation.groups.appendleft(orphans)
+                self._poison_rows.groups.appendleft(orphans)
             else:
                 self._queue.put_back(orphans)
             return []
-        self._fruitless_losses += 1
-        if self._fruitless_losses >= MOST_FRUITLESS_LOSSES + 2 * len(self._pool.placed):
+        self._failures_in_a_row += 1
+        if self._failures_in_a_row >= MAX_FAILURES_IN_A_ROW + 2 * len(self._pool.placed):
             raise RunError(
-                f"{self._fruitless_losses} actors were lost with no row done between. The last: {loss.reason}"
+                f"{self._failures_in_a_row} actors were lost with no row done between. The last: {failure.reason}"
             )
-        return self._isolation.accuse(orphans, loss.reason, was_alone=group_size == 1)
+        return self._poison_rows.bisect(orphans, failure.reason, was_alone=group_size == 1)
 
 
 def _capacity(actor: Actor) -> int:

@@ -12,12 +12,12 @@ GROUPS = 8
 DEATHS_ALONE = 2
 
 
-class Isolation:
+class PoisonRowSearch:
     def __init__(self) -> None:
         self.groups: deque[list[Request]] = deque()
         self._deaths_alone: Counter[int] = Counter()
 
-    def accuse(self, requests: list[Request], reason: str, was_alone: bool) -> list[Result]:
+    def bisect(self, requests: list[Request], reason: str, was_alone: bool) -> list[Result]:
         """The error, if this convicts a row."""
         if was_alone and len(requests) == 1:
             row = requests[0].row

@@ -23,11 +23,11 @@ NODES_SECONDS = 2
 WAITING_NOTICE_SECONDS = 15
 PING_SECONDS = 30
 IMPORT_SECONDS = 300  # an actor cannot answer while it imports torch
-MOST_FAILED_LOADS = 3  # in a row, beyond one for each actor
+MAX_FAILED_LOADS = 3  # in a row, beyond one for each actor
 
 
 @dataclass(frozen=True)
-class Loss:
+class ActorFailure:
     actor: Actor
     reason: str
     is_node_lost: bool = False
@@ -36,7 +36,7 @@ class Loss:
 @dataclass
 class Replies:
     results: list[tuple[Actor, Result]] = field(default_factory=list)
-    losses: list[Loss] = field(default_factory=list)
+    failures: list[ActorFailure] = field(default_factory=list)
 
 
 class ActorPool:
@@ -45,7 +45,7 @@ class ActorPool:
     def __init__(self, cluster: Cluster, plan: ActorPlan, settings: EngineSettings, spec: ClusterSpec) -> None:
         self._cluster, self._plan, self._settings, self._spec = cluster, plan, settings, spec
         self._actors: list[Actor] = []
-        self._inquests: dict[Any, tuple[Loss, float]] = {}  # by the ping of the lost actor's node
+        self._pending_node_checks: dict[Any, tuple[ActorFailure, float]] = {}  # by the ping of the lost actor's node
         self._warned: set[str] = set()
         self._places = dict(plan.places)
         self._failed_loads = 0
@@ -87,7 +87,7 @@ class ActorPool:
     def poll(self, min_actors: int = 1) -> Replies:
         """Waits a moment for replies."""
         by_call = {actor.call: actor for actor in self._actors if actor.is_busy}
-        calls, replies = [*by_call, *self._inquests], Replies()
+        calls, replies = [*by_call, *self._pending_node_checks], Replies()
         if not ray.wait(calls, timeout=POLL_SECONDS)[0]:
             calls = []
         answered = set(ray.wait(calls, num_returns=len(calls), timeout=0)[0])
@@ -101,7 +101,7 @@ class ActorPool:
                     self._check_pulse(actor)
             except ActorError as error:
                 self._replace(actor, str(error))
-        replies.losses = self._close_inquests(answered)
+        replies.failures = self._finish_node_checks(answered)
         self._wait_for_room(min_actors)
         self._follow_nodes()
         return replies
@@ -133,28 +133,28 @@ class ActorPool:
         self._actors.remove(actor)
         if actor.location:
             self.num_lost += 1
-            self._inquests[actor.ping_node()] = Loss(actor, reason), time.monotonic() + PING_SECONDS
+            self._pending_node_checks[actor.ping_node()] = ActorFailure(actor, reason), time.monotonic() + PING_SECONDS
         # Ray may send a replacement to a node that it does not yet know is gone.
         elif not self.num_lost:
             self._count_failed_load(reason)
         self._request(1)
 
-    def _close_inquests(self, answered: set[Any]) -> list[Loss]:
-        losses = []
-        for ping, (loss, deadline) in list(self._inquests.items()):
+    def _finish_node_checks(self, answered: set[Any]) -> list[ActorFailure]:
+        failures = []
+        for ping, (failure, deadline) in list(self._pending_node_checks.items()):
             if ping in answered or time.monotonic() > deadline:
-                del self._inquests[ping]
+                del self._pending_node_checks[ping]
                 if ping not in answered or _has_failed(ping):
-                    loss = Loss(loss.actor, "its node is gone", is_node_lost=True)
-                elif loss.actor.ready_at is None:
-                    self._count_failed_load(loss.reason)
-                log.warning("replacing an actor on %s: %s", loss.actor.location["node"], loss.reason)
-                losses.append(loss)
-        return losses
+                    failure = ActorFailure(failure.actor, "its node is gone", is_node_lost=True)
+                elif failure.actor.ready_at is None:
+                    self._count_failed_load(failure.reason)
+                log.warning("replacing an actor on %s: %s", failure.actor.location["node"], failure.reason)
+                failures.append(failure)
+        return failures
 
     def _count_failed_load(self, reason: str) -> None:
         self._failed_loads += 1
-        if self._failed_loads >= MOST_FAILED_LOADS + len(self._actors):
+        if self._failed_loads >= MAX_FAILED_LOADS + len(self._actors):
             raise RunError(f"{self._failed_loads} actors in a row failed to load the model. The last: {reason}")
 
     def _follow_nodes(self) -> None:
@@ -163,7 +163,7 @@ class ActorPool:
         self._nodes_seen_at, nodes = time.monotonic(), self._cluster.nodes()
         # A new node counts as empty: what runs on it may be our own waiting actors.
         places = sum(self._places.setdefault(node.id, self._plan.places_on_empty(node)) for node in nodes)
-        if (more := min(places, self._plan.most) - len(self._actors)) > 0:
+        if (more := min(places, self._plan.max_count) - len(self._actors)) > 0:
             log.info("the cluster has grown; adding %d actor(s)", more)
             self._request(more)
 
@@ -203,7 +203,7 @@ class ActorPool:
         self._failed_loads = 0
         self._warn(actor.engine.warnings)
         self._settings = replace(self._settings, dtype=cast(DtypeName, actor.engine.dtype))
-        if len(dtypes := {each.engine.dtype for each in self.served}) > 1:
+        if len(dtypes := {served.engine.dtype for served in self.served}) > 1:
             raise JobError(f"the actors' devices chose different dtypes ({', '.join(sorted(dtypes))}); set model.dtype")
 
     def _warn(self, warnings: tuple[str, ...]) -> None:

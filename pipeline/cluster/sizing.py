@@ -47,7 +47,7 @@ class ActorPlan:
     room: int  # how many the cluster holds as it is now, with nothing else running
     weight_bytes: int
     is_elastic: bool  # nodes that join get actors too
-    most: int  # that the job has rows for
+    max_count: int  # that the job has rows for
     places: Mapping[str, int]  # by node, as it is now
 
     def places_on_empty(self, node: Node) -> int:
@@ -66,7 +66,7 @@ def plan_actors(spec: ClusterSpec, nodes: list[Node], weight_bytes: int, num_row
         room=sum(size.count_in(node.total) for node in nodes),
         weight_bytes=weight_bytes,
         is_elastic=spec.actors == "auto",
-        most=num_rows,
+        max_count=num_rows,
         places={node.id: count for node, count in zip(nodes, places, strict=True)},
     )
 
@@ -91,9 +91,9 @@ def _cpu_size(spec: ClusterSpec, nodes: list[Node], weight_bytes: int) -> ActorS
         count = places if spec.actors == "auto" else min(places, wanted)
         return min(places, wanted), count * min(size.cpus, MAX_CPUS_PER_ACTOR), size.cpus
 
-    most = max(int(node.free.get("CPU", 0)) for node in nodes)
+    max_cpus = max(int(node.free.get("CPU", 0)) for node in nodes)
     # Enough actors; then the most cores in use; then the fewest copies of the weights.
-    return max(map(ActorSize, range(1, max(most, 1) + 1)), key=merit)
+    return max(map(ActorSize, range(1, max(max_cpus, 1) + 1)), key=merit)
 
 
 def _places(size: ActorSize, node: Node, weight_bytes: int) -> int:

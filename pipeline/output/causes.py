@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-MOST_CAUSES = 20
-LONGEST_CAUSE = 200
+MAX_CAUSES = 20
+MAX_CAUSE_CHARACTERS = 200
 NUMBER = re.compile(r"\b\d[\d,]*\b")
 
 
@@ -19,11 +19,11 @@ class Causes:
 
     def add(self, kind: str, message: str) -> None:
         """Messages that differ only in their numbers have one cause."""
-        self.merge({f"{kind}: {NUMBER.sub('N', message)[:LONGEST_CAUSE]}": 1})
+        self.merge({f"{kind}: {NUMBER.sub('N', message)[:MAX_CAUSE_CHARACTERS]}": 1})
 
     def merge(self, counts: Mapping[str, int]) -> None:
         for cause, count in counts.items():
-            if cause not in self.counts and len(self.counts) >= MOST_CAUSES:
+            if cause not in self.counts and len(self.counts) >= MAX_CAUSES:
                 cause = f"{cause.partition(':')[0]}: other causes"
             self.counts[cause] = self.counts.get(cause, 0) + count
 

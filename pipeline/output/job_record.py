@@ -24,7 +24,7 @@ DECISIVE = (
     *("label.choices", "label.method", "eval.choices_column", "eval.choice_delimiter", "eval.window_tokens"),
 )
 FINGERPRINTED = ("prompt.chat_template", "prompt.few_shot")
-LONGEST_SHOWN = 200
+MAX_CHARACTERS_SHOWN = 200
 
 
 class JobRecord(BaseModel):
@@ -99,10 +99,15 @@ def _change(before: Any, after: Any) -> str:
     """Of long values, the part where they first differ."""
     old, new = (json.dumps(value, ensure_ascii=False) for value in (before, after))
     same = next((index for index, pair in enumerate(zip(old, new, strict=False)) if pair[0] != pair[1]), 0)
-    start = max(0, same - LONGEST_SHOWN // 4) if max(len(old), len(new)) > LONGEST_SHOWN else 0
-    end = start + LONGEST_SHOWN
-    old, new = (f"{'...' * bool(start)}{text[start:end]}{'...' * (len(text) > end)}" for text in (old, new))
-    return f"was {old}, is now {new}"
+    start = max(0, same - MAX_CHARACTERS_SHOWN // 4) if max(len(old), len(new)) > MAX_CHARACTERS_SHOWN else 0
+    end = start + MAX_CHARACTERS_SHOWN
+    return f"was {_excerpt(old, start, end)}, is now {_excerpt(new, start, end)}"
+
+
+def _excerpt(text: str, start: int, end: int) -> str:
+    before = "..." if start else ""
+    after = "..." if end < len(text) else ""
+    return before + text[start:end] + after
 
 
 def _scrubbed(value: Any) -> Any:

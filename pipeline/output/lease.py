@@ -32,51 +32,51 @@ LEASE_SECONDS = 60.0
 
 
 @dataclass(frozen=True)
-class Holder:
+class LeaseRecord:
     """What the newest run last said of itself."""
 
     run: int
-    record: dict[str, Any]  # empty if it died as it began
+    fields: dict[str, Any]  # empty if it died as it began
 
     @property
     def is_here(self) -> bool:
-        return self.record.get("machine") == _machine()
+        return self.fields.get("machine") == _machine()
 
     @property
     def is_gone(self) -> bool:
         """It has ended, or is known to be dead."""
-        if self.record.get("state", "running") != "running":
+        if self.fields.get("state", "running") != "running":
             return True
-        return self.is_here and _process_start(self.record["pid"]) != self.record["process_start"]
+        return self.is_here and _process_start(self.fields["pid"]) != self.fields["process_start"]
 
     @property
     def silent_seconds(self) -> float:
-        return time.time() - float(self.record.get("heartbeat", 0))
+        return time.time() - float(self.fields.get("heartbeat", 0))
 
 
-def read_holder(store: Store) -> Holder | None:
+def read_lease_record(store: Store) -> LeaseRecord | None:
     for _ in range(5):
         if not (run := _newest_run(store)):
             return None
         with suppress(FileNotFoundError, ValueError):  # replaced by a successor's, or being created
-            return Holder(run, json.loads(store.read(_record_name(run))))
+            return LeaseRecord(run, json.loads(store.read(_record_name(run))))
         time.sleep(0.2)
-    return Holder(run, {})
+    return LeaseRecord(run, {})
 
 
 def wait_for_turn(store: Store) -> int:
     """The number of the last run, once that has ended or gone silent. Raises if it is alive."""
-    holder = read_holder(store)
-    if holder is None or holder.is_gone or holder.silent_seconds > LEASE_SECONDS:
-        return holder.run if holder else 0
-    if not holder.is_here:
-        deadline = time.monotonic() + LEASE_SECONDS - max(holder.silent_seconds, 0)
-        log.info("waiting to see whether the run on %s is alive", holder.record["host"])
-        while (latest := read_holder(store)) == holder and time.monotonic() < deadline:
+    lease_record = read_lease_record(store)
+    if lease_record is None or lease_record.is_gone or lease_record.silent_seconds > LEASE_SECONDS:
+        return lease_record.run if lease_record else 0
+    if not lease_record.is_here:
+        deadline = time.monotonic() + LEASE_SECONDS - max(lease_record.silent_seconds, 0)
+        log.info("waiting to see whether the run on %s is alive", lease_record.fields["host"])
+        while (latest := read_lease_record(store)) == lease_record and time.monotonic() < deadline:
             time.sleep(HEARTBEAT_SECONDS / 3)
-        if latest is None or latest == holder or latest.is_gone:
+        if latest is None or latest == lease_record or latest.is_gone:
             return latest.run if latest else 0
-    raise _taken(store, f" (process {holder.record['pid']} on {holder.record['host']})")
+    raise _taken(store, f" (process {lease_record.fields['pid']} on {lease_record.fields['host']})")
 
 
 class Lease:
@@ -142,8 +142,8 @@ class Lease:
                 store.put(name, io.BytesIO(self._heartbeat()), must_be_new=True)
         except FileNotFoundError:
             raise RunError(f"cannot create {store}; check that its bucket exists") from None
-        holder = read_holder(store)
-        if holder is None or holder.record.get("token") != self._record["token"]:
+        lease_record = read_lease_record(store)
+        if lease_record is None or lease_record.fields.get("token") != self._record["token"]:
             raise _taken(store)
         for earlier in store.sizes(STAGED):
             if earlier < f"{self.run:06d}":

@@ -14,7 +14,7 @@ from pipeline.storage.store import Store, damaged
 
 
 @dataclass(frozen=True)
-class Ending:
+class FinishedOutput:
     """The parts that hold the current input's rows, for what a task makes of them."""
 
     store: Store

@@ -20,15 +20,15 @@ CUT_WITHIN = 1 / 3  # the last part of a window, where its end may fall
 def read_waveform(value: Any, rate: int, beside: File | None) -> Waveform:
     """`value` is a path, bytes, or one of the structs that `datasets` uses. `beside` is the input's first file."""
     if isinstance(value, dict) and value.get("array") is not None and value.get("sampling_rate"):
-        samples, own_rate = np.asarray(value["array"], np.float32), value["sampling_rate"]
+        samples, source_rate = np.asarray(value["array"], np.float32), value["sampling_rate"]
         samples = samples.T if samples.ndim == 2 and len(samples) < samples.shape[1] else samples
     else:
-        samples, own_rate = _decode(
+        samples, source_rate = _decode(
             value.get("bytes") or value.get("path") if isinstance(value, dict) else value, beside
         )
     mono: Waveform = samples.mean(axis=1) if samples.ndim == 2 else samples
-    if len(mono) and own_rate != rate:
-        mono = soxr.resample(mono, own_rate, rate)
+    if len(mono) and source_rate != rate:
+        mono = soxr.resample(mono, source_rate, rate)
     if len(mono) == 0 or not np.isfinite(mono).all():
         raise BadRowError("the audio has no samples, or some that are not numbers")
     return mono

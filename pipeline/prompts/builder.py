@@ -32,10 +32,10 @@ class PromptBuilder:
         tokenizer: PreTrainedTokenizerBase,
         vocabulary_size: int,
         now: datetime,
-        most_characters: float,
+        max_characters: float,
         needs: PromptNeeds,
     ) -> None:
-        self._spec, self._vocabulary_size, self._most_characters = spec, vocabulary_size, most_characters
+        self._spec, self._vocabulary_size, self._max_characters = spec, vocabulary_size, max_characters
         self._answer_prefix, self._delimiter = spec.answer_prefix or "", needs.delimiter
         self._column = None if spec.template else choose_column(spec, schema.names)
         self.kind = column_kind(schema.field(self._column)) if self._column else "text"
@@ -133,13 +133,13 @@ class PromptBuilder:
         encoder, question = self._encoder, self._question(row)
         system = self._system.render(row) if self._system else None
         if self.chat:
-            own = with_system(question, system)
-            start = int(own[0]["role"] == "system")
-            messages = [*own[:start], *self._turns, *own[start:]] if self._turns else own
+            row_turns = with_system(question, system)
+            start = int(row_turns[0]["role"] == "system")
+            messages = [*row_turns[:start], *self._turns, *row_turns[start:]] if self._turns else row_turns
             is_plain = self.kind == "text" and self._are_turns_trusted
             if (
                 is_plain
-                and not encoder.has_control_token(own[-1]["content"])
+                and not encoder.has_control_token(row_turns[-1]["content"])
                 and not (system and encoder.has_control_token(system))
             ):
                 text: str = Trusted(self.chat.render(messages) + self._answer_prefix)
@@ -148,9 +148,9 @@ class PromptBuilder:
                 text = encoder.reveal(encoder.mark(text)) + encoder.mark(self._answer_prefix)
         else:
             text = (f"{system}\n\n" if system else "") + self._opening + question + encoder.mark(self._answer_prefix)
-        if len(text) > self._most_characters:
+        if len(text) > self._max_characters:
             raise BadRowError(
-                f"the prompt has over {self._most_characters:,} characters, far more than the model's context holds; "
+                f"the prompt has over {self._max_characters:,} characters, far more than the model's context holds; "
                 "shorten it, or set prompt.truncate",
                 "too_long",
             )

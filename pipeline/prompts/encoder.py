@@ -55,7 +55,9 @@ class PromptEncoder:
         """`start` and `end` say whether to add the tokens that the tokenizer puts there."""
         texts = [text if isinstance(text, Trusted) else self.unmark(text) for text in marked]
         head, tails = self._tokenize_sharing_head(texts) if texts else ([], [])
-        before, after, shared = self._before * start, array("i", self._after * end), array("i", head)
+        before = self._before if start else []
+        after = array("i", self._after if end else [])
+        shared = array("i", head)
         encoded: list[array[int] | BadRowError] = []
         for text, tail in zip(marked, tails, strict=True):
             try:
@@ -80,7 +82,7 @@ class PromptEncoder:
 
     def _tokenize(self, texts: list[str]) -> list[list[int]]:
         if self._backend:  # several times faster: it works out no offsets, and builds no dicts
-            return [each.ids for each in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
+            return [encoding.ids for encoding in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
         return list(
             self._tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)["input_ids"]
         )
@@ -104,7 +106,9 @@ class PromptEncoder:
                 token.update(content=alias, normalized=False)
         tokenizer = Tokenizer.from_str(json.dumps(spec))
         real_ids = {token["content"]: token["id"] for token in spec["added_tokens"]}
-        return tokenizer, {own: real_ids[token.content] for own, token in tokenizer.get_added_tokens_decoder().items()}
+        return tokenizer, {
+            alias_id: real_ids[token.content] for alias_id, token in tokenizer.get_added_tokens_decoder().items()
+        }
 
 
 def _wrapping(tokenizer: PreTrainedTokenizerBase) -> tuple[list[int], list[int]]:

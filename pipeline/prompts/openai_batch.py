@@ -36,12 +36,15 @@ class OpenAiPrompts:
 
     def build(self, rows: list[dict[str, Any]]) -> Iterator[tuple[Prompt | RowError, int]]:
         questions = list(map(_question, rows))
-        chats = [each for each in questions if isinstance(each, dict) and "messages" in each]
-        texts = [each for each in questions if isinstance(each, dict) and "prompt" in each]
+        chats = [question for question in questions if isinstance(question, dict) and "messages" in question]
+        texts = [question for question in questions if isinstance(question, dict) and "prompt" in question]
         built_chats = self._chat.build(chats) if chats else iter(())
         built_texts = self._plain.build(texts) if texts else iter(())
-        for each in questions:
-            yield (each, 0) if isinstance(each, RowError) else next(built_chats if "messages" in each else built_texts)
+        for question in questions:
+            if isinstance(question, RowError):
+                yield question, 0
+            else:
+                yield next(built_chats if "messages" in question else built_texts)
 
     @cached_property
     def _chat(self) -> TextPrompts:

@@ -40,8 +40,8 @@ class OptionEncoder:
 
     def _split(self, marked: str, texts: tuple[str, ...], is_whole: bool) -> tuple[list[int], int, Options]:
         encoded = self._encoder.encode([marked + text for text in ("", *texts)], start=is_whole, end=False)
-        if errors := [each for each in encoded if isinstance(each, BadRowError)]:
+        if errors := [tokens for tokens in encoded if isinstance(tokens, BadRowError)]:
             raise errors[0]
-        head, *wholes = (list(each) for each in encoded if not isinstance(each, BadRowError))
+        head, *wholes = (list(tokens) for tokens in encoded if not isinstance(tokens, BadRowError))
         kept = min(common_prefix_length(head, whole) for whole in wholes)
         return head, kept, tuple(tuple(whole[kept:]) for whole in wholes)

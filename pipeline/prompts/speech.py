@@ -25,7 +25,7 @@ class SpeechPrompts:
         refuse_keys("prompt", spec, "a speech model, which takes prompt.audio_column", *sorted(others))
         require_extra("audio", "speech models", "soundfile", "soxr")
         self.columns = [_audio_column(spec, schema)]
-        self._start, self._blank = _decoder_start(spec, models.generation)
+        self._start, self._detected_prefix = _decoder_start(spec, models.generation)
         self._positions: int = models.config.max_source_positions
         self._beside = beside
         self.examples: list[tuple[Any, str]] = []
@@ -47,7 +47,7 @@ class SpeechPrompts:
                 yield error.row_error(), 0
             else:
                 sources = tuple(EncoderInput.of_speech(piece, self._positions) for piece in pieces)
-                yield Prompt(self._start, sources, self._blank), len(sources) * self._positions
+                yield Prompt(self._start, sources, self._detected_prefix), len(sources) * self._positions
 
 
 def _audio_column(spec: PromptSpec, schema: pa.Schema) -> str:

@@ -19,8 +19,8 @@ from pipeline.spec.job import PromptSpec, refuse_keys
 from workers.messages import EncoderInput, Options, RowError
 
 # Past this many characters for each token of the context, a prompt is too long without being tokenised.
-MOST_CHARACTERS_PER_TOKEN = 64
-FEWEST_CHARACTERS_REFUSED = 1 << 20
+MAX_CHARACTERS_PER_TOKEN = 64
+MIN_CHARACTERS_REFUSED = 1 << 20
 
 
 class TextPrompts:
@@ -38,7 +38,9 @@ class TextPrompts:
             self._forced = [] if start.forced is None or spec.answer_prefix else [start.forced]
             if spec.answer_prefix:
                 prefix = models.tokenizer(text_target=spec.answer_prefix, add_special_tokens=False)["input_ids"]
-                self._decoder_start += [*([] if start.forced is None else [start.forced]), *prefix]
+                if start.forced is not None:
+                    self._decoder_start.append(start.forced)
+                self._decoder_start += prefix
                 if len(self._decoder_start) >= self._context:
                     raise JobError("prompt.answer_prefix fills the model's context; shorten it")
             spec = spec.model_copy(update={"answer_prefix": None})
@@ -48,9 +50,9 @@ class TextPrompts:
                 "prompt", spec, "a decoder-only model (ask for it in the template)", "language", "source_language"
             )
             self._budget = self._context - min(needs.answer_room, self._context // 2)
-        most_characters = max(self._context * MOST_CHARACTERS_PER_TOKEN, FEWEST_CHARACTERS_REFUSED)
+        max_characters = max(self._context * MAX_CHARACTERS_PER_TOKEN, MIN_CHARACTERS_REFUSED)
         self._builder = PromptBuilder(
-            spec, schema, models.tokenizer, models.vocabulary_size, now, most_characters, needs
+            spec, schema, models.tokenizer, models.vocabulary_size, now, max_characters, needs
         )
         self.columns, self.examples = self._builder.columns, self._builder.examples
         self.chat_template = self._builder.chat.source if self._builder.chat else None
@@ -89,8 +91,8 @@ class TextPrompts:
             (built[length],) = self._builder.build([row | {name: row[name][:length]}])
             return 2 * self._budget if isinstance(built[length], BadRowError) else len(built[length])
 
-        most = min(len(row[name]), self._budget * MOST_CHARACTERS_PER_TOKEN)
-        length = longest_that_fits(most, count_tokens, self._budget)
+        max_length = min(len(row[name]), self._budget * MAX_CHARACTERS_PER_TOKEN)
+        length = longest_that_fits(max_length, count_tokens, self._budget)
         return None if length is None else (row | {name: row[name][:length]}, built[length])
 
     def _prompt(self, row: dict[str, Any], tokens: Sequence[int], is_truncated: bool) -> Prompt | RowError:

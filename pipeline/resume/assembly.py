@@ -10,14 +10,14 @@ import numpy.typing as npt
 import pyarrow as pa
 
 from pipeline.resume.columns import OutputColumns
-from pipeline.resume.diff import ASK, Work
-from pipeline.resume.keys import UNREADABLE
+from pipeline.resume.diff import REQUEST, ResumePlan
+from pipeline.resume.keys import UNREADABLE, input_row_of
 from pipeline.resume.scan import Slice
-from pipeline.resume.stored import Holding
+from pipeline.resume.stored import AnswerFile
 from pipeline.resume.writer import OutputWriter
 from pipeline.sources.source import take_rows
 
-HOLDINGS_IN_MEMORY = 4
+MAX_FILES_IN_MEMORY = 4
 
 
 class Answers(NamedTuple):
@@ -41,43 +41,45 @@ class OpenPart:
 class Assembler:
     """Takes parts in input order, because a row may repeat the answer of an earlier one."""
 
-    def __init__(self, work: Work, columns: OutputColumns, writer: OutputWriter) -> None:
-        self._work, self._columns, self._writer = work, columns, writer
-        self._holdings = list(work.stored.holdings)
-        self._starts: list[int] = work.holding_starts[:-1].tolist()
-        self._answers_in = lru_cache(HOLDINGS_IN_MEMORY)(self._read_answers)
+    def __init__(self, resume: ResumePlan, columns: OutputColumns, writer: OutputWriter) -> None:
+        self._resume, self._columns, self._writer = resume, columns, writer
+        self._answer_files = list(resume.stored.answer_files)
+        self._starts: list[int] = resume.file_starts[:-1].tolist()
+        self._answers_in = lru_cache(MAX_FILES_IN_MEMORY)(self._read_answers)
 
     def assemble(self, part: OpenPart) -> None:
-        each, work = part.slice, self._work
-        origins, own_start = work.origin[each.start : each.end], work.num_stored + each.start
+        input_slice, resume = part.slice, self._resume
+        origins = resume.origin[input_slice.positions]
+        part_origin = resume.num_stored + input_slice.start  # origins from here on are rows of this part
         pieces = list(part.fresh)
-        elsewhere = np.flatnonzero((origins != ASK) & (origins < own_start))
-        numbers = np.searchsorted(self._starts, origins[elsewhere], "right") - 1
-        for number in np.unique(numbers).tolist():
-            rows = elsewhere[numbers == number]
-            pieces.append(self._answers_in(number).take(origins[rows] - self._starts[number], rows + each.start))
+        elsewhere = np.flatnonzero((origins != REQUEST) & (origins < part_origin))
+        file_numbers = np.searchsorted(self._starts, origins[elsewhere], "right") - 1
+        for number in np.unique(file_numbers).tolist():
+            rows = elsewhere[file_numbers == number]
+            pieces.append(self._answers_in(number).take(origins[rows] - self._starts[number], rows + input_slice.start))
 
         row_at = np.empty(len(origins), np.int64)
-        positions = np.concatenate([piece.positions for piece in pieces]) - each.start
+        positions = np.concatenate([piece.positions for piece in pieces]) - input_slice.start
         row_at[positions] = np.arange(len(positions))
-        repeats = origins >= own_start
-        row_at[repeats] = row_at[origins[repeats] - own_start]
-        keys = work.survey.keys[each.start : each.end].copy()
+        repeats = origins >= part_origin
+        row_at[repeats] = row_at[origins[repeats] - part_origin]
+        keys = resume.scan.keys[input_slice.positions].copy()
         states = np.concatenate([piece.states for piece in pieces])[row_at]
         keys["state"] = np.where(keys["state"] == UNREADABLE, UNREADABLE, states)
         answers = pa.concat_tables([piece.table for piece in pieces]).take(row_at)
-        inputs = (
-            part.inputs if len(keys) == each.num_rows else take_rows(part.inputs, np.cumsum(keys["sample"] == 0) - 1)
-        )
-        holding = self._writer.write_slice(each, self._columns.table(inputs, answers), keys, part.covered_segments)
-        self._add(holding, own_start)
+        inputs = part.inputs
+        if len(keys) > input_slice.num_rows:  # some row has several samples
+            inputs = take_rows(inputs, input_row_of(keys))
+        table = self._columns.table(inputs, answers)
+        answer_file = self._writer.write_slice(input_slice, table, keys, part.covered_segments)
+        self._add(answer_file, part_origin)
 
-    def _add(self, holding: Holding, start: int) -> None:
+    def _add(self, answer_file: AnswerFile, start: int) -> None:
         assert bisect_right(self._starts, start) == len(self._starts)
-        self._holdings.append(holding)
+        self._answer_files.append(answer_file)
         self._starts.append(start)
 
     def _read_answers(self, number: int) -> Answers:
-        holding = self._holdings[number]
-        table = self._columns.answers_of(holding.read(self._writer.lease.store, self._columns.answer_names))
-        return Answers(np.empty(0, np.int64), table, holding.keys["state"])
+        answer_file = self._answer_files[number]
+        table = self._columns.answers_of(answer_file.read(self._writer.lease.store, self._columns.answer_names))
+        return Answers(np.empty(0, np.int64), table, answer_file.keys["state"])

@@ -7,7 +7,7 @@ import xxhash
 
 from pipeline.errors import JobError, first_line
 from pipeline.output.causes import Causes
-from pipeline.resume.keys import RowKeys
+from pipeline.resume.keys import RowKeys, input_row_of
 from pipeline.sources.combined import conform
 from pipeline.task import Task
 
@@ -52,8 +52,9 @@ class OutputColumns:
     def errors(self, table: pa.Table, keys: RowKeys) -> tuple[dict[str, int], str | None]:
         """Failed input rows by cause, and the first one's message."""
         messages, kinds = table[f"{self._prefix}error"], table[f"{self._prefix}error_kind"]
-        failed = np.flatnonzero(messages.is_valid().to_numpy())
-        failed = failed[np.unique(np.cumsum(keys["sample"] == 0)[failed], return_index=True)[1]]
+        failed_samples = np.flatnonzero(messages.is_valid().to_numpy())
+        _, first_of_row = np.unique(input_row_of(keys)[failed_samples], return_index=True)
+        failed = failed_samples[first_of_row]
         causes, texts = Causes(), messages.take(failed).to_pylist()
         for kind, message in zip(kinds.take(failed).to_pylist(), texts, strict=True):
             causes.add(kind, message)

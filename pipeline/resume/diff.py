@@ -3,55 +3,69 @@
 import numpy as np
 import numpy.typing as npt
 
-from pipeline.resume.keys import RETRY, answer_keys, joined, positions_in, starts_a_run
-from pipeline.resume.scan import Slice, Survey
-from pipeline.resume.stored import Holding, Stored
+from pipeline.resume.keys import RETRY, Digests, answer_keys, joined, positions_in, row_starts, starts_a_run
+from pipeline.resume.scan import InputScan, Slice
+from pipeline.resume.stored import AnswerFile, Stored
 
-ASK = -1
+REQUEST = -1
 
 
-class Work:
-    """Output row i takes row `origin[i]` of the stored holdings and then the output, laid end to end.
+class ResumePlan:
+    """Where each output row's answer comes from. `origin[i]` is one of:
 
-    So an origin is an earlier run's answer, or that of an equal row earlier in the input, or `ASK`.
+    REQUEST               the model must answer it
+    0 <= j < num_stored   row j of the stored answer files, concatenated
+    num_stored + k        a duplicate of output row k, where k < i
     """
 
-    def __init__(self, survey: Survey, stored: Stored, layout: str) -> None:
-        self.survey, self.stored = survey, stored
-        self.holding_starts = np.cumsum([0, *(len(holding.keys) for holding in stored.holdings)])
-        self.num_stored = int(self.holding_starts[-1])
+    def __init__(self, scan: InputScan, stored: Stored, layout: str) -> None:
+        self.scan, self.stored = scan, stored
+        self.file_starts = np.cumsum([0, *(len(answer_file.keys) for answer_file in stored.answer_files)])
+        self.num_stored = int(self.file_starts[-1])
         self.origin = self._find_origins()
         parts = stored.parts_by_place(layout)
-        self.intact: dict[Slice, Holding] = {
-            each: holding
-            for each in survey.slices
-            if (holding := parts.get((each.slot, each.index, each.checksum))) and self._is_intact(each, holding)
-        }
-        self.to_write = [each for each in survey.slices if each not in self.intact]
-        self.is_new = (self.origin == ASK) | (self.origin >= self.num_stored)
-        self.rows_to_compute = self._count_rows(self.is_new)
-        self.rows_to_ask = self._count_rows(self.origin == ASK)
+        self.intact: dict[Slice, AnswerFile] = {}  # the parts that stay as they are
+        for input_slice in scan.slices:
+            part = parts.get((input_slice.slot, input_slice.index, input_slice.checksum))
+            if part and self._is_intact(input_slice, part):
+                self.intact[input_slice] = part
+        self.to_write = [input_slice for input_slice in scan.slices if input_slice not in self.intact]
+        self.is_new = (self.origin == REQUEST) | (self.origin >= self.num_stored)
+        self.rows_to_compute = self._count_rows(self.is_new)  # with duplicates
+        self.rows_to_request = self._count_rows(self.origin == REQUEST)  # without
+
+    def needs_request(self, input_slice: Slice) -> npt.NDArray[np.bool_]:
+        """For each of the slice's output rows."""
+        return np.equal(self.origin[input_slice.positions], REQUEST)
 
     def _find_origins(self) -> npt.NDArray[np.int64]:
-        holdings = self.stored.holdings
-        have = np.concatenate([answer_keys(joined([])), *(answer_keys(holding.keys) for holding in holdings)])
-        usable = np.flatnonzero(np.concatenate([[], *(holding.keys["state"] != RETRY for holding in holdings)]))
-        usable = usable[np.argsort(have[usable], kind="stable")]
-        have, wanted = have[usable], answer_keys(self.survey.keys)
-        origin: npt.NDArray[np.int64] = np.append(usable, ASK)[positions_in(have, wanted)]
-        del have, usable
-
-        new = np.flatnonzero(origin == ASK)
-        new = new[np.argsort(wanted[new], kind="stable")]
-        is_first = starts_a_run(wanted[new])
-        origin[new[~is_first]] = self.num_stored + new[is_first][np.cumsum(is_first)[~is_first] - 1]
+        wanted_keys = answer_keys(self.scan.keys)
+        origin = self._find_stored(wanted_keys)
+        # Of missing rows with equal keys, the first is requested and the others point to it.
+        missing = np.flatnonzero(origin == REQUEST)
+        missing = missing[np.argsort(wanted_keys[missing], kind="stable")]
+        is_first = starts_a_run(wanted_keys[missing])
+        first_equal = missing[is_first][np.cumsum(is_first) - 1]
+        origin[missing[~is_first]] = self.num_stored + first_equal[~is_first]
         return origin
 
-    def _is_intact(self, each: Slice, holding: Holding) -> bool:
-        is_same = np.array_equal(answer_keys(holding.keys), answer_keys(self.survey.keys[each.start : each.end]))
-        return is_same and not (holding.keys["state"] == RETRY).any()
+    def _find_stored(self, wanted_keys: Digests) -> npt.NDArray[np.int64]:
+        files = self.stored.answer_files
+        stored_keys = np.concatenate([answer_keys(joined([])), *(answer_keys(file.keys) for file in files)])
+        usable = np.flatnonzero(np.concatenate([[], *(file.keys["state"] != RETRY for file in files)]))
+        usable = usable[np.argsort(stored_keys[usable], kind="stable")]
+        stored_keys = stored_keys[usable]
+        match = positions_in(stored_keys, wanted_keys)  # -1 where nothing is stored
+        is_stored = match >= 0
+        origin = np.full(len(wanted_keys), REQUEST, np.int64)
+        origin[is_stored] = usable[match[is_stored]]
+        return origin
+
+    def _is_intact(self, input_slice: Slice, answer_file: AnswerFile) -> bool:
+        is_same = np.array_equal(answer_keys(answer_file.keys), answer_keys(self.scan.keys[input_slice.positions]))
+        return is_same and not (answer_file.keys["state"] == RETRY).any()
 
     def _count_rows(self, is_counted: npt.NDArray[np.bool_]) -> int:
         """Input rows with at least one counted sample."""
-        firsts = np.flatnonzero(self.survey.keys["sample"] == 0)
+        firsts = row_starts(self.scan.keys)
         return int(np.logical_or.reduceat(is_counted, firsts).sum()) if len(firsts) else 0

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from pipeline.resume.assembly import Answers, Assembler, OpenPart
 from pipeline.resume.columns import OutputColumns
-from pipeline.resume.diff import ASK, Work
+from pipeline.resume.diff import REQUEST, ResumePlan
 from pipeline.resume.stored import segment_bytes
 from pipeline.resume.writer import OutputWriter
 
@@ -21,7 +21,7 @@ BACKLOG_BYTES = 128 << 20
 ANSWER_BYTES = 1024  # a guess, for the backlog
 
 
-class Ticket(NamedTuple):
+class Destination(NamedTuple):
     """What is needed to file a row's answer."""
 
     position: int  # of its first wanted sample, among all output rows
@@ -31,9 +31,9 @@ class Ticket(NamedTuple):
 
 
 class Journal:
-    def __init__(self, work: Work, columns: OutputColumns, writer: OutputWriter) -> None:
-        self._work, self._columns, self._writer = work, columns, writer
-        self._assembler = Assembler(work, columns, writer)
+    def __init__(self, resume: ResumePlan, columns: OutputColumns, writer: OutputWriter) -> None:
+        self._resume, self._columns, self._writer = resume, columns, writer
+        self._assembler = Assembler(resume, columns, writer)
         self._thread = ThreadPoolExecutor(1, "shardgen-parts")
         self._open: deque[OpenPart] = deque()
         self._writing: deque[tuple[Future[None], int]] = deque()
@@ -50,12 +50,14 @@ class Journal:
         self._open += parts
         self._answered_bytes += sum(_size(part) for part in parts if not part.num_waiting)
 
-    def add(self, ticket: Ticket, records: list[dict[str, Any]], state: int) -> None:
-        """A record for each of the ticket's samples."""
-        self._filed.append((ticket.position, len(records), ticket.num_input_tokens, ticket.is_truncated, state))
+    def add(self, destination: Destination, records: list[dict[str, Any]], state: int) -> None:
+        """A record for each of the destination's samples."""
+        self._filed.append(
+            (destination.position, len(records), destination.num_input_tokens, destination.is_truncated, state)
+        )
         self._records += records
 
-    def tend(self) -> None:
+    def poll(self) -> None:
         """Call often. Raises what writing a part raised."""
         if len(self._records) >= FLUSH_ROWS or time.monotonic() - self._flushed_at >= FLUSH_SECONDS:
             self.flush()
@@ -74,7 +76,7 @@ class Journal:
         filed = np.array(self._filed, np.int64)
         firsts, _, lengths, truncated, states = filed.repeat(filed[:, 1], axis=0).T
         positions = firsts + np.arange(len(firsts)) - (np.cumsum(filed[:, 1]) - filed[:, 1]).repeat(filed[:, 1])
-        keys, schema = self._work.survey.keys[positions], self._columns.answer_schema
+        keys, schema = self._resume.scan.keys[positions], self._columns.answer_schema
         columns = dict(zip(schema.names, pa.array(self._records, pa.struct(schema)).flatten(), strict=True))
         columns |= {
             "sample_index": keys["sample"].astype(np.int32),
@@ -92,7 +94,7 @@ class Journal:
     def drain(self) -> None:
         """Returns once every part is written. Every row must have its answer."""
         self.flush()
-        self.tend()
+        self.poll()
         assert not self._open
         while self._writing:
             self._writing.popleft()[0].result()
@@ -102,7 +104,7 @@ class Journal:
 
     def _hand_to_parts(self, answers: Answers, segment: str) -> None:
         # A row is asked for from its first missing sample on, which may bring some that are stored.
-        is_wanted = self._work.origin[answers.positions] == ASK
+        is_wanted = self._resume.origin[answers.positions] == REQUEST
         parts = list(self._open)
         numbers = np.searchsorted([part.slice.end for part in parts], answers.positions, "right")
         for number in np.unique(numbers[is_wanted]).tolist():

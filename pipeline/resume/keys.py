@@ -61,14 +61,25 @@ def answer_keys(keys: RowKeys) -> Digests:
     return _as_digests(words)
 
 
+def input_row_of(keys: RowKeys) -> npt.NDArray[np.intp]:
+    """For each key, the number of its input row. A row has a key for each of its samples."""
+    return np.cumsum(keys["sample"] == 0) - 1
+
+
+def row_starts(keys: RowKeys) -> npt.NDArray[np.intp]:
+    """For each input row, the position of its first key."""
+    return np.flatnonzero(keys["sample"] == 0)
+
+
 def number_copies(keys: RowKeys) -> None:
     """Gives rows without an id their identity. `keys` holds the whole input, in order."""
-    is_row = keys["sample"] == 0
-    words = keys["content"][is_row]
+    words = keys["content"][row_starts(keys)]
     order = np.argsort(_as_digests(words), kind="stable")
     ranks = np.arange(len(order))
-    words[order, 1] += (ranks - np.maximum.accumulate(ranks * starts_a_run(_as_digests(words)[order]))).astype("u8")
-    keys["identity"] = words[np.cumsum(is_row) - 1]
+    is_first_copy = starts_a_run(_as_digests(words)[order])
+    rank_of_first_copy = np.maximum.accumulate(np.where(is_first_copy, ranks, 0))
+    words[order, 1] += (ranks - rank_of_first_copy).astype("u8")
+    keys["identity"] = words[input_row_of(keys)]
 
 
 def starts_a_run(ordered: Digests) -> npt.NDArray[np.bool_]:

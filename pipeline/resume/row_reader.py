@@ -35,7 +35,7 @@ class RowReader:
         if id_column:
             pairs = zip(rows, contents, strict=True)
             keys["identity"] = as_words(
-                [own if isinstance(row, str) else id_digest(row[id_column]) for row, own in pairs]
+                [content if isinstance(row, str) else id_digest(row[id_column]) for row, content in pairs]
             )
         keys["state"][[isinstance(row, str) for row in rows]] = UNREADABLE
         shapes = np.array([self.shape({} if isinstance(row, str) else row) for row in rows], np.int64).reshape(-1, 2)

@@ -13,7 +13,7 @@ import xxhash
 
 from pipeline.errors import JobError
 from pipeline.output.manifest import FileEntry
-from pipeline.resume.keys import UNREADABLE, RowKeys, identities, joined, number_copies, starts_a_run
+from pipeline.resume.keys import UNREADABLE, RowKeys, identities, joined, number_copies, row_starts, starts_a_run
 from pipeline.resume.row_reader import RowReader
 from pipeline.resume.stored import Stored
 from pipeline.sources.combined import Input
@@ -38,19 +38,23 @@ class Slice:
     start: int  # among all output rows
     end: int
 
+    @property
+    def positions(self) -> slice:
+        return slice(self.start, self.end)
+
 
 @dataclass(frozen=True)
-class Survey:
+class InputScan:
     keys: RowKeys
     slices: list[Slice]
     files: list[FileEntry]
 
     @property
     def num_rows(self) -> int:
-        return sum(each.num_rows for each in self.slices)
+        return sum(input_slice.num_rows for input_slice in self.slices)
 
 
-def take_survey(data: Input, reader: RowReader, stored: Stored, layout: str) -> Survey:
+def scan_input(data: Input, reader: RowReader, stored: Stored, layout: str) -> InputScan:
     manifest, parts = stored.manifest, stored.parts_by_place(layout)
     known = {file.url: file for file in manifest.files}
     used = [*(file.slot for file in manifest.files), *(part.slot for part in [*manifest.parts, *manifest.pending])]
@@ -67,31 +71,33 @@ def take_survey(data: Input, reader: RowReader, stored: Stored, layout: str) -> 
             places = [(slot, index, checksum) for index, checksum in enumerate(entry.checksums)]
             if all(place in parts for place in places):
                 pieces = ((place[2], parts[place].keys) for place in places)
-        for index, (checksum, own) in enumerate(pieces):
-            start, num_rows = slices[-1].end if slices else 0, int((own["sample"] == 0).sum())
-            slices.append(Slice(source, slot, index, checksum, num_rows, start, start + len(own)))
-            keys.append(own)
+        for index, (checksum, slice_keys) in enumerate(pieces):
+            start = slices[-1].end if slices else 0
+            num_rows = len(row_starts(slice_keys))
+            slices.append(Slice(source, slot, index, checksum, num_rows, start, start + len(slice_keys)))
+            keys.append(slice_keys)
             if time.monotonic() - noticed > NOTICE_SECONDS:
-                log.info("reading the input: %s rows so far", f"{sum(each.num_rows for each in slices):,}")
+                rows_read = sum(input_slice.num_rows for input_slice in slices)
+                log.info("reading the input: %s rows so far", f"{rows_read:,}")
                 noticed = time.monotonic()
         files.append(
             FileEntry(
                 url=source.name,
                 slot=slot,
                 stamp=source.stamp,
-                rows=sum(each.num_rows for each in slices[first:]),
+                rows=sum(input_slice.num_rows for input_slice in slices[first:]),
                 columns=schema_to_text(source.schema),
-                checksums=[each.checksum for each in slices[first:]],
+                checksums=[input_slice.checksum for input_slice in slices[first:]],
             )
         )
     # A file beyond the limit keeps its entry, and so its slot and its parts.
-    survey = Survey(joined(keys), slices, files + (list(known.values()) if data.limit is not None else []))
+    scan = InputScan(joined(keys), slices, files + (list(known.values()) if data.limit is not None else []))
     keys.clear()
     if reader.id_column:
-        _refuse_repeated_ids(survey, data, reader.id_column)
+        _refuse_repeated_ids(scan, data, reader.id_column)
     else:
-        number_copies(survey.keys)
-    return survey
+        number_copies(scan.keys)
+    return scan
 
 
 def _read_keys(data: Input, source: Source, reader: RowReader) -> Iterator[tuple[str, RowKeys]]:
@@ -107,16 +113,17 @@ def checksum_of(rows: Rows) -> str:
     return xxhash.xxh3_128_hexdigest(buffer.getvalue())
 
 
-def _refuse_repeated_ids(survey: Survey, data: Input, column: str) -> None:
-    is_row = survey.keys["sample"] == 0
-    has_id = np.flatnonzero(is_row & (survey.keys["state"] != UNREADABLE))
-    ids = identities(survey.keys)[has_id]
+def _refuse_repeated_ids(scan: InputScan, data: Input, column: str) -> None:
+    is_row = scan.keys["sample"] == 0
+    has_id = np.flatnonzero(is_row & (scan.keys["state"] != UNREADABLE))
+    ids = identities(scan.keys)[has_id]
     order = np.argsort(ids, kind="stable")
     if not len(repeats := has_id[order[~starts_a_run(ids[order])]]):
         return
     position = int(repeats.min())
-    source = next(each.source for each in survey.slices if position < each.end)
-    row = int(is_row[next(each.start for each in survey.slices if each.source is source) : position + 1].sum())
+    source = next(input_slice.source for input_slice in scan.slices if position < input_slice.end)
+    source_start = next(input_slice.start for input_slice in scan.slices if input_slice.source is source)
+    row = int(is_row[source_start : position + 1].sum())
     *_, last = itertools.islice(regroup(data.read(source), itertools.repeat(PART_ROWS)), (row - 1) // PART_ROWS + 1)
     raise JobError(
         f"input.id_column: the id {last.table[column][(row - 1) % PART_ROWS].as_py()!r} appears twice in '{column}', "

@@ -21,7 +21,7 @@ PARALLEL_READS = 16
 
 
 @dataclass(frozen=True, eq=False)
-class Holding:
+class AnswerFile:
     """A file of answers, with a key for each of its rows."""
 
     name: str
@@ -44,7 +44,7 @@ class Holding:
 @dataclass(frozen=True)
 class Stored:
     manifest: Manifest = field(default_factory=Manifest)
-    holdings: list[Holding] = field(default_factory=list)
+    answer_files: list[AnswerFile] = field(default_factory=list)
 
     @classmethod
     def read(cls, store: Store, manifest: Manifest, results_id: str) -> "Stored":
@@ -58,20 +58,20 @@ class Stored:
             del parts[name]
         segments = [f"{names.JOURNAL}/{name}" for name in store.sizes(names.JOURNAL) if names.run_of(name)]
         with ThreadPoolExecutor(PARALLEL_READS) as threads:
-            holdings = list(threads.map(partial(_read_keys, store), parts, parts.values()))
-            holdings += filter(None, threads.map(partial(_read_segment, store, results_id), segments))
-        return cls(manifest, holdings)
+            answer_files = list(threads.map(partial(_read_keys, store), parts, parts.values()))
+            answer_files += filter(None, threads.map(partial(_read_segment, store, results_id), segments))
+        return cls(manifest, answer_files)
 
     @property
     def has_answers(self) -> bool:
-        return any((holding.keys["state"] == ANSWERED).any() for holding in self.holdings)
+        return any((answer_file.keys["state"] == ANSWERED).any() for answer_file in self.answer_files)
 
-    def parts_by_place(self, layout: str) -> dict[tuple[int, int, str | None], Holding]:
+    def parts_by_place(self, layout: str) -> dict[tuple[int, int, str | None], AnswerFile]:
         """By slot, index and checksum: the parts that a run with this layout could leave as they are."""
         return {
-            (part.slot, part.index, part.checksum): holding
-            for holding in reversed(self.holdings)  # a current part wins over a pending one
-            if (part := holding.part) and part.layout == layout
+            (part.slot, part.index, part.checksum): answer_file
+            for answer_file in reversed(self.answer_files)  # a current part wins over a pending one
+            if (part := answer_file.part) and part.layout == layout
         }
 
 
@@ -88,18 +88,18 @@ def _open_segment(store: Store, name: str) -> pa.Table:
     return pa.ipc.open_file(store.read(name)).read_all()
 
 
-def _read_keys(store: Store, name: str, part: PartEntry) -> Holding:
+def _read_keys(store: Store, name: str, part: PartEntry) -> AnswerFile:
     try:
-        return Holding(name, np.frombuffer(store.read(names.keys_of(part.name)), ROW_KEY).reshape(part.rows), part)
+        return AnswerFile(name, np.frombuffer(store.read(names.keys_of(part.name)), ROW_KEY).reshape(part.rows), part)
     except (FileNotFoundError, ValueError) as error:
         raise damaged(store, names.keys_of(part.name), error) from None
 
 
-def _read_segment(store: Store, results_id: str, name: str) -> Holding | None:
+def _read_segment(store: Store, results_id: str, name: str) -> AnswerFile | None:
     try:
         table = _open_segment(store, name)
     except (FileNotFoundError, pa.ArrowException):  # its rows are in a part by now, or are computed again
         return None
     if table.schema.metadata[RESULTS_ID].decode() != results_id:
         return None
-    return Holding(name, np.frombuffer(b"".join(table[KEY_COLUMN].to_pylist()), ROW_KEY))
+    return AnswerFile(name, np.frombuffer(b"".join(table[KEY_COLUMN].to_pylist()), ROW_KEY))

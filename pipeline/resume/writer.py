@@ -16,11 +16,11 @@ from pipeline.output.job_record import JobRecord
 from pipeline.output.lease import Lease
 from pipeline.output.manifest import Manifest, PartEntry
 from pipeline.resume.columns import OutputColumns
-from pipeline.resume.diff import Work
+from pipeline.resume.diff import ResumePlan
 from pipeline.resume.keys import RowKeys, joined
 from pipeline.resume.removed import Removed
 from pipeline.resume.scan import Slice
-from pipeline.resume.stored import Holding
+from pipeline.resume.stored import AnswerFile
 from pipeline.sources.source import schema_to_text, take_rows
 from pipeline.storage.store import json_bytes
 
@@ -28,13 +28,19 @@ COMMIT_SECONDS = 5.0
 
 
 class OutputWriter:
-    def __init__(self, lease: Lease, record: JobRecord, columns: OutputColumns, work: Work, removed: Removed) -> None:
+    def __init__(
+        self, lease: Lease, record: JobRecord, columns: OutputColumns, resume: ResumePlan, removed: Removed
+    ) -> None:
         self.lease, self.record = lease, record
-        self._columns, self._work, self._removed = columns, work, removed
-        self.parts = {each: self._entry_of(holding) for each, holding in work.intact.items()}
-        self._before = [holding.part for holding in work.stored.holdings if holding.part and holding.is_current]
+        self._columns, self._resume, self._removed = columns, resume, removed
+        self.parts = {input_slice: self._entry_of(answer_file) for input_slice, answer_file in resume.intact.items()}
+        self._before = [
+            answer_file.part
+            for answer_file in resume.stored.answer_files
+            if answer_file.part and answer_file.is_current
+        ]
         self._visible = {part.name for part in self._before}
-        self._whole = [self._entry_of(holding) for holding in removed.kept if self._stays_whole(holding)]
+        self._whole = [self._entry_of(answer_file) for answer_file in removed.kept if self._stays_whole(answer_file)]
         self._is_replacing = bool(self._visible - {part.name for part in [*self.parts.values(), *self._whole]})
         self._covered_segments: list[str] = []
         self._committed_at = time.monotonic()
@@ -48,7 +54,7 @@ class OutputWriter:
         self.lease.remove(self._present(names.RESULT_FILES))
         self.save_record()
         manifest = self._commit()
-        self._sweep(manifest, self._work.stored.holdings)
+        self._sweep(manifest, self._resume.stored.answer_files)
         self._has_begun = True
 
     def save_record(self) -> None:
@@ -59,19 +65,21 @@ class OutputWriter:
         self.lease.write(name, content)
         return name
 
-    def write_slice(self, each: Slice, table: pa.Table, keys: RowKeys, covered_segments: list[str]) -> Holding:
+    def write_slice(
+        self, input_slice: Slice, table: pa.Table, keys: RowKeys, covered_segments: list[str]
+    ) -> AnswerFile:
         """`covered_segments` hold no answer that is not in a part once this one is written."""
-        name = names.part_name(each.slot, each.index, self.lease.run)
-        holding = self._write_part(name, table, keys, each.slot, each.index, each.checksum)
-        self.parts[each] = self._entry_of(holding)
+        name = names.part_name(input_slice.slot, input_slice.index, self.lease.run)
+        answer_file = self._write_part(name, table, keys, input_slice.slot, input_slice.index, input_slice.checksum)
+        self.parts[input_slice] = self._entry_of(answer_file)
         self._covered_segments += covered_segments
         if time.monotonic() - self._committed_at > COMMIT_SECONDS:
             self._commit()
-        return holding
+        return answer_file
 
     def complete(self) -> Manifest:
         """Makes the parts exactly those of the current input, and the rows that are kept."""
-        kept = [self._kept_part(holding) for holding in self._removed.kept]
+        kept = [self._kept_part(answer_file) for answer_file in self._removed.kept]
         parts = self._in_order([*self.parts.values(), *kept]) or [self._empty_part()]
         if parts != self._before:
             self.begin()
@@ -80,7 +88,9 @@ class OutputWriter:
                 self.lease.write(part.name, self.lease.store.read(names.pending(part.name)))
         self.save_record()
         spare = self._removed.spare
-        manifest = self._save_manifest(parts, [holding.part for holding in spare if holding.part], is_complete=True)
+        manifest = self._save_manifest(
+            parts, [answer_file.part for answer_file in spare if answer_file.part], is_complete=True
+        )
         self._sweep(manifest, spare)
         return manifest
 
@@ -97,7 +107,11 @@ class OutputWriter:
         parts = self._before
         if not self._is_replacing:
             parts = self._in_order([part for part in [*ours, *self._whole] if part.name in self._visible])
-        hidden = [holding.part for holding in self._work.stored.holdings if holding.part and not holding.is_current]
+        hidden = [
+            answer_file.part
+            for answer_file in self._resume.stored.answer_files
+            if answer_file.part and not answer_file.is_current
+        ]
         hidden += (part for part in ours if part.name not in self._visible)
         manifest = self._save_manifest(parts, list({part.name: part for part in hidden}.values()), is_complete=False)
         self.lease.remove(self._covered_segments)
@@ -111,7 +125,7 @@ class OutputWriter:
             is_complete=is_complete,
             parts=parts,
             pending=pending,
-            files=self._work.survey.files,
+            files=self._resume.scan.files,
             columns=schema_to_text(self._columns.inputs),
         )
         self.lease.write(names.MANIFEST, manifest.model_dump_json(indent=1).encode())
@@ -119,7 +133,7 @@ class OutputWriter:
 
     def _write_part(
         self, name: str, table: pa.Table, keys: RowKeys, slot: int, index: int, checksum: str | None
-    ) -> Holding:
+    ) -> AnswerFile:
         self.begin()
         buffer = pa.BufferOutputStream()
         pq.write_table(table, buffer, compression="zstd")
@@ -140,18 +154,20 @@ class OutputWriter:
             errors=errors,
             first_error=first_error,
         )
-        return Holding(stored_as, keys, entry)
+        return AnswerFile(stored_as, keys, entry)
 
-    def _stays_whole(self, holding: Holding) -> bool:
-        return bool(self._removed.kept[holding].all()) and self._entry_of(holding).layout == self._columns.layout
+    def _stays_whole(self, answer_file: AnswerFile) -> bool:
+        return (
+            bool(self._removed.kept[answer_file].all()) and self._entry_of(answer_file).layout == self._columns.layout
+        )
 
-    def _kept_part(self, holding: Holding) -> PartEntry:
-        old, is_kept = self._entry_of(holding), self._removed.kept[holding]
-        if self._stays_whole(holding):
+    def _kept_part(self, answer_file: AnswerFile) -> PartEntry:
+        old, is_kept = self._entry_of(answer_file), self._removed.kept[answer_file]
+        if self._stays_whole(answer_file):
             return old
-        table = self._columns.rebuild(take_rows(holding.read(self.lease.store), is_kept.nonzero()[0]), old.name)
+        table = self._columns.rebuild(take_rows(answer_file.read(self.lease.store), is_kept.nonzero()[0]), old.name)
         name = names.part_name(old.slot, old.index, self.lease.run).replace(".", f"_{next(self._numbers)}.")
-        return self._entry_of(self._write_part(name, table, holding.keys[is_kept], old.slot, old.index, None))
+        return self._entry_of(self._write_part(name, table, answer_file.keys[is_kept], old.slot, old.index, None))
 
     def _empty_part(self) -> PartEntry:
         """Readers still get the schema."""
@@ -162,11 +178,11 @@ class OutputWriter:
 
     def _in_order(self, parts: list[PartEntry]) -> list[PartEntry]:
         """Kept rows of a file that is gone come last."""
-        ranks = {file.slot: rank for rank, file in enumerate(self._work.survey.files)}
+        ranks = {file.slot: rank for rank, file in enumerate(self._resume.scan.files)}
         return sorted(parts, key=lambda part: (ranks.get(part.slot, len(ranks)), part.slot, part.index))
 
-    def _sweep(self, manifest: Manifest, needed: list[Holding]) -> None:
-        keep = {holding.name for holding in needed} | {part.name for part in manifest.parts}
+    def _sweep(self, manifest: Manifest, needed: list[AnswerFile]) -> None:
+        keep = {answer_file.name for answer_file in needed} | {part.name for part in manifest.parts}
         keep |= {names.pending(part.name) for part in manifest.pending}
         keep |= {names.keys_of(part.name) for part in [*manifest.parts, *manifest.pending]}
         store = self.lease.store
@@ -181,6 +197,6 @@ class OutputWriter:
         return [name for name in wanted if name in present]
 
     @staticmethod
-    def _entry_of(holding: Holding) -> PartEntry:
-        assert holding.part
-        return holding.part
+    def _entry_of(answer_file: AnswerFile) -> PartEntry:
+        assert answer_file.part
+        return answer_file.part

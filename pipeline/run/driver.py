@@ -16,10 +16,10 @@ from pipeline.output.summary import Summary
 from pipeline.process import stopping_on_sigterm
 from pipeline.resume.writer import OutputWriter
 from pipeline.run.finish import conclude
-from pipeline.run.loop import Computation
+from pipeline.run.loop import RunLoop
 from pipeline.run.plan import RunPlan
 from pipeline.run.progress import Progress
-from pipeline.run.stats import Tally
+from pipeline.run.stats import RunStats
 from pipeline.spec.job import Job
 from pipeline.storage.store import Store
 from pipeline.task import TaskFactory
@@ -50,29 +50,29 @@ def run_job(job: Job, make_task: TaskFactory, data: Any = None) -> Summary:
 class _Run:
     def __init__(self, plan: RunPlan, lease: Lease, started: float) -> None:
         self._plan, self._lease, self._started = plan, lease, started
-        self._writer = OutputWriter(lease, plan.record, plan.columns, plan.work, plan.removed)
-        self._tally = Tally(plan.work.survey.num_rows, plan.work.rows_to_ask)
-        self._progress = Progress(plan.work, self._tally, lease)
+        self._writer = OutputWriter(lease, plan.record, plan.columns, plan.resume, plan.removed)
+        self._stats = RunStats(plan.resume.scan.num_rows, plan.resume.rows_to_request)
+        self._progress = Progress(plan.resume, self._stats, lease)
         self._pool: ActorPool | None = None
         self._resources = ExitStack()
 
     def run(self) -> Summary:
-        work, removed = self._plan.work, self._plan.removed
-        if reused := work.survey.num_rows - work.rows_to_compute:
-            log.info("%s rows are done already; %s to do", f"{reused:,}", f"{work.rows_to_compute:,}")
+        resume, removed = self._plan.resume, self._plan.removed
+        if reused := resume.scan.num_rows - resume.rows_to_compute:
+            log.info("%s rows are done already; %s to do", f"{reused:,}", f"{resume.rows_to_compute:,}")
         if removed.num_dropped:
             log.info("dropping %s rows that are gone from the input", f"{removed.num_dropped:,}")
         with self._resources, self._progress:
-            computation = Computation(self._plan, self._writer, self._tally, self._start_pool)
-            computation.run(lambda: self._progress.update(self._pool.served if self._pool else []))
-        summary = conclude(self._plan, self._writer, self._tally, self._pool, self._started)
+            loop = RunLoop(self._plan, self._writer, self._stats, self._start_pool)
+            loop.run(lambda: self._progress.update(self._pool.served if self._pool else []))
+        summary = conclude(self._plan, self._writer, self._stats, self._pool, self._started)
         self._progress.conclude(summary)
         return summary
 
     def _start_pool(self) -> ActorPool:
         prepared, spec = self._plan.prepared, self._plan.prepared.job.cluster
         cluster = self._resources.enter_context(connect())
-        plan = prepared.plan_actors(spec, cluster.nodes(), self._plan.work.rows_to_ask)
+        plan = prepared.plan_actors(spec, cluster.nodes(), self._plan.resume.rows_to_request)
         self._pool = self._resources.enter_context(closing(ActorPool(cluster, plan, prepared.engine_settings(), spec)))
         self._pool.start()
         # Only now is an earlier output replaced: the model has proved that it runs.

@@ -10,12 +10,12 @@ from pipeline.cluster.actor import Actor
 from pipeline.cluster.pool import ActorPool
 from pipeline.output.causes import Causes
 from pipeline.output.names import REPORT
-from pipeline.output.reader import Ending
+from pipeline.output.reader import FinishedOutput
 from pipeline.output.summary import Summary, summary_record
 from pipeline.resume.writer import OutputWriter
 from pipeline.run.plan import RunPlan
 from pipeline.run.report import render_report
-from pipeline.run.stats import Tally
+from pipeline.run.stats import RunStats
 from pipeline.storage.store import json_bytes
 
 log = logging.getLogger("shardgen")
@@ -23,13 +23,13 @@ log = logging.getLogger("shardgen")
 ACTOR_COUNTERS = ("prompt_tokens_computed", "draft_tokens", "draft_tokens_accepted", "preemptions")
 
 
-def conclude(plan: RunPlan, writer: OutputWriter, tally: Tally, pool: ActorPool | None, started: float) -> Summary:
+def conclude(plan: RunPlan, writer: OutputWriter, stats: RunStats, pool: ActorPool | None, started: float) -> Summary:
     writer.complete()
-    slices = plan.work.survey.slices
-    parts, causes = [writer.parts[each] for each in slices], Causes()
-    ending = Ending(plan.store, parts, [plan.work.is_new[each.start : each.end] for each in slices])
-    figures = plan.prepared.task.conclude(ending)
-    for name, blocks in ending.files.items():
+    slices = plan.resume.scan.slices
+    parts, causes = [writer.parts[input_slice] for input_slice in slices], Causes()
+    finished = FinishedOutput(plan.store, parts, [plan.resume.is_new[input_slice.positions] for input_slice in slices])
+    figures = plan.prepared.task.conclude(finished)
+    for name, blocks in finished.files.items():
         with tempfile.TemporaryFile() as file:
             file.writelines(blocks)
             writer.lease.write(name, file)
@@ -37,30 +37,32 @@ def conclude(plan: RunPlan, writer: OutputWriter, tally: Tally, pool: ActorPool 
     for part in parts:
         causes.merge(part.errors)
     actors = pool.served if pool else []
-    first_ready = min((actor.ready_at for actor in actors if actor.ready_at), default=tally.last_result_at)
+    first_ready = min((actor.ready_at for actor in actors if actor.ready_at), default=stats.last_result_at)
     figures |= {name: sum(getattr(actor.report.counters, name) for actor in actors) for name in ACTOR_COUNTERS}
     summary = Summary(
         output=str(plan.store),
-        succeeded=causes.total / max(tally.rows, 1) <= plan.prepared.job.output.max_error_rate,
-        rows=tally.rows,
-        rows_computed=plan.work.rows_to_compute,
-        rows_reused=tally.rows - plan.work.rows_to_compute,
+        succeeded=causes.total / max(stats.rows, 1) <= plan.prepared.job.output.max_error_rate,
+        rows=stats.rows,
+        rows_computed=plan.resume.rows_to_compute,
+        rows_reused=stats.rows - plan.resume.rows_to_compute,
         rows_failed=causes.total,
         rows_dropped=plan.removed.num_dropped,
         rows_kept=plan.removed.num_kept,
         errors=causes.commonest_first(),
         first_error=next((part.first_error for part in parts if part.first_error), None),
-        prompt_tokens=tally.prompt_tokens,
-        generated_tokens=tally.generated_tokens,
+        prompt_tokens=stats.prompt_tokens,
+        generated_tokens=stats.generated_tokens,
         seconds=round(time.monotonic() - started, 3),
-        generation_seconds=round(max(tally.last_result_at - first_ready, 0), 3),
+        generation_seconds=round(max(stats.last_result_at - first_ready, 0), 3),
         actors=list(map(_describe, actors)),
         actors_lost=pool.num_lost if pool else 0,
         **figures,
         _store=plan.store,
     )
     record = summary_record(summary)
-    page = render_report(record, writer.record.job, plan.columns, plan.prepared.reader.columns, ending, tally.timeline)
+    page = render_report(
+        record, writer.record.job, plan.columns, plan.prepared.reader.columns, finished, stats.timeline
+    )
     writer.lease.write(REPORT, page)
     writer.finish(json_bytes(record), summary.succeeded)
     if summary.rows_failed:

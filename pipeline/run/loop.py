@@ -7,29 +7,31 @@ from contextlib import closing, suppress
 from pipeline.cluster.dispatcher import Dispatcher
 from pipeline.cluster.pool import POLL_SECONDS, ActorPool
 from pipeline.errors import RunError
-from pipeline.resume.journal import Journal, Ticket
+from pipeline.resume.journal import Destination, Journal
 from pipeline.resume.keys import ANSWERED, FAILED, RETRY
 from pipeline.resume.writer import OutputWriter
 from pipeline.run.feed import Batch, read_batches
 from pipeline.run.plan import RunPlan
 from pipeline.run.prefetch import Prefetcher
-from pipeline.run.stats import Tally
+from pipeline.run.stats import RunStats
 from workers.messages import Request, Result, RowError
 
 
-class Computation:
-    def __init__(self, plan: RunPlan, writer: OutputWriter, tally: Tally, start_pool: Callable[[], ActorPool]) -> None:
+class RunLoop:
+    def __init__(
+        self, plan: RunPlan, writer: OutputWriter, stats: RunStats, start_pool: Callable[[], ActorPool]
+    ) -> None:
         """`start_pool` is called only when a row needs a model."""
-        self._plan, self._tally, self._start_pool = plan, tally, start_pool
-        self._journal = Journal(plan.work, plan.columns, writer)
+        self._plan, self._stats, self._start_pool = plan, stats, start_pool
+        self._journal = Journal(plan.resume, plan.columns, writer)
         self._dispatcher: Dispatcher | None = None
-        self._tickets: dict[int, list[Ticket]] = {}
+        self._destinations: dict[int, list[Destination]] = {}
 
     def run(self, on_progress: Callable[[], None]) -> None:
         """Returns with every part written."""
-        with closing(self._journal), closing(Prefetcher(read_batches(self._plan.prepared, self._plan.work))) as feed:
+        with closing(self._journal), closing(Prefetcher(read_batches(self._plan.prepared, self._plan.resume))) as feed:
             try:
-                while not feed.has_ended or self._tickets:
+                while not feed.has_ended or self._destinations:
                     self._advance(feed)
                     on_progress()
             except BaseException:
@@ -39,53 +41,53 @@ class Computation:
             self._journal.drain()
 
     def _advance(self, feed: Prefetcher[Batch]) -> None:
-        dispatcher = self._dispatcher if self._tickets else None
+        dispatcher = self._dispatcher if self._destinations else None
         if not feed.has_ended and self._journal.has_room and (dispatcher is None or dispatcher.wants_rows):
             # Waiting for the reader is harmless only if there is nothing to collect meanwhile.
             if batch := feed.take(0 if dispatcher else POLL_SECONDS):
                 self._accept(batch)
         elif dispatcher is None:
             time.sleep(POLL_SECONDS / 10)
-        if self._dispatcher and self._tickets:
+        if self._dispatcher and self._destinations:
             for request, result in self._dispatcher.advance():
                 self._settle(request, result)
-        self._journal.tend()
-        self._tally.check_hope(self._plan.prepared.job.output.max_error_rate)
+        self._journal.poll()
+        self._stats.abort_if_failing(self._plan.prepared.job.output.max_error_rate)
 
     def _accept(self, batch: Batch) -> None:
-        tally = self._tally
+        stats = self._stats
         if batch.requests and self._dispatcher is None:
             self._dispatcher = Dispatcher(self._start_pool())
         self._journal.open(batch.opened)
         if self._dispatcher:
             self._dispatcher.add(batch.requests)
-        self._tickets |= batch.tickets
-        tally.rows_read += len(batch.failures) + sum(map(len, batch.tickets.values()))
-        tally.rows_refused += len(batch.failures)
-        tally.prompt_tokens += sum(request.num_input_tokens for request in batch.requests)
-        for ticket, error in batch.failures:
-            self._file_error(ticket, error)
+        self._destinations |= batch.destinations
+        stats.rows_read += len(batch.failures) + sum(map(len, batch.destinations.values()))
+        stats.rows_refused += len(batch.failures)
+        stats.prompt_tokens += sum(request.num_input_tokens for request in batch.requests)
+        for destination, error in batch.failures:
+            self._file_error(destination, error)
 
     def _settle(self, request: Request, result: Result) -> None:
-        tally, tickets = self._tally, self._tickets.pop(result.row)
-        tally.rows_answered += len(tickets)
-        tally.last_result_at = time.monotonic()
+        stats, destinations = self._stats, self._destinations.pop(result.row)
+        stats.rows_answered += len(destinations)
+        stats.last_result_at = time.monotonic()
         if isinstance(result.outcome, RowError):
-            for ticket in tickets:
-                self._file_error(ticket, result.outcome)
+            for destination in destinations:
+                self._file_error(destination, result.outcome)
             return
         records = self._plan.prepared.task.records(request, result.outcome)
         failure = None
         for record in records:
-            tally.generated_tokens += record["num_generated_tokens"]
+            stats.generated_tokens += record["num_generated_tokens"]
             if "error" in record:
                 failure = RowError(record["error_kind"], record["error"])
-        for ticket in tickets:
-            self._journal.add(ticket, records, ANSWERED)
+        for destination in destinations:
+            self._journal.add(destination, records, ANSWERED)
             if failure:
-                tally.count_failure(failure)
+                stats.count_failure(failure)
 
-    def _file_error(self, ticket: Ticket, error: RowError) -> None:
-        self._tally.count_failure(error)
+    def _file_error(self, destination: Destination, error: RowError) -> None:
+        self._stats.count_failure(error)
         record = {"finish_reason": "error", "num_generated_tokens": 0, "error": error.message, "error_kind": error.kind}
-        self._journal.add(ticket, [record] * len(ticket.samples), RETRY if error.may_pass else FAILED)
+        self._journal.add(destination, [record] * len(destination.samples), RETRY if error.may_pass else FAILED)

@@ -9,9 +9,9 @@ from pipeline.output.folder import check_inputs_are_outside, check_is_ours
 from pipeline.output.job_record import JobRecord
 from pipeline.output.manifest import Manifest
 from pipeline.resume.columns import OutputColumns
-from pipeline.resume.diff import Work
+from pipeline.resume.diff import ResumePlan
 from pipeline.resume.removed import keeps_removed_rows, settle_removed_rows
-from pipeline.resume.scan import take_survey
+from pipeline.resume.scan import scan_input
 from pipeline.resume.stored import Stored
 from pipeline.run.prepare import PreparedJob
 from pipeline.sources.discovery import KnownFile, open_input
@@ -40,9 +40,9 @@ class RunPlan:
             self.record.results_id = earlier.results_id
         prepared = self.prepared
         self.columns = OutputColumns(prepared.input.schema, prepared.task, job.output.prefix)
-        survey = take_survey(prepared.input, prepared.reader, stored, self.columns.layout)
-        self.work = Work(survey, stored, self.columns.layout)
-        self.removed = settle_removed_rows(self.work, job, prepared.reader.id_column is not None)
+        scan = scan_input(prepared.input, prepared.reader, stored, self.columns.layout)
+        self.resume = ResumePlan(scan, stored, self.columns.layout)
+        self.removed = settle_removed_rows(self.resume, job, prepared.reader.id_column is not None)
 
     def _read_earlier(self, job: Job) -> tuple[JobRecord | None, Stored]:
         try:
@@ -68,7 +68,7 @@ class RunPlan:
         check_is_ours(self.store)
         columns = schema_from_text(manifest.columns) if manifest.columns else None
         if columns and data.num_rows == 0:  # an empty export says nothing about the columns
-            data = data.with_columns(columns, replace_own=True)
+            data = data.with_columns(columns, replace_current=True)
         now = earlier.first_run_at if earlier else datetime.now()
         self.prepared = PreparedJob(earlier.pin(job) if earlier else job, self._make_task, data, now)
         if columns and keeps_removed_rows(job):

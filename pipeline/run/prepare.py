@@ -35,8 +35,8 @@ class PreparedJob:
         self.models = resolve_models(job.model)
         if job.engine.cache_dtype != "auto" and not has_attention_layers(self.models.config):
             raise JobError("engine.cache_dtype applies to attention layers, and this model has none; remove it")
-        is_spread = job.cluster.gpus_per_actor != "auto" and job.cluster.gpus_per_actor > 1
-        if is_spread and self.models.kind != "decoder":
+        is_layer_split = job.cluster.gpus_per_actor != "auto" and job.cluster.gpus_per_actor > 1
+        if is_layer_split and self.models.kind != "decoder":
             raise JobError("an encoder-decoder model runs on one GPU; set cluster.gpus_per_actor to 1")
         self.task = make_task(job, self.models, data)
         self.prompts: Prompts | None = None

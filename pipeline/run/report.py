@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import yaml
 
-from pipeline.output.reader import Ending
+from pipeline.output.reader import FinishedOutput
 from pipeline.resume.columns import OutputColumns
 from pipeline.sources.source import take_rows
 from pipeline.spec.explain import sections_of
@@ -19,8 +19,8 @@ from pipeline.spec.job import Job
 
 BARS = 24
 ROWS_SHOWN = 10
-LONGEST_CELL = 600
-MOST_LABELS_IN_A_MATRIX = 100
+MAX_CELL_CHARACTERS = 600
+MAX_LABELS_IN_A_MATRIX = 100
 LENGTHS = {"num_input_tokens": "Prompt length, in tokens", "num_generated_tokens": "Answer length, in tokens"}
 TOO_BULKY = {"generated_tokens", "logprobs", "label_probabilities", "truncated", "error_kind", *LENGTHS}
 Timeline = list[tuple[float, int, int]]  # seconds, rows and generated tokens so far
@@ -31,7 +31,7 @@ def render_report(
     job: dict[str, Any],
     columns: OutputColumns,
     read: list[str],
-    ending: Ending,
+    finished: FinishedOutput,
     timeline: Timeline,
 ) -> bytes:
     """`read` names the input's columns that the job reads."""
@@ -47,10 +47,10 @@ def render_report(
         summary=summary,
         job=job,
         settings=yaml.safe_dump(_changed(job), allow_unicode=True, sort_keys=False, width=100),
-        histograms=_histograms(ending, prefix),
+        histograms=_histograms(finished, prefix),
         rates=_rates(timeline),
-        samples=_samples(ending, shown, f"{prefix}error", summary["rows_failed"] > 0),
-        most_labels=MOST_LABELS_IN_A_MATRIX,
+        samples=_samples(finished, shown, f"{prefix}error", summary["rows_failed"] > 0),
+        max_labels=MAX_LABELS_IN_A_MATRIX,
     )
     return page.encode(errors="replace")
 
@@ -70,8 +70,8 @@ def _changed(job: dict[str, Any]) -> dict[str, Any]:
     return {"task": job["task"], **{name: keys for name, keys in sections.items() if keys}}
 
 
-def _histograms(ending: Ending, prefix: str) -> dict[str, list[tuple[str, int]]]:
-    parts, charts = list(ending.read([prefix + name for name in LENGTHS])), {}
+def _histograms(finished: FinishedOutput, prefix: str) -> dict[str, list[tuple[str, int]]]:
+    parts, charts = list(finished.read([prefix + name for name in LENGTHS])), {}
     for name, title in LENGTHS.items():
         lengths = np.concatenate([np.zeros(0, np.int32), *(part[prefix + name].to_numpy() for part in parts)])
         if len(lengths := lengths[lengths > 0]):
@@ -90,13 +90,15 @@ def _rates(timeline: Timeline) -> dict[str, list[tuple[str, float]]]:
     names = [f"{start:,.1f} to {end:,.1f} s" for start, end in pairwise(edges)]
     rates = (np.diff(np.interp(edges, seconds, total)) / edges[1] for total in totals)
     charts = zip(("Rows a second", "Generated tokens a second"), rates, strict=True)
-    return {title: list(zip(names, own.round(1).tolist(), strict=True)) for title, own in charts if own.any()}
+    return {title: list(zip(names, values.round(1).tolist(), strict=True)) for title, values in charts if values.any()}
 
 
-def _samples(ending: Ending, columns: list[str], error: str, has_errors: bool) -> dict[str, list[dict[str, str]]]:
+def _samples(
+    finished: FinishedOutput, columns: list[str], error: str, has_errors: bool
+) -> dict[str, list[dict[str, str]]]:
     good: list[pa.Table] = []
     failed: list[pa.Table] = []
-    for part in ending.read(columns):
+    for part in finished.read(columns):
         for tables, is_wanted in ((good, part[error].is_null()), (failed, part[error].is_valid())):
             tables.append(take_rows(part, np.flatnonzero(is_wanted.to_numpy())[: ROWS_SHOWN - sum(map(len, tables))]))
         if sum(map(len, good)) >= ROWS_SHOWN and (not has_errors or any(map(len, failed))):
@@ -124,7 +126,7 @@ def _cell(scalar: pa.Scalar) -> str:
         if value is None
         else json.dumps(value, ensure_ascii=False, default=_other)
     )
-    return text if len(text) <= LONGEST_CELL else f"{text[:LONGEST_CELL]}\u2026"
+    return text if len(text) <= MAX_CELL_CHARACTERS else f"{text[:MAX_CELL_CHARACTERS]}\u2026"
 
 
 def _other(value: Any) -> str:

@@ -7,14 +7,14 @@ from pipeline.errors import JobError, RunError
 from pipeline.output.causes import Causes
 from workers.messages import RowError
 
-FEWEST_TO_JUDGE = 100
-HOPELESS_RATE = 0.9
+MIN_FAILURES = 100
+ABORT_ERROR_RATE = 0.9
 
 
 @dataclass
-class Tally:
+class RunStats:
     rows: int  # of the input
-    rows_to_ask: int
+    rows_to_request: int
     rows_read: int = 0
     rows_refused: int = 0  # by the driver, which takes no time
     rows_answered: int = 0  # by actors, well or not
@@ -33,16 +33,21 @@ class Tally:
         self.causes.add(error.kind, error.message)
         self.last_error = error
 
-    def check_hope(self, max_error_rate: float) -> None:
+    def abort_if_failing(self, max_error_rate: float) -> None:
         """Raises once the run cannot succeed, nearly all its rows fail, and most are still to come."""
         failed = self.causes.total
-        if failed < FEWEST_TO_JUDGE or failed <= max_error_rate * self.rows or 2 * self.rows_settled > self.rows_to_ask:
+        can_still_succeed = failed <= max_error_rate * self.rows
+        is_past_halfway = 2 * self.rows_settled > self.rows_to_request
+        if failed < MIN_FAILURES or can_still_succeed or is_past_halfway:
             return
         # Refusals come long before answers, so each has a rate of its own.
-        lost = (failed - self.rows_refused) / max(self.rows_answered, FEWEST_TO_JUDGE)
-        if (1 - self.rows_refused / self.rows_read) * (1 - lost) <= 1 - HOPELESS_RATE:
-            assert self.last_error
-            raise (RunError if self.last_error.kind == "worker" else JobError)(
-                f"stopped early, because {failed:,} of the first {self.rows_settled:,} rows failed. "
-                f"The last: {self.last_error.message}. Mend that, or set output.max_error_rate=1 to go on"
-            )
+        driver_pass_rate = 1 - self.rows_refused / self.rows_read
+        actor_pass_rate = 1 - (failed - self.rows_refused) / max(self.rows_answered, MIN_FAILURES)
+        if driver_pass_rate * actor_pass_rate > 1 - ABORT_ERROR_RATE:
+            return
+        assert self.last_error
+        error_type = RunError if self.last_error.kind == "worker" else JobError
+        raise error_type(
+            f"stopped early, because {failed:,} of the first {self.rows_settled:,} rows failed. "
+            f"The last: {self.last_error.message}. Mend that, or set output.max_error_rate=1 to go on"
+        )

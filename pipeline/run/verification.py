@@ -8,8 +8,9 @@ from datetime import datetime
 from pipeline.cluster.connection import connect
 from pipeline.cluster.pool import ActorPool
 from pipeline.errors import JobError
-from pipeline.resume.diff import Work
-from pipeline.resume.scan import take_survey
+from pipeline.resume.diff import ResumePlan
+from pipeline.resume.keys import input_row_of
+from pipeline.resume.scan import scan_input
 from pipeline.resume.stored import Stored
 from pipeline.run.feed import read_batches
 from pipeline.run.prepare import PreparedJob
@@ -22,11 +23,13 @@ CANDIDATES_PER_ROW = 16  # the sample is drawn from the input's start, so that l
 
 
 def verify_sample(job: Job, make_task: TaskFactory, num_rows: int) -> Verification:
-    limit = min(each for each in (job.input.limit, num_rows * CANDIDATES_PER_ROW) if each is not None)
+    limit = num_rows * CANDIDATES_PER_ROW
+    if job.input.limit is not None:
+        limit = min(limit, job.input.limit)
     prepared = PreparedJob(job, make_task, open_input(job.input.model_copy(update={"limit": limit})), datetime.now())
-    survey = take_survey(prepared.input, prepared.reader, Stored(), "")
-    row_at = (survey.keys["sample"] == 0).cumsum() - 1
-    batches = read_batches(prepared, Work(survey, Stored(), ""))
+    scan = scan_input(prepared.input, prepared.reader, Stored(), "")
+    row_at = input_row_of(scan.keys)
+    batches = read_batches(prepared, ResumePlan(scan, Stored(), ""))
     candidates = [replace(request, row=int(row_at[request.row])) for batch in batches for request in batch.requests]
     if not candidates:
         raise JobError("the input has no usable row to verify")

@@ -36,8 +36,8 @@ class Input:
     def is_openai_batch(self) -> bool:
         return is_openai_batch(self.schema)
 
-    def with_columns(self, earlier: pa.Schema, replace_own: bool = False) -> "Input":
-        schema = earlier if replace_own else _widen(earlier, self.schema, "the input", "the rows in the output")
+    def with_columns(self, earlier: pa.Schema, replace_current: bool = False) -> "Input":
+        schema = earlier if replace_current else _widen(earlier, self.schema, "the input", "the rows in the output")
         return replace(self, schema=schema)
 
     def read(self, source: Source) -> Iterator[Rows]:
@@ -84,9 +84,11 @@ def _widen(schema: pa.Schema, other: pa.Schema, name: str, others: str) -> pa.Sc
         repeated = next(column for column in other.names if other.names.count(column) > 1)
         raise JobError(f"{name} has two columns named '{repeated}'; rename one")
     spellings = _spellings(other.names, schema.names)
-    own = pa.schema([column.with_name(new).with_nullable(True) for column, new in zip(other, spellings, strict=True)])
+    respelled = pa.schema(
+        [column.with_name(new).with_nullable(True) for column, new in zip(other, spellings, strict=True)]
+    )
     try:
-        widened = pa.unify_schemas([schema, own], promote_options="permissive")
+        widened = pa.unify_schemas([schema, respelled], promote_options="permissive")
     except pa.ArrowException as error:
         raise JobError(f"{name} disagrees with {others}: {first_line(error)}. Give the column one type.") from None
     return widened.with_metadata(other.metadata) if is_openai_batch(other) else widened

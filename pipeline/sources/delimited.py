@@ -10,7 +10,7 @@ from itertools import islice
 import pyarrow as pa
 
 from pipeline.errors import JobError
-from pipeline.sources.limits import MOST_LINE_CHARACTERS, bounded_lines
+from pipeline.sources.limits import MAX_LINE_CHARACTERS, bounded_lines
 from pipeline.sources.records import Record, open_records
 from pipeline.sources.source import Source
 from pipeline.storage.files import File
@@ -19,16 +19,16 @@ log = logging.getLogger("shardgen")
 
 DELIMITERS = ",;\t|"
 SAMPLE_ROWS = 50
-MOST_TITLE_ROWS = 10
+MAX_TITLE_ROWS = 10
 EXCEL_DELIMITER_LINE = re.compile(r"sep=(.)\s*")
 Row = tuple[int, list[str]]  # the line that it starts on, and its cells
 
 
 def open_delimited(file: File, limit: int | None, header_line: int | None, delimiters: str = DELIMITERS) -> Source:
-    csv.field_size_limit(max(csv.field_size_limit(), MOST_LINE_CHARACTERS))
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
     samples = {delimiter: _sample(file, delimiter, header_line or 1) for delimiter in delimiters}
-    tables = {each: rows if header_line else rows[_count_titles(rows) :] for each, rows in samples.items()}
-    delimiter = max(delimiters, key=lambda each: _fit(tables[each]))
+    tables = {candidate: rows if header_line else rows[_count_titles(rows) :] for candidate, rows in samples.items()}
+    delimiter = max(delimiters, key=lambda candidate: _fit(tables[candidate]))
     start, header = tables[delimiter][0] if tables[delimiter] else (header_line or 1, [])
     if len(tables[delimiter]) < len(samples[delimiter]):
         log.warning("%s: taking line %d as the header, below a title; if it is not, set input.header_line", file, start)
@@ -60,7 +60,7 @@ def _width(cells: list[str]) -> int:
 def _count_titles(rows: list[Row]) -> int:
     """Titles fill the first cells of at most half the table's width, above a row that fills it with names."""
     widths = [_width(cells) for _, cells in rows]
-    for count, (_, cells) in enumerate(rows[:-1][: MOST_TITLE_ROWS + 1]):
+    for count, (_, cells) in enumerate(rows[:-1][: MAX_TITLE_ROWS + 1]):
         is_header = all(map(str.strip, cells[1 : widths[count]])) and not cells[-1].startswith(" ")
         usual, _ = Counter(len(cells) for _, cells in rows[count:]).most_common(1)[0]
         if count and is_header and len(cells) == usual and 2 * max(widths[:count]) <= widths[count]:
@@ -71,7 +71,10 @@ def _count_titles(rows: list[Row]) -> int:
 def _fit(rows: list[Row]) -> tuple[bool, int, int]:
     """The right delimiter splits the header, and gives the most rows the header's width."""
     widths = [len(cells) for _, cells in rows] or [0]
-    return widths[0] > 1, widths.count(widths[0]) * (widths[0] > 1), widths[0]
+    header_width = widths[0]
+    if header_width <= 1:
+        return False, 0, header_width
+    return True, widths.count(header_width), header_width
 
 
 def _rows(file: File, delimiter: str, start: int, strict: bool = True, skip_spaces: bool = False) -> Iterator[Row]:

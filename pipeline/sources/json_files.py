@@ -10,14 +10,14 @@ import pyarrow as pa
 import pyarrow.json
 
 from pipeline.errors import JobError
-from pipeline.sources.limits import MOST_DEPTH, bounded_lines, is_too_deep
+from pipeline.sources.limits import MAX_DEPTH, bounded_lines, is_too_deep
 from pipeline.sources.records import Record, open_records
 from pipeline.sources.source import Rows, Source
 from pipeline.storage.files import File
 
 BLOCK_CHARACTERS = 1 << 20
 DECODER = json.JSONDecoder()
-TOO_DEEP = f"nested over {MOST_DEPTH} deep; store the deep part as JSON text"
+TOO_DEEP = f"nested over {MAX_DEPTH} deep; store the deep part as JSON text"
 HALF_A_PAIR = re.compile("[\ud800-\udfff]")
 
 
@@ -106,7 +106,7 @@ def _record(place: str, value: Any, text: str) -> Record:
     """`text` is the value as JSON, which shows cheaply that most checks are not needed."""
     if not isinstance(value, dict):
         return Record(place, {}, "not a JSON object")
-    if text.count("{") + text.count("[") > MOST_DEPTH and is_too_deep(value):
+    if text.count("{") + text.count("[") > MAX_DEPTH and is_too_deep(value):
         return Record(place, {}, TOO_DEEP)
     if ("\\ud" in text or "\\uD" in text) and HALF_A_PAIR.search(json.dumps(value, ensure_ascii=False)):
         return Record(place, {}, "holds half of a surrogate pair, which is no character")

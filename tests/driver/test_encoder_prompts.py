@@ -25,7 +25,7 @@ def prepare(model, data=None, prompt=None, **sections):
     """The job's requests, the messages of its bad rows, and its tokenizer."""
     job = Job(model={"name": model}, prompt=prompt, output={"path": "unused"}, **sections)
     plan = RunPlan(job, make_task, data and pa.table(data), Store(job.output.path))
-    batches = list(read_batches(plan.prepared, plan.work))
+    batches = list(read_batches(plan.prepared, plan.resume))
     errors = [error.message for batch in batches for _, error in batch.failures]
     return [request for batch in batches for request in batch.requests], errors, plan.prepared.models.tokenizer
 

@@ -180,7 +180,7 @@ def test_rows_past_the_limits_are_refused(tmp_path, monkeypatch):
         (1, True),
         (2, True),
     ]
-    monkeypatch.setattr(limits, "MOST_LINE_CHARACTERS", 1000)
+    monkeypatch.setattr(limits, "MAX_LINE_CHARACTERS", 1000)
     with pytest.raises(JobError, match="line 3: over 1,000 characters"):
         read(tmp_path / "rows.jsonl")
 
