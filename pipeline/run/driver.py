@@ -2,10 +2,8 @@
 
 import logging
 import time
-from contextlib import ExitStack, closing
 from typing import Any
 
-from pipeline.cluster.connection import connect
 from pipeline.cluster.pool import ActorPool
 from pipeline.errors import RunError, first_line, without_credentials
 from pipeline.output.folder import open_folder
@@ -19,6 +17,7 @@ from pipeline.run.finish import conclude
 from pipeline.run.loop import RunLoop
 from pipeline.run.plan import RunPlan
 from pipeline.run.progress import Progress
+from pipeline.run.session import Session
 from pipeline.run.stats import RunStats
 from pipeline.spec.job import Job
 from pipeline.storage.store import Store
@@ -54,7 +53,7 @@ class _Run:
         self._stats = RunStats(plan.resume.scan.num_rows, plan.resume.rows_to_request)
         self._progress = Progress(plan.resume, self._stats, lease)
         self._pool: ActorPool | None = None
-        self._resources = ExitStack()
+        self._session = Session()
 
     def run(self) -> Summary:
         resume, removed = self._plan.resume, self._plan.removed
@@ -62,7 +61,7 @@ class _Run:
             log.info("%s rows are done already; %s to do", f"{reused:,}", f"{resume.rows_to_compute:,}")
         if removed.num_dropped:
             log.info("dropping %s rows that are gone from the input", f"{removed.num_dropped:,}")
-        with self._resources, self._progress:
+        with self._session, self._progress:
             loop = RunLoop(self._plan, self._writer, self._stats, self._start_pool)
             loop.run(lambda: self._progress.update(self._pool.served if self._pool else []))
         summary = conclude(self._plan, self._writer, self._stats, self._pool, self._started)
@@ -70,11 +69,7 @@ class _Run:
         return summary
 
     def _start_pool(self) -> ActorPool:
-        prepared, spec = self._plan.prepared, self._plan.prepared.job.cluster
-        cluster = self._resources.enter_context(connect())
-        plan = prepared.plan_actors(spec, cluster.nodes(), self._plan.resume.rows_to_request)
-        self._pool = self._resources.enter_context(closing(ActorPool(cluster, plan, prepared.engine_settings(), spec)))
-        self._pool.start()
+        self._pool = self._session.start_pool(self._plan.prepared, self._plan.resume.rows_to_request)
         # Only now is an earlier output replaced: the model has proved that it runs.
         self._writer.record.job["model"]["dtype"] = self._pool.served[0].engine.dtype
         self._writer.begin()

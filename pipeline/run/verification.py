@@ -1,12 +1,9 @@
 """Sends a sample of a job's rows to one actor, to be checked against plain transformers."""
 
 import random
-from contextlib import closing
 from dataclasses import replace
 from datetime import datetime
 
-from pipeline.cluster.connection import connect
-from pipeline.cluster.pool import ActorPool
 from pipeline.errors import JobError
 from pipeline.resume.diff import ResumePlan
 from pipeline.resume.keys import input_row_of
@@ -14,6 +11,7 @@ from pipeline.resume.scan import scan_input
 from pipeline.resume.stored import Stored
 from pipeline.run.feed import read_batches
 from pipeline.run.prepare import PreparedJob
+from pipeline.run.session import Session
 from pipeline.sources.discovery import open_input
 from pipeline.spec.job import Job
 from pipeline.task import TaskFactory
@@ -34,8 +32,5 @@ def verify_sample(job: Job, make_task: TaskFactory, num_rows: int) -> Verificati
     if not candidates:
         raise JobError("the input has no usable row to verify")
     sample = random.Random(0).sample(candidates, min(num_rows, len(candidates)))
-    spec = job.cluster.model_copy(update={"actors": 1, "min_actors": 1})
-    with connect() as cluster:
-        plan = prepared.plan_actors(spec, cluster.nodes(), len(sample))
-        with closing(ActorPool(cluster, plan, prepared.engine_settings(), spec)) as pool:
-            return pool.verify(sample)
+    with Session() as session:
+        return session.verify(prepared, sample)

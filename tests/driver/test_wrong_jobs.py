@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 from transformers import ViTConfig
 
-from pipeline.run import driver
+from pipeline.run import session
 from tests.support.commands import invoke
 from tests.support.models import byte_tokenizer
 
@@ -15,7 +15,7 @@ from tests.support.models import byte_tokenizer
 @pytest.fixture(autouse=True)
 def project(zoo, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(driver, "connect", lambda: pytest.fail("Ray was started"))
+    monkeypatch.setattr(session, "connect", lambda: pytest.fail("Ray was started"))
     (tmp_path / "rows.csv").write_text("Body,error\nhello,none\n")
     (tmp_path / "job.yaml").write_text(
         f"model:\n  name: {zoo.path()}\ninput:\n  path: rows.csv\nprompt:\n  template: '{{{{ Body }}}}'\n"

@@ -81,7 +81,7 @@ def without_ray(monkeypatch, service=StandIn):
     """Puts one engine in this process in place of Ray. Returns the list of requests that reach it."""
     from pipeline.cluster.pool import Replies
     from pipeline.cluster.sizing import Node
-    from pipeline.run import driver
+    from pipeline.run import session
 
     asked = []
 
@@ -112,6 +112,6 @@ def without_ray(monkeypatch, service=StandIn):
         return SimpleNamespace(**actors, poll=poll, start=lambda: None, close=lambda: None, num_lost=0)
 
     cluster = SimpleNamespace(nodes=lambda: [Node({"CPU": 1}, {"CPU": 1})])
-    monkeypatch.setattr(driver, "connect", lambda: nullcontext(cluster))
-    monkeypatch.setattr(driver, "ActorPool", make_pool)
+    monkeypatch.setattr(session, "connect", lambda: nullcontext(cluster))
+    monkeypatch.setattr(session, "ActorPool", make_pool)
     return asked
