@@ -194,7 +194,7 @@ def verify(
 @app.command()
 def doctor() -> None:
     """Print what a bug report needs about this machine, and check each kernel on it."""
-    from jobs.doctor import run_doctor
+    from jobs.commands.doctor import run_doctor
 
     with exit_codes():
         is_healthy = run_doctor(typer.echo)
