@@ -24,7 +24,8 @@ def test_rows_with_one_prefix_form_one_shard():
 class PacedActor:
     """Answers `pace` rows at each poll."""
 
-    engine, is_busy, advanced_at, rows_done = SimpleNamespace(max_sequences=8), False, float("inf"), 0
+    engine = SimpleNamespace(max_sequences=8, steps_in_flight=1)
+    is_busy, advanced_at, rows_done = False, float("inf"), 0
 
     def __init__(self, pace):
         self.pace, self.rows = pace, {}
