@@ -22,7 +22,7 @@ ANSWER_BYTES = 1024  # a guess, for the backlog
 
 
 class Destination(NamedTuple):
-    """What is needed to file a row's answer."""
+    """Where a row's answer goes, and what is stored with it."""
 
     position: int  # of its first wanted sample, among all output rows
     samples: range

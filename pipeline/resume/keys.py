@@ -63,7 +63,8 @@ def answer_keys(keys: RowKeys) -> Digests:
 
 def input_row_of(keys: RowKeys) -> npt.NDArray[np.intp]:
     """For each key, the number of its input row. A row has a key for each of its samples."""
-    return np.cumsum(keys["sample"] == 0) - 1
+    rows: npt.NDArray[np.intp] = np.cumsum(keys["sample"] == 0) - 1
+    return rows
 
 
 def row_starts(keys: RowKeys) -> npt.NDArray[np.intp]:

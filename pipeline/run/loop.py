@@ -66,7 +66,7 @@ class RunLoop:
         stats.rows_refused += len(batch.failures)
         stats.prompt_tokens += sum(request.num_input_tokens for request in batch.requests)
         for destination, error in batch.failures:
-            self._file_error(destination, error)
+            self._record_error(destination, error)
 
     def _settle(self, request: Request, result: Result) -> None:
         stats, destinations = self._stats, self._destinations.pop(result.row)
@@ -74,7 +74,7 @@ class RunLoop:
         stats.last_result_at = time.monotonic()
         if isinstance(result.outcome, RowError):
             for destination in destinations:
-                self._file_error(destination, result.outcome)
+                self._record_error(destination, result.outcome)
             return
         records = self._plan.prepared.task.records(request, result.outcome)
         failure = None
@@ -87,7 +87,7 @@ class RunLoop:
             if failure:
                 stats.count_failure(failure)
 
-    def _file_error(self, destination: Destination, error: RowError) -> None:
+    def _record_error(self, destination: Destination, error: RowError) -> None:
         self._stats.count_failure(error)
         record = {"finish_reason": "error", "num_generated_tokens": 0, "error": error.message, "error_kind": error.kind}
         self._journal.add(destination, [record] * len(destination.samples), RETRY if error.may_pass else FAILED)
