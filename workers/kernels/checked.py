@@ -19,12 +19,13 @@ from workers.kernels.linear import Linear, LinearWeights
 from workers.kernels.plan import AttentionPlan, Tiling
 from workers.kernels.portable import PortableKernels
 
-# Of a token's outputs, relative to their size. With 8-bit weights, an input near the middle of two codes may get either.
+# Of a token's outputs, relative to their size.
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 4e-2}
-QUANTIZED_TOLERANCE = 8e-2
+QUANTIZED_TOLERANCE = 8e-2  # an input near the middle of two codes may get either
 NUM_TOKENS = 19
 
 Piece = TypeVar("Piece")
+Check = Callable[[Piece, Piece], None]  # (ours, the reference); raises if they differ
 
 
 class CheckedKernels:
@@ -46,7 +47,9 @@ class CheckedKernels:
         return self._kernels.prepare(plan, device)
 
     def linear(self, weights: LinearWeights) -> Linear:
-        check = partial(compare_linear, weights=weights, dtype=self._dtype, allowed=tolerance(self._dtype, weights))
+        check: Check[Linear] = partial(
+            compare_linear, weights=weights, dtype=self._dtype, allowed=tolerance(self._dtype, weights)
+        )
         return self._make("product", _kind(weights), lambda kernels: kernels.linear(weights), check)
 
     def norm(self, norm: ResidualNorm) -> ResidualOp:
@@ -58,7 +61,9 @@ class CheckedKernels:
         )
 
     def gated_mlp(self, mlp: GatedMlp) -> Linear:
-        check = partial(compare_linear, weights=mlp.gate, dtype=self._dtype, allowed=tolerance(self._dtype, mlp.gate))
+        check: Check[Linear] = partial(
+            compare_linear, weights=mlp.gate, dtype=self._dtype, allowed=tolerance(self._dtype, mlp.gate)
+        )
         return self._make("gated MLP", _mlp_kind(mlp), lambda kernels: kernels.gated_mlp(mlp), check)
 
     def norm_mlp(self, norm: ResidualNorm, mlp: GatedMlp) -> ResidualOp:
@@ -74,13 +79,13 @@ class CheckedKernels:
         kind: Hashable,
         make: Callable[[Kernels], ResidualOp],
     ) -> ResidualOp:
-        check = partial(compare_residual_op, norm=norm, dtype=self._dtype, allowed=tolerance(self._dtype, weights))
+        check: Check[ResidualOp] = partial(
+            compare_residual_op, norm=norm, dtype=self._dtype, allowed=tolerance(self._dtype, weights)
+        )
         norm_kind = norm.norm.weight.shape, norm.norm.weight.device, norm.update_norm is None
         return self._make(name, (norm_kind, kind), make, check)
 
-    def _make(
-        self, name: str, kind: Hashable, make: Callable[[Kernels], Piece], check: Callable[[Piece, Piece], None]
-    ) -> Piece:
+    def _make(self, name: str, kind: Hashable, make: Callable[[Kernels], Piece], check: Check[Piece]) -> Piece:
         if (name, kind) not in self._works:
             self._works[name, kind] = True
             try:
@@ -114,6 +119,7 @@ def compare(found: torch.Tensor, expected: torch.Tensor, allowed: float) -> None
             f"it gave {found.dtype} {[*found.shape]} for {expected.dtype} {[*expected.shape]}"
         )
     errors, sizes = (found.float() - expected.float()).norm(dim=1), expected.float().norm(dim=1)
+    sizes = sizes.clamp(min=sizes.mean())  # a row may be small because its terms cancel
     if not (errors <= allowed * sizes).all():
         raise KernelsUnavailableError(f"its outputs differ from torch's by {(errors / sizes).max():.2%}")
 

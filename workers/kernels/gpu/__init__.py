@@ -1,6 +1,6 @@
 """Kernels in Triton, which comes with torch's CUDA builds.
 
-Importing this package, or `graphs`, does not import Triton. In a kernel, names in capitals are fixed when it is compiled.
+Importing this package, or `graphs`, does not import Triton. A kernel's arguments in capitals are compiled in.
 """
 
 import importlib.util

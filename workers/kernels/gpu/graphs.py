@@ -35,11 +35,11 @@ class GraphInputs(NamedTuple):
     """On the device, and padded to the graph's size. A spare token is stored nowhere, and its attention is zero."""
 
     steps: Mapping[int, StepAttention]  # by group of layers
-    arrays: Mapping[str, torch.Tensor]  # int32; a caller may write over the first rows with `overrides`
+    arrays: Mapping[str, torch.Tensor]  # int32
     hidden: tuple[torch.Tensor, ...]  # [size, ...], zero for spare tokens; they may be changed in place
 
 
-# Returns tensors of [size, ...]. It may not wait for the device, nor depend on anything else that changes between steps.
+# Returns tensors of [size, ...]. It may not wait for the device, nor read anything else that steps change.
 Forward = Callable[[PagedStorage, GraphInputs], Sequence[torch.Tensor]]
 
 
@@ -83,12 +83,10 @@ class StepGraphs:
         plans: Mapping[int, AttentionPlan],
         arrays: Mapping[str, Ints],
         hidden: Sequence[torch.Tensor] = (),
-        overrides: Mapping[str, torch.Tensor] | None = None,
     ) -> list[torch.Tensor] | None:
         """The outputs' first `num_tokens` rows, which the next run overwrites; or None if no graph holds the step.
 
         Every run has `plans` for the same groups, and `hidden` tensors of the same widths, from any device.
-        `overrides` replace the first rows of `arrays` with numbers that only a device knows yet.
         """
         if self.has_failed or num_tokens > SIZES[-1]:
             return None
@@ -103,8 +101,6 @@ class StepGraphs:
             if replay is None:
                 return None
             self._load(packed, size, hidden)
-            for name, values in (overrides or {}).items():
-                self._layouts[size].arrays(self._buffer)[name][: len(values)].copy_(values, non_blocking=True)
             replay()
         return [output[:num_tokens] for output in self._outputs]
 

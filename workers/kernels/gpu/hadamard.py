@@ -4,6 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
+MAX_LEVELS = tl.constexpr(7)
 ROTATED_TILE = 1024
 
 
@@ -12,7 +13,8 @@ def hadamard(values: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
     """Multiplies each run of SIZE float32 values by `cachelib.quantization.hadamard(SIZE)`."""
     rotated = values
     is_first = tl.arange(0, 2)[None, :, None] == 0
-    for level in tl.static_range(7):  # SIZE is at most 128
+    tl.static_assert(SIZE <= 2**MAX_LEVELS.value)
+    for level in tl.static_range(MAX_LEVELS):
         if 1 << level < SIZE:
             pairs = tl.reshape(rotated, [values.numel >> (level + 1), 2, 1 << level])
             sums = tl.sum(pairs, 1, keep_dims=True)

@@ -43,7 +43,7 @@ def warps_for(num_features: int) -> int:
 
 @triton.jit
 def _round_to_fp8(values: tl.tensor) -> tl.tensor:
-    """Still float32, so that the cast is exact: Triton's own rounds twice on some cards, and wrongly when interpreted."""
+    """Still float32, so that the cast is exact: how Triton's own rounds differs between its targets."""
     powers = (values.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
     # The last bit of this sum is worth an eighth of the value's power of two, or of fp8's smallest normal number.
     large = tl.maximum(powers, 2.0**-6) * (1.5 * 2**20)

@@ -1,6 +1,8 @@
 """Records a function's launches as a CUDA graph."""
 
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Protocol
 
 import torch
@@ -21,19 +23,29 @@ class CudaRecorder:
         self._stream = torch.cuda.Stream()  # torch's own is on whichever device recorded first
 
     def record(self, action: Action) -> Action:
-        torch.cuda.synchronize()  # steps in flight use the same buffers
-        try:
-            with torch.cuda.stream(self._stream):
+        graph = torch.cuda.CUDAGraph()
+        torch.cuda.synchronize()  # steps in flight use the same buffers, on another stream
+        with torch.cuda.stream(self._stream):  # this also restores the stream after a capture that failed
+            try:
                 action()  # compiles kernels, and fills caches
                 _run_without_waiting(action)
-        finally:
-            torch.cuda.synchronize()
-        graph = torch.cuda.CUDAGraph()
-        # The outer block restores the stream even if the capture fails.
-        with torch.cuda.stream(self._stream):  # noqa: SIM117
-            with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+            finally:
+                self._stream.synchronize()
+            with _no_collection(), torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
                 action()
         return graph.replay
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """The collector might destroy an old graph, and that would break a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _run_without_waiting(action: Action) -> None:

@@ -57,7 +57,7 @@ class TritonStep:
             return self._attend(layer, pool, query).flatten(1)
 
     def _attend(self, layer: AttentionLayer, pool: LayerPool, query: torch.Tensor) -> torch.Tensor:
-        """`query` is [tokens, heads, dim]. Packed rows are read as stored: it is rotated like them, and the sums back."""
+        """`query` is [tokens, heads, dim]. Packed rows are read still rotated, so the query must be too."""
         key, value = row_format(pool.keys), row_format(pool.values)
         tile = attention_tile(max(key.tile, value.tile), query.dtype, query.device, is_packed=bool(key.bits))
         num_carried = len(query) if len(self.passes) > 1 else 1
@@ -78,7 +78,7 @@ class TritonStep:
                 pool.keys.rows,
                 pool.values.rows,
                 pool.keys.rows.stride(0),
-                layer.bias,
+                None if layer.bias is None else layer.bias.contiguous(),
                 layer.sinks,
                 carried_sums,
                 carried_totals,
