@@ -63,12 +63,6 @@ def test_a_broken_install_is_reported_without_a_traceback(monkeypatch, tmp_path)
         assert expected in result.stdout
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="the first test runs it on the GPU")
-def test_the_check_of_experts_passes_in_tritons_interpreter():
-    pytest.importorskip("triton")
-    diagnosis._check_experts(torch.device("cpu"), torch.float32)
-
-
 def test_kernels_that_cannot_be_built_are_one_failure(monkeypatch):
     def refuse():
         raise KernelsUnavailableError("no C compiler")

@@ -112,6 +112,12 @@ def test_wrong_models(zoo, tmp_path):
     assert_refused(
         "this model has none", "run", "job.yaml", f"model.name={zoo.path('mamba2')}", "engine.cache_dtype=int8"
     )
+    assert_refused("runs on one GPU", "run", "job.yaml", f"model.name={zoo.path('t5')}", "cluster.gpus_per_actor=2")
+
+
+def test_a_hybrid_model_may_be_split(zoo):
+    result = invoke("plan", "job.yaml", f"model.name={zoo.path('qwen3_5_text')}", "cluster.gpus_per_actor=2")
+    assert result.exit_code == 0, result.stderr
 
     other = zoo.path(num_hidden_layers=1)
     byte_tokenizer().train_new_from_iterator(["another language altogether"], 270).save_pretrained(other)

@@ -6,7 +6,7 @@ import torch
 from workers.kernels.experts import Experts, torch_experts
 from workers.kernels.gpu import experts as gpu_experts
 from workers.kernels.gpu.experts import triton_experts
-from workers.kernels.state_checks import sample_routing
+from workers.kernels.state_checks import sample_routing, state_kernel_checks
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 1e-2, torch.bfloat16: 5e-2}
@@ -49,6 +49,10 @@ def test_there_are_tiles_for_any_routing(counts):
     chosen = torch.arange(NUM_EXPERTS).repeat_interleave(torch.tensor(counts)).flip(0)[:, None].to(DEVICE)
     inputs = noise(len(chosen), 16) * 12, chosen, noise(len(chosen), 1) * 12
     torch.testing.assert_close(triton_experts(experts, *inputs), torch_experts(experts, *inputs))
+
+
+def test_it_passes_the_doctors_check():
+    state_kernel_checks("triton", torch.device(DEVICE), torch.float32)["mixture of experts"]()
 
 
 @pytest.mark.gpu

@@ -1,12 +1,10 @@
-"""A stand-in for CUDA's recorder, which refuses what would make a host wait for a GPU."""
+"""Refuses, on a CPU, what would make a host wait for a GPU."""
 
 from contextlib import contextmanager
-from unittest import mock
 
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from triton.runtime.interpreter import GridExecutor
 
 # `lift_fresh` is a tensor made of Python's numbers, which a GPU would get from ordinary memory.
 WAITING_OPERATORS = {"_local_scalar_dense", "nonzero", "masked_select", "equal", "bincount", "_unique2", "lift_fresh"}
@@ -30,28 +28,15 @@ class _Methods(TorchFunctionMode):
 
 @contextmanager
 def forbid_waiting():
-    launch = GridExecutor.__call__
-
-    def unwatched(*arguments, **options):  # the interpreter stands for the device
-        with _disable_current_modes(), torch._C.DisableTorchFunction():
-            return launch(*arguments, **options)
-
-    with mock.patch.object(GridExecutor, "__call__", unwatched), _Operators(), _Methods():
+    with _Operators(), _Methods():
         yield
 
 
-class StrictRecorder:
-    """Like a real one, it runs an action while it records, so an action that cannot be repeated is found out."""
+def as_the_device(function):
+    """What stands in for a kernel may read any tensor."""
 
-    def __init__(self):
-        self.replays = 0
+    def unwatched(*arguments, **options):
+        with _disable_current_modes(), torch._C.DisableTorchFunction():
+            return function(*arguments, **options)
 
-    def record(self, action):
-        with forbid_waiting():
-            action()
-
-        def replay():
-            self.replays += 1
-            action()
-
-        return replay
+    return unwatched

@@ -15,15 +15,15 @@ from torch import nn
 from cachelib.batch import NO_PAGE, StatePages
 from cachelib.layout import STATE_UNIT_FLOATS
 from cachelib.storage import StatePool
-from workers.kernels.cpu import CpuKernels
-from workers.kernels.cpu.delta_net import CpuDeltaRule
+from workers.kernels.checked import Noise, tolerance
 from workers.kernels.delta_net import MAX_HEAD_DIM, DeltaNet, DeltaRule, StateTables, torch_delta_rule, upload_tables
-from workers.kernels.gpu import TritonKernels
-from workers.kernels.state_checks import agrees, check_delta_rule
+from workers.kernels.state_checks import DELTA_RULES, agrees, check_delta_rule
+from workers.models.matching.behaviour import or_none, require
 from workers.models.memory import is_out_of_memory
 from workers.models.mixers import TracedMixer
 
 TEST_TOKENS = 9  # enough to fill the convolution, and for the state to matter
+MIN_TOLERANCE = 2e-3  # on a GPU, the stock module may round float32 to TF32
 
 
 class DeltaMixer:
@@ -44,13 +44,13 @@ def load_delta_nets(
     mixers: list[TracedMixer], backend: str, warn: Callable[[str], None]
 ) -> dict[TracedMixer, tuple[DeltaNet, DeltaRule]]:
     """The mixers that this back end has a working kernel for."""
-    layers = {mixer: layer for mixer in mixers if backend in RULES and (layer := match_delta_net(mixer))}
+    layers = {mixer: layer for mixer in mixers if backend in DELTA_RULES and (layer := match_delta_net(mixer))}
     if not layers:
         return {}
     # One check for each version of the kernel that is compiled.
     samples = {(mixer.device, layer.taps.shape, layer.state_units): mixer for mixer, layer in layers.items()}
     try:
-        rule = RULES[backend]()
+        rule = DELTA_RULES[backend]()
         for mixer in samples.values():
             check_delta_rule(rule, layers[mixer], mixer.sample_input.dtype)
     except Exception as error:  # a compiler can fail in any way
@@ -61,25 +61,10 @@ def load_delta_nets(
     return {mixer: (layer, rule) for mixer, layer in layers.items()}
 
 
-def _triton_rule() -> DeltaRule:
-    from workers.kernels.gpu.delta_net import triton_delta_rule  # Triton may not be installed
-
-    return triton_delta_rule
-
-
-RULES: dict[str, Callable[[], DeltaRule]] = {CpuKernels.name: CpuDeltaRule, TritonKernels.name: _triton_rule}
-
-
-def match_delta_net(traced: TracedMixer) -> DeltaNet | None:
-    try:
-        layer = _describe(traced.module)
-        return layer if max(layer.key_dim, layer.value_dim) <= MAX_HEAD_DIM and _is_reproduced(traced, layer) else None
-    except (AttributeError, TypeError, ValueError):  # it has other parts, or they take other arguments
-        return None
-
-
-def _describe(module: Any) -> DeltaNet:
-    return DeltaNet(
+@or_none
+def match_delta_net(traced: TracedMixer) -> DeltaNet:
+    module: Any = traced.module
+    layer = DeltaNet(
         key_heads=module.num_k_heads,
         value_heads=module.num_v_heads,
         key_dim=module.head_k_dim,
@@ -88,6 +73,8 @@ def _describe(module: Any) -> DeltaNet:
         decay_rate=module.A_log.detach().float().exp(),
         decay_bias=module.dt_bias.detach().float(),
     )
+    require(max(layer.key_dim, layer.value_dim) <= MAX_HEAD_DIM and _is_reproduced(traced, layer))
+    return layer
 
 
 def _project(module: Any, hidden: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
@@ -103,8 +90,8 @@ def _project(module: Any, hidden: torch.Tensor) -> tuple[torch.Tensor, torch.Ten
 def _is_reproduced(traced: TracedMixer, layer: DeltaNet) -> bool:
     """Compares what enters the norm, which would magnify a small head's rounding. The rest must be the same calls."""
     module: Any = traced.module
-    noise = torch.randn(TEST_TOKENS, traced.sample_input.shape[-1], generator=torch.Generator().manual_seed(0))
-    inputs, device = noise.to(traced.sample_input), traced.sample_input.device
+    device, dtype = traced.sample_input.device, traced.sample_input.dtype
+    inputs = Noise(device)(TEST_TOKENS, traced.sample_input.shape[-1], dtype=dtype)
     pool = StatePool(torch.empty(layer.state_units, STATE_UNIT_FLOATS, device=device), layer.state_units)
     from_the_start = StatePages(before=np.array([[NO_PAGE]]), num_after=np.array([1]), after=np.array([[0]]))
     tables = upload_tables(np.array([TEST_TOKENS]), from_the_start, device)
@@ -117,7 +104,8 @@ def _is_reproduced(traced: TracedMixer, layer: DeltaNet) -> bool:
     links = (gate, stock_gate), (normed, projected), (output, stock_output)
     if not all(torch.equal(first.flatten(), second.flatten()) for first, second in links):
         return False
-    return agrees(heads.view(TEST_TOKENS, -1), stock_heads.reshape(TEST_TOKENS, -1))
+    allowed = max(tolerance(dtype), MIN_TOLERANCE)
+    return agrees(heads.view(TEST_TOKENS, -1), stock_heads.reshape(TEST_TOKENS, -1), allowed)
 
 
 @contextmanager

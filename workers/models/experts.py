@@ -12,40 +12,37 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
+from workers.kernels.checked import compare, tolerance
 from workers.kernels.experts import Experts, swiglu
-from workers.kernels.gpu import TritonKernels
-from workers.kernels.state_checks import agrees, sample_routing
+from workers.kernels.state_checks import EXPERT_KERNELS, sample_routing
+from workers.models.matching.behaviour import Inputs, or_none, require
 from workers.models.memory import is_out_of_memory
-
-GATE_SCALES = (0.01, 1.0, 100.0)  # inputs of these sizes tell a clamp, or another activation, from SwiGLU
 
 
 def swap_experts(model: PreTrainedModel, backend: str, warn: Callable[[str], None]) -> None:
-    """`backend` is the name of the model's kernels. On a CPU, transformers' code is as good."""
-    if backend != TritonKernels.name:
+    """`backend` is the name of the model's kernels."""
+    if backend not in EXPERT_KERNELS:
         return
-    from workers.kernels.gpu.experts import triton_experts
-
     matches = {module: experts for module in model.modules() if (experts := _match(module))}
     top_k = getattr(model.config.get_text_config(), "num_experts_per_tok", None) or 2  # the kernel is compiled for it
     try:
+        kernel = EXPERT_KERNELS[backend]()
         for module, experts in matches.items():
             inputs = sample_routing(experts, top_k)
-            if not agrees(triton_experts(experts, *inputs), module(*inputs)):
-                raise ValueError("the kernel's outputs differ from the module's")
+            compare(kernel(experts, *inputs), module(*inputs), tolerance(experts.up.dtype))
     except Exception as error:  # a compiler can fail in any way
         if is_out_of_memory(error):
             raise
         warn(f"experts run on transformers' code, because a faster way failed: {error}")
         return
     for module, experts in matches.items():
-        module.forward = partial(triton_experts, experts)
+        module.forward = partial(kernel, experts)
 
 
-def _match(module: Any) -> Experts | None:
+@or_none
+def _match(module: Any) -> Experts:
     """Reads the attributes that transformers' `use_experts_implementation` gives a module."""
-    if not hasattr(module, "is_transposed") or getattr(module, "has_post_expert_norm", True):
-        return None
+    require(not module.has_post_expert_norm)
     up_name = "gate_up_proj" if module.has_gate else "up_proj"
     up, down = getattr(module, up_name).detach(), module.down_proj.detach()
     if module.is_transposed:
@@ -59,6 +56,5 @@ def _match(module: Any) -> Experts | None:
 
 
 def _is_swiglu(activation: Callable[[torch.Tensor], torch.Tensor], up: torch.Tensor) -> bool:
-    noise = torch.randn(len(GATE_SCALES), up.shape[1], generator=torch.Generator().manual_seed(0))
-    inputs = (noise * torch.tensor(GATE_SCALES)[:, None]).to(up.device)
-    return torch.allclose(activation(inputs).float(), swiglu(inputs), rtol=1e-4, atol=1e-8)
+    inputs = Inputs(torch.float32, up.device)(up.shape[1])[0]  # of sizes that would show a clamp
+    return torch.allclose(activation(inputs).float(), swiglu(inputs), rtol=1e-4, atol=1e-12)
