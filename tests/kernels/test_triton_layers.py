@@ -50,9 +50,9 @@ def test_every_piece_equals_its_reference(activation, quantization, monkeypatch)
     torch.testing.assert_close(*results, atol=QUANTIZED_ERROR if quantization else 1e-5, rtol=0)
 
 
-@pytest.mark.parametrize("tile", [matmul.SMALL_TILE, matmul.LARGE_TILE])
+@pytest.mark.parametrize("tile", [matmul.SMALL_TILE, matmul.LARGE_TILES[2]])
 def test_the_product_fills_every_tile_of_uneven_sizes(tile, monkeypatch):
-    monkeypatch.setattr(matmul, "MIN_LARGE_TILES", 1 if tile == matmul.LARGE_TILE else 1000)
+    monkeypatch.setattr(matmul, "MIN_LARGE_TILES", 1000 if tile == matmul.SMALL_TILE else 1)
     noise = Noise(DEVICE)
     weights = LinearWeights(noise(70, tile.columns + 6, dtype=HALF).T / 8, 70)  # as GPT-2 has them
     inputs = noise(9 * tile.rows + 3, 70, dtype=HALF)  # more than one group of tiles

@@ -64,7 +64,8 @@ def test_a_layer_has_at_most_twelve_launches_with_two_shared_passes(
     zoo, monkeypatch, family, quantization, bits, expected
 ):
     kernels = TritonKernels()
-    runner = fused_runner(zoo.path(family), kernels, quantization)
+    no_page_leaves = {"sliding_window": 256} if family == "gemma3_text" else {}
+    runner = fused_runner(zoo.path(family, **no_page_leaves), kernels, quantization)
     cache = cache_for(runner, bits, prefix_sharing=False)
 
     def extended(sequence, count):

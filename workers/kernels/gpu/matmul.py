@@ -21,8 +21,9 @@ class MatmulTile(NamedTuple):
     num_stages: int
 
 
-# Both have rows enough for the same tensor-core instruction, which is what orders the sum.
-SMALL_TILE, LARGE_TILE = MatmulTile(64, 64, 128, 4, 4), MatmulTile(128, 128, 128, 8, 3)
+# These have rows enough for the same tensor-core instruction, which is what orders the sum. None has been timed.
+SMALL_TILE = MatmulTile(64, 64, 128, 4, 4)
+LARGE_TILES = {1: MatmulTile(128, 128, 128, 8, 3), 2: MatmulTile(128, 128, 64, 4, 4)}  # by the bytes of an input
 FLOAT32_TILE = MatmulTile(64, 64, 64, 8, 3)
 
 
@@ -76,12 +77,7 @@ def multiply_tiles(
 def matmul(weights: LinearWeights, inputs: Inputs, *, is_tile_fixed: bool = False) -> torch.Tensor:
     left = inputs.values if inputs.codes is None else inputs.codes
     num_rows, (width, depth) = len(left), weights.values.shape
-    if left.dtype == torch.float32:
-        tile = FLOAT32_TILE
-    elif is_tile_fixed or (num_rows > SMALL_TILE.rows and _count(LARGE_TILE, num_rows, width) >= MIN_LARGE_TILES):
-        tile = LARGE_TILE
-    else:
-        tile = SMALL_TILE
+    tile = _choose_tile(left, width, is_fixed=is_tile_fixed)
     out = inputs.values.new_empty(num_rows, width)
     multiply_tiles[(_count(tile, num_rows, width),)](
         left,
@@ -100,6 +96,14 @@ def matmul(weights: LinearWeights, inputs: Inputs, *, is_tile_fixed: bool = Fals
         num_stages=tile.num_stages,
     )
     return out
+
+
+def _choose_tile(left: torch.Tensor, width: int, *, is_fixed: bool) -> MatmulTile:
+    if left.dtype == torch.float32:
+        return FLOAT32_TILE
+    large = LARGE_TILES[left.itemsize]
+    fills_card = len(left) > SMALL_TILE.rows and _count(large, len(left), width) >= MIN_LARGE_TILES
+    return large if is_fixed or fills_card else SMALL_TILE
 
 
 def _count(tile: MatmulTile, num_rows: int, width: int) -> int:
