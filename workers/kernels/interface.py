@@ -89,7 +89,10 @@ class Kernels(Protocol):
     """The factories are called once, at load. They pack or join weights, and keep none that they do not need."""
 
     name: str
-    tiling: Tiling
+
+    @property
+    def tiling(self) -> Tiling:
+        """What attention is planned with. Read it after `check_attention`, which may change it."""
 
     def check_attention(self, layer: AttentionLayer) -> None:
         """Raises KernelsUnavailableError for a layer that these kernels do not handle."""
