@@ -13,6 +13,7 @@ from workers.kernels.cpu import attention as cpu_attention
 from workers.kernels.cpu.library import load_library
 from workers.messages import Checkpoint, EngineSettings, SetupError
 from workers.models.support import check_supported, context_length
+from workers.verification import verify
 
 
 def build(path, **settings):
@@ -95,3 +96,10 @@ def test_fp8_weights_stay_near_the_exact_model_and_are_said_to_be_no_faster_here
     assert (info.dtype, info.attention) == ("fp8", "cpu-kernel")
     assert "no faster" in warning
     assert 1e-3 < mean_logprob_error(engine, zoo.path(family), family) < 0.5
+
+
+def test_verify_measures_what_fp8_costs_against_the_exact_model(zoo):
+    settings = EngineSettings(Checkpoint(zoo.path()), Checkpoint(zoo.path()), dtype="fp8", speculation="never")
+    found = verify(settings, Hardware(torch.device("cpu")), family_requests("llama", max_new_tokens=10))
+    assert found.engine.dtype == "float32"
+    assert 1e-3 < found.loss.expected_rise < 0.2
