@@ -255,7 +255,7 @@ class Report:
     counters: Counters = field(default_factory=Counters)
     peak_memory_bytes: int = 0
     steps: int = 0
-    chunk_tokens: int = 0  # lower than at load, once memory has run out
+    chunk_tokens: int = 0  # lower than at load for a while after memory has run out
     warnings: tuple[str, ...] = ()  # all so far
 
 

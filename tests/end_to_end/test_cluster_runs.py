@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import ray
+import torch
 
 from pipeline.resume import scan
 from shardgen import Job, JobError, RunError, run
@@ -16,6 +17,7 @@ from tests.support.models import byte_tokenizer
 from tests.support.oracle import greedy
 from tests.support.ray_cluster import RAY, wait_until
 from tests.support.stand_in import without_ray
+from workers.cuda import is_gpu_build
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
@@ -110,6 +112,7 @@ def test_samples_do_not_depend_on_actors_order_or_assistant(settings, zoo, tmp_p
     ("placement", "gpus"),
     [({"min_actors": 2}, [["0"], ["1"]]), ({"actors": 2, "min_actors": 2, "gpus_per_actor": 0.5}, [["0"], ["0"]])],
 )
+@pytest.mark.skipif(is_gpu_build() and not torch.cuda.is_available(), reason="such a torch refuses logical GPUs")
 def test_each_actor_is_pinned_to_its_gpu(settings, cluster, placement, gpus):
     actors = run(Job(**settings | {"cluster": placement})).actors
     assert sorted(actor["gpu_ids"] for actor in actors) == gpus

@@ -1,18 +1,18 @@
 """What the engine does for GPUs, as far as a CPU can show it, and then on GPUs."""
 
-import itertools
+import statistics
 from dataclasses import replace
 
 import pytest
 import torch
 
 from tests.engine.test_overlap import unlike_requests
-from tests.support.engines import generate, make_engine, mixed_prompts, outcomes
+from tests.models.devices import StandInDevices, split_models
+from tests.support.engines import answers, generate, make_engine, mixed_prompts, outcomes
 from tests.support.oracle import greedy
 from workers.engine.build import build_engine
 from workers.engine.hardware import Hardware
 from workers.messages import Checkpoint, EngineSettings
-from workers.models import padded, trace
 
 
 @pytest.mark.gpu
@@ -26,21 +26,24 @@ def test_a_step_waits_for_a_gpu_only_through_its_downloads(zoo):
         torch.cuda.set_sync_debug_mode("default")
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2", "bloom"])
-def test_each_device_holds_the_cache_of_its_own_layers(zoo, monkeypatch, family):
-    for module in (trace, padded):
-        monkeypatch.setattr(module, "device_number", lambda _, numbers=itertools.cycle((0, 1)): next(numbers))  # noqa: B008
-    engine, prompts = make_engine(zoo.path(family)), mixed_prompts()
-    storage = engine.scheduler.cache.storage
-    assert len({pool.keys.rows.untyped_storage().data_ptr() for pool in storage.layers}) == 2
-    assert storage.layout.page_bytes == storage.layout.layer_bytes(0)
-    expected = [greedy(zoo.path(family), prompt, 8) for prompt in prompts for _ in range(2)]
-    assert generate(engine, prompts, max_new_tokens=8, n=2, temperature=1, top_k=1) == expected
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_text"])
+def test_a_split_model_has_a_step_in_flight_for_each_device_and_gives_the_same_answers(zoo, monkeypatch, family):
+    path, requests = zoo.path(family), unlike_requests()[:-1]
+    expected = answers(make_engine(path), requests)
+    model, assistant = Checkpoint(path), Checkpoint(zoo.path(family, blur=0.01))
+    settings = EngineSettings(model, model, assistant, cache_bytes=8 << 20, speculation="always")
+    split_models(monkeypatch)
+    with StandInDevices():
+        engine, info = build_engine(settings, Hardware(torch.device("cpu", 0), num_devices=2))
+        complete, in_flight = engine.scheduler.complete, []
+        engine.scheduler.complete = lambda ids: in_flight.append(engine.scheduler.num_in_flight) or complete(ids)
+        assert answers(engine, requests) == expected
+    assert (info.steps_in_flight, info.warnings, statistics.median(in_flight)) == (2, (), 2)
 
 
 @pytest.mark.gpu
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-def test_a_model_is_spread_over_two_gpus(zoo):
+def test_a_model_is_split_over_two_gpus(zoo):
     path, prompts = zoo.path(num_hidden_layers=8), mixed_prompts()
     settings = EngineSettings(Checkpoint(path), Checkpoint(path), dtype="float32")
     engine, _ = build_engine(settings, Hardware(torch.device("cuda", 0), num_devices=2))

@@ -4,8 +4,17 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.support.engines import answers, generate, make_engine, mixed_prompts, random_tokens, requests_for
+from tests.support.engines import (
+    answers,
+    count_fed_tokens,
+    generate,
+    make_engine,
+    mixed_prompts,
+    random_tokens,
+    requests_for,
+)
 from tests.support.oracle import greedy
+from workers.engine import backoff
 
 
 def limit_memory(runner, most_tokens):
@@ -30,6 +39,24 @@ def test_running_out_of_memory_shrinks_the_step_and_changes_no_token(zoo, decodi
     limit_memory(engine.runner, lambda: 40 if next(steps) < 5 else 12)
     assert generate(engine, mixed_prompts(), max_new_tokens=8, **decoding) == expected
     assert 6 <= engine.scheduler.limits.chunk_tokens <= 12
+
+
+def test_the_step_grows_back_after_a_passing_shortage(zoo, monkeypatch):
+    monkeypatch.setattr(backoff, "STEPS_BEFORE_GROWING", 3)
+    engine, steps = make_engine(zoo.path(), chunk_tokens=64), itertools.count()
+    limit_memory(engine.runner, lambda: 1000 if next(steps) > 1 else 0)
+    passes = count_fed_tokens(engine.runner)
+    generate(engine, [random_tokens(200, seed) for seed in range(2)], max_new_tokens=1)
+    assert passes[:9] == [64, 32, 16, 16, 16, 32, 32, 32, 64]
+
+
+def test_a_lasting_shortage_is_probed_ever_more_seldom_and_every_row_ends(zoo, monkeypatch):
+    monkeypatch.setattr(backoff, "STEPS_BEFORE_GROWING", 1)
+    engine, prompt = make_engine(zoo.path(), chunk_tokens=16), random_tokens(200)
+    limit_memory(engine.runner, lambda: 8)
+    passes = count_fed_tokens(engine.runner)
+    assert generate(engine, [prompt], max_new_tokens=3) == [greedy(zoo.path(), prompt, 3)]
+    assert passes.count(16) == 4  # at once, and after 1, 4 and 16 steps
 
 
 def test_memory_too_small_for_one_token_fails_at_once(zoo):

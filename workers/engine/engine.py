@@ -9,6 +9,7 @@ import torch
 
 from cachelib.batch import Batch
 from cachelib.transfer import Download
+from workers.engine.backoff import StepBackoff
 from workers.engine.beams import BeamSearch
 from workers.engine.decode import Decode
 from workers.engine.prompts import Prefill, PrefixDetection
@@ -58,7 +59,7 @@ class Engine:
             scheduler.on_release = speculator.release
         self._unfinished: dict[RequestState, None] = {}  # an ordered set
         self._in_flight: deque[_Step] = deque()
-        self._last_step_tokens = scheduler.limits.chunk_tokens
+        self._backoff, self._last_step_tokens = StepBackoff(scheduler.limits), scheduler.limits.chunk_tokens
 
     @property
     def has_work(self) -> bool:
@@ -127,6 +128,7 @@ class Engine:
         self.counters.prompt_tokens_computed += self._num_prompt_tokens(step)
         for decoder, part, download in step.parts:
             decoder.collect(part, download.wait())
+        self._backoff.count_good_step()
 
     def _num_prompt_tokens(self, step: _Step) -> int:
         if step.batch.source_lengths is not None:
@@ -150,8 +152,7 @@ class Engine:
 
     def _restart_in_smaller_steps(self) -> None:
         """A step that was cut off leaves the cache in doubt, so every request starts again."""
-        limits = self.scheduler.limits
-        limits.chunk_tokens = max(min(limits.chunk_tokens, self._last_step_tokens) // 2, 1)
+        self._backoff.shrink(self._last_step_tokens)
         self._in_flight.clear()
         self._sequences.ended.clear()
         self.scheduler.reset()
