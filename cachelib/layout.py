@@ -2,7 +2,7 @@
 
 All state lives in equal pages of one pool, so one number says whether a sequence fits. A page
 holds a block of 16 tokens for a group of layers, or a piece of a recurrent state. A plain
-transformer has one group, so there a page is a block. If a model is spread over several devices,
+transformer has one group, so there a page is a block. If a model is split over several devices,
 each holds its own layers' part of every page, and sizes in bytes are those on one device.
 """
 

@@ -62,6 +62,31 @@ def test_it_reaches_past_a_window_of_more_than_a_tile(zoo, monkeypatch):
     assert "logits differ" in warning
 
 
+@pytest.mark.parametrize(("family", "keys"), [("llama", {}), ("mistral", {"sliding_window": 4096})])
+def test_it_reaches_thousands_of_keys_back(zoo, monkeypatch, family, keys):
+    path, attend = zoo.path(family, max_position_embeddings=8192, **keys), CpuStep.__call__
+    assert load(path)[1] == []
+    monkeypatch.setattr(
+        CpuStep, "__call__", lambda step, layer, *rest: attend(step, replace(layer, window=4000), *rest)
+    )
+    runner, (warning,) = load(path)
+    assert runner.attention == "torch"
+    assert "over 4,400 keys" in warning
+
+
+def test_it_notices_a_last_bit_that_depends_on_the_step_only_in_a_long_context(zoo, monkeypatch):
+    plans, attend = [], CpuStep.__call__
+    change_plans(monkeypatch, lambda plan: (plans.append(plan), plan)[1])
+
+    def with_a_split_sum(*arguments):
+        is_split = len(plans[-1].passes) > 1 and plans[-1].positions.max() > 4000
+        return attend(*arguments) * (1 + 2**-23 if is_split else 1)
+
+    monkeypatch.setattr(CpuStep, "__call__", with_a_split_sum)
+    runner, warnings = load(zoo.path(max_position_embeddings=8192))
+    assert (warnings, runner.is_batch_invariant) == ([], False)
+
+
 def test_fused_layers_that_fail_step_down_to_stock_ones_on_the_same_kernels(zoo, monkeypatch):
     make = CpuKernels.norm_mlp
     monkeypatch.setattr(

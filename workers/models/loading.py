@@ -22,6 +22,7 @@ from workers.models.encoder import Encoder
 from workers.models.experts import swap_experts
 from workers.models.flat import FlatRunner
 from workers.models.fused import FusedRunner
+from workers.models.long_context_check import check_long_contexts
 from workers.models.matching.decoder import MatchedDecoder, match_decoder
 from workers.models.memory import is_out_of_memory
 from workers.models.packed_check import check_packed_attention
@@ -108,11 +109,12 @@ def _load_and_check(
             matched = match_decoder(model)
         runner = _make_runner(model, encoder, matched, attempt.path, kernels, warn)
         probe.check(runner)
+        has_same_far_bits = isinstance(runner, FlatRunner) and check_long_contexts(runner)
         if isinstance(runner, FlatRunner) and cache_bits:
             check_packed_attention(runner, cache_bits)
         # A stock module may sum in another order at a size that the probe does not try, so it gets no such promise.
         if isinstance(runner, FusedRunner) and runner.is_dense:
-            runner.is_batch_invariant = probe.has_same_bits(runner, cache_bits)
+            runner.is_batch_invariant = has_same_far_bits and probe.has_same_bits(runner, cache_bits)
     except Exception as error:  # modeling code that we have not seen can fail in any way
         raise _AttemptError(_reason(error), was_fused=matched is not None) from error
 
