@@ -11,11 +11,12 @@ import triton
 import triton.language as tl
 
 from workers.kernels import plan
-from workers.kernels.gpu.pool import BLOCK, features_of, read_rows
+from workers.kernels.gpu.pool import BLOCK, read_rows
+from workers.kernels.gpu.row_format import features_of
 
 QUERY_START, QUERY_END = tl.constexpr(plan.QUERY_START), tl.constexpr(plan.QUERY_END)
 KEY_START, KEY_END = tl.constexpr(plan.KEY_START), tl.constexpr(plan.KEY_END)
-TABLE_START, SPAN_COLUMNS = tl.constexpr(plan.TABLE_START), tl.constexpr(5)
+TABLE_START, SPAN_COLUMNS = tl.constexpr(plan.TABLE_START), tl.constexpr(plan.KEY_END + 1)
 LOG2_E = tl.constexpr(1.4426950408889634)
 # Finite, so that a row which has seen only masked keys gets a weight of zero, not NaN.
 NO_SCORE = tl.constexpr(-1e30)
@@ -69,7 +70,8 @@ def attend(
 
             table, key_start = tables + tl.load(span + TABLE_START), tl.load(span + KEY_START)
             places, columns = tokens * HEADS + heads, tl.arange(0, VALUE.tile)[None, :]
-            resumes = first_row + tl.arange(0, ROWS) < tl.where(key_start > 0, num_rows, 0)
+            num_resumed = tl.where(key_start > 0, num_rows, 0)  # a span that starts later continues an earlier one
+            resumes = first_row + tl.arange(0, ROWS) < num_resumed
             sums = tl.load(carried_sums + places[:, None] * VALUE.tile + columns, mask=resumes[:, None], other=0.0)
             peak = tl.load(carried_totals + 2 * places, mask=resumes, other=NO_SCORE)
             total = tl.load(carried_totals + 2 * places + 1, mask=resumes, other=0.0)

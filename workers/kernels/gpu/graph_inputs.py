@@ -10,13 +10,13 @@ import torch
 from cachelib.arrays import Ints
 from workers.kernels.gpu.packing import aligned_starts
 from workers.kernels.interface import StepAttention
-from workers.kernels.plan import QUERY_END, QUERY_START, TABLE_START, AttentionPlan, Tiling
+from workers.kernels.plan import KEY_END, QUERY_END, QUERY_START, TABLE_START, AttentionPlan, Tiling
 
 MAX_TABLE_ENTRIES = 1 << 22  # of all groups: 512 rows of 128k tokens
 # For each key head. More would mostly find no span; with fewer than there are spans, a program takes several.
 MAX_SHARED_PROGRAMS, MAX_LAST_PROGRAMS = 64, 512
 NO_SLOT = -1
-SPAN_COLUMNS = 5
+SPAN_COLUMNS = KEY_END + 1
 
 
 @dataclass(frozen=True)

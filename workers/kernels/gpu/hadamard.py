@@ -13,7 +13,7 @@ def hadamard(values: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
     """Multiplies each run of SIZE float32 values by `cachelib.quantization.hadamard(SIZE)`."""
     rotated = values
     is_first = tl.arange(0, 2)[None, :, None] == 0
-    tl.static_assert(SIZE <= 2**MAX_LEVELS.value)
+    tl.static_assert(2**MAX_LEVELS.value >= SIZE)
     for level in tl.static_range(MAX_LEVELS):
         if 1 << level < SIZE:
             pairs = tl.reshape(rotated, [values.numel >> (level + 1), 2, 1 << level])
