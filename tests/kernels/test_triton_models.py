@@ -8,7 +8,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.models.running import assert_logits_are_the_oracles, cache_for
 from tests.support.caches import forked, opened
-from tests.support.engines import random_tokens
+from tests.support.engines import answers, family_requests, make_engine, random_tokens
+from tests.support.oracle import greedy
 from tests.support.triton_runs import DEVICE
 from workers.kernels.checked import CheckedKernels
 from workers.kernels.gpu import TritonKernels
@@ -30,6 +31,15 @@ def fused_runner(path, kernels, quantization=None):
 def test_a_fused_model_gives_the_oracles_logits(zoo, family):
     runner = fused_runner(zoo.path(family), CheckedKernels(TritonKernels(), torch.float32, pytest.fail))
     assert_logits_are_the_oracles(runner, zoo.path(family), [random_tokens(11, 1), random_tokens(3, 2)], chunk=9)
+
+
+@pytest.mark.gpu
+def test_an_encoder_decoder_gives_the_oracles_tokens(zoo):
+    path, requests = zoo.path("t5"), family_requests("t5", max_new_tokens=8)
+    engine = make_engine(path, device="cuda", dtype="float32")
+    assert engine.runner.attention == "triton"
+    expected = [greedy(path, request.prompt, 8, source=request.sources[0]) for request in requests]
+    assert answers(engine, requests) == expected
 
 
 class Launches(TorchDispatchMode):
