@@ -8,11 +8,16 @@ from collections.abc import Iterable
 from workers.messages import ErrorKind, RowError
 
 
-class JobError(ValueError):
+class _Failure(Exception):
+    def __init__(self, message: object = "") -> None:
+        super().__init__(without_credentials(str(message)))
+
+
+class JobError(_Failure, ValueError):
     """The job or its input is wrong. The command exits with 2."""
 
 
-class RunError(RuntimeError):
+class RunError(_Failure, RuntimeError):
     """The job is sound but could not be finished. The command exits with 1."""
 
 
@@ -49,11 +54,18 @@ def require_extra(extra: str, purpose: str, *modules: str) -> None:
 
 
 def first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__
+    return without_credentials(str(error).strip().partition("\n")[0]) or type(error).__name__
 
 
 def without_credentials(text: str) -> str:
     """Hides the user, password and query of every URL in `text`."""
-    text = re.sub(r"(?<=://)[^/\s:]*:(?!\d+/|:)[^@\s]*@", "***@", text)  # a secret key may hold slashes
-    text = re.sub(r"(https?://)[^/\s@]+@", r"\1***@", text)
-    return re.sub(r"(://[^\s?'\"]+)\?[^\s'\"]*=[^\s'\"]*", r"\1?***", text)
+    return re.sub(r"""\w{0,16}://\S*[^\s'",:;.)]""", lambda match: url_without_credentials(match[0]), text)
+
+
+def url_without_credentials(url: str) -> str:
+    """The same for one URL, whose secrets may hold spaces. A local path stays as it is."""
+    # A password may hold both "/" and "@". A port, or the "::" of chained URLs, begins none.
+    url = re.sub(r"(?<=://)[^/:\[]*:(?!\d+[/?#]|:)[^@]*@([^/?#]*@)?", "***@", url)
+    url = re.sub(r"(?i)(https?://)[^/?#]+@", r"\1***@", url)
+    url = re.sub(r"(?i)(https?://[^?#]*[?#]).+", r"\1***", url)
+    return re.sub(r"(://[^?]+\?).*=.*", r"\1***", url)  # outside HTTP, a lone "?" is a wildcard

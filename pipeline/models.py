@@ -8,16 +8,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import xxhash
 from huggingface_hub import errors as hub_errors
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
-from transformers.utils.hub import cached_file
+from huggingface_hub import is_offline_mode
+from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
 
-from pipeline.errors import JobError, first_line, require_extra
+from pipeline.errors import JobError, RunError, first_line, require_extra
 from pipeline.spec.job import ModelSpec
-from workers.messages import Checkpoint, SetupError
+from workers import hub
+from workers.messages import Checkpoint, SetupError, UnavailableError
 from workers.models.support import ModelKind, check_supported, context_length, count_parameters, model_kind
 
 log = logging.getLogger("shardgen")
@@ -95,6 +95,8 @@ def _resolve_model(key: str, name: str, revision: str | None, trust: bool) -> tu
         check_supported(name, config)
     except SetupError as error:
         raise JobError(f"{key}: {error}") from None
+    with _loading(key, name):
+        hub.fetch_all(checkpoint, hub.FEATURE_FILES if model_kind(config) == "speech" else ())
     if checkpoint.revision is None and not _weight_files(Path(checkpoint.name)):
         raise JobError(f"{key}: the folder {checkpoint.name} holds no weights ({' or '.join(WEIGHT_PATTERNS)})")
     return checkpoint, config
@@ -104,9 +106,7 @@ def _resolve_adapter(name: str) -> Checkpoint:
     require_extra("lora", "adapters", "peft")
     adapter = _pin("model.adapter", name, None, False, ADAPTER_CONFIG)
     with _loading("model.adapter", name):
-        kind = json.loads(Path(str(cached_file(adapter.name, ADAPTER_CONFIG, revision=adapter.revision))).read_text())[
-            "peft_type"
-        ]
+        kind = json.loads(Path(str(hub.fetch(adapter, ADAPTER_CONFIG))).read_bytes())["peft_type"]
     if kind != "LORA":
         raise JobError(f"model.adapter: {name} is of type {kind}, and only LoRA can be merged")
     if adapter.revision is None and not _weight_files(Path(adapter.name)):
@@ -126,9 +126,11 @@ def _pin(key: str, name: str, revision: str | None, trust: bool, marker: str) ->
     if name.startswith((".", "/", "~")) or name.count("/") > 1 or folder.exists():
         raise JobError(f"{key}: there is no folder {folder}; give a model's folder or its Hub name")
     with _loading(key, name):
-        path = cached_file(name, marker, revision=revision)
-    assert path
-    return Checkpoint(name, Path(path).parent.name, trust)  # the cache keeps snapshots/COMMIT/FILE
+        path = hub.download(name, revision, marker)
+    if path is None:
+        where = "in the cache, and HF_HUB_OFFLINE is set" if is_offline_mode() else "on the Hub"
+        raise JobError(f"{key}: cannot load '{name}': it is no folder, and has no {marker} {where}; check the name")
+    return Checkpoint(name, path.parent.name, trust)  # the cache keeps snapshots/COMMIT/FILE
 
 
 def _load_tokenizer(checkpoint: Checkpoint) -> PreTrainedTokenizerBase | None:
@@ -137,7 +139,7 @@ def _load_tokenizer(checkpoint: Checkpoint) -> PreTrainedTokenizerBase | None:
     ):
         return None
     with _loading("the tokenizer", checkpoint.name):
-        tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(checkpoint.name, **checkpoint.options)
+        tokenizer = hub.load_tokenizer(checkpoint)
     # Without its files, transformers builds a tokenizer of special tokens alone.
     return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) else None
 
@@ -158,22 +160,26 @@ def _check_same_tokens(assistant: Checkpoint, target: Checkpoint, tokenizer: Pre
 
 
 def _generation_config(checkpoint: Checkpoint, config: PreTrainedConfig) -> GenerationConfig:
-    try:
-        return GenerationConfig.from_pretrained(checkpoint.name, revision=checkpoint.revision or "main")
-    except OSError:  # the checkpoint has none
-        return GenerationConfig.from_model_config(config)
+    with _loading("model.name", checkpoint.name):
+        if path := hub.fetch(checkpoint, "generation_config.json"):
+            return GenerationConfig.from_pretrained(path.parent)
+    return GenerationConfig.from_model_config(config)
 
 
 @contextmanager
 def _loading(key: str, name: str) -> Iterator[None]:
     try:
         yield
+    except UnavailableError as error:
+        raise RunError(f"{key}: {error}") from None
     except Exception as error:  # transformers and the Hub client raise many unrelated types
+        if hub.is_outage(error):
+            raise RunError(f"{key}: {hub.unavailable(name, error)}") from None
         raise JobError(f"{key}: cannot load '{name}': {_reason(error)}") from None
 
 
 def _reason(error: Exception) -> str:
-    cause: Any = error.__cause__
+    cause = error if isinstance(error, hub_errors.HfHubHTTPError) else error.__cause__
     if "trust_remote_code" in str(error):
         return "it brings its own code; set model.trust_remote_code to true if you trust it"
     if isinstance(cause, hub_errors.GatedRepoError):

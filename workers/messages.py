@@ -18,6 +18,10 @@ class SetupError(Exception):
     """The model or the settings cannot work. The message is for the user, and names the fix."""
 
 
+class UnavailableError(SetupError):
+    """The job may be sound: this node's device, disk or network fails, or the Hub does."""
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     name: str  # Hub name or absolute folder

@@ -18,7 +18,16 @@ from workers.engine.build import build_engine
 from workers.engine.engine import Engine
 from workers.engine.hardware import Hardware, keep_freed_memory
 from workers.engine.results import Finished
-from workers.messages import Counters, EngineInfo, EngineSettings, Placement, Report, Request, SetupError, Verification
+from workers.messages import (
+    Counters,
+    EngineInfo,
+    EngineSettings,
+    Placement,
+    Report,
+    Request,
+    UnavailableError,
+    Verification,
+)
 from workers.models.memory import is_out_of_memory
 from workers.verification import verify
 
@@ -100,7 +109,7 @@ def _claim(placement: Placement) -> Hardware:
     if not (placement.gpus and is_gpu_build()):
         return Hardware(torch.device("cpu"), placement.node_share)
     if problem := cuda_problem():
-        raise SetupError(
+        raise UnavailableError(
             f"Ray gave an actor a GPU that torch cannot use: {problem}. `shardgen doctor` on that node says more; "
             "cluster.gpus_per_actor=0 runs on CPUs"
         )

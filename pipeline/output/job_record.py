@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import BaseModel, Field, ValidationError
 
-from pipeline.errors import JobError, without_credentials
+from pipeline.errors import JobError, url_without_credentials
 from pipeline.output.names import JOB
 from pipeline.spec.explain import sections_of
 from pipeline.spec.job import Job
@@ -115,7 +115,7 @@ def _scrubbed(value: Any) -> Any:
         return {key: _scrubbed(item) if key == "path" else item for key, item in value.items()}
     if isinstance(value, list):
         return list(map(_scrubbed, value))
-    return without_credentials(value) if isinstance(value, str) else value
+    return url_without_credentials(value) if isinstance(value, str) else value
 
 
 def _version(library: str) -> str | None:

@@ -101,10 +101,11 @@ class Lease:
     def write(self, name: str, content: bytes | IO[bytes]) -> None:
         """The file appears whole or not at all, and never after another run has taken over."""
         staged = f"{self._staging}/{next(self._numbers)}"
+        file = io.BytesIO(content) if isinstance(content, bytes) else content
         try:
-            self.store.put(staged, io.BytesIO(content) if isinstance(content, bytes) else content)
+            self.store.put(staged, file)
             self.check()
-            self.store.promote(staged, name)
+            self.store.promote(staged, name, file.seek(0, io.SEEK_END))
         except (FileNotFoundError, RunError) as error:
             with suppress(RunError):
                 self.store.remove(staged)  # half a file may be what fills the disk

@@ -5,7 +5,7 @@ import time
 from typing import Any
 
 from pipeline.cluster.pool import ActorPool
-from pipeline.errors import RunError, first_line, without_credentials
+from pipeline.errors import RunError, first_line
 from pipeline.output.folder import open_folder
 from pipeline.output.lease import Lease, wait_for_turn
 from pipeline.output.manifest import Manifest
@@ -40,7 +40,7 @@ def run_job(job: Job, make_task: TaskFactory, data: Any = None) -> Summary:
             lease.release("interrupted")
             raise
         except BaseException as error:
-            lease.release("failed", without_credentials(first_line(error)))
+            lease.release("failed", first_line(error))
             raise
         lease.release("succeeded" if summary.succeeded else "too many errors")
     return summary

@@ -96,14 +96,14 @@ def _hub_name(path: str) -> str | None:
 
 def _find(url: str, spec: InputSpec) -> dict[File, Partition]:
     filesystem, path = locate(url)
-    if "?" not in url and filesystem.isfile(f"{path}/dataset_dict.json"):
+    if "?" not in url and File(filesystem, f"{path}/dataset_dict.json").is_file():
         splits = json.loads(filesystem.cat_file(f"{path}/dataset_dict.json"))["splits"]
         path = f"{path}/{choose_split(url, splits, spec.split)}"
     else:
         refuse_keys("input", spec, "a path without splits", "split")
-    if filesystem.isfile(path):
+    if File(filesystem, path).is_file():
         return {File(filesystem, path): {}}
-    if filesystem.isfile(f"{path}/state.json") and filesystem.isfile(f"{path}/dataset_info.json"):
+    if File(filesystem, f"{path}/state.json").is_file() and File(filesystem, f"{path}/dataset_info.json").is_file():
         state = json.loads(filesystem.cat_file(f"{path}/state.json"))  # from `save_to_disk`
         return {File(filesystem, f"{path}/{entry['filename']}"): {} for entry in state["_data_files"]}
     if filesystem.isdir(path):

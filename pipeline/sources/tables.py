@@ -6,7 +6,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from pipeline.errors import JobError, first_line
+from pipeline.errors import JobError, RunError, first_line
 from pipeline.sources.source import BATCH_ROWS, Rows, Source
 
 
@@ -32,6 +32,7 @@ def open_hub(name: str, subset: str | None, split: str | None) -> Source:
     try:
         splits = datasets.load_dataset(repository, subset, revision=revision or None, streaming=True)
     except Exception as error:  # `datasets` has no common base for its errors
+        _raise_if_outage(name, error)
         raise JobError(
             f"input.path: '{name}' is not a file or folder here, and it does not open as a Hub data set: "
             f"{' '.join(str(error).split())}\nCheck the name; a data set with several configs needs input.subset."
@@ -55,9 +56,20 @@ def _open_dataset(name: str, dataset: Any, num_rows: int | None) -> Source:
         try:
             yield from map(Rows, dataset.iter(BATCH_ROWS))
         except (ValueError, pa.ArrowException) as error:
+            _raise_if_outage(name, error)
             raise JobError(f"cannot read {name}: {first_line(error)}") from None
+        except Exception as error:
+            _raise_if_outage(name, error)
+            raise
 
     if dataset.features:
         return Source(name, dataset.features.arrow_schema, num_rows, read)
     first = next(read(), None)
     return Source(name, first.table.schema if first else pa.schema([]), num_rows, read)
+
+
+def _raise_if_outage(name: str, error: Exception) -> None:
+    from workers import hub  # imports transformers
+
+    if hub.is_outage(error):
+        raise RunError(f"input.path: {hub.unavailable(name, error)}") from None

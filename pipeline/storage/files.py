@@ -14,8 +14,8 @@ import fsspec
 import pyarrow as pa
 from fsspec.implementations.local import LocalFileSystem
 
-from pipeline.errors import JobError, first_line, require_extra, without_credentials
-from pipeline.storage.retry import RetryingReader, retried
+from pipeline.errors import JobError, RunError, first_line, require_extra, url_without_credentials
+from pipeline.storage.retry import RetryingReader, is_disk_fault, retried
 
 log = logging.getLogger("shardgen")
 
@@ -36,18 +36,20 @@ VERSION_FIELDS = ("mtime", "created", "ETag", "etag", "generation", "LastModifie
 def locate(url: str) -> tuple[Any, str]:
     """The filesystem, and the absolute path within it."""
     if re.match(r"(s3a?|gc?s)://[^/]*:.*@", url):
-        raise JobError(f"{without_credentials(url)} holds credentials; give them in the environment instead")
+        raise JobError(f"{url_without_credentials(url)} holds credentials; give them in the environment instead")
     if url.startswith(("s3://", "s3a://")):
         require_extra("s3", "S3 URLs", "s3fs")
     try:
         filesystem, path = fsspec.core.url_to_fs(url)
     except (ImportError, ValueError) as error:
-        raise JobError(f"cannot open {without_credentials(url)}: {first_line(error)}") from None
+        raise JobError(f"cannot open {url_without_credentials(url)}: {first_line(error)}") from None
     return filesystem, path
 
 
 def full_url(filesystem: Any, path: str) -> str:
-    return path if isinstance(filesystem, LocalFileSystem) else without_credentials(filesystem.unstrip_protocol(path))
+    if isinstance(filesystem, LocalFileSystem):
+        return path
+    return url_without_credentials(filesystem.unstrip_protocol(path))
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,13 @@ class File:
         suffixes = [suffix for suffix in self._suffixes if suffix not in COMPRESSIONS]
         return suffixes[-1] if suffixes else ""
 
+    def is_file(self) -> bool:
+        """fsspec's own `isfile` answers no during an outage."""
+        try:
+            return bool(self.ask(lambda: self.filesystem.info(self.path))["type"] == "file")
+        except (FileNotFoundError, NotADirectoryError, PermissionError):
+            return False
+
     def version(self) -> str | None:
         """Changes whenever the file does. None if its storage does not say."""
         info = self.ask(lambda: self.filesystem.info(self.path))
@@ -78,8 +87,20 @@ class File:
         compression = COMPRESSIONS.get(self._suffixes[-1]) if self._suffixes else None
         open_raw = partial(self.filesystem.open, self.path, "rb")
         is_local = isinstance(self.filesystem, LocalFileSystem)
-        with open_raw() if is_local else io.BufferedReader(RetryingReader(str(self), open_raw), SAMPLE_BYTES) as raw:
+        with (
+            self._minding_disk(),
+            open_raw() if is_local else io.BufferedReader(RetryingReader(str(self), open_raw), SAMPLE_BYTES) as raw,
+        ):
             yield pa.CompressedInputStream(raw, compression) if compression else raw
+
+    @contextmanager
+    def _minding_disk(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if is_disk_fault(error):
+                raise RunError(f"cannot read {self}: {first_line(error)}; check the disk or the mount") from None
+            raise
 
     @contextmanager
     def open_text(self, newline: str | None = None) -> Iterator[IO[str]]:
@@ -122,4 +143,4 @@ def read_text(url: str, what: str) -> str:
             return file.read()
     except OSError as error:
         reason = "it does not exist" if isinstance(error, FileNotFoundError) else error.strerror or first_line(error)
-        raise JobError(f"cannot read {what} {without_credentials(url)}: {reason}") from None
+        raise JobError(f"cannot read {what} {url_without_credentials(url)}: {reason}") from None

@@ -1,50 +1,56 @@
-"""Tries remote storage again after errors that may pass."""
+"""Which storage errors may pass, and how often tenacity tries again after them."""
 
+import errno
 import io
 import logging
-import time
 from collections.abc import Callable
 from typing import IO, Any, TypeVar
 
-from pipeline.errors import RunError, first_line, without_credentials
+import tenacity
+
+from pipeline.errors import RunError, first_line
 
 log = logging.getLogger("shardgen")
 
 Value = TypeVar("Value")
-PAUSES_SECONDS = (0.5, 1, 2, 4, 8, 16)
-LASTING = (
-    FileNotFoundError,
-    FileExistsError,
-    IsADirectoryError,
-    NotADirectoryError,
-    PermissionError,
-    NotImplementedError,
-    ValueError,
-)
+MAX_ATTEMPTS = 7
+FIRST_PAUSE_SECONDS = 0.5  # it doubles, so the pauses add up to 32 seconds
+LASTING = (FileExistsError, IsADirectoryError, NotADirectoryError, PermissionError, NotImplementedError, ValueError)
+DISK_FAULTS = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.ENOMEM, errno.EMFILE)
 
 
 def retried(what: str, call: Callable[[], Value]) -> Value:
-    """Raises what lasts as it is, and `RunError` for what does not pass. `what` reads like "read s3://a/b"."""
-    pauses = list(PAUSES_SECONDS)
-    while True:
-        try:
-            return call()
-        except LASTING:
+    """Raises what lasts as it is, and `RunError` for an outage. `what` reads like "read s3://a/b"."""
+
+    def warn(state: Any) -> None:
+        log.warning("cannot %s (%s); trying again", what, _describe(state.outcome.exception()))
+
+    attempts = tenacity.Retrying(
+        retry=tenacity.retry_if_exception(lambda error: _may_pass(error) and not _lacks_credentials(error)),
+        wait=tenacity.wait_exponential(FIRST_PAUSE_SECONDS),
+        stop=tenacity.stop_after_attempt(MAX_ATTEMPTS),
+        before_sleep=warn,
+        reraise=True,
+    )
+    try:
+        return attempts(call)
+    except Exception as error:
+        if not _may_pass(error):
             raise
-        except Exception as error:  # every storage client has errors of its own
-            reason = without_credentials(first_line(error))
-            if not pauses or "credentials" in type(error).__name__.lower():
-                raise RunError(f"cannot {what}: {reason}; check the storage and its credentials") from None
-            log.warning("cannot %s (%s); trying again", what, reason)
-            time.sleep(pauses.pop(0))
+        raise RunError(f"cannot {what}: {_describe(error)}; check the storage and its credentials") from None
+
+
+def is_disk_fault(error: BaseException) -> bool:
+    """Of a disk or a network mount, as opposed to a wrong path or a damaged file."""
+    return isinstance(error, OSError) and error.errno in DISK_FAULTS
 
 
 class RetryingReader(io.RawIOBase):
-    """A remote file that is opened again, at the same place, after a failed read."""
+    """A remote file whose every request is `retried`. An fsspec file keeps its place when a read fails."""
 
     def __init__(self, name: str, open_file: Callable[[], IO[bytes]]) -> None:
-        self._what, self._open_file, self._position = f"read {name}", open_file, 0
-        self._file: IO[bytes] | None = None
+        self._what = f"read {name}"
+        self._file = retried(self._what, open_file)
 
     def readable(self) -> bool:
         return True
@@ -53,31 +59,39 @@ class RetryingReader(io.RawIOBase):
         return True
 
     def tell(self) -> int:
-        return self._position
+        return self._file.tell()
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = self._attempt(lambda file: file.seek(offset, whence))
-        return self._position
+        self._file.seek(offset, whence)
+        return self.tell()
 
     def readinto(self, buffer: Any) -> int:
-        content = self._attempt(lambda file: file.read(len(buffer)))
+        content = retried(self._what, lambda: self._file.read(len(buffer)))
         buffer[: len(content)] = content
-        self._position += len(content)
         return len(content)
 
     def close(self) -> None:
-        if self._file:
+        if hasattr(self, "_file"):  # it is also called after a failed open
             self._file.close()
         super().close()
 
-    def _attempt(self, action: Callable[[IO[bytes]], Value]) -> Value:
-        def once() -> Value:
-            file, self._file = self._file, None
-            if file is None:
-                file = self._open_file()
-                if self._position:
-                    file.seek(self._position)
-            value, self._file = action(file), file
-            return value
 
-        return retried(self._what, once)
+def _may_pass(error: BaseException) -> bool:
+    """Every storage client has errors of its own, so those that last are listed instead."""
+    if isinstance(error, FileNotFoundError):
+        # Over HTTP, fsspec calls every failure "not found".
+        from aiohttp import ClientConnectionError  # slow to import, and seldom needed
+
+        cause = error.__cause__
+        if isinstance(status := getattr(cause, "status", None), int):
+            return status in (408, 429) or status >= 500
+        return isinstance(cause, ClientConnectionError | TimeoutError)
+    return isinstance(error, Exception) and not isinstance(error, (*LASTING, RunError))
+
+
+def _lacks_credentials(error: BaseException) -> bool:
+    return "credentials" in type(error).__name__.lower()
+
+
+def _describe(error: BaseException) -> str:
+    return first_line(error.__cause__ or error) if isinstance(error, FileNotFoundError) else first_line(error)

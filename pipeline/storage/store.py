@@ -14,6 +14,7 @@ from pipeline.storage.files import File, full_url, locate
 from pipeline.storage.retry import retried
 
 Value = TypeVar("Value")
+MAX_LISTINGS = 100
 
 
 class Store:
@@ -35,7 +36,7 @@ class Store:
 
         def look() -> list[dict[str, Any]]:
             self.filesystem.invalidate_cache()
-            while True:
+            for _ in range(MAX_LISTINGS):
                 try:
                     return list(self.filesystem.ls(self._at(folder), detail=True))
                 except NotADirectoryError:
@@ -43,6 +44,7 @@ class Store:
                 except FileNotFoundError:  # the folder, or a file that went while it was listed
                     if not (self.is_local and os.path.isdir(self._at(folder))):
                         return []
+            raise OSError("files in it keep vanishing")
 
         names = {entry["name"].rstrip("/"): entry.get("size") or 0 for entry in self._do("list", look)}
         return {name.rpartition("/")[2]: size for name, size in sorted(names.items()) if name != self._at(folder)}
@@ -78,8 +80,8 @@ class Store:
 
         self._do("write to", write)
 
-    def promote(self, staged: str, name: str) -> None:
-        """Gives a whole file its name in one step. Raises `FileNotFoundError` if it is gone."""
+    def promote(self, staged: str, name: str, size: int) -> None:
+        """Gives a whole file of `size` bytes its name in one step. Raises `FileNotFoundError` if it is gone."""
         source, target = self._at(staged), self._at(name)
 
         def rename() -> None:
@@ -94,6 +96,7 @@ class Store:
             return
         try:
             self._do("write to", lambda: self.filesystem.cp_file(source, target))
+            self._do("write to", lambda: self._check_copy(target, size))
         except NotImplementedError:  # such as SFTP, which renames instead
             self._do("write to", lambda: self.filesystem.mv(source, target))
         self.remove(staged)
@@ -110,6 +113,12 @@ class Store:
     def remove_folder(self, name: str) -> None:
         with suppress(FileNotFoundError):
             self._do("write to", lambda: self.filesystem.rm(self._at(name), recursive=True))
+
+    def _check_copy(self, path: str, size: int) -> None:
+        """Azure copies in the background. Until it is done the target is empty, and the source must stay."""
+        self.filesystem.invalidate_cache()
+        if self.filesystem.info(path)["size"] != size:
+            raise TimeoutError(f"the copy to {path.rpartition('/')[2]} is not whole yet")
 
     def _at(self, name: str) -> str:
         return f"{self.path}/{name}".rstrip("/")

@@ -5,9 +5,11 @@ import fsspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from fsspec.implementations.memory import MemoryFileSystem
 
-from pipeline.errors import without_credentials
+from pipeline.errors import url_without_credentials, without_credentials
 from pipeline.storage import retry
+from shardgen import RunError
 from tests.support.commands import invoke
 from tests.support.projects import rows
 from tests.support.s3 import SECRET
@@ -15,7 +17,7 @@ from tests.support.s3 import SECRET
 
 @pytest.fixture
 def remote(project, bucket, monkeypatch):
-    monkeypatch.setattr(retry, "PAUSES_SECONDS", (0,) * 6)
+    monkeypatch.setattr(retry, "FIRST_PAUSE_SECONDS", 0)
     project.overrides = [f"input.path={bucket}/in", f"output.path={bucket}/out"]
     upload(bucket, "a", range(10))
     return project
@@ -94,8 +96,50 @@ def test_credentials_in_a_url_reach_no_file_and_no_log(remote, bucket):
         ("sftp://me:pa/ss@host/a", "sftp://***@host/a"),
         ("https://token@host/a.csv?sig=1&b=2", "https://***@host/a.csv?***"),
         ("hf://datasets/owner/name@main/a?.csv", None),
+        ("http://bob:p@SECRET@host/a.jsonl", "http://***@host/a.jsonl"),
+        ("https://host/a.jsonl?SECRET", "https://host/a.jsonl?***"),
+        ("https://host/a.jsonl#SECRET", "https://host/a.jsonl#***"),
+        ("zip://a.csv::https://bob:it's@host/a.zip?SECRET", "zip://a.csv::https://***@host/a.zip?***"),
+        ("abfs://box@account.net/a.csv?sv=1&sig=SECRET", "abfs://box@account.net/a.csv?***"),
         ("http://host:8080/me@home", None),
+        ("http://[::1]:8080/me@home", None),
     ],
 )
 def test_what_is_hidden_of_a_url(url, shown):
-    assert without_credentials(url) == (shown or url)
+    assert url_without_credentials(url) == (shown or url)
+    assert without_credentials(f"cannot read '{url}': 503") == f"cannot read '{shown or url}': 503"
+
+
+def test_a_listing_that_fails_is_not_a_missing_input(remote, s3):
+    s3.refusal = lambda request: ("500 Oops", "Outage") if "/in" in request["PATH_INFO"] else None
+    with pytest.raises(RunError, match="check the storage"):
+        remote.run()
+
+
+class SlowCopies(MemoryFileSystem):
+    """Like Azure: a copy is empty at first, and is finished later from a source that must still exist."""
+
+    protocol, unfinished = "slow", {}
+
+    @classmethod
+    def _strip_protocol(cls, path):
+        return super()._strip_protocol(path.removeprefix("slow://"))
+
+    def cp_file(self, source, target):
+        self.info(source)
+        self.pipe_file(target, b"")
+        self.unfinished[target] = source
+
+    def info(self, path, **options):
+        seen = super().info(path, **options)
+        if source := self.unfinished.pop(path, None):
+            self.pipe_file(path, self.cat_file(source))
+        return seen
+
+
+def test_a_staged_file_stays_until_its_copy_is_whole(project, monkeypatch):
+    monkeypatch.setattr(retry, "FIRST_PAUSE_SECONDS", 0)
+    fsspec.register_implementation("slow", SlowCopies, clobber=True)
+    project.write("a.jsonl", rows(range(10)))
+    assert project.run("output.path=slow://copies/out").table().to_pylist() == project.fresh()
+    assert not SlowCopies.unfinished

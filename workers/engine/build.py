@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 import torch
-from transformers import AutoTokenizer, PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase
 
 from cachelib.layout import BLOCK_SIZE
 from workers.engine.engine import Engine
@@ -11,6 +11,7 @@ from workers.engine.hardware import Hardware
 from workers.engine.scheduler import Scheduler
 from workers.engine.sizing import CacheSizing
 from workers.engine.step import StepLimits
+from workers.hub import load_tokenizer
 from workers.kernels.choice import load_sampler
 from workers.messages import EngineInfo, EngineSettings
 from workers.models.loading import load_runner
@@ -35,7 +36,7 @@ def build_engine(
     """`warnings` gets those of the info, and any that arise while the engine runs."""
     warnings = [] if warnings is None else warnings
     weights, helper = hardware.weight_config(settings.dtype), None
-    tokenizer = AutoTokenizer.from_pretrained(settings.tokenizer.name, **settings.tokenizer.options)
+    tokenizer = load_tokenizer(settings.tokenizer)
     target = load_runner(settings.model, weights, warnings.append, settings.cache_bits)
     if settings.assistant and settings.speculation != "never":
         helper = load_runner(settings.assistant, replace(weights, num_devices=1), warnings.append, settings.cache_bits)

@@ -22,6 +22,7 @@ from transformers import (
 )
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
+from workers import hub
 from workers.kernels.linear import Quantization
 from workers.messages import Checkpoint, SetupError
 from workers.models.encoder import Encoder
@@ -51,6 +52,7 @@ class WeightConfig:
 
 def load_config(checkpoint: Checkpoint) -> PreTrainedConfig:
     with _reading(checkpoint):
+        hub.fetch(checkpoint, "config.json")
         config: PreTrainedConfig = AutoConfig.from_pretrained(checkpoint.name, **checkpoint.options)
     check_supported(checkpoint.name, config)
     return config
@@ -72,6 +74,8 @@ def model_class(checkpoint: Checkpoint, config: PreTrainedConfig) -> type[PreTra
 def load_model(checkpoint: Checkpoint, weights: WeightConfig) -> tuple[PreTrainedModel, Encoder | None]:
     kind = model_kind(load_config(checkpoint))
     with _reading(checkpoint):
+        hub.fetch_weights(checkpoint)
+        hub.fetch_all(checkpoint, hub.FEATURE_FILES if kind == "speech" else ())
         model, report = LOADERS[kind][0].from_pretrained(
             checkpoint.name,
             **checkpoint.options,
@@ -108,6 +112,8 @@ def _reading(checkpoint: Checkpoint) -> Iterator[None]:
     try:
         yield
     except (OSError, SafetensorError) as error:
+        if hub.is_outage(error):
+            raise hub.unavailable(f"the weights of {checkpoint.name}", error) from error
         raise SetupError(
             f"cannot load the weights of {checkpoint.name}: {error}\n"
             "Check that its files are whole, and that every node can reach them."
@@ -117,10 +123,15 @@ def _reading(checkpoint: Checkpoint) -> Iterator[None]:
 def _merge(model: PreTrainedModel, adapter: Checkpoint, base: str) -> Any:
     import peft
 
+    with _reading(adapter):
+        hub.fetch(adapter, "adapter_config.json")
+        file = hub.fetch_first(adapter, hub.ADAPTER_FILES)
+    if file is None:
+        raise SetupError(f"model.adapter: {adapter.name} has no {hub.ADAPTER_FILES[0]}")
     try:
         with warnings.catch_warnings(action="ignore"):  # peft only warns of weights that do not match
-            adapted = peft.PeftModel.from_pretrained(model, adapter.name, revision=adapter.revision, torch_device="cpu")
-        saved = peft.load_peft_weights(adapter.name, "cpu", revision=adapter.revision)
+            adapted = peft.PeftModel.from_pretrained(model, str(file.parent), torch_device="cpu")
+        saved = peft.load_peft_weights(str(file.parent), "cpu")
         counts = [
             sum("lora_" in name for name in weights) for weights in (saved, peft.get_peft_model_state_dict(adapted))
         ]
