@@ -7,6 +7,8 @@ from pydantic_core import ErrorDetails
 
 from pipeline.errors import suggestion
 
+MAX_CHARACTERS_SHOWN = 200
+
 
 def sections_of(job: type[BaseModel]) -> dict[str, type[BaseModel]]:
     kinds = {name: field.annotation for name, field in job.model_fields.items()}
@@ -43,15 +45,22 @@ def _line(key: str, details: list[ErrorDetails], job: type[BaseModel]) -> str:
             return (f"{key}: " if key else "") + first["msg"].removeprefix("Value error, ")
         case "model_type":
             example = next(iter(_sections(job)[key].model_fields))
-            return f"{key} is a section of keys, such as {key}.{example}, but it is {first['input']!r}"
+            return f"{key} is a section of keys, such as {key}.{example}, but it is {_shown(first['input'])}"
     wanted = " or ".join(dict.fromkeys(map(_expectation, details)))
     quote = " (put text in quotes)" if first["type"] == "string_type" and first["input"] is not None else ""
-    return f"{key} should be {wanted}, but it is {first['input']!r}{quote}"
+    return f"{key} should be {wanted}, but it is {_shown(first['input'])}{quote}"
+
+
+def _shown(value: object) -> str:
+    text = repr(value)
+    return text if len(text) <= MAX_CHARACTERS_SHOWN else f"{text[:MAX_CHARACTERS_SHOWN]}..."
 
 
 def _expectation(detail: ErrorDetails) -> str:
     if detail["type"].startswith("byte_size"):
         return "a size such as 2GiB"
+    if detail["type"] == "too_long":
+        return f"a list of at most {detail['ctx']['max_length']:,} items"
     if detail["type"].endswith("too_short"):
         return "non-empty"
     return detail["msg"].removeprefix("Input should be ").partition(", unable")[0]

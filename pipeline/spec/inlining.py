@@ -5,6 +5,7 @@ from typing import Any
 
 from pipeline.errors import JobError
 from pipeline.spec.job import Job
+from pipeline.spec.parsing import parse_json
 from pipeline.storage.files import read_text
 
 
@@ -23,8 +24,8 @@ def with_files_inlined(job: Job) -> Job:
 
 def _parse(text: str, key: str, kind: type) -> Any:
     try:
-        value = json.loads(text)
-    except (ValueError, RecursionError) as error:
+        value = parse_json(text, key)
+    except json.JSONDecodeError as error:
         raise JobError(f"{key} is not valid JSON: {error}") from None
     if not isinstance(value, kind):
         raise JobError(f"{key} should be a JSON {'object' if kind is dict else 'list'}")

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import Counter
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -17,11 +18,19 @@ from pydantic import (
 
 from pipeline.errors import JobError
 from pipeline.spec.explain import explain
+from pipeline.spec.limits import check_size
 from workers.messages import CacheDtypeName, DtypeName, SpeculationMode
+
+# Where a larger value only means "no limit", it must still fit the engine's 64-bit sums.
+MAX_COUNT = 10**18
+MAX_CHOICES = 100_000
+# Logits are multiplied or divided by these in float32.
+MIN_FACTOR, MAX_FACTOR = 1e-30, 1e30
+WORD_METRICS = ("token_f1", "bleu", "rouge", "rouge1", "rouge2", "rougeL", "wer")
 
 Auto = Literal["auto"]
 InputFormat = Literal["parquet", "arrow", "jsonl", "json", "csv", "tsv", "text", "openai-batch"]
-Count = Annotated[int, Field(ge=1)]
+Count = Annotated[int, Field(ge=1, le=MAX_COUNT)]
 Text = Annotated[str, Field(min_length=1)]
 # In YAML, the code for Norwegian is `false`.
 Language = Annotated[Text, BeforeValidator(lambda value: "no" if value is False else value)]
@@ -102,18 +111,18 @@ def _schema_of_a_model(value: Any) -> Any:
 class DecodingSpec(Section):
     max_new_tokens: Count = 256
     min_new_tokens: Annotated[int, Field(ge=0)] = 0
-    temperature: Annotated[float, Field(ge=0)] = 0
+    temperature: Annotated[float, Field(ge=0, le=MAX_FACTOR)] = 0
     top_p: Annotated[float, Field(gt=0, le=1)] = 1
     top_k: Count | None = None
     min_p: Annotated[float, Field(ge=0, le=1)] = 0
-    repetition_penalty: Annotated[float, Field(gt=0)] = 1
+    repetition_penalty: Annotated[float, Field(ge=0.001, le=MAX_FACTOR)] = 1
     presence_penalty: Annotated[float, Field(ge=-2, le=2)] = 0
     frequency_penalty: Annotated[float, Field(ge=-2, le=2)] = 0
-    no_repeat_ngram_size: Annotated[int, Field(ge=0)] = 0
+    no_repeat_ngram_size: Annotated[int, Field(ge=0, le=1000)] = 0
     seed: int = 0
-    n: Count = 1
-    stop: Annotated[list[Text], BeforeValidator(_as_list)] = []
-    num_beams: Count = 1
+    n: Annotated[int, Field(ge=1, le=100_000)] = 1
+    stop: Annotated[list[Text], Field(max_length=10_000), BeforeValidator(_as_list)] = []
+    num_beams: Annotated[int, Field(ge=1, le=1024)] = 1
     length_penalty: Annotated[float, Field(ge=-20, le=20)] = 1
     logprobs: bool = False
     json_schema: Annotated[dict[str, JsonValue] | Location | None, BeforeValidator(_schema_of_a_model)] = None
@@ -123,6 +132,8 @@ class DecodingSpec(Section):
     def _check(self) -> Self:
         if self.min_new_tokens > self.max_new_tokens:
             raise ValueError(f"min_new_tokens ({self.min_new_tokens}) exceeds max_new_tokens ({self.max_new_tokens})")
+        if 0 < self.temperature < MIN_FACTOR:
+            raise ValueError(f"temperature should be 0, which is greedy, or at least {MIN_FACTOR}")
         if self.num_beams > 1 and self.temperature > 0:
             raise ValueError("beam search does not sample; remove num_beams or temperature")
         if self.num_beams > 1 and (self.presence_penalty or self.frequency_penalty):
@@ -147,8 +158,10 @@ class LabelSpec(Section):
         if isinstance(choices := self.choices, list):
             if len(choices) < 2:
                 raise ValueError("give at least two choices")
+            if len(choices) > MAX_CHOICES:
+                raise ValueError(f"there are {len(choices):,} choices, over the limit of {MAX_CHOICES:,}")
             if len(set(choices)) < len(choices):
-                raise ValueError(f"the choice {max(choices, key=choices.count)!r} is given twice")
+                raise ValueError(f"the choice {Counter(choices).most_common(1)[0][0]!r} is given twice")
         return self
 
 
@@ -160,6 +173,7 @@ class EvalSpec(Section):
     extract: Text | None = None
     metrics: Annotated[Annotated[list[Text], Field(min_length=1)] | None, BeforeValidator(_as_list)] = None
     window_tokens: Count | None = None
+    tokenizer: Literal["auto", "13a", "none", "intl", "zh", "char", "ja-mecab", "ko-mecab"] = "auto"
 
     @property
     def is_perplexity(self) -> bool:
@@ -169,21 +183,23 @@ class EvalSpec(Section):
     def _check(self) -> Self:
         try:
             re.compile(self.extract or "")
-        except re.error as error:
+        except (re.error, OverflowError, RecursionError) as error:
             raise ValueError(f"extract is not a regular expression: {error}") from None
+        if self.tokenizer != "auto" and not any(name in WORD_METRICS for name in self.metrics or ()):
+            raise ValueError(f"tokenizer applies only to the metrics {', '.join(WORD_METRICS)}; remove it")
         if self.is_perplexity and self.metrics != ["perplexity"]:
             raise ValueError("perplexity scores the input's own text, so it needs a job of its own")
         return self
 
 
 class EngineSpec(Section):
-    chunk_tokens: Auto | Count = "auto"
-    max_sequences: Auto | Count = "auto"
-    cache_memory: Auto | Annotated[ByteSize, Field(gt=0)] = "auto"
+    chunk_tokens: Auto | Annotated[int, Field(ge=1, le=2**20)] = "auto"
+    max_sequences: Auto | Annotated[int, Field(ge=1, le=100_000)] = "auto"
+    cache_memory: Auto | Annotated[ByteSize, Field(gt=0, le=2**44)] = "auto"
     cache_dtype: CacheDtypeName = "auto"
     prefix_sharing: bool = True
     speculation: SpeculationMode = "auto"
-    draft_tokens: Count = 4
+    draft_tokens: Annotated[int, Field(ge=1, le=256)] = 4
 
 
 class ClusterSpec(Section):
@@ -233,6 +249,8 @@ class Job(Section):
     output: OutputSpec
 
     def __init__(self, /, **sections: Any) -> None:
+        for name, keys in sections.items():
+            check_size(keys, name)
         # A heading with nothing under it is null in YAML; and a missing one should name its keys.
         given = {name: keys for name, keys in sections.items() if keys is not None or name not in Job.model_fields}
         try:

@@ -9,34 +9,16 @@ import yaml
 from pipeline.errors import JobError
 from pipeline.spec.explain import sections_of
 from pipeline.spec.job import Job
+from pipeline.spec.parsing import parse_json, parse_yaml
 from pipeline.storage.files import read_text
 
 Settings = dict[str, Any]
 
 
-class _Loader(yaml.SafeLoader):
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        """YAML would keep only the last of two equal keys, silently."""
-        seen = set()
-        for key, value in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    raise yaml.MarkedYAMLError(problem=f"'{key.value}' is given twice", problem_mark=key.start_mark)
-                seen.add(key.value)
-                if key.value == "choices" and isinstance(value, yaml.SequenceNode):  # [yes, no, 007] are labels
-                    for item in (item for item in value.value if isinstance(item, yaml.ScalarNode)):
-                        item.tag = "tag:yaml.org,2002:str"
-        return super().construct_mapping(node, deep)
-
-
-# `path: 2026-01-31` is a folder, not a date.
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
-
-
 def read_settings(path: str) -> Settings:
     text = read_text(path, "the job file")
     try:
-        settings = json.loads(text) if path.lower().endswith(".json") else yaml.load(text, _Loader)
+        settings = parse_json(text, path) if path.lower().endswith(".json") else parse_yaml(text, path)
     except json.JSONDecodeError as error:
         raise JobError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}") from None
     except yaml.YAMLError as error:
@@ -80,7 +62,7 @@ def _parse_value(key: str, text: str) -> Any:
     if text != "null" and not is_list and is_text:
         return text
     try:
-        return yaml.load(text, yaml.BaseLoader if is_list else _Loader)
+        return parse_yaml(text, f"the value of {key}", all_text=is_list)
     except yaml.YAMLError:
         raise JobError(f"the value of {key} is not valid YAML: {text}") from None
 
