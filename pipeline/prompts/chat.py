@@ -14,7 +14,8 @@ from transformers.utils.chat_template_utils import (
 )
 
 from pipeline.errors import BadRowError, JobError, first_line
-from pipeline.prompts.template import renderer
+from pipeline.prompts.sandbox import Sandbox
+from pipeline.prompts.template import checked_renderer, renderer
 from pipeline.spec.job import PromptSpec
 from pipeline.storage.files import read_text
 
@@ -40,7 +41,11 @@ class ChatTemplate:
             **spec.template_args,
         }
         try:
-            self._render = renderer(_compile_jinja_template(self.source), arguments)
+            if spec.chat_template:
+                sandbox = Sandbox.like(_compile_jinja_template("").environment)
+                self._render = checked_renderer("prompt.chat_template", sandbox, self.source, arguments)
+            else:
+                self._render = renderer(_compile_jinja_template(self.source), arguments)
             self.sample = self.render(with_system([{"role": "user", "content": "Hello"}], spec.system))
         except (BadRowError, jinja2.TemplateError) as error:
             raise JobError(f"{error}; check prompt.system, prompt.chat_template and prompt.template_args") from None
@@ -49,6 +54,8 @@ class ChatTemplate:
         """As `apply_chat_template` does, which cannot be given a date and takes several times as long."""
         try:
             text = self._render({"messages": messages})
+        except JobError:
+            raise
         except Exception as error:  # a template can raise anything
             raise BadRowError(f"the chat template failed: {first_line(error)}") from None
         return text

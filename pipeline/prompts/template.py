@@ -2,16 +2,20 @@
 
 import json
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import jinja2
 from jinja2 import meta, nodes
 from jinja2.runtime import Context
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from pipeline.errors import BadRowError, JobError, first_line, missing_column
+from pipeline.prompts.budget import TooSlowError
+from pipeline.prompts.sandbox import Sandbox, budget
 
 WHOLE_ROW = "row"  # row["order date"] reaches a column whose name is not an identifier
+
+Render = Callable[[dict[str, Any]], str]
 
 
 class _Null(jinja2.StrictUndefined):
@@ -28,24 +32,51 @@ class _Null(jinja2.StrictUndefined):
 
 def _to_json(value: Any, indent: int | None = None) -> str:
     """Jinja's own filter escapes for HTML."""
-    return json.dumps(
-        value, ensure_ascii=False, indent=indent, default=lambda other: None if isinstance(other, _Null) else str(other)
+    return _json_encoder(indent).encode(value)
+
+
+@lru_cache(16)
+def _json_encoder(indent: int | None) -> json.JSONEncoder:
+    return json.JSONEncoder(
+        ensure_ascii=False, indent=indent, default=lambda other: None if isinstance(other, _Null) else str(other)
     )
 
 
-def _environment() -> jinja2.Environment:
-    environment = ImmutableSandboxedEnvironment(undefined=jinja2.StrictUndefined, keep_trailing_newline=True)
-    environment.filters["tojson"] = _to_json
+def _environment() -> Sandbox:
+    environment = Sandbox({"tojson": _to_json}, undefined=jinja2.StrictUndefined, keep_trailing_newline=True)
     environment.tests["none"] = lambda value: value is None or isinstance(value, _Null)
     return environment
 
 
-def renderer(template: jinja2.Template, constants: dict[str, Any]) -> Callable[[dict[str, Any]], str]:
+def renderer(template: jinja2.Template, constants: dict[str, Any]) -> Render:
     """Like `template.render`, which spends most of its time gathering the same globals again."""
     known, environment = {**template.globals, **constants}, template.environment
     return lambda values: "".join(
         template.root_render_func(Context(environment, known | values, None, template.blocks))
     )
+
+
+def checked_renderer(key: str, sandbox: Sandbox, source: str, constants: dict[str, Any]) -> Render:
+    """For a job's own template. A slow one ends the job, since every further row might be as slow."""
+    try:
+        template, repeats = sandbox.compile_checked(source)
+    except (RecursionError, SyntaxError, MemoryError):  # the limits of Jinja's parser, and of Python's
+        raise JobError(
+            f"{key} is nested too deeply: the limits are 20 loops, and about 50 levels of anything else"
+        ) from None
+    except ValueError as error:
+        raise JobError(f"{key}: {first_line(error).partition(';')[0]}") from None
+    known = {**template.globals, **constants}
+    join = sandbox.concat if repeats else "".join
+
+    def checked(values: dict[str, Any]) -> str:
+        budget.start()
+        try:
+            return join(template.root_render_func(Context(sandbox, known | values, None, template.blocks)))
+        except TooSlowError as error:
+            raise JobError(f"{key} {error}") from None
+
+    return checked
 
 
 class RowTemplate:
@@ -55,20 +86,25 @@ class RowTemplate:
         environment = _environment()
         environment.globals |= constants or {}
         try:
-            self._render = renderer(environment.from_string(source), {})
+            self._render = checked_renderer(key, environment, source, {})
         except jinja2.TemplateSyntaxError as error:
             raise JobError(
                 f"{key}, line {error.lineno}: {error.message}. Write a column as {{{{ name }}}}, "
                 f"or as {{{{ row['its name'] }}}} if the name has spaces."
             ) from None
         self.columns = _columns_read(key, environment, source, columns)
+        self._reads_whole_row = WHOLE_ROW in source
         if not self.columns and (meant := [name for name in columns if f"{{{name}}}" in source]):
             raise JobError(f"{key} is Jinja: write {{{{ {meant[0]} }}}}, with two braces, to insert that column")
 
     def render(self, row: dict[str, Any]) -> str:
-        values = {name: _with_nulls(row[name], name) for name in self.columns}
+        values = {}
+        for name in self.columns:
+            values[name] = value if isinstance(value := row[name], str) else _with_nulls(value, name)
         try:
-            return self._render({WHOLE_ROW: values, **values})
+            return self._render({WHOLE_ROW: values, **values} if self._reads_whole_row else values)
+        except JobError:
+            raise
         except Exception as error:  # an expression can fail in any way
             raise BadRowError(f"{self._key} failed: {first_line(error)}") from None
 

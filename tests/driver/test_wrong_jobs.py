@@ -7,7 +7,10 @@ import pyarrow.parquet as pq
 import pytest
 from transformers import ViTConfig
 
+from pipeline.prompts import budget
 from pipeline.run import session
+from pipeline.spec.loading import read_settings
+from shardgen import Job, JobError
 from tests.support.commands import invoke
 from tests.support.models import byte_tokenizer
 
@@ -15,6 +18,7 @@ from tests.support.models import byte_tokenizer
 @pytest.fixture(autouse=True)
 def project(zoo, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(budget, "MAX_SECONDS", 0.1)
     monkeypatch.setattr(session, "connect", lambda: pytest.fail("Ray was started"))
     (tmp_path / "rows.csv").write_text("Body,error\nhello,none\n")
     (tmp_path / "job.yaml").write_text(
@@ -83,6 +87,19 @@ def assert_refused(message, *arguments):
         ("decoding.regex=(a", "decoding.regex cannot be enforced"),
         ("decoding={regex: a, stop: b}", "stop does not go with"),
         ("oops", "key=value"),
+        ("decoding.n=1000000000", "decoding.n should be less than or equal to 100000"),
+        ("decoding.num_beams=1000000000", "less than or equal to 1024"),
+        ("decoding.no_repeat_ngram_size=1000000000", "less than or equal to 1000"),
+        ("decoding.max_new_tokens=100000000000000000000", "decoding.max_new_tokens should be less than"),
+        ("decoding.top_k=100000000000000000000", "decoding.top_k should be less than"),
+        ("decoding.temperature=1e-300", "or at least 1e-30"),
+        ("decoding.temperature=1e300", "decoding.temperature should be less than"),
+        ("decoding.repetition_penalty=1e-300", "greater than or equal to 0.001"),
+        ("engine.chunk_tokens=1000000000", "less than or equal to 1048576"),
+        ("engine.max_sequences=1000000000", "less than or equal to 100000"),
+        ("engine.draft_tokens=1000000000", "less than or equal to 256"),
+        ("engine.cache_memory=1EiB", "less than or equal to"),
+        ("eval.extract=a{99999999999}", "extract is not a regular expression"),
     ],
 )
 def test_wrong_keys(overrides, message, tmp_path):
@@ -102,6 +119,58 @@ def test_wrong_keys(overrides, message, tmp_path):
 def test_wrong_job_files(text, message, tmp_path):
     (tmp_path / "job.yaml").write_text(text)
     assert_refused(message, "run", "job.yaml")
+
+
+def repeated_aliases(first, form):
+    levels = [f"a{n}: &a{n} " + form.format(", ".join([f"*a{n - 1}"] * 9)) for n in range(1, 12)]
+    return f"{{a0: &a0 {first}, {', '.join(levels)}}}"
+
+
+EXPENSIVE = {
+    "deep": ('{"k": ' + "[" * 2000 + "]" * 2000 + "}", "limit of 100 levels"),
+    "rather deep": ('{"k": ' + "[" * 150 + "]" * 150 + "}", "limit of 100 levels"),
+    "long number": ('{"k": ' + "9" * 5000 + "}", "limit of 100 digits"),
+    "aliases": (repeated_aliases("[x]", "[{}]"), "limit of 1,000,000 values"),
+    "merges": (repeated_aliases("{x: 1}", "{{<<: [{}]}}"), "limit of 1,000,000 values"),
+    "cycle": ("&a {k: *a}", "limit of 100 levels"),
+}
+
+
+@pytest.mark.parametrize("kind", EXPENSIVE)
+def test_expensive_values_are_refused_wherever_they_come_from(kind, tmp_path):
+    text, message = EXPENSIVE[kind]
+    assert_refused(message, "run", "job.yaml", f"prompt.template_args={text}")
+    (tmp_path / "big.yaml").write_text(f"prompt:\n  template_args: {text}")
+    assert_refused(message, "run", "big.yaml")
+    if "&" not in text:
+        (tmp_path / "big.json").write_text(text)
+        assert_refused(message, "run", "big.json")
+        assert_refused(message, "run", "job.yaml", "decoding.json_schema=big.json")
+        assert_refused(message, "run", "job.yaml", "task=label", "label.choices=big.json")
+
+
+def test_a_job_from_python_has_the_same_limits():
+    value = ["x" * 10**6] * 1000
+    with pytest.raises(JobError, match="prompt is over the limit of 20,000,000 characters"):
+        Job(model={"name": "m"}, output={"path": "o"}, prompt={"template_args": {"k": value}})
+
+
+def test_a_few_aliases_are_fine(tmp_path):
+    (tmp_path / "small.yaml").write_text("a: &a {x: [1, 2]}\nb: {<<: *a, y: *a}")
+    assert read_settings("small.yaml")["b"] == {"x": [1, 2], "y": {"x": [1, 2]}}
+
+
+def test_a_schema_whose_references_multiply_is_refused():
+    levels = {f"d{n}": {"properties": {key: {"$ref": f"#/$defs/d{n + 1}"} for key in "abcdef"}} for n in range(20)}
+    schema = {"$ref": "#/$defs/d0", "$defs": {name: level | {"type": "object"} for name, level in levels.items()}}
+    assert_refused("limit of 100,000 parts", "run", "job.yaml", f"decoding.json_schema={json.dumps(schema)}")
+
+
+def test_a_template_that_does_not_end_is_refused(tmp_path):
+    slow = "{% for i in range(99999) %}{% for j in range(99999) %}{% endfor %}{% endfor %}"
+    (tmp_path / "chat.jinja").write_text(slow)
+    assert_refused("prompt.chat_template takes longer than", "run", "job.yaml", "prompt.chat_template=chat.jinja")
+    assert_refused("prompt.template takes longer than", "run", "job.yaml", "prompt.template={{ Body }}" + slow)
 
 
 def test_wrong_models(zoo, tmp_path):
