@@ -4,12 +4,13 @@ import json
 import math
 import re
 from collections import Counter
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from jobs.scoring.extraction import extract_all
 from jobs.scoring.metrics import BUILT_IN, Metric, built_in, last_number, users_metric
 from jobs.scoring.scorer import Scorer
 from jobs.scoring.statistics import Measure
@@ -17,7 +18,7 @@ from pipeline.errors import BadRowError, JobError, suggestion
 from pipeline.spec.job import Job
 
 OF_CHOICES = ("accuracy", "accuracy_norm")
-PASS_AT = re.compile(r"pass@([1-9]\d*)")
+PASS_AT = re.compile(r"pass@([1-9]\d{0,17})")
 DEFAULT_REFERENCE = "answer"
 
 
@@ -27,7 +28,7 @@ class AnswerScorer(Scorer):
         spec = job.eval
         self._reference = self.input_column("eval.reference_column", spec.reference_column or DEFAULT_REFERENCE)
         self._choices = self.input_column("eval.choices_column", spec.choices_column)
-        self._pattern = re.compile(spec.extract) if spec.extract else None
+        self._pattern = spec.extract
         self._metrics: dict[str, Metric | None] = {}  # None for those that need more than a row's text
         for name in spec.metrics or (OF_CHOICES if spec.choices_column else ["exact_match"]):
             column, metric = self._find(name, job, to_derive)
@@ -47,19 +48,21 @@ class AnswerScorer(Scorer):
 
     def known_answer(self, row: dict[str, Any]) -> str:
         """For a worked example: the whole reference, reasoning included."""
-        if not (references := self._references(row, extract=False)):
+        if not (references := self._whole_references(row)):
             raise BadRowError(f"it has no usable '{self._reference}'; add one, or set prompt.few_shot.answer")
         return references[0]
 
     def derive(self, inputs: pa.Table, answers: pa.Table) -> list[pa.Array]:
         rows = inputs.select([name for name in dict.fromkeys((self._reference, self._choices)) if name]).to_pylist()
-        references = [self._references(row) for row in rows]
+        references = self._references(rows)
         picks = {name: self._picks(name, rows, answers) for name in OF_CHOICES} if self._choices else {}
         if self._choices:
             predictions = picks["accuracy"]
         else:
-            texts = zip(answers["generated_text"].to_pylist(), answers["error"].to_pylist(), strict=True)
-            predictions = [None if error else self._extract(text) for text, error in texts]
+            pairs = zip(answers["generated_text"].to_pylist(), answers["error"].to_pylist(), strict=True)
+            texts = [None if error else text for text, error in pairs]
+            found = extract_all(self._pattern, (text for text in texts if text is not None))
+            predictions = [None if text is None else found[text] for text in texts]
         starts = [*np.flatnonzero(answers["sample_index"].to_numpy() == 0).tolist(), len(rows)]
         columns = [pa.array(predictions, pa.string())]
         for name, metric in self._metrics.items():
@@ -85,7 +88,7 @@ class AnswerScorer(Scorer):
             measure = Measure.mean_of(self.numbers(part, name))
             if metric and metric.counts:
                 rows, width = part.select(self.reads).to_pylist(), len(metric.counts("", ["a"]))
-                pairs = ((row[self.prediction_column] or "", self._references(row)) for row in rows)
+                pairs = zip((row[self.prediction_column] or "" for row in rows), self._references(rows), strict=True)
                 counts = [metric.counts(text, wanted) if wanted else [math.nan] * width for text, wanted in pairs]
                 measure = Measure(np.array(counts, np.float64).reshape(-1, width), metric.combine)
             measures[name] = Measure(np.add.reduceat(measure.counts, starts) / sizes, measure.combine)
@@ -99,7 +102,7 @@ class AnswerScorer(Scorer):
             raise JobError(f"eval.metrics: {name} needs decoding.n of at least {match[1]}")
         if name in (*OF_CHOICES, "majority_vote") or match:
             return name, None
-        if metric := built_in(name):
+        if metric := built_in(name, job.eval.tokenizer):
             return name, metric
         if re.fullmatch(r"[\w.]+[:.]\w+", name):
             return re.split("[:.]", name)[-1], users_metric(name, to_run=to_derive)
@@ -108,15 +111,14 @@ class AnswerScorer(Scorer):
             f"eval.metrics has no '{name}'{suggestion(name, known)}. Use module:function, or: {', '.join(known)}"
         )
 
-    def _extract(self, text: str) -> str | None:
-        if self._pattern is None:
-            return text.strip()
-        if not (matches := list(self._pattern.finditer(text))):
-            return None
-        last = next((match for match in reversed(matches) if match[0]), matches[-1])
-        return str(next((group for group in last.groups() if group is not None), last[0])).strip()
+    def _references(self, rows: list[dict[str, Any]]) -> list[list[str]]:
+        references = list(map(self._whole_references, rows))
+        if self._choices:
+            return references
+        found = extract_all(self._pattern, chain.from_iterable(references))
+        return [[found[text] or text.strip() for text in texts] for texts in references]
 
-    def _references(self, row: dict[str, Any], extract: bool = True) -> list[str]:
+    def _whole_references(self, row: dict[str, Any]) -> list[str]:
         """Empty if the row has none."""
         given = row.get(self._reference or "")
         values = [value for value in (given if isinstance(given, list) else [given]) if value is not None]
@@ -126,8 +128,7 @@ class AnswerScorer(Scorer):
             except BadRowError:  # an error row, which counts as wrong
                 return [str(value) for value in values]
             return [choice for value in values if (choice := choice_named(value, choices)) is not None]
-        texts = [text for value in values if (text := as_text(value)).strip()]
-        return [self._extract(text) or text.strip() for text in texts] if extract else texts
+        return [text for value in values if (text := as_text(value)).strip()]
 
     def _picks(self, name: str, rows: list[dict[str, Any]], answers: pa.Table) -> list[str | None]:
         assert self._choices

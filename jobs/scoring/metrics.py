@@ -9,20 +9,21 @@ import string
 import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import xxhash
 
 from jobs.scoring.statistics import Numbers, ratio
+from jobs.scoring.words import WORD, bleu_with, by_character, is_unspaced, splitter_for
 from pipeline.errors import JobError, first_line, require_extra
 
 NUMBER = re.compile(
     r"(?:(?<![\w)])[-\u2212][$\u20ac\u00a3]?)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+)?"
 )
-WORD = re.compile(r"[^\W_]+")
 WITHOUT_PUNCTUATION = str.maketrans("", "", string.punctuation)
 ROUGES = {"rouge": "rougeL", "rouge1": "rouge1", "rouge2": "rouge2", "rougeL": "rougeL"}
 Compare = Callable[[str, list[str]], float]
@@ -38,15 +39,18 @@ class Metric:
     version: str = ""
 
 
-def built_in(name: str) -> Metric | None:
-    if name in ("exact_match", "numeric_match", "token_f1"):
-        compare = {"exact_match": _is_equal, "numeric_match": _is_same_number, "token_f1": _token_f1}[name]
-        return Metric(partial(_best, compare), is_match=name != "token_f1")
-    if name in ("bleu", "chrf"):
-        return _translation_metric(name)
+def built_in(name: str, tokenizer: str = "auto") -> Metric | None:
+    if name in ("exact_match", "numeric_match"):
+        return Metric(partial(_best, _is_equal if name == "exact_match" else _is_same_number), is_match=True)
+    if name == "chrf":
+        return _chrf()
+    if name == "bleu":
+        return _bleu(tokenizer)
+    if name == "token_f1":
+        return _on_words(Metric(partial(_best, _token_f1)), tokenizer)
     if name in ROUGES:
-        return _rouge(ROUGES[name])
-    return _word_error_rate() if name == "wer" else None
+        return _on_words(_rouge(ROUGES[name]), tokenizer)
+    return _on_words(_word_error_rate(), tokenizer) if name == "wer" else None
 
 
 BUILT_IN = ("exact_match", "numeric_match", "token_f1", "bleu", "chrf", *ROUGES, "wer")
@@ -114,21 +118,44 @@ def _token_f1(prediction: str, reference: str) -> float:
     return 2 * (ours & theirs).total() / (ours.total() + theirs.total()) if ours and theirs else float(ours == theirs)
 
 
-def _translation_metric(name: str) -> Metric:
-    require_extra("eval", "BLEU and chrF", "sacrebleu")
+def _on_words(metric: Metric, tokenizer: str) -> Metric:
+    splitter_for(tokenizer, [])  # a tokenizer that is not installed fails before the job
+
+    def after_splitting(function: Callable[[str, list[str]], Any], prediction: str, references: list[str]) -> Any:
+        split = splitter_for(tokenizer, references)
+        return function(split(prediction), list(map(split, references)))
+
+    counts = partial(after_splitting, metric.counts) if metric.counts else None
+    return replace(metric, score=partial(after_splitting, metric.score), counts=counts, version=tokenizer)
+
+
+def _bleu(tokenizer: str) -> Metric:
+    usual = _from_sacrebleu(bleu_with("13a" if tokenizer == "auto" else tokenizer))
+    unspaced = _from_sacrebleu(bleu_with("zh"))
+
+    def counts(prediction: str, references: list[str]) -> Sequence[float]:
+        assert usual.counts
+        assert unspaced.counts
+        if tokenizer == "auto" and is_unspaced(references):  # `zh` alone would leave kana and Thai unsplit
+            return unspaced.counts(by_character(prediction), list(map(by_character, references)))
+        return usual.counts(prediction, references)
+
+    return Metric(lambda *texts: usual.combine(np.array(counts(*texts))), counts, usual.combine, version=tokenizer)
+
+
+def _chrf() -> Metric:
+    require_extra("eval", "chrF scores", "sacrebleu")
     import sacrebleu
 
+    return _from_sacrebleu(sacrebleu.CHRF())
+
+
+def _from_sacrebleu(metric: Any) -> Metric:
     # sacrebleu's own significance tests use these two methods, but it does not export them.
-    corpus: Any = sacrebleu.BLEU() if name == "bleu" else sacrebleu.CHRF()
-    sentence: Any = sacrebleu.BLEU(effective_order=True) if name == "bleu" else corpus
-
-    def counts(prediction: str, references: list[str]) -> Any:
-        return corpus._extract_corpus_statistics([prediction], [[reference] for reference in references])[0]
-
     return Metric(
-        lambda prediction, references: float(sentence.sentence_score(prediction, references).score),
-        counts,
-        lambda sums: float(corpus._compute_score_from_stats(sums.tolist()).score),
+        lambda prediction, references: float(metric.sentence_score(prediction, references).score),
+        lambda prediction, references: metric._extract_corpus_statistics([prediction], [[r] for r in references])[0],
+        lambda sums: float(metric._compute_score_from_stats(sums.tolist()).score),
     )
 
 

@@ -1,22 +1,24 @@
 """Checks a constraint before the job, and every answer against it afterwards."""
 
 import json
-import re
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
 import jsonschema
-import referencing
 from llguidance import LLMatcher
 
-from jobs.structured.keywords import check_keywords
+from jobs.structured.keywords import check_keywords, patterns_in
 from jobs.structured.shapes import Shape, shape_of
+from jobs.structured.validation import matches, schema_fault
+from jobs.timed import MAX_SECONDS, TimeLimitError, map_timed
 from pipeline.errors import BadRowError, JobError, first_line
 from pipeline.spec.job import DecodingSpec
 from workers.messages import Grammar, Sample
 from workers.sampling.grammar import compile_grammar
 
 CUT_OFF = "the answer was cut off before it was complete; raise decoding.max_new_tokens"
+MAX_UNTIMED_REFERENCES = 16  # a check's time can double with every two
 
 
 def grammar_of(spec: DecodingSpec) -> Grammar | None:
@@ -32,13 +34,14 @@ class Constraint:
         """Raises `JobError` if it is not valid, or cannot be enforced."""
         self._grammar = grammar
         self.shape: Shape | None = None
+        self._patterns = [grammar.source]
         key = "decoding.regex" if grammar.kind == "regex" else "decoding.json_schema"
         try:
             if grammar.kind == "json":
-                self._validator = _validator(schema := json.loads(grammar.source))
-                self.shape = shape_of(schema)
+                schema = _checked_schema(grammar.source)
+                self.shape, self._patterns = shape_of(schema), patterns_in(schema)
             is_wrong, self.unguided = LLMatcher.validate_grammar_with_warnings(compile_grammar(grammar))
-        except (ValueError, RecursionError) as error:
+        except (ValueError, OverflowError, RecursionError) as error:
             raise JobError(f"{key}: {first_line(error)}") from None
         if is_wrong:
             raise JobError(
@@ -49,7 +52,7 @@ class Constraint:
         """The answer's value in its column's type. Raises `BadRowError` if it is not valid."""
         is_cut_off = sample.finish_reason == "length"
         if self.shape is None:
-            if is_cut_off and not _matches(self._grammar.source, sample.text):
+            if is_cut_off and not self._check(matches, sample.text):
                 raise BadRowError(CUT_OFF, "invalid_output")
             return None
         try:
@@ -57,32 +60,36 @@ class Constraint:
             if is_cut_off and not isinstance(value, dict | list | str):  # more digits may have followed
                 raise ValueError
             json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
-            if wrong := jsonschema.exceptions.best_match(self._validator.iter_errors(value)):
-                message = f"the answer breaks '{wrong.validator}' at {wrong.json_path}: {wrong.message[:200]}"
-                raise BadRowError(message, "invalid_output")
+            if fault := self._check(schema_fault, sample.text):
+                raise BadRowError(fault, "invalid_output")
             return self.shape.convert(value)
         except (ValueError, OverflowError, RecursionError) as error:
             raise BadRowError(
                 CUT_OFF if is_cut_off else f"the answer cannot be stored: {error}", "invalid_output"
             ) from None
 
+    def _check(self, function: Callable[[str, str], Any], text: str) -> Any:
+        if not self._patterns and self._grammar.source.count('"$ref"') <= MAX_UNTIMED_REFERENCES:
+            return function(self._grammar.source, text)
+        try:
+            return map_timed(function, self._grammar.source, [text])[0]
+        except TimeLimitError:
+            patterns = " or ".join(f"the pattern '{pattern}'" for pattern in self._patterns) or "the schema"
+            raise BadRowError(
+                f"checking the answer takes longer than the limit of {MAX_SECONDS} s; simplify {patterns}",
+                "invalid_output",
+            ) from None
+
 
 constraint_for = lru_cache(1024)(Constraint)
 
 
-def _validator(schema: dict[str, Any]) -> Any:
+def _checked_schema(source: str) -> Any:
+    schema = json.loads(source)
     kind = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
     try:
         kind.check_schema(schema)
     except jsonschema.SchemaError as error:
         raise JobError(f"not a valid schema at {error.json_path}: {error.message}") from None
     check_keywords(schema, kind.VALIDATORS)
-    # With a registry of its own, the validator fetches nothing.
-    return kind(schema, format_checker=jsonschema.FormatChecker(), registry=referencing.Registry())
-
-
-def _matches(pattern: str, text: str) -> bool:
-    try:
-        return re.fullmatch(pattern, text) is not None
-    except re.error:  # llguidance's syntax is Rust's, which has more
-        return False
+    return schema

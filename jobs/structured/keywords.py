@@ -34,6 +34,15 @@ def check_keywords(schema: dict[str, Any], validated: Collection[str]) -> None:
             raise JobError(f"$ref '{subschema['$ref']}' is outside the schema; copy it into $defs")
 
 
+def patterns_in(schema: dict[str, Any]) -> list[str]:
+    patterns = []
+    for subschema in _schemas_in(schema):
+        patterns += subschema.get("patternProperties", ())
+        if "pattern" in subschema:
+            patterns.append(subschema["pattern"])
+    return list(dict.fromkeys(patterns))
+
+
 def _schemas_in(value: Any) -> Iterator[dict[str, Any]]:
     if isinstance(value, list):
         for item in value:

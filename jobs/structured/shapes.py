@@ -3,14 +3,18 @@
 import json
 from dataclasses import dataclass
 from functools import reduce
+from itertools import count
 from typing import Any
 from urllib.parse import unquote
 
 import pyarrow as pa
 
+from pipeline.errors import JobError
+
 SCALARS = {"string": pa.string(), "integer": pa.int64(), "number": pa.float64(), "boolean": pa.bool_()}
 KINDS = {str: "string", int: "integer", float: "number", bool: "boolean", type(None): "null"}
 MAX_DEPTH = 24
+MAX_PARTS = 100_000
 
 
 @dataclass(frozen=True)
@@ -43,7 +47,11 @@ ANY, NULL = Shape("any"), Shape("null")
 
 
 def shape_of(root: dict[str, Any]) -> Shape:
+    parts_seen = count(1)
+
     def walk(schema: Any, inside: tuple[int, ...]) -> Shape:
+        if next(parts_seen) > MAX_PARTS:
+            raise JobError(f"it is over the limit of {MAX_PARTS:,} parts, counting each use of a $ref")
         if not isinstance(schema, dict) or id(schema) in inside or len(inside) > MAX_DEPTH:
             return ANY
         inside = (*inside, id(schema))
