@@ -3,7 +3,6 @@
 import json
 from collections import Counter
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from jobs.scoring.answers import AnswerScorer
 from jobs.scoring.labels import LabelScorer
 from jobs.scoring.perplexity import PerplexityScorer
 from jobs.scoring.scorer import Scorer
-from jobs.scoring.statistics import Measure, Numbers, Sums, describe
+from jobs.scoring.statistics import Measure, describe, paired_difference
 from pipeline.errors import JobError
 from pipeline.output.job_record import JobRecord
 from pipeline.output.manifest import Manifest
@@ -82,16 +81,16 @@ def compare(first: str, second: str) -> dict[str, Any]:
     in_a, in_b = np.array(pairs).T
     metrics, changes = {}, None
     for name in (name for name in a.measures if name in b.measures):
-        counts, combine = (
-            np.hstack([a.measures[name].counts[in_a], b.measures[name].counts[in_b]]),
-            a.measures[name].combine,
-        )
-        half = counts.shape[1] // 2
-        (sums := Sums(partial(_difference, combine))).add(counts)
-        values = [combine(side) if sums.num_rows else None for side in np.split(sums.totals, 2)]
-        metrics[name] = {"a": values[0], "b": values[1], "rows": sums.num_rows, "difference": sums.interval()}
+        before, after, combine = a.measures[name].counts[in_a], b.measures[name].counts[in_b], a.measures[name].combine
+        is_scored = a.measures[name].is_scored[in_a] & b.measures[name].is_scored[in_b]
+        metrics[name] = {
+            "a": combine(before[is_scored].sum(0)) if is_scored.any() else None,
+            "b": combine(after[is_scored].sum(0)) if is_scored.any() else None,
+            "rows": int(is_scored.sum()),
+            "difference": paired_difference(before[is_scored], after[is_scored], combine),
+        }
         if changes is None:  # rows flip by the first metric
-            scores = [[combine(row[:half]), combine(row[half:])] for row in counts]
+            scores = [list(map(combine, pair)) for pair in zip(before, after, strict=True)]
             changes = {index: pair for index, pair in enumerate(scores) if abs(pair[0] - pair[1]) > 1e-9}
     differing = [index for index, (i, j) in enumerate(pairs) if a.answers[i] != b.answers[j]]
     return {
@@ -147,11 +146,6 @@ def _scorer_for(job: Job, inputs: pa.Schema) -> Scorer | None:
     if job.task == "label":
         return LabelScorer(job, inputs)
     return PerplexityScorer(job, inputs) if job.eval.is_perplexity else AnswerScorer(job, inputs, to_derive=False)
-
-
-def _difference(combine: Any, sums: Numbers) -> float:
-    before, after = np.split(sums, 2)
-    return float(combine(after) - combine(before))
 
 
 def _short(samples: list[Any]) -> str:

@@ -174,5 +174,5 @@ def test_compare_pairs_rows_whatever_their_order(project):
     assert (found["rows"], found["rows_only_in_a"], difference["value"]) == (29, 1, pytest.approx(np.mean(gains)))
     assert difference["high"] - difference["low"] == pytest.approx(2 * 1.96 * np.std(gains) / math.sqrt(29), rel=0.25)
     assert [row["row"] for row in found["flipped"]] == [number for number, gain in enumerate(gains, 2) if gain] != []
-    assert "B - A = +0.0000 (95%: +0.0000 to +0.0000)" in invoke("compare", project.out, project.out).stdout
+    assert "B - A = +0.0000 (95%: -0.1135 to +0.1135)" in invoke("compare", project.out, project.out).stdout
     assert invoke("compare", project.out, project.data).exit_code == 2

@@ -24,13 +24,15 @@ def test_it_runs(zoo, asked, tmp_path, monkeypatch, jobs, column):
     shutil.copytree(CHECKOUT / "examples", tmp_path / "examples")
     monkeypatch.chdir(tmp_path)
     model = zoo.path("whisper") if column == "wer" else zoo.path(max_position_embeddings=2048)
+    # The tiny model has a token for each byte, so the longest order that the schema allows needs more of them.
+    overrides = ["decoding.max_new_tokens=1000"] if column == "parsed" else []
     for job in jobs.split():
-        result = invoke(
-            "run", f"examples/{job}.yaml", f"model.name={model}", "input.limit=2", "output.max_error_rate=1"
-        )
+        result = invoke("run", f"examples/{job}.yaml", f"model.name={model}", "input.limit=2", *overrides)
         assert result.exit_code == 0, result.stderr
-    table = pq.read_table(read_settings(f"examples/{job}.yaml")["output"]["path"])
-    assert (column in table.column_names, len(asked) >= 2) == (True, True)
+        output = read_settings(f"examples/{job}.yaml")["output"]
+        table = pq.read_table(output["path"])
+        assert table[output.get("prefix", "") + "error"].to_pylist() == [None, None]
+    assert (table[column].null_count, len(asked)) == (0, 2 * len(jobs.split()))
 
 
 @pytest.mark.parametrize("name", ["gsm8k", "banking77"])
