@@ -75,8 +75,11 @@ def _start() -> "subprocess.Popen[bytes]":
 
 def _serve() -> None:
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-    while sys.stdin.buffer.peek(1):  # type: ignore[attr-defined]
-        function, pattern, texts, seconds = pickle.load(sys.stdin.buffer)
+    while True:
+        try:
+            function, pattern, texts, seconds = pickle.load(sys.stdin.buffer)
+        except (EOFError, pickle.UnpicklingError):  # the driver has ended
+            return
         answer: Any
         try:
             answer = [_call(function, pattern, text, seconds) for text in texts]

@@ -168,7 +168,7 @@ def _rouge(kind: str) -> Metric:
 
         @staticmethod
         def tokenize(text: str) -> list[str]:
-            return WORD.findall(text.lower())
+            return list(WORD.findall(text.lower()))
 
     scorer = RougeScorer([kind], tokenizer=AnyScript)
     return Metric(lambda prediction, references: float(scorer.score_multi(references, prediction)[kind].fmeasure))

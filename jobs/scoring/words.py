@@ -23,7 +23,7 @@ def is_unspaced(references: list[str]) -> bool:
 
 
 def by_character(text: str) -> str:
-    return UNSPACED_CHARACTER.sub(r" \g<0> ", text)
+    return str(UNSPACED_CHARACTER.sub(r" \g<0> ", text))
 
 
 def splitter_for(tokenizer: str, references: list[str]) -> Split:

@@ -60,14 +60,15 @@ class Sandbox(ImmutableSandboxedEnvironment):
         budget.start()  # constants are computed while compiling
         tree = self.parse(source)
         repeating = list(tree.find_all(REPEATING))
-        for node in repeating:
-            _check_time_in(node)
+        for block in repeating:
+            _check_time_in(block)
         for node in list(tree.find_all((nodes.Assign, nodes.With, nodes.For, nodes.Call))):
             _check_sizes_in(node)
-        return self.from_string(tree.set_environment(self)), bool(repeating)
+        tree.set_environment(self)
+        return self.from_string(tree), bool(repeating)
 
     @staticmethod
-    def concat(pieces: Iterable[str]) -> str:  # type: ignore[override]
+    def concat(pieces: Iterable[str]) -> str:
         kept, length = [], 0
         for piece in pieces:
             kept.append(piece)
@@ -101,8 +102,10 @@ class Sandbox(ImmutableSandboxedEnvironment):
 
     def _format_method(self, text: str, method: Any) -> Callable[..., str]:
         def charged(*args: Any, **kwargs: Any) -> str:
-            places, names = ((), *args) if method.__name__ == "format_map" else (args, kwargs)
-            result = _Formatter(self).vformat(text, places, names)
+            if method.__name__ == "format_map":
+                result = _Formatter(self).vformat(text, (), *args)
+            else:
+                result = _Formatter(self).vformat(text, args, kwargs)
             if type(text) is str:
                 return result
             escaping: Any = ImmutableSandboxedEnvironment.wrap_str_format(self, method)  # of text marked as safe HTML
@@ -143,7 +146,7 @@ def _check_sizes_in(node: Any) -> None:
             keyword.value = measured(keyword.value)
 
 
-def _filtered(value: nodes.Expr, name: str) -> nodes.Filter:
+def _filtered(value: Any, name: str) -> nodes.Filter:
     return nodes.Filter(value, name, [], [], None, None, lineno=value.lineno)
 
 
