@@ -1,85 +1,162 @@
-"""The pipeline alone, with an engine that answers at once: `python -m benchmarks.driver --help`."""
+"""The driver alone, on real Ray with stand-in engines: `python -m benchmarks.driver --help`.
 
-import gc
+Rows go from JSON Lines through the chat template and the tokenizer to parquet.
+"""
+
+import itertools
 import json
+import os
 import random
 import resource
 import tempfile
+import time
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import typer
 
-from workers.messages import EngineInfo, Report, Request, Result, Sample
+from benchmarks.stand_in_engines import MAX_SEQUENCES, ROWS_PER_SECOND, SLOT_LOGS
+from benchmarks.workloads import Data, read_rows
 
-WORDS = ("card", "payment", "refund", "transfer", "account", "pending", "declined", "fee", "late", "my", "the", "why")
-ANSWER = Sample("The customer asks about a payment that has not arrived.", list(range(1000, 1012)), "stop")
-
-
-class InstantEngine:
-    def __init__(self, *_: object) -> None:
-        self._steps = 0
-        gc.freeze()  # as the real service does
-
-    def ready(self) -> EngineInfo:
-        return EngineInfo("cpu", "float32", 1, "none", "none", 8192, 512, None)
-
-    def exchange(self, requests: list[Request]) -> Report:
-        self._steps += 1
-        return Report([Result(request.row, [ANSWER]) for request in requests], steps=self._steps)
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GSM8K, BANKING77 = "openai/gsm8k", "mteb/banking77"
+LONG_CHARACTERS = 5950  # of worked problems: about 2,000 tokens
+app = typer.Typer(help=__doc__)
 
 
-def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", rows: int = 1_000_000) -> None:
-    """JSON Lines in, through the chat template, the tokenizer and a real Ray actor, to parquet."""
-    print("| Run | Rows | Computed | Seconds | Rows a second | Driver's peak memory |\n|" + " --- |" * 6)
+@dataclass(frozen=True)
+class Texts:
+    """Rows take these in turn, after their own number, so that no two rows are equal."""
+
+    texts: list[str]
+    max_new_tokens: int
+    system: str | None = None
+
+
+@dataclass(frozen=True)
+class Measured:
+    rows: int
+    rows_computed: int
+    prompt_tokens: int
+    seconds: float
+    cpu_seconds: float  # of all threads of the driver's process
+    peak_bytes: int
+
+
+@app.command()
+def cpu(
+    workload: str, rows: int = 50_000, replay: bool = False, gsm8k: str = GSM8K, banking77: str = BANKING77
+) -> None:
+    """The driver's CPU time and memory on `label` or `long`, at ROWS and at ten times as many."""
+    texts = _texts(workload, Data(gsm8k, banking77))
+    print("| Rows | Prompt tokens a row | Driver's CPU seconds | Rows a CPU second | Peak memory |\n|" + " --- |" * 5)
+    for count in (rows, 10 * rows):
+        with tempfile.TemporaryDirectory() as folder:
+            _append(Path(folder, "in", "a.jsonl"), texts, range(count))
+            run = _measure(Path(folder), texts, "InstantEngine", 1, replay)
+        print(
+            f"| {count:,} | {run.prompt_tokens / count:,.0f} | {run.cpu_seconds:.1f} | {count / run.cpu_seconds:,.0f} "
+            f"| {run.peak_bytes / 1e6:,.0f} MB |",
+            flush=True,
+        )
+
+
+@app.command()
+def idle(actors: int = 64, seconds: int = 60, replay: bool = True, gsm8k: str = GSM8K) -> None:
+    """The share of batch slots that stand empty, when actors have an H100's pace on `solve`."""
+    texts, count = _texts("solve", Data(gsm8k, BANKING77)), round(actors * seconds * ROWS_PER_SECOND)
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as logs:
+        os.environ[SLOT_LOGS] = logs
+        _append(Path(folder, "in", "a.jsonl"), texts, range(count))
+        run = _measure(Path(folder), texts, "PacedEngine", actors, replay)
+        times = np.concatenate([np.fromfile(log) for log in Path(logs).iterdir()]).reshape(-1, 4)
+    times = times[np.argsort(times[:, 1])]
+    _, first_copies = np.unique(times[:, 0], return_index=True)  # a row that ran twice counts once
+    _, arrivals, starts, ends = times[first_copies].T
+    print(f"{count:,} rows on {actors} actors; the driver took {run.cpu_seconds:.1f} CPU seconds in all")
+    for title, until in (("the last row is sent", arrivals.max()), ("the last row is answered", ends.max())):
+        span = until - arrivals.min()
+        busy = (ends.clip(max=until) - starts.clip(max=until)).sum() / (actors * MAX_SEQUENCES * span)
+        print(f"from the first row until {title} ({span:.1f} s): {1 - busy:.1%} of the slots idle")
+
+
+@app.command()
+def top_up(rows: int = 1_000_000, gsm8k: str = GSM8K, banking77: str = BANKING77) -> None:
+    """A first run on `label`, and then runs that find most or all of the rows done."""
+    texts = _texts("label", Data(gsm8k, banking77))
+    print("| Run | Rows | Computed | Driver's CPU seconds | Peak memory |\n|" + " --- |" * 5)
     with tempfile.TemporaryDirectory() as folder:
-        small, large = Path(folder, "small"), Path(folder, "large")
-        for title, project, name, numbers in (
-            ("First", small, "a", range(rows // 10)),
-            ("First", large, "a", range(rows)),
-            ("1% more, in a new file", large, "b", range(rows, rows + rows // 100)),
-            ("1% more, appended", large, "a", range(2 * rows, 2 * rows + rows // 100)),
-            ("Nothing new", large, "a", range(0)),
+        for title, name, numbers in (
+            ("First", "a", range(rows)),
+            ("1% more, in a new file", "b", range(rows, rows + rows // 100)),
+            ("1% more, appended", "a", range(2 * rows, 2 * rows + rows // 100)),
+            ("Nothing new", "a", range(0)),
         ):
-            _append(project / "in" / f"{name}.jsonl", numbers)
-            with ProcessPoolExecutor(1, get_context("spawn")) as process:  # so that each has its own peak
-                total, computed, seconds, peak = process.submit(_run, model, project).result()
-            rate = f"{computed / seconds:,.0f}" if computed == total else ""
-            print(f"| {title} | {total:,} | {computed:,} | {seconds:.1f} | {rate} | {peak / 1e6:,.0f} MB |", flush=True)
+            _append(Path(folder, "in", f"{name}.jsonl"), texts, numbers)
+            run = _measure(Path(folder), texts, "InstantEngine", 1, replay=True)
+            figures = f"{run.rows:,} | {run.rows_computed:,} | {run.cpu_seconds:.1f} | {run.peak_bytes / 1e6:,.0f} MB"
+            print(f"| {title} | {figures} |", flush=True)
 
 
-def _append(path: Path, numbers: range) -> None:
+def _texts(name: str, data: Data) -> Texts:
+    if name == "long":
+        worked = [f"{row['question']}\n{row['answer']}" for row in read_rows(data.gsm8k, "test", "main")]
+        generator = random.Random(0)
+        return Texts(["\n\n".join(generator.sample(worked, 40))[:LONG_CHARACTERS] for _ in range(500)], 48)
+    workload = data.workload(name, scale=13)  # nearly all of GSM8K's test set
+    first, *_ = workload.conversations[0]
+    texts = [conversation[-1]["content"] for conversation in workload.conversations]
+    return Texts(texts, workload.max_new_tokens, first["content"] if first["role"] == "system" else None)
+
+
+def _append(path: Path, texts: Texts, numbers: range) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    generator = random.Random(numbers.start)
     with path.open("a") as file:
-        for number in numbers:
-            file.write(json.dumps({"id": number, "text": " ".join(generator.choices(WORDS, k=14))}) + "\n")
+        for number, text in zip(numbers, itertools.cycle(map(json.dumps, texts.texts))):
+            file.write(f'{{"id": {number}, "text": {text}}}\n')
 
 
-def _run(model: str, project: Path) -> tuple[int, int, float, int]:
-    from pipeline.cluster.connection import connect
-    from pipeline.cluster.pool import ActorPool
-    from shardgen import Job, run
-
-    ActorPool.service = "benchmarks.driver:InstantEngine"
+def _measure(project: Path, texts: Texts, engine: str, actors: int, replay: bool) -> Measured:
     settings: dict[str, Any] = {
-        "model": {"name": model},
+        "model": {"name": MODEL},
         "input": {"path": project / "in", "id_column": "id"},
-        "prompt": {"template": "Summarise: {{ text }}"},
-        "cluster": {"actors": 1, "cpus_per_actor": 1, "gpus_per_actor": 0},
+        "prompt": {"template": "{{ id }}. {{ text }}", "system": texts.system},
+        "decoding": {"max_new_tokens": texts.max_new_tokens},
+        "cluster": {"actors": actors, "min_actors": actors, "prompt_workers": 1 if replay else "auto"},
         "output": {"path": project / "out"},
     }
-    with connect():  # as on a cluster, Ray is running already
-        summary = run(Job(**settings))
-    return (
-        summary.rows,
-        summary.rows_computed,
-        summary.seconds,
-        resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
+    os.environ["RAY_OVERRIDE_RESOURCES"] = json.dumps({"GPU": actors})  # they exist only in Ray's accounts
+    with ProcessPoolExecutor(1, get_context("spawn")) as process:  # so that each run has its own peak
+        return process.submit(_run, settings, engine, replay).result()
+
+
+def _run(settings: dict[str, Any], engine: str, replay: bool) -> Measured:
+    """Leaves out imports and Ray's start, which cost the same for any number of rows."""
+    from jobs.tasks.registry import make_task
+    from pipeline.cluster.connection import connect
+    from pipeline.cluster.pool import ActorPool
+    from pipeline.cluster.prompt_workers import PromptWorkers
+    from pipeline.process import collecting_rarely
+    from pipeline.run.driver import run_job
+    from pipeline.spec.job import Job
+
+    ActorPool.service = f"benchmarks.stand_in_engines:{engine}"
+    if replay:
+        PromptWorkers.service = "benchmarks.stand_in_prompts:ReplayedPrompts"
+    with connect(), collecting_rarely():
+        started = time.process_time()
+        summary = run_job(Job(**settings), make_task)
+        cpu_seconds = time.process_time() - started
+    assert not summary.rows_failed, summary.first_error
+    peak_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    return Measured(
+        summary.rows, summary.rows_computed, summary.prompt_tokens, summary.seconds, cpu_seconds, peak_bytes
     )
 
 
 if __name__ == "__main__":
-    typer.run(main)
+    app()

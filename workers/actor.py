@@ -1,4 +1,9 @@
-"""The Ray actor: a thin shell around an `EngineService`."""
+"""The Ray actors: thin shells around an `EngineService`, and around a service that builds prompts.
+
+Their classes are local and name none of our modules, so Ray sends them by value. Ray puts the user's
+working folder first on a worker's import path, where a `workers.py` of theirs would hide ours.
+Nothing of ours may be imported before `shardgen` has claimed its names.
+"""
 
 import gc
 import importlib
@@ -13,13 +18,40 @@ from ray.util import metrics
 ENGINE_SERVICE = "workers.service:EngineService"
 
 
+def _process_class() -> Any:
+    class Process:
+        def __init__(self, environment: dict[str, str | None]) -> None:
+            for name, value in environment.items():
+                if value is None:
+                    os.environ.pop(name, None)
+                else:
+                    os.environ[name] = value
+
+        def _start_service(self, name: str, pickled_arguments: bytes) -> Any:
+            importlib.import_module("shardgen._layers").claim_layers()
+            gc.disable()  # collecting takes a third of the time of importing torch and transformers
+            try:
+                make_service = pkgutil.resolve_name(name)
+            finally:
+                gc.freeze()
+                gc.enable()
+            return make_service(*pickle.loads(pickled_arguments))
+
+    return Process
+
+
+def prompt_worker_class() -> Any:
+    class PromptWorker(_process_class()):  # type: ignore[misc]
+        def load(self, service: str, pickled_arguments: bytes) -> None:
+            self._service = self._start_service(service, pickled_arguments)
+
+        def build(self, pickled_rows: bytes) -> Any:
+            return self._service.build(pickle.loads(pickled_rows))
+
+    return ray.remote(PromptWorker)
+
+
 def actor_class() -> Any:
-    """The classes are local and name none of our modules, so Ray sends them by value.
-
-    Ray puts the user's working folder first on a worker's import path, where a `workers.py` of
-    theirs would hide ours. Nothing of ours may be imported before `shardgen` has claimed its names.
-    """
-
     class Meters:
         def __init__(self) -> None:
             self._counters: dict[str, metrics.Counter] = {}
@@ -38,15 +70,11 @@ def actor_class() -> Any:
                     self._counters[name].inc(rise)
                 self._totals[name] = total
 
-    class ShardgenActor:
+    class ShardgenActor(_process_class()):  # type: ignore[misc]
         def __init__(self, environment: dict[str, str | None], service: str) -> None:
+            super().__init__(environment)
             self._service_name = service
             self._meters = Meters()
-            for name, value in environment.items():
-                if value is None:
-                    os.environ.pop(name, None)
-                else:
-                    os.environ[name] = value
 
         def locate(self) -> dict[str, Any]:
             return {
@@ -58,14 +86,7 @@ def actor_class() -> Any:
             }
 
         def load(self, pickled_arguments: bytes) -> Any:
-            importlib.import_module("shardgen._layers").claim_layers()
-            gc.disable()  # collecting takes a third of the time of importing torch and transformers
-            try:
-                make_service = pkgutil.resolve_name(self._service_name)
-            finally:
-                gc.freeze()
-                gc.enable()
-            self._service = make_service(*pickle.loads(pickled_arguments))
+            self._service = self._start_service(self._service_name, pickled_arguments)
             return self._service.ready()
 
         def ready(self) -> Any:
@@ -78,8 +99,10 @@ def actor_class() -> Any:
             settings, placement = pickle.loads(pickled_arguments)
             return run_verification(settings, placement, pickle.loads(pickled_requests))
 
-        def exchange(self, pickled_requests: bytes) -> bytes:
-            requests = pickle.loads(pickled_requests)
+        def exchange(self, shard: bytes) -> bytes:
+            from workers.shards import unpack_shard
+
+            requests = unpack_shard(shard)
             report = self._service.exchange(requests)
             self._meters.record(len(requests), report)
             return pickle.dumps(report)

@@ -1,6 +1,7 @@
 """The `eval` task, in its three kinds: by generation, by the likelihood of choices, and perplexity."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
@@ -45,14 +46,15 @@ class MultipleChoiceEval(ScoredTask):
         super().__init__(scorer, models, "the likelihood of choices")
         self.columns, self._context = (job.eval.choices_column,), models.context_length
         self.answer_schema = pa.schema(ANSWER_COLUMNS | {"choice_logprobs": pa.list_(pa.float32())})
-        self.needs = PromptNeeds(self._context // 8, job.eval.choice_delimiter, scorer.known_answer)
+        texts = partial(_choices_of_row, job.eval.choices_column)
+        self.needs = PromptNeeds(
+            self._context // 8, job.eval.choice_delimiter, scorer.known_answer, continuations=texts
+        )
 
     def request(self, row: int, prompt: Prompt, values: Values, identity: bytes, first_sample: int) -> Request:
-        assert prompt.continued
-        tokens, options = prompt.continued(tuple(choices_in(values[self.columns[0]], self.columns[0])))
-        if not all(options):
+        if not all(prompt.options):
             raise BadRowError("a choice has no tokens, so it would always be the likeliest")
-        return with_choices(row, replace(prompt, tokens=tokens), Choices(options), self._context)
+        return with_choices(row, prompt, Choices(prompt.options), self._context)
 
     def records(self, request: Request, answer: Answer) -> list[Record]:
         assert isinstance(answer, Scores)
@@ -97,3 +99,7 @@ class PerplexityEval(ScoredTask):
         assert request.choices
         scored = {"log_likelihood": sum(answer.logprobs), "num_scored_tokens": sum(map(len, request.choices.options))}
         return [{"finish_reason": "stop", "num_generated_tokens": 0, **scored}]
+
+
+def _choices_of_row(column: str, values: Values) -> tuple[str, ...]:
+    return tuple(choices_in(values[column], column))

@@ -1,6 +1,5 @@
 """The `label` task: choose one of the given labels for each row."""
 
-from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -35,7 +34,7 @@ class LabelTask(ScoredTask):
         self._end_tokens, self._stops = sorted(end_tokens(models)), job.decoding.stop
         if not self._end_tokens and not self._stops:
             raise JobError("the model has no end token; set decoding.stop to the text that follows a label")
-        self._texts = tuple(label + ending for label in self._labels for ending in ("", *self._stops))
+        texts = tuple(label + ending for label in self._labels for ending in ("", *self._stops))
         self._choices = lru_cache(64)(self._make_choices)
         self._owners: dict[Options, list[int]] = {}
         self.answer_schema = pa.schema(
@@ -54,12 +53,11 @@ class LabelTask(ScoredTask):
             answer_room=max(map(len, encoded)) + 2 + max(map(len, self._stops), default=0),
             known_answer=scorer.known_answer if job.label.reference_column else None,
             constants={"choices": self._labels},
+            continuations=texts,
         )
 
     def request(self, row: int, prompt: Prompt, values: Values, identity: bytes, first_sample: int) -> Request:
-        assert prompt.continued
-        tokens, options = prompt.continued(self._texts)
-        return with_choices(row, replace(prompt, tokens=tokens), self._choices(options), self._context)
+        return with_choices(row, prompt, self._choices(prompt.options), self._context)
 
     def records(self, request: Request, answer: Answer) -> list[Record]:
         assert isinstance(answer, Scores)

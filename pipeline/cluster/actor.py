@@ -9,6 +9,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from pipeline.errors import JobError, first_line
 from workers.messages import EngineInfo, Report, Request, Result, SetupError
+from workers.shards import pack_shard
 
 
 class ActorError(Exception):
@@ -44,7 +45,7 @@ class Actor:
             self.advanced_at = now
         self.rows |= {request.row: (request, now) for request in requests}
         self.load += sum(request.num_sequences for request in requests)
-        self.call = self.handle.exchange.remote(pickle.dumps(requests))  # several times faster than Ray's own
+        self.call = self.handle.exchange.remote(pack_shard(requests))
 
     def receive(self) -> list[Result]:
         reply, self.call, now = answer(self.call), None, time.monotonic()

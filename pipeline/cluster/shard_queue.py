@@ -5,8 +5,8 @@ from bisect import bisect_left
 from collections import deque
 from itertools import accumulate, islice
 
-from cachelib.prefix import common_prefix_length
 from workers.messages import Request
+from workers.shards import num_shared_tokens
 
 
 class ShardQueue:
@@ -41,7 +41,7 @@ class ShardQueue:
 
     def _shared(self, first: int, second: int) -> int:
         """In doublings: a few more shared tokens are not worth an uneven cut."""
-        return common_prefix_length(self._requests[first].prompt, self._requests[second].prompt).bit_length()
+        return num_shared_tokens(self._requests[first].prompt, self._requests[second].prompt).bit_length()
 
 
 def _order(request: Request) -> bytes:

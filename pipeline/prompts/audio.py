@@ -9,23 +9,24 @@ import numpy.typing as npt
 import soundfile
 import soxr
 
-from pipeline.errors import BadRowError, JobError, RunError, first_line, without_credentials
-from pipeline.storage.files import File, locate
+from pipeline.errors import BadRowError
+from pipeline.prompts.media import MediaFile
+from workers.messages import RowError
 
 Waveform = npt.NDArray[np.float32]
 PAUSE_SECONDS = 0.2
 CUT_WITHIN = 1 / 3  # the last part of a window, where its end may fall
 
 
-def read_waveform(value: Any, rate: int, beside: File | None) -> Waveform:
-    """`value` is a path, bytes, or one of the structs that `datasets` uses. `beside` is the input's first file."""
+def read_waveform(value: Any, rate: int) -> Waveform:
+    """`value` is what `fetch_media` gives: a file, why it could not be read, bytes, or a struct of `datasets`."""
+    if isinstance(value, RowError):
+        raise BadRowError(value.message, value.kind, value.is_temporary)
     if isinstance(value, dict) and value.get("array") is not None and value.get("sampling_rate"):
         samples, source_rate = np.asarray(value["array"], np.float32), value["sampling_rate"]
         samples = samples.T if samples.ndim == 2 and len(samples) < samples.shape[1] else samples
     else:
-        samples, source_rate = _decode(
-            value.get("bytes") or value.get("path") if isinstance(value, dict) else value, beside
-        )
+        samples, source_rate = _decode(value.get("bytes") if isinstance(value, dict) else value)
     mono: Waveform = samples.mean(axis=1) if samples.ndim == 2 else samples
     if len(mono) and source_rate != rate:
         mono = soxr.resample(mono, source_rate, rate)
@@ -47,25 +48,12 @@ def split_at_pauses(waveform: Waveform, window: int, rate: int) -> Iterator[Wave
     yield waveform
 
 
-def _decode(value: str | bytes | None, beside: File | None) -> tuple[Any, int]:
+def _decode(value: MediaFile | bytes | None) -> tuple[Any, int]:
     if not value:
         raise BadRowError("the audio is null or empty")
-    name = without_credentials(value) if isinstance(value, str) else "the audio"
+    name, content = value if isinstance(value, MediaFile) else ("the audio", value)
     try:
-        content = _read_file(value, beside) if isinstance(value, str) else value
         samples, rate = soundfile.read(io.BytesIO(content), dtype="float32")
-    except FileNotFoundError:
-        raise BadRowError(f"there is no file {name}", is_temporary=True) from None
-    except (OSError, JobError, RunError) as error:
-        raise BadRowError(f"cannot read {name}: {first_line(error)}", is_temporary=True) from None
     except soundfile.LibsndfileError as error:
         raise BadRowError(f"cannot decode {name}: {error.error_string} Use WAV, FLAC, MP3 or Ogg.") from None
     return samples, rate
-
-
-def _read_file(url: str, beside: File | None) -> bytes:
-    filesystem, path = locate(url)
-    if beside and "://" not in url and not url.startswith(("/", "~")) and not filesystem.exists(path):
-        filesystem, path = beside.filesystem, f"{beside.path.rpartition('/')[0]}/{url}"
-    with File(filesystem, path).open_bytes() as file:
-        return file.read()

@@ -14,9 +14,10 @@ from pipeline.errors import BadRowError, JobError
 from pipeline.prompts.chat import ChatTemplate, Message, clean_messages, map_text, plain_messages, with_system
 from pipeline.prompts.columns import choose_column, column_kind, uses_chat
 from pipeline.prompts.encoder import PromptEncoder, Trusted
-from pipeline.prompts.few_shot import read_examples
+from pipeline.prompts.few_shot import naming_example
 from pipeline.prompts.options import OptionEncoder
 from pipeline.prompts.prompt import PromptNeeds
+from pipeline.prompts.side_files import SideFiles
 from pipeline.prompts.template import RowTemplate
 from pipeline.spec.job import PromptSpec
 from workers.messages import Options
@@ -34,6 +35,7 @@ class PromptBuilder:
         now: datetime,
         max_characters: float,
         needs: PromptNeeds,
+        files: SideFiles,
     ) -> None:
         self._spec, self._vocabulary_size, self._max_characters = spec, vocabulary_size, max_characters
         self._answer_prefix, self._delimiter = spec.answer_prefix or "", needs.delimiter
@@ -44,7 +46,7 @@ class PromptBuilder:
                 "perplexity is of plain text, not of chat messages; use prompt.template to make text of them"
             )
         has_chat = not needs.is_whole_text and uses_chat(spec, self.kind, tokenizer)
-        self.chat = ChatTemplate(spec, tokenizer, now) if has_chat else None
+        self.chat = ChatTemplate(spec, tokenizer, now, files) if has_chat else None
         self._encoder = PromptEncoder(tokenizer, self.chat.sample if self.chat else None)
         self._options = OptionEncoder(self._encoder)
 
@@ -60,14 +62,15 @@ class PromptBuilder:
         self.columns = sorted({*asked, *(self._system.columns if self._system else ())})
         if not self.columns:
             log.warning("prompt.template uses no column, so every row gets the same prompt")
-        examples = read_examples(spec.few_shot, asked, self._question, needs.known_answer) if spec.few_shot else []
         self._turns: list[Message] = []
         self._opening = ""
-        for question, answer in examples:
-            self._add_example(question, answer)
+        self.examples: list[tuple[Any, str]] = []  # as the model reads them, for the fingerprint
+        for example in files.examples(asked, needs.known_answer):
+            with naming_example(example.place):
+                question = self._question(example.row)
+            self._add_example(question, example.answer)
+            self.examples.append((map_text(question, self._encoder.unmark), example.answer))
         self._are_turns_trusted = not any(self._encoder.has_control_token(str(turn)) for turn in self._turns)
-        # As the model reads them, for the fingerprint.
-        self.examples = [(map_text(question, self._encoder.unmark), answer) for question, answer in examples]
 
     def build(self, rows: list[dict[str, Any]]) -> list["array[int] | BadRowError"]:
         """Each row's prompt, or why it has none. A row holds the values of `columns`."""
@@ -83,6 +86,7 @@ class PromptBuilder:
     def continued(
         self, row: dict[str, Any], tokens: Sequence[int], texts: tuple[str, ...]
     ) -> tuple[Sequence[int], Options]:
+        """Given texts to follow a row's prompt: its tokens that stand, and those of each text."""
         if self.kind == "tokens":
             return tokens, self._options.alone(tuple(self._gap_after("") + text for text in texts))
         prompt = self._text(row)

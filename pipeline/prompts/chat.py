@@ -15,20 +15,16 @@ from transformers.utils.chat_template_utils import (
 
 from pipeline.errors import BadRowError, JobError, first_line
 from pipeline.prompts.sandbox import Sandbox
+from pipeline.prompts.side_files import SideFiles
 from pipeline.prompts.template import checked_renderer, renderer
 from pipeline.spec.job import PromptSpec
-from pipeline.storage.files import read_text
 
 Message = dict[str, Any]
 
 
 class ChatTemplate:
-    def __init__(self, spec: PromptSpec, tokenizer: PreTrainedTokenizerBase, now: datetime) -> None:
-        self.source: str = (
-            read_text(spec.chat_template, "prompt.chat_template")
-            if spec.chat_template
-            else tokenizer.get_chat_template()
-        )
+    def __init__(self, spec: PromptSpec, tokenizer: PreTrainedTokenizerBase, now: datetime, files: SideFiles) -> None:
+        self.source: str = files.chat_template if spec.chat_template else tokenizer.get_chat_template()
         for name in spec.template_args:
             if not re.search(rf"\b{re.escape(name)}\b", self.source):
                 raise JobError(f"prompt.template_args.{name} is not used by the chat template; remove it")

@@ -1,7 +1,8 @@
 """Worked examples, from a file, to put before every row."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 from pipeline.errors import BadRowError, JobError, missing_column
 from pipeline.prompts.template import RowTemplate
@@ -11,10 +12,14 @@ from pipeline.spec.job import FewShotSpec, InputSpec
 Row = dict[str, Any]
 
 
-def read_examples(
-    spec: FewShotSpec, columns: list[str], question: Callable[[Row], Any], known_answer: Callable[[Row], str] | None
-) -> list[tuple[Any, str]]:
-    """The question and the answer of the file's first rows. `columns` are those that a question needs."""
+class Example(NamedTuple):
+    place: str  # such as "row 2 of worked.csv"
+    row: Row
+    answer: str
+
+
+def read_examples(spec: FewShotSpec, columns: list[str], known_answer: Callable[[Row], str] | None) -> list[Example]:
+    """The file's first rows. `columns` are those that a question needs."""
     try:
         data = open_input(InputSpec(path=spec.path, subset=spec.subset, split=spec.split, limit=spec.count))
         batches = [rows for source in data.sources for rows in data.read(source)]
@@ -37,8 +42,16 @@ def read_examples(
         raise JobError(f"set prompt.few_shot.answer to a column of {spec.path}, or to a template")
     examples = []
     for number, row in enumerate(rows, 1):
-        try:
-            examples.append((question(row), answer(row)))
-        except BadRowError as error:
-            raise JobError(f"prompt.few_shot: row {number} of {spec.path}: {error}") from None
+        place = f"row {number} of {spec.path}"
+        with naming_example(place):
+            examples.append(Example(place, row, answer(row)))
     return examples
+
+
+@contextmanager
+def naming_example(place: str) -> Iterator[None]:
+    """An example that cannot be used makes the job wrong."""
+    try:
+        yield
+    except BadRowError as error:
+        raise JobError(f"prompt.few_shot: {place}: {error}") from None

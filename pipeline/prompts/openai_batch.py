@@ -9,7 +9,8 @@ from typing import Any
 import pyarrow as pa
 
 from pipeline.models import Models
-from pipeline.prompts.prompt import Prompt, PromptNeeds
+from pipeline.prompts.prompt import BuiltPrompt, PromptNeeds
+from pipeline.prompts.side_files import SideFiles
 from pipeline.prompts.text import TextPrompts
 from pipeline.spec.job import PromptSpec, refuse_keys
 from workers.messages import RowError
@@ -18,7 +19,9 @@ ENDPOINTS = {"/v1/chat/completions": "messages", "/v1/completions": "prompt"}
 
 
 class OpenAiPrompts:
-    def __init__(self, spec: PromptSpec, models: Models, now: datetime) -> None:
+    media_columns = ()
+
+    def __init__(self, spec: PromptSpec, models: Models, now: datetime, files: SideFiles) -> None:
         refuse_keys(
             "prompt",
             spec,
@@ -28,13 +31,13 @@ class OpenAiPrompts:
             "truncate",
             "few_shot",
         )
-        self._spec, self._models, self._now = spec, models, now
+        self._spec, self._models, self._now, self._files = spec, models, now, files
         self.columns = ["body", "url"]
         self.examples: list[tuple[Any, str]] = []
         has_chat = spec.chat is not False and bool(spec.chat_template or models.tokenizer.chat_template)
         self.chat_template = self._chat.chat_template if has_chat else None
 
-    def build(self, rows: list[dict[str, Any]]) -> Iterator[tuple[Prompt | RowError, int]]:
+    def build(self, rows: list[dict[str, Any]]) -> Iterator[BuiltPrompt]:
         questions = list(map(_question, rows))
         chats = [question for question in questions if isinstance(question, dict) and "messages" in question]
         texts = [question for question in questions if isinstance(question, dict) and "prompt" in question]
@@ -48,14 +51,17 @@ class OpenAiPrompts:
 
     @cached_property
     def _chat(self) -> TextPrompts:
-        return TextPrompts(self._spec, pa.schema({"messages": pa.string()}), self._models, self._now, PromptNeeds())
+        return self._prompts_from("messages", self._spec)
 
     @cached_property
     def _plain(self) -> TextPrompts:
         # As everywhere, only `chat: false` lets a row's text hold control tokens.
         way = {"column": "prompt"} if self._spec.chat is False else {"template": "{{ prompt }}"}
         spec = self._spec.model_copy(update={**way, "chat": False, "chat_template": None, "template_args": {}})
-        return TextPrompts(spec, pa.schema({"prompt": pa.string()}), self._models, self._now, PromptNeeds())
+        return self._prompts_from("prompt", spec)
+
+    def _prompts_from(self, column: str, spec: PromptSpec) -> TextPrompts:
+        return TextPrompts(spec, pa.schema({column: pa.string()}), self._models, self._now, PromptNeeds(), self._files)
 
 
 def _question(row: dict[str, Any]) -> dict[str, Any] | RowError:

@@ -9,10 +9,9 @@ from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
 from pipeline.errors import BadRowError, JobError, first_line, missing_column, require_extra, suggestion
 from pipeline.models import Models
-from pipeline.prompts.prompt import Prompt
+from pipeline.prompts.prompt import BuiltPrompt, Prompt
 from pipeline.spec.job import PromptSpec, refuse_keys
-from pipeline.storage.files import File
-from workers.messages import DetectedPrefix, EncoderInput, RowError
+from workers.messages import DetectedPrefix, EncoderInput
 
 AUDIO_TYPES = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary(), pa.null())
 
@@ -20,14 +19,14 @@ AUDIO_TYPES = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary(), p
 class SpeechPrompts:
     chat_template = None
 
-    def __init__(self, spec: PromptSpec, schema: pa.Schema, models: Models, beside: File | None) -> None:
+    def __init__(self, spec: PromptSpec, schema: pa.Schema, models: Models) -> None:
         others = PromptSpec.model_fields.keys() - {"audio_column", "language", "task"}
         refuse_keys("prompt", spec, "a speech model, which takes prompt.audio_column", *sorted(others))
         require_extra("audio", "speech models", "soundfile", "soxr")
         self.columns = [_audio_column(spec, schema)]
+        self.media_columns = tuple(self.columns)
         self._start, self._detected_prefix = _decoder_start(spec, models.generation)
         self._positions: int = models.config.max_source_positions
-        self._beside = beside
         self.examples: list[tuple[Any, str]] = []
         try:
             self._features = AutoFeatureExtractor.from_pretrained(models.target.name, **models.target.options)
@@ -36,13 +35,13 @@ class SpeechPrompts:
                 f"model.name: {models.target.name} needs its preprocessor_config.json: {first_line(error)}"
             ) from None
 
-    def build(self, rows: list[dict[str, Any]]) -> Iterator[tuple[Prompt | RowError, int]]:
+    def build(self, rows: list[dict[str, Any]]) -> Iterator[BuiltPrompt]:
         from pipeline.prompts.audio import read_waveform, split_at_pauses
 
         rate, window = self._features.sampling_rate, self._features.n_samples
         for row in rows:
             try:
-                pieces = split_at_pauses(read_waveform(row[self.columns[0]], rate, self._beside), window, rate)
+                pieces = split_at_pauses(read_waveform(row[self.columns[0]], rate), window, rate)
             except BadRowError as error:
                 yield error.row_error(), 0
             else:

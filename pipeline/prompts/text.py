@@ -13,7 +13,8 @@ from pipeline.models import Models
 from pipeline.prompts.builder import PromptBuilder
 from pipeline.prompts.columns import is_text
 from pipeline.prompts.languages import opening, set_source_language
-from pipeline.prompts.prompt import Prompt, PromptNeeds
+from pipeline.prompts.prompt import BuiltPrompt, Prompt, PromptNeeds
+from pipeline.prompts.side_files import SideFiles
 from pipeline.prompts.truncation import longest_that_fits
 from pipeline.spec.job import PromptSpec, refuse_keys
 from workers.messages import EncoderInput, Options, RowError
@@ -24,10 +25,15 @@ MIN_CHARACTERS_REFUSED = 1 << 20
 
 
 class TextPrompts:
-    def __init__(self, spec: PromptSpec, schema: pa.Schema, models: Models, now: datetime, needs: PromptNeeds) -> None:
+    media_columns = ()
+
+    def __init__(
+        self, spec: PromptSpec, schema: pa.Schema, models: Models, now: datetime, needs: PromptNeeds, files: SideFiles
+    ) -> None:
         refuse_keys("prompt", spec, "a model that reads text", "audio_column", "task")
         self._context = sys.maxsize if needs.is_whole_text else models.context_length
         self._target_options = lru_cache(64)(partial(_as_targets, models.tokenizer))
+        self._continuations = needs.continuations
         self._forced: list[int] = []
         self._decoder_start: list[int] | None = None
         self._source_prefix: tuple[int, ...] = ()
@@ -52,13 +58,13 @@ class TextPrompts:
             self._budget = self._context - min(needs.answer_room, self._context // 2)
         max_characters = max(self._context * MAX_CHARACTERS_PER_TOKEN, MIN_CHARACTERS_REFUSED)
         self._builder = PromptBuilder(
-            spec, schema, models.tokenizer, models.vocabulary_size, now, max_characters, needs
+            spec, schema, models.tokenizer, models.vocabulary_size, now, max_characters, needs, files
         )
         self.columns, self.examples = self._builder.columns, self._builder.examples
         self.chat_template = self._builder.chat.source if self._builder.chat else None
         self._to_shorten = spec.truncate and self._check_column(spec.truncate, schema)
 
-    def build(self, rows: list[dict[str, Any]]) -> Iterator[tuple[Prompt | RowError, int]]:
+    def build(self, rows: list[dict[str, Any]]) -> Iterator[BuiltPrompt]:
         for row, tokens in zip(rows, self._builder.build(rows), strict=True):
             shortened = self._shortened(row, self._to_shorten, tokens) if self._to_shorten else None
             row, tokens = shortened or (row, tokens)
@@ -67,11 +73,21 @@ class TextPrompts:
             elif not tokens:
                 yield RowError("input", "the prompt has no tokens"), 0
             else:
-                yield self._prompt(row, tokens, shortened is not None), len(self._source_prefix) + len(tokens)
+                prompt = self._prompt(tokens, shortened is not None)
+                if self._continuations and isinstance(prompt, Prompt):
+                    prompt = self._with_options(prompt, row)
+                yield prompt, len(self._source_prefix) + len(tokens)
 
-    def _continued_by_decoder(self, texts: tuple[str, ...]) -> tuple[Sequence[int], Options]:
-        assert self._decoder_start
-        return self._decoder_start + self._forced, self._target_options(texts)
+    def _with_options(self, prompt: Prompt, row: dict[str, Any]) -> Prompt | RowError:
+        try:
+            texts = self._continuations(row) if callable(self._continuations) else self._continuations
+            if self._decoder_start is None:
+                prompt.tokens, prompt.options = self._builder.continued(row, prompt.tokens, texts)
+            else:
+                prompt.tokens, prompt.options = self._decoder_start + self._forced, self._target_options(texts)
+        except BadRowError as error:
+            return error.row_error()
+        return prompt
 
     def _check_column(self, name: str, schema: pa.Schema) -> str:
         if name not in schema.names:
@@ -95,19 +111,15 @@ class TextPrompts:
         length = longest_that_fits(max_length, count_tokens, self._budget)
         return None if length is None else (row | {name: row[name][:length]}, built[length])
 
-    def _prompt(self, row: dict[str, Any], tokens: Sequence[int], is_truncated: bool) -> Prompt | RowError:
+    def _prompt(self, tokens: Sequence[int], is_truncated: bool) -> Prompt | RowError:
         if self._decoder_start is None:
             if len(tokens) < self._context:
-                return Prompt(
-                    tokens, is_truncated=is_truncated, continued=partial(self._builder.continued, row, tokens)
-                )
+                return Prompt(tokens, is_truncated=is_truncated)
             problem = f"{len(tokens)} tokens, which leaves no room for an answer in the model's context of"
         else:
             source = EncoderInput.of_tokens([*self._source_prefix, *tokens])
             if source.length <= self._context:
-                return Prompt(
-                    self._decoder_start, (source,), is_truncated=is_truncated, continued=self._continued_by_decoder
-                )
+                return Prompt(self._decoder_start, (source,), is_truncated=is_truncated)
             problem = f"{source.length} tokens, more than the model's context of"
         advice = (
             f"shortening '{self._to_shorten}' is not enough"

@@ -63,7 +63,9 @@ class _Run:
             log.info("dropping %s rows that are gone from the input", f"{removed.num_dropped:,}")
         with self._session, self._progress:
             loop = RunLoop(self._plan, self._writer, self._stats, self._start_pool)
-            loop.run(lambda: self._progress.update(self._pool.served if self._pool else []))
+            loop.run(
+                self._session.prompt_workers, lambda: self._progress.update(self._pool.served if self._pool else [])
+            )
         summary = conclude(self._plan, self._writer, self._stats, self._pool, self._started)
         self._progress.conclude(summary)
         return summary

@@ -6,6 +6,7 @@ from contextlib import closing, suppress
 
 from pipeline.cluster.dispatcher import Dispatcher
 from pipeline.cluster.pool import POLL_SECONDS, ActorPool
+from pipeline.cluster.prompt_workers import PromptWorkers
 from pipeline.errors import RunError
 from pipeline.resume.journal import Destination, Journal
 from pipeline.resume.keys import ANSWERED, FAILED, RETRY
@@ -27,9 +28,10 @@ class RunLoop:
         self._dispatcher: Dispatcher | None = None
         self._destinations: dict[int, list[Destination]] = {}
 
-    def run(self, on_progress: Callable[[], None]) -> None:
+    def run(self, prompt_workers: PromptWorkers, on_progress: Callable[[], None]) -> None:
         """Returns with every part written."""
-        with closing(self._journal), closing(Prefetcher(read_batches(self._plan.prepared, self._plan.resume))) as feed:
+        batches = read_batches(self._plan.prepared, self._plan.resume, prompt_workers)
+        with closing(self._journal), closing(Prefetcher(batches)) as feed:
             try:
                 while not feed.has_ended or self._destinations:
                     self._advance(feed)

@@ -2,16 +2,14 @@
 
 import hashlib
 import logging
-from collections.abc import Iterator
 from datetime import datetime
 
 from pipeline.cluster.sizing import ActorPlan, Node, plan_actors
 from pipeline.errors import JobError, missing_column
 from pipeline.models import resolve_models
-from pipeline.prompts.openai_batch import OpenAiPrompts
-from pipeline.prompts.prompt import Prompt, Prompts
-from pipeline.prompts.speech import SpeechPrompts
-from pipeline.prompts.text import TextPrompts
+from pipeline.prompts.prompt import BuiltPrompt, Prompts
+from pipeline.prompts.recipe import PromptRecipe
+from pipeline.prompts.side_files import SideFiles
 from pipeline.resume.row_reader import RowReader
 from pipeline.sources.combined import Input
 from pipeline.sources.openai_batch import ID_COLUMN
@@ -19,7 +17,7 @@ from pipeline.sources.source import Values
 from pipeline.spec.inlining import with_files_inlined
 from pipeline.spec.job import ClusterSpec, Job
 from pipeline.task import TaskFactory
-from workers.messages import EngineSettings, RowError
+from workers.messages import EngineSettings
 from workers.models.support import has_attention_layers
 
 log = logging.getLogger("shardgen")
@@ -39,17 +37,20 @@ class PreparedJob:
         if is_layer_split and self.models.kind != "decoder":
             raise JobError("an encoder-decoder model runs on one GPU; set cluster.gpus_per_actor to 1")
         self.task = make_task(job, self.models, data)
+        self.prompt_recipe = PromptRecipe(
+            job.prompt, data.schema, data.is_openai_batch, self.models, now, self.task.needs, SideFiles(job.prompt)
+        )
         self.prompts: Prompts | None = None
         id_column = job.input.id_column or (ID_COLUMN if data.is_openai_batch else None)
         if data.schema.names or data.num_rows:  # an empty file has no columns to check
-            self.prompts = self._make_prompts(now)
+            self.prompts = self.prompt_recipe.make()
             if id_column and id_column not in data.schema.names:
                 raise missing_column("input.id_column", id_column, data.schema.names)
         columns = sorted({*(self.prompts.columns if self.prompts else ()), *self.task.columns})
         self.reader = RowReader(columns, id_column, self.task.shape)
 
-    def build_prompts(self, rows: list[Values]) -> Iterator[tuple[Prompt | RowError, int]]:
-        return self.prompts.build(rows) if self.prompts else iter(())
+    def build_prompts(self, rows: list[Values]) -> list[BuiltPrompt]:
+        return list(self.prompts.build(rows)) if self.prompts else []
 
     def resolved_job(self, output: str) -> Job:
         job, target = self.job, self.models.target
@@ -87,14 +88,6 @@ class PreparedJob:
             speculation="never" if self.job.decoding.num_beams > 1 or self.job.is_by_likelihood else engine.speculation,
             draft_tokens=engine.draft_tokens,
         )
-
-    def _make_prompts(self, now: datetime) -> Prompts:
-        spec, data = self.job.prompt, self.input
-        if self.models.kind == "speech":
-            return SpeechPrompts(spec, data.schema, self.models, next(iter(data.files), None))
-        if data.is_openai_batch:
-            return OpenAiPrompts(spec, self.models, now)
-        return TextPrompts(spec, data.schema, self.models, now, self.task.needs)
 
 
 def _unless_auto(value: int | str) -> int | None:

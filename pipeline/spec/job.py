@@ -210,6 +210,7 @@ class ClusterSpec(Section):
     hang_seconds: Annotated[float, Field(gt=0)] = 300
     gpus_per_actor: Auto | Annotated[float, Field(ge=0)] = "auto"
     cpus_per_actor: Auto | Count = "auto"
+    prompt_workers: Auto | Annotated[int, Field(ge=0, le=1024)] = "auto"
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -1,3 +1,5 @@
+from array import array
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -10,6 +12,7 @@ from pipeline.resume.keys import digest, id_digest
 from pipeline.run.display import describe
 from pipeline.spec.job import ClusterSpec
 from workers.messages import Decoding, Request, Result
+from workers.shards import pack_shard, unpack_shard
 
 GIB = 1 << 30
 
@@ -19,6 +22,15 @@ def test_rows_with_one_prefix_form_one_shard():
     topics = [1, 2, 3] * 9 + [1, 1, 3]
     queue.extend([Request(row, [topic] * 40 + [row], Decoding()) for row, topic in enumerate(topics)])
     assert [[request.prompt[0] for request in queue.take(10)] for _ in range(3)] == [[1] * 11, [2] * 9, [3] * 10]
+
+
+def test_a_shard_carries_each_prefix_once_and_arrives_whole():
+    prompts = [[topic] * 1000 + [row] * (row % 3) for topic in (7, 70_000) for row in range(50)]
+    decoding = Decoding()
+    requests = [Request(row, prompt, decoding, b"id", first_sample=row % 2) for row, prompt in enumerate(prompts)]
+    shard = pack_shard(requests)
+    assert unpack_shard(shard) == [replace(request, prompt=array("i", request.prompt)) for request in requests]
+    assert len(shard) < 2 * 4000 + 100 * len(requests)
 
 
 class PacedActor:

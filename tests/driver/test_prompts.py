@@ -8,14 +8,16 @@ from transformers import AutoTokenizer
 from pipeline.errors import BadRowError, JobError
 from pipeline.prompts.builder import PromptBuilder
 from pipeline.prompts.prompt import PromptNeeds
+from pipeline.prompts.side_files import SideFiles
 from pipeline.spec.job import PromptSpec
 from tests.support.models import SPECIAL_TOKENS, VOCABULARY, byte_tokenizer
 
 
 def build(rows, tokenizer=None, **keys):
     table = pa.Table.from_pylist(rows)
+    spec, tokenizer = PromptSpec(**keys), tokenizer or byte_tokenizer()
     builder = PromptBuilder(
-        PromptSpec(**keys), table.schema, tokenizer or byte_tokenizer(), VOCABULARY, datetime.now(), 999, PromptNeeds()
+        spec, table.schema, tokenizer, VOCABULARY, datetime.now(), 999, PromptNeeds(), SideFiles(spec)
     )
     return builder.build(table.select(builder.columns).to_pylist())
 

@@ -53,12 +53,12 @@ class RayCluster:
         node.metrics_url = f"http://127.0.0.1:{port}/metrics"
         return node
 
-    def actors(self):
+    def actors(self, name="Shardgen"):
         found = []
         for node in self._nodes:
             with suppress(psutil.Error):
                 processes = psutil.Process(node.pid).children(recursive=True) if node.poll() is None else []
-                found += [process for process in processes if "ray::Shardgen" in "".join(process.cmdline())]
+                found += [process for process in processes if f"ray::{name}" in "".join(process.cmdline())]
         return found
 
     def remove_workers(self):

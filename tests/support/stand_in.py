@@ -111,7 +111,7 @@ def without_ray(monkeypatch, service=StandIn):
         actors = dict.fromkeys(("ready", "placed", "served"), (actor,))
         return SimpleNamespace(**actors, poll=poll, start=lambda: None, close=lambda: None, num_lost=0)
 
-    cluster = SimpleNamespace(nodes=lambda: [Node({"CPU": 1}, {"CPU": 1})])
+    cluster = SimpleNamespace(nodes=lambda: [Node({"CPU": 1}, {"CPU": 1})], can_grow=False)
     monkeypatch.setattr(session, "connect", lambda: nullcontext(cluster))
     monkeypatch.setattr(session, "ActorPool", make_pool)
     return asked

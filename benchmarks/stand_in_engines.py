@@ -1,0 +1,100 @@
+"""Engines without a model, for `benchmarks.driver`. They import little, so that 64 fit on a small machine."""
+
+import gc
+import heapq
+import math
+import os
+import random
+import time
+from array import array
+from collections import deque
+from pathlib import Path
+
+from workers.messages import EngineInfo, Report, Request, Result, Sample
+
+MAX_SEQUENCES = 512
+SENTENCE = "The customer asks about a payment that has not come. "  # of 12 tokens
+SLOT_LOGS = "SHARDGEN_BENCHMARK_SLOT_LOGS"  # the variable that names their folder
+
+# An H100 with an 8B model answers 1,024 rows of `solve`, with 160 new tokens each, in 4.3 s (`benchmarks.host`).
+MEAN_TOKENS = 160
+STEP_SECONDS = 4.3 * MAX_SEQUENCES / 1024 / MEAN_TOKENS
+ROWS_PER_SECOND = 1024 / 4.3
+REPORT_SECONDS = 0.5  # as in `workers.service`, which would import torch
+
+
+def _answer(num_tokens: int, generator: random.Random) -> Sample:
+    words = generator.choices(SENTENCE.split(), k=num_tokens * 10 // 12)
+    return Sample(" ".join(words), generator.choices(range(40_000), k=num_tokens), "stop")
+
+
+class InstantEngine:
+    """Answers at once, with as many tokens as the job allows."""
+
+    def __init__(self, *_: object) -> None:
+        self._steps = 0
+        self._random = random.Random(0)
+        self._answers: dict[tuple[int, int], Sample] = {}
+        gc.freeze()  # as the real service does
+
+    def ready(self) -> EngineInfo:
+        return EngineInfo("cpu", "float32", 1, "none", "none", 8192, MAX_SEQUENCES, None, steps_in_flight=2)
+
+    def exchange(self, requests: list[Request]) -> Report:
+        self._steps += 1
+        return Report(
+            [self._result(request.row, request.decoding.max_new_tokens) for request in requests], steps=self._steps
+        )
+
+    def _result(self, row: int, num_tokens: int) -> Result:
+        # No two of a report's answers are one object, which pickle would send once.
+        variant = num_tokens, row % 16
+        if variant not in self._answers:
+            self._answers[variant] = _answer(num_tokens, self._random)
+        answer = self._answers[variant]
+        return Result(row, [Sample(f"{row}: {answer.text}", list(answer.tokens), "stop")])
+
+
+class PacedEngine(InstantEngine):
+    """Has an H100's batch slots and pace, and reports when the real service would.
+
+    A row takes the slot that is free first, for a step for each of its tokens. The times are worked out as it
+    arrives, and logged as (row, arrival, start, end).
+    """
+
+    def __init__(self, *_: object) -> None:
+        super().__init__()
+        self._slots_free_at = [0.0] * MAX_SEQUENCES  # a heap
+        self._starts: deque[float] = deque()  # of the rows that wait
+        self._running: list[tuple[float, int, int]] = []  # a heap of (end, row, tokens)
+        self._log = Path(os.environ[SLOT_LOGS], str(os.getpid())).open("ab", buffering=0)  # noqa: SIM115
+
+    def exchange(self, requests: list[Request]) -> Report:
+        self._place(requests)
+        time.sleep(self._seconds_to_report())
+        now, results = time.monotonic(), []
+        while self._running and self._running[0][0] <= now:
+            results.append(self._result(*heapq.heappop(self._running)[1:]))
+        self._steps += 1
+        return Report(results, steps=self._steps)
+
+    def _place(self, requests: list[Request]) -> None:
+        now, times = time.monotonic(), array("d")
+        for request in requests:
+            num_tokens = MEAN_TOKENS + 16 * (request.row * 7 % 11 - 5)  # half to one and a half times the mean
+            start = max(now, self._slots_free_at[0])
+            end = start + num_tokens * STEP_SECONDS
+            heapq.heapreplace(self._slots_free_at, end)
+            heapq.heappush(self._running, (end, request.row, num_tokens))
+            self._starts.append(start)
+            times.extend((request.row, now, start, end))
+        self._log.write(times)
+
+    def _seconds_to_report(self) -> float:
+        """Until a step finishes a row while at most half a batch waits, or a report is due."""
+        now = time.monotonic()
+        while self._starts and self._starts[0] <= now:
+            self._starts.popleft()
+        runs_short_at = self._starts[-MAX_SEQUENCES // 2 - 1] if len(self._starts) > MAX_SEQUENCES // 2 else now
+        first_end = self._running[0][0] if self._running else math.inf
+        return min(max(runs_short_at - now, first_end - now, 0), REPORT_SECONDS)
