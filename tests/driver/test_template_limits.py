@@ -1,13 +1,18 @@
 """A template cannot take all of a machine's time or memory, and the checks change no text."""
 
 from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime
 
 import jinja2
 import pytest
 
 from pipeline.errors import BadRowError, JobError
 from pipeline.prompts import budget
+from pipeline.prompts.chat import ChatTemplate
+from pipeline.prompts.side_files import SideFiles
 from pipeline.prompts.template import RowTemplate
+from pipeline.spec.job import PromptSpec
+from tests.support.models import byte_tokenizer
 
 ROW = {"text": "a b\nc", "items": ["x", "y"], "number": 10**10}
 
@@ -96,6 +101,23 @@ def test_deep_nesting_is_refused(source):
 )
 def test_the_text_is_jinjas(source):
     assert render(source) == jinja2.Template(source).render(ROW)
+
+
+def test_a_chat_template_file_renders_as_in_transformers(tmp_path):
+    source = """{% set state = namespace(text='') %}
+    {% for message in messages[::-1] %}
+        {% if loop.index > 2 %}{% break %}{% endif %}
+        {% set state.text = state.text + message.role + ':' + message.content.replace('é', 'ee') %}
+        {% generation %}{{ message | tojson(indent=2, sort_keys=true) }}{% endgeneration %}
+    {% endfor %}
+    {{ state.text }}{{ dict(a='<é>') | tojson }}{{ eos_token if add_generation_prompt }}
+    """
+    (path := tmp_path / "chat.jinja").write_text(source, "utf-8")
+    tokenizer = byte_tokenizer()
+    messages = [{"role": role, "content": "café"} for role in ("user", "assistant", "user")]
+    expected = tokenizer.apply_chat_template(messages, chat_template=source, tokenize=False, add_generation_prompt=True)
+    spec = PromptSpec(chat_template=path)
+    assert ChatTemplate(spec, tokenizer, datetime.now(), SideFiles(spec)).render(messages) == expected
 
 
 def test_each_row_has_a_budget_of_its_own(monkeypatch):
