@@ -15,6 +15,7 @@ from jobs.scoring.metrics import BUILT_IN, Metric, built_in, last_number, users_
 from jobs.scoring.scorer import Scorer
 from jobs.scoring.statistics import Measure
 from pipeline.errors import BadRowError, JobError, suggestion
+from pipeline.sources.features import ClassLabel
 from pipeline.spec.job import Job
 
 OF_CHOICES = ("accuracy", "accuracy_norm")
@@ -53,7 +54,7 @@ class AnswerScorer(Scorer):
         return references[0]
 
     def derive(self, inputs: pa.Table, answers: pa.Table) -> list[pa.Array]:
-        rows = inputs.select([name for name in dict.fromkeys((self._reference, self._choices)) if name]).to_pylist()
+        rows = self.rows(inputs, [name for name in (self._reference, self._choices) if name])
         references = self._references(rows)
         picks = {name: self._picks(name, rows, answers) for name in OF_CHOICES} if self._choices else {}
         if self._choices:
@@ -87,7 +88,7 @@ class AnswerScorer(Scorer):
         for name, metric in self._metrics.items():
             measure = Measure.mean_of(self.numbers(part, name))
             if metric and metric.counts:
-                rows, width = part.select(self.reads).to_pylist(), len(metric.counts("", ["a"]))
+                rows, width = self.rows(part, self.reads), len(metric.counts("", ["a"]))
                 pairs = zip((row[self.prediction_column] or "" for row in rows), self._references(rows), strict=True)
                 counts = [metric.counts(text, wanted) if wanted else [math.nan] * width for text, wanted in pairs]
                 measure = Measure(np.array(counts, np.float64).reshape(-1, width), metric.combine)
@@ -172,6 +173,10 @@ def choices_in(value: Any, column: str) -> list[str]:
 
 def choice_named(reference: Any, choices: list[str]) -> str | None:
     """A number is an index. Text is a choice, or else an index as a CSV file holds it."""
+    if isinstance(reference, ClassLabel):
+        # Names such as A to D only number a row's choices.
+        are_names = set(choices) <= set(reference.names)
+        reference = reference.name if are_names else int(reference)
     text = as_text(reference).strip()
     if isinstance(reference, str | bool) and (same := [choice for choice in choices if choice.strip() == text]):
         return same[0]
@@ -179,6 +184,8 @@ def choice_named(reference: Any, choices: list[str]) -> str | None:
 
 
 def as_text(value: Any) -> str:
+    if isinstance(value, ClassLabel):
+        return value.name
     if isinstance(value, float) and value.is_integer():
         value = int(value)
     return json.dumps(value) if isinstance(value, bool) else str(value)

@@ -12,6 +12,8 @@ from jobs.scoring.scorer import Scorer
 from jobs.scoring.statistics import Measure, Numbers
 from pipeline.errors import BadRowError
 from pipeline.output.reader import FinishedOutput
+from pipeline.sources.features import ClassLabel, label_names
+from pipeline.sources.source import folded
 from pipeline.spec.job import Job
 
 log = logging.getLogger("shardgen")
@@ -28,6 +30,14 @@ class LabelScorer(Scorer):
         self._labels = job.label.choices
         self._numbers = {label: number for number, label in enumerate(self._labels)}
         self._reference = self.input_column("label.reference_column", job.label.reference_column)
+        self._by_folded = {folded(label): label for label in self._labels}
+        names = label_names(schema, self._reference or "")
+        if names and not self._are_choices(names):
+            log.warning(
+                "no name of the labels in '%s' is one of label.choices, so they are paired in order: %s",
+                self._reference,
+                ", ".join(f"{name} = {label}" for name, label in zip(names, self._labels, strict=False)),
+            )
         self.derived_schema = pa.schema({"accuracy": pa.float64()} if self._reference else {})
         self.derivation = repr(self._reference)
         self.prediction_column = f"{self.prefix}predicted_label"
@@ -113,10 +123,17 @@ class LabelScorer(Scorer):
         return nested
 
     def _references(self, table: pa.Table) -> list[str | None]:
-        return [self._known(value) for value in table[self._reference].to_pylist()]
+        return [self._known(value) for value in self.values(table, str(self._reference))]
+
+    def _are_choices(self, names: list[str]) -> bool:
+        return any(folded(name) in self._by_folded for name in names)
 
     def _known(self, value: Any) -> str | None:
         """None for a row without a known label."""
+        if isinstance(value, ClassLabel):
+            if self._are_choices(value.names):
+                return value.name if value.name in self._numbers else self._by_folded.get(folded(value.name), OTHER)
+            value = int(value)
         if value is None or not (text := as_text(value).strip()):
             return None
         if text in self._numbers:

@@ -11,6 +11,8 @@ import pyarrow as pa
 from jobs.scoring.statistics import Measure, Numbers, Sums
 from pipeline.errors import JobError, missing_column
 from pipeline.output.reader import FinishedOutput
+from pipeline.sources.features import label_names, labelled_values
+from pipeline.sources.json_values import python_values
 from pipeline.spec.job import Job
 
 log = logging.getLogger("shardgen")
@@ -25,7 +27,7 @@ class Scorer(ABC):
     reads: list[str]  # the output's columns that `measure` needs
 
     def __init__(self, job: Job, schema: pa.Schema) -> None:
-        self.prefix, self._names = job.output.prefix, schema.names
+        self.prefix, self._schema, self._names = job.output.prefix, schema, schema.names
         self._group_column = self.input_column("eval.group_column", job.eval.group_column)
 
     @abstractmethod
@@ -38,6 +40,14 @@ class Scorer(ABC):
         if name is not None and self._names and name not in self._names:  # an empty file has no columns
             raise missing_column(key, name, self._names)
         return name if self._names else None
+
+    def values(self, table: pa.Table, name: str) -> list[Any]:
+        """With JSON text parsed, and with a ClassLabel's numbers knowing their names."""
+        return labelled_values(table, name, label_names(self._schema, name))
+
+    def rows(self, table: pa.Table, names: list[str]) -> list[dict[str, Any]]:
+        columns = {name: self.values(table, name) for name in names}
+        return [{name: values[row] for name, values in columns.items()} for row in range(len(table))]
 
     def columns(self) -> list[str]:
         return list(dict.fromkeys([f"{self.prefix}sample_index", *self.reads, *filter(None, [self._group_column])]))
@@ -59,7 +69,7 @@ class Scorer(ABC):
             num_rows += len(starts)
             _add(whole, measures, slice(None))
             if self._group_column:
-                values = part[self._group_column].to_pylist()
+                values = python_values(part[self._group_column])
                 names = np.array(["null" if value is None else str(value) for value in values])[starts]
                 for name in np.unique(names).tolist():
                     _add(groups.setdefault(name, {}), measures, names == name)

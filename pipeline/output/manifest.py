@@ -25,6 +25,7 @@ class FileEntry(BaseModel, frozen=True):
     rows: int
     columns: str  # its own schema
     checksums: list[str]  # of the rows for each of its parts
+    may_have_widened_keys: bool = True  # in a folder that 0.1.0 began; see `scan._keep_widened_keys`
 
 
 class Manifest(BaseModel, frozen=True):

@@ -119,6 +119,8 @@ class PromptBuilder:
             value = self._template.render(row)
         elif (value := row[str(self._column)]) is None:
             raise BadRowError(f"'{self._column}' is null")
+        elif self.kind != "tokens" and not isinstance(value, str | list if self.chat else str):
+            raise BadRowError(f"'{self._column}' is not text; use prompt.template to make text of it")
         if len(value) == 0:
             raise BadRowError(f"'{self._column}' is empty" if self._column else "prompt.template gave no text")
         return value
@@ -161,7 +163,7 @@ class PromptBuilder:
         return text
 
     def _messages(self, value: Any) -> list[Message]:
-        if self.kind == "text":
+        if self.kind != "messages" and isinstance(value, str):
             return [{"role": "user", "content": value}]
         try:
             return clean_messages(json.loads(value) if isinstance(value, str) else value)

@@ -6,10 +6,11 @@ import pyarrow as pa
 from transformers import PreTrainedTokenizerBase
 
 from pipeline.errors import JobError, missing_column
+from pipeline.sources.json_values import is_json
 from pipeline.spec.job import PromptSpec
 
 DEFAULT_COLUMNS = ("prompt", "messages")
-ColumnKind = Literal["text", "messages", "tokens"]
+ColumnKind = Literal["text", "messages", "tokens", "mixed"]  # in a mixed column, each row is text or messages
 
 
 def choose_column(spec: PromptSpec, columns: list[str]) -> str:
@@ -34,10 +35,12 @@ def is_text(kind: pa.DataType) -> bool:
 def column_kind(column: pa.Field) -> ColumnKind:
     if is_text(kind := column.type):
         return "messages" if column.name == "messages" else "text"  # as JSON, from a CSV file
+    if is_json(kind):
+        return "messages" if column.name == "messages" else "mixed"
     item = getattr(kind, "value_type", None)
     if item is not None and pa.types.is_integer(item):
         return "tokens"
-    if item is not None and pa.types.is_struct(item) and "role" in item.names:
+    if item is not None and (is_json(item) or (pa.types.is_struct(item) and "role" in item.names)):
         return "messages"
     raise JobError(
         f"the column '{column.name}' has type {kind}, but a prompt column holds text, token ids, or messages "

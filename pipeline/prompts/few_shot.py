@@ -7,6 +7,9 @@ from typing import Any, NamedTuple
 from pipeline.errors import BadRowError, JobError, missing_column
 from pipeline.prompts.template import RowTemplate
 from pipeline.sources.discovery import open_input
+from pipeline.sources.features import label_names, labelled
+from pipeline.sources.source import Rows
+from pipeline.sources.values import values_as_written
 from pipeline.spec.job import FewShotSpec, InputSpec
 
 Row = dict[str, Any]
@@ -21,13 +24,14 @@ class Example(NamedTuple):
 def read_examples(spec: FewShotSpec, columns: list[str], known_answer: Callable[[Row], str] | None) -> list[Example]:
     """The file's first rows. `columns` are those that a question needs."""
     try:
-        data = open_input(InputSpec(path=spec.path, subset=spec.subset, split=spec.split, limit=spec.count))
+        data = open_input(InputSpec(**spec.model_dump(exclude={"count", "answer"}), limit=spec.count))
         batches = [rows for source in data.sources for rows in data.read(source)]
     except JobError as error:
         raise JobError(str(error).replace("input.", "prompt.few_shot.")) from None
     if faults := [fault for batch in batches for fault in batch.faults.values()]:
         raise JobError(f"prompt.few_shot: {faults[0]}")
-    rows, names = [row for batch in batches for row in batch.table.to_pylist()], data.schema.names
+    names = data.schema.names
+    rows = [row for batch in batches for row in _labelled_rows(batch, spec.path)]
     if len(rows) < (spec.count or 1):
         raise JobError(f"prompt.few_shot wants {spec.count or 'some'} examples, but {spec.path} has {len(rows)} rows")
     if lacking := [name for name in columns if name not in names]:
@@ -37,6 +41,8 @@ def read_examples(spec: FewShotSpec, columns: list[str], known_answer: Callable[
         if "{" not in spec.answer and spec.answer not in names:
             raise missing_column("prompt.few_shot.answer", spec.answer, names)
         source = f"{{{{ row[{spec.answer!r}] }}}}" if spec.answer in names else spec.answer
+        if label_names(data.schema, spec.answer):
+            source = f"{{{{ row[{spec.answer!r}].name }}}}"
         answer = RowTemplate("prompt.few_shot.answer", source, names).render
     if answer is None:
         raise JobError(f"set prompt.few_shot.answer to a column of {spec.path}, or to a template")
@@ -55,3 +61,13 @@ def naming_example(place: str) -> Iterator[None]:
         yield
     except BadRowError as error:
         raise JobError(f"prompt.few_shot: {place}: {error}") from None
+
+
+def _labelled_rows(batch: Rows, path: str) -> list[Row]:
+    schema, rows = batch.table.schema, []
+    names = {column: label_names(schema, column) for column in schema.names}
+    for row in values_as_written(batch, schema.names):
+        if isinstance(row, str):
+            raise JobError(f"prompt.few_shot: {path}: {row}")
+        rows.append(row | {column: labelled(value, names[column]) for column, value in row.items()})
+    return rows

@@ -30,6 +30,19 @@ class _Null(jinja2.StrictUndefined):
         return "null"
 
 
+class _Object(dict[str, Any]):
+    """A key that it lacks is null, as in a parquet file, where every row has the keys of all."""
+
+    __slots__ = ("_path",)
+
+    def __init__(self, values: dict[str, Any], path: str) -> None:
+        super().__init__({key: _with_nulls(value, f"{path}{key}") for key, value in values.items()})
+        self._path = path
+
+    def __missing__(self, key: str) -> _Null:
+        return _Null(hint=f"'{self._path}{key}' is null")
+
+
 def _to_json(value: Any, indent: int | None = None) -> str:
     """Jinja's own filter escapes for HTML."""
     return _json_encoder(indent).encode(value)
@@ -98,11 +111,13 @@ class RowTemplate:
             raise JobError(f"{key} is Jinja: write {{{{ {meant[0]} }}}}, with two braces, to insert that column")
 
     def render(self, row: dict[str, Any]) -> str:
-        values = {}
-        for name in self.columns:
-            values[name] = value if isinstance(value := row[name], str) else _with_nulls(value, name)
+        if self._reads_whole_row:
+            whole = _Object({name: row[name] for name in self.columns if name in row}, "")
+            values = {WHOLE_ROW: whole} | {name: whole[name] for name in self.columns}
+        else:
+            values = {name: _with_nulls(row[name], name) for name in self.columns}
         try:
-            return self._render({WHOLE_ROW: values, **values} if self._reads_whole_row else values)
+            return self._render(values)
         except JobError:
             raise
         except Exception as error:  # an expression can fail in any way
@@ -133,7 +148,7 @@ def _with_nulls(value: Any, name: str) -> Any:
     if value is None:
         return _Null(hint=f"'{name}' is null")
     if isinstance(value, dict):
-        return {key: _with_nulls(item, f"{name}.{key}") for key, item in value.items()}
+        return _Object(value, f"{name}.")
     if isinstance(value, list):
         return [_with_nulls(item, f"{name}[{index}]") for index, item in enumerate(value)]
     return value

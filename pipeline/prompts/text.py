@@ -16,6 +16,7 @@ from pipeline.prompts.languages import opening, set_source_language
 from pipeline.prompts.prompt import BuiltPrompt, Prompt, PromptNeeds
 from pipeline.prompts.side_files import SideFiles
 from pipeline.prompts.truncation import longest_that_fits
+from pipeline.sources.json_values import is_json
 from pipeline.spec.job import PromptSpec, refuse_keys
 from workers.messages import EncoderInput, Options, RowError
 
@@ -92,14 +93,15 @@ class TextPrompts:
     def _check_column(self, name: str, schema: pa.Schema) -> str:
         if name not in schema.names:
             raise missing_column("prompt.truncate", name, schema.names)
-        if name not in self.columns or not is_text(schema.field(name).type) or self._builder.kind != "text":
+        holds_text = is_text(kind := schema.field(name).type) or is_json(kind)
+        if name not in self.columns or not holds_text or self._builder.kind not in ("text", "mixed"):
             raise JobError(f"prompt.truncate names '{name}', but it must name a column of text that the prompt uses")
         return name
 
     def _shortened(self, row: dict[str, Any], name: str, tokens: Any) -> Any:
         """The row and its tokens. None if the row fits as it is, or if shortening the column does not help."""
         is_too_long = tokens.kind == "too_long" if isinstance(tokens, BadRowError) else len(tokens) > self._budget
-        if not is_too_long or not row[name]:
+        if not is_too_long or not row[name] or not isinstance(row[name], str):
             return None
         built: dict[int, Any] = {}
 

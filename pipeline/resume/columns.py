@@ -2,13 +2,15 @@
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 import xxhash
 
-from pipeline.errors import JobError, first_line
+from pipeline.errors import JobError
 from pipeline.output.causes import Causes
 from pipeline.resume.keys import RowKeys, input_row_of
-from pipeline.sources.combined import conform
+from pipeline.sources.features import features_metadata, features_of
+from pipeline.sources.frames import index_metadata
+from pipeline.sources.source import Rows
+from pipeline.sources.unification import conform
 from pipeline.task import Task
 
 
@@ -23,22 +25,21 @@ class OutputColumns:
             )
         if len({column.name for column in added}) < len(added):
             raise JobError("eval.metrics: a function has the name of one of the output's own columns; rename it")
-        for column in inputs:
-            try:
-                pq.write_table(pa.schema([column]).empty_table(), pa.BufferOutputStream())
-            except pa.ArrowException as error:
-                raise JobError(
-                    f"parquet cannot hold the input's column '{column.name}' ({first_line(error)}); drop or fill it"
-                ) from None
-        self.schema = pa.schema([*inputs, *added])
+        metadata = features_metadata(features_of(inputs)) | index_metadata(inputs)
+        self.schema = pa.schema([*inputs, *added], metadata or None)
         self.answer_names = [prefix + name for name in task.answer_schema.names]
         described = [f"{column.name}: {column.type}" for column in self.schema]
+        described += map(bytes.decode, metadata.values())
         # Parts with equal layouts may stand side by side.
         self.layout = xxhash.xxh3_64_hexdigest(repr((described, task.shape({})[0], task.derivation)).encode())
 
     def table(self, inputs: pa.Table, answers: pa.Table) -> pa.Table:
         derived = self._task.derive(inputs, answers)
         return pa.Table.from_arrays([*inputs.columns, *answers.columns, *derived], schema=self.schema)
+
+    def empty_table(self) -> pa.Table:
+        """Arrow's own cannot make a column with JSON inside it."""
+        return pa.Table.from_arrays([pa.nulls(0, column.type) for column in self.schema], schema=self.schema)
 
     def answers_of(self, table: pa.Table) -> pa.Table:
         """From a part, whose names have the prefix, or from a journal segment."""
@@ -47,7 +48,7 @@ class OutputColumns:
 
     def rebuild(self, table: pa.Table, name: str) -> pa.Table:
         """An earlier run's rows, in this run's layout."""
-        return self.table(conform(table, self.inputs, name), self.answers_of(table))
+        return self.table(conform(Rows(table), self.inputs, name).table, self.answers_of(table))
 
     def errors(self, table: pa.Table, keys: RowKeys) -> tuple[dict[str, int], str | None]:
         """Failed input rows by cause, and the first one's message."""

@@ -53,6 +53,10 @@ def identities(keys: RowKeys) -> Digests:
     return _as_digests(keys["identity"])
 
 
+def contents(keys: RowKeys) -> Digests:
+    return _as_digests(keys["content"])
+
+
 def answer_keys(keys: RowKeys) -> Digests:
     words = keys["content"].copy()
     # Multiplied, because an identity without an id is nearly its content, and would cancel it.

@@ -4,11 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-import pyarrow as pa
 
-from pipeline.errors import first_line
 from pipeline.resume.keys import ROW_KEY, UNREADABLE, RowKeys, as_words, digest, id_digest
 from pipeline.sources.source import Rows, Values
+from pipeline.sources.values import values_as_written
 
 
 @dataclass(frozen=True)
@@ -17,9 +16,11 @@ class RowReader:
     id_column: str | None
     shape: Callable[[Values], tuple[int, bool]]  # a row's number of samples, and whether they are random
 
-    def values(self, rows: Rows) -> list[Values | str]:
+    def values(
+        self, rows: Rows, read: Callable[[Rows, list[str]], list[Values | str]] = values_as_written
+    ) -> list[Values | str]:
         """Each row's values, or why it has none."""
-        values = _python_rows(rows.table.select(sorted({*self.columns, *filter(None, [self.id_column])})))
+        values = read(rows, sorted({*self.columns, *filter(None, [self.id_column])}))
         if (name := self.id_column) is not None:
             values = [f"its id, '{name}', is null" if isinstance(v, dict) and v[name] is None else v for v in values]
         for offset, fault in rows.faults.items():
@@ -43,14 +44,3 @@ class RowReader:
         keys = keys.repeat(counts)
         keys["sample"] = np.arange(len(keys)) - (np.cumsum(counts) - counts).repeat(counts)
         return keys
-
-
-def _python_rows(table: pa.Table) -> list[Values | str]:
-    """Python cannot hold every Arrow value: a date in the year 50,000, or bad UTF-8."""
-    try:
-        return list(table.to_pylist()) if table.num_columns else [{} for _ in range(table.num_rows)]
-    except (ValueError, OverflowError) as error:
-        if table.num_rows == 1:
-            return [f"a value cannot be read: {first_line(error)}"]
-        half = table.num_rows // 2
-        return _python_rows(table.slice(0, half)) + _python_rows(table.slice(half))

@@ -13,11 +13,23 @@ import xxhash
 
 from pipeline.errors import JobError
 from pipeline.output.manifest import FileEntry
-from pipeline.resume.keys import UNREADABLE, RowKeys, identities, joined, number_copies, row_starts, starts_a_run
+from pipeline.resume.keys import (
+    UNREADABLE,
+    Digests,
+    RowKeys,
+    contents,
+    identities,
+    joined,
+    number_copies,
+    positions_in,
+    row_starts,
+    starts_a_run,
+)
 from pipeline.resume.row_reader import RowReader
 from pipeline.resume.stored import Stored
 from pipeline.sources.combined import Input
 from pipeline.sources.source import Rows, Source, regroup, schema_to_text
+from pipeline.sources.values import values_in_table
 
 log = logging.getLogger("shardgen")
 
@@ -63,10 +75,14 @@ def scan_input(data: Input, reader: RowReader, stored: Stored, layout: str) -> I
     keys: list[RowKeys] = []
     files: list[FileEntry] = []
     noticed = time.monotonic()
+    may_have_widened_keys = any(file.may_have_widened_keys for file in manifest.files)
+    stored_contents = None
+    if may_have_widened_keys:
+        stored_contents = np.sort(contents(joined([answer_file.keys for answer_file in stored.answer_files])))
     for source in data.sources:
         entry = known.pop(source.name, None)
         slot = entry.slot if entry else next(new_slots)
-        pieces, first = _read_keys(data, source, reader), len(slices)
+        pieces, first = _read_keys(data, source, reader, stored_contents), len(slices)
         if entry and source.stamp and entry.stamp == source.stamp:
             places = [(slot, index, checksum) for index, checksum in enumerate(entry.checksums)]
             if all(place in parts for place in places):
@@ -88,6 +104,7 @@ def scan_input(data: Input, reader: RowReader, stored: Stored, layout: str) -> I
                 rows=sum(input_slice.num_rows for input_slice in slices[first:]),
                 columns=schema_to_text(source.schema),
                 checksums=[input_slice.checksum for input_slice in slices[first:]],
+                may_have_widened_keys=may_have_widened_keys,
             )
         )
     # A file beyond the limit keeps its entry, and so its slot and its parts.
@@ -100,10 +117,24 @@ def scan_input(data: Input, reader: RowReader, stored: Stored, layout: str) -> I
     return scan
 
 
-def _read_keys(data: Input, source: Source, reader: RowReader) -> Iterator[tuple[str, RowKeys]]:
+def _read_keys(
+    data: Input, source: Source, reader: RowReader, stored_contents: Digests | None
+) -> Iterator[tuple[str, RowKeys]]:
     samples, _ = reader.shape({})
     for rows in regroup(data.read(source), itertools.repeat(max(PART_ROWS // samples, 1)), PART_BYTES // samples):
-        yield checksum_of(rows), reader.keys(reader.values(rows))
+        keys = reader.keys(reader.values(rows))
+        if stored_contents is not None:
+            _keep_widened_keys(keys, rows, reader, stored_contents)
+        yield checksum_of(rows), keys
+
+
+def _keep_widened_keys(keys: RowKeys, rows: Rows, reader: RowReader, stored_contents: Digests) -> None:
+    """Release 0.1.0 took a row's key from the table, where 1 may be 1.0. A row that it answered keeps that key."""
+    is_unknown = positions_in(stored_contents, contents(keys)) < 0
+    if is_unknown.any():
+        widened = reader.keys(reader.values(rows, values_in_table))
+        is_answered = is_unknown & (positions_in(stored_contents, contents(widened)) >= 0)
+        keys[is_answered] = widened[is_answered]
 
 
 def checksum_of(rows: Rows) -> str:

@@ -174,7 +174,7 @@ class OutputWriter:
         if [(part.rows, part.layout) for part in self._before] == [(0, self._columns.layout)]:
             return self._before[0]
         name = names.part_name(0, 0, self.lease.run)
-        return self._entry_of(self._write_part(name, self._columns.schema.empty_table(), joined([]), 0, 0, None))
+        return self._entry_of(self._write_part(name, self._columns.empty_table(), joined([]), 0, 0, None))
 
     def _in_order(self, parts: list[PartEntry]) -> list[PartEntry]:
         """Kept rows of a file that is gone come last."""

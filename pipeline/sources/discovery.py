@@ -1,6 +1,5 @@
 """Finds what `input.path` names, and opens it."""
 
-import glob
 import json
 import logging
 import os
@@ -12,10 +11,11 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from pipeline.errors import JobError, without_credentials
+from pipeline.errors import JobError, RunError, without_credentials
 from pipeline.sources.combined import Input, first_rows
-from pipeline.sources.limits import check_schema
-from pipeline.sources.opening import FORMATS, open_file, reading
+from pipeline.sources.frames import index_metadata
+from pipeline.sources.listing import files_matching, files_under
+from pipeline.sources.opening import FORMATS, READING_KEYS, open_file, reading
 from pipeline.sources.partitions import Partition, partition_of, with_partition
 from pipeline.sources.source import Rows, Source, schema_from_text
 from pipeline.sources.tables import choose_split, open_hub, open_in_memory
@@ -24,6 +24,8 @@ from pipeline.storage.files import File, full_url, locate
 
 log = logging.getLogger("shardgen")
 
+READER_VERSION = 2  # raise it when a file would give other rows, so that unchanged files are read once more
+HIDDEN = re.compile(r"/([._]|~\$)")  # the last is Excel's lock on an open workbook
 HUB_NAME = re.compile(r"(?P<scheme>hf://datasets/)?(?P<name>\w[\w.-]*/\w[\w.-]*(@[^/]+)?)(?(scheme)/?)")
 
 
@@ -38,13 +40,13 @@ class KnownFile(NamedTuple):
 def open_input(spec: InputSpec, data: Any = None, known: Mapping[str, KnownFile] | None = None) -> Input:
     """A file that is as `known` describes it is not opened until its rows are wanted."""
     if data is not None:
-        refuse_keys("input", spec, "data that is passed in", "path", "format", "subset", "split", "header_line")
+        refuse_keys("input", spec, "data that is passed in", "path", "format", "subset", "split", *READING_KEYS)
         return _of_one(open_in_memory(data), spec)
     if spec.path is None:
         raise JobError("input.path is required")
     if isinstance(spec.path, str) and (name := _hub_name(spec.path)):
         what = f"a Hub data set, and there is no file or folder '{spec.path}'"
-        refuse_keys("input", spec, what, "format", "header_line")
+        refuse_keys("input", spec, what, "format", *READING_KEYS)
         return _of_one(open_hub(name, spec.subset, spec.split), spec)
 
     refuse_keys("input", spec, "files", "subset")
@@ -64,8 +66,10 @@ def open_input(spec: InputSpec, data: Any = None, known: Mapping[str, KnownFile]
 
 
 def _of_one(source: Source, spec: InputSpec) -> Input:
-    check_schema(source.schema, source.name)
-    return Input.of([first_rows(source, spec.limit)], spec.limit)
+    data = Input.of([first_rows(source, spec.limit)], spec.limit)
+    if index := index_metadata(source.schema):
+        return replace(data, schema=data.schema.with_metadata((data.schema.metadata or {}) | index))
+    return data
 
 
 def _open(
@@ -73,17 +77,38 @@ def _open(
 ) -> Source:
     with reading(str(file)):
         version = file.version()
-    stamp = version and xxhash.xxh3_128_hexdigest(repr((version, partition, spec.format, spec.header_line)).encode())
+    settings = (READER_VERSION, partition, spec.format, [getattr(spec, key) for key in READING_KEYS])
+    stamp = version and xxhash.xxh3_128_hexdigest(repr((version, settings)).encode())
 
     def open_now(limit: int | None) -> Source:
-        return replace(with_partition(open_file(file, spec, limit), partition), stamp=stamp)
-
-    def read() -> Iterator[Rows]:
-        yield from open_now(None).read()
+        return with_partition(open_file(file, spec, limit), partition)
 
     if stamp and (earlier := known.get(str(file))) and earlier.stamp == stamp:
-        return Source(str(file), schema_from_text(earlier.columns), earlier.num_rows, read, stamp)
-    return open_now(limit)
+        source = Source(str(file), schema_from_text(earlier.columns), earlier.num_rows, lambda: open_now(None).read())
+    else:
+        source = open_now(limit)
+    return replace(source, read=partial(_read_unchanged, source, file, version), stamp=stamp)
+
+
+def _read_unchanged(source: Source, file: File, version: str | None) -> Iterator[Rows]:
+    """A file that is being written ends in half a line, which is no fault of the job's."""
+
+    def check() -> None:
+        try:
+            is_same = file.version() == version
+        except FileNotFoundError:
+            is_same = False
+        if not is_same:
+            raise RunError(f"{file} changed while the job ran; run the same command again") from None
+
+    try:
+        for rows in source.read():
+            if rows.faults:
+                check()
+            yield rows
+    except JobError:
+        check()
+        raise
 
 
 def _hub_name(path: str) -> str | None:
@@ -107,14 +132,10 @@ def _find(url: str, spec: InputSpec) -> dict[File, Partition]:
         state = json.loads(filesystem.cat_file(f"{path}/state.json"))  # from `save_to_disk`
         return {File(filesystem, f"{path}/{entry['filename']}"): {} for entry in state["_data_files"]}
     if filesystem.isdir(path):
-        root, matches = path, filesystem.find(path)
+        root, matches = path, files_under(filesystem, path)
     else:
         root = re.split(r"[*?\[]", path)[0].rpartition("/")[0]
-        matches = [
-            file
-            for match, info in (filesystem.glob(path, detail=True) if glob.has_magic(path) else {}).items()
-            for file in (filesystem.find(match) if info["type"] == "directory" else [match])
-        ]
+        matches = files_matching(filesystem, path)
         if not matches:
             raise JobError(f"input.path: there is nothing at {full_url(filesystem, path)}; check the path")
     return {file: partition_of(file.path, root) for file in _data_files(filesystem, root, matches, spec)}
@@ -122,12 +143,14 @@ def _find(url: str, spec: InputSpec) -> dict[File, Partition]:
 
 def _data_files(filesystem: Any, root: str, paths: list[str], spec: InputSpec) -> list[File]:
     """Leaves out markers such as `_SUCCESS`, hidden files and, with a warning, other kinds of file."""
-    visible = [File(filesystem, path) for path in sorted(paths) if not re.search(r"/[._]", path.removeprefix(root))]
+    visible = [File(filesystem, path) for path in sorted(paths) if not HIDDEN.search(path.removeprefix(root))]
     formats = {file: FORMATS.get(file.extension) for file in visible}
     if spec.format != "auto":
         files = [file for file in visible if formats[file] == spec.format.replace("openai-batch", "jsonl")] or visible
     else:
-        files = [file for file in visible if formats[file]]
+        # A workbook beside other data files is taken for their notes.
+        files = [file for file in visible if formats[file] not in (None, "xlsx")]
+        files = files or [file for file in visible if formats[file]]
         if len(kinds := {str(formats[file]) for file in files}) > 1:
             raise JobError(
                 f"input.path has files of several formats ({', '.join(sorted(kinds))}) under "

@@ -1,36 +1,41 @@
-"""JSON Lines, JSON arrays and plain text. Strings stay strings: no dates are guessed."""
+"""JSON Lines, JSON documents and plain text. Strings stay strings: no dates are guessed."""
 
 import json
 import re
+import sys
 from collections.abc import Iterator
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.json
 
 from pipeline.errors import JobError
+from pipeline.sources.json_layouts import rows_in
 from pipeline.sources.limits import MAX_DEPTH, bounded_lines, is_too_deep
 from pipeline.sources.records import Record, open_records
-from pipeline.sources.source import Rows, Source
+from pipeline.sources.source import Source
 from pipeline.storage.files import File
 
-BLOCK_CHARACTERS = 1 << 20
 DECODER = json.JSONDecoder()
 TOO_DEEP = f"nested over {MAX_DEPTH} deep; store the deep part as JSON text"
 HALF_A_PAIR = re.compile("[\ud800-\udfff]")
 
 
-def open_json(file: File, limit: int | None) -> Source:
-    """Goes by content, since both layouts are saved under both extensions."""
+def open_json(file: File, limit: int | None, is_table: bool | None) -> Source:
+    """Goes by content, since both layouts are saved under both extensions. `is_table` is as in `rows_in`."""
     try:
-        items = _as_document(file)
+        items = _document_rows(file, is_table)
+    except JobError:
+        raise
     except json.JSONDecodeError as error:
         raise JobError(f"{file}, line {error.lineno}: not valid JSON: {error.msg}") from None
     except RecursionError:
         raise JobError(f"{file} is {TOO_DEEP}") from None
+    except ValueError:
+        raise JobError(f"{file} has a number of over {sys.get_int_max_str_digits():,} digits; quote it") from None
     if items is None:
-        return open_records(file, partial(json_lines, file), limit, read_sound=partial(_read_with_arrow, file))
+        return open_records(file, partial(json_lines, file), limit)
     records = [_record(f"item {number}", item, json.dumps(item)) for number, item in enumerate(items, 1)]
     return open_records(file, partial(iter, records), limit)
 
@@ -40,34 +45,6 @@ def open_text(file: File, limit: int | None) -> Source:
         return (Record(place, {"text": line}, None, len(line)) for place, line in _lines(file))
 
     return open_records(file, parse, limit, pa.schema({"text": pa.string()}))
-
-
-def _as_document(file: File) -> list[Any] | None:
-    """The rows of a file that is one JSON value, or None for JSON Lines."""
-    with file.open_text() as text:
-        first = next((line for line in bounded_lines(text, file) if line.strip()), "")
-        if not (first.lstrip().startswith("[") or first.strip() == "{"):
-            return None
-        rest = text.read()
-    try:
-        document = json.loads(first + rest)
-    except json.JSONDecodeError as error:
-        if error.msg == "Extra data" and error.lineno == 2:  # JSON Lines whose first line is a list
-            return None
-        raise
-    if isinstance(document, list):
-        return document
-    rows = next(iter(document.values())) if len(document) == 1 else None
-    if isinstance(rows, list) and all(isinstance(row, dict) and "role" not in row for row in rows):
-        return rows  # {"data": [rows]}, but not one row of chat messages
-    return [document]
-
-
-def _lines(file: File) -> Iterator[tuple[str, str]]:
-    with file.open_text() as text:
-        for number, line in enumerate(bounded_lines(text, file), 1):
-            if line.strip():
-                yield f"line {number}", line.removesuffix("\n")
 
 
 def json_lines(file: File) -> Iterator[Record]:
@@ -86,20 +63,30 @@ def json_lines(file: File) -> Iterator[Record]:
             yield _record(place, value, line)
 
 
-def _read_with_arrow(file: File, schema: pa.Schema) -> Iterator[Rows]:
-    parsing = pa.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="error")
+def _document_rows(file: File, is_table: bool | None) -> list[Any] | None:
+    """The rows of a file that is one JSON value, or None for JSON Lines."""
+    first, *others = [line.strip() for _, line in islice(_lines(file), 2)] or [""]
+    is_document = first.startswith("[") or first == "{" or (first.startswith("{") and first.endswith(("[", "{", ",")))
+    is_one_object = first.startswith("{") and not others and is_table is not False
+    if not is_document and not is_one_object:
+        return None
     with file.open_text() as text:
-        while lines := text.readlines(BLOCK_CHARACTERS):
-            block = "".join(lines).encode()
-            try:
-                reading = pa.json.ReadOptions(use_threads=False, block_size=len(block) + 1)
-                table = pa.json.read_json(pa.BufferReader(block), reading, parsing)
-                table.validate()
-            except pa.ArrowException:  # Python takes more, such as a key that is given twice
-                table = pa.Table.from_pylist(
-                    [json.loads(line.removeprefix("\ufeff")) for line in lines if line.strip()], schema
-                )
-            yield Rows(table)
+        content = text.read().removeprefix("\ufeff")
+    try:
+        return rows_in(json.loads(content), file, is_table)
+    except json.JSONDecodeError as error:
+        starts_with_a_list = error.msg == "Extra data" and error.lineno == 2
+        starts_with_a_cut_line = first.startswith("{") and first != "{" and is_table is False
+        if starts_with_a_list or starts_with_a_cut_line:
+            return None
+        raise
+
+
+def _lines(file: File) -> Iterator[tuple[str, str]]:
+    with file.open_text() as text:
+        for number, line in enumerate(bounded_lines(text, file), 1):
+            if line.strip():
+                yield f"line {number}", line.removesuffix("\n")
 
 
 def _record(place: str, value: Any, text: str) -> Record:

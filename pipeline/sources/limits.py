@@ -3,13 +3,12 @@
 from collections.abc import Iterator
 from typing import IO, Any
 
-import pyarrow as pa
-
 from pipeline.errors import JobError
 
 MAX_LINE_CHARACTERS = 1 << 28
 MAX_DEPTH = 32
 MAX_FIELDS = 10_000
+MAX_SPARSE_FIELDS = 1_000  # where most rows lack most of them
 
 
 def bounded_lines(text: IO[str], name: object) -> Iterator[str]:
@@ -20,7 +19,7 @@ def bounded_lines(text: IO[str], name: object) -> Iterator[str]:
             raise JobError(
                 f"{name}, line {number}: over {MAX_LINE_CHARACTERS:,} characters; save it with a row on each line"
             )
-        yield line
+        yield line.removeprefix("\ufeff") if number == 1 else line  # which the codec `utf-8` leaves in
 
 
 def is_too_deep(value: Any) -> bool:
@@ -32,14 +31,8 @@ def is_too_deep(value: Any) -> bool:
     return True
 
 
-def check_schema(schema: pa.Schema, name: object) -> None:
-    level, count = [(column.name, column.type) for column in schema], 0
-    for _ in range(MAX_DEPTH):
-        if (count := count + len(level)) > MAX_FIELDS:
-            raise JobError(
-                f"{name} has over {MAX_FIELDS:,} fields, nested ones included (the last in '{level[-1][0]}'); "
-                "store an object whose keys vary from row to row as JSON text"
-            )
-        level = [(column, kind.field(index).type) for column, kind in level for index in range(kind.num_fields)]
-    if level:
-        raise JobError(f"{name}: the column '{level[0][0]}' is nested over {MAX_DEPTH} deep; store it as JSON text")
+def too_many_columns(name: object) -> JobError:
+    return JobError(
+        f"{name} has over {MAX_FIELDS:,} columns, or over {MAX_SPARSE_FIELDS:,} that few rows share; "
+        "put keys that vary from row to row in an object under one key"
+    )

@@ -11,9 +11,9 @@ from pipeline.errors import JobError, first_line
 from pipeline.sources.columnar import open_arrow, open_parquet
 from pipeline.sources.delimited import open_delimited
 from pipeline.sources.json_files import open_json, open_text
-from pipeline.sources.limits import check_schema
 from pipeline.sources.openai_batch import looks_like_openai_batch, open_openai_batch
 from pipeline.sources.source import Rows, Source
+from pipeline.sources.spreadsheets import open_xlsx
 from pipeline.spec.job import InputFormat, InputSpec, refuse_keys
 from pipeline.storage.files import File
 
@@ -27,14 +27,23 @@ FORMATS: dict[str, InputFormat] = {
     ".json": "json",
     ".csv": "csv",
     ".tsv": "tsv",
+    ".xlsx": "xlsx",
     ".txt": "text",
+}
+# The keys of `input` that say how a file is read, and the formats that each applies to.
+READING_KEYS = {
+    "encoding": ("csv", "tsv", "jsonl", "json", "text", "openai-batch"),
+    "delimiter": ("csv", "tsv"),
+    "quoting": ("csv", "tsv"),
+    "header_line": ("csv", "tsv", "xlsx"),
+    "column_names": ("csv", "tsv", "xlsx"),
+    "sheet": ("xlsx",),
 }
 
 
 def open_file(file: File, spec: InputSpec, limit: int | None) -> Source:
     with reading(str(file)):
-        source = _open(file, spec, limit)
-    check_schema(source.schema, file)
+        source = _open(replace(file, encoding=spec.encoding), spec, limit)
 
     def read() -> Iterator[Rows]:
         with reading(str(file)):
@@ -53,8 +62,8 @@ def reading(name: str) -> Iterator[None]:
 
 def _open(file: File, spec: InputSpec, limit: int | None) -> Source:
     kind = FORMATS.get(file.extension) if spec.format == "auto" else spec.format
-    if kind and kind not in ("csv", "tsv"):
-        refuse_keys("input", spec, f"{kind} files", "header_line")
+    if kind:
+        refuse_keys("input", spec, f"{kind} files", *(key for key, kinds in READING_KEYS.items() if kind not in kinds))
     if spec.format == "auto" and kind == "jsonl" and looks_like_openai_batch(file):
         kind = "openai-batch"
     match kind:
@@ -62,12 +71,16 @@ def _open(file: File, spec: InputSpec, limit: int | None) -> Source:
             return open_parquet(file)
         case "arrow":
             return open_arrow(file)
-        case "jsonl" | "json":
-            return open_json(file, limit)
+        case "jsonl":
+            return open_json(file, limit, is_table=False)
+        case "json":
+            return open_json(file, limit, is_table=True if spec.format == "json" else None)
         case "csv":
-            return open_delimited(file, limit, spec.header_line)
+            return open_delimited(file, limit, spec)
         case "tsv":
-            return open_delimited(file, limit, spec.header_line, "\t")
+            return open_delimited(file, limit, spec, "\t")
+        case "xlsx":
+            return open_xlsx(file, limit, spec)
         case "text":
             return open_text(file, limit)
         case "openai-batch":

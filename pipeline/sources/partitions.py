@@ -28,7 +28,10 @@ def with_partition(source: Source, partition: Partition) -> Source:
 
     def read() -> Iterator[Rows]:
         for rows in source.read():
-            values = [pa.repeat(pa.scalar(value, pa.string()), len(rows)) for value in added.values()]
-            yield Rows(pa.Table.from_arrays([*rows.table.columns, *values], schema.names), rows.faults)
+            table = rows.table
+            for name, value in added.items():
+                table = table.append_column(name, pa.repeat(pa.scalar(value, pa.string()), len(rows)))
+            records = [row | added for row in rows.written] if isinstance(rows.written, list) else None
+            yield Rows(table, rows.faults, records)
 
     return replace(source, schema=schema, read=read)

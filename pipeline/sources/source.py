@@ -3,6 +3,7 @@
 import base64
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -19,13 +20,18 @@ Values = dict[str, Any]  # of one row, by column
 class Rows:
     table: pa.Table
     faults: dict[int, str] = field(default_factory=dict)  # by row: why it could not be read
+    as_written: "list[Values] | pa.Table | None" = None  # the same rows before they were given common types
 
     def __len__(self) -> int:
         return int(self.table.num_rows)
 
+    @property
+    def written(self) -> "list[Values] | pa.Table":
+        return self.table if self.as_written is None else self.as_written
+
     def slice(self, start: int, end: int) -> "Rows":
         faults = {row - start: fault for row, fault in self.faults.items() if start <= row < end}
-        return Rows(self.table.slice(start, end - start), faults)
+        return Rows(self.table.slice(start, end - start), faults, self.written[start:end])
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,23 +47,41 @@ def regroup(batches: Iterable[Rows], sizes: Iterable[int], max_bytes: int = 1 <<
     """Groups of the given numbers of rows, or fewer where they would exceed `max_bytes`."""
     remaining, rest = iter(batches), None
     for size in sizes:
-        tables: list[pa.Table] = []
-        faults: dict[int, str] = {}
+        group: list[Rows] = []
         num_rows = num_bytes = 0
         while num_rows < size and (batch := rest or next(filter(None, remaining), None)):
             count = min(size - num_rows, len(batch))
             while count > 1 and num_bytes + batch.table.slice(0, count).nbytes > max_bytes:
                 count //= 2
             head, rest = batch.slice(0, count), batch.slice(count, len(batch))
-            if tables and num_bytes + head.table.nbytes > max_bytes:
+            if group and num_bytes + head.table.nbytes > max_bytes:
                 rest = batch
                 break
-            tables.append(head.table)
-            faults |= {num_rows + row: fault for row, fault in head.faults.items()}
+            group.append(head)
             num_rows, num_bytes = num_rows + count, num_bytes + head.table.nbytes
-        if not tables:
+        if not group:
             return
-        yield Rows(pa.concat_tables(tables), faults)
+        yield _joined(group)
+
+
+def _joined(group: list[Rows]) -> Rows:
+    faults: dict[int, str] = {}
+    start = 0
+    for rows in group:
+        faults |= {start + row: fault for row, fault in rows.faults.items()}
+        start += len(rows)
+    pieces = [rows.written for rows in group]
+    written = list(chain.from_iterable(pieces)) if isinstance(pieces[0], list) else pa.concat_tables(pieces)
+    return Rows(pa.concat_tables([rows.table for rows in group]), faults, written)
+
+
+def folded(name: str) -> str:
+    """Equal for the spellings of one column."""
+    return name.strip().casefold()
+
+
+def renamed(row: Values, spellings: dict[str, str]) -> Values:
+    return {spellings.get(name, name): value for name, value in row.items()}
 
 
 def take_rows(table: pa.Table, indices: npt.NDArray[np.intp]) -> pa.Table:

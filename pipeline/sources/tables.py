@@ -7,6 +7,7 @@ from typing import Any
 import pyarrow as pa
 
 from pipeline.errors import JobError, RunError, first_line
+from pipeline.sources.frames import open_frame
 from pipeline.sources.source import BATCH_ROWS, Rows, Source
 
 
@@ -16,10 +17,7 @@ def open_in_memory(data: Any) -> Source:
     if datasets and isinstance(data, datasets.Dataset):
         return _open_dataset("the data set", data.with_format("arrow"), len(data))
     if pandas and isinstance(data, pandas.DataFrame):
-        try:
-            data = pa.Table.from_pandas(data, preserve_index=any(data.index.names))
-        except (pa.ArrowException, ValueError) as error:
-            raise JobError(f"the frame cannot be turned into Arrow: {'; '.join(map(str, error.args))}") from None
+        return open_frame(data)
     if not isinstance(data, pa.Table):
         raise JobError(f"data should be a pyarrow.Table, datasets.Dataset or pandas frame, not {type(data).__name__}")
     return Source("the table", data.schema, data.num_rows, lambda: iter([Rows(data)]))
@@ -69,7 +67,10 @@ def _open_dataset(name: str, dataset: Any, num_rows: int | None) -> Source:
 
 
 def _raise_if_outage(name: str, error: Exception) -> None:
+    import datasets
+
     from workers import hub  # imports transformers
 
-    if hub.is_outage(error):
+    # Offline, `datasets` raises a bare ConnectionError for a name that it has not cached.
+    if hub.is_outage(error) and not datasets.config.HF_HUB_OFFLINE:
         raise RunError(f"input.path: {hub.unavailable(name, error)}") from None

@@ -1,11 +1,13 @@
 """Every key of a job. docs/job-file.md describes them."""
 
+import io
 import os
 import re
 from collections import Counter
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ByteSize,
@@ -29,7 +31,7 @@ MIN_FACTOR, MAX_FACTOR = 1e-30, 1e30
 WORD_METRICS = ("token_f1", "bleu", "rouge", "rouge1", "rouge2", "rougeL", "wer")
 
 Auto = Literal["auto"]
-InputFormat = Literal["parquet", "arrow", "jsonl", "json", "csv", "tsv", "text", "openai-batch"]
+InputFormat = Literal["parquet", "arrow", "jsonl", "json", "csv", "tsv", "xlsx", "text", "openai-batch"]
 Count = Annotated[int, Field(ge=1, le=MAX_COUNT)]
 Text = Annotated[str, Field(min_length=1)]
 # In YAML, the code for Norwegian is `false`.
@@ -62,22 +64,51 @@ class ModelSpec(Section):
     trust_remote_code: bool = False
 
 
-class InputSpec(Section):
-    path: Location | Annotated[list[Location], Field(min_length=1)] | None = None
+def _text_codec(name: str) -> str:
+    try:
+        io.TextIOWrapper(io.BytesIO(), name)
+    except LookupError:
+        raise ValueError(f"Python has no text codec '{name}'; name one such as utf-8, cp1251 or shift_jis") from None
+    return name
+
+
+def _delimiter(text: str) -> str:
+    character = "\t" if text in ("tab", "\\t") else text
+    if len(character) != 1 or character in '"\r\n':
+        raise ValueError("give one character other than a quote or a line end, or the word tab")
+    return character
+
+
+def _header_line(value: Any) -> Any:
+    if value in (0, "0"):
+        raise ValueError("lines count from 1; for a file without a header, set input.column_names instead")
+    return value
+
+
+class ReadingSpec(Section):
+    """How to find rows in what a path names."""
+
     format: Auto | InputFormat = "auto"
-    id_column: Text | None = None
-    header_line: Count | None = None
+    encoding: Annotated[Text, AfterValidator(_text_codec)] | None = None
+    delimiter: Annotated[Text, AfterValidator(_delimiter)] | None = None
+    quoting: Auto | bool = "auto"
+    header_line: Annotated[Count | None, BeforeValidator(_header_line)] = None
+    column_names: Annotated[Annotated[list[Text], Field(min_length=1)] | None, BeforeValidator(_as_list)] = None
+    sheet: Text | None = None
     subset: Text | None = None
     split: Text | None = None
+
+
+class InputSpec(ReadingSpec):
+    path: Location | Annotated[list[Location], Field(min_length=1)] | None = None
+    id_column: Text | None = None
     limit: Annotated[int, Field(ge=0)] | None = None
 
 
-class FewShotSpec(Section):
+class FewShotSpec(ReadingSpec):
     path: Location
     count: Count | None = None
     answer: Text | None = None
-    subset: Text | None = None
-    split: Text | None = None
 
 
 class PromptSpec(Section):

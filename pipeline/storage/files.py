@@ -1,8 +1,6 @@
-"""Opens any fsspec URL, and decodes text however it was saved."""
+"""Opens any fsspec URL, as bytes or as text."""
 
-import codecs
 import io
-import logging
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,20 +13,12 @@ import pyarrow as pa
 from fsspec.implementations.local import LocalFileSystem
 
 from pipeline.errors import JobError, RunError, first_line, require_extra, url_without_credentials
+from pipeline.storage.decoding import encoding_of, undecodable
 from pipeline.storage.retry import RetryingReader, is_disk_fault, retried
-
-log = logging.getLogger("shardgen")
 
 Value = TypeVar("Value")
 COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
-BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),  # before UTF-16, whose mark it begins with
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-SAMPLE_BYTES = 1 << 20
+BUFFER_BYTES = 1 << 20
 # What filesystems call the things that change with a file. Locally, `created` is the time of its last change.
 VERSION_FIELDS = ("mtime", "created", "ETag", "etag", "generation", "LastModified", "last_modified", "blob_id")
 
@@ -56,6 +46,7 @@ def full_url(filesystem: Any, path: str) -> str:
 class File:
     filesystem: Any
     path: str
+    encoding: str | None = None
 
     def __str__(self) -> str:
         return full_url(self.filesystem, self.path)
@@ -89,7 +80,7 @@ class File:
         is_local = isinstance(self.filesystem, LocalFileSystem)
         with (
             self._minding_disk(),
-            open_raw() if is_local else io.BufferedReader(RetryingReader(str(self), open_raw), SAMPLE_BYTES) as raw,
+            open_raw() if is_local else io.BufferedReader(RetryingReader(str(self), open_raw), BUFFER_BYTES) as raw,
         ):
             yield pa.CompressedInputStream(raw, compression) if compression else raw
 
@@ -108,8 +99,8 @@ class File:
         with self.open_bytes() as raw:
             try:
                 yield io.TextIOWrapper(raw, encoding, newline=newline)
-            except UnicodeError as error:
-                raise JobError(f"{self} is not all in one encoding ({error}); save it as UTF-8") from None
+            except UnicodeError:
+                raise undecodable(self.open_bytes, self, encoding) from None
 
     @property
     def _suffixes(self) -> list[str]:
@@ -118,23 +109,7 @@ class File:
 
     @cached_property
     def _encoding(self) -> str:
-        with self.open_bytes() as raw:
-            sample = raw.read(SAMPLE_BYTES)
-            for mark, encoding in BYTE_ORDER_MARKS:
-                if sample.startswith(mark):
-                    return encoding
-            for zeros, encoding in ((sample[1:200:2], "utf-16-le"), (sample[0:200:2], "utf-16-be")):
-                if zeros.count(0) > len(zeros) / 2:
-                    return encoding
-            while sample and sample.isascii():
-                sample = raw.read(SAMPLE_BYTES)
-            sample += raw.read(4)  # the rest of a character that the sample cut
-        text = codecs.getincrementaldecoder("utf-8")("ignore").decode(sample)
-        # One character that decodes is good evidence: other encodings rarely form one by chance.
-        if sample.isascii() or not text.isascii():
-            return "utf-8"
-        log.warning("%s is not UTF-8, so it is read as Windows-1252", self)
-        return "cp1252"
+        return self.encoding or encoding_of(self.open_bytes, self)
 
 
 def read_text(url: str, what: str) -> str:

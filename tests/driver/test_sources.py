@@ -11,31 +11,14 @@ import pytest
 from pipeline.errors import JobError
 from pipeline.sources import limits
 from pipeline.sources.combined import Input
-from pipeline.sources.discovery import open_input
 from pipeline.sources.source import Rows, regroup
 from pipeline.sources.tables import open_hub
-from pipeline.spec.job import InputSpec
+from tests.support.reading import faults, read, rows_of, saved
 
 ROWS = [{"id": "007", "text": 'café; "a, b"\nnext'}, {"id": "NA", "text": "2024-01-31"}]
 TABLE = pa.Table.from_pylist(ROWS)
 CSV = 'id,text\n007,"café; ""a, b""\nnext"\nNA,2024-01-31\n'
 JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
-
-
-def rows_of(data):
-    batches = [batch for source in data.sources for batch in data.read(source)]
-    assert all(batch.table.schema.equals(data.schema) for batch in batches)
-    rows = [row for batch in batches for row in batch.table.to_pylist()]
-    assert data.num_rows in (None, len(rows))
-    return rows
-
-
-def read(path=None, data=None, **keys):
-    return rows_of(open_input(InputSpec(path=path, **keys), data))
-
-
-def faults(path):
-    return [fault for batch in open_input(InputSpec(path=path)).sources[0].read() for fault in batch.faults.items()]
 
 
 @pytest.mark.parametrize(
@@ -45,7 +28,10 @@ def faults(path):
         ("ROWS.CSV", CSV.encode("utf-8-sig")),
         ("rows.csv", CSV.encode("utf-16")),
         ("rows.csv", CSV.encode("utf-16-le")),
+        ("rows.csv", CSV.encode("utf-16-be")),
+        ("rows.csv", CSV.encode("utf-32")),
         ("rows.csv", CSV.encode("cp1252")),
+        ("rows.csv.gz", gzip.compress(CSV.encode("cp1252"))),
         ("rows.csv", 'sep=;\r\n id ; text\r\n\r\n007;"café; ""a, b""\nnext"\r\n;\r\nNA;2024-01-31'.encode()),
         ("rows.tsv", 'id\ttext\n007\t"café; ""a, b""\nnext"\nNA\t2024-01-31\n'.encode()),
         ("rows.csv", 'id, "text"\n007, "café; ""a, b""\nnext"\nNA, 2024-01-31\n'.encode()),
@@ -60,6 +46,13 @@ def faults(path):
         ("rows.json", JSONL.encode()),
         ("rows.json", json.dumps(ROWS).encode()),
         ("rows.json", json.dumps({"data": ROWS}, indent=1).encode()),
+        ("rows.json", json.dumps({"data": ROWS}).encode()),
+        ("rows.json", ('{"data": [\n' + ",\n".join(map(json.dumps, ROWS)) + "]}").encode()),
+        ("rows.json", pd.DataFrame(ROWS).to_json().encode()),
+        ("rows.json", pd.DataFrame(ROWS).to_json(indent=2).encode()),
+        ("rows.json", pd.DataFrame(ROWS).to_json(orient="index").encode()),
+        ("rows.json", pd.DataFrame(ROWS).to_json(orient="split").encode()),
+        ("rows.json", pd.DataFrame(ROWS).to_json(orient="table", index=False).encode()),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -81,7 +74,7 @@ def test_columnar_files_and_urls(tmp_path):
 
 def test_in_memory_tables():
     assert read(data=TABLE) == ROWS
-    assert read(data=pd.DataFrame(ROWS, index=[5, 3])) == ROWS
+    assert read(data=pd.DataFrame(ROWS)) == ROWS
     assert read(data=pd.DataFrame(ROWS).set_index("id")) == ROWS
     assert read(data=datasets.Dataset(TABLE).select([1, 0])) == ROWS[::-1]
     with pytest.raises(JobError, match="not list"):
@@ -132,15 +125,14 @@ def test_a_malformed_line_is_a_row_with_its_place(tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("rows.jsonl", b'{"a": 1}\n{"a": "one"}\n', "line 2: the value of 'a'"),
         ("rows.json", b'[\n{"a": 1},\n{"a": }\n]', "line 3: not valid JSON"),
         ("rows.csv", b'a,b\n1,"never closed\n2,3\n', "line 2"),
-        ("rows.csv", b"a,a\n1,2\n", "two columns named 'a'"),
-        ("rows.csv", "a\nné\n".encode() + b"n\xe9e\n", "not all in one encoding"),
+        ("rows.csv", "a\nné\n".encode() + b"n\xe9e\n", "line 3: a byte is not valid utf-8"),
         ("rows.csv.gz", gzip.compress(CSV.encode() * 99)[:-20], "cannot read"),
         ("rows.parquet", b"PAR1", "cannot read"),
         ("rows.json", b"[" * 100_000, "nested over 32 deep"),
-        ("rows.jsonl", b"".join(b'{"a": {"%d": 1}}\n' % key for key in range(11_000)), "over 10,000 fields"),
+        ("rows.jsonl", b"".join(b'{"%d": 1}\n' % key for key in range(9000)), "1,000 that few rows share"),
+        ("rows.json", b'[{"v": %s}]' % (b"9" * 5000), "over 4,300 digits"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -193,13 +185,58 @@ def test_groups_are_bounded_in_bytes_however_uneven_the_rows():
     assert len(groups) < 12
 
 
-def test_json_lines_are_the_same_by_the_fast_way_and_the_careful_one(tmp_path):
-    lines = ['{"n": 0.1, "s": "2024-01-31", "l": [], "o": {"a": null}}', '{"n": 9007199254740991, "l": [[1], null]}']
-    for extra in (
-        "",
-        '{"s": "a", "s": "b"}',
-        '\ufeff{"n": 2.2250738585072011e-308}',
-        '{"n": 1e999, "s": "\\u0000\\ud83d\\ude42"}',
-    ):
-        (tmp_path / "rows.jsonl").write_text("\n".join([*lines, extra]))
-        assert read(tmp_path / "rows.jsonl") == read(tmp_path / "rows.jsonl", limit=9)
+@pytest.mark.parametrize("table", [TABLE.to_pydict(), pd.DataFrame(ROWS, index=["x", "y"]).to_dict()])
+def test_an_object_that_is_a_table_or_one_row_needs_the_format(tmp_path, table):
+    path = saved(tmp_path / "rows.json", json.dumps(table))
+    with pytest.raises(JobError, match=r"2 rows stored by column, or one row; set input\.format"):
+        read(path)
+    assert (read(path, format="json"), read(path, format="jsonl")) == (ROWS, [table])
+
+
+def test_a_document_is_one_row_unless_it_is_said_to_wrap_rows(tmp_path, caplog):
+    for row in ({"messages": [{"role": "user", "content": "a"}]}, {"ids": [1, 2]}, {"title": "a", "items": ROWS}):
+        assert read(saved(tmp_path / "row.json", json.dumps(row))) == [row]
+    assert "for the rows in its 'items', set input.format=json" in caplog.text
+    assert read(tmp_path / "row.json", format="json") == ROWS
+
+
+def test_a_stray_byte_is_named_by_its_line_wherever_the_utf8_is(tmp_path):
+    plain = b"plain text\n" * 100_000  # over a megabyte
+    for content, line in ((b"it\x92s\n" + plain + "é\n".encode(), 1), ("é\n".encode() + plain + b"it\x92s", 100_002)):
+        with pytest.raises(JobError, match=rf"line {line}: a byte is not valid utf-8.*input\.encoding"):
+            read(saved(tmp_path / "rows.txt", content))
+    assert read(saved(tmp_path / "rows.txt", plain + b"it\x92s"))[-1] == {"text": "it\u2019s"}
+
+
+@pytest.mark.parametrize(("text", "codec"), [("Привет", "cp1251"), ("こんにちは", "shift_jis"), ("Ã©", "latin-1")])
+def test_the_encoding_can_be_named(tmp_path, text, codec):
+    assert read(saved(tmp_path / "a.csv", f"p\n{text}\n".encode(codec)), encoding=codec) == [{"p": text}]
+    assert read(saved(tmp_path / "a.csv", f"p\n{text}\n".encode("utf-8-sig")), encoding="utf-8") == [{"p": text}]
+
+
+@pytest.mark.parametrize(
+    ("name", "keys", "message"),
+    [
+        ("a.csv", {"encoding": "hex"}, "no text codec 'hex'"),
+        ("a.csv", {"delimiter": "||"}, "one character"),
+        ("a.csv", {"header_line": 0}, r"input\.column_names"),
+        ("a.csv", {"sheet": "One"}, "sheet does not apply to csv"),
+        ("a.jsonl", {"quoting": False}, "quoting does not apply to jsonl"),
+        ("a.parquet", {"encoding": "utf-8"}, "encoding does not apply to parquet"),
+    ],
+)
+def test_a_reading_key_is_never_ignored(tmp_path, name, keys, message):
+    with pytest.raises(ValueError, match=message):
+        read(saved(tmp_path / name, ""), **keys)
+
+
+@pytest.mark.parametrize("pattern", ["", "*", "*/*.csv", "**/*.csv"])
+def test_a_linked_folder_is_read_and_none_twice(tmp_path, pattern):
+    root = tmp_path / "data"
+    for folder in (root / "monday", tmp_path / "elsewhere"):
+        folder.mkdir(parents=True)
+        saved(folder / "rows.csv", f"day\n{folder.name}\n")
+    (root / "linked").symlink_to(tmp_path / "elsewhere")
+    (root / "latest").symlink_to(root / "monday")
+    (root / "monday" / "loop").symlink_to(root)
+    assert read(root / pattern) == [{"day": "elsewhere"}, {"day": "monday"}]

@@ -1,0 +1,47 @@
+"""A row's values as its source has them, whatever other rows have made of the columns' types."""
+
+from typing import Any
+
+import pyarrow as pa
+
+from pipeline.errors import first_line
+from pipeline.sources.json_values import python_values
+from pipeline.sources.source import Rows, Values
+
+
+class RowValues(dict[str, Any]):
+    """A column that only other rows have reads as null, but is not one of this row's."""
+
+    def __missing__(self, name: str) -> None:
+        return None
+
+    def __or__(self, other: Any) -> Any:
+        return RowValues({**self, **other})
+
+
+def values_as_written(rows: Rows, names: list[str]) -> list[Values | str]:
+    """Each row's values, or why it has none."""
+    written = rows.written
+    if isinstance(written, list):
+        return [RowValues({name: row[name] for name in names if name in row}) for row in written]
+    present = set(written.column_names)
+    return _python_rows(written.select([name for name in names if name in present]), parse_json=True)
+
+
+def values_in_table(rows: Rows, names: list[str]) -> list[Values | str]:
+    """As the output has them: 1 is 1.0 in a column that also has fractions."""
+    return _python_rows(rows.table.select(names), parse_json=False)
+
+
+def _python_rows(table: pa.Table, parse_json: bool) -> list[Values | str]:
+    """Python cannot hold every Arrow value: a date in the year 50,000, or bad UTF-8."""
+    if not (names := table.column_names):
+        return [RowValues() for _ in range(table.num_rows)]
+    try:
+        columns = [python_values(column) if parse_json else column.to_pylist() for column in table.columns]
+    except (ValueError, OverflowError) as error:
+        if table.num_rows == 1:
+            return [f"a value cannot be read: {first_line(error)}"]
+        half = table.num_rows // 2
+        return _python_rows(table.slice(0, half), parse_json) + _python_rows(table.slice(half), parse_json)
+    return [RowValues(zip(names, values, strict=True)) for values in zip(*columns, strict=True)]

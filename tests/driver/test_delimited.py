@@ -1,0 +1,75 @@
+import csv
+import random
+
+import pytest
+
+from pipeline.errors import JobError
+from tests.support.reading import faults, read, saved
+
+
+def column(path, name="prompt", **keys):
+    return [row[name] for row in read(path, **keys)]
+
+
+@pytest.mark.parametrize(("name", "delimiter"), [("a.tsv", "\t"), ("a.csv", ",")])
+def test_two_stray_quotes_never_swallow_the_rows_between_them(tmp_path, name, delimiter):
+    prompts = ['"I loved it', "fine", 'screen is 5"', "ok"]
+    path = saved(tmp_path / name, "".join(f"{n}{delimiter}{text}\n" for n, text in enumerate(["prompt", *prompts])))
+    with pytest.raises(JobError, match=r"lines 2 to 4: one row .* or several rows.*input\.quoting"):
+        read(path)
+    assert column(path, quoting=False) == prompts
+    assert column(path, quoting=True) == [f"I loved it\n2{delimiter}fine\n3{delimiter}screen is 5", "ok"]
+
+
+def test_prose_over_two_lines_raises_no_doubt(tmp_path):
+    assert column(saved(tmp_path / "a.csv", 'id,prompt\n1,"Hello\nYes, please"\n')) == ["Hello\nYes, please"]
+
+
+@pytest.mark.parametrize("delimiter", ",;\t|")
+def test_what_the_csv_module_writes_is_read_back(tmp_path, delimiter):
+    generator = random.Random(0)
+    rows = [{"id": f"r{n}", "prompt": "".join(generator.choices('ab ,;\t|"\n\r', k=6))} for n in range(500)]
+    with open(tmp_path / "a.csv", "w", newline="") as file:
+        writer = csv.DictWriter(file, ["id", "prompt"], delimiter=delimiter)
+        writer.writeheader()
+        writer.writerows(rows)
+    assert read(tmp_path / "a.csv") == rows
+
+
+def test_text_after_a_closing_quote_stays_as_typed(tmp_path):
+    path = saved(tmp_path / "a.csv", 'id,prompt\n"1,5","Hi" she said\n2,"Hi" she said, twice\n3,"a ""b"""\n')
+    assert read(path)[::2] == [{"id": "1,5", "prompt": '"Hi" she said'}, {"id": "3", "prompt": 'a "b"'}]
+    assert [row for row, _ in faults(path)] == [1]
+    assert [row for row, _ in faults(path, quoting=True)] == [0, 1]
+    with pytest.raises(JobError, match=r"line 2: .*input\.quoting=false"):
+        read(saved(path, 'id,prompt\n1,"a "b" c\nd"\n'))
+
+
+def test_one_column_keeps_its_header_whatever_its_rows_hold(tmp_path):
+    lines = ["red;green", "up;down", "left;right"]
+    assert column(saved(tmp_path / "a.csv", "\n".join(["prompt", *lines]))) == lines
+    assert column(saved(tmp_path / "a.csv", "\n".join(["My prompts", *lines])), "My prompts", header_line=1) == lines
+
+
+def test_a_file_without_a_header(tmp_path, caplog):
+    path = saved(tmp_path / "a.csv", '"1";"Early, as ever."\n"2";"Rain."\n"1";"Late."\n')
+    assert len(read(path)) == 2
+    assert "if it is a row, set input.column_names" in caplog.text
+    assert column(path, column_names=["label", "prompt"]) == ["Early, as ever.", "Rain.", "Late."]
+    assert column(path, column_names=["label", "prompt"], header_line=1) == ["Rain.", "Late."]
+    with pytest.raises(JobError, match="has 3 names"):
+        read(path, column_names=["a", "b", "c"])
+
+
+def test_the_delimiter_can_be_named(tmp_path, caplog):
+    path = saved(tmp_path / "a.csv", "a,b;c\n1,2;3\n")
+    assert read(path) == [{"a": "1", "b;c": "2;3"}]
+    assert "input.delimiter" in caplog.text
+    assert read(path, delimiter=";") == [{"a,b": "1,2", "c": "3"}]
+    assert read(saved(path, "prompt\nYes, please\n"), delimiter="tab") == [{"prompt": "Yes, please"}]
+
+
+def test_columns_of_one_name_are_all_kept_and_none_under_it(tmp_path):
+    assert read(saved(tmp_path / "a.csv", "note,prompt,note\nx,y,z\n")) == [
+        {"note_1": "x", "prompt": "y", "note_3": "z"}
+    ]
