@@ -111,7 +111,7 @@ class _Runner:
         self._kernels.check_attention(AttentionLayer(LayerShape(8, 128, 128), model.heads, 1))
         self._stages = [Stage(CPU, self._kernels, lambda storage, inputs: ()) for _ in range(model.num_devices)]
         for stage in self._stages:
-            stage.use_graphs({}, print, _NoRecorder)
+            stage.use_graphs(lambda layout: {}, print, _NoRecorder)
 
     def run(self, storage: PagedStorage, batch: Batch, num_logits: Ints) -> torch.Tensor:
         model, tokens = self._model, upload(batch.tokens, CPU, torch.long)

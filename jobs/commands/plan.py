@@ -19,7 +19,7 @@ from workers.models.support import has_attention_layers
 PROMPTS_SHOWN = 3
 MAX_CHARACTERS_SHOWN = 2000
 NOTABLE_FIXED_TOKENS = 32
-GPU_SEQUENCES = 512
+GPU_SEQUENCES, GPU_STEPS_IN_FLIGHT = 512, 2
 CACHE_BITS = {"int8": 8.5, "int4": 5.25}  # for each value, scales included
 
 
@@ -113,7 +113,7 @@ def _figures(totals: _Totals, scale: float, job: Job, models: Models) -> list[st
     if has_attention_layers(models.config):
         per_token = _cache_bytes_per_token(job, models.config.get_text_config(decoder=True))
         batch = GPU_SEQUENCES if job.engine.max_sequences == "auto" else job.engine.max_sequences
-        batch = min(batch, round(totals.sequences * scale))
+        batch = min(GPU_STEPS_IN_FLIGHT * batch, round(totals.sequences * scale))
         tokens = (totals.tokens - shared + totals.max_new_tokens) / totals.sequences * batch + shared / totals.sent
         longest = totals.longest + totals.max_new_tokens / totals.sequences
         lines.append(

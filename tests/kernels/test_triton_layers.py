@@ -121,6 +121,8 @@ def test_a_product_that_splits_sums_for_some_sizes_or_fails_is_passed_over():
 def test_the_librarys_products_equal_the_reference(quantization, num_tokens):
     if quantization and cards.capability(DEVICE) < cards.ADA:
         pytest.skip("needs a card with fp8")
+    if quantization and DEVICE.type == "cpu" and torch.__version__ < "2.13":
+        pytest.skip("on a CPU, older torch has no fp8 product with a scale for each row")
     noise = Noise(DEVICE)
     weights = make_weights(noise, 48, 32, quantization, torch.bfloat16)
     values = noise(num_tokens, 32, dtype=torch.bfloat16)
