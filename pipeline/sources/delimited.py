@@ -13,6 +13,7 @@ from pipeline.sources.header import (
     names_in,
     text_schema,
     warn_of_doubts,
+    warn_of_total,
     without_titles,
 )
 from pipeline.sources.quoting import QUOTING_ADVICE, Dialect, Row
@@ -43,16 +44,20 @@ def open_delimited(file: File, limit: int | None, spec: InputSpec, delimiters: s
             f"input.column_names has {len(names)} names, but line {start} of {file} has {len(header)} fields; "
             "name each, or set input.delimiter"
         )
-    is_settled = spec.quoting != "auto"
+    is_first_pass = True
 
     def parse() -> Iterator[Record]:
-        nonlocal is_settled
+        nonlocal is_first_pass
+        is_checking, is_first_pass = is_first_pass, False
+        is_in_doubt, row = is_checking and spec.quoting == "auto", None
         for row in islice(dialect.rows(file, start), int(has_header), None):
-            if not is_settled and dialect.may_swallow_rows(row, len(header)):
+            if is_in_doubt and dialect.may_swallow_rows(row, len(header)):
                 _settle_quoting(file, dialect, start, row, len(header))
-                is_settled = True
+                is_in_doubt = False
             values = dict(zip(names, row.cells, strict=False))
             yield Record(f"line {row.number}", values, _fault(row, len(names), dialect), sum(map(len, row.cells)))
+        if is_checking and row:
+            warn_of_total(Line(row.number, row.cells), file)
 
     return open_records(file, parse, limit, text_schema(names))
 

@@ -1,4 +1,4 @@
-"""Finds the header among a table's first rows, and makes records of the rows below it."""
+"""Finds the header among a table's first rows, and warns of rows that may be no data."""
 
 import logging
 import re
@@ -13,6 +13,7 @@ SAMPLE_ROWS = 50
 MAX_TITLE_ROWS = 10
 COLUMN_NAME = re.compile(r"[a-z_][a-z0-9_]*")
 NUMBER = re.compile(r"-?\d+(\.\d+)?")
+TOTAL = re.compile(r"(grand )?(totals?|sum):?", re.IGNORECASE)
 
 
 class Line(NamedTuple):
@@ -51,16 +52,31 @@ def warn_of_doubts(sample: list[Line], table: list[Line], name: object) -> None:
     if len(table) < len(sample):
         message = "%s: taking line %d as the header, below a title; if it is not, set input.header_line"
         log.warning(message, name, table[0].number)
-    if len(table) > 1:
-        for above, below in zip(table[0].cells, table[1].cells, strict=False):
-            if NUMBER.fullmatch(above) and NUMBER.fullmatch(below):
-                message = "%s: taking line %d as the header, though it holds %s; if it is a row, set input.column_names"
-                log.warning(message, name, table[0].number, above)
-                break
+    if len(table) < 2:
+        return
+    header, first, *others = table
+    columns = list(zip(*(cells for _, cells in table), strict=False))
+    if numbers := [top for top, below, *_ in columns if _are_numbers([top, below])]:
+        message = "%s: taking line %d as the header, though it holds %s; if it is a row, set input.column_names"
+        log.warning(message, name, header.number, numbers[0])
+    words = [cell for _, cell, *below in columns if cell.strip() and not _are_numbers([cell]) and _are_numbers(below)]
+    if words and len(others) > 1:
+        message = "%s: taking line %d as a row, though it has %r above numbers; if it is a header, set %s"
+        log.warning(message, name, first.number, words[0], "input.header_line and, for other names, input.column_names")
+
+
+def warn_of_total(last: Line, name: object) -> None:
+    label = next(filter(str.strip, last.cells), "")
+    if TOTAL.fullmatch(label.strip()) and not all(last.cells):
+        log.warning("%s: taking line %d as a row; if it is a total, remove it or set input.limit", name, last.number)
 
 
 def text_schema(names: list[str]) -> pa.Schema:
     return pa.schema([(name, pa.string()) for name in names])
+
+
+def _are_numbers(cells: list[str]) -> bool:
+    return all(map(NUMBER.fullmatch, cells))
 
 
 def _heads_one_column(first: Line, second: Line) -> bool:

@@ -17,6 +17,7 @@ from pipeline.sources.header import (
     names_in,
     text_schema,
     warn_of_doubts,
+    warn_of_total,
     without_titles,
 )
 from pipeline.sources.records import Record, open_records
@@ -27,7 +28,7 @@ from pipeline.storage.files import File
 log = logging.getLogger("shardgen")
 
 ZERO_PADDED = re.compile("00+")
-EXCEL_DIGITS = 15  # it shows 0.1 + 0.2 as 0.3
+ESCAPED_CONTROL = re.compile("_x(00[01][0-9A-F])_")  # a carriage return is stored as _x000D_
 
 
 def open_xlsx(file: File, limit: int | None, spec: InputSpec) -> Source:
@@ -44,6 +45,8 @@ def open_xlsx(file: File, limit: int | None, spec: InputSpec) -> Source:
     names = spec.column_names or (names_in(rows[0].cells[:width], file) if rows else [])
     if spec.header_line or not spec.column_names:
         rows = rows[1:]
+    if rows and limit is None:
+        warn_of_total(rows[-1], file)
     records = [
         Record(f"row {number}", dict(zip(names, cells, strict=False)), None, sum(map(len, cells)))
         for number, cells in rows
@@ -109,19 +112,17 @@ def _unsaved_formula(cell: Any, source: Any) -> Any:
 
 
 def _as_text(cell: Any) -> str:
-    from openpyxl.utils.escape import unescape
-
     match value := cell.value:
         case None:
             return ""
         case str():
-            return unescape(value)  # a carriage return is stored as _x000D_
+            return ESCAPED_CONTROL.sub(lambda match: chr(int(match[1], 16)), value)
         case bool():
             return str(value).upper()
         case int() if ZERO_PADDED.fullmatch(cell.number_format):  # a postcode, say
             return str(value).zfill(len(cell.number_format))
         case float():
-            return f"{value:.{EXCEL_DIGITS}g}"
+            return str(value).removesuffix(".0")
         case datetime.datetime() if value.time() == datetime.time() and "h" not in cell.number_format.lower():
             return str(value.date())
     return str(value)

@@ -73,3 +73,11 @@ def test_columns_of_one_name_are_all_kept_and_none_under_it(tmp_path):
     assert read(saved(tmp_path / "a.csv", "note,prompt,note\nx,y,z\n")) == [
         {"note_1": "x", "prompt": "y", "note_3": "z"}
     ]
+
+
+def test_rows_that_may_be_no_data_are_named(tmp_path, caplog):
+    path = saved(tmp_path / "a.csv", "id,prompt,price\n,,$\n1,a,2.5\n2,b,3\nTotal,,5.5\n")
+    assert column(path) == ["", "a", "b", ""]
+    assert "line 2 as a row, though it has '$' above numbers" in caplog.text
+    assert caplog.text.count("line 5 as a row; if it is a total") == 1
+    assert column(path, header_line=2, column_names=["id", "prompt", "price"], limit=2) == ["a", "b"]

@@ -22,7 +22,8 @@ def test_cells_are_text_and_each_is_its_own(tmp_path):
     cells = {
         "007": "007",
         "3": 3,
-        "0.3": 0.1 + 0.2,
+        "0.1234567890123456": 0.1234567890123456,
+        "a_x0041_": "a_x0041_",
         "TRUE": True,
         "2024-01-31": datetime.date(2024, 1, 31),
         "2024-01-31 09:30:00": datetime.datetime(2024, 1, 31, 9, 30),
