@@ -30,6 +30,8 @@ def values_as_written(rows: Rows, names: list[str]) -> list[Values | str]:
 
 def values_in_table(rows: Rows, names: list[str]) -> list[Values | str]:
     """As the output has them: 1 is 1.0 in a column that also has fractions."""
+    if not isinstance(rows.written, list):
+        names = [name for name in names if name in rows.written.column_names]
     return _python_rows(rows.table.select(names), parse_json=False)
 
 
