@@ -66,7 +66,9 @@ class Assembler:
         keys = resume.scan.keys[input_slice.positions].copy()
         states = np.concatenate([piece.states for piece in pieces])[row_at]
         keys["state"] = np.where(keys["state"] == UNREADABLE, UNREADABLE, states)
-        answers = pa.concat_tables([piece.table for piece in pieces]).take(row_at)
+        answers = pa.concat_tables([piece.table for piece in pieces])
+        if not np.array_equal(row_at, np.arange(len(answers))):
+            answers = answers.take(row_at)
         inputs = part.inputs
         if len(keys) > input_slice.num_rows:  # some row has several samples
             inputs = take_rows(inputs, input_row_of(keys))

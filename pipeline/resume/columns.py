@@ -53,6 +53,8 @@ class OutputColumns:
     def errors(self, table: pa.Table, keys: RowKeys) -> tuple[dict[str, int], str | None]:
         """Failed input rows by cause, and the first one's message."""
         messages, kinds = table[f"{self._prefix}error"], table[f"{self._prefix}error_kind"]
+        if messages.null_count == len(messages):
+            return {}, None
         failed_samples = np.flatnonzero(messages.is_valid().to_numpy())
         _, first_of_row = np.unique(input_row_of(keys)[failed_samples], return_index=True)
         failed = failed_samples[first_of_row]

@@ -80,7 +80,9 @@ class File:
         is_local = isinstance(self.filesystem, LocalFileSystem)
         with (
             self._minding_disk(),
-            open_raw() if is_local else io.BufferedReader(RetryingReader(str(self), open_raw), BUFFER_BYTES) as raw,
+            open(self.path, "rb")
+            if is_local
+            else io.BufferedReader(RetryingReader(str(self), open_raw), BUFFER_BYTES) as raw,
         ):
             yield pa.CompressedInputStream(raw, compression) if compression else raw
 
@@ -102,7 +104,7 @@ class File:
             except UnicodeError:
                 raise undecodable(self.open_bytes, self, encoding) from None
 
-    @property
+    @cached_property
     def _suffixes(self) -> list[str]:
         name = self.path.rpartition("/")[2].partition("?")[0]
         return [f".{part}" for part in name.lower().split(".")[1:]]
