@@ -5,6 +5,7 @@ import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import ModuleType
 
 OBJECTS_BETWEEN_COLLECTIONS = 200_000
 
@@ -34,6 +35,17 @@ def keeping_sigterm_handler() -> Iterator[None]:
     finally:
         if threading.current_thread() is threading.main_thread() and handler is not None:
             signal.signal(signal.SIGTERM, handler)
+
+
+@contextmanager
+def overriding(module: ModuleType, name: str, value: object) -> Iterator[None]:
+    """For a library's setting that has no argument."""
+    before = getattr(module, name)
+    setattr(module, name, value)
+    try:
+        yield
+    finally:
+        setattr(module, name, before)
 
 
 @contextmanager

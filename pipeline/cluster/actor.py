@@ -7,13 +7,18 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from pipeline.errors import JobError, first_line
-from workers.messages import EngineInfo, Report, Request, Result, SetupError
+from pipeline.errors import first_line
+from workers.messages import EngineInfo, Report, Request, Result, SetupError, UnavailableError
 from workers.shards import pack_shard
 
 
 class ActorError(Exception):
     """The actor is of no more use. Another may do better."""
+
+    def __init__(self, reason: str, *, blames_job: bool = False, would_recur: bool = False) -> None:
+        super().__init__(reason)
+        self.blames_job = blames_job  # if every node says the same, the job is wrong
+        self.would_recur = would_recur or blames_job  # on this node
 
 
 class Actor:
@@ -23,6 +28,7 @@ class Actor:
         self.handle = handle
         self.call: Any = handle.locate.remote()
         self.location: dict[str, Any] = {}
+        self.placed_at = 0.0
         self.ready_at: float | None = None
         self.engine: EngineInfo
         self.report = Report()
@@ -35,6 +41,14 @@ class Actor:
     @property
     def is_busy(self) -> bool:
         return self.call is not None
+
+    @property
+    def node_id(self) -> str:
+        return str(self.location["node_id"])
+
+    @property
+    def device(self) -> tuple[str, tuple[str, ...]]:
+        return self.node_id, tuple(self.location["gpu_ids"])
 
     def start_loading(self, arguments: bytes) -> None:
         self.call = self.handle.load.remote(arguments)
@@ -53,7 +67,7 @@ class Actor:
             return self._take_report(pickle.loads(reply), now)
         self.advanced_at = now
         if not self.location:
-            self.location = reply
+            self.location, self.placed_at = reply, now
         elif reply is None:
             self.call = self.handle.ready.remote()
         else:
@@ -62,7 +76,7 @@ class Actor:
 
     def ping_node(self) -> Any:
         """A call that returns only if the actor's node is alive."""
-        there = NodeAffinitySchedulingStrategy(self.location["node_id"], soft=False)
+        there = NodeAffinitySchedulingStrategy(self.node_id, soft=False)
         return ray.remote(lambda: None).options(num_cpus=0, max_retries=0, scheduling_strategy=there).remote()
 
     def _take_report(self, report: Report, now: float) -> list[Result]:
@@ -81,7 +95,7 @@ def answer(call: Any) -> Any:
         return ray.get(call)
     except ray.exceptions.RayTaskError as error:
         if isinstance(error.cause, SetupError):
-            raise JobError(str(error.cause)) from None
+            raise ActorError(str(error.cause), blames_job=not isinstance(error.cause, UnavailableError)) from error
         hint = ". Install the same shardgen on every node" if isinstance(error.cause, ImportError) else ""
         raise ActorError(f"{type(error.cause).__name__}: {first_line(error.cause)}{hint}") from error
     except ray.exceptions.OutOfMemoryError as error:

@@ -7,21 +7,25 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
-from unittest import mock
 from urllib.parse import urlsplit
 
 import ray
 from ray._private import ray_constants, state, worker
-from ray._private.authentication_test_utils import reset_auth_token_state
+from ray._raylet import AuthenticationTokenLoader, Config
+from ray.util import client
 
-from pipeline.cluster.head import Head, named_cluster, private_head
+from pipeline.cluster.head import TOKEN_VARIABLE, Head, named_cluster, private_head
 from pipeline.cluster.sizing import Node
-from pipeline.errors import JobError, RunError, first_line
-from pipeline.process import keeping_sigterm_handler
+from pipeline.errors import JobError, RunError
+from pipeline.process import keeping_sigterm_handler, overriding
 
 # Ray would otherwise print actors' output to stdout, which is for results.
 QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
 CONNECT_SECONDS = 10
+NO_CLIENT = (
+    "shardgen's driver must run on a node of the cluster, so it cannot use Ray Client (ray://). "
+    "Send the job with `ray job submit`, or run it on the head"
+)
 
 
 @dataclass(frozen=True)
@@ -37,18 +41,20 @@ class Cluster:
 
 @contextmanager
 def connect() -> Iterator[Cluster]:
+    if client.ray.is_connected():
+        raise JobError(NO_CLIENT)
     if ray.is_initialized():  # the caller's own connection, which stays open
         yield Cluster(can_grow=True, actor_environment={})
         return
     with ExitStack() as stack:
         # Even when quiet, Ray prints every death of an actor or a node to stdout. The pool reports those.
-        stack.enter_context(mock.patch.object(worker, "print_to_stdstream", return_value=None))
+        stack.enter_context(overriding(worker, "print_to_stdstream", lambda *_, **__: None))
         if address := named_cluster():
             stack.callback(ray.shutdown)
             yield _join(address)
         else:
             head = stack.enter_context(private_head())
-            stack.callback(reset_auth_token_state)
+            stack.enter_context(_as_private_driver(head.token))
             stack.callback(ray.shutdown)
             yield _join_private(head)
 
@@ -65,24 +71,60 @@ def _join(address: str) -> Cluster:
             f"RAY_ADDRESS is a dashboard ({address}). Send the job with `ray job submit`, or set it to "
             f"the head's HOST:6379. {advice}"
         )
+    if "://" in address:
+        raise JobError(f"RAY_ADDRESS is {address}: {NO_CLIENT} with RAY_ADDRESS=auto. {advice}")
     try:
         if address != "auto":  # Ray itself retries for many minutes
-            parts = urlsplit(address if "://" in address else f"//{address}")
+            parts = urlsplit(f"//{address}")
             socket.create_connection((parts.hostname, parts.port or 6379), CONNECT_SECONDS).close()
         _init(address)
     except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
-        raise RunError(f"cannot join the Ray cluster at {address}: {first_line(error)}. {advice}") from None
+        raise RunError(f"cannot join the Ray cluster at {address}: {_on_one_line(error)}. {advice}") from None
     return Cluster(can_grow=True, actor_environment={})
 
 
 def _join_private(head: Head) -> Cluster:
-    address, overrides = head.wait_for_address(), head.environment
-    real: dict[str, str | None] = {name: os.environ.get(name) for name in overrides}
-    # Ray read its loopback switch when it was imported, so this process is told directly.
-    with mock.patch.dict(os.environ, overrides), mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False):
-        reset_auth_token_state()  # Ray keeps the first token that a process sees
+    address = head.wait_for_address()
+    try:
+        _init(address)
+    except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
+        raise head.failure(_on_one_line(error)) from None
+    return Cluster(can_grow=False, actor_environment={name: os.environ.get(name) for name in head.environment})
+
+
+@contextmanager
+def _as_private_driver(token: str) -> Iterator[None]:
+    """Ray read these settings from the environment when it was imported, so it is told directly."""
+    loader = AuthenticationTokenLoader.instance()
+    with (
+        overriding(ray_constants, "ENABLE_RAY_CLUSTER", False),  # stay on loopback
+        overriding(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False),  # `uv run` would upload the folder
+    ):
+        Config.initialize('{"AUTH_MODE": "token"}')
+        _load_token(loader, token)
         try:
-            _init(address)
-        except (OSError, ValueError, RuntimeError) as error:
-            raise RunError(f"cannot start Ray on this machine: {first_line(error)}") from None
-    return Cluster(can_grow=False, actor_environment=real)
+            yield
+        finally:
+            Config.initialize("")  # first: a thread of Ray's that finds token mode and no token aborts
+            loader.reset_cache()
+
+
+def _load_token(loader: Any, token: str) -> None:
+    """Ray's C++ side takes a token only from ~/.ray or from `getenv`, and then keeps it.
+
+    So libc holds the variable for this one call. `os.environ` never does.
+    """
+    os.putenv(TOKEN_VARIABLE, token)
+    try:
+        loader.reset_cache()
+        loader.has_token(ignore_auth_mode=True)
+    finally:
+        if TOKEN_VARIABLE in os.environ:
+            os.putenv(TOKEN_VARIABLE, os.environ[TOKEN_VARIABLE])
+        else:
+            os.unsetenv(TOKEN_VARIABLE)
+
+
+def _on_one_line(error: Exception) -> str:
+    """A mismatch of versions is told over several lines."""
+    return " ".join(str(error).split()).rstrip(".") or type(error).__name__

@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import selectors
 import signal
 import site
 import subprocess
@@ -14,20 +15,9 @@ from pathlib import Path
 
 from pipeline.errors import RunError
 
-# Only requests and results pass through the object store. Its input closes when the driver ends, however it does.
-PROGRAM = """
-import gc, os, sys
-gc.disable()
-answer = os.fdopen(os.dup(1), "w")
-os.dup2(2, 1)
-import ray
-from ray._private.node import Node
-# Nothing here needs the dashboard, the autoscaler or streamed logs, and they are half of Ray's start.
-Node.start_api_server = Node.start_monitor = Node.start_log_monitor = lambda *arguments, **options: None
-head = ray.init("local", include_dashboard=False, object_store_memory=512 << 20, log_to_driver=False)
-print(head.address_info["gcs_address"], file=answer, flush=True)
-sys.stdin.read()
-"""
+START_SECONDS = 300
+TOKEN_VARIABLE = "RAY_AUTH_TOKEN"
+PROGRAM = Path(__file__).with_name("head_program.py")
 _started_early: ContextVar["Head | None"] = ContextVar("started_early", default=None)
 
 
@@ -54,15 +44,25 @@ def named_cluster() -> str | None:
 class Head:
     def __init__(self) -> None:
         self._home = tempfile.TemporaryDirectory(prefix="shardgen-ray-")
-        home = Path(self._home.name)
         # A token of its own keeps other users of this machine out, and writes nothing to ~/.ray.
-        token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
-        self.environment, self._log = offline_head_environment(home) | token, home / "head.log"
-        # Ray would run actors at nice 15, where any busy program takes almost all of a core from them.
-        defaults = {"RAY_worker_niceness": "0"}
-        with self._log.open("wb") as log:
+        self.token = secrets.token_hex(32)
+        self.environment = offline_head_environment(Path(self._home.name)) | {
+            "RAY_AUTH_MODE": "token",
+            TOKEN_VARIABLE: self.token,
+            "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+        }
+        defaults = {
+            "RAY_worker_niceness": "0",  # at Ray's 15, any busy program takes almost all of a core from an actor
+            # On a busy machine without a bytecode cache, each of Ray's processes may take minutes to start.
+            "RAY_gcs_server_port_wait_time_s": str(START_SECONDS),
+            "RAY_worker_register_timeout_seconds": str(START_SECONDS),
+            "RAY_agent_register_timeout_ms": str(START_SECONDS * 1000),
+        }
+        self._has_failed = False
+        with tempfile.NamedTemporaryFile(prefix="shardgen-ray-", suffix=".log", delete=False) as log:
+            self._log = Path(log.name)
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", PROGRAM],
+                [sys.executable, "-P", PROGRAM],
                 env=defaults | os.environ | self.environment,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
@@ -72,10 +72,18 @@ class Head:
 
     def wait_for_address(self) -> str:
         assert self._process.stdout
+        with selectors.DefaultSelector() as selector:
+            selector.register(self._process.stdout, selectors.EVENT_READ)
+            if not selector.select(START_SECONDS):
+                raise self.failure(f"it did not start within {START_SECONDS} s")
         if address := self._process.stdout.readline().decode().strip():
             return address
-        reason = self._log.read_text(errors="replace").strip().rpartition("\n")[2]
-        raise RunError(f"cannot start Ray on this machine: {reason or 'its head was killed'}")
+        raise self.failure(self._log.read_text(errors="replace").strip().rpartition("\n")[2] or "its head was killed")
+
+    def failure(self, reason: str) -> RunError:
+        """Keeps the log that it names."""
+        self._has_failed = True
+        return RunError(f"cannot start Ray on this machine: {reason.rstrip('.')}. Its log is {self._log}")
 
     def close(self) -> None:
         """Ray's processes go before their home folder does."""
@@ -83,6 +91,8 @@ class Head:
             with self._process, suppress(ProcessLookupError):
                 os.killpg(self._process.pid, signal.SIGKILL)
         self._home.cleanup()
+        if not self._has_failed:
+            self._log.unlink(missing_ok=True)
 
 
 @contextmanager

@@ -10,6 +10,8 @@ import ray
 
 from pipeline.cluster.actor import Actor, ActorError, answer
 from pipeline.cluster.connection import Cluster
+from pipeline.cluster.node_health import NodeHealth
+from pipeline.cluster.room import RoomWatch
 from pipeline.cluster.sizing import ActorPlan
 from pipeline.errors import JobError, RunError
 from pipeline.spec.job import ClusterSpec
@@ -20,17 +22,15 @@ log = logging.getLogger("shardgen")
 
 POLL_SECONDS = 0.25
 NODES_SECONDS = 2
-WAITING_NOTICE_SECONDS = 15
 PING_SECONDS = 30
 IMPORT_SECONDS = 300  # an actor cannot answer while it imports torch
-MAX_FAILED_LOADS = 3  # in a row, beyond one for each actor
 
 
 @dataclass(frozen=True)
 class ActorFailure:
     actor: Actor
     reason: str
-    is_node_lost: bool = False
+    is_node_lost: bool = False  # or at fault: either way, the actor's rows are not to blame
 
 
 @dataclass
@@ -48,8 +48,10 @@ class ActorPool:
         self._pending_node_checks: dict[Any, tuple[ActorFailure, float]] = {}  # by the ping of the lost actor's node
         self._warned: set[str] = set()
         self._places = dict(plan.places)
-        self._failed_loads = 0
-        self._nodes_seen_at = self._had_room_at = self._noticed_at = time.monotonic()
+        self._health = NodeHealth()
+        self._avoided: set[str] = set()  # the nodes that waiting actors were told to keep off
+        self._room = RoomWatch(cluster, plan, self._health, spec.wait_seconds)
+        self._nodes_seen_at = time.monotonic()
         self.served: list[Actor] = []  # all that were ever ready
         self.num_lost = 0
 
@@ -62,24 +64,30 @@ class ActorPool:
         return [actor for actor in self._actors if actor.ready_at is not None]
 
     def start(self) -> None:
-        """Returns once `min_actors` are ready. The time limit is on finding room, not on loading."""
+        """Returns once `min_actors` are ready."""
         wanted = self._spec.min_actors
-        self._check_room(wanted)
+        self._room.check_plan(wanted)
         self._request(self._plan.count)
         while len(self.ready) < wanted:
             self.poll(wanted)
 
     def verify(self, requests: list[Request]) -> Verification:
         """Instead of `start`: one actor checks the engine on these requests."""
-        self._check_room(1)
+        self._room.check_plan(1)
         self._request(1)
         actor = self._actors[0]
         while not ray.wait([actor.call], timeout=POLL_SECONDS)[0]:
-            self._wait_for_room(1)
+            self._room.check(1, [], [])
+        limit = self._spec.load_seconds + self._spec.hang_seconds * len(requests)
         try:
             actor.receive()
-            found: Verification = answer(actor.handle.verify.remote(self._arguments(actor), pickle.dumps(requests)))
+            call = actor.handle.verify.remote(self._arguments(actor), pickle.dumps(requests))
+            if not ray.wait([call], timeout=limit)[0]:
+                raise ActorError(f"it took over {limit:g} s (cluster.load_seconds, and hang_seconds for each row)")
+            found: Verification = answer(call)
         except ActorError as error:
+            if error.blames_job:
+                raise JobError(str(error)) from None
             raise RunError(f"the actor failed: {error}") from error
         self._warn(found.engine.warnings)
         return found
@@ -100,9 +108,10 @@ class ActorPool:
                 elif self._is_overdue(actor) and not ray.wait([call], timeout=POLL_SECONDS)[0]:
                     self._check_pulse(actor)
             except ActorError as error:
-                self._replace(actor, str(error))
+                self._replace(actor, error)
         replies.failures = self._finish_node_checks(answered)
-        self._wait_for_room(min_actors)
+        self._room.check(min_actors, self.placed, self.served)
+        self._return_to_nodes()
         self._follow_nodes()
         return replies
 
@@ -117,27 +126,54 @@ class ActorPool:
             actor.start_loading(self._arguments(actor))
         elif actor.ready_at is not None and not was_ready:
             self._welcome(actor)
+        elif results:
+            self._health.record_answer(actor.device)
         self._warn(actor.report.warnings)
         return results
 
     def _is_overdue(self, actor: Actor) -> bool:
-        limit = self._spec.hang_seconds + (IMPORT_SECONDS if actor.ready_at is None else 0)
-        return bool(actor.location) and time.monotonic() - actor.advanced_at > limit
+        return self._why_overdue(actor) is not None
 
     def _check_pulse(self, actor: Actor) -> None:
-        if self._is_overdue(actor):
-            raise ActorError(f"it made no progress for {self._spec.hang_seconds:g} s (cluster.hang_seconds)")
+        if error := self._why_overdue(actor):
+            raise error
 
-    def _replace(self, actor: Actor, reason: str) -> None:
+    def _why_overdue(self, actor: Actor) -> ActorError | None:
+        now, spec, is_loading = time.monotonic(), self._spec, actor.ready_at is None
+        if not actor.location:
+            return None
+        if is_loading and now - actor.placed_at > spec.load_seconds:
+            reason = f"it was still loading after {spec.load_seconds:g} s (cluster.load_seconds)"
+            return ActorError(reason, would_recur=True)
+        if now - actor.advanced_at > spec.hang_seconds + (IMPORT_SECONDS if is_loading else 0):
+            return ActorError(f"it made no progress for {spec.hang_seconds:g} s (cluster.hang_seconds)")
+        return None
+
+    def _replace(self, actor: Actor, error: ActorError) -> None:
         ray.kill(actor.handle)
         self._actors.remove(actor)
-        if actor.location:
+        if actor in self.served:
             self.num_lost += 1
-            self._pending_node_checks[actor.ping_node()] = ActorFailure(actor, reason), time.monotonic() + PING_SECONDS
+            is_nodes_fault = self._health.record_death(actor.device, actor.rows, error, self._has_alternative(actor))
+            failure = ActorFailure(actor, str(error), is_nodes_fault)
+            self._pending_node_checks[actor.ping_node()] = failure, time.monotonic() + PING_SECONDS
+        elif actor.location:
+            self.num_lost += 1
+            self._health.record_failed_load(actor.node_id, error)
+            log.warning("an actor on %s could not load the model: %s", actor.location["node"], error)
         # Ray may send a replacement to a node that it does not yet know is gone.
         elif not self.num_lost:
-            self._count_failed_load(reason)
+            self._room.record_failed_start(error)
+        if actor.location and actor.node_id in self._health.barred.keys() - self._avoided:
+            log.warning("the node at %s gets no new actor for now", actor.location["node"])
         self._request(1)
+
+    def _has_alternative(self, lost: Actor) -> bool:
+        """Whether the job can go on without the device that this actor had."""
+        if any(actor.device != lost.device for actor in self.placed):
+            return True
+        others = (node for node in self._cluster.nodes() if node.id not in {lost.node_id, *self._health.barred})
+        return any(self._plan.size.count_in(node.free) for node in others)
 
     def _finish_node_checks(self, answered: set[Any]) -> list[ActorFailure]:
         failures = []
@@ -146,16 +182,20 @@ class ActorPool:
                 del self._pending_node_checks[ping]
                 if ping not in answered or _has_failed(ping):
                     failure = ActorFailure(failure.actor, "its node is gone", is_node_lost=True)
-                elif failure.actor.ready_at is None:
-                    self._count_failed_load(failure.reason)
                 log.warning("replacing an actor on %s: %s", failure.actor.location["node"], failure.reason)
                 failures.append(failure)
         return failures
 
-    def _count_failed_load(self, reason: str) -> None:
-        self._failed_loads += 1
-        if self._failed_loads >= MAX_FAILED_LOADS + len(self._actors):
-            raise RunError(f"{self._failed_loads} actors in a row failed to load the model. The last: {reason}")
+    def _return_to_nodes(self) -> None:
+        """Once a node is no longer barred, actors that wait for room are asked for anew."""
+        if self.ready:  # else a run that cannot load anywhere would try for ever
+            self._health.lift_old_bars()
+        if self._avoided - self._health.barred.keys():
+            waiting = [actor for actor in self._actors if not actor.location]
+            for actor in waiting:
+                ray.kill(actor.handle)
+            self._actors, self._avoided = self.placed, set()
+            self._request(len(waiting))
 
     def _follow_nodes(self) -> None:
         if not self._plan.is_elastic or time.monotonic() - self._nodes_seen_at < NODES_SECONDS:
@@ -168,55 +208,35 @@ class ActorPool:
             self._request(more)
 
     def _request(self, count: int) -> None:
-        size = self._plan.size
-        remote = actor_class().options(num_cpus=size.cpus, num_gpus=size.gpus, accelerator_type=size.accelerator_type)
+        size, barred = self._plan.size, self._health.barred
+        self._avoided |= barred.keys()
+        remote = actor_class().options(
+            num_cpus=size.cpus,
+            num_gpus=size.gpus,
+            accelerator_type=size.accelerator_type,
+            label_selector={"ray.io/node-id": f"!in({','.join(barred)})"} if barred else None,
+        )
         self._actors += (Actor(remote.remote(self._cluster.actor_environment, self.service)) for _ in range(count))
 
     def _arguments(self, actor: Actor) -> bytes:
-        size, node_id = self._plan.size, actor.location["node_id"]
+        size, node_id = self._plan.size, actor.node_id
         fits = [size.count_in(node.total) for node in self._cluster.nodes() if node.id == node_id]
         neighbours = max(1, min([len(self._actors), *fits]))
         return pickle.dumps((self._settings, Placement(max(1, int(size.cpus)), size.gpus, 1 / neighbours)))
 
-    def _check_room(self, min_actors: int) -> None:
-        plan = self._plan
-        if not self._cluster.can_grow and plan.room < min_actors:
-            raise JobError(f"{self._shortage(min_actors)}. Ask for less under `cluster`, or set RAY_ADDRESS.")
-        if plan.room < plan.count:
-            log.warning("the cluster now has room for %d of the %d actors", plan.room, plan.count)
-
-    def _wait_for_room(self, min_actors: int) -> None:
-        now, wait_seconds = time.monotonic(), self._spec.wait_seconds
-        if len(self.placed) >= min_actors:
-            self._had_room_at = self._noticed_at = now
-        elif now - self._had_room_at > wait_seconds:
-            raise RunError(
-                f"gave up after {wait_seconds:g} s (cluster.wait_seconds): {self._shortage(min_actors)}. "
-                "Add nodes, or ask for less under `cluster`."
-            )
-        elif now - self._noticed_at > WAITING_NOTICE_SECONDS:
-            log.info("waiting up to %g s: %s", wait_seconds, self._shortage(min_actors))
-            self._noticed_at = now
-
     def _welcome(self, actor: Actor) -> None:
+        # Actors that load side by side each choose for their own device. The first decides for all.
+        if self.served and actor.engine.dtype != (dtype := self.served[0].engine.dtype):
+            raise ActorError(f"its device chose {actor.engine.dtype}, and the run is in {dtype} (model.dtype)")
         self.served.append(actor)
-        self._failed_loads = 0
+        self._health.record_load(actor.node_id)
         self._warn(actor.engine.warnings)
         self._settings = replace(self._settings, dtype=cast(DtypeName, actor.engine.dtype))
-        if len(dtypes := {served.engine.dtype for served in self.served}) > 1:
-            raise JobError(f"the actors' devices chose different dtypes ({', '.join(sorted(dtypes))}); set model.dtype")
 
     def _warn(self, warnings: tuple[str, ...]) -> None:
         for warning in set(warnings) - self._warned:
             log.warning("%s", warning)
         self._warned.update(warnings)
-
-    def _shortage(self, min_actors: int) -> str:
-        free, total = ray.available_resources(), ray.cluster_resources()
-        has = ", ".join(f"{free.get(name, 0):g} of {total.get(name, 0):g} {name} free" for name in ("GPU", "CPU"))
-        kind = self._plan.size.accelerator_type
-        lacks = f", and no GPU of type {kind}" if kind and f"accelerator_type:{kind}" not in total else ""
-        return f"the job needs {min_actors} actor(s) with {self._plan.size} each, but Ray has {has}{lacks}"
 
 
 def _has_failed(call: Any) -> bool:

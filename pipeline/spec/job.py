@@ -238,6 +238,7 @@ class ClusterSpec(Section):
     min_actors: Count = 1
     accelerator_type: Text | None = None
     wait_seconds: Annotated[float, Field(gt=0)] = 900
+    load_seconds: Annotated[float, Field(gt=0)] = 3600
     hang_seconds: Annotated[float, Field(gt=0)] = 300
     gpus_per_actor: Auto | Annotated[float, Field(ge=0)] = "auto"
     cpus_per_actor: Auto | Count = "auto"

@@ -159,6 +159,39 @@ def test_a_stopped_actor_is_replaced_and_actors_export_metrics(project, nodes):
     assert 0 < float(metrics[0].split()[-1]) <= 300
 
 
+def test_nodes_that_cannot_load_or_cannot_run_do_not_end_what_another_serves(project, nodes, monkeypatch):
+    monkeypatch.setattr(ActorPool, "service", "tests.support.faulty:Faulty")
+    project.write("a.jsonl", rows(range(60)))
+    nodes.add(FAULT="setup")
+    with pytest.raises(JobError, match=r"lower engine\.cache_memory"):
+        project.run()
+
+    nodes.add(FAULT="crash", CRASH_LOG=str(project.folder / "crashes"))
+    nodes.add(FAULT="wait for crashes", CRASH_LOG=str(project.folder / "crashes"))
+    summary = project.run()
+    assert (summary.rows_computed, summary.rows_failed, summary.actors_lost) == (60, 0, 4)
+
+
+def test_an_actor_that_stays_loading_is_given_up(project, nodes, monkeypatch):
+    monkeypatch.setattr(ActorPool, "service", "tests.support.faulty:Faulty")
+    nodes.add(FAULT="stuck")
+    project.write("a.jsonl", rows([0]))
+    with pytest.raises(RunError, match=r"still loading after 1 s \(cluster.load_seconds"):
+        project.run("cluster.load_seconds=1")
+
+
+def test_ray_client_and_another_version_are_refused_by_name(project, monkeypatch):
+    project.write("a.jsonl", rows([0]))
+    both = rf"Ray: {ray.__version__} .*Ray: 2\.0\.0 "
+    with monkeypatch.context() as patch:
+        patch.setattr(ray, "__version__", "2.0.0")
+        with pytest.raises(RunError, match=both):
+            project.run()
+    monkeypatch.setenv("RAY_ADDRESS", "ray://127.0.0.1:10001")
+    with pytest.raises(JobError, match=r"Ray Client.*ray job submit"):
+        project.run()
+
+
 def test_a_cluster_that_stays_empty_is_given_up(project):
     project.write("a.jsonl", rows([0]))
     with pytest.raises(RunError, match=r"gave up after 1 s.*0 of 0 CPU"):

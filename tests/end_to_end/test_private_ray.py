@@ -3,9 +3,13 @@ import os
 import subprocess
 import sys
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
+import pytest
 
+from pipeline.cluster import head
+from shardgen import RunError
 from tests.support.commands import CHECKOUT, job_file
 from tests.support.ray_cluster import wait_until
 
@@ -13,12 +17,14 @@ from tests.support.ray_cluster import wait_until
 SCRIPT = """
 import json, os, ray, sys
 from shardgen import Job, run
-before = dict(os.environ)
+changed = set()
+sys.addaudithook(lambda event, arguments: event == "os.putenv" and changed.add(arguments[0].decode()))
 settings = json.load(open("job.json"))
 for name in ("first", "second"):
     print(run(Job(**settings | {"output": {"path": name}})).rows)
     assert not ray.is_initialized()
-assert all(os.environ.get(name) == before.get(name) for name in ("HOME", "RAY_AUTH_TOKEN", "RAY_AUTH_MODE"))
+assert {name for name in changed if name == "HOME" or name.startswith("RAY_")} == {"RAY_AUTH_TOKEN"}, changed
+assert "RAY_AUTH_TOKEN" not in os.environ and os.system("test -z $RAY_AUTH_TOKEN") == 0
 """
 
 
@@ -31,10 +37,13 @@ def test_it_stays_on_loopback_keeps_the_users_home_and_stops(settings, tmp_path)
     environment |= {
         "HOME": str(home),
         "LOOPBACK_LOG": str(log),
-        "PYTHONPATH": str(CHECKOUT / "tests/support/loopback_only"),
+        "PYTHONPATH": f"{CHECKOUT / 'tests/support/loopback_only'}{os.pathsep}{CHECKOUT}",
+        "STALL_FIRST_AGENT": str(tmp_path / "stalled"),
     }
+    # To Ray, the parent is `uv run`. Its hook would upload the folder and start workers with uv, which is not here.
+    (tmp_path / "run").write_text(f"'{sys.executable}' pipeline.py\nexit $?\n")
     script = subprocess.Popen(
-        [sys.executable, "pipeline.py"], cwd=tmp_path, env=environment, stdout=subprocess.PIPE, text=True
+        ["uv", "run"], executable="/bin/sh", cwd=tmp_path, env=environment, stdout=subprocess.PIPE, text=True
     )
     processes, addresses, priorities = set(), set(), set()
 
@@ -54,6 +63,7 @@ def test_it_stays_on_loopback_keeps_the_users_home_and_stops(settings, tmp_path)
     assert addresses
     assert addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
     assert "agent.py" in log.read_text(), "Ray's own processes were not guarded"
+    assert (tmp_path / "stalled").exists()
     assert "blocked" not in log.read_text()
     assert list((home / ".cache" / "shardgen").glob("*.so")), "the actor did not use the real home folder"
     assert not (home / ".ray").exists()
@@ -65,3 +75,15 @@ def test_it_stays_on_loopback_keeps_the_users_home_and_stops(settings, tmp_path)
         return True
 
     wait_until(lambda: all(map(is_gone, processes)), 30)
+
+
+@pytest.mark.parametrize(
+    ("program", "reason"), [("raise SystemExit('no room')", "no room"), ("input()", "did not start within 1 s")]
+)
+def test_a_start_that_fails_or_stalls_names_its_log(tmp_path, monkeypatch, program, reason):
+    (tmp_path / "program.py").write_text(program)
+    monkeypatch.setattr(head, "PROGRAM", tmp_path / "program.py")
+    monkeypatch.setattr(head, "START_SECONDS", 1 if "within" in reason else 60)
+    with pytest.raises(RunError, match=reason) as failure, head.private_head() as started:
+        started.wait_for_address()
+    Path(str(failure.value).rpartition("Its log is ")[2]).unlink()

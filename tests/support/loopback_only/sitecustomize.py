@@ -3,6 +3,7 @@
 import os
 import socket
 import sys
+import time
 
 LOCAL = (None, "", "localhost", "127.0.0.1", "::1", "::ffff:127.0.0.1", socket.gethostname())
 
@@ -26,3 +27,9 @@ def guard(event, arguments):
 
 note(f"guarding {' '.join(sys.orig_argv)[:200]!r}")
 sys.addaudithook(guard)
+
+# As on a busy machine: the first dashboard agent takes far longer to start than a raylet would wait for it.
+marker = os.environ.get("STALL_FIRST_AGENT")
+if marker and any(word.endswith("dashboard/agent.py") for word in sys.orig_argv) and not os.path.exists(marker):
+    os.mkdir(marker)
+    time.sleep(200)
