@@ -17,6 +17,10 @@ class JobError(_Failure, ValueError):
     """The job or its input is wrong. The command exits with 2."""
 
 
+class DamagedOutputError(JobError):
+    """The output folder is not what its `_SUCCESS` would promise."""
+
+
 class RunError(_Failure, RuntimeError):
     """The job is sound but could not be finished. The command exits with 1."""
 

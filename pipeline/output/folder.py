@@ -5,11 +5,13 @@ import os
 from fsspec.implementations.local import LocalFileSystem
 
 from pipeline.errors import JobError
-from pipeline.output.names import JOB
+from pipeline.output.integrity import refuse_stray_parquet
+from pipeline.output.names import JOB, MANIFEST, PART
 from pipeline.storage.files import File
 from pipeline.storage.store import Store
 
 RAY_JOB_FOLDER = "/runtime_resources/working_dir_files/"
+MARKS = {JOB: b"format_version", MANIFEST: b"results_id"}  # other tools use these file names too
 
 
 def check_inputs_are_outside(store: Store, inputs: list[File]) -> None:
@@ -33,9 +35,12 @@ def open_folder(url: str) -> Store:
 
 def check_is_ours(store: Store) -> None:
     names = store.sizes()
-    is_ours = JOB in names and ("_state" in names or b"format_version" in store.read(JOB))
-    if not is_ours and (foreign := [name for name in names if name == JOB or not name.startswith((".", "_"))]):
+    has_state = "_state" in names
+    is_ours = any(name in names and (has_state or mark in store.read(name)) for name, mark in MARKS.items())
+    visible = [name for name in names if name == JOB or not name.startswith((".", "_"))]
+    if not is_ours and (foreign := [name for name in visible if not (has_state and PART.fullmatch(name))]):
         raise JobError(f"output.path ({store}) holds other files, such as {foreign[0]}; name a new or empty folder")
+    refuse_stray_parquet(store)
 
 
 def _holds(store: Store, file: File) -> bool:

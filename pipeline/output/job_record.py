@@ -9,7 +9,8 @@ from typing import Any
 
 from pydantic import BaseModel, Field, ValidationError
 
-from pipeline.errors import JobError, url_without_credentials
+from pipeline.errors import DamagedOutputError, JobError, url_without_credentials
+from pipeline.output.manifest import Manifest
 from pipeline.output.names import JOB
 from pipeline.spec.explain import sections_of
 from pipeline.spec.job import Job
@@ -45,7 +46,13 @@ class JobRecord(BaseModel):
 
     @classmethod
     def read(cls, store: Store) -> "JobRecord | None":
-        if (content := store.read_json(JOB)) is None:
+        """From the manifest's spare copy, if `_job.json` is lost."""
+        try:
+            content = store.read_json(JOB)
+        except DamagedOutputError:
+            if (content := Manifest.read(store).job_record) is None:
+                raise
+        if content is None and (content := Manifest.read(store).job_record) is None:
             return None
         version = content.get("format_version") if isinstance(content, dict) else None
         if isinstance(version, int) and version > FORMAT_VERSION:

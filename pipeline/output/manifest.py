@@ -1,5 +1,7 @@
 """`_manifest.json`: which parts are the output. Replacing this one file is the only commit."""
 
+from typing import Any
+
 from pydantic import BaseModel, ValidationError
 
 from pipeline.output.names import MANIFEST
@@ -16,6 +18,10 @@ class PartEntry(BaseModel, frozen=True):
     layout: str  # names its schema, and the settings of columns that are derived from answers
     errors: dict[str, int] = {}  # failed input rows by cause
     first_error: str | None = None
+    # The first release wrote none of these three.
+    digest: str | None = None  # of its bytes
+    keys_digest: str | None = None
+    stamp: str | None = None  # changes when the file does; while it has not, the digest is not checked
 
 
 class FileEntry(BaseModel, frozen=True):
@@ -37,6 +43,7 @@ class Manifest(BaseModel, frozen=True):
     pending: list[PartEntry] = []
     files: list[FileEntry] = []
     columns: str | None = None  # the input's columns in every part
+    job_record: dict[str, Any] | None = None  # a spare copy of `_job.json`
 
     @classmethod
     def read(cls, store: Store) -> "Manifest":

@@ -41,4 +41,4 @@ def read_part(store: Store, name: str, columns: list[str] | None = None) -> pa.T
     except PermissionError as error:
         raise RunError(f"cannot read {store}/{name}: {first_line(error)}; check its permissions") from None
     except (OSError, pa.ArrowException) as error:
-        raise damaged(store, name, error) from None
+        raise damaged(store, name, error, "delete it and run the job again") from None

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from pipeline.output import names
+from pipeline.output.integrity import PARALLEL_READS, digest_of, whole_parts
 from pipeline.output.manifest import Manifest, PartEntry
 from pipeline.output.reader import read_part
 from pipeline.resume.keys import ANSWERED, ROW_KEY, RowKeys
@@ -17,7 +18,6 @@ from pipeline.storage.store import Store, damaged
 log = logging.getLogger("shardgen")
 
 KEY_COLUMN, RESULTS_ID = "_key", b"results_id"
-PARALLEL_READS = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,26 +45,34 @@ class AnswerFile:
 class Stored:
     manifest: Manifest = field(default_factory=Manifest)
     answer_files: list[AnswerFile] = field(default_factory=list)
+    is_damaged: bool = False  # the folder's parts are not those that the manifest names
+    keyless: list[PartEntry] = field(default_factory=list)  # current parts whose keys are lost
+    recovered: list[AnswerFile] = field(default_factory=list)  # among `answer_files`; their keys are not on file yet
 
     @classmethod
     def read(cls, store: Store, manifest: Manifest, results_id: str) -> "Stored":
         if manifest.results_id != results_id:  # an overwrite was cut off
             manifest = Manifest()
-        sizes = store.sizes() | {f"{names.PENDING}/{name}": size for name, size in store.sizes(names.PENDING).items()}
-        parts = {part.name: part for part in manifest.parts}
-        parts |= {names.pending(part.name): part for part in manifest.pending}
-        for name in [name for name, part in parts.items() if sizes.get(name) != part.bytes]:
+        listed = {part.name: part for part in manifest.parts}
+        unlisted = [name for name in store.sizes() if names.PART.fullmatch(name) and name not in listed]
+        for name in unlisted if manifest.is_complete else ():
+            log.warning("%s/%s is not one of the output's parts, so it is removed", store, name)
+        listed |= {names.pending(part.name): part for part in manifest.pending}
+        parts = whole_parts(store, listed)
+        for name in sorted(listed.keys() - parts.keys()):
             log.warning("%s/%s is missing or was changed, so its rows are computed again", store, name)
-            del parts[name]
+
         segments = [f"{names.JOURNAL}/{name}" for name in store.sizes(names.JOURNAL) if names.run_of(name)]
         with ThreadPoolExecutor(PARALLEL_READS) as threads:
-            answer_files = list(threads.map(partial(_read_keys, store), parts, parts.values()))
+            answer_files = list(filter(None, threads.map(partial(_read_keys, store), parts, parts.values())))
             answer_files += filter(None, threads.map(partial(_read_segment, store, results_id), segments))
-        return cls(manifest, answer_files)
+        with_keys = {answer_file.name for answer_file in answer_files}
+        keyless = [part for name, part in parts.items() if name == part.name and name not in with_keys]
+        return cls(manifest, answer_files, bool(unlisted) or len(parts) < len(listed), keyless)
 
     @property
     def has_answers(self) -> bool:
-        return any((answer_file.keys["state"] == ANSWERED).any() for answer_file in self.answer_files)
+        return bool(self.keyless) or any((file.keys["state"] == ANSWERED).any() for file in self.answer_files)
 
     def parts_by_place(self, layout: str) -> dict[tuple[int, int, str | None], AnswerFile]:
         """By slot, index and checksum: the parts that a run with this layout could leave as they are."""
@@ -88,11 +96,15 @@ def _open_segment(store: Store, name: str) -> pa.Table:
     return pa.ipc.open_file(store.read(name)).read_all()
 
 
-def _read_keys(store: Store, name: str, part: PartEntry) -> AnswerFile:
+def _read_keys(store: Store, name: str, part: PartEntry) -> AnswerFile | None:
     try:
-        return AnswerFile(name, np.frombuffer(store.read(names.keys_of(part.name)), ROW_KEY).reshape(part.rows), part)
-    except (FileNotFoundError, ValueError) as error:
-        raise damaged(store, names.keys_of(part.name), error) from None
+        content = store.read(names.keys_of(part.name))
+    except FileNotFoundError:
+        return None
+    digest = digest_of(content)
+    if len(content) != part.rows * ROW_KEY.itemsize or part.keys_digest not in (None, digest):
+        return None
+    return AnswerFile(name, np.frombuffer(content, ROW_KEY), part.model_copy(update={"keys_digest": digest}))
 
 
 def _read_segment(store: Store, results_id: str, name: str) -> AnswerFile | None:

@@ -11,7 +11,9 @@ from collections.abc import Iterable
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from pipeline.errors import RunError
 from pipeline.output import names
+from pipeline.output.integrity import digest_of, refuse_stray_parquet, whole_parts
 from pipeline.output.job_record import JobRecord
 from pipeline.output.lease import Lease
 from pipeline.output.manifest import Manifest, PartEntry
@@ -34,11 +36,8 @@ class OutputWriter:
         self.lease, self.record = lease, record
         self._columns, self._resume, self._removed = columns, resume, removed
         self.parts = {input_slice: self._entry_of(answer_file) for input_slice, answer_file in resume.intact.items()}
-        self._before = [
-            answer_file.part
-            for answer_file in resume.stored.answer_files
-            if answer_file.part and answer_file.is_current
-        ]
+        current = {file.name: file.part for file in resume.stored.answer_files if file.part and file.is_current}
+        self._before = [current[part.name] for part in resume.stored.manifest.parts if part.name in current]
         self._visible = {part.name for part in self._before}
         self._whole = [self._entry_of(answer_file) for answer_file in removed.kept if self._stays_whole(answer_file)]
         self._is_replacing = bool(self._visible - {part.name for part in [*self.parts.values(), *self._whole]})
@@ -46,6 +45,8 @@ class OutputWriter:
         self._committed_at = time.monotonic()
         self._numbers = itertools.count()
         self._has_begun = False
+        for answer_file in resume.stored.recovered:
+            lease.write(names.keys_of(answer_file.name), answer_file.keys.tobytes())
 
     def begin(self) -> None:
         """Call before anything is written. Until then, the earlier output stands."""
@@ -86,6 +87,7 @@ class OutputWriter:
         for part in parts:
             if part.name not in self._visible:
                 self.lease.write(part.name, self.lease.store.read(names.pending(part.name)))
+        parts = self._checked(parts)
         self.save_record()
         spare = self._removed.spare
         manifest = self._save_manifest(
@@ -100,6 +102,15 @@ class OutputWriter:
             self.lease.remove(self._present([names.SUCCESS]))
         elif not self._present([names.SUCCESS]):
             self.lease.write(names.SUCCESS, b"")
+
+    def _checked(self, parts: list[PartEntry]) -> list[PartEntry]:
+        """Someone may have changed the folder while the run wrote to it."""
+        refuse_stray_parquet(self.lease.store)
+        whole = whole_parts(self.lease.store, {part.name: part for part in parts})
+        if changed := [part.name for part in parts if part.name not in whole]:
+            self.lease.remove(self._present([names.SUCCESS]))
+            raise RunError(f"{self.lease.store}/{changed[0]} was changed while the job ran; the same command mends it")
+        return list(whole.values())
 
     def _commit(self) -> Manifest:
         """While parts are being replaced, the old set stays current, so that no row is listed twice."""
@@ -127,6 +138,7 @@ class OutputWriter:
             pending=pending,
             files=self._resume.scan.files,
             columns=schema_to_text(self._columns.inputs),
+            job_record=self.record.model_dump(mode="json"),
         )
         self.lease.write(names.MANIFEST, manifest.model_dump_json(indent=1).encode())
         return manifest
@@ -153,6 +165,9 @@ class OutputWriter:
             layout=self._columns.layout,
             errors=errors,
             first_error=first_error,
+            digest=digest_of(content),
+            keys_digest=digest_of(keys.tobytes()),
+            stamp=self.lease.store.version(stored_as),
         )
         return AnswerFile(stored_as, keys, entry)
 

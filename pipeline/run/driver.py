@@ -5,11 +5,11 @@ import time
 from typing import Any
 
 from pipeline.cluster.pool import ActorPool
-from pipeline.errors import RunError, first_line
+from pipeline.errors import DamagedOutputError, RunError, first_line
 from pipeline.output.folder import open_folder
 from pipeline.output.lease import Lease, wait_for_turn
 from pipeline.output.manifest import Manifest
-from pipeline.output.names import MANIFEST
+from pipeline.output.names import MANIFEST, PART, SUCCESS
 from pipeline.output.summary import Summary
 from pipeline.process import stopping_on_sigterm
 from pipeline.resume.writer import OutputWriter
@@ -28,8 +28,23 @@ log = logging.getLogger("shardgen")
 
 def run_job(job: Job, make_task: TaskFactory, data: Any = None) -> Summary:
     started, store = time.monotonic(), open_folder(job.output.path)
+    try:
+        return _run_in_folder(store, job, make_task, data, started)
+    except DamagedOutputError:
+        _withdraw_success(store)
+        raise
+
+
+def _withdraw_success(store: Store) -> None:
+    """Needs no lease: without the marker, a folder only promises less."""
+    names = store.sizes()
+    if SUCCESS in names and ("_state" in names or any(map(PART.fullmatch, names))):
+        store.remove(SUCCESS)  # but never another tool's
+
+
+def _run_in_folder(store: Store, job: Job, make_task: TaskFactory, data: Any, started: float) -> Summary:
     last_run, manifest = wait_for_turn(store), _manifest_bytes(store)
-    plan = RunPlan(job, make_task, data, store)
+    plan = RunPlan(job, make_task, data, store, on_damage=lambda: _withdraw_success(store))
     with stopping_on_sigterm():
         lease = Lease(store, max(last_run, _run_in(manifest)) + 1)
         try:

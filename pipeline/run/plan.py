@@ -1,5 +1,6 @@
 """What a run would do, given its job and what its output holds. Writes nothing."""
 
+from collections.abc import Callable
 from datetime import datetime
 from typing import Any
 
@@ -10,6 +11,7 @@ from pipeline.output.job_record import JobRecord
 from pipeline.output.manifest import Manifest
 from pipeline.resume.columns import OutputColumns
 from pipeline.resume.diff import ResumePlan
+from pipeline.resume.lost_keys import recover_keys
 from pipeline.resume.removed import keeps_removed_rows, settle_removed_rows
 from pipeline.resume.scan import scan_input
 from pipeline.resume.stored import Stored
@@ -22,10 +24,17 @@ from pipeline.task import TaskFactory
 
 
 class RunPlan:
-    def __init__(self, job: Job, make_task: TaskFactory, data: Any, store: Store) -> None:
-        """Raises `JobError` for what is wrong with the job, its input or its output."""
+    def __init__(
+        self, job: Job, make_task: TaskFactory, data: Any, store: Store, on_damage: Callable[[], None] = lambda: None
+    ) -> None:
+        """Raises `JobError` for what is wrong with the job, its input or its output.
+
+        `on_damage` is called, before anything else can fail, if the folder needs mending.
+        """
         self.store, self._make_task, self._data = store, make_task, data
         earlier, stored = self._read_earlier(job)
+        if stored.is_damaged:
+            on_damage()
         self._prepare(job, earlier, stored.manifest)
         if earlier and (differences := earlier.differences(self.record)):
             if stored.has_answers and not job.output.overwrite:
@@ -41,25 +50,32 @@ class RunPlan:
         prepared = self.prepared
         self.columns = OutputColumns(prepared.input.schema, prepared.task, job.output.prefix)
         scan = scan_input(prepared.input, prepared.reader, stored, self.columns.layout)
+        if stored.keyless:
+            stored = recover_keys(store, stored, scan, self.columns.layout, job)
         self.resume = ResumePlan(scan, stored, self.columns.layout)
         self.removed = settle_removed_rows(self.resume, job, prepared.reader.id_column is not None)
 
     def _read_earlier(self, job: Job) -> tuple[JobRecord | None, Stored]:
         try:
             if (record := JobRecord.read(self.store)) is None:
+                self._refuse_parts_without(names.JOB)
                 return None, Stored()
             manifest = Manifest.read(self.store)
             is_cut_off = not manifest.is_complete or manifest.results_id != record.results_id
             # The same command must resume, also when it says `overwrite`.
             if job.output.overwrite and not (is_cut_off and record.job["output"]["overwrite"]):
                 return None, Stored()
-            if not manifest.results_id and any(map(names.PART.fullmatch, self.store.sizes())):
-                raise JobError(f"{self.store} has lost its {names.MANIFEST}; restore it, or set output.overwrite=true")
+            if not manifest.results_id:
+                self._refuse_parts_without(names.MANIFEST)
             return record, Stored.read(self.store, manifest, record.results_id)
         except JobError:
             if job.output.overwrite:
                 return None, Stored()
             raise
+
+    def _refuse_parts_without(self, name: str) -> None:
+        if any(map(names.PART.fullmatch, self.store.sizes())):
+            raise JobError(f"{self.store} has lost its {name}; restore it, or set output.overwrite=true")
 
     def _prepare(self, job: Job, earlier: JobRecord | None, manifest: Manifest) -> None:
         known = {file.url: KnownFile(file.stamp, file.columns, file.rows) for file in manifest.files}

@@ -9,7 +9,7 @@ from typing import IO, Any, TypeVar
 
 from fsspec.implementations.local import LocalFileSystem
 
-from pipeline.errors import JobError, RunError, first_line
+from pipeline.errors import DamagedOutputError, RunError, first_line
 from pipeline.storage.files import File, full_url, locate
 from pipeline.storage.retry import retried
 
@@ -52,8 +52,16 @@ class Store:
     def is_file(self) -> bool:
         return bool(self._do("open", lambda: self.filesystem.isfile(self.path)))
 
-    def read(self, name: str) -> bytes:
-        return bytes(self._do("read from", lambda: self.filesystem.cat_file(self._at(name))))
+    def find(self, name: str) -> list[str]:
+        """The files under a folder, at any depth; of a file, itself."""
+        paths = self._do("list", lambda: self.filesystem.find(self._at(name)))
+        return [path.removeprefix(f"{self.path}/") for path in paths]
+
+    def version(self, name: str) -> str | None:
+        return self._do("read from", self.file(name).version)
+
+    def read(self, name: str, num_bytes: int | None = None) -> bytes:
+        return bytes(self._do("read from", lambda: self.filesystem.cat_file(self._at(name), end=num_bytes)))
 
     def read_json(self, name: str) -> Any:
         """None if there is no such file."""
@@ -135,11 +143,10 @@ class Store:
             ) from None
 
 
-def damaged(store: Store, name: str, error: BaseException) -> JobError:
-    return JobError(
-        f"{store}/{name} is damaged or missing ({first_line(error)}); restore it, "
-        "or set output.overwrite=true to start afresh"
-    )
+def damaged(
+    store: Store, name: str, error: BaseException, remedy: str = "set output.overwrite=true to start afresh"
+) -> DamagedOutputError:
+    return DamagedOutputError(f"{store}/{name} is damaged or missing ({first_line(error)}); restore it, or {remedy}")
 
 
 def json_bytes(content: Any) -> bytes:

@@ -250,18 +250,6 @@ def test_a_repeated_id_is_named_before_any_work(project, asked):
     assert (asked, project.out.exists()) == ([], False)
 
 
-def test_a_deleted_part_is_made_again_and_lost_keys_are_reported(project):
-    project.write("a.jsonl", rows(range(20)))
-    expected = project.run().table().to_pylist()
-    (project.out / next(iter(project.parts()))).unlink()
-    assert project.run().rows_computed == 8
-    project.assert_holds(expected)
-    shutil.rmtree(project.out / "_state")
-    with pytest.raises(JobError, match="damaged or missing"):
-        project.run()
-    assert project.listed() == expected
-
-
 def test_tables_in_memory_are_topped_up_too(project):
     job = Job(**project.settings("input.path=null"))
     assert [run(job, pa.Table.from_pylist(rows(range(count)))).rows_computed for count in (10, 12)] == [10, 2]

@@ -1,0 +1,60 @@
+"""Keeps a part whose keys file is gone: while its input rows are unchanged, their keys are its keys."""
+
+import logging
+from dataclasses import replace
+
+import numpy as np
+import pyarrow.compute as pc
+
+from pipeline.errors import JobError
+from pipeline.output import names
+from pipeline.output.integrity import digest_of
+from pipeline.output.manifest import PartEntry
+from pipeline.output.reader import read_part
+from pipeline.resume.keys import ANSWERED, RETRY, UNREADABLE, RowKeys
+from pipeline.resume.removed import keeps_removed_rows
+from pipeline.resume.scan import InputScan
+from pipeline.resume.stored import AnswerFile, Stored
+from pipeline.spec.job import Job
+from pipeline.storage.store import Store
+
+log = logging.getLogger("shardgen")
+
+
+def recover_keys(store: Store, stored: Stored, scan: InputScan, layout: str, job: Job) -> Stored:
+    """Raises `JobError` rather than drop a part whose rows may not be in the input any more."""
+    slices = {(input_slice.slot, input_slice.index, input_slice.checksum): input_slice for input_slice in scan.slices}
+    slots = {slot for slot, _, _ in slices}
+    # Without ids, a sample depends on which copy of its row it is, and so on the rows before.
+    keys_are_stable = job.input.id_column or not scan.keys["is_sampled"].any() or _only_grew(stored, scan)
+    recovered = []
+    for part in stored.keyless:
+        lost = f"{store}/{names.keys_of(part.name)} is missing or damaged"
+        input_slice = slices.get((part.slot, part.index, part.checksum))
+        if input_slice and part.layout == layout and keys_are_stable:
+            log.warning("%s, so it is made again from the input", lost)
+            keys = _with_states(scan.keys[input_slice.positions], store, part, job.output.prefix)
+            entry = part.model_copy(update={"keys_digest": digest_of(keys.tobytes())})
+            recovered.append(AnswerFile(part.name, keys, entry))
+        elif job.output.overwrite or (part.slot in slots and not keeps_removed_rows(job)) or not part.rows:
+            log.warning("%s, so the rows of its part are computed again", lost)
+        else:
+            raise JobError(
+                f"{lost}, and its part may hold rows that the input no longer has; "
+                f"restore it, or delete {part.name} to give them up"
+            )
+    return replace(stored, answer_files=[*stored.answer_files, *recovered], keyless=[], recovered=recovered)
+
+
+def _only_grew(stored: Stored, scan: InputScan) -> bool:
+    before = [(file.slot, file.checksums) for file in stored.manifest.files]
+    return stored.manifest.is_complete and before == [(file.slot, file.checksums) for file in scan.files[: len(before)]]
+
+
+def _with_states(input_keys: RowKeys, store: Store, part: PartEntry, prefix: str) -> RowKeys:
+    """A part does not say whether an error may pass, so each row without an answer is tried again."""
+    kinds = read_part(store, part.name, [f"{prefix}error_kind"]).column(0)
+    has_answer = pc.equal(kinds, "invalid_output").fill_null(True).to_numpy()
+    keys = input_keys.copy()
+    keys["state"] = np.where(keys["state"] == UNREADABLE, UNREADABLE, np.where(has_answer, ANSWERED, RETRY))
+    return keys
