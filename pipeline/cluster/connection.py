@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 import ray
 from ray._private import ray_constants, state, worker
-from ray._raylet import AuthenticationTokenLoader, Config
+from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
 from ray.util import client
 
 from pipeline.cluster.head import TOKEN_VARIABLE, Head, named_cluster, private_head

@@ -33,8 +33,11 @@ def main() -> None:
 
     import ray
     from ray._private import node
+    from ray._raylet import DASHBOARD_AGENT_LISTEN_PORT_NAME, persist_port  # type: ignore[attr-defined]
 
-    class LeanNode(node.Node):
+    stock_node: Any = node.Node
+
+    class LeanNode(stock_node):  # type: ignore[misc]
         def __init__(self, ray_params: Any, **options: Any) -> None:
             # A raylet dies if its agents take over 15 s to report their ports, but does not wait for ports it is told.
             ray_params.update(**dict(zip(AGENT_PORTS, free_ports(), strict=False)))
@@ -42,6 +45,9 @@ def main() -> None:
 
         def start_head_processes(self) -> None:
             print(f"Ray's own logs are in {self.get_logs_dir_path()}", file=sys.stderr, flush=True)
+            # This one port it can be told only through the file that the agent would write.
+            port = self.dashboard_agent_listen_port
+            persist_port(self.get_session_dir_path(), self.node_id, DASHBOARD_AGENT_LISTEN_PORT_NAME, port)
             super().start_head_processes()
 
         # Nothing here needs these, and they are half of Ray's start. The first is what asks which cloud it is on.
@@ -55,7 +61,7 @@ def main() -> None:
             pass
 
     node.Node = LeanNode  # type: ignore[misc]
-    head = ray.init(
+    head: Any = ray.init(
         "local",
         include_dashboard=False,
         object_store_memory=OBJECT_STORE_BYTES,

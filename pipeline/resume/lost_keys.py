@@ -30,7 +30,7 @@ def recover_keys(store: Store, stored: Stored, scan: InputScan, layout: str, job
     recovered = []
     for part in stored.keyless:
         lost = f"{store}/{names.keys_of(part.name)} is missing or damaged"
-        input_slice = slices.get((part.slot, part.index, part.checksum))
+        input_slice = slices.get((part.slot, part.index, part.checksum or ""))
         if input_slice and part.layout == layout and keys_are_stable:
             log.warning("%s, so it is made again from the input", lost)
             keys = _with_states(scan.keys[input_slice.positions], store, part, job.output.prefix)
