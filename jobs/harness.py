@@ -5,7 +5,6 @@ import sys
 from collections.abc import Iterable
 from datetime import datetime
 from typing import Any
-from unittest import mock
 
 from lm_eval.__main__ import cli_evaluate
 from lm_eval.api.model import TemplateLM
@@ -17,6 +16,7 @@ from jobs.tasks.generate import decoding_of
 from jobs.tasks.registry import make_task
 from jobs.tasks.scored import NO_DECODING
 from pipeline.errors import JobError, RunError
+from pipeline.process import overriding
 from pipeline.run.one_off import answer_all
 from pipeline.run.prepare import PreparedJob
 from pipeline.sources.combined import Input
@@ -137,5 +137,5 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
 def run_command(arguments: list[str]) -> None:
     if arguments and arguments[0] not in ("ls", "validate"):
         arguments = [*arguments, "--model", "shardgen"]
-    with mock.patch.object(sys, "argv", ["shardgen harness", *arguments]):
+    with overriding(sys, "argv", ["shardgen harness", *arguments]):
         cli_evaluate()
