@@ -60,7 +60,7 @@ def main() -> None:
         def start_log_monitor(self) -> None:
             pass
 
-    node.Node = LeanNode  # type: ignore[misc]
+    node.Node = LeanNode  # type: ignore[misc,assignment]
     head: Any = ray.init(
         "local",
         include_dashboard=False,

@@ -131,7 +131,7 @@ def _find(url: str, spec: InputSpec) -> dict[File, Partition]:
     if File(filesystem, f"{path}/state.json").is_file() and File(filesystem, f"{path}/dataset_info.json").is_file():
         state = json.loads(filesystem.cat_file(f"{path}/state.json"))  # from `save_to_disk`
         return {File(filesystem, f"{path}/{entry['filename']}"): {} for entry in state["_data_files"]}
-    if filesystem.isdir(path):
+    if File(filesystem, path).is_folder():
         root, matches = path, files_under(filesystem, path)
     else:
         root = re.split(r"[*?\[]", path)[0].rpartition("/")[0]

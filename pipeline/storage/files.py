@@ -58,11 +58,17 @@ class File:
         return suffixes[-1] if suffixes else ""
 
     def is_file(self) -> bool:
-        """fsspec's own `isfile` answers no during an outage."""
+        return self._type() == "file"
+
+    def is_folder(self) -> bool:
+        return self._type() == "directory"
+
+    def _type(self) -> str | None:
+        """fsspec's own `isfile` and `isdir` answer no during an outage."""
         try:
-            return bool(self.ask(lambda: self.filesystem.info(self.path))["type"] == "file")
+            return str(self.ask(lambda: self.filesystem.info(self.path))["type"])
         except (FileNotFoundError, NotADirectoryError, PermissionError):
-            return False
+            return None
 
     def version(self) -> str | None:
         """Changes whenever the file does. None if its storage does not say."""
