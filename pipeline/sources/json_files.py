@@ -19,6 +19,7 @@ from pipeline.storage.files import File
 
 DECODER = json.JSONDecoder()
 TOO_DEEP = f"nested over {MAX_DEPTH} deep; store the deep part as JSON text"
+ESCAPED_HALF = re.compile(r"\\u[dD]")
 HALF_A_PAIR = re.compile("[\ud800-\udfff]")
 
 
@@ -85,7 +86,7 @@ def _document_rows(file: File, is_table: bool | None) -> list[Any] | None:
 def _lines(file: File) -> Iterator[tuple[str, str]]:
     with file.open_text() as text:
         for number, line in enumerate(bounded_lines(text, file), 1):
-            if line.strip():
+            if line and not line.isspace():
                 yield f"line {number}", line.removesuffix("\n")
 
 
@@ -93,8 +94,9 @@ def _record(place: str, value: Any, text: str) -> Record:
     """`text` is the value as JSON, which shows cheaply that most checks are not needed."""
     if not isinstance(value, dict):
         return Record(place, {}, "not a JSON object")
-    if text.count("{") + text.count("[") > MAX_DEPTH and is_too_deep(value):
+    is_nested = "[" in text or text.rfind("{") > 0
+    if is_nested and text.count("{") + text.count("[") > MAX_DEPTH and is_too_deep(value):
         return Record(place, {}, TOO_DEEP)
-    if ("\\ud" in text or "\\uD" in text) and HALF_A_PAIR.search(json.dumps(value, ensure_ascii=False)):
+    if "\\" in text and ESCAPED_HALF.search(text) and HALF_A_PAIR.search(json.dumps(value, ensure_ascii=False)):
         return Record(place, {}, "holds half of a surrogate pair, which is no character")
     return Record(place, value, None, len(text))
