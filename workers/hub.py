@@ -32,6 +32,7 @@ WEIGHT_FILES = (
 ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 PARALLEL_DOWNLOADS = 8
 REFUSALS = (errors.RepositoryNotFoundError, errors.RevisionNotFoundError, errors.DisabledRepoError, ValueError)
+HTTP_ERRORS = (errors.HfHubHTTPError, httpx2.HTTPStatusError)
 MACHINE_ERRNOS = (errno.EIO, errno.ENOSPC, errno.EDQUOT, errno.ESTALE, errno.ENOMEM, errno.EMFILE)
 
 
@@ -39,13 +40,15 @@ def download(repository: str, revision: str | None, name: str) -> Path | None:
     """None if the Hub has no such file, or under HF_HUB_OFFLINE if the cache has none."""
     try:
         return Path(hf_hub_download(repository, name, revision=revision))
-    except errors.RemoteEntryNotFoundError:
-        return None
     except REFUSALS:
         raise
     except Exception as error:  # the HTTP client, the Xet client and the disk each have their own
-        if is_offline_mode():
+        # By the status: a mirror's "not found" lacks the header from which the client knows it.
+        status = next((cause.response.status_code for cause in causes_of(error) if isinstance(cause, HTTP_ERRORS)), 0)
+        if status == 404 or is_offline_mode():
             return None
+        if status in (401, 403):
+            raise
         raise unavailable(f"{name} of {repository}", error) from error
 
 
@@ -91,7 +94,7 @@ def is_outage(error: BaseException) -> bool:
 
 
 def unavailable(what: str, error: BaseException) -> UnavailableError:
-    cause = next(filter(_is_passing, causes_of(error)), error)
+    cause = next(filter(_is_passing, causes_of(error)), error.__cause__ or error)
     reason = str(cause).strip().partition("\n")[0].rstrip(".") or type(cause).__name__
     return UnavailableError(f"cannot fetch {what}: {reason}. Run the same command again once it can be reached")
 
@@ -104,7 +107,7 @@ def causes_of(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def _is_passing(error: BaseException) -> bool:
-    if isinstance(error, errors.HfHubHTTPError | httpx2.HTTPStatusError):
+    if isinstance(error, HTTP_ERRORS):
         return error.response.status_code in (408, 429) or error.response.status_code >= 500
     is_network = isinstance(error, httpx2.TransportError | ConnectionError | TimeoutError | errors.FileMetadataError)
     return is_network or (isinstance(error, OSError) and error.errno in MACHINE_ERRNOS)

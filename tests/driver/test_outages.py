@@ -104,6 +104,15 @@ def test_what_the_hub_does_not_have_is_absent_and_a_warm_cache_outlasts_an_outag
     assert resolve_models(ModelSpec(name=NAME)).generation.eos_token_id == expected
 
 
+def test_a_mirrors_bare_404_is_absent_too(hub):
+    hub.refusal = refusing("added_tokens.json", 404)
+    assert resolve_models(ModelSpec(name=NAME)).generation.eos_token_id == [1, 7, 9]
+    for status in (403, 404):
+        hub.refusal = refusing("config.json", status)
+        with pytest.raises(JobError, match="owner/other"):
+            resolve_models(ModelSpec(name="owner/other"))
+
+
 def test_a_damaged_generation_config_is_not_replaced_by_defaults(folder):
     (folder / "generation_config.json").write_text('{"eos_token_id": [1, 7')
     with pytest.raises(JobError, match=r"generation_config\.json"):
