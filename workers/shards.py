@@ -4,11 +4,10 @@ import pickle
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 
-import numpy as np
-
 from workers.messages import Request
 
 TOKEN_BYTES = array("i").itemsize
+BLOCK_BYTES = 256
 # The number of bytes in common with the prompt before, and the bytes after those.
 FrontCoded = tuple[int, bytes]
 
@@ -46,7 +45,10 @@ def num_shared_tokens(first: Sequence[int], second: Sequence[int]) -> int:
 
 
 def num_shared_bytes(first: bytes, second: bytes) -> int:
-    length = min(len(first), len(second))
-    if first[:length] == second[:length]:
-        return length
-    return int((np.frombuffer(first, np.uint8, length) != np.frombuffer(second, np.uint8, length)).argmax())
+    """Without NumPy, which would give up the GIL, and wait for it again, for every row."""
+    length, start = min(len(first), len(second)), 0
+    while start + BLOCK_BYTES < length and first.startswith(second[start : start + BLOCK_BYTES], start):
+        start += BLOCK_BYTES
+    end = min(start + BLOCK_BYTES, length)
+    differences = int.from_bytes(first[start:end]) ^ int.from_bytes(second[start:end])
+    return end - (differences.bit_length() + 7) // 8
