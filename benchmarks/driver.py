@@ -19,12 +19,12 @@ from typing import Any
 import numpy as np
 import typer
 
-from benchmarks.stand_in_engines import MAX_SEQUENCES, ROWS_PER_SECOND, SLOT_LOGS
+from benchmarks.stand_in_engines import ACTORS_PER_PROCESS, MAX_SEQUENCES, ROWS_PER_SECOND, SLOT_LOGS
 from benchmarks.workloads import Data, read_rows
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GSM8K, BANKING77 = "openai/gsm8k", "mteb/banking77"
-LONG_CHARACTERS = 5950  # of worked problems: about 2,000 tokens
+LONG_CHARACTERS = 5500  # of worked problems: about 2,000 tokens
 app = typer.Typer(help=__doc__)
 
 
@@ -42,7 +42,6 @@ class Measured:
     rows: int
     rows_computed: int
     prompt_tokens: int
-    seconds: float
     cpu_seconds: float  # of all threads of the driver's process
     peak_bytes: int
 
@@ -66,18 +65,23 @@ def cpu(
 
 
 @app.command()
-def idle(actors: int = 64, seconds: int = 60, replay: bool = True, gsm8k: str = GSM8K) -> None:
+def idle(actors: int = 64, processes: int = 64, seconds: int = 60, replay: bool = True, gsm8k: str = GSM8K) -> None:
     """The share of batch slots that stand empty, when actors have an H100's pace on `solve`."""
+    if actors % processes:
+        raise typer.BadParameter("actors must be a multiple of processes")
+    os.environ[ACTORS_PER_PROCESS] = str(actors // processes)
     texts, count = _texts("solve", Data(gsm8k, BANKING77)), round(actors * seconds * ROWS_PER_SECOND)
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as logs:
         os.environ[SLOT_LOGS] = logs
         _append(Path(folder, "in", "a.jsonl"), texts, range(count))
-        run = _measure(Path(folder), texts, "PacedEngine", actors, replay)
+        run = _measure(Path(folder), texts, "PacedEngine", processes, replay)
         times = np.concatenate([np.fromfile(log) for log in Path(logs).iterdir()]).reshape(-1, 4)
     times = times[np.argsort(times[:, 1])]
     _, first_copies = np.unique(times[:, 0], return_index=True)  # a row that ran twice counts once
     _, arrivals, starts, ends = times[first_copies].T
-    print(f"{count:,} rows on {actors} actors; the driver took {run.cpu_seconds:.1f} CPU seconds in all")
+    print(
+        f"{count:,} rows on {actors} actors in {processes} processes; the driver took {run.cpu_seconds:.1f} CPU seconds in all"
+    )
     for title, until in (("the last row is sent", arrivals.max()), ("the last row is answered", ends.max())):
         span = until - arrivals.min()
         busy = (ends.clip(max=until) - starts.clip(max=until)).sum() / (actors * MAX_SEQUENCES * span)
@@ -153,9 +157,7 @@ def _run(settings: dict[str, Any], engine: str, replay: bool) -> Measured:
         cpu_seconds = time.process_time() - started
     assert not summary.rows_failed, summary.first_error
     peak_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    return Measured(
-        summary.rows, summary.rows_computed, summary.prompt_tokens, summary.seconds, cpu_seconds, peak_bytes
-    )
+    return Measured(summary.rows, summary.rows_computed, summary.prompt_tokens, cpu_seconds, peak_bytes)
 
 
 if __name__ == "__main__":

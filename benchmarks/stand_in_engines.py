@@ -15,6 +15,7 @@ from workers.messages import EngineInfo, Report, Request, Result, Sample
 MAX_SEQUENCES = 512
 SENTENCE = "The customer asks about a payment that has not come. "  # of 12 tokens
 SLOT_LOGS = "SHARDGEN_BENCHMARK_SLOT_LOGS"  # the variable that names their folder
+ACTORS_PER_PROCESS = "SHARDGEN_BENCHMARK_ACTORS_PER_PROCESS"  # a variable too: a process has the slots of so many
 
 # An H100 with an 8B model answers 1,024 rows of `solve`, with 160 new tokens each, in 4.3 s (`benchmarks.host`).
 MEAN_TOKENS = 160
@@ -33,12 +34,13 @@ class InstantEngine:
 
     def __init__(self, *_: object) -> None:
         self._steps = 0
+        self._num_slots = MAX_SEQUENCES * int(os.environ.get(ACTORS_PER_PROCESS, 1))
         self._random = random.Random(0)
         self._answers: dict[tuple[int, int], Sample] = {}
         gc.freeze()  # as the real service does
 
     def ready(self) -> EngineInfo:
-        return EngineInfo("cpu", "float32", 1, "none", "none", 8192, MAX_SEQUENCES, None, steps_in_flight=2)
+        return EngineInfo("cpu", "float32", 1, "none", "none", 8192, self._num_slots, None, steps_in_flight=2)
 
     def exchange(self, requests: list[Request]) -> Report:
         self._steps += 1
@@ -64,7 +66,7 @@ class PacedEngine(InstantEngine):
 
     def __init__(self, *_: object) -> None:
         super().__init__()
-        self._slots_free_at = [0.0] * MAX_SEQUENCES  # a heap
+        self._slots_free_at = [0.0] * self._num_slots  # a heap
         self._starts: deque[float] = deque()  # of the rows that wait
         self._running: list[tuple[float, int, int]] = []  # a heap of (end, row, tokens)
         self._log = Path(os.environ[SLOT_LOGS], str(os.getpid())).open("ab", buffering=0)  # noqa: SIM115
@@ -95,6 +97,7 @@ class PacedEngine(InstantEngine):
         now = time.monotonic()
         while self._starts and self._starts[0] <= now:
             self._starts.popleft()
-        runs_short_at = self._starts[-MAX_SEQUENCES // 2 - 1] if len(self._starts) > MAX_SEQUENCES // 2 else now
+        half = self._num_slots // 2
+        runs_short_at = self._starts[-half - 1] if len(self._starts) > half else now
         first_end = self._running[0][0] if self._running else math.inf
-        return min(max(runs_short_at - now, first_end - now, 0), REPORT_SECONDS)
+        return min(max(runs_short_at - now, first_end - now, STEP_SECONDS), REPORT_SECONDS)

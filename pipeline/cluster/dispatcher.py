@@ -57,7 +57,8 @@ class Dispatcher:
         # Near the end, or in a small job, the first actor must not take what others could run.
         total = self._queue.size + sum(actor.load for actor in actors)
         fair_share = math.ceil(total / max(len(self._pool.placed), 1))
-        for actor in (actor for actor in actors if not actor.is_busy):
+        # When rows are short, they go to the actors that would run out first.
+        for actor in sorted((actor for actor in actors if not actor.is_busy), key=lambda actor: actor.load):
             if not actor.rows:
                 self._isolating.pop(actor, None)
             shard: list[Request] = []
