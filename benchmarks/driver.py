@@ -79,9 +79,7 @@ def idle(actors: int = 64, processes: int = 64, seconds: int = 60, replay: bool 
     times = times[np.argsort(times[:, 1])]
     _, first_copies = np.unique(times[:, 0], return_index=True)  # a row that ran twice counts once
     _, arrivals, starts, ends = times[first_copies].T
-    print(
-        f"{count:,} rows on {actors} actors in {processes} processes; the driver took {run.cpu_seconds:.1f} CPU seconds in all"
-    )
+    print(f"{count:,} rows on {actors} actors in {processes} processes; driver: {run.cpu_seconds:.1f} CPU s")
     for title, until in (("the last row is sent", arrivals.max()), ("the last row is answered", ends.max())):
         span = until - arrivals.min()
         busy = (ends.clip(max=until) - starts.clip(max=until)).sum() / (actors * MAX_SEQUENCES * span)

@@ -9,6 +9,7 @@ import time
 from array import array
 from collections import deque
 from pathlib import Path
+from typing import Any
 
 from workers.messages import EngineInfo, Report, Request, Result, Sample
 
@@ -21,12 +22,14 @@ ACTORS_PER_PROCESS = "SHARDGEN_BENCHMARK_ACTORS_PER_PROCESS"  # a variable too: 
 MEAN_TOKENS = 160
 STEP_SECONDS = 4.3 * MAX_SEQUENCES / 1024 / MEAN_TOKENS
 ROWS_PER_SECOND = 1024 / 4.3
+LOAD_SECONDS = 15  # for the weights; prompt workers start meanwhile
 REPORT_SECONDS = 0.5  # as in `workers.service`, which would import torch
 
 
 def _answer(num_tokens: int, generator: random.Random) -> Sample:
     words = generator.choices(SENTENCE.split(), k=num_tokens * 10 // 12)
-    return Sample(" ".join(words), generator.choices(range(40_000), k=num_tokens), "stop")
+    tokens: Any = array("i", generator.choices(range(40_000), k=num_tokens))  # cheaper to send than a list
+    return Sample(" ".join(words), tokens, "stop")
 
 
 class InstantEngine:
@@ -50,11 +53,11 @@ class InstantEngine:
 
     def _result(self, row: int, num_tokens: int) -> Result:
         # No two of a report's answers are one object, which pickle would send once.
-        variant = num_tokens, row % 16
+        variant = num_tokens, row % 256
         if variant not in self._answers:
             self._answers[variant] = _answer(num_tokens, self._random)
         answer = self._answers[variant]
-        return Result(row, [Sample(f"{row}: {answer.text}", list(answer.tokens), "stop")])
+        return Result(row, [Sample(f"{row}: {answer.text}", answer.tokens, "stop")])
 
 
 class PacedEngine(InstantEngine):
@@ -66,6 +69,7 @@ class PacedEngine(InstantEngine):
 
     def __init__(self, *_: object) -> None:
         super().__init__()
+        time.sleep(LOAD_SECONDS)
         self._slots_free_at = [0.0] * self._num_slots  # a heap
         self._starts: deque[float] = deque()  # of the rows that wait
         self._running: list[tuple[float, int, int]] = []  # a heap of (end, row, tokens)

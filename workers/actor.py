@@ -100,11 +100,11 @@ def actor_class() -> Any:
             return run_verification(settings, placement, pickle.loads(pickled_requests))
 
         def exchange(self, shard: bytes) -> bytes:
-            from workers.shards import unpack_shard
+            from workers.shards import pack_report, unpack_shard
 
             requests = unpack_shard(shard)
             report = self._service.exchange(requests)
             self._meters.record(len(requests), report)
-            return pickle.dumps(report)
+            return pack_report(report)
 
     return ray.remote(ShardgenActor)

@@ -189,7 +189,7 @@ class Request:
 @dataclass(frozen=True)
 class Sample:
     text: str
-    tokens: list[int]
+    tokens: list[int]  # in the driver, a NumPy array (`workers.shards`)
     finish_reason: Literal["stop", "length"]
     logprobs: list[float] | None = None
 

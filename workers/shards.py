@@ -1,27 +1,64 @@
-"""Requests as they travel: a prompt leaves out the tokens that it shares with the one before it."""
+"""Requests and reports as they travel. The driver pays for every row of a cluster, so both are cheap for it.
+
+A prompt leaves out the tokens that it shares with the one before it. An answer's tokens arrive as one
+array: as Python integers, they would take a third of the driver's time.
+"""
 
 import pickle
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import fields, replace
+from operator import attrgetter
+from typing import Any
 
-from workers.messages import Request
+import numpy as np
+
+from workers.messages import Report, Request, Result, Sample
 
 TOKEN_BYTES = array("i").itemsize
 BLOCK_BYTES = 256
 # The number of bytes in common with the prompt before, and the bytes after those.
 FrontCoded = tuple[int, bytes]
+# As tuples, the fields after the first two cost half of what their objects would.
+_rest_of_request = attrgetter(*(field.name for field in fields(Request)[2:]))
+_rest_of_sample = attrgetter(*(field.name for field in fields(Sample)[2:]))
 
 
 def pack_shard(requests: list[Request]) -> bytes:
     """Shards are sorted, so each prefix is sent once. Plain pickle is several times faster than Ray's."""
-    prompts = front_code(request.prompt for request in requests)
-    return pickle.dumps([vars(request) | {"prompt": prompt} for request, prompt in zip(requests, prompts, strict=True)])
+    prompts = list(front_code([request.prompt for request in requests]))
+    return pickle.dumps(([request.row for request in requests], prompts, list(map(_rest_of_request, requests))))
 
 
 def unpack_shard(shard: bytes) -> list[Request]:
-    rows = pickle.loads(shard)
-    prompts = front_decode(fields["prompt"] for fields in rows)
-    return [Request(**fields | {"prompt": prompt}) for fields, prompt in zip(rows, prompts, strict=True)]
+    rows, prompts, rests = pickle.loads(shard)
+    return [Request(row, prompt, *rest) for row, prompt, rest in zip(rows, front_decode(prompts), rests, strict=True)]
+
+
+def pack_report(report: Report) -> bytes:
+    results = []
+    for result in report.results:
+        outcome: Any = result.outcome
+        if isinstance(outcome, list):
+            outcome = [
+                (sample.text, array("i", sample.tokens).tobytes(), _rest_of_sample(sample)) for sample in outcome
+            ]
+        results.append((result.row, outcome, result.detected_tokens))
+    return pickle.dumps((replace(report, results=[]), results))
+
+
+def unpack_report(packed: bytes) -> Report:
+    report: Report
+    report, results = pickle.loads(packed)
+    for row, outcome, detected_tokens in results:
+        if isinstance(outcome, list):
+            outcome = [Sample(text, _token_array(tokens), *rest) for text, tokens, rest in outcome]
+        report.results.append(Result(row, outcome, detected_tokens))
+    return report
+
+
+def _token_array(tokens: bytes) -> Any:
+    return np.frombuffer(tokens, np.int32)
 
 
 def front_code(prompts: Iterable[Sequence[int]]) -> Iterator[FrontCoded]:

@@ -1,6 +1,5 @@
 """The driver's side of one actor, which has at most one call in flight."""
 
-import pickle
 import time
 from typing import Any
 
@@ -9,7 +8,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from pipeline.errors import first_line
 from workers.messages import EngineInfo, Report, Request, Result, SetupError, UnavailableError
-from workers.shards import pack_shard
+from workers.shards import pack_shard, unpack_report
 
 
 class ActorError(Exception):
@@ -64,7 +63,7 @@ class Actor:
     def receive(self) -> list[Result]:
         reply, self.call, now = answer(self.call), None, time.monotonic()
         if self.ready_at is not None:
-            return self._take_report(pickle.loads(reply), now)
+            return self._take_report(unpack_report(reply), now)
         self.advanced_at = now
         if not self.location:
             self.location, self.placed_at = reply, now

@@ -11,8 +11,8 @@ from pipeline.cluster.sizing import Node, plan_actors
 from pipeline.resume.keys import digest, id_digest
 from pipeline.run.display import describe
 from pipeline.spec.job import ClusterSpec
-from workers.messages import Decoding, Request, Result
-from workers.shards import pack_shard, unpack_shard
+from workers.messages import Decoding, Report, Request, Result, RowError, Sample, Scores
+from workers.shards import pack_report, pack_shard, unpack_report, unpack_shard
 
 GIB = 1 << 30
 
@@ -31,6 +31,15 @@ def test_a_shard_carries_each_prefix_once_and_arrives_whole():
     shard = pack_shard(requests)
     assert unpack_shard(shard) == [replace(request, prompt=array("i", request.prompt)) for request in requests]
     assert len(shard) < 2 * 4000 + 100 * len(requests)
+
+
+def test_a_report_arrives_whole():
+    others = [Result(1, RowError("worker", "lost")), Result(2, Scores([-1.0], [True]), [5])]
+    sample = Sample("hi", [3, 200_000], "length", [-0.5, -2.0])
+    report = unpack_report(pack_report(Report([*others, Result(3, [sample])], steps=9)))
+    (arrived,) = report.results.pop().outcome
+    assert report == Report(others, steps=9)
+    assert replace(arrived, tokens=arrived.tokens.tolist()) == sample
 
 
 class PacedActor:

@@ -9,6 +9,7 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 from workers.messages import Counters, EngineInfo, Report, Result, RowError, Sample
+from workers.shards import pack_report, pack_shard, unpack_report, unpack_shard
 
 SERVICE = "tests.support.stand_in:StandIn"
 FLAKY_CHUNK_TOKENS = 13  # with this setting, rows that say FLAKY fail
@@ -95,7 +96,7 @@ def without_ray(monkeypatch, service=StandIn):
         def exchange(self, requests):
             asked.extend(requests)
             self.rows |= {request.row: (request, 0) for request in requests}
-            self.report = self.service.exchange(requests)
+            self.report = unpack_report(pack_report(self.service.exchange(unpack_shard(pack_shard(requests)))))
             self.results += self.report.results
 
     def make_pool(cluster, plan, settings, spec):
