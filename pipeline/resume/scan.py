@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import numpy as np
 import pyarrow as pa
@@ -139,9 +140,10 @@ def _keep_widened_keys(keys: RowKeys, rows: Rows, reader: RowReader, stored_cont
 
 def checksum_of(rows: Rows) -> str:
     """Taken of parquet, because equal Arrow arrays may differ in the bytes under their nulls."""
-    buffer = pa.BufferOutputStream()
-    pq.write_table(rows.table, buffer, compression="none", use_dictionary=False, write_statistics=False)
-    return xxhash.xxh3_128_hexdigest(buffer.getvalue())
+    digest = xxhash.xxh3_128()
+    sink = pa.PythonFile(SimpleNamespace(write=digest.update, closed=False), mode="w")  # keeps no copy of the rows
+    pq.write_table(rows.table, sink, compression="none", use_dictionary=False, write_statistics=False)
+    return digest.hexdigest()
 
 
 def _refuse_repeated_ids(scan: InputScan, data: Input, column: str) -> None:
