@@ -3,7 +3,7 @@
  * A task copies its part of a state out of the pool, walks one sequence's tokens, and writes that same part of the
  * new states. So a new state may take the pages of the old one.
  */
-#include "simd.h"
+#include "activations.h"
 
 #define UNIT_FLOATS 256
 #define NO_PAGE (-1)
@@ -51,11 +51,6 @@ INLINE const int32_t *pages_after(const DeltaStep *step, Run run, int64_t index)
     return kept < 0 ? NULL : step->after + (run.first_after + kept) * step->state_pages;
 }
 
-INLINE floats silu_of(floats x) {
-    const floats small = exp_negative(-absolute(x));
-    return x * where(x > 0, splat(1), small) / (1 + small);
-}
-
 static void convolve(const DeltaStep *step, int64_t sequence, int64_t first_channel) {
     const Run run = step->runs[sequence];
     const int32_t *before = step->before + sequence * step->state_pages;
@@ -75,7 +70,7 @@ static void convolve(const DeltaStep *step, int64_t sequence, int64_t first_chan
             floats total = splat(0);
             for (int64_t tap = 0; tap <= past; tap++)
                 total = multiply_add(load(taps[tap] + i), load(window[tap] + i), total);
-            store(step->mixed + token * stride + first_channel + i, silu_of(total));
+            store(step->mixed + token * stride + first_channel + i, silu(total));
         }
         memmove(window[0], window[1], past * sizeof window[0]);
         const int32_t *after = pages_after(step, run, index);
