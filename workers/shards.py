@@ -48,8 +48,8 @@ def pack_report(report: Report) -> bytes:
 
 
 def unpack_report(packed: bytes) -> Report:
-    report: Report
-    report, results = pickle.loads(packed)
+    unpickled: tuple[Report, list[Any]] = pickle.loads(packed)
+    report, results = unpickled
     for row, outcome, detected_tokens in results:
         if isinstance(outcome, list):
             outcome = [Sample(text, _token_array(tokens), *rest) for text, tokens, rest in outcome]
