@@ -89,7 +89,8 @@ class PerplexityEval(ScoredTask):
         self.needs = PromptNeeds(is_whole_text=True)
 
     def request(self, row: int, prompt: Prompt, values: Values, identity: bytes, first_sample: int) -> Request:
-        if not (tokens := tuple(prompt.tokens[prompt.tokens[0] == self._start :])):
+        first = 1 if prompt.tokens[0] == self._start else 0
+        if not (tokens := tuple(prompt.tokens[first:])):
             raise BadRowError("the text has no tokens")
         windows = tuple(tokens[start : start + self._window] for start in range(0, len(tokens), self._window))
         return with_choices(row, Prompt([self._start]), Choices(windows), self._context)
