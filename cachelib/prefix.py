@@ -11,8 +11,8 @@ import numpy as np
 from cachelib.arrays import Ints, num_equal_leading
 from cachelib.layout import BLOCK_SIZE
 from cachelib.pool import Extent
+from cachelib.tokens import TOKEN_BYTES
 
-TOKEN_BYTES = 4
 # What this block follows (a block, an encoder's output, or nothing), and its tokens.
 BlockKey = tuple[Extent | None, bytes]
 

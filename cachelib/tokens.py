@@ -8,6 +8,7 @@ import numpy as np
 from cachelib.arrays import Ints, grown, ranges
 
 MIN_CAPACITY = 64
+TOKEN_BYTES = 4
 
 
 class TokenTable:

@@ -5,7 +5,7 @@ from typing import Protocol
 
 import numpy as np
 
-from cachelib.arrays import Ints, grown
+from cachelib.arrays import Bools, Ints, grown
 from cachelib.tokens import TokenTable
 from workers.messages import Answer, Decoding, EncoderInput, Request, RowError, Sample
 
@@ -17,7 +17,6 @@ PARKED, WAITING, RUNNING, IN_FLIGHT = range(4)
 SAMPLED, BEAM, SCORED, DETECTED = range(4)
 LAST_TOKEN = -1
 MIN_TEMPERATURE = float(np.finfo(np.float32).tiny)
-MAX_TOP_K = 1 << 30
 
 SETTINGS = np.dtype(
     [
@@ -107,8 +106,8 @@ class SequenceTable:
         self.noise_keys = np.zeros(0, np.uint64)
         self.num_draft_tokens = np.zeros(0, np.int64)  # guesses that stand behind the known tokens, for one step
         self.first_logit_positions = np.zeros(0, np.int64)  # LAST_TOKEN, except in a branch of options
-        self.end_tokens: set[int] = set()  # of any request so far
         self.ended: list[SequenceGroup] = []  # for the engine to take
+        self._end_tokens: set[int] = set()
         self._by_id: dict[int, Sequence] = {}
 
     def __getitem__(self, sequence_id: int) -> Sequence:
@@ -123,7 +122,7 @@ class SequenceTable:
     def start(self, group: SequenceGroup, sample_index: int) -> Sequence:
         sequence = self._register(Sequence(self.tokens.add(group.request.prompt), group, sample_index))
         self.configure(sequence)
-        self.end_tokens |= group.decoding.format.end_tokens
+        self._end_tokens |= group.decoding.format.end_tokens
         return sequence
 
     def branch(self, parent: Sequence) -> Sequence:
@@ -145,6 +144,10 @@ class SequenceTable:
         if group.outcome is None:
             group.outcome = outcome
             self.ended.append(group)
+
+    def is_end_token(self, tokens: Ints) -> Bools:
+        """Of any request so far."""
+        return np.isin(tokens, list(self._end_tokens))
 
     def generated(self, sequence: Sequence) -> Ints:
         return self.tokens[sequence.id][sequence.group.prompt_length :]
@@ -188,7 +191,7 @@ def _settings_of(group: SequenceGroup) -> tuple[float, ...]:
         group.prompt_length,
         group.max_length,
         group.request.width,
-        min(decoding.top_k or 0, MAX_TOP_K),
+        decoding.top_k or 0,
         decoding.temperature and max(decoding.temperature, MIN_TEMPERATURE),
         decoding.top_p,
         decoding.min_p,

@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
+from cachelib.tokens import TOKEN_BYTES
 from workers.messages import Report, Request, Result, Sample
 
-TOKEN_BYTES = array("i").itemsize
 BLOCK_BYTES = 256
 # The number of bytes in common with the prompt before, and the bytes after those.
 FrontCoded = tuple[int, bytes]

@@ -4,7 +4,7 @@ import pytest
 from tests.support.models import byte_tokenizer
 from workers.engine.stopping import Stops, with_text
 from workers.messages import Decoding, OutputFormat, Request, Sample
-from workers.sequence import RequestState, SequenceGroup
+from workers.sequence import RequestState, SequenceGroup, SequenceTable
 
 TOKENIZER = byte_tokenizer()
 
@@ -25,8 +25,11 @@ def feed(text, stop=(), max_new_tokens=200):
     for token in tokens:
         stops.finish_reason(SequenceGroup(RequestState(other), other, 99), np.array([token]))
     stops.watch(decoding)
+    sequences = SequenceTable()
+    sequences.start(group, 0)
     for length in range(1, len(tokens) + 1):
-        may_stop = stops.may_stop(tokens[length - 1 : length], np.array([bool(stop)])).item()
+        newest = tokens[length - 1 : length]
+        may_stop = sequences.is_end_token(newest).item() or (stop and stops.may_end_a_stop(newest).item())
         if (may_stop or length == max_new_tokens) and (reason := stops.finish_reason(group, tokens[:length])):
             sample = Sample("", tokens[:length].tolist(), reason)
             return with_text(sample, decoding, detokenize).text, TOKENIZER.decode(sample.tokens), reason

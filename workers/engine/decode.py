@@ -90,7 +90,8 @@ class Decode:
         last_kept = misses[misses.searchsorted(offsets[:-1])]
         tokens.write(pick_ids, positions, picks)
 
-        may_end = self._stops.may_stop(picks, settings["has_stop_strings"][pick_ids])
+        may_end = self._sequences.is_end_token(picks)
+        may_end |= settings["has_stop_strings"][pick_ids] & self._stops.may_end_a_stop(picks)
         may_end |= (positions + 1 == settings["max_length"][pick_ids]) | (picks == NO_TOKEN)
         finished: dict[Sequence, Sample | None] = {}
         for index in np.flatnonzero(may_end).tolist():

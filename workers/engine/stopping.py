@@ -23,25 +23,21 @@ NO_VALID_TOKEN = RowError(
 
 
 class Stops:
-    """Tables by token, for all requests together, leave few picks that `finish_reason` has to look at."""
+    """A table by token, for all requests together, leaves few picks that `finish_reason` has to look at."""
 
     def __init__(self, detokenize: Detokenize, vocabulary_size: int) -> None:
         self._detokenize = detokenize
-        self._is_end_token = np.zeros(vocabulary_size, np.bool_)  # of any request
         self._last_characters: set[str] = set()  # of all stop strings
         self._may_end_a_stop = np.ones(vocabulary_size, np.bool_)  # cleared as tokens are seen not to
 
     def watch(self, decoding: Decoding) -> None:
-        for token in decoding.format.end_tokens:
-            if 0 <= token < len(self._is_end_token):
-                self._is_end_token[token] = True
         if new_characters := {stop[-1] for stop in decoding.stop} - self._last_characters:
             self._last_characters |= new_characters
             self._may_end_a_stop[:] = True
 
-    def may_stop(self, tokens: Ints, has_stop_strings: Bools) -> Bools:
-        """False where the token is sure to be no end token and to complete no stop string."""
-        return self._is_end_token[tokens] | (has_stop_strings & self._may_end_a_stop[tokens])
+    def may_end_a_stop(self, tokens: Ints) -> Bools:
+        """False where the token is sure to complete no stop string."""
+        return self._may_end_a_stop[tokens]
 
     def finish_reason(self, group: SequenceGroup, answer: Ints) -> Literal["stop", "length"] | None:
         """Ask about the tokens in order, so that nothing is kept beyond a stop."""

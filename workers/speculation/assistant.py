@@ -132,7 +132,7 @@ class Assistant:
             is_greedy = sequences.settings["temperature"][ids] == 0  # an unlikely sample may well be the target's too
             drafts.confidences[places] *= np.where(is_greedy, np.exp(values[1]), 1)
         is_sure = drafts.confidences[places] >= drafts.min_confidence
-        drafts.is_open[places] = is_sure & ~np.isin(tokens, list(sequences.end_tokens))
+        drafts.is_open[places] = is_sure & ~sequences.is_end_token(tokens)
 
     def _catch_up(self, ids: Ints, chunk_tokens: int) -> None:
         """Brings the cache up to each sequence's newest tokens. A group's prompt is run once for all its samples."""

@@ -5,12 +5,12 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from cachelib.arrays import Ints
+from cachelib.tokens import TOKEN_BYTES
 from workers.messages import EncoderInput
 
 MATCH_LENGTHS = (8, 4, 2)  # the longer the match, the likelier its continuation
 EARLIER_TOKENS = 1 << 15
 BORDER = -1  # between earlier answers
-TOKEN_BYTES = array("i").itemsize
 
 
 class Found(NamedTuple):

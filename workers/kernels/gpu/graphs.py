@@ -1,14 +1,4 @@
-"""Replays small steps as CUDA graphs. Launching a pass's hundreds of kernels takes longer than running them.
-
-def forward(storage, inputs):  # all of one device's layers, for `size` tokens
-    hidden = embedding(inputs.arrays["tokens"])  # or `inputs.hidden`, on a later device
-    ...  inputs.steps[pool.group].attend_fused(...)
-    return (hidden,)
-
-graphs = StepGraphs(forward, device, kernels.tiling, {"tokens": ArraySpec()}, warn)
-outputs = graphs.run(storage, len(batch.tokens), {0: plan}, {"tokens": batch.tokens})
-if outputs is None:  # run the step without a graph
-"""
+"""Replays small steps as CUDA graphs. Launching a pass's hundreds of kernels takes longer than running them."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
