@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.sources.discovery import open_input
-from pipeline.spec.job import InputSpec
+from pipeline.spec.input import InputSpec
 
 Conversation = list[dict[str, str]]
 

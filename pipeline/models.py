@@ -15,7 +15,7 @@ from huggingface_hub import is_offline_mode
 from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
 
 from pipeline.errors import JobError, RunError, first_line, require_extra
-from pipeline.spec.job import ModelSpec
+from pipeline.spec.resources import ModelSpec
 from workers import hub
 from workers.messages import Checkpoint, SetupError, UnavailableError
 from workers.models.support import ModelKind, check_supported, context_length, count_parameters, model_kind

@@ -13,7 +13,7 @@ from jobs.structured.shapes import Shape, shape_of
 from jobs.structured.validation import matches, schema_fault
 from jobs.timed import MAX_SECONDS, TimeLimitError, map_timed
 from pipeline.errors import BadRowError, JobError, first_line
-from pipeline.spec.job import DecodingSpec
+from pipeline.spec.decoding import DecodingSpec
 from workers.messages import Grammar, Sample
 from workers.sampling.grammar import compile_grammar
 

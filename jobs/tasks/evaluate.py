@@ -14,7 +14,8 @@ from pipeline.errors import BadRowError, JobError
 from pipeline.models import Models
 from pipeline.prompts.prompt import Prompt, PromptNeeds
 from pipeline.sources.source import Values
-from pipeline.spec.job import Job, refuse_keys
+from pipeline.spec.job import Job
+from pipeline.spec.section import refuse_keys
 from pipeline.task import ANSWER_COLUMNS, Record
 from workers.messages import Answer, Choices, Request, Scores
 

@@ -11,7 +11,8 @@ from pipeline.models import Models
 from pipeline.prompts.languages import opening
 from pipeline.prompts.prompt import Prompt, PromptNeeds
 from pipeline.sources.source import Values
-from pipeline.spec.job import DecodingSpec, Job
+from pipeline.spec.decoding import DecodingSpec
+from pipeline.spec.job import Job
 from pipeline.task import ANSWER_COLUMNS, Record, Task
 from workers.messages import Answer, Decoding, OutputFormat, Request
 from workers.sampling.grammar import Guides

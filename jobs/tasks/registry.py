@@ -7,7 +7,8 @@ from jobs.tasks.openai_batch import OpenAiBatchTask
 from pipeline.errors import JobError
 from pipeline.models import Models
 from pipeline.sources.combined import Input
-from pipeline.spec.job import Job, refuse_keys
+from pipeline.spec.job import Job
+from pipeline.spec.section import refuse_keys
 from pipeline.task import Task
 
 

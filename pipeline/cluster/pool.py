@@ -14,7 +14,7 @@ from pipeline.cluster.node_health import NodeHealth
 from pipeline.cluster.room import RoomWatch
 from pipeline.cluster.sizing import ActorPlan
 from pipeline.errors import JobError, RunError
-from pipeline.spec.job import ClusterSpec
+from pipeline.spec.resources import ClusterSpec
 from workers.actor import ENGINE_SERVICE, actor_class
 from workers.messages import DtypeName, EngineSettings, Placement, Request, Result, Verification
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from pipeline.spec.job import ClusterSpec
+from pipeline.spec.resources import ClusterSpec
 
 # Beyond this, more threads on one step are taken to gain less than another actor would.
 MAX_CPUS_PER_ACTOR = 16

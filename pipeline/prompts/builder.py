@@ -19,7 +19,7 @@ from pipeline.prompts.options import OptionEncoder
 from pipeline.prompts.prompt import PromptNeeds
 from pipeline.prompts.side_files import SideFiles
 from pipeline.prompts.template import RowTemplate
-from pipeline.spec.job import PromptSpec
+from pipeline.spec.prompt import PromptSpec
 from workers.messages import Options
 
 log = logging.getLogger("shardgen")

@@ -17,7 +17,7 @@ from pipeline.errors import BadRowError, JobError, first_line
 from pipeline.prompts.sandbox import Sandbox
 from pipeline.prompts.side_files import SideFiles
 from pipeline.prompts.template import checked_renderer, renderer
-from pipeline.spec.job import PromptSpec
+from pipeline.spec.prompt import PromptSpec
 
 Message = dict[str, Any]
 

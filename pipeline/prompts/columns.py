@@ -7,7 +7,7 @@ from transformers import PreTrainedTokenizerBase
 
 from pipeline.errors import JobError, missing_column
 from pipeline.sources.json_values import is_json
-from pipeline.spec.job import PromptSpec
+from pipeline.spec.prompt import PromptSpec
 
 DEFAULT_COLUMNS = ("prompt", "messages")
 ColumnKind = Literal["text", "messages", "tokens", "mixed"]  # in a mixed column, each row is text or messages

@@ -10,7 +10,8 @@ from pipeline.sources.discovery import open_input
 from pipeline.sources.features import label_names, labelled
 from pipeline.sources.source import Rows
 from pipeline.sources.values import values_as_written
-from pipeline.spec.job import FewShotSpec, InputSpec
+from pipeline.spec.input import InputSpec
+from pipeline.spec.prompt import FewShotSpec
 
 Row = dict[str, Any]
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from pipeline.errors import JobError, suggestion
 from pipeline.models import Models
-from pipeline.spec.job import PromptSpec
+from pipeline.spec.prompt import PromptSpec
 
 # M2M100, mBART, NLLB and Marian, in that order.
 LANGUAGE_TOKEN = re.compile(r"__(\w+)__|([a-z]{2}_[A-Z]{2})|([a-z]{3}_[A-Z][a-z]{3})|>>([\w-]+)<<")

@@ -12,7 +12,8 @@ from pipeline.models import Models
 from pipeline.prompts.prompt import BuiltPrompt, PromptNeeds
 from pipeline.prompts.side_files import SideFiles
 from pipeline.prompts.text import TextPrompts
-from pipeline.spec.job import PromptSpec, refuse_keys
+from pipeline.spec.prompt import PromptSpec
+from pipeline.spec.section import refuse_keys
 from workers.messages import RowError
 
 ENDPOINTS = {"/v1/chat/completions": "messages", "/v1/completions": "prompt"}

@@ -12,7 +12,7 @@ from pipeline.prompts.prompt import PromptNeeds, Prompts
 from pipeline.prompts.side_files import SideFiles
 from pipeline.prompts.speech import SpeechPrompts
 from pipeline.prompts.text import TextPrompts
-from pipeline.spec.job import PromptSpec
+from pipeline.spec.prompt import PromptSpec
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from functools import cached_property
 
 from pipeline.prompts.few_shot import Example, read_examples
 from pipeline.sources.source import Values
-from pipeline.spec.job import PromptSpec
+from pipeline.spec.prompt import PromptSpec
 from pipeline.storage.files import read_text
 
 

@@ -10,7 +10,8 @@ from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 from pipeline.errors import BadRowError, JobError, first_line, missing_column, require_extra, suggestion
 from pipeline.models import Models
 from pipeline.prompts.prompt import BuiltPrompt, Prompt
-from pipeline.spec.job import PromptSpec, refuse_keys
+from pipeline.spec.prompt import PromptSpec
+from pipeline.spec.section import refuse_keys
 from workers.messages import DetectedPrefix, EncoderInput
 
 AUDIO_TYPES = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary(), pa.null())

@@ -17,7 +17,8 @@ from pipeline.prompts.prompt import BuiltPrompt, Prompt, PromptNeeds
 from pipeline.prompts.side_files import SideFiles
 from pipeline.prompts.truncation import longest_that_fits
 from pipeline.sources.json_values import is_json
-from pipeline.spec.job import PromptSpec, refuse_keys
+from pipeline.spec.prompt import PromptSpec
+from pipeline.spec.section import refuse_keys
 from workers.messages import EncoderInput, Options, RowError
 
 # Past this many characters for each token of the context, a prompt is too long without being tokenised.

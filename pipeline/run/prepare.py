@@ -15,7 +15,8 @@ from pipeline.sources.combined import Input
 from pipeline.sources.openai_batch import ID_COLUMN
 from pipeline.sources.source import Values
 from pipeline.spec.inlining import with_files_inlined
-from pipeline.spec.job import ClusterSpec, Job
+from pipeline.spec.job import Job
+from pipeline.spec.resources import ClusterSpec
 from pipeline.task import TaskFactory
 from workers.messages import EngineSettings
 from workers.models.support import has_attention_layers

@@ -9,7 +9,7 @@ from pipeline.cluster.pool import ActorPool
 from pipeline.cluster.prompt_workers import PromptWorkers
 from pipeline.cluster.sizing import ActorPlan
 from pipeline.run.prepare import PreparedJob
-from pipeline.spec.job import ClusterSpec
+from pipeline.spec.resources import ClusterSpec
 from workers.messages import Request, Verification
 
 

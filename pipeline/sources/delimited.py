@@ -19,7 +19,7 @@ from pipeline.sources.header import (
 from pipeline.sources.quoting import QUOTING_ADVICE, Dialect, Row
 from pipeline.sources.records import Record, open_records
 from pipeline.sources.source import Source
-from pipeline.spec.job import InputSpec
+from pipeline.spec.input import InputSpec
 from pipeline.storage.files import File
 
 log = logging.getLogger("shardgen")

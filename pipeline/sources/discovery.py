@@ -19,7 +19,8 @@ from pipeline.sources.opening import FORMATS, READING_KEYS, open_file, reading
 from pipeline.sources.partitions import Partition, partition_of, with_partition
 from pipeline.sources.source import Rows, Source, schema_from_text
 from pipeline.sources.tables import choose_split, open_hub, open_in_memory
-from pipeline.spec.job import InputSpec, refuse_keys
+from pipeline.spec.input import InputSpec
+from pipeline.spec.section import refuse_keys
 from pipeline.storage.files import File, full_url, locate
 
 log = logging.getLogger("shardgen")

@@ -14,7 +14,8 @@ from pipeline.sources.json_files import open_json, open_text
 from pipeline.sources.openai_batch import looks_like_openai_batch, open_openai_batch
 from pipeline.sources.source import Rows, Source
 from pipeline.sources.spreadsheets import open_xlsx
-from pipeline.spec.job import InputFormat, InputSpec, refuse_keys
+from pipeline.spec.input import InputFormat, InputSpec
+from pipeline.spec.section import refuse_keys
 from pipeline.storage.files import File
 
 FORMATS: dict[str, InputFormat] = {

@@ -22,7 +22,7 @@ from pipeline.sources.header import (
 )
 from pipeline.sources.records import Record, open_records
 from pipeline.sources.source import Source
-from pipeline.spec.job import InputSpec
+from pipeline.spec.input import InputSpec
 from pipeline.storage.files import File
 
 log = logging.getLogger("shardgen")

@@ -10,7 +10,7 @@ from pipeline.cluster.shard_queue import ShardQueue
 from pipeline.cluster.sizing import Node, plan_actors
 from pipeline.resume.keys import digest, id_digest
 from pipeline.run.display import describe
-from pipeline.spec.job import ClusterSpec
+from pipeline.spec.resources import ClusterSpec
 from workers.messages import Decoding, Report, Request, Result, RowError, Sample, Scores
 from workers.shards import pack_report, pack_shard, unpack_report, unpack_shard
 

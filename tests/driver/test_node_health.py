@@ -7,7 +7,7 @@ from pipeline.cluster.actor import ActorError
 from pipeline.cluster.node_health import NodeHealth
 from pipeline.cluster.room import RoomWatch
 from pipeline.cluster.sizing import Node, plan_actors
-from pipeline.spec.job import ClusterSpec
+from pipeline.spec.resources import ClusterSpec
 from shardgen import JobError, RunError
 
 FAULT, WRONG = ActorError("it died"), ActorError("no such layer", blames_job=True)

@@ -15,7 +15,7 @@ from huggingface_hub.utils import _http
 from transformers.utils.hub import hf_api
 
 from pipeline.models import resolve_models
-from pipeline.spec.job import ModelSpec
+from pipeline.spec.resources import ModelSpec
 from pipeline.storage import retry
 from shardgen import JobError, RunError
 from tests.support.commands import invoke

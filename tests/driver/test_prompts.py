@@ -9,7 +9,7 @@ from pipeline.errors import BadRowError, JobError
 from pipeline.prompts.builder import PromptBuilder
 from pipeline.prompts.prompt import PromptNeeds
 from pipeline.prompts.side_files import SideFiles
-from pipeline.spec.job import PromptSpec
+from pipeline.spec.prompt import PromptSpec
 from tests.support.models import SPECIAL_TOKENS, VOCABULARY, byte_tokenizer
 
 

@@ -11,7 +11,7 @@ from pipeline.prompts import budget
 from pipeline.prompts.chat import ChatTemplate
 from pipeline.prompts.side_files import SideFiles
 from pipeline.prompts.template import RowTemplate
-from pipeline.spec.job import PromptSpec
+from pipeline.spec.prompt import PromptSpec
 from tests.support.models import byte_tokenizer
 
 ROW = {"text": "a b\nc", "items": ["x", "y"], "number": 10**10}

@@ -7,7 +7,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 from pipeline.errors import JobError
 from pipeline.models import resolve_models
-from pipeline.spec.job import ModelSpec
+from pipeline.spec.resources import ModelSpec
 from tests.support.engines import generate, mixed_prompts
 from tests.support.families import FAMILIES
 from tests.support.models import SIZES, byte_tokenizer

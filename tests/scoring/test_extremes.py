@@ -2,7 +2,8 @@
 
 import pytest
 
-from pipeline.spec.job import MAX_COUNT, MAX_FACTOR, MIN_FACTOR
+from pipeline.spec.decoding import MAX_FACTOR, MIN_FACTOR
+from pipeline.spec.section import MAX_COUNT
 from tests.support.projects import rows
 
 

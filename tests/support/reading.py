@@ -2,7 +2,7 @@
 
 from pipeline.sources.discovery import open_input
 from pipeline.sources.values import values_as_written
-from pipeline.spec.job import InputSpec
+from pipeline.spec.input import InputSpec
 
 
 def batches_of(data):

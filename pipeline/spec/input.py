@@ -1,0 +1,55 @@
+"""The keys that say where rows are, and how to read them."""
+
+import io
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+)
+
+from pipeline.spec.section import Auto, Count, Location, Section, Text, as_list
+
+InputFormat = Literal["parquet", "arrow", "jsonl", "json", "csv", "tsv", "xlsx", "text", "openai-batch"]
+
+
+def _text_codec(name: str) -> str:
+    try:
+        io.TextIOWrapper(io.BytesIO(), name)
+    except LookupError:
+        raise ValueError(f"Python has no text codec '{name}'; name one such as utf-8, cp1251 or shift_jis") from None
+    return name
+
+
+def _delimiter(text: str) -> str:
+    character = "\t" if text in ("tab", "\\t") else text
+    if len(character) != 1 or character in '"\r\n':
+        raise ValueError("give one character other than a quote or a line end, or the word tab")
+    return character
+
+
+def _header_line(value: Any) -> Any:
+    if value in (0, "0"):
+        raise ValueError("lines count from 1; for a file without a header, set input.column_names instead")
+    return value
+
+
+class ReadingSpec(Section):
+    """How to find rows in what a path names."""
+
+    format: Auto | InputFormat = "auto"
+    encoding: Annotated[Text, AfterValidator(_text_codec)] | None = None
+    delimiter: Annotated[Text, AfterValidator(_delimiter)] | None = None
+    quoting: Auto | bool = "auto"
+    header_line: Annotated[Count | None, BeforeValidator(_header_line)] = None
+    column_names: Annotated[Annotated[list[Text], Field(min_length=1)] | None, BeforeValidator(as_list)] = None
+    sheet: Text | None = None
+    subset: Text | None = None
+    split: Text | None = None
+
+
+class InputSpec(ReadingSpec):
+    path: Location | Annotated[list[Location], Field(min_length=1)] | None = None
+    id_column: Text | None = None
+    limit: Annotated[int, Field(ge=0)] | None = None

@@ -1,0 +1,60 @@
+"""The keys of the tasks `label` and `eval`."""
+
+import re
+from collections import Counter
+from typing import Annotated, Literal, Self
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    model_validator,
+)
+
+from pipeline.spec.section import Count, Location, Section, Text, as_list
+
+MAX_CHOICES = 100_000
+WORD_METRICS = ("token_f1", "bleu", "rouge", "rouge1", "rouge2", "rougeL", "wer")
+
+
+class LabelSpec(Section):
+    choices: list[Text] | Location | None = None
+    method: Literal["exact", "greedy"] = "exact"
+    reference_column: Text | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if isinstance(choices := self.choices, list):
+            if len(choices) < 2:
+                raise ValueError("give at least two choices")
+            if len(choices) > MAX_CHOICES:
+                raise ValueError(f"there are {len(choices):,} choices, over the limit of {MAX_CHOICES:,}")
+            if len(set(choices)) < len(choices):
+                raise ValueError(f"the choice {Counter(choices).most_common(1)[0][0]!r} is given twice")
+        return self
+
+
+class EvalSpec(Section):
+    reference_column: Text | None = None
+    choices_column: Text | None = None
+    choice_delimiter: str = " "
+    group_column: Text | None = None
+    extract: Text | None = None
+    metrics: Annotated[Annotated[list[Text], Field(min_length=1)] | None, BeforeValidator(as_list)] = None
+    window_tokens: Count | None = None
+    tokenizer: Literal["auto", "13a", "none", "intl", "zh", "char", "ja-mecab", "ko-mecab"] = "auto"
+
+    @property
+    def is_perplexity(self) -> bool:
+        return "perplexity" in (self.metrics or ())
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        try:
+            re.compile(self.extract or "")
+        except (re.error, OverflowError, RecursionError) as error:
+            raise ValueError(f"extract is not a regular expression: {error}") from None
+        if self.tokenizer != "auto" and not any(name in WORD_METRICS for name in self.metrics or ()):
+            raise ValueError(f"tokenizer applies only to the metrics {', '.join(WORD_METRICS)}; remove it")
+        if self.is_perplexity and self.metrics != ["perplexity"]:
+            raise ValueError("perplexity scores the input's own text, so it needs a job of its own")
+        return self
