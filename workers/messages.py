@@ -130,6 +130,17 @@ class EncoderInput:
         return cls(hashlib.blake2b(waveform.tobytes(), digest_size=16).digest(), length, waveform)
 
 
+@dataclass(frozen=True, eq=False)
+class ImageInput:
+    """An image whose features take the place of the image tokens in `prompt[start:end]`."""
+
+    key: bytes  # a hash of `content`
+    content: bytes  # the file, which is far smaller than its pixels
+    start: int
+    end: int
+    grid: tuple[int, int, int] | None = None  # its tokens by time, height and width, where positions have those axes
+
+
 @dataclass(frozen=True)
 class DetectedPrefix:
     """The model ends the prompt itself, with its likeliest choice and then `rest`: Whisper's language."""
@@ -152,6 +163,7 @@ class Request:
     detected_prefix: DetectedPrefix | None = None
     first_sample: int = 0  # those before it are known already
     choices: Choices | None = None
+    images: tuple[ImageInput, ...] = ()
 
     @property
     def num_input_tokens(self) -> int:
@@ -182,8 +194,8 @@ class Request:
     @property
     def question(self) -> Hashable:
         """Equal for requests that have one answer, unless they sample."""
-        sources = tuple([source.key for source in self.sources])
-        return array("i", self.prompt).tobytes(), id(self.decoding), self.first_sample, sources, self.choices
+        media_keys = tuple([source.key for source in self.sources] + [image.key for image in self.images])
+        return array("i", self.prompt).tobytes(), id(self.decoding), self.first_sample, media_keys, self.choices
 
 
 @dataclass(frozen=True)

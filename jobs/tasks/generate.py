@@ -66,7 +66,14 @@ class GenerateTask(Task):
 
     def request(self, row: int, prompt: Prompt, values: Values, identity: bytes, first_sample: int) -> Request:
         return Request(
-            row, prompt.tokens, self.decoding, identity, prompt.sources, prompt.detected_prefix, first_sample
+            row,
+            prompt.tokens,
+            self.decoding,
+            identity,
+            prompt.sources,
+            prompt.detected_prefix,
+            first_sample,
+            images=prompt.images,
         )
 
     def records(self, request: Request, answer: Answer) -> list[Record]:

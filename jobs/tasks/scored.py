@@ -43,4 +43,4 @@ def with_choices(row: int, prompt: Prompt, choices: Choices, context_length: int
             f"{context_length}; shorten it, or set prompt.truncate",
             "too_long",
         )
-    return Request(row, prompt.tokens, NO_DECODING, sources=prompt.sources, choices=choices)
+    return Request(row, prompt.tokens, NO_DECODING, sources=prompt.sources, choices=choices, images=prompt.images)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from workers.messages import DetectedPrefix, EncoderInput, Options, RowError
+from workers.messages import DetectedPrefix, EncoderInput, ImageInput, Options, RowError
 
 
 @dataclass(slots=True)
@@ -14,6 +14,7 @@ class Prompt:
     detected_prefix: DetectedPrefix | None = None
     is_truncated: bool = False
     options: Options = ()  # the tokens of each of `PromptNeeds.continuations`, as they follow `tokens`
+    images: tuple[ImageInput, ...] = ()
 
 
 BuiltPrompt = tuple[Prompt | RowError, int]  # a row's prompt or why it has none, and its number of input tokens

@@ -27,7 +27,7 @@ def pack_prompts(built: Iterable[BuiltPrompt]) -> bytes:
         if isinstance(prompt, RowError):
             rest: object = prompt
         else:
-            rest = (prompt.sources, prompt.detected_prefix, prompt.is_truncated, prompt.options)
+            rest = (prompt.sources, prompt.detected_prefix, prompt.is_truncated, prompt.options, prompt.images)
             tokens.append(prompt.tokens)
         others.append((rest, num_tokens))
     return pickle.dumps((list(front_code(tokens)), others))
@@ -45,4 +45,5 @@ def _comparable(built: BuiltPrompt) -> Hashable:
     prompt, _ = built
     if isinstance(prompt, RowError):
         return prompt
-    return tuple(prompt.tokens), tuple(source.key for source in prompt.sources), prompt.options
+    media_keys = tuple(source.key for source in prompt.sources), tuple(image.key for image in prompt.images)
+    return tuple(prompt.tokens), media_keys, prompt.options

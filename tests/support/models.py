@@ -87,6 +87,7 @@ def downloaded(name):
     if not isinstance(try_to_load_from_cache(name, "model.safetensors"), str):
         patterns = [
             "*config.json",
+            "chat_template.*",
             "tokenizer.json",
             "normalizer.json",
             "added_tokens.json",
