@@ -5,6 +5,7 @@ from datetime import datetime
 from typing import Any
 
 from pipeline.errors import JobError
+from pipeline.models import Models, resolve_models
 from pipeline.output import names
 from pipeline.output.folder import check_inputs_are_outside, check_is_ours
 from pipeline.output.job_record import JobRecord
@@ -19,19 +20,26 @@ from pipeline.run.prepare import PreparedJob
 from pipeline.sources.discovery import KnownFile, open_input
 from pipeline.sources.source import schema_from_text
 from pipeline.spec.job import Job
+from pipeline.spec.resources import ModelSpec
 from pipeline.storage.store import Store
 from pipeline.task import TaskFactory
 
 
 class RunPlan:
     def __init__(
-        self, job: Job, make_task: TaskFactory, data: Any, store: Store, on_damage: Callable[[], None] = lambda: None
+        self,
+        job: Job,
+        make_task: TaskFactory,
+        data: Any,
+        store: Store,
+        on_damage: Callable[[], None] = lambda: None,
+        resolve: Callable[[ModelSpec], Models] = resolve_models,
     ) -> None:
         """Raises `JobError` for what is wrong with the job, its input or its output.
 
         `on_damage` is called, before anything else can fail, if the folder needs mending.
         """
-        self.store, self._make_task, self._data = store, make_task, data
+        self.store, self._make_task, self._data, self._resolve = store, make_task, data, resolve
         earlier, stored = self._read_earlier(job)
         if stored.is_damaged:
             on_damage()
@@ -86,7 +94,7 @@ class RunPlan:
         if columns and data.num_rows == 0:  # an empty export says nothing about the columns
             data = data.with_columns(columns, replace_current=True)
         now = earlier.first_run_at if earlier else datetime.now()
-        self.prepared = PreparedJob(earlier.pin(job) if earlier else job, self._make_task, data, now)
+        self.prepared = PreparedJob(earlier.pin(job) if earlier else job, self._make_task, data, now, self._resolve)
         if columns and keeps_removed_rows(job):
             self.prepared.input = data.with_columns(columns)
         self.record = JobRecord.of(self.prepared.resolved_job(str(self.store)), self.prepared.fingerprints(), now)

@@ -2,11 +2,12 @@
 
 import hashlib
 import logging
+from collections.abc import Callable
 from datetime import datetime
 
 from pipeline.cluster.sizing import ActorPlan, Node, plan_actors
 from pipeline.errors import JobError, missing_column
-from pipeline.models import resolve_models
+from pipeline.models import Models, resolve_models
 from pipeline.prompts.prompt import BuiltPrompt, Prompts
 from pipeline.prompts.recipe import PromptRecipe
 from pipeline.prompts.side_files import SideFiles
@@ -16,7 +17,7 @@ from pipeline.sources.openai_batch import ID_COLUMN
 from pipeline.sources.source import Values
 from pipeline.spec.inlining import with_files_inlined
 from pipeline.spec.job import Job
-from pipeline.spec.resources import ClusterSpec
+from pipeline.spec.resources import ClusterSpec, ModelSpec
 from pipeline.task import TaskFactory
 from workers.messages import EngineSettings
 from workers.models.support import has_attention_layers
@@ -25,13 +26,20 @@ log = logging.getLogger("shardgen")
 
 
 class PreparedJob:
-    def __init__(self, job: Job, make_task: TaskFactory, data: Input, now: datetime) -> None:
+    def __init__(
+        self,
+        job: Job,
+        make_task: TaskFactory,
+        data: Input,
+        now: datetime,
+        resolve: Callable[[ModelSpec], Models] = resolve_models,
+    ) -> None:
         """`now` is the date that templates see."""
         self.job = job = with_files_inlined(job)
         self.input = data
         for note in job.idle_settings():
             log.warning("%s", note)
-        self.models = resolve_models(job.model)
+        self.models = resolve(job.model)
         if job.engine.cache_dtype != "auto" and not has_attention_layers(self.models.config):
             raise JobError("engine.cache_dtype applies to attention layers, and this model has none; remove it")
         is_layer_split = job.cluster.gpus_per_actor != "auto" and job.cluster.gpus_per_actor > 1
@@ -68,11 +76,7 @@ class PreparedJob:
     def plan_actors(self, spec: ClusterSpec, nodes: list[Node], num_rows: int) -> ActorPlan:
         model = self.job.model
         weight_bytes = self.models.num_parameters * (2 if model.dtype in ("bfloat16", "float16") else 4)
-        plan = plan_actors(spec, nodes, weight_bytes, num_rows)
-        if spec.gpus_per_actor == "auto" and not plan.size.gpus:
-            log.warning("Ray has no GPU, so the job runs on CPUs")
-        log.info("loading %s on %d actor(s) with %s each", model.name, plan.count, plan.size)
-        return plan
+        return plan_actors(spec, nodes, weight_bytes, num_rows)
 
     def engine_settings(self) -> EngineSettings:
         models, engine = self.models, self.job.engine

@@ -20,7 +20,7 @@ from pipeline.spec.section import Location, Section, refuse_keys
 
 
 class OutputSpec(Section):
-    path: Location
+    path: Location | None = None  # the command needs one; Python then writes to a temporary folder
     prefix: str = ""
     removed_rows: Literal["auto", "drop", "keep"] = "auto"
     openai_jsonl: bool = False
@@ -43,7 +43,7 @@ class Job(Section):
     eval: EvalSpec = EvalSpec()
     engine: EngineSpec = EngineSpec()
     cluster: ClusterSpec = ClusterSpec()
-    output: OutputSpec
+    output: OutputSpec = OutputSpec()
 
     def __init__(self, /, **sections: Any) -> None:
         for name, keys in sections.items():
@@ -51,7 +51,7 @@ class Job(Section):
         # A heading with nothing under it is null in YAML; and a missing one should name its keys.
         given = {name: keys for name, keys in sections.items() if keys is not None or name not in Job.model_fields}
         try:
-            super().__init__(**{"model": {}, "output": {}, **given})
+            super().__init__(**{"model": {}, **given})
         except ValidationError as error:
             raise JobError(explain(error, Job)) from None
 
@@ -105,7 +105,7 @@ class Job(Section):
         if engine.speculation == "never" and self.model.assistant:
             notes.append("model.assistant: not loaded, because engine.speculation is 'never'")
         elif self.is_by_likelihood and self.model.assistant:
-            notes.append("model.assistant: not loaded, because the job generates nothing")
+            notes.append("model.assistant: not used, because the job generates nothing")
         elif decoding.num_beams > 1 and self.model.assistant:
-            notes.append("model.assistant: not loaded, because beam search runs without drafts")
+            notes.append("model.assistant: not used, because beam search runs without drafts")
         return notes
