@@ -261,11 +261,12 @@ class EngineInfo:
     weights: str = "float32"  # their stored format
     batch_invariant: bool = False  # whether the probe found a row's logits equal, bit for bit, in other company
     steps_in_flight: int = 1
+    auto_dtype: str = "float32"  # what `auto` means on this device
 
 
 @dataclass(frozen=True)
 class Report:
-    """An actor's answer to one exchange. Counters are totals since it loaded."""
+    """An actor's answer to one exchange. Counters are totals since the job began."""
 
     results: list[Result] = field(default_factory=list)
     counters: Counters = field(default_factory=Counters)
