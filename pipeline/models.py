@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 import xxhash
@@ -25,6 +26,7 @@ log = logging.getLogger("shardgen")
 WEIGHT_PATTERNS = ("*.safetensors", "*model*.bin")
 TOKENIZER_PROBE = " It's 12345.67,  UnBelievably\tso!\n\nCafe\u0301 \ufb01n \u4e16\u754c \U0001f642 snake_case(x) "
 ADAPTER_CONFIG = "adapter_config.json"
+UNMERGEABLE_ADAPTER_KEYS = ("alora_invocation_tokens", "layer_replication", "arrow_config")
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,10 @@ class Models:
         return model_kind(self.config)
 
     def fingerprints(self) -> dict[str, str | None]:
+        return dict(self._fingerprints)
+
+    @cached_property
+    def _fingerprints(self) -> dict[str, str | None]:
         # By what the tokenizer does: how it serialises changes with its library.
         rules = json.dumps([sorted(self.tokenizer.get_vocab().items()), self.tokenizer.encode(TOKENIZER_PROBE)])
         return {
@@ -63,6 +69,11 @@ def resolve_models(spec: ModelSpec) -> Models:
     tokenizer = _load_tokenizer(source)
     if tokenizer is None:
         raise JobError(f"{source.name} has no tokenizer; set model.tokenizer to a Hub name or folder that has one")
+    vocabulary_size = config.get_text_config().vocab_size
+    if target.adapter:
+        if not spec.tokenizer:
+            source, tokenizer = _tokenizer_with_adapter(target.adapter, source, tokenizer, vocabulary_size)
+        vocabulary_size = max(vocabulary_size, len(tokenizer))
 
     assistant, num_parameters = None, count_parameters(config)
     if spec.assistant:
@@ -82,7 +93,7 @@ def resolve_models(spec: ModelSpec) -> Models:
         config=config,
         generation=_generation_config(target, config),
         context_length=context_length(config),
-        vocabulary_size=config.get_text_config().vocab_size,
+        vocabulary_size=vocabulary_size,
         num_parameters=num_parameters,
     )
 
@@ -106,12 +117,37 @@ def _resolve_adapter(name: str) -> Checkpoint:
     require_extra("lora", "adapters", "peft")
     adapter = _pin("model.adapter", name, None, False, ADAPTER_CONFIG)
     with _loading("model.adapter", name):
-        kind = json.loads(Path(str(hub.fetch(adapter, ADAPTER_CONFIG))).read_bytes())["peft_type"]
+        settings = json.loads(Path(str(hub.fetch(adapter, ADAPTER_CONFIG))).read_bytes())
+        kind = settings["peft_type"]
     if kind != "LORA":
         raise JobError(f"model.adapter: {name} is of type {kind}, and only LoRA can be merged")
+    if unmergeable := next(filter(settings.get, UNMERGEABLE_ADAPTER_KEYS), None):
+        raise JobError(f"model.adapter: {name} uses {unmergeable}, which cannot be merged into the weights")
+    if settings.get("task_type") not in (None, "CAUSAL_LM", "SEQ_2_SEQ_LM"):
+        raise JobError(f"model.adapter: {name} was trained for {settings['task_type']}; use one that generates text")
     if adapter.revision is None and not _weight_files(Path(adapter.name)):
         raise JobError(f"model.adapter: the folder {adapter.name} holds no weights")
     return adapter
+
+
+def _tokenizer_with_adapter(
+    adapter: Checkpoint, source: Checkpoint, tokenizer: PreTrainedTokenizerBase, vocabulary_size: int
+) -> tuple[Checkpoint, PreTrainedTokenizerBase]:
+    """The adapter's own, if it has grown the vocabulary; otherwise the model's."""
+    with _loading("model.adapter", adapter.name):
+        has_tokenizer = hub.fetch(adapter, "tokenizer_config.json")
+    trained = _load_tokenizer(adapter) if has_tokenizer else None
+    if trained is None:
+        return source, tokenizer
+    if len(trained) > max(vocabulary_size, len(tokenizer)):
+        return adapter, trained
+    if (len(trained), trained.chat_template) != (len(tokenizer), tokenizer.chat_template):
+        log.warning(
+            "the adapter was saved with other tokens or another chat template than the model's; "
+            "to use them, set model.tokenizer to %s",
+            adapter.name,
+        )
+    return source, tokenizer
 
 
 def _pin(key: str, name: str, revision: str | None, trust: bool, marker: str) -> Checkpoint:

@@ -1,9 +1,8 @@
-"""Remote code, adapters and multimodal checkpoints."""
+"""Remote code and multimodal checkpoints."""
 
-import peft
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import AutoConfig, AutoModelForImageTextToText
 
 from pipeline.errors import JobError
 from pipeline.models import resolve_models
@@ -11,11 +10,10 @@ from pipeline.spec.resources import ModelSpec
 from tests.support.engines import generate, mixed_prompts
 from tests.support.families import FAMILIES
 from tests.support.models import SIZES, byte_tokenizer
-from tests.support.oracle import greedy
 from tests.support.remote_model import OldConfig, OldModel
 from workers.engine.build import build_engine
 from workers.engine.hardware import Hardware
-from workers.messages import EngineSettings, SetupError
+from workers.messages import EngineSettings
 
 PROMPTS = mixed_prompts()[2:8]
 
@@ -58,28 +56,6 @@ def test_remote_code_gets_cache_position_and_past_key_values(tmp_path, monkeypat
     assert (info.model_path, info.warnings) == ("single", ())
     assert generate(engine, PROMPTS, max_new_tokens=10) == [continued(model, prompt, 10) for prompt in PROMPTS]
     assert engine.counters.draft_tokens_accepted > 0
-
-
-def test_an_adapter_is_merged(zoo, tmp_path):
-    torch.manual_seed(0)
-    config = peft.LoraConfig(r=4, target_modules=["q_proj", "v_proj", "gate_proj"], init_lora_weights=False)
-    adapted = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(zoo.path()), config)
-    adapted.save_pretrained(tmp_path)
-
-    engine, info = build(name=zoo.path(), adapter=tmp_path)
-    found = generate(engine, PROMPTS, max_new_tokens=10)
-    assert found == [continued(adapted, prompt, 10) for prompt in PROMPTS]
-    assert found != [greedy(zoo.path(), prompt, 10) for prompt in PROMPTS]
-    assert (info.attention, info.warnings) == ("cpu-kernel", ())
-
-    for other in (
-        zoo.path("gpt2"),
-        zoo.path(hidden_size=32),
-        zoo.path(num_hidden_layers=3),
-        zoo.path(num_hidden_layers=1),
-    ):
-        with pytest.raises(SetupError, match="cannot merge"):
-            build(name=other, adapter=tmp_path)
 
 
 def test_the_text_side_of_a_multimodal_checkpoint(tmp_path):

@@ -1,6 +1,5 @@
 """Reads a checkpoint, and merges its adapter, into a stock transformers model."""
 
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -96,9 +95,10 @@ def load_model(checkpoint: Checkpoint, weights: WeightConfig) -> tuple[PreTraine
         )
     if any(weight.device.type != weights.device.type for weight in model.parameters()):
         raise SetupError(f"{checkpoint.name} does not fit {weights.num_devices} GPUs; raise cluster.gpus_per_actor")
-    if checkpoint.adapter:
-        model = _merge(model, checkpoint.adapter, checkpoint.name)
     model.eval()
+    if checkpoint.adapter:
+        # An encoder has a fingerprint of its weights, so the one that is kept is made after the merge.
+        _merge(model, None if kind == "decoder" else Encoder(model, features), checkpoint.adapter, checkpoint.name)
     encoder = None if kind == "decoder" else Encoder(model, features)
     if weights.quantization:
         # With three bits of mantissa, fp8 would blur the logits themselves.
@@ -120,26 +120,12 @@ def _reading(checkpoint: Checkpoint) -> Iterator[None]:
         ) from error
 
 
-def _merge(model: PreTrainedModel, adapter: Checkpoint, base: str) -> Any:
-    import peft
+def _merge(model: PreTrainedModel, encoder: Encoder | None, adapter: Checkpoint, base: str) -> None:
+    from workers.models.adapter import merge_adapter  # peft is an extra
 
     with _reading(adapter):
         hub.fetch(adapter, "adapter_config.json")
         file = hub.fetch_first(adapter, hub.ADAPTER_FILES)
     if file is None:
         raise SetupError(f"model.adapter: {adapter.name} has no {hub.ADAPTER_FILES[0]}")
-    try:
-        with warnings.catch_warnings(action="ignore"):  # peft only warns of weights that do not match
-            adapted = peft.PeftModel.from_pretrained(model, str(file.parent), torch_device="cpu")
-        saved = peft.load_peft_weights(str(file.parent), "cpu")
-        counts = [
-            sum("lora_" in name for name in weights) for weights in (saved, peft.get_peft_model_state_dict(adapted))
-        ]
-        if counts[0] != counts[1]:
-            raise ValueError(f"it has {counts[0]} LoRA weights, and the model has places for {counts[1]}")
-        return adapted.merge_and_unload(safe_merge=True)
-    except (OSError, SafetensorError, ValueError, RuntimeError) as error:
-        reason = " ".join(str(error).split())[:300]
-        raise SetupError(
-            f"model.adapter: cannot merge {adapter.name} into {base}: {reason}\nUse the model that it was trained on."
-        ) from error
+    merge_adapter(model, file.parent, encoder, (adapter.name, base))

@@ -10,7 +10,7 @@ from workers.engine.hardware import Hardware
 from workers.messages import Answer, Choices, EngineSettings, Request, RowError, Scores, Verification
 from workers.models.loading import load_runner
 from workers.models.quantization_loss import Text, measure_loss
-from workers.models.weights import load_model
+from workers.verification.reference import load_reference
 from workers.verification.replay import Replay
 
 
@@ -48,7 +48,7 @@ def verify(settings: EngineSettings, hardware: Hardware, requests: list[Request]
     gc.collect()
     hardware.release_memory()
     replay = Replay(
-        *load_model(settings.model, hardware.weight_config(exact.dtype)), context_length, detokenize, guides
+        *load_reference(settings.model, hardware.weight_config(exact.dtype)), context_length, detokenize, guides
     )
     return Verification(info, [replay.compare(*pair) for pair in answered], errors, loss)
 
