@@ -16,6 +16,10 @@ from workers.messages import RowError
 Waveform = npt.NDArray[np.float32]
 PAUSE_SECONDS = 0.2
 CUT_WITHIN = 1 / 3  # the last part of a window, where its end may fall
+FRAME_SECONDS = 0.02
+MAX_SILENCE_LEVEL = 10 ** (-80 / 20)  # of full scale: three steps of a 16-bit sample
+MAX_NOISE_LEVEL = 10 ** (-45 / 20)
+MIN_SPEECH_CONTRAST = 2.0  # 6 dB between the loudest frame and the usual one
 
 
 def read_waveform(value: Any, rate: int) -> Waveform:
@@ -46,6 +50,15 @@ def split_at_pauses(waveform: Waveform, window: int, rate: int) -> Iterator[Wave
         yield waveform[:cut]
         waveform = waveform[cut:]
     yield waveform
+
+
+def is_silent(waveform: Waveform, rate: int) -> bool:
+    """Whether nothing can be heard, or only a faint and steady noise. Whisper would invent words for either."""
+    frame = max(1, min(int(FRAME_SECONDS * rate), len(waveform)))
+    levels = waveform[: len(waveform) // frame * frame].reshape(-1, frame).std(axis=1)  # an offset is no sound
+    loudest = levels.max()
+    is_steady = loudest < MIN_SPEECH_CONTRAST * np.median(levels)
+    return bool(loudest < MAX_SILENCE_LEVEL or (is_steady and loudest < MAX_NOISE_LEVEL))
 
 
 def _decode(value: MediaFile | bytes | None) -> tuple[Any, int]:
