@@ -19,6 +19,8 @@ def run(job: Job, data: Any = None) -> Summary:
     """
     if not isinstance(job, Job):
         raise JobError(f"run takes a Job, such as Job(**settings), not {type(job).__name__}")
+    if job.output.path is None:
+        raise JobError("output.path is required")
     with starting_head_early(), collecting_rarely():
         # These bring in torch and Ray, which takes seconds.
         from jobs.tasks.registry import make_task

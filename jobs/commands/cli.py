@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from jobs.commands.console import FAILED, exit_codes, fail, report
-from pipeline.errors import require_extra
+from pipeline.errors import JobError, require_extra
 
 if TYPE_CHECKING:
     from pipeline.spec.job import Job
@@ -222,4 +222,7 @@ def _read_job(path: str | None, flags: dict[str, Any], overrides: list[str] | No
     for key, value in flags.items():
         set_key(settings, key, value)
     apply_overrides(settings, overrides or ())
-    return Job(**settings)
+    job = Job(**settings)
+    if job.output.path is None:
+        raise JobError("output.path is required")
+    return job

@@ -57,6 +57,7 @@ class _Totals:
 
 
 def plan(job: Job, max_rows: int) -> str:
+    assert job.output.path
     planned, totals = RunPlan(job, make_task, None, open_folder(job.output.path)), _Totals()
     resume, models = planned.resume, planned.prepared.models
     for batch in read_batches(planned.prepared, resume):

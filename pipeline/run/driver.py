@@ -27,6 +27,7 @@ log = logging.getLogger("shardgen")
 
 
 def run_job(job: Job, make_task: TaskFactory, data: Any = None) -> Summary:
+    assert job.output.path
     started, store = time.monotonic(), open_folder(job.output.path)
     try:
         return _run_in_folder(store, job, make_task, data, started)

@@ -1,5 +1,6 @@
 """The way from a prepared job to running actors: connect to Ray, plan the actors, start them."""
 
+import logging
 from contextlib import ExitStack, closing
 from functools import cached_property
 from typing import Self
@@ -11,6 +12,8 @@ from pipeline.cluster.sizing import ActorPlan
 from pipeline.run.prepare import PreparedJob
 from pipeline.spec.resources import ClusterSpec
 from workers.messages import Request, Verification
+
+log = logging.getLogger("shardgen")
 
 
 class Session:
@@ -53,5 +56,8 @@ class Session:
         return self._resources.enter_context(connect())
 
     def _make_pool(self, prepared: PreparedJob, spec: ClusterSpec, plan: ActorPlan) -> ActorPool:
+        if spec.gpus_per_actor == "auto" and not plan.size.gpus:
+            log.warning("Ray has no GPU, so the job runs on CPUs")
+        log.info("loading %s on %d actor(s) with %s each", prepared.job.model.name, plan.count, plan.size)
         pool = ActorPool(self._cluster, plan, prepared.engine_settings(), spec)
         return self._resources.enter_context(closing(pool))
