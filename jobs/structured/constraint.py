@@ -1,16 +1,16 @@
 """Checks a constraint before the job, and every answer against it afterwards."""
 
 import json
-from collections.abc import Callable
-from functools import lru_cache
+import re
+from functools import cached_property, lru_cache
 from typing import Any
 
 import jsonschema
-from llguidance import LLMatcher
+from llguidance import LLMatcher, LLTokenizer
 
 from jobs.structured.keywords import check_keywords, patterns_in
 from jobs.structured.shapes import Shape, shape_of
-from jobs.structured.validation import matches, schema_fault
+from jobs.structured.validation import schema_fault
 from jobs.timed import MAX_SECONDS, TimeLimitError, map_timed
 from pipeline.errors import BadRowError, JobError, first_line
 from pipeline.spec.decoding import DecodingSpec
@@ -18,6 +18,7 @@ from workers.messages import Grammar, Sample
 from workers.sampling.grammar import compile_grammar
 
 CUT_OFF = "the answer was cut off before it was complete; raise decoding.max_new_tokens"
+ENDED_EARLY = "the answer ended before it was complete: at a stop string, or where its grammar had no way to go on"
 MAX_UNTIMED_REFERENCES = 16  # a check's time can double with every two
 
 
@@ -30,49 +31,59 @@ def grammar_of(spec: DecodingSpec) -> Grammar | None:
 
 
 class Constraint:
-    def __init__(self, grammar: Grammar) -> None:
-        """Raises `JobError` if it is not valid, or cannot be enforced."""
+    def __init__(self, grammar: Grammar, key: str | None = None) -> None:
+        """Raises `JobError` if it is not valid, or cannot be enforced. Messages call it `key`."""
         self._grammar = grammar
         self.shape: Shape | None = None
-        self._patterns = [grammar.source]
-        key = "decoding.regex" if grammar.kind == "regex" else "decoding.json_schema"
+        self._patterns: list[str] = []
+        key = key or ("decoding.regex" if grammar.kind == "regex" else "decoding.json_schema")
+        ignored = []
         try:
             if grammar.kind == "json":
-                schema = _checked_schema(grammar.source)
+                schema = json.loads(grammar.source)
+                ignored = _check_schema(schema)
                 self.shape, self._patterns = shape_of(schema), patterns_in(schema)
-            is_wrong, self.unguided = LLMatcher.validate_grammar_with_warnings(compile_grammar(grammar))
+            is_wrong, messages = LLMatcher.validate_grammar_with_warnings(compile_grammar(grammar))
         except (ValueError, OverflowError, RecursionError) as error:
             raise JobError(f"{key}: {first_line(error)}") from None
         if is_wrong:
-            raise JobError(
-                f"{key} cannot be enforced: {' '.join(self.unguided[0].replace('error:', '').split())[:300]}"
-            )
+            raise JobError(f"{key} cannot be enforced: {on_one_line(messages[0])}")
+        self.unguided = [message for message in messages if not _is_of_ignored_format(message, ignored)]
+        self.notices = [f"{key}: {part} is ignored" for part in ignored]
+        self.notices += (
+            f"{key}: {message}. Answers are checked afterwards, and may become error rows" for message in self.unguided
+        )
 
     def parse(self, sample: Sample) -> Any:
         """The answer's value in its column's type. Raises `BadRowError` if it is not valid."""
         is_cut_off = sample.finish_reason == "length"
+        incomplete = BadRowError(CUT_OFF if is_cut_off else ENDED_EARLY, "invalid_output")
         if self.shape is None:
-            if is_cut_off and not self._check(matches, sample.text):
-                raise BadRowError(CUT_OFF, "invalid_output")
+            if not self._matches(sample.text):
+                raise incomplete
             return None
         try:
             value = json.loads(sample.text)
             if is_cut_off and not isinstance(value, dict | list | str):  # more digits may have followed
-                raise ValueError
+                raise incomplete
             json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
-            if fault := self._check(schema_fault, sample.text):
+            if fault := self.schema_fault(sample.text):
                 raise BadRowError(fault, "invalid_output")
             return self.shape.convert(value)
+        except json.JSONDecodeError:
+            raise incomplete from None
         except (ValueError, OverflowError, RecursionError) as error:
             raise BadRowError(
                 CUT_OFF if is_cut_off else f"the answer cannot be stored: {error}", "invalid_output"
             ) from None
 
-    def _check(self, function: Callable[[str, str], Any], text: str) -> Any:
-        if not self._patterns and self._grammar.source.count('"$ref"') <= MAX_UNTIMED_REFERENCES:
-            return function(self._grammar.source, text)
+    def schema_fault(self, text: str) -> str | None:
+        """How some JSON breaks the schema. Raises `BadRowError` if that takes too long to tell."""
+        source = self._grammar.source
+        if not self._patterns and source.count('"$ref"') <= MAX_UNTIMED_REFERENCES:
+            return schema_fault(source, text)
         try:
-            return map_timed(function, self._grammar.source, [text])[0]
+            return map_timed(schema_fault, source, [text])[0]
         except TimeLimitError:
             patterns = " or ".join(f"the pattern '{pattern}'" for pattern in self._patterns) or "the schema"
             raise BadRowError(
@@ -80,16 +91,33 @@ class Constraint:
                 "invalid_output",
             ) from None
 
+    def _matches(self, text: str) -> bool:
+        """By llguidance, as in the engine: Python reads some patterns differently, and may take for ever."""
+        matcher = self._byte_matcher.deep_copy()
+        return matcher.consume_tokens(list(text.encode())) and matcher.is_accepting()
+
+    @cached_property
+    def _byte_matcher(self) -> LLMatcher:
+        return LLMatcher(LLTokenizer("byte"), compile_grammar(self._grammar), log_level=0)
+
 
 constraint_for = lru_cache(1024)(Constraint)
 
 
-def _checked_schema(source: str) -> Any:
-    schema = json.loads(source)
+def on_one_line(grammar_error: str) -> str:
+    return " ".join(grammar_error.replace("error:", "").split())[:300]
+
+
+def _check_schema(schema: Any) -> list[str]:
+    """Returns what is ignored of it."""
     kind = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
     try:
         kind.check_schema(schema)
     except jsonschema.SchemaError as error:
         raise JobError(f"not a valid schema at {error.json_path}: {error.message}") from None
-    check_keywords(schema, kind.VALIDATORS)
-    return schema
+    return check_keywords(schema, kind.VALIDATORS)
+
+
+def _is_of_ignored_format(warning: str, ignored: list[str]) -> bool:
+    found = re.match(r"Unknown format: (\S+)", warning)
+    return found is not None and f"the unknown format '{found[1]}'" in ignored

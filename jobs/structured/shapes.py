@@ -59,7 +59,7 @@ def shape_of(root: dict[str, Any]) -> Shape:
             values = schema["enum"] if "enum" in schema else [schema["const"]]
             return reduce(_either, (Shape(KINDS.get(type(value), "any")) for value in values), NULL)
         if "$ref" in schema:
-            return walk(_resolve(root, schema["$ref"]), inside)
+            return walk(resolve_reference(root, schema["$ref"]), inside)
         if (options := schema.get("anyOf") or schema.get("oneOf")) and "properties" not in schema:
             typed = (
                 option | {"type": schema["type"]} if "type" in schema and isinstance(option, dict) else option
@@ -100,7 +100,7 @@ def _either(first: Shape, second: Shape) -> Shape:
     return Shape(first.kind, tuple(parts.items()))
 
 
-def _resolve(root: Any, pointer: str) -> Any:
+def resolve_reference(root: Any, pointer: str) -> Any:
     try:
         for step in unquote(pointer).split("/")[1:]:
             root = root[int(step) if isinstance(root, list) else step.replace("~1", "/").replace("~0", "~")]

@@ -1,7 +1,6 @@
-"""Whether an answer follows its constraint. These may run in the helper process of `jobs.timed`."""
+"""Whether a value follows its schema. This may run in the helper process of `jobs.timed`."""
 
 import json
-import re
 from functools import lru_cache
 from typing import Any
 
@@ -21,10 +20,3 @@ def schema_fault(source: str, text: str) -> str | None:
     if wrong := jsonschema.exceptions.best_match(_validator(source).iter_errors(json.loads(text))):
         return f"the answer breaks '{wrong.validator}' at {wrong.json_path}: {wrong.message[:200]}"
     return None
-
-
-def matches(pattern: str, text: str) -> bool:
-    try:
-        return re.fullmatch(pattern, text) is not None
-    except (re.error, OverflowError):  # llguidance's syntax is Rust's, which has more
-        return False

@@ -46,7 +46,6 @@ def test_patterns_mean_what_they_mean_to_re(pattern, text, expected):
 @pytest.mark.parametrize(
     ("kind", "source", "text"),
     [
-        ("regex", SLOW[:-1], DIGITS),
         ("json", json.dumps({"type": "string", "not": {"pattern": SLOW}}), json.dumps(DIGITS)),
         ("json", json.dumps({"type": "object", "patternProperties": {SLOW: {}}}), json.dumps({DIGITS: 1})),
     ],
@@ -55,6 +54,14 @@ def test_a_slow_check_of_an_answer_is_an_error_row_that_names_the_pattern(kind, 
     with pytest.raises(BadRowError, match="longer than the limit") as raised:
         Constraint(Grammar(kind, source)).parse(Sample(tokens=[], text=text, finish_reason="length", logprobs=None))
     assert SLOW[:-1] in str(raised.value)
+
+
+def test_a_regex_that_would_backtrack_is_checked_at_once():
+    constraint = Constraint(Grammar("regex", SLOW[:-1]))
+    assert constraint.parse(Sample(DIGITS + ".", [], "length")) is None
+    for finish_reason, cause in (("length", "cut off"), ("stop", "ended before")):
+        with pytest.raises(BadRowError, match=cause):
+            constraint.parse(Sample(DIGITS, [], finish_reason))
 
 
 def test_references_that_multiply_are_timed_too():

@@ -86,7 +86,8 @@ def test_a_keyword_that_cannot_guide_is_checked_afterwards(project, caplog):
     ("schema", "message"),
     [
         ({"type": "string", "maxLenght": 3}, "did you mean 'maxLength'"),
-        ({"properties": {"a": {"format": "colour"}}}, "the format 'colour'"),
+        ({"properties": {"a": {"dependencies": {}}}}, "another draft"),
+        ({"$ref": "#/parts/a", "parts": {"a": {"$ref": "b.json"}}}, "outside the schema"),
         ({"$ref": "http://127.0.0.1/a.json"}, "outside the schema"),
         ({"$ref": "#/$defs/missing"}, "cannot be enforced"),
         ({"type": "text"}, "not a valid schema"),
@@ -98,6 +99,16 @@ def test_a_schema_that_nothing_would_enforce_is_refused(project, schema, message
     (project.folder / "schema.json").write_text(json.dumps(schema))
     with pytest.raises(JobError, match=message):
         project.run(f"decoding.json_schema={project.folder}/schema.json")
+
+
+def test_a_dead_end_is_an_error_row_with_its_text(project):
+    # llguidance allows a comma after the only key, and then no key.
+    closed = {"required": ["a"], "additionalProperties": False, "patternProperties": {"^a$": {"enum": [1]}}}
+    schema = {"properties": {"a": {"enum": [1]}}, **closed}
+    project.write("a.jsonl", rows(range(12)))
+    found = project.fresh(f"decoding.json_schema={json.dumps(schema)}", "decoding.temperature=9")
+    outcomes = {("".join(row["generated_text"].split()), row["error_kind"]) for row in found}
+    assert outcomes == {('{"a":1}', None), ('{"a":1,', "invalid_output")}
 
 
 def test_what_has_no_one_type_is_json_text():

@@ -1,4 +1,4 @@
-"""Which tokens a JSON schema or a regular expression allows next, from llguidance."""
+"""Which tokens a grammar allows next, from llguidance."""
 
 from functools import cached_property, lru_cache
 from typing import Any
@@ -17,7 +17,9 @@ JSON_OPTIONS: Any = {"whitespace_flexible": True, "whitespace_pattern": r"[\x20\
 def compile_grammar(grammar: Grammar) -> str:
     if grammar.kind == "regex":
         return LLMatcher.grammar_from_regex(grammar.source)
-    return LLMatcher.grammar_from_json_schema(grammar.source, overrides=JSON_OPTIONS)
+    if grammar.kind == "json":
+        return LLMatcher.grammar_from_json_schema(grammar.source, overrides=JSON_OPTIONS)
+    return LLMatcher.grammar_from_lark(grammar.source)
 
 
 class Guide:
@@ -29,7 +31,7 @@ class Guide:
         self._consumed: list[int] = []
 
     def allowed(self, answer: list[int]) -> bytes:
-        """A bit for each token."""
+        """A bit for each token. At a dead end the answer can only end, and the driver finds it incomplete."""
         if answer and answer[-1] in self._end_tokens:  # the end of a draft; what follows is never used
             answer = answer[:-1]
         consumed = self._consumed
@@ -39,7 +41,9 @@ class Guide:
         self._matcher.consume_tokens(answer[same:])
         self._consumed = answer
         mask = self._matcher.compute_bitmask()
-        return bytes(len(mask)) if self._matcher.is_error() else mask
+        if self._matcher.is_error():
+            return sum(1 << token for token in self._end_tokens).to_bytes(len(mask), "little")
+        return mask
 
 
 class Guides:
