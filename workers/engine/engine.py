@@ -76,6 +76,14 @@ class Engine:
             group = SequenceGroup(state, request, context, window)
             self.scheduler.add(self._sequences.start(group, request.first_sample))
 
+    def reset(self) -> None:
+        """Forgets every request, cached prefix and count, so that the next job runs as it would on a new engine."""
+        self._drop_requests()
+        self.scheduler.num_preemptions = 0
+        vars(self.counters).update(vars(Counters()))  # in place, since the decoders hold it
+        if self.speculator:
+            self.speculator.forget_answers()
+
     def step(self) -> list[Result]:
         return [finished.result() for finished in self.advance()]
 
@@ -153,11 +161,15 @@ class Engine:
     def _restart_in_smaller_steps(self) -> None:
         """A step that was cut off leaves the cache in doubt, so every request starts again."""
         self._backoff.shrink(self._last_step_tokens)
+        requests = [state.request for state in self._unfinished]
+        self._drop_requests()
+        for request in requests:
+            self.add(request)
+
+    def _drop_requests(self) -> None:
+        self._unfinished.clear()
         self._in_flight.clear()
         self._sequences.ended.clear()
         self.scheduler.reset()
         if self.speculator:
             self.speculator.reset()
-        states, self._unfinished = self._unfinished, {}
-        for state in states:
-            self.add(state.request)

@@ -59,6 +59,9 @@ class DraftPolicy(Protocol):
     def observe(self, verdicts: Verdicts) -> None:
         """Called every step."""
 
+    def forget_verdicts(self) -> None:
+        """Called between jobs."""
+
 
 @dataclass(frozen=True)
 class FixedPolicy:
@@ -74,6 +77,9 @@ class FixedPolicy:
 
     def observe(self, verdicts: Verdicts) -> None:
         """A fixed length has nothing to learn."""
+
+    def forget_verdicts(self) -> None:
+        """Nor anything to forget."""
 
 
 @dataclass(frozen=True)
@@ -122,6 +128,9 @@ class MeasuredPolicy:
 
     def __init__(self, target: StepCost, assistant: StepCost | None) -> None:
         self._target, self._assistant = target, assistant
+        self.forget_verdicts()
+
+    def forget_verdicts(self) -> None:
         self._accepted, self._tried = dict.fromkeys(PRIOR_ACCEPTANCE, 0.0), dict.fromkeys(PRIOR_ACCEPTANCE, 0.0)
 
     def drafting(self, outlook: Outlook) -> Drafting:

@@ -62,6 +62,10 @@ class Speculator:
     def remember(self, samples: list[Sample]) -> None:
         self._lookup.remember(sample.tokens for sample in samples)
 
+    def forget_answers(self) -> None:
+        self._lookup = Lookup()
+        self._policy.forget_verdicts()
+
     def release(self, sequence_id: int) -> None:
         if self.assistant:
             self.assistant.release(sequence_id)
