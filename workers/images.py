@@ -87,11 +87,15 @@ def image_layout(processor: Any, width: int, height: int) -> ImageLayout:
     return ImageLayout(text, (frames, rows // merged, columns // merged))
 
 
-def preprocess(processor: Any, image: Image.Image) -> Any:
+def preprocess(processor: Any, image: Image.Image, **options: Any) -> Any:
     """The model's inputs, as NumPy arrays, for a prompt that is this image alone."""
     try:
         return processor(
-            images=[[image]], text=[processor.image_token], return_tensors="np", return_text_replacement_offsets=True
+            images=[[image]],
+            text=[processor.image_token],
+            return_tensors="np",
+            return_text_replacement_offsets=True,
+            **options,
         )
     except ValueError as error:
         raise ImageError(f"the model cannot take {image.width} by {image.height} pixels: {error}") from error
@@ -117,6 +121,10 @@ def _processor_class(name: str) -> Any:
     # Its module imports one function from the torchvision backend, which the Pillow backend has too.
     package = "transformers.models.pixtral"
     backend = f"{package}.image_processing_pixtral"
-    if backend not in sys.modules:
-        sys.modules[backend] = importlib.import_module(f"{package}.image_processing_pil_pixtral")
-    return importlib.import_module(f"{package}.processing_pixtral").PixtralProcessor
+    stand_in = importlib.import_module(f"{package}.image_processing_pil_pixtral")
+    sys.modules.setdefault(backend, stand_in)
+    try:
+        return importlib.import_module(f"{package}.processing_pixtral").PixtralProcessor
+    finally:
+        if sys.modules[backend] is stand_in:
+            del sys.modules[backend]

@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING, Any, Literal
 from transformers import PreTrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from workers.images import takes_images
 from workers.messages import SetupError
 
 if TYPE_CHECKING:  # the driver uses this module, and modeling code takes seconds to import
+    from torch import nn
     from transformers import PreTrainedModel
 
 ModelKind = Literal["decoder", "text", "speech"]  # the last two by what their encoder reads
@@ -33,6 +35,20 @@ def unsupported(name: str, config: PreTrainedConfig, reason: str) -> SetupError:
 
 def model_kind(config: PreTrainedConfig) -> ModelKind:
     return "speech" if config.model_type == "whisper" else "text" if config.is_encoder_decoder else "decoder"
+
+
+def loader_kind(config: PreTrainedConfig, *, with_tower: bool = False) -> ModelKind | Literal["images"]:
+    """Some families that take images have a class for their language model alone."""
+    if takes_images(config) and (with_tower or config.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES):
+        return "images"
+    return model_kind(config)
+
+
+def tower_modules(model: "PreTrainedModel") -> dict[str, "nn.Module"]:
+    """The children of the base model that only images pass through."""
+    if not takes_images(model.config):
+        return {}
+    return {name: child for name, child in model.base_model.named_children() if child is not model.get_decoder()}
 
 
 def has_recurrent_layers(config: PreTrainedConfig) -> bool:
@@ -112,5 +128,5 @@ def _reason_to_refuse(config: PreTrainedConfig) -> str | None:
     if others := _layer_types(config) - KNOWN_LAYER_TYPES:
         return f"it has layers of type {', '.join(sorted(others))}"
     is_remote = "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
-    is_causal = config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    is_causal = config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or takes_images(config)
     return None if is_remote or is_causal else "it is not a causal language model"
