@@ -41,6 +41,7 @@ class Summary:
     groups: dict[str, dict[str, Any]] = field(default_factory=dict)
     rows_unscored: int = 0
     labels: dict[str, Any] = field(default_factory=dict)
+    questions: dict[str, dict[str, Any]] = field(default_factory=dict)
     _store: Store = field(repr=False, compare=False)
 
     def table(self) -> pa.Table:
