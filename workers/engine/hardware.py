@@ -59,7 +59,9 @@ class Hardware:
         fastest = torch.bfloat16 if is_fast else torch.float32
         if name == "int8" or name == "fp8":
             return WeightConfig(self.device, fastest, name, self.num_devices)
-        return WeightConfig(self.device, fastest if name == "auto" else getattr(torch, name), None, self.num_devices)
+        if name == "auto":
+            return WeightConfig(self.device, fastest, None, self.num_devices, is_auto=True)
+        return WeightConfig(self.device, getattr(torch, name), None, self.num_devices)
 
     def free_bytes(self) -> int:
         """What this actor may still take, on its fullest device. Call it with the weights loaded."""

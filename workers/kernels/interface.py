@@ -55,6 +55,7 @@ class Rotary:
     sin: torch.Tensor
     query_norm: RmsNorm | None = None  # over one head
     key_norm: RmsNorm | None = None
+    is_by_token: bool = False  # the tables have a row for each token of the step, not for each position
 
 
 @dataclass(frozen=True, eq=False)

@@ -81,7 +81,7 @@ def rotated_heads(
     """Queries, keys and values as attention takes them: [heads, tokens, dim]."""
     heads = qkv.unflatten(1, (-1, layer.shape.key_dim)).transpose(0, 1)
     query, key, value = heads.split([layer.heads, layer.shape.key_heads, layer.shape.key_heads])
-    cos, sin = rotary.cos[positions], rotary.sin[positions]
+    cos, sin = (table if rotary.is_by_token else table[positions] for table in (rotary.cos, rotary.sin))
     half = cos.shape[1]
 
     def rotate(vectors: torch.Tensor, norm: RmsNorm | None) -> torch.Tensor:

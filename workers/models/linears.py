@@ -1,5 +1,7 @@
 """A stock model's linear layers: reading their weights, and quantizing them."""
 
+from collections.abc import Collection
+
 import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
@@ -43,10 +45,10 @@ def linear_weights(module: nn.Module | None) -> LinearWeights | None:
     return LinearWeights(values, values.shape[1], None if module.bias is None else module.bias.detach())
 
 
-def quantize_linears(parent: nn.Module, quantization: Quantization, skipped: nn.Module | None = None) -> None:
+def quantize_linears(parent: nn.Module, quantization: Quantization, skipped: Collection[nn.Module | None] = ()) -> None:
     # By name, so that each original is released before the next is quantized.
     for name in [
-        name for name, child in parent.named_children() if name not in READ_NOT_CALLED and child is not skipped
+        name for name, child in parent.named_children() if name not in READ_NOT_CALLED and child not in skipped
     ]:
         if weights := linear_weights(parent.get_submodule(name)):
             setattr(parent, name, QuantizedLinear(weights, quantization))

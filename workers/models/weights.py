@@ -2,18 +2,20 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING,
     MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING,
     AutoConfig,
     AutoFeatureExtractor,
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
     AutoModelForSeq2SeqLM,
     AutoModelForSpeechSeq2Seq,
     PreTrainedConfig,
@@ -22,14 +24,17 @@ from transformers import (
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from workers import hub
+from workers.kernels.gpu import cards
 from workers.kernels.linear import Quantization
 from workers.messages import Checkpoint, SetupError
 from workers.models.encoder import Encoder
 from workers.models.linears import quantize_linears
-from workers.models.support import check_supported, model_kind
+from workers.models.quantized.formats import stored_format
+from workers.models.support import check_supported, loader_kind, model_kind, tower_modules
 
 LOADERS: dict[str, tuple[Any, Any]] = {  # with the classes that each picks from, by that of the config
     "decoder": (AutoModelForCausalLM, MODEL_FOR_CAUSAL_LM_MAPPING),
+    "images": (AutoModelForImageTextToText, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING),
     "text": (AutoModelForSeq2SeqLM, MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING),
     "speech": (AutoModelForSpeechSeq2Seq, MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING),
 }
@@ -43,6 +48,8 @@ class WeightConfig:
     dtype: torch.dtype
     quantization: Quantization | None = None  # of the linear layers; the rest stays in `dtype`
     num_devices: int = 1  # with more, the layers are shared out, from `device` on
+    with_tower: bool = False  # for images
+    is_auto: bool = False  # the job left the dtype open
 
     @property
     def name(self) -> str:
@@ -57,9 +64,24 @@ def load_config(checkpoint: Checkpoint) -> PreTrainedConfig:
     return config
 
 
+def with_fastest_products(checkpoint: Checkpoint, weights: WeightConfig) -> WeightConfig:
+    """`auto` means 8-bit products for a checkpoint that was made for them, on a card that has them."""
+    stored = stored_format(checkpoint.name, load_config(checkpoint))
+    if not (stored and stored.inputs and weights.is_auto and weights.device.type == "cuda"):
+        return weights
+    has_products = cards.capability(weights.device) >= (cards.ADA if stored.inputs == "fp8" else cards.AMPERE)
+    return replace(weights, quantization=stored.inputs) if has_products else weights
+
+
+def format_name(checkpoint: Checkpoint, weights: WeightConfig) -> str:
+    """Of the weights as they are held."""
+    stored = stored_format(checkpoint.name, load_config(checkpoint))
+    return stored.name if stored else weights.name
+
+
 def model_class(checkpoint: Checkpoint, config: PreTrainedConfig) -> type[PreTrainedModel]:
     """The one that `load_model` will build."""
-    loader, classes = LOADERS[model_kind(config)]
+    loader, classes = LOADERS[loader_kind(config)]
     remote = (getattr(config, "auto_map", None) or {}).get(loader.__name__)
     found: type[PreTrainedModel]
     if remote and checkpoint.trust_remote_code:
@@ -71,11 +93,12 @@ def model_class(checkpoint: Checkpoint, config: PreTrainedConfig) -> type[PreTra
 
 
 def load_model(checkpoint: Checkpoint, weights: WeightConfig) -> tuple[PreTrainedModel, Encoder | None]:
-    kind = model_kind(load_config(checkpoint))
+    config = load_config(checkpoint)
+    kind, (loader, _) = model_kind(config), LOADERS[loader_kind(config, with_tower=weights.with_tower)]
     with _reading(checkpoint):
         hub.fetch_weights(checkpoint)
         hub.fetch_all(checkpoint, hub.FEATURE_FILES if kind == "speech" else ())
-        model, report = LOADERS[kind][0].from_pretrained(
+        model, report = loader.from_pretrained(
             checkpoint.name,
             **checkpoint.options,
             dtype=weights.dtype,
@@ -102,8 +125,8 @@ def load_model(checkpoint: Checkpoint, weights: WeightConfig) -> tuple[PreTraine
     encoder = None if kind == "decoder" else Encoder(model, features)
     if weights.quantization:
         # With three bits of mantissa, fp8 would blur the logits themselves.
-        skipped = model.get_output_embeddings() if weights.quantization == "fp8" else None
-        quantize_linears(model, weights.quantization, skipped)
+        head = model.get_output_embeddings() if weights.quantization == "fp8" else None
+        quantize_linears(model, weights.quantization, [head, *tower_modules(model).values()])
     return model, encoder
 
 

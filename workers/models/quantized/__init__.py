@@ -1,0 +1,1 @@
+"""Checkpoints that were quantized before they were saved. docs/quantization.md describes them."""
