@@ -12,6 +12,9 @@ DtypeName = Literal["auto", "float32", "bfloat16", "float16", "int8", "fp8"]
 CacheDtypeName = Literal["auto", "int8", "int4"]
 SpeculationMode = Literal["auto", "always", "never"]
 Options = tuple[tuple[int, ...], ...]
+TopLogprobs = list[tuple[int, float]]  # the likeliest tokens at one position, best first
+
+MAX_TOP_LOGPROBS = 20
 
 
 class SetupError(Exception):
@@ -50,6 +53,7 @@ class EngineSettings:
     prefix_sharing: bool = True
     speculation: SpeculationMode = "auto"
     draft_tokens: int = 4
+    with_images: bool = False  # whether rows may have images, so that the model needs its vision tower
 
     @property
     def cache_bits(self) -> int | None:
@@ -79,8 +83,17 @@ class OutputFormat:
 
 @dataclass(frozen=True)
 class Grammar:
-    kind: Literal["json", "regex"]
-    source: str  # a schema as JSON, or a pattern
+    kind: Literal["json", "regex", "lark"]
+    source: str  # a schema as JSON, a pattern, or rules
+
+
+@dataclass(frozen=True)
+class Tools:
+    """What the driver needs to read an answer's calls. The engine does not use it."""
+
+    definitions: str  # JSON
+    may_call: bool = True
+    max_calls: int | None = None
 
 
 @dataclass(frozen=True)
@@ -112,6 +125,35 @@ class Decoding:
     num_beams: int = 1
     length_penalty: float = 1.0
     grammar: Grammar | None = None
+    tools: Tools | None = None
+    max_thinking_tokens: int | None = None  # as the job gives it; the engine reads `Request.thinking`
+    top_logprobs: int = 0
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    keep_special_tokens: bool = False
+    leading_space: bool = True  # False drops it where a tokenizer does so at the start of a text
+
+
+@dataclass(frozen=True)
+class Markers:
+    """The texts that set a model's thought apart from its answer."""
+
+    opening: str
+    closing: str
+    # Where each is a message of its own: what starts the next message, and what says that it is the answer.
+    separator: str = ""
+    answer_header: str = ""
+
+
+@dataclass(frozen=True)
+class Thinking:
+    """A thought may come before the answer. Grammars, choices and stop strings wait for its end."""
+
+    markers: Markers
+    is_open: bool  # whether the prompt ends inside the thought; otherwise the model may open one
+    max_tokens: int | None = None
+    forced_closing: tuple[int, ...] = ()  # written for the model after `max_tokens`
+    # Written for the model after a closing of its own, up to the answer's first token. None leaves that to the model.
+    answer_lead: tuple[int, ...] | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -132,7 +174,7 @@ class EncoderInput:
 
 @dataclass(frozen=True, eq=False)
 class ImageInput:
-    """An image whose features take the place of the image tokens in `prompt[start:end]`."""
+    """An image whose features replace the image tokens in `prompt[start:end]`, which begins and ends with one."""
 
     key: bytes  # a hash of `content`
     content: bytes  # the file, which is far smaller than its pixels
@@ -164,6 +206,8 @@ class Request:
     first_sample: int = 0  # those before it are known already
     choices: Choices | None = None
     images: tuple[ImageInput, ...] = ()
+    fork_length: int = 0  # other requests have the same first tokens, up to here: they are computed once
+    thinking: Thinking | None = None
 
     @property
     def num_input_tokens(self) -> int:
@@ -187,23 +231,31 @@ class Request:
     @property
     def max_new_tokens(self) -> int:
         """Over all of its sequences."""
-        return (
-            sum(map(len, self.choices.options)) if self.choices else self.decoding.max_new_tokens * self.num_sequences
-        )
+        num_generated = self.decoding.max_new_tokens * self.num_sequences
+        if not self.choices:
+            return num_generated
+        return sum(map(len, self.choices.options)) + (num_generated if self.thinking else 0)
 
     @property
     def question(self) -> Hashable:
         """Equal for requests that have one answer, unless they sample."""
         media_keys = tuple([source.key for source in self.sources] + [image.key for image in self.images])
-        return array("i", self.prompt).tobytes(), id(self.decoding), self.first_sample, media_keys, self.choices
+        prompt = array("i", self.prompt).tobytes()
+        return prompt, id(self.decoding), self.first_sample, media_keys, self.choices, self.thinking
 
 
 @dataclass(frozen=True)
 class Sample:
+    """`text` is the answer alone. Tokens and log-probabilities are those of the thought too."""
+
     text: str
     tokens: list[int]  # in the driver, a NumPy array (`workers.shards`)
     finish_reason: Literal["stop", "length"]
     logprobs: list[float] | None = None
+    top_logprobs: list[TopLogprobs] | None = None
+    reasoning: str | None = None
+    answer_start: int | None = 0  # in `tokens`; None if they end before the answer begins
+    num_skipped_characters: int = 0  # of the text from `answer_start` on: a marker's end, and the gap after it
 
 
 @dataclass(frozen=True)
@@ -212,6 +264,7 @@ class Scores:
 
     logprobs: list[float]
     is_likeliest: list[bool]  # whether each of its tokens is the model's first choice
+    thought: Sample | None = None  # what was generated between the prompt and the options
 
 
 Answer = list[Sample] | Scores

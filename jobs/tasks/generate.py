@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 
 import pyarrow as pa
 
@@ -10,6 +11,7 @@ from pipeline.errors import BadRowError, JobError, first_line
 from pipeline.models import Models
 from pipeline.prompts.languages import opening
 from pipeline.prompts.prompt import Prompt, PromptNeeds
+from pipeline.prompts.speech import has_no_sound
 from pipeline.sources.source import Values
 from pipeline.spec.decoding import DecodingSpec
 from pipeline.spec.job import Job
@@ -45,10 +47,11 @@ class GenerateTask(Task):
         self.answer_schema = pa.schema(ANSWER_COLUMNS | ({"logprobs": pa.list_(pa.float32())} if spec.logprobs else {}))
         self.needs = PromptNeeds(spec.max_new_tokens)
         self.decoding = decoding_of(spec, job, models)
+        self._silence = _ending_at_once(self.decoding) if models.kind == "speech" else None
         if self.decoding.grammar:
             constraint = constraint_for(self.decoding.grammar)
-            for note in constraint.unguided:
-                log.warning("decoding.json_schema: %s. Answers are checked afterwards, and may become error rows", note)
+            for notice in constraint.notices:
+                log.warning("%s", notice)
             if constraint.shape:
                 self.answer_schema = self.answer_schema.append(pa.field("parsed", constraint.shape.arrow))
             try:
@@ -68,7 +71,7 @@ class GenerateTask(Task):
         return Request(
             row,
             prompt.tokens,
-            self.decoding,
+            self._silence if self._silence and has_no_sound(prompt) else self.decoding,
             identity,
             prompt.sources,
             prompt.detected_prefix,
@@ -104,8 +107,12 @@ def decoding_of(spec: DecodingSpec, job: Job, models: Models) -> Decoding:
         constraint_for(grammar)
         if models.kind != "decoder" or not hasattr(models.tokenizer, "backend_tokenizer") or not end_tokens(models):
             raise JobError("json_schema and regex need a decoder-only model with a tokenizer.json and an end token")
-    keys = spec.model_dump(exclude={"stop", "json_schema", "regex"})
-    return Decoding(**keys, stop=tuple(spec.stop), format=_output_format(spec.stop, job, models), grammar=grammar)
+    if (highest := max(spec.logit_bias, default=0)) >= models.vocabulary_size:
+        raise JobError(f"decoding.logit_bias: token ids run from 0 to {models.vocabulary_size - 1}, not to {highest}")
+    keys = spec.model_dump(exclude={"json_schema", "regex", "tool_choice", "parallel_tool_calls"})
+    keys["stop"], keys["logit_bias"] = tuple(spec.stop), tuple(spec.logit_bias.items())
+    keys["leading_space"] = spec.leading_space is not False
+    return Decoding(**keys, format=_output_format(spec.stop, job, models), grammar=grammar)
 
 
 def end_tokens(models: Models) -> set[int]:
@@ -128,6 +135,12 @@ def _output_format(stops: list[str], job: Job, models: Models) -> OutputFormat:
         forced_start=opening(job.prompt, models).forced if models.kind == "text" else config.forced_bos_token_id,
         forced_end=_ids(config.forced_eos_token_id),
     )
+
+
+def _ending_at_once(decoding: Decoding) -> Decoding:
+    ends = tuple(sorted(decoding.format.end_tokens))
+    ending = replace(decoding.format, forced_end=ends, suppressed=(), suppressed_first=())
+    return replace(decoding, max_new_tokens=1, min_new_tokens=0, num_beams=1, format=ending)
 
 
 def _ids(value: int | Sequence[int] | None) -> tuple[int, ...]:

@@ -10,10 +10,16 @@ from pydantic import (
     model_validator,
 )
 
-from pipeline.spec.section import Count, Location, Section, Text, as_list
+from pipeline.spec.section import MAX_COUNT, Auto, Count, Location, Section, Text, as_list
+from workers.messages import MAX_TOP_LOGPROBS
 
 # Logits are multiplied or divided by these in float32.
 MIN_FACTOR, MAX_FACTOR = 1e-30, 1e30
+# What a job that scores choices takes for the thought before them, if it has one.
+THOUGHT_KEYS = (
+    *("temperature", "top_p", "top_k", "min_p", "seed"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
+)
 
 
 def _schema_of_a_model(value: Any) -> Any:
@@ -39,6 +45,18 @@ class DecodingSpec(Section):
     logprobs: bool = False
     json_schema: Annotated[dict[str, JsonValue] | Location | None, BeforeValidator(_schema_of_a_model)] = None
     regex: Text | None = None
+    tool_choice: Text = "auto"
+    parallel_tool_calls: bool = True
+    max_thinking_tokens: Annotated[int, Field(ge=0, le=MAX_COUNT)] | None = None
+    top_logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] = 0
+    logit_bias: dict[Annotated[int, Field(ge=0)], Annotated[float, Field(ge=-100, le=100)]] = {}
+    keep_special_tokens: bool = False
+    leading_space: Auto | bool = "auto"
+
+    @property
+    def keys_for_choices(self) -> tuple[str, ...]:
+        """Those that apply to a job that scores choices."""
+        return ("max_thinking_tokens", *(THOUGHT_KEYS if self.max_thinking_tokens else ()))
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -50,9 +68,12 @@ class DecodingSpec(Section):
             raise ValueError("beam search does not sample; remove num_beams or temperature")
         if self.num_beams > 1 and (self.presence_penalty or self.frequency_penalty):
             raise ValueError("beam search takes repetition_penalty, not presence_penalty or frequency_penalty")
+        if self.num_beams > 1 and (self.max_thinking_tokens or self.top_logprobs):
+            key = "max_thinking_tokens" if self.max_thinking_tokens else "top_logprobs"
+            raise ValueError(f"{key} does not go with num_beams; remove one")
         if self.json_schema is not None and self.regex:
             raise ValueError("give json_schema or regex, not both")
-        clashes = [key for key in ("stop", "min_new_tokens", "no_repeat_ngram_size") if getattr(self, key)]
+        clashes = [key for key in ("min_new_tokens", "no_repeat_ngram_size") if getattr(self, key)]
         if (self.json_schema is not None or self.regex) and (clashes or self.num_beams > 1):
             raise ValueError(f"{next(iter(clashes), 'num_beams')} does not go with json_schema or regex; remove it")
         if 1 < self.num_beams < self.n:

@@ -85,7 +85,7 @@ def assert_refused(message, *arguments):
         ("prompt.few_shot={path: rows.csv, count: 3}", "wants 3 examples, but rows.csv has 1"),
         ("prompt.few_shot={path: rows.csv}", "set prompt.few_shot.answer"),
         ("decoding.regex=(a", "decoding.regex cannot be enforced"),
-        ("decoding={regex: a, stop: b}", "stop does not go with"),
+        ("decoding={regex: a, min_new_tokens: 2}", "min_new_tokens does not go with"),
         ("oops", "key=value"),
         ("decoding.n=1000000000", "decoding.n should be less than or equal to 100000"),
         ("decoding.num_beams=1000000000", "less than or equal to 1024"),
