@@ -17,10 +17,10 @@ from jobs.scoring.statistics import Measure
 from pipeline.errors import BadRowError, JobError, suggestion
 from pipeline.sources.features import ClassLabel
 from pipeline.spec.job import Job
+from pipeline.spec.scoring import DEFAULT_REFERENCE
 
 OF_CHOICES = ("accuracy", "accuracy_norm")
 PASS_AT = re.compile(r"pass@([1-9]\d{0,17})")
-DEFAULT_REFERENCE = "answer"
 
 
 class AnswerScorer(Scorer):

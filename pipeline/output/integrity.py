@@ -10,7 +10,7 @@ import xxhash
 
 from pipeline.errors import DamagedOutputError
 from pipeline.output.manifest import PartEntry
-from pipeline.output.names import PART
+from pipeline.output.names import PART, hidden_of
 from pipeline.storage.store import Store
 
 PARALLEL_READS = 16
@@ -26,6 +26,21 @@ def whole_parts(store: Store, parts: dict[str, PartEntry]) -> dict[str, PartEntr
     with ThreadPoolExecutor(PARALLEL_READS) as threads:
         checked = threads.map(partial(_if_whole, store), parts, parts.values())
         return {name: part for name, part in zip(parts, checked, strict=True) if part}
+
+
+def with_hidden_checked(store: Store, part: PartEntry) -> PartEntry | None:
+    """With a fresh stamp; or None, if the part's hidden columns are not as they were written."""
+    if part.hidden is None:
+        return part
+    try:
+        stamp = store.version(hidden_of(part.name))
+        if stamp and stamp == part.hidden.stamp:
+            return part
+        if digest_of(store.read(hidden_of(part.name))) != part.hidden.digest:
+            return None
+    except FileNotFoundError:
+        return None
+    return part.model_copy(update={"hidden": part.hidden.model_copy(update={"stamp": stamp})})
 
 
 def refuse_stray_parquet(store: Store) -> None:

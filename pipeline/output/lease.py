@@ -22,7 +22,7 @@ from typing import IO, Any
 import psutil
 
 from pipeline.errors import RunError
-from pipeline.output.names import JOURNAL, KEYS, PENDING, RUNS, STAGED
+from pipeline.output.names import HIDDEN, JOURNAL, KEYS, PENDING, RUNS, STAGED
 from pipeline.storage.store import Store, json_bytes
 
 log = logging.getLogger("shardgen")
@@ -137,7 +137,7 @@ class Lease:
     def _claim(self) -> None:
         store, name = self.store, _record_name(self.run)
         try:
-            for folder in (RUNS, KEYS, JOURNAL, PENDING):
+            for folder in (RUNS, KEYS, HIDDEN, JOURNAL, PENDING):
                 store.make_folder(folder)
             with suppress(FileExistsError):  # a retried write may meet its own first attempt
                 store.put(name, io.BytesIO(self._heartbeat()), must_be_new=True)

@@ -8,6 +8,14 @@ from pipeline.output.names import MANIFEST
 from pipeline.storage.store import Store, damaged
 
 
+class HiddenColumns(BaseModel, frozen=True):
+    """A parquet file in `_state` with a part's rows, and the columns that reruns need but the part leaves out."""
+
+    names: list[str]
+    digest: str
+    stamp: str | None
+
+
 class PartEntry(BaseModel, frozen=True):
     name: str
     rows: int
@@ -22,6 +30,10 @@ class PartEntry(BaseModel, frozen=True):
     digest: str | None = None  # of its bytes
     keys_digest: str | None = None
     stamp: str | None = None  # changes when the file does; while it has not, the digest is not checked
+    # Format version 2.
+    hidden: HiddenColumns | None = None
+    omitted: list[str] = []  # columns of the input that are stored nowhere
+    num_question_keys: int | None = None  # in a job with questions, a row has a key for each answer
 
 
 class FileEntry(BaseModel, frozen=True):

@@ -7,7 +7,7 @@ REPORT, OPENAI_OUTPUT = "_report.html", "_openai_output.jsonl"
 RESULT_FILES = (SUCCESS, SUMMARY, REPORT, OPENAI_OUTPUT)  # written at the end of a run; the marker is removed first
 
 RUNS, STAGED = "_state/runs", "_state/staged"
-KEYS, JOURNAL, PENDING = "_state/keys", "_state/journal", "_state/pending"
+KEYS, JOURNAL, PENDING, HIDDEN = "_state/keys", "_state/journal", "_state/pending", "_state/hidden"
 
 PART = re.compile(r"part-\d{6}-\d{5}-(?P<run>\d{6})(_\d+)?\.parquet")
 
@@ -21,11 +21,15 @@ def keys_of(part: str) -> str:
     return f"{KEYS}/{part.removesuffix('.parquet')}"
 
 
+def hidden_of(part: str) -> str:
+    return f"{HIDDEN}/{part.removesuffix('.parquet')}"
+
+
 def pending(part: str) -> str:
     return f"{PENDING}/{part.removesuffix('.parquet')}"
 
 
 def run_of(name: str) -> int | None:
-    """Of a part, or of a file in `KEYS`, `PENDING` or `JOURNAL`. None for a file that is not ours."""
+    """Of a part, or of a file in `KEYS`, `HIDDEN`, `PENDING` or `JOURNAL`. None for a file that is not ours."""
     match = PART.fullmatch(name) or re.fullmatch(r"(part-\d{6}-\d{5}-)?(?P<run>\d{6})(_\d+)?(\.arrow)?", name)
     return int(match["run"]) if match else None

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from pipeline.errors import RunError, first_line
+from pipeline.output import names
 from pipeline.output.manifest import Manifest, PartEntry
 from pipeline.storage.store import Store, damaged
 
@@ -29,9 +30,23 @@ class FinishedOutput:
 def read_parts(
     store: Store, columns: list[str] | None = None, parts: list[PartEntry] | None = None
 ) -> Iterator[pa.Table]:
-    """In input order."""
+    """In input order. Hidden columns are read only by name."""
     for part in Manifest.read(store).parts if parts is None else parts:
-        yield read_part(store, part.name, columns)
+        yield read_part(store, part.name) if columns is None else read_with_hidden(store, part.name, part, columns)
+
+
+def read_with_hidden(store: Store, name: str, part: PartEntry, columns: list[str] | None = None) -> pa.Table:
+    """`name` is where the part lies now."""
+    hidden = [column for column in part.hidden.names if columns is None or column in columns] if part.hidden else []
+    if not hidden:
+        return read_part(store, name, columns)
+    table = read_part(store, names.hidden_of(part.name), hidden)
+    shown = columns and [column for column in columns if column not in hidden]
+    if shown != []:
+        visible = read_part(store, name, shown)
+        for column, values in zip(visible.schema, visible.columns, strict=True):
+            table = table.append_column(column, values)
+    return table
 
 
 def read_part(store: Store, name: str, columns: list[str] | None = None) -> pa.Table:

@@ -11,11 +11,10 @@ import pyarrow as pa
 
 from pipeline.resume.columns import OutputColumns
 from pipeline.resume.diff import REQUEST, ResumePlan
-from pipeline.resume.keys import UNREADABLE, input_row_of
+from pipeline.resume.keys import UNREADABLE
 from pipeline.resume.scan import Slice
 from pipeline.resume.stored import AnswerFile
 from pipeline.resume.writer import OutputWriter
-from pipeline.sources.source import take_rows
 
 MAX_FILES_IN_MEMORY = 4
 
@@ -69,10 +68,7 @@ class Assembler:
         answers = pa.concat_tables([piece.table for piece in pieces])
         if not np.array_equal(row_at, np.arange(len(answers))):
             answers = answers.take(row_at)
-        inputs = part.inputs
-        if len(keys) > input_slice.num_rows:  # some row has several samples
-            inputs = take_rows(inputs, input_row_of(keys))
-        table = self._columns.table(inputs, answers)
+        table = self._columns.table(part.inputs, answers, keys)
         answer_file = self._writer.write_slice(input_slice, table, keys, part.covered_segments)
         self._add(answer_file, part_origin)
 
@@ -83,5 +79,5 @@ class Assembler:
 
     def _read_answers(self, number: int) -> Answers:
         answer_file = self._answer_files[number]
-        table = self._columns.answers_of(answer_file.read(self._writer.lease.store, self._columns.answer_names))
+        table = self._columns.read_answers(self._writer.lease.store, answer_file)
         return Answers(np.empty(0, np.int64), table, answer_file.keys["state"])

@@ -25,6 +25,7 @@ ROW_KEY = np.dtype(
 # A row that could not be read has no identity of its own. A rerun tries a `RETRY` row again.
 ANSWERED, FAILED, RETRY, UNREADABLE = range(4)
 RowKeys = npt.NDArray[np.void]
+Mask = npt.NDArray[np.bool_]
 Digests = npt.NDArray[np.bytes_]  # 16 bytes each: sortable, and much smaller than Python's sets
 
 

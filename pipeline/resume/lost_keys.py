@@ -4,15 +4,14 @@ import logging
 from dataclasses import replace
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from pipeline.errors import JobError
 from pipeline.output import names
-from pipeline.output.integrity import digest_of
-from pipeline.output.manifest import PartEntry
-from pipeline.output.reader import read_part
+from pipeline.output.integrity import digest_of, with_hidden_checked
+from pipeline.resume.columns import OutputColumns
 from pipeline.resume.keys import ANSWERED, RETRY, UNREADABLE, RowKeys
-from pipeline.resume.removed import keeps_removed_rows
 from pipeline.resume.scan import InputScan
 from pipeline.resume.stored import AnswerFile, Stored
 from pipeline.spec.job import Job
@@ -21,7 +20,7 @@ from pipeline.storage.store import Store
 log = logging.getLogger("shardgen")
 
 
-def recover_keys(store: Store, stored: Stored, scan: InputScan, layout: str, job: Job) -> Stored:
+def recover_keys(store: Store, stored: Stored, scan: InputScan, columns: OutputColumns, job: Job) -> Stored:
     """Raises `JobError` rather than drop a part whose rows may not be in the input any more."""
     slices = {(input_slice.slot, input_slice.index, input_slice.checksum): input_slice for input_slice in scan.slices}
     slots = {slot for slot, _, _ in slices}
@@ -29,14 +28,17 @@ def recover_keys(store: Store, stored: Stored, scan: InputScan, layout: str, job
     keys_are_stable = job.input.id_column or not scan.keys["is_sampled"].any() or _only_grew(stored, scan)
     recovered = []
     for part in stored.keyless:
-        lost = f"{store}/{names.keys_of(part.name)} is missing or damaged"
+        has_answers = with_hidden_checked(store, part) is not None
+        lost_file = names.keys_of(part.name) if has_answers else names.hidden_of(part.name)
+        lost = f"{store}/{lost_file} is missing or damaged"
         input_slice = slices.get((part.slot, part.index, part.checksum or ""))
-        if input_slice and part.layout == layout and keys_are_stable:
+        if has_answers and input_slice and part.layout == columns.layout and keys_are_stable:
             log.warning("%s, so it is made again from the input", lost)
-            keys = _with_states(scan.keys[input_slice.positions], store, part, job.output.prefix)
+            keys = scan.keys[input_slice.positions]
+            keys = _with_states(keys, columns.read_answers(store, AnswerFile(part.name, keys, part)))
             entry = part.model_copy(update={"keys_digest": digest_of(keys.tobytes())})
             recovered.append(AnswerFile(part.name, keys, entry))
-        elif job.output.overwrite or (part.slot in slots and not keeps_removed_rows(job)) or not part.rows:
+        elif job.output.overwrite or (part.slot in slots and not job.keeps_removed_rows) or not part.rows:
             log.warning("%s, so the rows of its part are computed again", lost)
         else:
             raise JobError(
@@ -51,10 +53,9 @@ def _only_grew(stored: Stored, scan: InputScan) -> bool:
     return stored.manifest.is_complete and before == [(file.slot, file.checksums) for file in scan.files[: len(before)]]
 
 
-def _with_states(input_keys: RowKeys, store: Store, part: PartEntry, prefix: str) -> RowKeys:
+def _with_states(input_keys: RowKeys, answers: pa.Table) -> RowKeys:
     """A part does not say whether an error may pass, so each row without an answer is tried again."""
-    kinds = read_part(store, part.name, [f"{prefix}error_kind"]).column(0)
-    has_answer = pc.equal(kinds, "invalid_output").fill_null(True).to_numpy()
+    has_answer = pc.equal(answers["error_kind"], "invalid_output").fill_null(True).to_numpy()
     keys = input_keys.copy()
     keys["state"] = np.where(keys["state"] == UNREADABLE, UNREADABLE, np.where(has_answer, ANSWERED, RETRY))
     return keys

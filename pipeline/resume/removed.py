@@ -6,6 +6,7 @@ import numpy as np
 import numpy.typing as npt
 
 from pipeline.errors import JobError
+from pipeline.resume.columns import OutputColumns
 from pipeline.resume.diff import ResumePlan
 from pipeline.resume.keys import ANSWERED, UNREADABLE, RowKeys, identities, joined, number_copies, positions_in
 from pipeline.resume.stored import AnswerFile
@@ -22,10 +23,6 @@ class Removed:
     spare: list[AnswerFile] = field(default_factory=list)  # not in the output, but with answers to keep for later
 
 
-def keeps_removed_rows(job: Job) -> bool:
-    return job.input.limit is not None or job.output.removed_rows == "keep"
-
-
 def settle_removed_rows(resume: ResumePlan, job: Job, has_ids: bool) -> Removed:
     """Raises `JobError` rather than drop what the user may not mean to lose."""
     intact = list(resume.intact.values())
@@ -37,7 +34,7 @@ def settle_removed_rows(resume: ResumePlan, job: Job, has_ids: bool) -> Removed:
     keys = _stored_keys(intact, others, has_ids)
     is_gone = {answer_file: positions_in(present, identities(keys[answer_file])) < 0 for answer_file in others}
     del present
-    if keeps_removed_rows(job):
+    if job.keeps_removed_rows:
         return _keep(is_gone, job)
 
     num_gone = _count_answered([keys[answer_file][is_gone[answer_file]] for answer_file in others])
@@ -57,6 +54,17 @@ def settle_removed_rows(resume: ResumePlan, job: Job, has_ids: bool) -> Removed:
             f"{MAX_DROPPED_FRACTION:.0%}; check the input, or set output.removed_rows to drop or keep"
         )
     return Removed(num_dropped=num_gone)
+
+
+def check_kept_columns(removed: Removed, columns: OutputColumns) -> None:
+    """A kept row is written again from what is stored, since this run does not read it."""
+    omitted = {name for answer_file in removed.kept if answer_file.part for name in answer_file.part.omitted}
+    if lacking := [name for name in columns.inputs.names if name in omitted and name not in columns.unneeded_inputs]:
+        raise JobError(
+            f"the job needs the column '{lacking[0]}' of finished rows that this run does not read, and output.columns "
+            "left it out when they were written; run once on an input that has them, without input.limit or "
+            "input.sample, or do without the column"
+        )
 
 
 def _stored_keys(intact: list[AnswerFile], others: list[AnswerFile], has_ids: bool) -> dict[AnswerFile, RowKeys]:

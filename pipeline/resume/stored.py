@@ -9,9 +9,9 @@ import numpy as np
 import pyarrow as pa
 
 from pipeline.output import names
-from pipeline.output.integrity import PARALLEL_READS, digest_of, whole_parts
+from pipeline.output.integrity import PARALLEL_READS, digest_of, whole_parts, with_hidden_checked
 from pipeline.output.manifest import Manifest, PartEntry
-from pipeline.output.reader import read_part
+from pipeline.output.reader import read_with_hidden
 from pipeline.resume.keys import ANSWERED, ROW_KEY, RowKeys
 from pipeline.storage.store import Store, damaged
 
@@ -34,7 +34,7 @@ class AnswerFile:
 
     def read(self, store: Store, columns: list[str] | None = None) -> pa.Table:
         if self.part:
-            return read_part(store, self.name, columns)
+            return read_with_hidden(store, self.name, self.part, columns)
         try:
             return _open_segment(store, self.name).drop_columns(KEY_COLUMN)
         except (FileNotFoundError, pa.ArrowException) as error:
@@ -46,7 +46,7 @@ class Stored:
     manifest: Manifest = field(default_factory=Manifest)
     answer_files: list[AnswerFile] = field(default_factory=list)
     is_damaged: bool = False  # the folder's parts are not those that the manifest names
-    keyless: list[PartEntry] = field(default_factory=list)  # current parts whose keys are lost
+    keyless: list[PartEntry] = field(default_factory=list)  # current parts whose keys or hidden columns are lost
     recovered: list[AnswerFile] = field(default_factory=list)  # among `answer_files`; their keys are not on file yet
 
     @classmethod
@@ -96,7 +96,9 @@ def _open_segment(store: Store, name: str) -> pa.Table:
     return pa.ipc.open_file(store.read(name)).read_all()
 
 
-def _read_keys(store: Store, name: str, part: PartEntry) -> AnswerFile | None:
+def _read_keys(store: Store, name: str, listed: PartEntry) -> AnswerFile | None:
+    if (part := with_hidden_checked(store, listed)) is None:
+        return None
     try:
         content = store.read(names.keys_of(part.name))
     except FileNotFoundError:

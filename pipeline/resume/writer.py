@@ -13,20 +13,21 @@ import pyarrow.parquet as pq
 
 from pipeline.errors import RunError
 from pipeline.output import names
-from pipeline.output.integrity import digest_of, refuse_stray_parquet, whole_parts
+from pipeline.output.integrity import digest_of, refuse_stray_parquet, whole_parts, with_hidden_checked
 from pipeline.output.job_record import JobRecord
 from pipeline.output.lease import Lease
-from pipeline.output.manifest import Manifest, PartEntry
+from pipeline.output.manifest import HiddenColumns, Manifest, PartEntry
 from pipeline.resume.columns import OutputColumns
 from pipeline.resume.diff import ResumePlan
 from pipeline.resume.keys import RowKeys, joined
 from pipeline.resume.removed import Removed
 from pipeline.resume.scan import Slice
 from pipeline.resume.stored import AnswerFile
-from pipeline.sources.source import schema_to_text, take_rows
+from pipeline.sources.source import schema_to_text
 from pipeline.storage.store import json_bytes
 
 COMMIT_SECONDS = 5.0
+Place = tuple[int, int, str | None]  # a part's slot, index and checksum
 
 
 class OutputWriter:
@@ -71,7 +72,8 @@ class OutputWriter:
     ) -> AnswerFile:
         """`covered_segments` hold no answer that is not in a part once this one is written."""
         name = names.part_name(input_slice.slot, input_slice.index, self.lease.run)
-        answer_file = self._write_part(name, table, keys, input_slice.slot, input_slice.index, input_slice.checksum)
+        place = input_slice.slot, input_slice.index, input_slice.checksum
+        answer_file = self._write_part(name, table, keys, place, self._columns.omitted_inputs)
         self.parts[input_slice] = self._entry_of(answer_file)
         self._covered_segments += covered_segments
         if time.monotonic() - self._committed_at > COMMIT_SECONDS:
@@ -107,7 +109,9 @@ class OutputWriter:
         """Someone may have changed the folder while the run wrote to it."""
         refuse_stray_parquet(self.lease.store)
         whole = whole_parts(self.lease.store, {part.name: part for part in parts})
-        if changed := [part.name for part in parts if part.name not in whole]:
+        changed = [part.name for part in parts if part.name not in whole]
+        changed += (names.hidden_of(part.name) for part in parts if not with_hidden_checked(self.lease.store, part))
+        if changed:
             self.lease.remove(self._present([names.SUCCESS]))
             raise RunError(f"{self.lease.store}/{changed[0]} was changed while the job ran; the same command mends it")
         return list(whole.values())
@@ -143,21 +147,20 @@ class OutputWriter:
         self.lease.write(names.MANIFEST, manifest.model_dump_json(indent=1).encode())
         return manifest
 
-    def _write_part(
-        self, name: str, table: pa.Table, keys: RowKeys, slot: int, index: int, checksum: str | None
-    ) -> AnswerFile:
+    def _write_part(self, name: str, whole: pa.Table, keys: RowKeys, place: Place, omitted: list[str]) -> AnswerFile:
         self.begin()
-        buffer = pa.BufferOutputStream()
-        pq.write_table(table, buffer, compression="zstd")
-        content, stored_as = bytes(buffer.getvalue()), names.pending(name) if self._is_replacing else name
+        table, hidden_table = self._columns.split(whole, omitted)
+        content, stored_as = _parquet_bytes(table), names.pending(name) if self._is_replacing else name
         self.lease.write(names.keys_of(name), keys.tobytes())
+        hidden = self._write_hidden(name, hidden_table) if hidden_table.num_columns else None
         self.lease.write(stored_as, content)
         if stored_as == name:
             self._visible.add(name)
-        errors, first_error = self._columns.errors(table, keys)
+        errors, first_error = self._columns.errors(whole, keys)
+        slot, index, checksum = place
         entry = PartEntry(
             name=name,
-            rows=len(keys),
+            rows=len(table),
             bytes=len(content),
             slot=slot,
             index=index,
@@ -168,8 +171,15 @@ class OutputWriter:
             digest=digest_of(content),
             keys_digest=digest_of(keys.tobytes()),
             stamp=self.lease.store.version(stored_as),
+            hidden=hidden,
+            omitted=omitted,
         )
         return AnswerFile(stored_as, keys, entry)
+
+    def _write_hidden(self, part: str, table: pa.Table) -> HiddenColumns:
+        name, content = names.hidden_of(part), _parquet_bytes(table)
+        self.lease.write(name, content)
+        return HiddenColumns(names=table.column_names, digest=digest_of(content), stamp=self.lease.store.version(name))
 
     def _stays_whole(self, answer_file: AnswerFile) -> bool:
         return (
@@ -180,16 +190,17 @@ class OutputWriter:
         old, is_kept = self._entry_of(answer_file), self._removed.kept[answer_file]
         if self._stays_whole(answer_file):
             return old
-        table = self._columns.rebuild(take_rows(answer_file.read(self.lease.store), is_kept.nonzero()[0]), old.name)
+        table, keys = self._columns.rebuild(self.lease.store, answer_file, is_kept)
         name = names.part_name(old.slot, old.index, self.lease.run).replace(".", f"_{next(self._numbers)}.")
-        return self._entry_of(self._write_part(name, table, answer_file.keys[is_kept], old.slot, old.index, None))
+        omitted = [column for column in self._columns.unneeded_inputs if column in old.omitted]
+        return self._entry_of(self._write_part(name, table, keys, (old.slot, old.index, None), omitted))
 
     def _empty_part(self) -> PartEntry:
         """Readers still get the schema."""
         if [(part.rows, part.layout) for part in self._before] == [(0, self._columns.layout)]:
             return self._before[0]
         name = names.part_name(0, 0, self.lease.run)
-        return self._entry_of(self._write_part(name, self._columns.empty_table(), joined([]), 0, 0, None))
+        return self._entry_of(self._write_part(name, self._columns.empty_table(), joined([]), (0, 0, None), []))
 
     def _in_order(self, parts: list[PartEntry]) -> list[PartEntry]:
         """Kept rows of a file that is gone come last."""
@@ -199,10 +210,11 @@ class OutputWriter:
     def _sweep(self, manifest: Manifest, needed: list[AnswerFile]) -> None:
         keep = {answer_file.name for answer_file in needed} | {part.name for part in manifest.parts}
         keep |= {names.pending(part.name) for part in manifest.pending}
-        keep |= {names.keys_of(part.name) for part in [*manifest.parts, *manifest.pending]}
+        for part in [*manifest.parts, *manifest.pending]:
+            keep |= {names.keys_of(part.name), names.hidden_of(part.name)}
         store = self.lease.store
         waste = [name for name in store.sizes() if names.PART.fullmatch(name)]
-        for folder in (names.PENDING, names.JOURNAL, names.KEYS):
+        for folder in (names.PENDING, names.JOURNAL, names.KEYS, names.HIDDEN):
             waste += (f"{folder}/{name}" for name in store.sizes(folder) if names.run_of(name))
         # `remove` checks the lease after the listing, so none of these is a successor's.
         self.lease.remove([name for name in waste if name not in keep])
@@ -215,3 +227,9 @@ class OutputWriter:
     def _entry_of(answer_file: AnswerFile) -> PartEntry:
         assert answer_file.part
         return answer_file.part
+
+
+def _parquet_bytes(table: pa.Table) -> bytes:
+    buffer = pa.BufferOutputStream()
+    pq.write_table(table, buffer, compression="zstd")
+    return bytes(buffer.getvalue())

@@ -60,9 +60,8 @@ def conclude(plan: RunPlan, writer: OutputWriter, stats: RunStats, pool: ActorPo
         _store=plan.store,
     )
     record = summary_record(summary)
-    page = render_report(
-        record, writer.record.job, plan.columns, plan.prepared.reader.columns, finished, stats.timeline
-    )
+    read = [*plan.prepared.reader.columns, *plan.prepared.job.scored_columns]
+    page = render_report(record, writer.record.job, plan.columns, read, finished, stats.timeline)
     writer.lease.write(REPORT, page)
     writer.finish(json_bytes(record), summary.succeeded)
     if summary.rows_failed:

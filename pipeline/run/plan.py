@@ -13,7 +13,7 @@ from pipeline.output.manifest import Manifest
 from pipeline.resume.columns import OutputColumns
 from pipeline.resume.diff import ResumePlan
 from pipeline.resume.lost_keys import recover_keys
-from pipeline.resume.removed import keeps_removed_rows, settle_removed_rows
+from pipeline.resume.removed import check_kept_columns, settle_removed_rows
 from pipeline.resume.scan import scan_input
 from pipeline.resume.stored import Stored
 from pipeline.run.prepare import PreparedJob
@@ -55,13 +55,15 @@ class RunPlan:
             self._prepare(job, None, stored.manifest)
         if earlier:
             self.record.results_id = earlier.results_id
+            self.record.format_version = max(self.record.format_version, earlier.format_version)
         prepared = self.prepared
-        self.columns = OutputColumns(prepared.input.schema, prepared.task, job.output.prefix)
+        self.columns = OutputColumns(prepared.input.schema, prepared.task, prepared.job)
         scan = scan_input(prepared.input, prepared.reader, stored, self.columns.layout)
         if stored.keyless:
-            stored = recover_keys(store, stored, scan, self.columns.layout, job)
+            stored = recover_keys(store, stored, scan, self.columns, job)
         self.resume = ResumePlan(scan, stored, self.columns.layout)
         self.removed = settle_removed_rows(self.resume, job, prepared.reader.id_column is not None)
+        check_kept_columns(self.removed, self.columns)
 
     def _read_earlier(self, job: Job) -> tuple[JobRecord | None, Stored]:
         try:
@@ -95,6 +97,6 @@ class RunPlan:
             data = data.with_columns(columns, replace_current=True)
         now = earlier.first_run_at if earlier else datetime.now()
         self.prepared = PreparedJob(earlier.pin(job) if earlier else job, self._make_task, data, now, self._resolve)
-        if columns and keeps_removed_rows(job):
+        if columns and job.keeps_removed_rows:
             self.prepared.input = data.with_columns(columns)
         self.record = JobRecord.of(self.prepared.resolved_job(str(self.store)), self.prepared.fingerprints(), now)

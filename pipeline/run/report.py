@@ -34,22 +34,18 @@ def render_report(
     finished: FinishedOutput,
     timeline: Timeline,
 ) -> bytes:
-    """`read` names the input's columns that the job reads."""
+    """`read` names the input's columns that the job reads. Columns that are not written are not shown."""
     prefix = job["output"]["prefix"]
-    added = [name for name in columns.schema.names[len(columns.inputs) :] if name.removeprefix(prefix) not in TOO_BULKY]
-    references = [
-        job["label"]["reference_column"],
-        job["eval"]["reference_column"] or ("answer" if job["task"] == "eval" else None),
-    ]
-    wanted = [job["input"]["id_column"], *read, *references]
-    shown = [*(name for name in dict.fromkeys(wanted) if name and name in columns.inputs.names), *added]
+    added = [name for name in columns.schema.names if name not in columns.inputs.names]
+    names = [*(name for name in columns.inputs.names if name in read), *(name for name in added if name.removeprefix(prefix) not in TOO_BULKY)]
+    shown = [name for name in dict.fromkeys(names) if name in columns.schema.names]
     page = _template().render(
         summary=summary,
         job=job,
         settings=yaml.safe_dump(_changed(job), allow_unicode=True, sort_keys=False, width=100),
         histograms=_histograms(finished, prefix),
         rates=_rates(timeline),
-        samples=_samples(finished, shown, f"{prefix}error", summary["rows_failed"] > 0),
+        samples=_samples(finished, shown, columns.error_columns, summary["rows_failed"] > 0),
         max_labels=MAX_LABELS_IN_A_MATRIX,
     )
     return page.encode(errors="replace")
@@ -94,13 +90,14 @@ def _rates(timeline: Timeline) -> dict[str, list[tuple[str, float]]]:
 
 
 def _samples(
-    finished: FinishedOutput, columns: list[str], error: str, has_errors: bool
+    finished: FinishedOutput, columns: list[str], errors: list[str], has_errors: bool
 ) -> dict[str, list[dict[str, str]]]:
     good: list[pa.Table] = []
     failed: list[pa.Table] = []
-    for part in finished.read(columns):
-        for tables, is_wanted in ((good, part[error].is_null()), (failed, part[error].is_valid())):
-            tables.append(take_rows(part, np.flatnonzero(is_wanted.to_numpy())[: ROWS_SHOWN - sum(map(len, tables))]))
+    for part in finished.read(list(dict.fromkeys([*columns, *errors]))):
+        has_failed = np.any([part[name].is_valid().to_numpy() for name in errors], axis=0)
+        for tables, is_wanted in ((good, ~has_failed), (failed, has_failed)):
+            tables.append(take_rows(part, np.flatnonzero(is_wanted)[: ROWS_SHOWN - sum(map(len, tables))]))
         if sum(map(len, good)) >= ROWS_SHOWN and (not has_errors or any(map(len, failed))):
             break
     found = {"The first rows": good, "The first failed rows": failed}

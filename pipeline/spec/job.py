@@ -1,31 +1,19 @@
 """A job: its sections, and the checks that span them. docs/job-file.md describes every key."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Any, Literal, Self
 
-from pydantic import (
-    Field,
-    ValidationError,
-    model_validator,
-)
+from pydantic import ValidationError, model_validator
 
 from pipeline.errors import JobError
 from pipeline.spec.decoding import DecodingSpec
 from pipeline.spec.explain import explain
 from pipeline.spec.input import InputSpec
 from pipeline.spec.limits import check_size
+from pipeline.spec.output import OutputSpec
 from pipeline.spec.prompt import PromptSpec
 from pipeline.spec.resources import ClusterSpec, EngineSpec, ModelSpec
-from pipeline.spec.scoring import EvalSpec, LabelSpec
-from pipeline.spec.section import Location, Section, refuse_keys
-
-
-class OutputSpec(Section):
-    path: Location | None = None  # the command needs one; Python then writes to a temporary folder
-    prefix: str = ""
-    removed_rows: Literal["auto", "drop", "keep"] = "auto"
-    openai_jsonl: bool = False
-    max_error_rate: Annotated[float, Field(ge=0, le=1)] = 0.05
-    overwrite: bool = False
+from pipeline.spec.scoring import DEFAULT_REFERENCE, EvalSpec, LabelSpec
+from pipeline.spec.section import Section, as_list, refuse_keys
 
 
 class Job(Section):
@@ -63,6 +51,19 @@ class Job(Section):
     @property
     def is_by_likelihood(self) -> bool:
         return self.task == "label" or bool(self.eval.choices_column) or self.eval.is_perplexity
+
+    @property
+    def keeps_removed_rows(self) -> bool:
+        return self.input.limit is not None or self.output.removed_rows == "keep"
+
+    @property
+    def scored_columns(self) -> list[str]:
+        """The input's columns that scores and comparisons read from a finished output."""
+        scoring = self.eval
+        names = [*as_list(self.input.id_column or []), self.label.reference_column, scoring.group_column]
+        if self.task == "eval" and not scoring.is_perplexity:
+            names += [scoring.reference_column or DEFAULT_REFERENCE, scoring.choices_column]
+        return [name for name in names if name]
 
     def _check_task(self) -> None:
         what, scoring = f"task '{self.task}'", self.eval

@@ -13,6 +13,7 @@ from pydantic import (
 from pipeline.spec.section import Count, Location, Section, Text, as_list
 
 MAX_CHOICES = 100_000
+DEFAULT_REFERENCE = "answer"
 WORD_METRICS = ("token_f1", "bleu", "rouge", "rouge1", "rouge2", "rougeL", "wer")
 
 

@@ -1,0 +1,24 @@
+"""The keys that say where results go, and which."""
+
+from collections import Counter
+from typing import Annotated, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from pipeline.spec.section import Location, Section, Text, as_list
+
+
+class OutputSpec(Section):
+    path: Location | None = None  # the command needs one; Python then writes to a temporary folder
+    prefix: str = ""
+    columns: Annotated[Annotated[list[Text], Field(min_length=1)] | None, BeforeValidator(as_list)] = None
+    removed_rows: Literal["auto", "drop", "keep"] = "auto"
+    openai_jsonl: bool = False
+    max_error_rate: Annotated[float, Field(ge=0, le=1)] = 0.05
+    overwrite: bool = False
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if repeated := [name for name, count in Counter(self.columns).items() if count > 1]:
+            raise ValueError(f"columns names '{repeated[0]}' twice")
+        return self
