@@ -72,7 +72,7 @@ def conclude(plan: RunPlan, writer: OutputWriter, stats: RunStats, pool: ActorPo
 def _describe(actor: Actor) -> dict[str, Any]:
     return {
         **actor.location,
-        **asdict(actor.engine),
+        **{name: value for name, value in asdict(actor.engine).items() if name != "auto_dtype"},
         "chunk_tokens": actor.report.chunk_tokens or actor.engine.chunk_tokens,
         "rows": actor.rows_done,
         "peak_memory_bytes": actor.report.peak_memory_bytes,

@@ -90,7 +90,9 @@ class PreparedJob:
             cache_bytes=_unless_auto(engine.cache_memory),
             cache_dtype=engine.cache_dtype,
             prefix_sharing=engine.prefix_sharing,
-            speculation="never" if self.job.decoding.num_beams > 1 or self.job.is_by_likelihood else engine.speculation,
+            speculation="never"
+            if self.job.decoding.num_beams > 1 or self.job.generates_nothing
+            else engine.speculation,
             draft_tokens=engine.draft_tokens,
         )
 

@@ -37,7 +37,10 @@ def render_report(
     """`read` names the input's columns that the job reads. Columns that are not written are not shown."""
     prefix = job["output"]["prefix"]
     added = [name for name in columns.schema.names if name not in columns.inputs.names]
-    names = [*(name for name in columns.inputs.names if name in read), *(name for name in added if name.removeprefix(prefix) not in TOO_BULKY)]
+    names = [
+        *(name for name in columns.inputs.names if name in read),
+        *(name for name in added if name.removeprefix(prefix) not in TOO_BULKY),
+    ]
     shown = [name for name in dict.fromkeys(names) if name in columns.schema.names]
     page = _template().render(
         summary=summary,

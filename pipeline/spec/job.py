@@ -53,6 +53,10 @@ class Job(Section):
         return self.task == "label" or bool(self.eval.choices_column) or self.eval.is_perplexity
 
     @property
+    def generates_nothing(self) -> bool:
+        return self.is_by_likelihood and not self.decoding.max_thinking_tokens
+
+    @property
     def keeps_removed_rows(self) -> bool:
         return self.input.limit is not None or self.output.removed_rows == "keep"
 
@@ -83,7 +87,10 @@ class Job(Section):
         else:
             refuse_keys("eval", scoring, "generated answers", "choice_delimiter", "window_tokens")
         if self.is_by_likelihood:
-            keys = (key for key in DecodingSpec.model_fields if (self.task, key) != ("label", "stop"))
+            allowed = [] if scoring.is_perplexity else [*self.decoding.keys_for_choices]
+            if self.task == "label":
+                allowed.append("stop")
+            keys = (key for key in DecodingSpec.model_fields if key not in allowed)
             refuse_keys("decoding", self.decoding, f"{what} by likelihood, which generates nothing", *keys)
 
     def idle_settings(self) -> list[str]:
@@ -97,15 +104,20 @@ class Job(Section):
                 notes.append("decoding.n: a row's samples are all equal unless decoding.temperature is above 0")
         if decoding.num_beams == 1 and decoding.length_penalty != 1:
             notes.append("decoding.length_penalty: no effect unless decoding.num_beams is above 1")
+        if not self.is_by_likelihood and (decoding.max_thinking_tokens or 0) >= decoding.max_new_tokens:
+            notes.append(
+                "decoding.max_thinking_tokens: no effect unless decoding.max_new_tokens, "
+                "which counts the thought too, is larger"
+            )
         if self.input.limit is not None and self.output.removed_rows == "drop":
             notes.append("output.removed_rows: no row is dropped while input.limit is set")
         if engine.speculation != "always" and engine.draft_tokens != EngineSpec().draft_tokens:
             notes.append("engine.draft_tokens: no effect unless engine.speculation is 'always'")
-        if engine.speculation == "always" and (self.is_by_likelihood or decoding.num_beams > 1):
+        if engine.speculation == "always" and (self.generates_nothing or decoding.num_beams > 1):
             notes.append("engine.speculation: no effect on beams, or on a job that generates nothing")
         if engine.speculation == "never" and self.model.assistant:
             notes.append("model.assistant: not loaded, because engine.speculation is 'never'")
-        elif self.is_by_likelihood and self.model.assistant:
+        elif self.generates_nothing and self.model.assistant:
             notes.append("model.assistant: not used, because the job generates nothing")
         elif decoding.num_beams > 1 and self.model.assistant:
             notes.append("model.assistant: not used, because beam search runs without drafts")
