@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Hashable
 from functools import partial
+from math import ceil
 from typing import TypeVar
 
 import torch
 
+from workers.kernels import fp8
 from workers.kernels.interface import (
     AttentionLayer,
     GatedMlp,
@@ -16,6 +18,7 @@ from workers.kernels.interface import (
     StepAttention,
 )
 from workers.kernels.linear import Linear, LinearWeights
+from workers.kernels.packed import BITS, Element, PackedMatrix
 from workers.kernels.plan import AttentionPlan, Tiling
 from workers.kernels.portable import PortableKernels
 
@@ -50,37 +53,41 @@ class CheckedKernels:
         check: Check[Linear] = partial(
             compare_linear, weights=weights, dtype=self._dtype, allowed=tolerance(self._dtype, weights)
         )
-        return self._make("product", _kind(weights), lambda kernels: kernels.linear(weights), check)
+        return self._make("product", weights.kind, lambda kernels: kernels.linear(weights), check)
 
     def norm(self, norm: ResidualNorm) -> ResidualOp:
-        return self._make_residual_op("norm", norm, None, (), lambda kernels: kernels.norm(norm))
+        return self._make_residual_op("norm", norm, [], (), lambda kernels: kernels.norm(norm))
 
     def norm_linear(self, norm: ResidualNorm, weights: LinearWeights) -> ResidualOp:
         return self._make_residual_op(
-            "norm and product", norm, weights, _kind(weights), lambda kernels: kernels.norm_linear(norm, weights)
+            "norm and product", norm, [weights], weights.kind, lambda kernels: kernels.norm_linear(norm, weights)
         )
 
     def gated_mlp(self, mlp: GatedMlp) -> Linear:
         check: Check[Linear] = partial(
-            compare_linear, weights=mlp.gate, dtype=self._dtype, allowed=tolerance(self._dtype, mlp.gate)
+            compare_linear, weights=mlp.gate, dtype=self._dtype, allowed=tolerance(self._dtype, mlp.gate, mlp.down)
         )
         return self._make("gated MLP", _mlp_kind(mlp), lambda kernels: kernels.gated_mlp(mlp), check)
 
     def norm_mlp(self, norm: ResidualNorm, mlp: GatedMlp) -> ResidualOp:
         return self._make_residual_op(
-            "norm and gated MLP", norm, mlp.gate, _mlp_kind(mlp), lambda kernels: kernels.norm_mlp(norm, mlp)
+            "norm and gated MLP",
+            norm,
+            [mlp.gate, mlp.down],
+            _mlp_kind(mlp),
+            lambda kernels: kernels.norm_mlp(norm, mlp),
         )
 
     def _make_residual_op(
         self,
         name: str,
         norm: ResidualNorm,
-        weights: LinearWeights | None,
+        layers: list[LinearWeights],
         kind: Hashable,
         make: Callable[[Kernels], ResidualOp],
     ) -> ResidualOp:
         check: Check[ResidualOp] = partial(
-            compare_residual_op, norm=norm, dtype=self._dtype, allowed=tolerance(self._dtype, weights)
+            compare_residual_op, norm=norm, dtype=self._dtype, allowed=tolerance(self._dtype, *layers)
         )
         norm_kind = norm.norm.weight.shape, norm.norm.weight.device, norm.update_norm is None
         return self._make(name, (norm_kind, kind), make, check)
@@ -108,8 +115,34 @@ class Noise:
         return torch.randn(shape, generator=self._generator).to(self._device, dtype)
 
 
-def tolerance(dtype: torch.dtype, weights: LinearWeights | None = None) -> float:
-    return QUANTIZED_TOLERANCE if weights and weights.scales is not None else TOLERANCES[dtype]
+def sample_packed(
+    noise: Noise,
+    shape: tuple[int, ...],
+    dtype: torch.dtype,
+    element: Element,
+    group_size: int,
+    *,
+    has_zeros: bool = False,
+    is_shuffled: bool = False,
+) -> PackedMatrix:
+    """Random weights that about keep the size of their inputs."""
+    *rows, depth = shape
+    num_groups, row_bytes = ceil(depth / group_size), ceil(depth * BITS[element] / 8)
+    if element == "fp8":
+        codes = (60 * noise(*rows, row_bytes)).to(fp8.DTYPE).view(torch.uint8)
+    else:
+        codes = (1000 * noise(*rows, row_bytes)).int().to(torch.uint8)
+    scales = (1 + noise(*rows, num_groups).abs()) / depth**0.5 / (8 if BITS[element] == 4 else 128)
+    if element == "fp4":
+        scales = (scales.view(torch.int32) >> 23).to(torch.uint8)
+    zeros = (2 * noise(*rows, num_groups)).to(torch.int8) if has_zeros else None
+    groups = noise(*rows[:-1], depth).argsort().int() // group_size if is_shuffled else None
+    return PackedMatrix(codes, scales, zeros, groups, element, depth, group_size, dtype)
+
+
+def tolerance(dtype: torch.dtype, *layers: LinearWeights) -> float:
+    has_8_bit_inputs = any(weights.scales is not None or weights.rounds_inputs for weights in layers)
+    return QUANTIZED_TOLERANCE if has_8_bit_inputs else TOLERANCES[dtype]
 
 
 def compare(found: torch.Tensor, expected: torch.Tensor, allowed: float) -> None:
@@ -140,9 +173,5 @@ def compare_residual_op(
         compare(residual, expected_residual, TOLERANCES[dtype])
 
 
-def _kind(weights: LinearWeights) -> Hashable:
-    return weights.values.shape, weights.values.dtype, weights.values.device, weights.bias is None
-
-
 def _mlp_kind(mlp: GatedMlp) -> Hashable:
-    return _kind(mlp.gate), _kind(mlp.down), mlp.activation
+    return mlp.gate.kind, mlp.down.kind, mlp.activation

@@ -2,17 +2,21 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch.nn import functional
 
+from workers.kernels.linear import Linear, LinearWeights, torch_linear
+from workers.kernels.packed import PackedMatrix
+
 
 @dataclass(frozen=True, eq=False)
 class Experts:
-    """The weights may have any strides."""
+    """Weights that are not packed may have any strides."""
 
-    up: torch.Tensor  # [experts, out, width]; if it is gated, `out` is twice the inner width
-    down: torch.Tensor  # [experts, width, inner]
+    up: torch.Tensor | PackedMatrix  # [experts, out, width]; if it is gated, `out` is twice the inner width
+    down: torch.Tensor | PackedMatrix  # [experts, width, inner]
     up_bias: torch.Tensor | None = None  # [experts, out]
     down_bias: torch.Tensor | None = None  # [experts, width]
     activation: Callable[[torch.Tensor], torch.Tensor] | None = None  # None for `swiglu`, which a kernel may fuse
@@ -28,15 +32,30 @@ def swiglu(gate_and_up: torch.Tensor) -> torch.Tensor:
 
 
 def torch_experts(experts: Experts, inputs: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-    """The reference. It loops in Python and waits for the device, so no job runs on it."""
+    """The reference."""
+    return mix_in_turn(partial(expert_mlp, torch_linear, experts), inputs, chosen, weights)
+
+
+def mix_in_turn(
+    mlp_of: Callable[[int], Linear], inputs: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor
+) -> torch.Tensor:
+    """It loops in Python, and waits for the device."""
     outputs = inputs.new_zeros(*chosen.shape, inputs.shape[1])
-    activation = experts.activation or swiglu
     for expert in chosen.unique().tolist():
         tokens, ranks = torch.where(chosen == expert)
-        inner = activation(_project(inputs[tokens], experts.up, experts.up_bias, expert))
-        outputs[tokens, ranks] = _project(inner, experts.down, experts.down_bias, expert)
+        outputs[tokens, ranks] = mlp_of(expert)(inputs[tokens])
     return (outputs.float() * weights[:, :, None]).sum(1).to(inputs.dtype)
 
 
-def _project(inputs: torch.Tensor, weights: torch.Tensor, biases: torch.Tensor | None, expert: int) -> torch.Tensor:
-    return functional.linear(inputs, weights[expert], None if biases is None else biases[expert])
+def expert_mlp(make_linear: Callable[[LinearWeights], Linear], experts: Experts, expert: int) -> Linear:
+    up = make_linear(_layer(experts.up, experts.up_bias, expert))
+    down = make_linear(_layer(experts.down, experts.down_bias, expert))
+    activation = experts.activation or swiglu
+    return lambda inputs: down(activation(up(inputs)))
+
+
+def _layer(matrices: torch.Tensor | PackedMatrix, biases: torch.Tensor | None, expert: int) -> LinearWeights:
+    matrix, bias = matrices[expert], None if biases is None else biases[expert]
+    if isinstance(matrix, PackedMatrix):
+        return LinearWeights.of_packed(matrix, bias, rounds_inputs=False)
+    return LinearWeights(matrix, matrix.shape[1], bias)

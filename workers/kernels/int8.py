@@ -23,14 +23,19 @@ def quantize_weights(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return (rows / scales[:, None]).round().to(torch.int8), scales
 
 
+def quantize_rows(rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Inputs' codes, and a float32 scale for each row. It does not rotate."""
+    scales = rows.float().abs().amax(1).clamp(min=TINY) / LARGEST_CODE
+    return (rows / scales[:, None]).round().to(torch.int8), scales
+
+
 def multiply(inputs: torch.Tensor, weight_codes: torch.Tensor) -> torch.Tensor:
     """Float32 [tokens, out], still without the weights' scales."""
-    rows, width = _rotate(inputs), len(weight_codes)
-    scales = rows.abs().amax(1, keepdim=True).clamp(min=TINY) / LARGEST_CODE
-    codes = functional.pad((rows / scales).round().to(torch.int8), (0, 0, 0, max(MIN_ROWS - len(rows), 0)))
-    if rows.is_cuda and width % WIDTH_STEP:
+    (codes, scales), width = quantize_rows(_rotate(inputs)), len(weight_codes)
+    codes = functional.pad(codes, (0, 0, 0, max(MIN_ROWS - len(inputs), 0)))
+    if inputs.is_cuda and width % WIDTH_STEP:
         weight_codes = functional.pad(weight_codes, (0, 0, 0, -width % WIDTH_STEP))
-    return torch._int_mm(codes, weight_codes.T)[: len(rows), :width] * scales
+    return torch._int_mm(codes, weight_codes.T)[: len(inputs), :width] * scales[:, None]
 
 
 def _rotate(rows: torch.Tensor) -> torch.Tensor:

@@ -10,7 +10,7 @@ from cachelib.layout import CacheLayout, LayerShape
 from cachelib.manager import CacheManager
 from cachelib.storage import PagedStorage
 from cachelib.tokens import TokenTable
-from workers.kernels.checked import Noise, compare, compare_linear, compare_residual_op, tolerance
+from workers.kernels.checked import Noise, compare, compare_linear, compare_residual_op, sample_packed, tolerance
 from workers.kernels.interface import (
     Activation,
     AttentionLayer,
@@ -22,6 +22,7 @@ from workers.kernels.interface import (
     Rotary,
 )
 from workers.kernels.linear import LinearWeights, Quantization, quantize
+from workers.kernels.packed import Element
 from workers.kernels.plan import plan_attention
 from workers.kernels.portable import PortableKernels
 
@@ -46,6 +47,11 @@ def kernel_checks(kernels: Kernels, device: torch.device, dtype: torch.dtype) ->
         found[f"gated MLP with {activation}"] = partial(checks.mlp, activation, None)
     for quantization in get_args(Quantization):
         found[f"gated MLP in {quantization}"] = partial(checks.mlp, "silu", quantization)
+        found[f"product of a checkpoint's {quantization} weights and {quantization} inputs"] = partial(
+            checks.eight_bit_product, quantization
+        )
+    for element in get_args(Element):
+        found[f"product of a checkpoint's {element} weights"] = partial(checks.packed_product, element)
     return found
 
 
@@ -73,6 +79,20 @@ class _Checks:
         compare_linear(self._kernels.linear(down), reference.linear(down), down, self._dtype, allowed)
         pair = self._kernels.norm_mlp(norm, mlp), reference.norm_mlp(norm, mlp)
         compare_residual_op(*pair, norm, self._dtype, allowed)
+
+    def packed_product(self, element: Element) -> None:
+        options = {"has_zeros": element.startswith("int"), "is_shuffled": element == "int4"}
+        packed = sample_packed(Noise(self._device), (WIDTH, INNER_WIDTH), self._dtype, element, 32, **options)
+        self._product(LinearWeights.of_packed(packed, None, rounds_inputs=False))
+
+    def eight_bit_product(self, element: Quantization) -> None:
+        group_size = 128 if element == "fp8" else INNER_WIDTH
+        packed = sample_packed(Noise(self._device), (WIDTH, INNER_WIDTH), self._dtype, element, group_size)
+        self._product(LinearWeights.of_packed(packed, None, rounds_inputs=True))
+
+    def _product(self, weights: LinearWeights) -> None:
+        pair = self._kernels.linear(weights), PortableKernels().linear(weights)
+        compare_linear(*pair, weights, self._dtype, tolerance(self._dtype, weights))
 
     def attention(self, bits: int | None = None, *, has_options: bool = False) -> None:
         found, expected = (

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -9,7 +10,7 @@ import torch
 from cachelib.batch import NO_PAGE, StatePages
 from cachelib.layout import STATE_UNIT_FLOATS
 from cachelib.storage import StatePool
-from workers.kernels.checked import Noise, compare, tolerance
+from workers.kernels.checked import Noise, compare, sample_packed, tolerance
 from workers.kernels.cpu import CpuKernels
 from workers.kernels.cpu.delta_net import CpuDeltaRule
 from workers.kernels.delta_net import DeltaNet, DeltaRule, torch_delta_rule, upload_tables
@@ -51,8 +52,13 @@ def state_kernel_checks(backend: str, device: torch.device, dtype: torch.dtype) 
     def delta_net() -> None:
         check_delta_rule(DELTA_RULES[backend](), DeltaNet(1, 2, 128, 128, noise(4, 512), noise(2), noise(2)), dtype)
 
-    def experts() -> None:
-        layer = Experts(noise(5, 160, 96, dtype=dtype) / 10, noise(5, 96, 80, dtype=dtype) / 10)
+    def experts(*, is_packed: bool = False) -> None:
+        shapes = (5, 160, 96), (5, 96, 80)
+        up, down = (
+            sample_packed(noise, shape, dtype, "fp4", 32) if is_packed else noise(*shape, dtype=dtype) / 10
+            for shape in shapes
+        )
+        layer = Experts(up, down)
         inputs = sample_routing(layer, top_k=2)
         compare(EXPERT_KERNELS[backend]()(layer, *inputs), torch_experts(layer, *inputs), tolerance(dtype))
 
@@ -61,6 +67,7 @@ def state_kernel_checks(backend: str, device: torch.device, dtype: torch.dtype) 
         checks["gated delta net"] = delta_net
     if backend in EXPERT_KERNELS:
         checks["mixture of experts"] = experts
+        checks["mixture of packed experts"] = partial(experts, is_packed=True)
     return checks
 
 

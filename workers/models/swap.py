@@ -42,7 +42,9 @@ def swap_modules(parent: nn.Module, kernels: Kernels, dtype: torch.dtype, device
 
 def _replacement(module: Any, kernels: Kernels, dtype: torch.dtype, device: torch.device) -> nn.Module | None:
     if weights := linear_weights(module):
-        is_cublas = weights.values.is_cuda and weights.scales is None  # already the fastest product there
+        is_cublas = (
+            weights.values.is_cuda and weights.scales is None and weights.packed is None
+        )  # already the fastest product there
         return None if is_cublas else KernelModule(kernels.linear(weights), module.weight)
     if mlp := or_none(match_gated_mlp)(module):
         return KernelModule(kernels.gated_mlp(mlp), module.down_proj.weight)

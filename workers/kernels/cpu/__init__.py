@@ -4,7 +4,7 @@ import torch
 
 from workers.kernels.cpu.attention import HEAD_DIM_STEP, MAX_HEAD_DIM, CpuStep
 from workers.kernels.cpu.library import NATIVE, load_library
-from workers.kernels.cpu.linear import PackedLinear
+from workers.kernels.cpu.linear import PanelLinear
 from workers.kernels.cpu.norm import CpuResidualNorm
 from workers.kernels.interface import (
     AttentionLayer,
@@ -14,7 +14,7 @@ from workers.kernels.interface import (
     ResidualOp,
     StepAttention,
 )
-from workers.kernels.linear import Linear, LinearWeights
+from workers.kernels.linear import Linear, LinearWeights, after_rounding
 from workers.kernels.plan import AttentionPlan, Tiling
 
 
@@ -34,7 +34,7 @@ class CpuKernels:
         return CpuStep(self._library, plan)
 
     def linear(self, weights: LinearWeights) -> Linear:
-        return PackedLinear(self._library, [weights])
+        return after_rounding(weights, PanelLinear(self._library, [weights]))
 
     def norm(self, norm: ResidualNorm) -> ResidualOp:
         return CpuResidualNorm(self._library, norm)
@@ -43,7 +43,8 @@ class CpuKernels:
         return _chained(self.norm(norm), self.linear(weights))
 
     def gated_mlp(self, mlp: GatedMlp) -> Linear:
-        gated, down = PackedLinear(self._library, [mlp.gate, mlp.up], mlp.activation), self.linear(mlp.down)
+        gated = after_rounding(mlp.gate, PanelLinear(self._library, [mlp.gate, mlp.up], mlp.activation))
+        down = self.linear(mlp.down)
         return lambda inputs: down(gated(inputs))
 
     def norm_mlp(self, norm: ResidualNorm, mlp: GatedMlp) -> ResidualOp:

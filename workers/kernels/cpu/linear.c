@@ -3,15 +3,18 @@
  * A panel holds two vectors of output columns for every input feature: [depth][2][LANES]. Weights
  * that bfloat16 holds exactly (fp8's codes among them) are stored as [depth][LANES] words, one
  * column in each half, and widened in registers: the same products from half the memory traffic.
- * In int8, a word of weights or of inputs holds four features.
+ * In int8, a word of weights or of inputs holds four features. A quantized checkpoint's weights stay
+ * packed, and each thread expands the panel that it is working on.
  *
  * Each output is summed in feature order, so a row's result does not depend on its neighbours.
  */
+#include <omp.h>
 #include <stdlib.h>
 
 #include "activations.h"
 #include "fp8.h"
 #include "int8.h"
+#include "packed.h"
 
 #define TILE_ROWS (REGISTERS == 32 ? 12 : 6) /* two accumulators a row, and room for the operands */
 #define GROUP_BYTES (512 * 1024)             /* inputs kept in L2 while the panels stream past */
@@ -26,12 +29,14 @@ typedef struct {
     int64_t num_panels, features, depth, width; /* depth is in words */
     int64_t format;
     int64_t activation; /* unless NO_GATE, a panel's two vectors are gate and up: the output is f(gate) * up */
+    Packing packing;    /* unless NOT_PACKED, it stands for `panels`, and the format is FLOAT32 */
 } Weights;
 
 /* Some rows of inputs, and one panel. */
 typedef struct {
     const Weights *weights;
     int64_t panel, rows;
+    const char *columns; /* the panel's weights */
     const float *inputs; /* [depth][rows], and with 8-bit weights then each row's scale */
     const char *ahead;   /* `ahead_step` bytes of this are fetched into L2 for each word of depth */
     int64_t ahead_step;
@@ -43,7 +48,7 @@ INLINE int64_t panel_step(int64_t format) { return (format == BFLOAT16 || format
 
 INLINE void multiply_tile(const int rows, const int format, const Tile *tile, floats products[TILE_ROWS][2]) {
     const int64_t step = panel_step(format), depth = tile->weights->depth, ahead_step = tile->ahead_step;
-    const char *panel = tile->weights->panels + tile->panel * depth * step, *ahead = tile->ahead;
+    const char *panel = tile->columns, *ahead = tile->ahead;
     const float *inputs = tile->inputs;
     floats sums[TILE_ROWS][2];
     ints int_sums[TILE_ROWS][2];
@@ -139,7 +144,12 @@ int linear(const Weights *weights, const float *inputs, float *out, int64_t rows
     const int64_t max_group_tiles = MAX(MIN_GROUP_TILES, GROUP_BYTES / (TILE_ROWS * depth * 4));
     const int64_t groups = DIVIDE_UP(tiles, max_group_tiles);
     float *packed = malloc(rows * row_words * sizeof(float));
-    if (!packed) return 1;
+    const int is_packed = weights->packing.element != NOT_PACKED;
+    char *expanded = is_packed ? aligned_alloc(sizeof(floats), threads * depth * step) : NULL;
+    if (!packed || (is_packed && !expanded)) {
+        free(packed), free(expanded);
+        return 1;
+    }
 /* Tiles are of even height, so that no thin last tile runs at a fraction of the rate. */
 #define FIRST_ROW(tile) ((tile) * rows / tiles)
 
@@ -152,14 +162,17 @@ int linear(const Weights *weights, const float *inputs, float *out, int64_t rows
         }
         for (int64_t group = 0; group < groups; group++) {
             const int64_t first = group * tiles / groups, count = (group + 1) * tiles / groups - first;
-            const int64_t ahead_step = DIVIDE_UP(step, count);
+            const int64_t ahead_step = is_packed ? 0 : DIVIDE_UP(step, count);
 #pragma omp for schedule(guided) nowait
             for (int64_t panel = 0; panel < weights->num_panels; panel++) {
+                const char *columns = is_packed ? expanded + omp_get_thread_num() * depth * step
+                                                : weights->panels + panel * depth * step;
+                if (is_packed) expand_panel(&weights->packing, panel, depth, (float *)columns);
                 /* Each tile fetches its share of the next panel. Prefetching past the end is harmless. */
-                const char *next = weights->panels + (panel + 1) * depth * step;
+                const char *next = is_packed ? columns : columns + depth * step;
                 for (int64_t i = 0; i < count; i++) {
                     const int64_t start = FIRST_ROW(first + i), height = FIRST_ROW(first + i + 1) - start;
-                    const Tile tile = {weights, panel, height, packed + start * row_words,
+                    const Tile tile = {weights, panel, height, columns, packed + start * row_words,
                                        next + i * depth * step / count, ahead_step};
                     floats products[TILE_ROWS][2];
                     multiply_any_tile(&tile, products);
@@ -168,6 +181,6 @@ int linear(const Weights *weights, const float *inputs, float *out, int64_t rows
             }
         }
     }
-    free(packed);
+    free(packed), free(expanded);
     return 0;
 }

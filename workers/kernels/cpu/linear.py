@@ -9,19 +9,29 @@ from torch import nn
 from workers.kernels.cpu.library import dense_address
 from workers.kernels.interface import Activation
 from workers.kernels.linear import LinearWeights, join
+from workers.kernels.packed import Element, PackedMatrix
 
 FLOAT32, BFLOAT16, INT8, FP8 = range(4)
 ACTIVATIONS: tuple[Activation | None, ...] = (None, "silu", "gelu", "gelu_tanh")  # as numbered in activations.h
+ELEMENTS: tuple[Element | None, ...] = (None, "int4", "int8", "fp4", "fp8")  # as numbered in packed.h
+
+
+class _Packing(ctypes.Structure):
+    _fields_ = (
+        *((name, c_int64) for name in ("element", "num_groups")),
+        *((name, c_void_p) for name in ("codes", "zeros", "scales", "groups")),
+    )
 
 
 class _Weights(ctypes.Structure):
     _fields_ = (
         *((name, c_void_p) for name in ("panels", "bias", "scales", "code_sums")),
         *((name, c_int64) for name in ("num_panels", "features", "depth", "width", "format", "activation")),
+        ("packing", _Packing),
     )
 
 
-class PackedLinear:
+class PanelLinear:
     """With one part, its product. With a gate, an up part and an activation: `activation(gate(x)) * up(x)`."""
 
     def __init__(self, library: ctypes.CDLL, parts: list[LinearWeights], activation: Activation | None = None) -> None:
@@ -32,16 +42,24 @@ class PackedLinear:
         def by_panel(vector: torch.Tensor | None) -> torch.Tensor | None:
             return None if vector is None else _panels(vector[:, None], len(parts), lanes).contiguous()
 
-        weight_format = _format_of(weights.values)
-        panels = _pack(weights.values.detach(), weight_format, len(parts), lanes)
+        if weights.packed is None:
+            weight_format, packing = _format_of(weights.values), _Packing()
+            panels = _pack(weights.values.detach(), weight_format, len(parts), lanes)
+            depth = panels.shape[1]
+        else:
+            weight_format, depth = FLOAT32, self._in_features
+            self._packed_arrays = _pack_checkpoint(weights.packed, len(parts), lanes)
+            element, num_groups = ELEMENTS.index(weights.packed.element), weights.packed.scales.shape[1]
+            panels, packing = self._packed_arrays[0], _Packing(element, num_groups, *_addresses(self._packed_arrays))
         bias = None if weights.bias is None else weights.bias.detach().float()
         code_sums = weights.values.sum(1, dtype=torch.int32) if weight_format == INT8 else None
 
         # Held here because C keeps only their addresses.
         self._arrays = panels, by_panel(bias), by_panel(weights.scales), by_panel(code_sums)
-        addresses = (None if array is None else array.data_ptr() for array in self._arrays)
-        sizes = len(panels), self._in_features, panels.shape[1], self._out_features
-        self._weights = byref(_Weights(*addresses, *sizes, weight_format, ACTIVATIONS.index(activation)))
+        sizes = len(panels), self._in_features, depth, self._out_features
+        self._weights = byref(
+            _Weights(*_addresses(self._arrays), *sizes, weight_format, ACTIVATIONS.index(activation), packing)
+        )
 
     def __call__(self, inputs: torch.Tensor) -> torch.Tensor:
         inputs, rows = inputs.contiguous(), inputs.shape[0]
@@ -50,6 +68,23 @@ class PackedLinear:
         if self._library.linear(self._weights, address, out.data_ptr(), rows, torch.get_num_threads()):
             raise MemoryError("no memory for a matrix product")
         return out
+
+
+def _addresses(arrays: tuple[torch.Tensor | None, ...]) -> list[int | None]:
+    return [None if array is None else array.data_ptr() for array in arrays]
+
+
+def _pack_checkpoint(
+    matrix: PackedMatrix, num_parts: int, lanes: int
+) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor, torch.Tensor]:
+    """The arrays of `_Packing`."""
+
+    def in_words(values: torch.Tensor) -> torch.Tensor:
+        return _pack(nn.functional.pad(values, (0, -values.shape[1] % 4)), INT8, num_parts, lanes)
+
+    zeros = None if matrix.zeros is None else in_words(matrix.zeros)
+    scales = _pack(matrix.float_scales(), FLOAT32, num_parts, lanes)
+    return in_words(matrix.codes), zeros, scales, matrix.group_of_inputs().clone()
 
 
 def _format_of(values: torch.Tensor) -> int:

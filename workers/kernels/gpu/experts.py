@@ -3,6 +3,7 @@
 A pair is a token and one of its experts, numbered token * top_k + rank. The pairs are sorted by expert on the device,
 and each expert's are cut into tiles of rows. There are programs for as many tiles as any routing could need, and the
 spare ones return at once. Tiles have one shape and sums one order, so a token's bits do not depend on its neighbours.
+Packed weights are expanded a tile at a time, in registers: a layer's experts are too large to expand for each step.
 """
 
 import torch
@@ -10,10 +11,13 @@ import triton
 import triton.language as tl
 
 from workers.kernels.experts import Experts
+from workers.kernels.gpu.packed import load_weights, packing_constants
+from workers.kernels.packed import PackedMatrix
 
 SORTED_PAIRS = 1024  # at a time
 TILE_ROWS, TILE_COLUMNS = 64, 128
 TILE_DEPTH_BYTES = 128  # with three stages, the tiles fit every card's shared memory
+ACT_ORDER_TILE_DEPTH = 32
 SUMMED_COLUMNS = 1024
 NEIGHBOURING_TILES = tl.constexpr(8)  # of rows, which run side by side and so read the same weights from the cache
 
@@ -41,7 +45,7 @@ def triton_experts(experts: Experts, inputs: torch.Tensor, chosen: torch.Tensor,
 
 def _project(
     inputs: torch.Tensor,
-    weights: torch.Tensor,
+    weights: torch.Tensor | PackedMatrix,
     biases: torch.Tensor | None,
     order: torch.Tensor,
     counts: torch.Tensor,
@@ -54,14 +58,23 @@ def _project(
     width, columns = (width // 2, TILE_COLUMNS // 2) if swiglu else (width, TILE_COLUMNS)
     out = inputs.new_empty(len(order), width)
     max_tiles = min(len(order) // TILE_ROWS + num_experts, len(order))  # each expert may have one that is not full
+    step = TILE_DEPTH_BYTES // inputs.element_size()
+    if isinstance(weights, PackedMatrix):
+        if weights.groups is not None:  # each weight then has a scale's address of its own, in a register
+            step = min(step, ACT_ORDER_TILE_DEPTH)
+        tensors, constants = list(weights.tensors.values()), packing_constants(weights, step)
+    else:
+        tensors, constants = [weights, None, None, None], {}
+    # Float32 is multiplied without tensor cores, in registers, which is also where packed weights are expanded.
+    needs_registers = inputs.dtype == torch.float32 or isinstance(weights, PackedMatrix)
     multiply_by_experts[(max_tiles * triton.cdiv(width, columns),)](
         inputs,
-        weights,
+        *tensors,
         None if biases is None else biases.contiguous(),
         order,
         counts,
         out,
-        *weights.stride(),
+        *(weights.codes if isinstance(weights, PackedMatrix) else weights).stride(),
         EXPERTS=num_experts,
         EXPERTS_TILE=triton.next_power_of_2(num_experts),
         PAIRS_PER_ROW=pairs_per_row,
@@ -70,8 +83,9 @@ def _project(
         DEPTH=depth,
         ROWS=TILE_ROWS,
         COLUMNS=columns,
-        STEP=TILE_DEPTH_BYTES // inputs.element_size(),
-        num_warps=8 if inputs.dtype == torch.float32 else 4,  # float32 is multiplied without tensor cores, in registers
+        STEP=step,
+        **constants,
+        num_warps=8 if needs_registers else 4,
         num_stages=3,
     )
     return out
@@ -116,6 +130,9 @@ def _find_tile(
 def multiply_by_experts(
     inputs: tl.tensor,
     weights: tl.tensor,
+    scales: tl.tensor,  # these three are None unless the weights are packed
+    zeros: tl.tensor,
+    groups: tl.tensor,
     biases: tl.tensor,
     order: tl.tensor,
     counts: tl.tensor,
@@ -132,6 +149,10 @@ def multiply_by_experts(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
+    ELEMENT: tl.constexpr = None,
+    GROUP_SIZE: tl.constexpr = None,
+    NUM_GROUPS: tl.constexpr = None,
+    RUN: tl.constexpr = None,
 ) -> None:
     """With SWIGLU, an expert's first WIDTH outputs are gates, and as many more follow."""
     program, column_tiles = tl.program_id(0), (WIDTH + COLUMNS - 1) // COLUMNS
@@ -147,17 +168,32 @@ def multiply_by_experts(
     pairs = tl.load(order + places, mask=places < end, other=0).to(tl.int64)
     depths = tl.arange(0, STEP)
     inputs += (pairs // PAIRS_PER_ROW)[:, None] * DEPTH + depths[None, :]
-    weights += expert.to(tl.int64) * expert_stride + depths[:, None] * depth_stride + columns[None, :] * column_stride
+    if scales is None:
+        weights += expert.to(tl.int64) * expert_stride + depths[:, None] * depth_stride
+        weights += columns[None, :] * column_stride
+    else:
+        packed_rows = expert.to(tl.int64) * (2 * WIDTH if SWIGLU else WIDTH) + tl.minimum(columns, WIDTH - 1)
+        if groups is not None:
+            groups += expert * DEPTH
 
     total, up = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
     for done in range(0, DEPTH, STEP):
         in_depth = depths < DEPTH - done
         rows = tl.load(inputs + done, mask=is_row & in_depth[None, :], other=0.0)
-        block, in_block = weights + done * depth_stride, in_depth[:, None] & is_column
-        total = tl.dot(rows, tl.load(block, mask=in_block, other=0.0), total, input_precision="ieee")
-        if SWIGLU:
-            up_block = tl.load(block + WIDTH * column_stride, mask=in_block, other=0.0)
-            up = tl.dot(rows, up_block, up, input_precision="ieee")
+        for half in tl.static_range(2 if SWIGLU else 1):
+            if scales is None:
+                block_places = weights + done * depth_stride + half * WIDTH * column_stride
+                block = tl.load(block_places, mask=in_depth[:, None] & is_column, other=0.0)
+            else:
+                half_rows = packed_rows + half * WIDTH
+                block = load_weights(
+                    weights, scales, zeros, groups, half_rows, done, ELEMENT, GROUP_SIZE, NUM_GROUPS, RUN, DEPTH, STEP
+                )
+                block = tl.trans(block.to(rows.dtype))
+            if half:
+                up = tl.dot(rows, block, up, input_precision="ieee")
+            else:
+                total = tl.dot(rows, block, total, input_precision="ieee")
     if biases is not None:
         biases += expert * (2 * WIDTH if SWIGLU else WIDTH)
         total += tl.load(biases + columns[None, :], mask=is_column, other=0.0).to(tl.float32)

@@ -41,8 +41,9 @@ def multiply_tiles(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
-    """Grid: tiles of the output."""
+    """Grid: tiles of the output. A column of weights has a scale for each BLOCK inputs, or with None just one."""
     GROUP_TILES: tl.constexpr = ROW_GROUP * ((WIDTH + COLUMNS - 1) // COLUMNS)
     first_tile, within = tl.program_id(0) // GROUP_TILES * ROW_GROUP, tl.program_id(0) % GROUP_TILES
     group_size = tl.minimum(tl.cdiv(num_rows, ROWS) - first_tile, ROW_GROUP)
@@ -60,14 +61,20 @@ def multiply_tiles(
             right = tl.load(weight_places, mask=features[:, None] < DEPTH - start, other=0.0)
         else:
             left, right = tl.load(input_places), tl.load(weight_places)
-        sums = tl.dot(left, right, sums, input_precision="ieee", out_dtype=sums.dtype)
+        if BLOCK is None:
+            sums = tl.dot(left, right, sums, input_precision="ieee", out_dtype=sums.dtype)
+        else:
+            tl.static_assert(BLOCK % STEP == 0)
+            scale_places = weight_scales + columns * ((DEPTH + BLOCK - 1) // BLOCK) + start // BLOCK
+            sums += tl.dot(left, right) * tl.load(scale_places, mask=is_column, other=0.0)[None, :]
         input_places += STEP
         weight_places += STEP
 
     result = sums.to(tl.float32)
     if input_scales is not None:
         result *= tl.load(input_scales + rows, mask=is_row, other=0.0)[:, None]
-        result *= tl.load(weight_scales + columns, mask=is_column, other=0.0)[None, :]
+        if BLOCK is None:
+            result *= tl.load(weight_scales + columns, mask=is_column, other=0.0)[None, :]
     if bias is not None:
         result += tl.load(bias + columns, mask=is_column, other=0.0).to(tl.float32)[None, :]
     places = out + rows.to(tl.int64)[:, None] * WIDTH + columns[None, :]
@@ -92,6 +99,7 @@ def matmul(weights: LinearWeights, inputs: Inputs, *, is_tile_fixed: bool = Fals
         ROWS=tile.rows,
         COLUMNS=tile.columns,
         STEP=tile.depth_bytes // left.itemsize,
+        BLOCK=weights.block_size,
         num_warps=tile.num_warps,
         num_stages=tile.num_stages,
     )

@@ -49,7 +49,7 @@ def choose_product(weights: LinearWeights) -> Product:
     if not values.is_cuda:  # Triton's interpreter
         return matmul
     candidates: list[Product] = [matmul]
-    if values.dtype == fp8.DTYPE:
+    if values.dtype == fp8.DTYPE and not weights.block_size:
         candidates.insert(0, library_fp8_product)
     elif weights.scales is None and cards.capability(values.device) >= cards.HOPPER:
         _forbid_split_sums()

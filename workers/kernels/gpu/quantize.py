@@ -51,23 +51,30 @@ def _round_to_fp8(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _read_chunk(row: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr, IS_INT8: tl.constexpr) -> tl.tensor:
+def _read_chunk(row: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr, IS_ROTATED: tl.constexpr) -> tl.tensor:
     values = tl.load(row + columns, mask=columns < WIDTH, other=0.0).to(tl.float32)
-    if IS_INT8:
+    if IS_ROTATED:
         values = hadamard(values, ROTATED)
     return values
 
 
 @triton.jit
 def quantize_row(
-    values: tl.tensor, codes: tl.tensor, scales: tl.tensor, token: tl.tensor, WIDTH: tl.constexpr, CHUNK: tl.constexpr
+    values: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    token: tl.tensor,
+    WIDTH: tl.constexpr,
+    CHUNK: tl.constexpr,
+    MAY_ROTATE: tl.constexpr = True,
 ) -> None:
     """Reads the row twice, the second time from a cache, so that a row of any width fits into the registers."""
     IS_INT8: tl.constexpr = codes.dtype.element_ty == tl.int8
-    NUM_CODES: tl.constexpr = (WIDTH + ROTATED - 1) // ROTATED * ROTATED if IS_INT8 else WIDTH
+    IS_ROTATED: tl.constexpr = IS_INT8 and MAY_ROTATE
+    NUM_CODES: tl.constexpr = (WIDTH + ROTATED - 1) // ROTATED * ROTATED if IS_ROTATED else WIDTH
     row, largest = values + token * WIDTH, tl.zeros([CHUNK], tl.float32)
     for start in range(0, WIDTH, CHUNK):
-        chunk = _read_chunk(row, start + tl.arange(0, CHUNK), WIDTH, IS_INT8)
+        chunk = _read_chunk(row, start + tl.arange(0, CHUNK), WIDTH, IS_ROTATED)
         # A maximum skips NaN, which must reach the outputs.
         largest = tl.maximum(largest, tl.where(chunk == chunk, tl.abs(chunk), float("inf")))
     if IS_INT8:
@@ -77,22 +84,30 @@ def quantize_row(
     tl.store(scales + token, scale)
     for start in range(0, WIDTH, CHUNK):
         columns = start + tl.arange(0, CHUNK)
-        scaled = _read_chunk(row, columns, WIDTH, IS_INT8) / scale
+        scaled = _read_chunk(row, columns, WIDTH, IS_ROTATED) / scale
         rounded = round_to_integer(scaled) if IS_INT8 else _round_to_fp8(scaled)
         tl.store(codes + token * NUM_CODES + columns, rounded.to(codes.dtype.element_ty), mask=columns < NUM_CODES)
 
 
 @triton.jit
 def quantize_rows(
-    values: tl.tensor, codes: tl.tensor, scales: tl.tensor, WIDTH: tl.constexpr, CHUNK: tl.constexpr
+    values: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    WIDTH: tl.constexpr,
+    CHUNK: tl.constexpr,
+    MAY_ROTATE: tl.constexpr,
 ) -> None:
     """Grid: tokens."""
-    quantize_row(values, codes, scales, tl.program_id(0).to(tl.int64), WIDTH, CHUNK)
+    quantize_row(values, codes, scales, tl.program_id(0).to(tl.int64), WIDTH, CHUNK, MAY_ROTATE)
 
 
-def inputs_for(weights: LinearWeights, values: torch.Tensor) -> Inputs:
+def inputs_for(weights: LinearWeights, values: torch.Tensor, *, may_rotate: bool = True) -> Inputs:
+    """A checkpoint's int8 weights were not rotated, so its inputs may not be."""
     inputs = Inputs.around(values.contiguous(), weights)
     if inputs.codes is not None:
         chunk = chunk_for(weights.in_features)
-        quantize_rows[(len(values),)](*inputs, WIDTH=weights.in_features, CHUNK=chunk, num_warps=warps_for(chunk))
+        quantize_rows[(len(values),)](
+            *inputs, WIDTH=weights.in_features, CHUNK=chunk, MAY_ROTATE=may_rotate, num_warps=warps_for(chunk)
+        )
     return inputs

@@ -10,7 +10,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from workers.kernels.interface import AttentionLayer, GatedMlp, RmsNorm, Rotary
-from workers.kernels.linear import LinearWeights
+from workers.kernels.linear import LinearWeights, can_join
 from workers.kernels.portable import rotated_heads
 from workers.models.hook import bind_attention
 from workers.models.matching.behaviour import Call, Inputs, answering, is_close, is_equal, or_none, require
@@ -140,6 +140,7 @@ def _match_attention(
 ) -> MatchedAttention:
     projections = [module.qkv_proj] if hasattr(module, "qkv_proj") else [module.q_proj, module.k_proj, module.v_proj]
     qkv, output = [match_linear(projection) for projection in projections], match_linear(module.o_proj)
+    require(can_join(qkv))
     if hasattr(module, "q_norm"):
         rotary = replace(rotary, query_norm=match_rms_norm(module.q_norm), key_norm=match_rms_norm(module.k_norm))
 

@@ -7,7 +7,7 @@ import torch
 from transformers.activations import NewGELUActivation
 
 from workers.kernels.interface import GatedMlp, RmsNorm
-from workers.kernels.linear import LinearWeights
+from workers.kernels.linear import LinearWeights, can_join
 from workers.kernels.portable import ACTIVATIONS, rms_norm
 from workers.models.linears import linear_weights
 from workers.models.matching.behaviour import Inputs, NoMatchError, answering, is_close, is_equal, require
@@ -46,6 +46,7 @@ def match_gated_mlp(module: Any) -> GatedMlp:
         projections = {module.gate_up_proj: torch.cat([gates, values], dim=-1)}
     else:
         gate, up = match_linear(module.gate_proj), match_linear(module.up_proj)
+        require(can_join([gate, up]))
         projections = {module.gate_proj: gates, module.up_proj: values}
 
     inputs = draw(gate.in_features)

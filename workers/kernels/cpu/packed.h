@@ -1,0 +1,63 @@
+/* Expands one panel of a quantized checkpoint's weights to float32. ../packed.py defines the values. */
+#pragma once
+#include "simd.h"
+
+enum { NOT_PACKED, INT4_CODES, INT8_CODES, FP4_CODES, FP8_CODES };
+
+/* Codes and zeros are in words, [words][2][LANES] for each panel. A word holds one column's, the earliest lowest. */
+typedef struct {
+    int64_t element, num_groups;
+    const uint32_t *codes, *zeros; /* zeros may be null */
+    const float *scales;           /* [num_panels][num_groups][2][LANES] */
+    const int32_t *groups;         /* of each input feature */
+} Packing;
+
+INLINE floats to_floats(ints values) { return __builtin_convertvector(values, floats); }
+
+/* Field `index` of a panel's words, with its sign extended. */
+INLINE ints signed_field(const uint32_t *panel, int64_t index, int vector, const int bits) {
+    const int per_word = 32 / bits;
+    const words word = (words)load(panel + ((uint64_t)index / per_word * 2 + vector) * LANES);
+    return (ints)(word << (32 - bits - (int)((uint64_t)index % per_word) * bits)) >> (32 - bits);
+}
+
+/* It makes no subnormal float32 on the way, since those are slow on some CPUs. */
+INLINE floats small_float(ints codes, const int exponent_bits, const int mantissa_bits) {
+    const int bias = (1 << (exponent_bits - 1)) - 1;
+    const ints magnitudes = codes & ((1 << (exponent_bits + mantissa_bits)) - 1);
+    const floats normal = (floats)((magnitudes << (23 - mantissa_bits)) + ((127 - bias) << 23));
+    const floats subnormal = to_floats(magnitudes) * (1.0f / (1 << (bias - 1 + mantissa_bits)));
+    return (floats)((ints)where(magnitudes < (1 << mantissa_bits), subnormal, normal) | (codes & INT32_MIN));
+}
+
+INLINE void expand_elements(const int element, const Packing *packing, int64_t panel, int64_t depth, float *out) {
+    const int bits = element == INT4_CODES || element == FP4_CODES ? 4 : 8;
+    const int64_t num_groups = packing->num_groups;
+    const uint32_t *codes = packing->codes + panel * DIVIDE_UP(depth, 32 / bits) * 2 * LANES;
+    const uint32_t *zeros = packing->zeros ? packing->zeros + panel * DIVIDE_UP(num_groups, 4) * 2 * LANES : NULL;
+    const float *scales = packing->scales + panel * num_groups * 2 * LANES;
+    const int32_t *groups = packing->groups;
+    for (int64_t k = 0; k < depth;) {
+        const int64_t group = groups[k];
+        floats scale[2], zero[2];
+        UNROLLED for (int v = 0; v < 2; v++) {
+            scale[v] = load(scales + (2 * group + v) * LANES);
+            zero[v] = zeros ? to_floats(signed_field(zeros, group, v, 8)) : splat(0);
+        }
+        for (; k < depth && groups[k] == group; k++) {
+            UNROLLED for (int v = 0; v < 2; v++) {
+                const ints code = signed_field(codes, k, v, bits);
+                floats value = to_floats(element == INT4_CODES ? code ^ -8 : code); /* int4 is stored plus 8 */
+                if (element == FP4_CODES) value = small_float(code, 2, 1);
+                if (element == FP8_CODES) value = small_float(code, 4, 3);
+                store(out + (2 * k + v) * LANES, (value - zero[v]) * scale[v]);
+            }
+        }
+    }
+}
+
+/* `out` is [depth][2][LANES]. */
+static void expand_panel(const Packing *packing, int64_t panel, int64_t depth, float *out) {
+#define ELEMENT(element) case element: expand_elements(element, packing, panel, depth, out); break;
+    switch (packing->element) { ELEMENT(INT4_CODES) ELEMENT(INT8_CODES) ELEMENT(FP4_CODES) ELEMENT(FP8_CODES) }
+}

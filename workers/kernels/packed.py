@@ -1,0 +1,132 @@
+"""A matrix of a quantized checkpoint, in the one layout that every format is read into; and its expansion in torch."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Literal
+
+import torch
+
+from workers.kernels import fp8
+
+# int4 is stored plus 8, int8 in two's complement. fp4 is e2m1, and fp8 is e4m3.
+Element = Literal["int4", "int8", "fp4", "fp8"]
+BITS: dict[Element, int] = {"int4": 4, "int8": 8, "fp4": 4, "fp8": 8}
+FP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+EXPANDED_VALUES = 1 << 18  # at a time on a CPU, so that the float32 scratch memory stays in its cache
+EXPANDED_VALUES_ON_GPU = 1 << 24
+
+
+@dataclass(frozen=True, eq=False)
+class PackedMatrix:
+    """A weight is (its code's value - its group's zero) * its group's scale, computed in float32.
+
+    The experts of a layer are one such matrix, with a first axis for the expert in every tensor.
+    """
+
+    codes: torch.Tensor  # uint8 [out, bytes]; of two codes in a byte, the earlier is the low half
+    scales: torch.Tensor  # [out, groups]: floats, or in uint8 the exponent bits of a float32
+    zeros: torch.Tensor | None  # int8 [out, groups]
+    groups: torch.Tensor | None  # int32 [in]: each input's group, if they are not in order ("act-order")
+    element: Element
+    in_features: int
+    group_size: int
+    dtype: torch.dtype  # that it expands to
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return *self.codes.shape[:-1], self.in_features
+
+    @property
+    def device(self) -> torch.device:
+        return self.codes.device
+
+    @property
+    def tensors(self) -> dict[str, torch.Tensor | None]:
+        return {"codes": self.codes, "scales": self.scales, "zeros": self.zeros, "groups": self.groups}
+
+    @property
+    def kind(self) -> Hashable:
+        """Matrices of one kind differ only in their values and their number of rows."""
+        dtypes = tuple(None if tensor is None else tensor.dtype for tensor in self.tensors.values())
+        return self.element, self.in_features, self.group_size, dtypes
+
+    def __len__(self) -> int:
+        return len(self.codes)
+
+    def __getitem__(self, index: int | slice) -> "PackedMatrix":
+        """A view of some rows, or of some experts."""
+        part = self._map(lambda tensor: tensor[index])
+        return replace(part, groups=self.groups) if self.codes.ndim == 2 else part
+
+    def to(self, device: torch.device) -> "PackedMatrix":
+        return self._map(lambda tensor: tensor.to(device).contiguous())
+
+    def expand(self) -> torch.Tensor:
+        out = self.codes.new_empty(self.shape, dtype=self.dtype)
+        self._expand_into(out)
+        return out
+
+    def float_scales(self) -> torch.Tensor:
+        if self.scales.dtype == torch.uint8:
+            return (self.scales.int() << 23).view(torch.float32)
+        return self.scales.float()
+
+    def group_of_inputs(self) -> torch.Tensor:
+        if self.groups is not None:
+            return self.groups
+        return torch.arange(self.in_features, dtype=torch.int32, device=self.device) // self.group_size
+
+    def _map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "PackedMatrix":
+        zeros, groups = (None if tensor is None else change(tensor) for tensor in (self.zeros, self.groups))
+        return replace(self, codes=change(self.codes), scales=change(self.scales), zeros=zeros, groups=groups)
+
+    def _expand_into(self, out: torch.Tensor) -> None:
+        if self.codes.ndim > 2:
+            for expert in range(len(self)):
+                self[expert]._expand_into(out[expert])
+            return
+        groups = self.group_of_inputs()
+        num_rows = max((EXPANDED_VALUES if self.codes.is_cpu else EXPANDED_VALUES_ON_GPU) // self.in_features, 1)
+        for start in range(0, len(self), num_rows):
+            rows = self[start : start + num_rows]
+            values = _decode(rows.codes, self.element)[:, : self.in_features]
+            if rows.zeros is not None:
+                values -= rows.zeros.float().index_select(1, groups)
+            out[start : start + num_rows] = values.mul_(rows.float_scales().index_select(1, groups))
+
+
+def can_concatenate(parts: Sequence[PackedMatrix]) -> bool:
+    first = parts[0]
+    if any(part.kind != first.kind for part in parts):
+        return False
+    return first.groups is None or all(torch.equal(part.group_of_inputs(), first.groups) for part in parts)
+
+
+def concatenate(parts: Sequence[PackedMatrix]) -> PackedMatrix:
+    """The rows of all, in order. Ask `can_concatenate` first."""
+    zeros = [part.zeros for part in parts if part.zeros is not None]
+    codes, scales = torch.cat([part.codes for part in parts]), torch.cat([part.scales for part in parts])
+    return replace(parts[0], codes=codes, scales=scales, zeros=torch.cat(zeros) if zeros else None)
+
+
+def split_bytes(codes: torch.Tensor) -> torch.Tensor:
+    """Each byte of the last axis becomes its low half and then its high half."""
+    return torch.stack([codes & 15, codes >> 4], dim=-1).flatten(-2)
+
+
+def _decode(codes: torch.Tensor, element: Element) -> torch.Tensor:
+    if element == "fp8":
+        return codes.view(fp8.DTYPE).float()
+    if element == "int8":
+        return codes.view(torch.int8).float()
+    if element == "int4":
+        return split_bytes(codes).float().sub_(8)
+    return _fp4_values(codes.device)[split_bytes(codes).int()]
+
+
+@cache
+def _fp4_values(device: torch.device) -> torch.Tensor:
+    """Kept, because a CUDA graph cannot record a copy from the host."""
+    magnitudes = torch.tensor(FP4_MAGNITUDES, device=device)
+    return torch.cat([magnitudes, -magnitudes])
