@@ -25,6 +25,8 @@ DECISIVE = (
     *("label.choices", "label.method", "eval.choices_column", "eval.choice_delimiter", "eval.window_tokens"),
 )
 FINGERPRINTED = ("prompt.chat_template", "prompt.few_shot")
+# Keys with their defaults. The releases that lack one behaved as if it were false.
+LATER_SWITCHES = {"prompt.tools_column": None, "prompt.reasoning": "auto", "decoding.leading_space": "auto"}
 MAX_CHARACTERS_SHOWN = 200
 
 
@@ -63,17 +65,27 @@ class JobRecord(BaseModel):
             raise damaged(store, JOB, error) from None
 
     def pin(self, job: Job) -> Job:
-        """The job with the revision and dtype that it leaves open taken from this record."""
+        """The job with the revision, dtype and switches that it leaves open taken from this record."""
         model, recorded = job.model, self.job["model"]
         revision = model.revision or (recorded["revision"] if recorded["name"] == model.name else None)
         dtype = recorded["dtype"] if model.dtype == "auto" else model.dtype
-        return job.model_copy(update={"model": model.model_copy(update={"revision": revision, "dtype": dtype})})
+        job = job.model_copy(update={"model": model.model_copy(update={"revision": revision, "dtype": dtype})})
+        settings = _flat(self.job)
+        for name, default in LATER_SWITCHES.items():
+            section, _, key = name.partition(".")
+            keys = getattr(job, section)
+            applies = section != "decoding" or not job.is_by_likelihood
+            if applies and settings[name] is False and getattr(keys, key) == default:
+                job = job.model_copy(update={section: keys.model_copy(update={key: False})})
+        return job
 
     def differences(self, later: "JobRecord") -> list[str]:
         """A line for each change that would make `later` answer a row differently."""
         before, after = _flat(self.job), _flat(later.job)
         if after["decoding.n"] > before["decoding.n"]:
             before["decoding.n"] = after["decoding.n"]
+        # `pin` has set the others to false, so one at its default does not apply to this job.
+        before |= {key: value for key, value in LATER_SWITCHES.items() if before[key] is False and after[key] == value}
         lines = [
             f"{key}: {_change(before[key], value)}"
             for key, value in after.items()
@@ -92,14 +104,15 @@ def _flat(settings: dict[str, Any]) -> dict[str, Any]:
     def keys() -> Iterator[tuple[str, Any]]:
         for name, section in sections_of(Job).items():
             for key, field in section.model_fields.items():
-                yield f"{name}.{key}", (settings.get(name) or {}).get(key, field.default)
+                default = False if f"{name}.{key}" in LATER_SWITCHES else field.default
+                yield f"{name}.{key}", (settings.get(name) or {}).get(key, default)
 
     return dict(keys())
 
 
 def _differ(key: str, before: Any, after: Any) -> bool:
-    # A schema's properties are generated in its order.
-    return json.dumps(before) != json.dumps(after) if key == "decoding.json_schema" else bool(before != after)
+    is_ordered = key in ("decoding.json_schema", "prompt.tools")  # the model sees their properties in that order
+    return json.dumps(before) != json.dumps(after) if is_ordered else bool(before != after)
 
 
 def _change(before: Any, after: Any) -> str:

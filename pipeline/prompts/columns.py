@@ -13,12 +13,17 @@ DEFAULT_COLUMNS = ("prompt", "messages")
 ColumnKind = Literal["text", "messages", "tokens", "mixed"]  # in a mixed column, each row is text or messages
 
 
-def choose_column(spec: PromptSpec, columns: list[str]) -> str:
+def choose_column(spec: PromptSpec, columns: list[str], has_ask: bool) -> str | None:
+    """None if the template makes the text, or if the images and an instruction are all of the prompt."""
+    if spec.template:
+        return None
     if spec.column:
         if spec.column not in columns:
             raise missing_column("prompt.column", spec.column, columns)
         return spec.column
     found = [name for name in DEFAULT_COLUMNS if name in columns]
+    if not found and spec.image_column and (has_ask or spec.system):
+        return None
     if len(found) != 1:
         raise JobError(
             f"set prompt.template or prompt.column: the input has {'both a' if found else 'neither a'} 'prompt' "
@@ -51,9 +56,11 @@ def column_kind(column: pa.Field) -> ColumnKind:
 def uses_chat(spec: PromptSpec, kind: ColumnKind, tokenizer: PreTrainedTokenizerBase) -> bool:
     asks_for_chat = spec.chat is True or bool(spec.chat_template or spec.template_args)
     if kind == "tokens":
-        if asks_for_chat or spec.system is not None or spec.answer_prefix or spec.few_shot:
+        additions = (spec.answer_prefix, spec.few_shot, spec.image_column, spec.tools, spec.tools_column)
+        if asks_for_chat or spec.system is not None or any(additions):
             raise JobError(
-                "token ids are used as they are; remove prompt.system, answer_prefix, few_shot and the chat keys"
+                "token ids are used as they are; remove prompt.system, answer_prefix, few_shot, image_column, "
+                "the tools and the chat keys"
             )
         return False
     if spec.chat is False:

@@ -27,29 +27,30 @@ class Trusted(str):
 
 
 class PromptEncoder:
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, chat_sample: str | None) -> None:
-        """`chat_sample` is a rendered conversation, or None if prompts are plain text."""
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, markup: str | None, image_id: int | None = None) -> None:
+        """`markup` is the chat template's, or None if prompts are plain text."""
         self._tokenizer = tokenizer
         # Some tokenizers do not flag their turn markers as special; the chat template gives them away.
+        added = tokenizer.added_tokens_decoder
+        self.special_tokens = {token.content for number, token in added.items() if token.special or number == image_id}
         self._control_ids = {
-            token.content: token_id
-            for token_id, token in tokenizer.added_tokens_decoder.items()
-            if token.special or (token.content.strip() and token.content in (chat_sample or ""))
+            token.content: number
+            for number, token in added.items()
+            if token.content in self.special_tokens or (token.content.strip() and token.content in (markup or ""))
         }
+        self.control_tokens = self._control_ids.keys()
         secret = secrets.token_hex(8)
         self._aliases = {token: f"{ALIAS_START}{secret}.{number}\ue001" for token, number in self._control_ids.items()}
-        disguises = {token: f"\ue002{secret}.{number}\ue003" for token, number in self._control_ids.items()}
-        self.mark, self.unmark = _replacers(self._aliases)
-        self._control_pattern = _any_of(self._aliases)
+        self.mark, self.unmark = replacers(self._aliases)
+        self._control_pattern = any_of(self._aliases)
         self.has_control_token = self._control_pattern.search
-        self.hide, self.reveal = _replacers(disguises)
         self._backend: Tokenizer | None = None
         self._tokenize(["a"])  # transformers switches off the truncation and padding that a checkpoint may set
         if type(tokenizer).__call__ is PreTrainedTokenizerBase.__call__ and isinstance(tokenizer, TokenizersBackend):
             self._backend = (
                 tokenizer.backend_tokenizer if type(tokenizer)._encode_plus is TokenizersBackend._encode_plus else None
             )
-        self._before, self._after = ([], []) if chat_sample is not None else _wrapping(tokenizer)
+        self._before, self._after = ([], []) if markup is not None else _wrapping(tokenizer)
 
     def encode(self, marked: list[str], *, start: bool = True, end: bool = True) -> list["array[int] | BadRowError"]:
         """`start` and `end` say whether to add the tokens that the tokenizer puts there."""
@@ -118,15 +119,15 @@ def _wrapping(tokenizer: PreTrainedTokenizerBase) -> tuple[list[int], list[int]]
     return wrapped[:start], wrapped[start + len(bare) :]
 
 
-def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
+def any_of(texts: Iterable[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
 
 
-def _replacers(mapping: dict[str, str]) -> tuple[Callable[[str], str], Callable[[str], str]]:
+def replacers(mapping: dict[str, str]) -> tuple[Callable[[str], str], Callable[[str], str]]:
     """Functions that apply the mapping to a text, and undo it."""
 
     def replacer(table: dict[str, str]) -> Callable[[str], str]:
-        pattern = _any_of(table)
+        pattern = any_of(table)
         return lambda text: pattern.sub(lambda match: table[match[0]], text)
 
     return replacer(mapping), replacer({new: old for old, new in mapping.items()})

@@ -5,6 +5,8 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from pipeline.errors import BadRowError, JobError, missing_column
+from pipeline.prompts.media import with_media
+from pipeline.prompts.messages import Message, parts_of
 from pipeline.prompts.template import RowTemplate
 from pipeline.sources.discovery import open_input
 from pipeline.sources.features import label_names, labelled
@@ -22,8 +24,13 @@ class Example(NamedTuple):
     answer: str
 
 
-def read_examples(spec: FewShotSpec, columns: list[str], known_answer: Callable[[Row], str] | None) -> list[Example]:
-    """The file's first rows. `columns` are those that a question needs."""
+def read_examples(
+    spec: FewShotSpec,
+    columns: list[str],
+    known_answer: Callable[[Row], str] | None,
+    media_references: Callable[[Row], list[str]],
+) -> list[Example]:
+    """The file's first rows, with the images that they name. `columns` are those that a question needs."""
     try:
         data = open_input(InputSpec(**spec.model_dump(exclude={"count", "answer"}), limit=spec.count))
         batches = [rows for source in data.sources for rows in data.read(source)]
@@ -51,8 +58,14 @@ def read_examples(spec: FewShotSpec, columns: list[str], known_answer: Callable[
     for number, row in enumerate(rows, 1):
         place = f"row {number} of {spec.path}"
         with naming_example(place):
-            examples.append(Example(place, row, answer(row)))
+            complete, _ = with_media(row, media_references(row), next(iter(data.files), None))
+            examples.append(Example(place, complete, answer(row)))
     return examples
+
+
+def as_recorded(messages: list[Message]) -> list[Message]:
+    """For the examples' fingerprint, which output folders hold. So this form never changes."""
+    return [message | {"content": "".join(part.get("text", "") for part in parts_of(message))} for message in messages]
 
 
 @contextmanager

@@ -8,8 +8,9 @@ from typing import Any
 
 import pyarrow as pa
 
+from pipeline.errors import JobError
 from pipeline.models import Models
-from pipeline.prompts.prompt import BuiltPrompt, PromptNeeds
+from pipeline.prompts.prompt import ROW_FILES, ROW_TEMPLATE_ARGS, ROW_TOOLS, BuiltPrompt, PromptNeeds
 from pipeline.prompts.side_files import SideFiles
 from pipeline.prompts.text import TextPrompts
 from pipeline.spec.prompt import PromptSpec
@@ -17,11 +18,10 @@ from pipeline.spec.section import refuse_keys
 from workers.messages import RowError
 
 ENDPOINTS = {"/v1/chat/completions": "messages", "/v1/completions": "prompt"}
+THINKING_SWITCHES = ("enable_thinking", "thinking")
 
 
 class OpenAiPrompts:
-    media_columns = ()
-
     def __init__(self, spec: PromptSpec, models: Models, now: datetime, files: SideFiles) -> None:
         refuse_keys(
             "prompt",
@@ -31,15 +31,23 @@ class OpenAiPrompts:
             "column",
             "truncate",
             "few_shot",
+            "image_column",
         )
+        if spec.tools_column:
+            raise JobError("prompt.tools_column does not apply to an OpenAI batch file, whose lines have their tools")
         self._spec, self._models, self._now, self._files = spec, models, now, files
         self.columns = ["body", "url"]
         self.examples: list[tuple[Any, str]] = []
         has_chat = spec.chat is not False and bool(spec.chat_template or models.tokenizer.chat_template)
         self.chat_template = self._chat.chat_template if has_chat else None
+        self.names_files = has_chat and self._chat.names_files
+
+    def media_references(self, row: dict[str, Any]) -> list[str]:
+        question = self._question(row)
+        return self._chat.media_references(question) if isinstance(question, dict) and "messages" in question else []
 
     def build(self, rows: list[dict[str, Any]]) -> Iterator[BuiltPrompt]:
-        questions = list(map(_question, rows))
+        questions = list(map(self._question, rows))
         chats = [question for question in questions if isinstance(question, dict) and "messages" in question]
         texts = [question for question in questions if isinstance(question, dict) and "prompt" in question]
         built_chats = self._chat.build(chats) if chats else iter(())
@@ -58,19 +66,37 @@ class OpenAiPrompts:
     def _plain(self) -> TextPrompts:
         # As everywhere, only `chat: false` lets a row's text hold control tokens.
         way = {"column": "prompt"} if self._spec.chat is False else {"template": "{{ prompt }}"}
-        spec = self._spec.model_copy(update={**way, "chat": False, "chat_template": None, "template_args": {}})
+        chat_keys: dict[str, Any] = {"chat": False, "chat_template": None, "template_args": {}, "tools": None}
+        spec = self._spec.model_copy(update=way | chat_keys)
         return self._prompts_from("prompt", spec)
 
     def _prompts_from(self, column: str, spec: PromptSpec) -> TextPrompts:
         return TextPrompts(spec, pa.schema({column: pa.string()}), self._models, self._now, PromptNeeds(), self._files)
 
+    def _question(self, row: dict[str, Any]) -> dict[str, Any] | RowError:
+        if (field := ENDPOINTS.get(row["url"])) is None:
+            return RowError("input", f"the url {row['url']!r} is not supported; use {' or '.join(ENDPOINTS)}")
+        body = json.loads(row["body"])
+        value = body.get(field)
+        if not isinstance(value, list if field == "messages" else str):
+            return RowError(
+                "input", f"body.{field} should be {'a list of messages' if field == 'messages' else 'one text'}"
+            )
+        if field == "prompt":
+            unused = [name for name in ("tools", "chat_template_kwargs", "reasoning_effort") if body.get(name)]
+            return RowError("input", f"body.{unused[0]} needs /v1/chat/completions") if unused else {field: value}
+        if isinstance(arguments := self._template_args(body), RowError):
+            return arguments
+        return {field: value, ROW_TOOLS: body.get("tools"), ROW_TEMPLATE_ARGS: arguments, ROW_FILES: row.get(ROW_FILES)}
 
-def _question(row: dict[str, Any]) -> dict[str, Any] | RowError:
-    if (field := ENDPOINTS.get(row["url"])) is None:
-        return RowError("input", f"the url {row['url']!r} is not supported; use {' or '.join(ENDPOINTS)}")
-    value = json.loads(row["body"]).get(field)
-    if not isinstance(value, list if field == "messages" else str):
-        return RowError(
-            "input", f"body.{field} should be {'a list of messages' if field == 'messages' else 'one text'}"
-        )
-    return {field: value}
+    def _template_args(self, body: dict[str, Any]) -> dict[str, Any] | RowError:
+        given, effort = body.get("chat_template_kwargs") or {}, body.get("reasoning_effort")
+        if not isinstance(given, dict):
+            return RowError("input", "body.chat_template_kwargs should be an object")
+        if effort is None or not (chat := self._chat.chat):
+            return given
+        if not isinstance(effort, str):
+            return RowError("input", "body.reasoning_effort should be a text, such as low")
+        # A template that reads none of these has one way to answer, which the effort cannot change.
+        implied: dict[str, Any] = {name: effort != "none" for name in THINKING_SWITCHES if chat.reads(name)}
+        return implied | {"reasoning_effort": effort} | given

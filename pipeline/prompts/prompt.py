@@ -6,6 +6,14 @@ from typing import Any, Protocol
 
 from workers.messages import DetectedPrefix, EncoderInput, ImageInput, Options, RowError
 
+# What a row may hold besides its columns, under keys that no column has.
+ROW_FILES = "\0files"  # by path or URL: the file, or why it could not be read
+ROW_TOOLS = "\0tools"  # in place of the job's
+ROW_TEMPLATE_ARGS = "\0template_args"  # over the job's
+ROW_QUESTIONS = "\0questions"  # the names of those to ask, if not all
+
+Tool = dict[str, Any]
+
 
 @dataclass(slots=True)
 class Prompt:
@@ -15,6 +23,7 @@ class Prompt:
     is_truncated: bool = False
     options: Options = ()  # the tokens of each of `PromptNeeds.continuations`, as they follow `tokens`
     images: tuple[ImageInput, ...] = ()
+    tools: tuple[Tool, ...] = ()  # that the chat template was given
 
 
 BuiltPrompt = tuple[Prompt | RowError, int]  # a row's prompt or why it has none, and its number of input tokens
@@ -27,10 +36,16 @@ class PromptNeeds:
     answer_room: int = 1  # tokens that a truncated prompt must leave
     delimiter: str | None = None  # between a plain prompt and its answer; by default a space, unless there is one
     known_answer: Callable[[dict[str, Any]], str] | None = None  # of a worked example
+    example_answer: str | None = None  # in place of `prompt.few_shot.answer`
     constants: dict[str, Any] = field(default_factory=dict)  # for templates
     is_whole_text: bool = False  # plain, and of any length
     # Texts to score after the prompt, or a function of the row that gives them and may raise `BadRowError`.
     continuations: tuple[str, ...] | Callable[[dict[str, Any]], tuple[str, ...]] = ()
+    template_args: dict[str, Any] = field(default_factory=dict)  # for the chat template, unless the job has its own
+    # From the end of a rendered prompt, what to write between it and `prompt.answer_prefix`. May hold control tokens.
+    answer_opening: Callable[[str], str] | None = None
+    ask: str | None = None  # a template, whose text ends the last user turn
+    questions: dict[str, "PromptNeeds"] = field(default_factory=dict)  # by name; a row then has a prompt for each
 
 
 class Prompts(Protocol):
@@ -39,13 +54,16 @@ class Prompts(Protocol):
         """The ones that prompts are made from."""
 
     @property
-    def media_columns(self) -> tuple[str, ...]:
-        """Those whose values go through `fetch_media` before `build` gets them."""
+    def names_files(self) -> bool:
+        """Whether a row may have a recording or an image. `build` then needs rows that `with_media` has completed."""
 
     @property
     def chat_template(self) -> str | None: ...
 
     @property
     def examples(self) -> list[tuple[Any, str]]: ...
+
+    def media_references(self, row: dict[str, Any]) -> list[str]:
+        """The paths and URLs that a row names. Never raises."""
 
     def build(self, rows: list[dict[str, Any]]) -> Iterator[BuiltPrompt]: ...

@@ -9,6 +9,7 @@ import pyarrow as pa
 from pipeline.models import Models
 from pipeline.prompts.openai_batch import OpenAiPrompts
 from pipeline.prompts.prompt import PromptNeeds, Prompts
+from pipeline.prompts.questions import QuestionPrompts
 from pipeline.prompts.side_files import SideFiles
 from pipeline.prompts.speech import SpeechPrompts
 from pipeline.prompts.text import TextPrompts
@@ -28,10 +29,13 @@ class PromptRecipe:
     def make(self) -> Prompts:
         if self.models.kind == "speech":
             return SpeechPrompts(self.spec, self.schema, self.models)
+        if self.needs.questions:
+            return QuestionPrompts(self.spec, self.schema, self.models, self.now, self.needs, self.files)
         if self.is_openai_batch:
             return OpenAiPrompts(self.spec, self.models, self.now, self.files)
         return TextPrompts(self.spec, self.schema, self.models, self.now, self.needs, self.files)
 
     def portable(self) -> Self:
         """Call after `make`: `files` then holds the examples' answers, and the task's scorer can stay behind."""
-        return replace(self, needs=replace(self.needs, known_answer=None))
+        questions = {name: replace(needs, known_answer=None) for name, needs in self.needs.questions.items()}
+        return replace(self, needs=replace(self.needs, known_answer=None, questions=questions))

@@ -2,12 +2,16 @@
 
 import pickle
 from collections.abc import Hashable, Iterable
+from dataclasses import fields
+from operator import attrgetter
 
 from pipeline.prompts.prompt import BuiltPrompt, Prompt
 from pipeline.prompts.recipe import PromptRecipe
 from pipeline.sources.source import Values
 from workers.messages import RowError
 from workers.shards import front_code, front_decode
+
+_fields_after_tokens = attrgetter(*(field.name for field in fields(Prompt)[1:]))
 
 
 class PromptService:
@@ -27,7 +31,7 @@ def pack_prompts(built: Iterable[BuiltPrompt]) -> bytes:
         if isinstance(prompt, RowError):
             rest: object = prompt
         else:
-            rest = (prompt.sources, prompt.detected_prefix, prompt.is_truncated, prompt.options, prompt.images)
+            rest = _fields_after_tokens(prompt)
             tokens.append(prompt.tokens)
         others.append((rest, num_tokens))
     return pickle.dumps((list(front_code(tokens)), others))

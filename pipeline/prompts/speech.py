@@ -8,6 +8,7 @@ from transformers import AutoFeatureExtractor
 
 from pipeline.errors import BadRowError, JobError, first_line, missing_column, require_extra
 from pipeline.models import Models
+from pipeline.prompts.media import fetched, references_in
 from pipeline.prompts.prompt import BuiltPrompt, Prompt
 from pipeline.prompts.whisper_start import decoder_start
 from pipeline.spec.prompt import PromptSpec
@@ -19,13 +20,13 @@ AUDIO_TYPES = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary(), p
 
 class SpeechPrompts:
     chat_template = None
+    names_files = True
 
     def __init__(self, spec: PromptSpec, schema: pa.Schema, models: Models) -> None:
         others = PromptSpec.model_fields.keys() - {"audio_column", "language", "task"}
         refuse_keys("prompt", spec, "a speech model, which takes prompt.audio_column", *sorted(others))
         require_extra("audio", "speech models", "soundfile", "soxr")
         self.columns = [_audio_column(spec, schema)]
-        self.media_columns = tuple(self.columns)
         self._start, self._detected_prefix = decoder_start(spec, models)
         self._positions: int = models.config.max_source_positions
         self.examples: list[tuple[Any, str]] = []
@@ -36,13 +37,16 @@ class SpeechPrompts:
                 f"model.name: {models.target.name} needs its preprocessor_config.json: {first_line(error)}"
             ) from None
 
+    def media_references(self, row: dict[str, Any]) -> list[str]:
+        return references_in([row[self.columns[0]]])
+
     def build(self, rows: list[dict[str, Any]]) -> Iterator[BuiltPrompt]:
         from pipeline.prompts.audio import is_silent, read_waveform, split_at_pauses
 
         rate, window = self._features.sampling_rate, self._features.n_samples
         for row in rows:
             try:
-                waveform = read_waveform(row[self.columns[0]], rate)
+                waveform = read_waveform(fetched(row[self.columns[0]], row), rate)
             except BadRowError as error:
                 yield error.row_error(), 0
             else:

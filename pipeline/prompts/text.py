@@ -1,7 +1,7 @@
 """Prompts for models that read text: all of it goes to the decoder, or to the encoder."""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from datetime import datetime
 from functools import lru_cache, partial
 from typing import Any
@@ -10,8 +10,9 @@ import pyarrow as pa
 
 from pipeline.errors import BadRowError, JobError, missing_column
 from pipeline.models import Models
-from pipeline.prompts.builder import PromptBuilder
+from pipeline.prompts.builder import Draft, PromptBuilder
 from pipeline.prompts.columns import is_text
+from pipeline.prompts.images import ImageReader
 from pipeline.prompts.languages import opening, set_source_language
 from pipeline.prompts.prompt import BuiltPrompt, Prompt, PromptNeeds
 from pipeline.prompts.side_files import SideFiles
@@ -27,12 +28,20 @@ MIN_CHARACTERS_REFUSED = 1 << 20
 
 
 class TextPrompts:
-    media_columns = ()
-
     def __init__(
-        self, spec: PromptSpec, schema: pa.Schema, models: Models, now: datetime, needs: PromptNeeds, files: SideFiles
+        self,
+        spec: PromptSpec,
+        schema: pa.Schema,
+        models: Models,
+        now: datetime,
+        needs: PromptNeeds,
+        files: SideFiles,
+        images: ImageReader | None = None,
     ) -> None:
         refuse_keys("prompt", spec, "a model that reads text", "audio_column", "task")
+        self._images = images or ImageReader(models)
+        if spec.image_column:
+            self._images.check_column(spec.image_column, schema)
         self._context = sys.maxsize if needs.is_whole_text else models.context_length
         self._target_options = lru_cache(64)(partial(_as_targets, models.tokenizer))
         self._continuations = needs.continuations
@@ -60,41 +69,61 @@ class TextPrompts:
             self._budget = self._context - min(needs.answer_room, self._context // 2)
         max_characters = max(self._context * MAX_CHARACTERS_PER_TOKEN, MIN_CHARACTERS_REFUSED)
         self._builder = PromptBuilder(
-            spec, schema, models.tokenizer, models.vocabulary_size, now, max_characters, needs, files
+            spec, schema, models.tokenizer, models.vocabulary_size, now, max_characters, needs, files, self._images
         )
         self.columns, self.examples = self._builder.columns, self._builder.examples
-        self.chat_template = self._builder.chat.source if self._builder.chat else None
-        self._to_shorten = spec.truncate and self._check_column(spec.truncate, schema)
+        self.row_columns = self._builder.row_columns
+        self.chat = chat = self._builder.chat
+        self.chat_template = chat.source if chat else None
+        if chat and self._builder.tools.is_given and chat.tool_source != chat.source:
+            self.chat_template = chat.source + chat.tool_source
+        has_parts = chat is not None and self._builder.kind != "text"
+        self.names_files = self._images.takes_images and (has_parts or bool(spec.image_column))
+        spared = (spec.image_column, self._builder.tools.column)
+        self._to_shorten = spec.truncate and self._check_column(spec.truncate, schema, spared)
+
+    def media_references(self, row: dict[str, Any]) -> list[str]:
+        return self._builder.media_references(row)
 
     def build(self, rows: list[dict[str, Any]]) -> Iterator[BuiltPrompt]:
-        for row, tokens in zip(rows, self._builder.build(rows), strict=True):
+        drafts = list(map(self._builder.draft, rows))
+        for row, draft, tokens in zip(rows, drafts, self._builder.encode(drafts), strict=True):
             shortened = self._shortened(row, self._to_shorten, tokens) if self._to_shorten else None
-            row, tokens = shortened or (row, tokens)
+            if shortened:
+                row, tokens = shortened
+                draft = self._builder.draft(row)
             if isinstance(tokens, BadRowError):
                 yield tokens.row_error(), 0
             elif not tokens:
                 yield RowError("input", "the prompt has no tokens"), 0
             else:
                 prompt = self._prompt(tokens, shortened is not None)
-                if self._continuations and isinstance(prompt, Prompt):
-                    prompt = self._with_options(prompt, row)
+                if isinstance(prompt, Prompt) and isinstance(draft, Draft):
+                    prompt = self._completed(prompt, draft, row)
                 yield prompt, len(self._source_prefix) + len(tokens)
 
-    def _with_options(self, prompt: Prompt, row: dict[str, Any]) -> Prompt | RowError:
+    def _completed(self, prompt: Prompt, draft: Draft, row: dict[str, Any]) -> Prompt | RowError:
+        prompt.tools = tuple(draft.tools)
         try:
-            texts = self._continuations(row) if callable(self._continuations) else self._continuations
-            if self._decoder_start is None:
-                prompt.tokens, prompt.options = self._builder.continued(row, prompt.tokens, texts)
-            else:
-                prompt.tokens, prompt.options = self._decoder_start + self._forced, self._target_options(texts)
+            if self._continuations:
+                self._add_options(prompt, draft, row)
+            if draft.pictures:
+                prompt.images = self._images.placed(prompt.tokens, draft.pictures)
         except BadRowError as error:
             return error.row_error()
         return prompt
 
-    def _check_column(self, name: str, schema: pa.Schema) -> str:
+    def _add_options(self, prompt: Prompt, draft: Draft, row: dict[str, Any]) -> None:
+        texts = self._continuations(row) if callable(self._continuations) else self._continuations
+        if self._decoder_start is None:
+            prompt.tokens, prompt.options = self._builder.continued(draft, prompt.tokens, texts)
+        else:
+            prompt.tokens, prompt.options = self._decoder_start + self._forced, self._target_options(texts)
+
+    def _check_column(self, name: str, schema: pa.Schema, spared: Container[str | None]) -> str:
         if name not in schema.names:
             raise missing_column("prompt.truncate", name, schema.names)
-        holds_text = is_text(kind := schema.field(name).type) or is_json(kind)
+        holds_text = (is_text(kind := schema.field(name).type) or is_json(kind)) and name not in spared
         if name not in self.columns or not holds_text or self._builder.kind not in ("text", "mixed"):
             raise JobError(f"prompt.truncate names '{name}', but it must name a column of text that the prompt uses")
         return name

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pipeline.errors import RunError
-from pipeline.prompts.media import MediaFile, fetch_media
+from pipeline.prompts.media import with_media
 from pipeline.resume.assembly import OpenPart
 from pipeline.resume.diff import ResumePlan
 from pipeline.resume.journal import Destination
@@ -48,7 +48,7 @@ class Chunk:
 
 def read_chunks(prepared: PreparedJob, resume: ResumePlan) -> Iterator[Chunk]:
     chunk = Chunk()
-    has_media = prepared.prompts and prepared.prompts.media_columns
+    has_media = prepared.prompts and prepared.prompts.names_files
     for input_slice, rows in _read_slices(prepared, resume):
         chunk.opened.append(OpenPart(input_slice, rows.table, int(resume.needs_request(input_slice).sum())))
         row_bytes, num_unwanted = rows.table.nbytes // max(len(rows), 1), len(rows)
@@ -76,9 +76,9 @@ def _with_media(values: Values, prepared: PreparedJob, chunk: Chunk) -> Values:
     """A copy, because a slice's values outlive its chunks. The files count towards the chunk's size."""
     assert prepared.prompts
     beside = next(iter(prepared.input.files), None)
-    media = {name: fetch_media(values[name], beside) for name in prepared.prompts.media_columns}
-    chunk.num_bytes += sum(len(file.content) for file in media.values() if isinstance(file, MediaFile))
-    return values | media
+    values, num_bytes = with_media(values, prepared.prompts.media_references(values), beside)
+    chunk.num_bytes += num_bytes
+    return values
 
 
 def _read_slices(prepared: PreparedJob, resume: ResumePlan) -> Iterator[tuple[Slice, Rows]]:

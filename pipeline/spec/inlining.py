@@ -1,4 +1,4 @@
-"""Replaces the paths of a schema and of a list of choices by what the files hold."""
+"""Replaces the paths of a schema, a list of choices and a list of tools by what the files hold."""
 
 import json
 from typing import Any
@@ -19,6 +19,8 @@ def with_files_inlined(job: Job) -> Job:
         is_json = path.lower().endswith(".json") or text.lstrip().startswith('["')
         lines = [line.strip() for line in text.split("\n") if line.strip()]
         settings["label"]["choices"] = _parse(text, "label.choices", list) if is_json else lines
+    if isinstance(path := job.prompt.tools, str):
+        settings["prompt"]["tools"] = _parse(read_text(path, "prompt.tools"), "prompt.tools", list)
     return Job(**settings)
 
 

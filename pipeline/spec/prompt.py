@@ -25,10 +25,14 @@ class PromptSpec(Section):
     template: Text | None = None
     column: Text | None = None
     audio_column: Text | None = None
+    image_column: Text | None = None
     system: str | None = None
     chat: Auto | bool = "auto"
     chat_template: Location | None = None
     template_args: dict[str, JsonValue] = {}
+    tools: list[dict[str, JsonValue]] | Location | None = None
+    tools_column: Literal[False] | Text | None = None
+    reasoning: Auto | bool = "auto"
     answer_prefix: str | None = None
     few_shot: FewShotSpec | None = None
     truncate: Text | None = None
@@ -42,4 +46,6 @@ class PromptSpec(Section):
             raise ValueError("give template or column, not both")
         if self.chat is False and (self.chat_template or self.template_args):
             raise ValueError("chat_template and template_args need the chat template, but chat is false")
+        if self.chat is False and (self.tools or self.tools_column):
+            raise ValueError("tools and tools_column need the chat template, but chat is false")
         return self

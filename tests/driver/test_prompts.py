@@ -104,7 +104,7 @@ def test_messages_that_arrow_padded_or_that_are_not_text():
     rows = [{"messages": [{"role": "user", "content": content}]} for content in contents]
     assert shown([*rows, {"messages": []}]) == [
         "⟨0⟩⟨2⟩user\nhihi⟨1⟩⟨2⟩assistant\n",
-        "error: message 1 has image_url content; only text is supported",
+        "error: the model takes no images",
         "error: the 'content' of message 1 is null",
         "error: 'messages' is empty",
     ]
