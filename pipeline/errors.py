@@ -3,7 +3,8 @@
 import difflib
 import importlib.util
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 from workers.messages import ErrorKind, RowError
 
@@ -34,6 +35,17 @@ class BadRowError(Exception):
 
     def row_error(self) -> RowError:
         return RowError(self.kind, str(self), self._is_temporary)
+
+
+@contextmanager
+def naming_job_file(path: str) -> Iterator[None]:
+    """Says which of several jobs an error is about."""
+    try:
+        yield
+    except (JobError, RunError) as error:
+        if str(error).startswith(without_credentials(path)):
+            raise
+        raise type(error)(f"{path}: {error}") from error
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

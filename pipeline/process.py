@@ -5,7 +5,6 @@ import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from types import ModuleType
 
 OBJECTS_BETWEEN_COLLECTIONS = 200_000
 
@@ -38,14 +37,14 @@ def keeping_sigterm_handler() -> Iterator[None]:
 
 
 @contextmanager
-def overriding(module: ModuleType, name: str, value: object) -> Iterator[None]:
+def overriding(holder: object, name: str, value: object) -> Iterator[None]:
     """For a library's setting that has no argument."""
-    before = getattr(module, name)
-    setattr(module, name, value)
+    before = getattr(holder, name)
+    setattr(holder, name, value)
     try:
         yield
     finally:
-        setattr(module, name, before)
+        setattr(holder, name, before)
 
 
 @contextmanager

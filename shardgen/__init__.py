@@ -4,20 +4,25 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from jobs.api import harness_model, run
+    from jobs.api import Session, harness_model, run
+    from jobs.commands.compare import compare
+    from jobs.commands.plan import plan
     from pipeline.errors import JobError, RunError
     from pipeline.output.summary import Summary
     from pipeline.spec.job import Job
 
-__all__ = ["Job", "JobError", "RunError", "Summary", "harness_model", "run"]
+__all__ = ["Job", "JobError", "RunError", "Session", "Summary", "compare", "harness_model", "plan", "run"]
 
 # Imported on first use, so that `shardgen --help` stays quick.
 _HOMES = {
     "Job": "pipeline.spec.job",
     "JobError": "pipeline.errors",
     "RunError": "pipeline.errors",
+    "Session": "jobs.api",
     "Summary": "pipeline.output.summary",
+    "compare": "jobs.commands.compare",
     "harness_model": "jobs.api",
+    "plan": "jobs.commands.plan",
     "run": "jobs.api",
 }
 

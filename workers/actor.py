@@ -59,6 +59,10 @@ def actor_class() -> Any:
             self._held = metrics.Gauge("shardgen_rows_held", "Rows that the actor runs or has waiting")
             self._num_held = 0
 
+        def begin_job(self) -> None:
+            self._totals, self._num_held = {}, 0
+            self._held.set(0)
+
         def record(self, num_received: int, report: Any) -> None:
             self._num_held += num_received - len(report.results)
             self._held.set(self._num_held)
@@ -91,6 +95,10 @@ def actor_class() -> Any:
 
         def ready(self) -> Any:
             return self._service.ready()
+
+        def reset(self) -> None:
+            self._service.reset()
+            self._meters.begin_job()
 
         def verify(self, pickled_arguments: bytes, pickled_requests: bytes) -> Any:
             importlib.import_module("shardgen._layers").claim_layers()

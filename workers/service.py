@@ -40,9 +40,10 @@ class EngineService:
     """Only the engine's thread touches torch, so there is one pool of compute threads. The caller's detokenises."""
 
     def __init__(self, settings: EngineSettings, placement: Placement) -> None:
-        self._inbox: queue.SimpleQueue[list[Request]] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[list[Request] | None] = queue.SimpleQueue()  # None asks for a reset
         self._outbox: queue.SimpleQueue[Finished] = queue.SimpleQueue()
         self._wants_work = threading.Event()
+        self._is_idle = threading.Event()  # after a reset, or for good after a failure
         self._loaded: Future[EngineInfo] = Future()
         self._counters = Counters()
         self._steps = self._chunk_tokens = 0
@@ -52,7 +53,19 @@ class EngineService:
 
     def ready(self) -> EngineInfo | None:
         """None if it is still loading after a moment."""
+        if self._failure:
+            raise self._failure
         return self._loaded.result() if wait([self._loaded], READY_SECONDS).done else None
+
+    def reset(self) -> None:
+        """Drops all that is left of a job. A failure is for `ready` to report, since nobody waits for this."""
+        self._is_idle.clear()
+        self._inbox.put(None)
+        if not self._failure:
+            self._is_idle.wait()
+        for _ in range(self._outbox.qsize()):
+            self._outbox.get()
+        self._steps = self._chunk_tokens = 0
 
     def exchange(self, requests: list[Request]) -> Report:
         """Queues requests, and answers once the engine runs short of work or a report is due."""
@@ -70,6 +83,7 @@ class EngineService:
         try:
             hardware = _claim(placement)
             engine, info = build_engine(settings, hardware, self._warnings)
+            info = replace(info, auto_dtype=hardware.weight_config("auto").name)
             if placement.gpus and hardware.device.type == "cpu":
                 info = replace(info, warnings=(*info.warnings, NO_CUDA))
             self._counters = engine.counters
@@ -84,10 +98,14 @@ class EngineService:
             if not self._loaded.done():
                 self._loaded.set_exception(self._failure)
             self._wants_work.set()
+            self._is_idle.set()
 
     def _step(self, engine: Engine) -> None:
         while not engine.has_work or not self._inbox.empty():
-            for request in self._inbox.get():
+            if (requests := self._inbox.get()) is None:
+                engine.reset()
+                self._is_idle.set()
+            for request in requests or ():
                 engine.add(request)
         finished, limits = engine.advance(), engine.scheduler.limits
         self._steps, self._chunk_tokens = self._steps + 1, limits.chunk_tokens

@@ -7,10 +7,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from jobs.commands.console import FAILED, exit_codes, fail, report
-from pipeline.errors import JobError, require_extra
+from pipeline.errors import JobError, naming_job_file, require_extra
 
 if TYPE_CHECKING:
     from pipeline.spec.job import Job
+
+JOB_SUFFIXES = (".yaml", ".yml", ".json")
 
 app = typer.Typer(
     help="Run a Hugging Face model over a dataset, on this machine or a Ray cluster, and write parquet.",
@@ -54,9 +56,23 @@ FLAG_KEYS = {
 
 
 @app.command()
-def run(job: JobFile, overrides: Overrides = None) -> None:
-    """Run, resume or top up a job."""
-    _execute(job, {}, overrides)
+def run(
+    job: JobFile,
+    more: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[JOB]... [KEY=VALUE]...",
+            help="More job files; and any job key, such as decoding.max_new_tokens=64, which is set in every job.",
+        ),
+    ] = None,
+) -> None:
+    """Run, resume or top up a job. Several run in turn, and a model stays loaded while it is the same."""
+    paths = [job, *filter(_is_job_file, more or ())]
+    overrides = [argument for argument in more or () if not _is_job_file(argument)]
+    if len(paths) == 1:
+        _execute(job, {}, overrides)
+    else:
+        _execute_in_turn(paths, overrides)
 
 
 @app.command()
@@ -159,7 +175,7 @@ def plan(
         settings = _read_job(job, {}, overrides)
         from jobs.commands.plan import plan as plan_job
 
-        print(plan_job(settings, rows))
+        print(plan_job(settings, rows=rows))
 
 
 @app.command()
@@ -212,6 +228,29 @@ def _execute(path: str | None, flags: dict[str, Any], overrides: list[str] | Non
 
     with exit_codes():
         report(api.run(_read_job(path, flags, overrides)))
+
+
+def _execute_in_turn(paths: list[str], overrides: list[str]) -> None:
+    from pipeline.cluster.head import starting_head_early
+    from pipeline.process import collecting_rarely
+
+    with exit_codes():
+        if any(override.startswith(("output.path=", "output=")) for override in overrides):
+            raise JobError("a key=value is set in every job, and each needs its own output.path; set it in the files")
+        jobs = []
+        for path in paths:
+            with naming_job_file(path):
+                jobs.append((path, _read_job(path, {}, overrides)))
+        with starting_head_early(), collecting_rarely():
+            from jobs.commands.sequence import run_in_turn
+
+            run_in_turn(jobs)
+
+
+def _is_job_file(argument: str) -> bool:
+    """A key has no slash, so `runs/lr=3.yaml` and a URL with a query are files too."""
+    key, equals, _ = argument.partition("=")
+    return "/" in key or os.path.isfile(argument) or (not equals and argument.lower().endswith(JOB_SUFFIXES))
 
 
 def _read_job(path: str | None, flags: dict[str, Any], overrides: list[str] | None) -> "Job":

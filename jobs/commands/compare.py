@@ -1,6 +1,7 @@
 """`shardgen compare`: two outputs, row by row."""
 
 import json
+import os
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any
@@ -17,17 +18,28 @@ from pipeline.errors import JobError
 from pipeline.output.job_record import JobRecord
 from pipeline.output.manifest import Manifest
 from pipeline.output.reader import read_parts
+from pipeline.output.summary import Summary
 from pipeline.resume.keys import digest, id_digest
 from pipeline.sources.source import schema_from_text, take_rows
 from pipeline.spec.job import Job
 from pipeline.storage.store import Store
 
 MAX_CHARACTERS_SHOWN = 60
+MAX_LISTED = 20
+
+Output = Summary | str | os.PathLike[str]
+
+
+class Comparison(dict[str, Any]):
+    """Holds what `shardgen compare --json` prints, and prints as `shardgen compare` does."""
+
+    def __str__(self) -> str:
+        return describe_comparison(self, MAX_LISTED)
 
 
 class _Run:
-    def __init__(self, output: str) -> None:
-        self.store = Store(output)
+    def __init__(self, output: Output) -> None:
+        self.store = output._store if isinstance(output, Summary) else Store(os.fspath(output))
         record, manifest = JobRecord.read(self.store), Manifest.read(self.store)
         if record is None or not manifest.is_complete or not manifest.columns:
             raise JobError(f"{self.store} is not the output of a finished run; check the path, or run its job again")
@@ -68,7 +80,8 @@ class _Rows:
         self.answers: list[list[Any]] = []
 
 
-def compare(first: str, second: str) -> dict[str, Any]:
+def compare(first: Output, second: Output) -> Comparison:
+    """Two finished runs, each given by its summary or its output folder, on the rows that they share."""
     runs = _Run(first), _Run(second)
     shared = [name for name in runs[0].inputs.names if name in runs[1].inputs.names]
     id_column = next((run.job.input.id_column for run in runs if run.job.input.id_column in shared), None)
@@ -93,7 +106,7 @@ def compare(first: str, second: str) -> dict[str, Any]:
             scores = [list(map(combine, pair)) for pair in zip(before, after, strict=True)]
             changes = {index: pair for index, pair in enumerate(scores) if abs(pair[0] - pair[1]) > 1e-9}
     differing = [index for index, (i, j) in enumerate(pairs) if a.answers[i] != b.answers[j]]
-    return {
+    found = {
         "a": str(runs[0].store),
         "b": str(runs[1].store),
         "paired_by": id_column or "row",
@@ -112,6 +125,7 @@ def compare(first: str, second: str) -> dict[str, Any]:
             for index in (differing if changes is None else changes)
         ],
     }
+    return Comparison(found)
 
 
 def describe_comparison(found: dict[str, Any], max_listed: int) -> str:

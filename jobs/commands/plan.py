@@ -9,10 +9,12 @@ from cachelib.prefix import common_prefix_length
 from jobs.tasks.registry import make_task
 from pipeline.models import Models
 from pipeline.output.causes import Causes
-from pipeline.output.folder import open_folder
+from pipeline.run.driver import open_output
 from pipeline.run.feed import Batch, read_batches
+from pipeline.run.passed_data import as_table_or_frame
 from pipeline.run.plan import RunPlan
 from pipeline.spec.job import Job
+from pipeline.spec.loading import AnyJob, as_job
 from workers.messages import Request
 from workers.models.support import has_attention_layers
 
@@ -56,13 +58,14 @@ class _Totals:
         self.shared_tokens += sum(map(common_prefix_length, prompts, prompts[1:]))
 
 
-def plan(job: Job, max_rows: int) -> str:
-    assert job.output.path
-    planned, totals = RunPlan(job, make_task, None, open_folder(job.output.path)), _Totals()
+def plan(job: AnyJob, data: Any = None, *, rows: int = 100_000) -> str:
+    """What `run(job, data)` would do, as text. About `rows` rows are tokenised, and the rest estimated."""
+    job = as_job(job)
+    planned, totals = RunPlan(job, make_task, as_table_or_frame(data), open_output(job)), _Totals()
     resume, models = planned.resume, planned.prepared.models
     for batch in read_batches(planned.prepared, resume):
         totals.add(batch)
-        if totals.rows >= max_rows:
+        if totals.rows >= rows:
             break
     lines = [
         f"--- prompt {number} ({request.num_input_tokens:,} tokens)\n{_shown(request, models)}"

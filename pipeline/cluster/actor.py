@@ -21,13 +21,15 @@ class ActorError(Exception):
 
 
 class Actor:
-    """Goes from requested, to placed on a node, to ready with its engine loaded."""
+    """Goes from requested, to placed on a node, to ready with its engine loaded. Its accounts are of one job."""
 
-    def __init__(self, handle: Any) -> None:
+    def __init__(self, handle: Any, location: dict[str, Any] | None = None, was_loaded: bool = False) -> None:
+        """One that has a `location` is taken over from an earlier job."""
         self.handle = handle
-        self.call: Any = handle.locate.remote()
-        self.location: dict[str, Any] = {}
-        self.placed_at = 0.0
+        self.call: Any = handle.ready.remote() if location else handle.locate.remote()
+        self.location = location or {}
+        self.was_loaded = was_loaded  # before this job
+        self.placed_at = time.monotonic()
         self.ready_at: float | None = None
         self.engine: EngineInfo
         self.report = Report()
@@ -42,6 +44,10 @@ class Actor:
         return self.call is not None
 
     @property
+    def is_loading(self) -> bool:
+        return self.ready_at is None and not self.was_loaded
+
+    @property
     def node_id(self) -> str:
         return str(self.location["node_id"])
 
@@ -51,6 +57,14 @@ class Actor:
 
     def start_loading(self, arguments: bytes) -> None:
         self.call = self.handle.load.remote(arguments)
+
+    def end_job(self) -> None:
+        """Ray keeps the order of calls, so the next job's come after this one."""
+        if self.ready_at is not None:
+            self.handle.reset.remote()
+
+    def for_next_job(self) -> "Actor":
+        return Actor(self.handle, self.location, was_loaded=not self.is_loading)
 
     def exchange(self, requests: list[Request]) -> None:
         now = time.monotonic()

@@ -3,9 +3,9 @@
 import logging
 import os
 import socket
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -15,6 +15,7 @@ from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-d
 from ray.util import client
 
 from pipeline.cluster.head import TOKEN_VARIABLE, Head, named_cluster, private_head
+from pipeline.cluster.released_room import ReleasedRoom
 from pipeline.cluster.sizing import Node
 from pipeline.errors import JobError, RunError
 from pipeline.process import keeping_sigterm_handler, overriding
@@ -28,19 +29,67 @@ NO_CLIENT = (
 )
 
 
-@dataclass(frozen=True)
 class Cluster:
-    can_grow: bool
-    actor_environment: dict[str, str | None]  # to set (or, for None, unset) in each actor
+    def __init__(self, *, can_grow: bool, actor_environment: dict[str, str | None]) -> None:
+        self.can_grow = can_grow
+        self.actor_environment = actor_environment  # to set (or, for None, unset) in each actor
+        self.released_room = ReleasedRoom()
+        self._connection_id = _connection_id()
+
+    @property
+    def is_connected(self) -> bool:
+        """The caller's program may have shut Ray down, and even joined it again."""
+        return _connection_id() == self._connection_id
 
     def nodes(self) -> list[Node]:
         free = state.available_resources_per_node()
         alive = (node for node in ray.nodes() if node["Alive"])
-        return [Node(node["Resources"], free.get(node["NodeID"], {}), node["NodeID"]) for node in alive]
+        nodes = [Node(node["Resources"], free.get(node["NodeID"], {}), node["NodeID"]) for node in alive]
+        return self.released_room.added_to(nodes)
+
+
+def _connection_id() -> Hashable:
+    return worker.global_worker.current_cluster_and_job if ray.is_initialized() else None
+
+
+class _SharedConnection:
+    """A process has one connection to Ray, which lasts as long as any session uses it."""
+
+    def __init__(self) -> None:
+        self._resources = ExitStack()
+        self._cluster: Cluster | None = None
+        self._ref_count = 0
+        self._lock = threading.RLock()  # the garbage collector may close a session at any point
+
+    @contextmanager
+    def use(self) -> Iterator[Cluster]:
+        with self._lock:
+            self._ref_count += 1
+        try:
+            yield self._connected()
+        finally:
+            with self._lock:
+                self._ref_count -= 1
+                if not self._ref_count:
+                    self._close()
+
+    def _connected(self) -> Cluster:
+        with self._lock:
+            if self._cluster is None or not self._cluster.is_connected:
+                self._close()
+                self._cluster = self._resources.enter_context(_open())
+            return self._cluster
+
+    def _close(self) -> None:
+        self._cluster = None
+        self._resources.close()
+
+
+connect = _SharedConnection().use
 
 
 @contextmanager
-def connect() -> Iterator[Cluster]:
+def _open() -> Iterator[Cluster]:
     if client.ray.is_connected():
         raise JobError(NO_CLIENT)
     if ray.is_initialized():  # the caller's own connection, which stays open
@@ -50,13 +99,21 @@ def connect() -> Iterator[Cluster]:
         # Even when quiet, Ray prints every death of an actor or a node to stdout. The pool reports those.
         stack.enter_context(overriding(worker, "print_to_stdstream", lambda *_, **__: None))
         if address := named_cluster():
-            stack.callback(ray.shutdown)
-            yield _join(address)
+            yield stack.enter_context(_joined(lambda: _join(address)))
         else:
             head = stack.enter_context(private_head())
             stack.enter_context(_as_private_driver(head.token))
-            stack.callback(ray.shutdown)
-            yield _join_private(head)
+            yield stack.enter_context(_joined(lambda: _join_private(head)))
+
+
+@contextmanager
+def _joined(join: Callable[[], Cluster]) -> Iterator[Cluster]:
+    cluster = None
+    try:
+        yield (cluster := join())
+    finally:
+        if cluster is None or cluster.is_connected:  # a join that fails may leave half a connection
+            ray.shutdown()
 
 
 def _init(address: str) -> None:

@@ -107,12 +107,14 @@ def private_head() -> Iterator[Head]:
 def starting_head_early() -> Iterator[None]:
     """If the job would use a private Ray, and slow imports are still to come. It may never be used."""
     ray = sys.modules.get("ray")
-    if named_cluster() or (ray and ray.is_initialized()) or "pipeline.run.driver" in sys.modules:
+    has_ray = named_cluster() or _started_early.get() or (ray and ray.is_initialized())
+    if has_ray or "pipeline.run.driver" in sys.modules:
         yield
         return
-    with closing(Head()) as head:
-        _started_early.set(head)
-        try:
-            yield
-        finally:
+    _started_early.set(Head())
+    try:
+        yield
+    finally:
+        if unused := _started_early.get():  # or else it is the connection's to close
             _started_early.set(None)
+            unused.close()

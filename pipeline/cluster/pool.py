@@ -1,8 +1,9 @@
-"""The actors of one run: starts them, replaces those that are lost, and adds more on new nodes."""
+"""The actors of one job: starts or takes them over, replaces those that are lost, and adds more on new nodes."""
 
 import logging
 import pickle
 import time
+from collections import Counter
 from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
@@ -12,11 +13,11 @@ from pipeline.cluster.actor import Actor, ActorError, answer
 from pipeline.cluster.connection import Cluster
 from pipeline.cluster.node_health import NodeHealth
 from pipeline.cluster.room import RoomWatch
-from pipeline.cluster.sizing import ActorPlan
+from pipeline.cluster.sizing import ActorPlan, Node, plan_with_size
 from pipeline.errors import JobError, RunError
 from pipeline.spec.resources import ClusterSpec
 from workers.actor import ENGINE_SERVICE, actor_class
-from workers.messages import DtypeName, EngineSettings, Placement, Request, Result, Verification
+from workers.messages import DtypeName, EngineInfo, EngineSettings, Placement, Request, Result, Verification
 
 log = logging.getLogger("shardgen")
 
@@ -43,7 +44,7 @@ class ActorPool:
     service = ENGINE_SERVICE
 
     def __init__(self, cluster: Cluster, plan: ActorPlan, settings: EngineSettings, spec: ClusterSpec) -> None:
-        self._cluster, self._plan, self._settings, self._spec = cluster, plan, settings, spec
+        self._cluster, self.plan, self._settings, self._spec = cluster, plan, settings, spec
         self._actors: list[Actor] = []
         self._pending_node_checks: dict[Any, tuple[ActorFailure, float]] = {}  # by the ping of the lost actor's node
         self._warned: set[str] = set()
@@ -51,7 +52,8 @@ class ActorPool:
         self._health = NodeHealth()
         self._avoided: set[str] = set()  # the nodes that waiting actors were told to keep off
         self._room = RoomWatch(cluster, plan, self._health, spec.wait_seconds)
-        self._nodes_seen_at = time.monotonic()
+        self._nodes_at_start, self._nodes_seen_at = cluster.nodes(), time.monotonic()
+        self._first_engine: EngineInfo | None = None
         self.served: list[Actor] = []  # all that were ever ready
         self.num_lost = 0
 
@@ -67,7 +69,7 @@ class ActorPool:
         """Returns once `min_actors` are ready."""
         wanted = self._spec.min_actors
         self._room.check_plan(wanted)
-        self._request(self._plan.count)
+        self._request(self.plan.count - len(self._actors))
         while len(self.ready) < wanted:
             self.poll(wanted)
 
@@ -115,9 +117,38 @@ class ActorPool:
         self._follow_nodes()
         return replies
 
-    def close(self) -> None:
+    def end_job(self) -> None:
+        """Actors drop what they still hold, and stay. Those that wait for room are no longer wanted."""
+        self._kill_waiting()
         for actor in self._actors:
-            ray.kill(actor.handle)
+            actor.end_job()
+
+    def can_serve(self, settings: EngineSettings) -> bool:
+        if (engine := self._first_engine) is None:
+            return False
+        dtype = engine.auto_dtype if settings.dtype == "auto" else settings.dtype
+        return replace(settings, dtype=cast(DtypeName, dtype)) == self._settings
+
+    def for_next_job(self, spec: ClusterSpec, num_rows: int) -> "ActorPool":
+        """A pool that takes over these actors, and none of their accounts."""
+        plan = plan_with_size(self.plan.size, spec, self._nodes_without_actors(), self.plan.weight_bytes, num_rows)
+        pool = ActorPool(self._cluster, plan, self._settings, spec)
+        pool._actors = [actor.for_next_job() for actor in self._actors]
+        pool._first_engine, pool._warned = self._first_engine, self._warned
+        return pool
+
+    def close(self) -> None:
+        try:
+            self._cluster.released_room.expect(self._nodes_without_actors())
+        finally:
+            while self._actors:
+                ray.kill(self._actors.pop().handle)
+
+    def _nodes_without_actors(self) -> list[Node]:
+        if self._first_engine is None:  # they came and went too lately for Ray's accounts to be right
+            return self._nodes_at_start
+        counts = Counter(actor.node_id for actor in self.placed)
+        return [self.plan.size.released_on(node, counts[node.id]) for node in self._cluster.nodes()]
 
     def _receive(self, actor: Actor) -> list[Result]:
         was_placed, was_ready = bool(actor.location), actor.ready_at is not None
@@ -139,7 +170,7 @@ class ActorPool:
             raise error
 
     def _why_overdue(self, actor: Actor) -> ActorError | None:
-        now, spec, is_loading = time.monotonic(), self._spec, actor.ready_at is None
+        now, spec, is_loading = time.monotonic(), self._spec, actor.is_loading
         if not actor.location:
             return None
         if is_loading and now - actor.placed_at > spec.load_seconds:
@@ -157,6 +188,8 @@ class ActorPool:
             is_nodes_fault = self._health.record_death(actor.device, actor.rows, error, self._has_alternative(actor))
             failure = ActorFailure(actor, str(error), is_nodes_fault)
             self._pending_node_checks[actor.ping_node()] = failure, time.monotonic() + PING_SECONDS
+        elif actor.was_loaded:
+            log.warning("replacing an actor on %s that was lost between jobs: %s", actor.location["node"], error)
         elif actor.location:
             self.num_lost += 1
             self._health.record_failed_load(actor.node_id, error)
@@ -173,7 +206,7 @@ class ActorPool:
         if any(actor.device != lost.device for actor in self.placed):
             return True
         others = (node for node in self._cluster.nodes() if node.id not in {lost.node_id, *self._health.barred})
-        return any(self._plan.size.count_in(node.free) for node in others)
+        return any(self.plan.size.count_in(node.free) for node in others)
 
     def _finish_node_checks(self, answered: set[Any]) -> list[ActorFailure]:
         failures = []
@@ -191,25 +224,31 @@ class ActorPool:
         if self.ready:  # else a run that cannot load anywhere would try for ever
             self._health.lift_old_bars()
         if self._avoided - self._health.barred.keys():
-            waiting = [actor for actor in self._actors if not actor.location]
-            for actor in waiting:
-                ray.kill(actor.handle)
-            self._actors, self._avoided = self.placed, set()
-            self._request(len(waiting))
+            self._avoided = set()
+            self._request(self._kill_waiting())
+
+    def _kill_waiting(self) -> int:
+        """Returns how many there were."""
+        waiting = [actor for actor in self._actors if not actor.location]
+        for actor in waiting:
+            ray.kill(actor.handle)
+        self._actors = self.placed
+        return len(waiting)
 
     def _follow_nodes(self) -> None:
-        if not self._plan.is_elastic or time.monotonic() - self._nodes_seen_at < NODES_SECONDS:
+        if not self.plan.is_elastic or time.monotonic() - self._nodes_seen_at < NODES_SECONDS:
             return
         self._nodes_seen_at, nodes = time.monotonic(), self._cluster.nodes()
         # A new node counts as empty: what runs on it may be our own waiting actors.
-        places = sum(self._places.setdefault(node.id, self._plan.places_on_empty(node)) for node in nodes)
-        if (more := min(places, self._plan.max_count) - len(self._actors)) > 0:
+        places = sum(self._places.setdefault(node.id, self.plan.places_on_empty(node)) for node in nodes)
+        if (more := min(places, self.plan.max_count) - len(self._actors)) > 0:
             log.info("the cluster has grown; adding %d actor(s)", more)
             self._request(more)
 
     def _request(self, count: int) -> None:
-        size, barred = self._plan.size, self._health.barred
+        size, barred = self.plan.size, self._health.barred
         self._avoided |= barred.keys()
+        self._cluster.released_room.forget()
         remote = actor_class().options(
             num_cpus=size.cpus,
             num_gpus=size.gpus,
@@ -219,14 +258,15 @@ class ActorPool:
         self._actors += (Actor(remote.remote(self._cluster.actor_environment, self.service)) for _ in range(count))
 
     def _arguments(self, actor: Actor) -> bytes:
-        size, node_id = self._plan.size, actor.node_id
+        size, node_id = self.plan.size, actor.node_id
         fits = [size.count_in(node.total) for node in self._cluster.nodes() if node.id == node_id]
         neighbours = max(1, min([len(self._actors), *fits]))
         return pickle.dumps((self._settings, Placement(max(1, int(size.cpus)), size.gpus, 1 / neighbours)))
 
     def _welcome(self, actor: Actor) -> None:
         # Actors that load side by side each choose for their own device. The first decides for all.
-        if self.served and actor.engine.dtype != (dtype := self.served[0].engine.dtype):
+        self._first_engine = self._first_engine or actor.engine
+        if actor.engine.dtype != (dtype := self._first_engine.dtype):
             raise ActorError(f"its device chose {actor.engine.dtype}, and the run is in {dtype} (model.dtype)")
         self.served.append(actor)
         self._health.record_load(actor.node_id)

@@ -1,7 +1,7 @@
 """How many actors to ask for, and with what."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pipeline.spec.resources import ClusterSpec
 
@@ -39,6 +39,12 @@ class ActorSize:
             counts.append(int(whole) * _whole(1 / self.gpus) + _whole(rest / self.gpus))
         return min(counts)
 
+    def released_on(self, node: Node, count: int) -> Node:
+        """The node once so many actors have left it."""
+        held = {"CPU": self.cpus * count, "GPU": self.gpus * count}
+        free = {name: min(node.free.get(name, 0) + amount, node.total.get(name, 0)) for name, amount in held.items()}
+        return replace(node, free={**node.free, **free})
+
 
 @dataclass(frozen=True)
 class ActorPlan:
@@ -59,6 +65,12 @@ def plan_actors(spec: ClusterSpec, nodes: list[Node], weight_bytes: int, num_row
     if gpus == "auto":
         gpus = 1 if spec.accelerator_type or any(node.total.get("GPU") for node in nodes) else 0
     size = _gpu_size(spec, nodes, gpus) if gpus else _cpu_size(spec, nodes, weight_bytes)
+    return plan_with_size(size, spec, nodes, weight_bytes, num_rows)
+
+
+def plan_with_size(
+    size: ActorSize, spec: ClusterSpec, nodes: list[Node], weight_bytes: int, num_rows: int
+) -> ActorPlan:
     places = [_places(size, node, weight_bytes) for node in nodes]
     return ActorPlan(
         count=max(min(sum(places), num_rows), spec.min_actors) if spec.actors == "auto" else spec.actors,

@@ -11,6 +11,7 @@ from pipeline.storage.store import Store
 
 if TYPE_CHECKING:
     import datasets
+    import pandas
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,10 +44,19 @@ class Summary:
     labels: dict[str, Any] = field(default_factory=dict)
     questions: dict[str, dict[str, Any]] = field(default_factory=dict)
     _store: Store = field(repr=False, compare=False)
+    _samples_per_frame_row: int = field(default=1, repr=False, compare=False)
 
     def table(self) -> pa.Table:
         """The whole output, in input order."""
         return pa.concat_tables(read_parts(self._store))
+
+    def to_pandas(self) -> "pandas.DataFrame":
+        """The whole output as a frame. If `data` was a frame, each row has the index of its input row."""
+        table = self.table()
+        frame = table.to_pandas()
+        if not table.schema.pandas_metadata:  # a default index is not stored
+            frame.index //= self._samples_per_frame_row
+        return frame
 
     def dataset(self) -> "datasets.Dataset":
         """The whole output as a Hugging Face data set."""

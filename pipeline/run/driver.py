@@ -1,10 +1,16 @@
 """Runs one job: checks all that can be checked without a model, takes the folder, computes, concludes."""
 
 import logging
+import os
 import time
+import uuid
+from dataclasses import replace
+from functools import cache
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from pipeline.cluster.pool import ActorPool
+from pipeline.cluster.prompt_workers import PromptWorkers
 from pipeline.errors import DamagedOutputError, RunError, first_line
 from pipeline.output.folder import open_folder
 from pipeline.output.lease import Lease, wait_for_turn
@@ -15,10 +21,12 @@ from pipeline.process import stopping_on_sigterm
 from pipeline.resume.writer import OutputWriter
 from pipeline.run.finish import conclude
 from pipeline.run.loop import RunLoop
+from pipeline.run.passed_data import as_table_or_frame
 from pipeline.run.plan import RunPlan
 from pipeline.run.progress import Progress
 from pipeline.run.session import Session
 from pipeline.run.stats import RunStats
+from pipeline.sources.frames import is_frame
 from pipeline.spec.job import Job
 from pipeline.storage.store import Store
 from pipeline.task import TaskFactory
@@ -26,14 +34,28 @@ from pipeline.task import TaskFactory
 log = logging.getLogger("shardgen")
 
 
-def run_job(job: Job, make_task: TaskFactory, data: Any = None) -> Summary:
-    assert job.output.path
-    started, store = time.monotonic(), open_folder(job.output.path)
-    try:
-        return _run_in_folder(store, job, make_task, data, started)
-    except DamagedOutputError:
-        _withdraw_success(store)
-        raise
+def run_job(job: Job, make_task: TaskFactory, data: Any = None, session: Session | None = None) -> Summary:
+    """Without a `session`, it starts actors of its own, and releases them."""
+    session = session or Session()
+    with session.turn():
+        started, store = time.monotonic(), open_output(job)
+        data = as_table_or_frame(data)
+        try:
+            summary = _run_in_folder(store, job, make_task, data, session, started)
+        except DamagedOutputError:
+            _withdraw_success(store)
+            raise
+    return replace(summary, _samples_per_frame_row=job.decoding.n) if is_frame(data) else summary
+
+
+def open_output(job: Job) -> Store:
+    return open_folder(job.output.path or os.path.join(_temporary_root().name, uuid.uuid4().hex))
+
+
+@cache
+def _temporary_root() -> TemporaryDirectory[str]:
+    """Lasts until Python exits, so that a summary's `output` outlives the summary and its session."""
+    return TemporaryDirectory(prefix="shardgen-outputs-")
 
 
 def _withdraw_success(store: Store) -> None:
@@ -43,15 +65,17 @@ def _withdraw_success(store: Store) -> None:
         store.remove(SUCCESS)  # but never another tool's
 
 
-def _run_in_folder(store: Store, job: Job, make_task: TaskFactory, data: Any, started: float) -> Summary:
+def _run_in_folder(
+    store: Store, job: Job, make_task: TaskFactory, data: Any, session: Session, started: float
+) -> Summary:
     last_run, manifest = wait_for_turn(store), _manifest_bytes(store)
-    plan = RunPlan(job, make_task, data, store, on_damage=lambda: _withdraw_success(store))
+    plan = RunPlan(job, make_task, data, store, lambda: _withdraw_success(store), session.models.resolve)
     with stopping_on_sigterm():
         lease = Lease(store, max(last_run, _run_in(manifest)) + 1)
         try:
             if _manifest_bytes(store) != manifest:
                 raise RunError(f"another run changed {store} as this one began; run the same command again")
-            summary = _Run(plan, lease, started).run()
+            summary = _Run(plan, lease, session, started).run()
         except KeyboardInterrupt:
             lease.release("interrupted")
             raise
@@ -63,13 +87,12 @@ def _run_in_folder(store: Store, job: Job, make_task: TaskFactory, data: Any, st
 
 
 class _Run:
-    def __init__(self, plan: RunPlan, lease: Lease, started: float) -> None:
-        self._plan, self._lease, self._started = plan, lease, started
+    def __init__(self, plan: RunPlan, lease: Lease, session: Session, started: float) -> None:
+        self._plan, self._lease, self._session, self._started = plan, lease, session, started
         self._writer = OutputWriter(lease, plan.record, plan.columns, plan.resume, plan.removed)
         self._stats = RunStats(plan.resume.scan.num_rows, plan.resume.rows_to_request)
         self._progress = Progress(plan.resume, self._stats, lease)
         self._pool: ActorPool | None = None
-        self._session = Session()
 
     def run(self) -> Summary:
         resume, removed = self._plan.resume, self._plan.removed
@@ -77,17 +100,15 @@ class _Run:
             log.info("%s rows are done already; %s to do", f"{reused:,}", f"{resume.rows_to_compute:,}")
         if removed.num_dropped:
             log.info("dropping %s rows that are gone from the input", f"{removed.num_dropped:,}")
-        with self._session, self._progress:
-            loop = RunLoop(self._plan, self._writer, self._stats, self._start_pool)
-            loop.run(
-                self._session.prompt_workers, lambda: self._progress.update(self._pool.served if self._pool else [])
-            )
+        with self._session.computing() as prompt_workers, self._progress:
+            loop = RunLoop(self._plan, self._writer, self._stats, lambda: self._start_pool(prompt_workers))
+            loop.run(prompt_workers, lambda: self._progress.update(self._pool.served if self._pool else []))
         summary = conclude(self._plan, self._writer, self._stats, self._pool, self._started)
         self._progress.conclude(summary)
         return summary
 
-    def _start_pool(self) -> ActorPool:
-        self._pool = self._session.start_pool(self._plan.prepared, self._plan.resume.rows_to_request)
+    def _start_pool(self, prompt_workers: PromptWorkers) -> ActorPool:
+        self._pool = self._session.start_pool(self._plan.prepared, self._plan.resume.rows_to_request, prompt_workers)
         # Only now is an earlier output replaced: the model has proved that it runs.
         self._writer.record.job["model"]["dtype"] = self._pool.served[0].engine.dtype
         self._writer.begin()

@@ -10,12 +10,15 @@ from pipeline.run.session import Session
 from workers.messages import Answer, Request, RowError
 
 
-def answer_all(prepared: PreparedJob, requests: list[Request]) -> list[Answer | RowError]:
+def answer_all(
+    prepared: PreparedJob, requests: list[Request], session: Session | None = None
+) -> list[Answer | RowError]:
     if not requests:
         return []
     outcomes: dict[int, Answer | RowError] = {}
-    with Session() as session, closing(ProgressDisplay(len(requests))) as display:
-        pool = session.start_pool(prepared, len(requests))
+    session = session or Session()
+    with session.turn(), session.computing() as prompt_workers, closing(ProgressDisplay(len(requests))) as display:
+        pool = session.start_pool(prepared, len(requests), prompt_workers)
         dispatcher, started = Dispatcher(pool), time.monotonic()
         dispatcher.add(requests)
         while not dispatcher.is_idle:

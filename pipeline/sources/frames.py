@@ -1,6 +1,7 @@
 """A pandas frame as a source, with its index, and with columns of objects that Arrow would change or refuse."""
 
 import json
+import sys
 from typing import Any
 
 import pyarrow as pa
@@ -13,10 +14,16 @@ METADATA_KEY = b"pandas"
 UNNAMED_INDEX = "__index_level_"
 
 
-def open_frame(frame: Any) -> Source:
+def is_frame(data: Any) -> bool:
+    pandas = sys.modules.get("pandas")  # whoever made a frame has imported it; others need not wait for that
+    return pandas is not None and isinstance(data, pandas.DataFrame)
+
+
+def open_frame(frame: Any, keeps_index: bool = False) -> Source:
+    """The default index is left out, unless the job picks rows and so `keeps_index`."""
     import pandas as pd
 
-    has_index = any(frame.index.names) or not frame.index.equals(pd.RangeIndex(len(frame)))
+    has_index = keeps_index or any(frame.index.names) or not frame.index.equals(pd.RangeIndex(len(frame)))
     mixed: dict[int, pa.Array] = {}
     exact: dict[int, pa.Array] = {}
     frame = frame.copy(deep=False)

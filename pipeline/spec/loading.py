@@ -1,7 +1,8 @@
 """Reads a job from a YAML or JSON file, and applies `key=value` overrides."""
 
 import json
-from collections.abc import Iterable
+import os
+from collections.abc import Iterable, Mapping
 from typing import Any, get_args, get_origin
 
 import yaml
@@ -13,6 +14,17 @@ from pipeline.spec.parsing import parse_json, parse_yaml
 from pipeline.storage.files import read_text
 
 Settings = dict[str, Any]
+AnyJob = Job | Mapping[str, Any] | str | os.PathLike[str]
+
+
+def as_job(job: AnyJob) -> Job:
+    if isinstance(job, Job):
+        return job
+    if isinstance(job, str | os.PathLike):
+        return Job(**read_settings(os.fspath(job)))
+    if isinstance(job, Mapping):
+        return Job(**{str(name): section for name, section in job.items()})
+    raise JobError(f"a job is a Job, a dict of its sections or the path of a job file, not {type(job).__name__}")
 
 
 def read_settings(path: str) -> Settings:

@@ -30,6 +30,9 @@ class StandIn:
     def ready(self):
         return EngineInfo("cpu", "float32", 1, "none", "none", 64, self._settings.max_sequences or 4, None)
 
+    def reset(self):
+        self._waiting, self._steps = deque(), 0
+
     def exchange(self, requests):
         self._waiting += requests
         results, deadline = [], time.monotonic() + 0.05
@@ -110,9 +113,10 @@ def without_ray(monkeypatch, service=StandIn):
             return Replies([(actor, result) for result in results])
 
         actors = dict.fromkeys(("ready", "placed", "served"), (actor,))
-        return SimpleNamespace(**actors, poll=poll, start=lambda: None, close=lambda: None, num_lost=0)
+        no_effect = dict.fromkeys(("start", "end_job", "close", "can_serve"), lambda *_: None)
+        return SimpleNamespace(**actors, **no_effect, plan=plan, poll=poll, num_lost=0)
 
-    cluster = SimpleNamespace(nodes=lambda: [Node({"CPU": 1}, {"CPU": 1})], can_grow=False)
+    cluster = SimpleNamespace(nodes=lambda: [Node({"CPU": 1}, {"CPU": 1})], can_grow=False, is_connected=True)
     monkeypatch.setattr(session, "connect", lambda: nullcontext(cluster))
     monkeypatch.setattr(session, "ActorPool", make_pool)
     return asked

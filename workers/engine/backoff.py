@@ -10,6 +10,10 @@ PATIENCE_FACTOR = 4
 class StepBackoff:
     def __init__(self, limits: StepLimits) -> None:
         self._limits, self._full_size = limits, limits.chunk_tokens
+        self.reset()
+
+    def reset(self) -> None:
+        self._limits.chunk_tokens = self._full_size
         self._patience, self._num_good_steps = STEPS_BEFORE_GROWING, 0
         self._has_grown = False
 

@@ -79,6 +79,7 @@ class Engine:
     def reset(self) -> None:
         """Forgets every request, cached prefix and count, so that the next job runs as it would on a new engine."""
         self._drop_requests()
+        self._backoff.reset()
         self.scheduler.num_preemptions = 0
         vars(self.counters).update(vars(Counters()))  # in place, since the decoders hold it
         if self.speculator:

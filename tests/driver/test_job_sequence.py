@@ -1,0 +1,67 @@
+"""`shardgen run a.yaml b.yaml`."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from pipeline.spec.loading import apply_overrides
+from tests.support.commands import invoke
+from tests.support.stand_in import without_ray
+
+
+@pytest.fixture(autouse=True)
+def asked(monkeypatch):
+    return without_ray(monkeypatch)
+
+
+@pytest.fixture
+def write_job(zoo, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("rows.csv").write_text("prompt\none\ntwo\n")
+
+    def write(name, *overrides):
+        settings = {"model": {"name": zoo.path()}, "input": {"path": "rows.csv"}, "output": {"path": f"out/{name}"}}
+        apply_overrides(settings, overrides)
+        Path(f"{name}.json").write_text(json.dumps(settings))
+        return f"{name}.json"
+
+    return write
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["decoding.temprature=1"], "unknown key"),
+        (["prompt.template={{ promt }}"], "did you mean 'prompt'"),
+        (["input.path=./out/ab"], "there is nothing at"),
+        (["output.path=null"], "output.path is required"),
+        (["input.path=out/a", "model.name=./nowhere"], "there is no folder"),
+    ],
+)
+def test_no_job_runs_if_a_later_one_is_wrong(write_job, asked, overrides, message):
+    result = invoke("run", write_job("a"), write_job("b", *overrides))
+    assert (result.exit_code, asked, Path("out").exists()) == (2, [], False)
+    assert result.stderr.startswith("error: b.json: ")
+    assert message in result.stderr
+
+
+@pytest.mark.parametrize("path", ["out/a", "./out/../out/a/", "out/[a]/*.parquet", "[out/a]"])
+def test_a_later_job_reads_an_earlier_output(write_job, path):
+    second = write_job("lr=3", f"input.path={path}", "prompt.column=generated_text", "output.prefix=b_")
+    result = invoke("run", write_job("a"), "decoding.max_new_tokens=2", second)
+    assert (result.exit_code, result.stdout.count("2 rows (2 computed")) == (0, 2)
+
+
+def test_the_first_job_that_does_not_succeed_ends_the_command(write_job):
+    Path("bad.jsonl").write_text('{"prompt": "one"}\n{"prompt": null}\n')
+    result = invoke("run", write_job("a"), write_job("b", "input.path=bad.jsonl"), write_job("c"))
+    assert (result.exit_code, [path.parent.name for path in Path("out").glob("*/_SUCCESS")]) == (3, ["a"])
+    assert "not run: c.json" in result.stderr
+
+
+@pytest.mark.parametrize(("argument", "message"), [("output.path=out/c", "its own output.path"), ("c.yaml", "c.yaml")])
+def test_wrong_arguments(write_job, asked, argument, message):
+    result = invoke("run", write_job("a"), write_job("b"), argument)
+    assert (result.exit_code, asked) == (2, [])
+    assert message in result.stderr
