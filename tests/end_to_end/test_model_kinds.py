@@ -37,12 +37,13 @@ def test_flan_t5_with_beams_a_quantized_cache_and_an_idle_assistant(settings, tm
     assert "cache_dtype int8" in result.stdout
 
 
-def test_whisper_gives_transformers_transcript(settings, tmp_path):
+def test_whisper_gives_transformers_transcript_and_no_words_for_silence(settings, tmp_path):
     name = downloaded("openai/whisper-tiny")
     time = np.arange(32_000) / 16_000
     hum = (np.sin(2 * np.pi * 140 * time * (1 + time / 9)) ** 15 * np.sin(5 * time) ** 2).astype(np.float32)
     soundfile.write(tmp_path / "hum.wav", hum, 16_000, "FLOAT")
-    (tmp_path / "rows.jsonl").write_text('{"audio": "hum.wav"}\n')
+    (tmp_path / "rows.jsonl").write_text('{"audio": "hum.wav"}\n{"audio": "silence.wav"}\n')
+    soundfile.write(tmp_path / "silence.wav", np.zeros(48_000), 16_000)
     settings |= {"model": {"name": name, "assistant": name}, "engine": {"speculation": "always"}}
     assert invoke("run", job_file(settings, tmp_path)).exit_code == 0
 
@@ -51,6 +52,6 @@ def test_whisper_gives_transformers_transcript(settings, tmp_path):
     expected = WhisperForConditionalGeneration.from_pretrained(name).generate(
         **features, max_new_tokens=6, task="transcribe"
     )
-    assert pq.read_table(tmp_path / "out")["generated_text"].to_pylist() == processor.batch_decode(
-        expected, skip_special_tokens=True
-    )
+    table = pq.read_table(tmp_path / "out")
+    assert table["generated_text"].to_pylist() == [*processor.batch_decode(expected, skip_special_tokens=True), ""]
+    assert table["finish_reason"][1].as_py() == "stop"

@@ -12,15 +12,12 @@ INLINE floats round_to_fp8(floats x) {
     return (x + shift) - shift;
 }
 
-/* Writes the row's codes `stride` floats apart, and returns its scale. */
-static float quantize_fp8_row(const float *row, int64_t features, float *out, int64_t stride) {
+/* Writes the row's codes, in whole vectors, and returns its scale. */
+static float quantize_fp8_row(const float *row, int64_t features, float *out) {
     floats largest = splat(1e-12f);
     for (int64_t i = 0; i < features; i += LANES)
         largest = maximum(absolute(load_first(row + i, features - i, 0)), largest);
     const float scale = max_lanes(largest) / FP8_MAX;
-    for (int64_t i = 0; i < features; i += LANES) {
-        const floats codes = round_to_fp8(load_first(row + i, features - i, 0) / scale);
-        for (int lane = 0; lane < MIN(LANES, features - i); lane++) out[(i + lane) * stride] = codes[lane];
-    }
+    for (int64_t i = 0; i < features; i += LANES) store(out + i, round_to_fp8(load_first(row + i, features - i, 0) / scale));
     return scale;
 }

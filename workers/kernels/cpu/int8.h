@@ -41,8 +41,8 @@ INLINE void rotate(floats values[VECTORS]) {
     }
 }
 
-/* Writes the row's codes, four to a word and `stride` words apart, and returns its scale. */
-static float quantize_int8_row(const float *row, int64_t depth, float *words_out, int64_t stride) {
+/* Writes the row's codes, and returns its scale. */
+static float quantize_int8_row(const float *row, int64_t depth, uint8_t *out) {
     const int64_t count = (depth + ROTATED - 1) / ROTATED * VECTORS;
     floats rotated[count], largest = splat(1e-30f), poison = splat(0);
     memcpy(rotated, row, depth * sizeof(float));
@@ -57,8 +57,7 @@ static float quantize_int8_row(const float *row, int64_t depth, float *words_out
         /* Adding 1.5 * 2^23 leaves the nearest integer in the low bits. */
         const floats shifted = multiply_add(rotated[i], splat(inverse), splat(0x1.8p23f + ZERO_CODE));
         const bytes codes = __builtin_convertvector((ints)shifted, bytes);
-        UNROLLED for (int word = 0; word < LANES / 4; word++, words_out += stride)
-            memcpy(words_out, (const uint8_t *)&codes + 4 * word, 4);
+        memcpy(out + i * LANES, &codes, LANES);
     }
     return step / ROTATION_NORM + sum_lanes(poison);
 }

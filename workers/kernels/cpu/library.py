@@ -25,6 +25,7 @@ SIGNATURES: dict[str, tuple[Any, list[Any]]] = {  # of the result and the argume
     "vector_lanes": (c_int64, []),
     "key_tile": (c_int64, []),
     "linear": (c_int, [*[c_void_p] * 3, c_int64, c_int]),
+    "grouped_linear": (c_int, [c_void_p, c_void_p, c_int64, *[c_void_p] * 3, c_int64, c_int]),
     "residual_norm": (None, [*[c_void_p] * 5, c_int64, c_int64, c_int]),
     "rotate_heads": (None, [*[c_void_p] * 3, c_int64, c_int64, c_int]),
     "paged_attention": (c_int, [*[c_void_p] * 6, c_int]),

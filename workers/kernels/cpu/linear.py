@@ -6,6 +6,7 @@ from ctypes import byref, c_int64, c_void_p
 import torch
 from torch import nn
 
+from cachelib.arrays import Ints
 from workers.kernels.cpu.library import dense_address
 from workers.kernels.interface import Activation
 from workers.kernels.linear import LinearWeights, join
@@ -57,15 +58,31 @@ class PanelLinear:
         # Held here because C keeps only their addresses.
         self._arrays = panels, by_panel(bias), by_panel(weights.scales), by_panel(code_sums)
         sizes = len(panels), self._in_features, depth, self._out_features
-        self._weights = byref(
-            _Weights(*_addresses(self._arrays), *sizes, weight_format, ACTIVATIONS.index(activation), packing)
-        )
+        self.struct = _Weights(*_addresses(self._arrays), *sizes, weight_format, ACTIVATIONS.index(activation), packing)
 
     def __call__(self, inputs: torch.Tensor) -> torch.Tensor:
         inputs, rows = inputs.contiguous(), inputs.shape[0]
         address = dense_address(inputs, rows, self._in_features)
         out = inputs.new_empty(rows, self._out_features)
-        if self._library.linear(self._weights, address, out.data_ptr(), rows, torch.get_num_threads()):
+        if self._library.linear(byref(self.struct), address, out.data_ptr(), rows, torch.get_num_threads()):
+            raise MemoryError("no memory for a matrix product")
+        return out
+
+
+class GroupedLinear:
+    """Layers of one shape, each for some of the rows, in one call."""
+
+    def __init__(self, library: ctypes.CDLL, layers: list[PanelLinear]) -> None:
+        self._library, self._layers = library, layers  # held here because C keeps only their addresses
+        self._structs = (_Weights * len(layers))(*(layer.struct for layer in layers))
+
+    def __call__(self, inputs: torch.Tensor, counts: Ints, sources: Ints | None = None) -> torch.Tensor:
+        """Each layer gives the next `counts` rows: for the same rows of `inputs`, or for those in `sources`."""
+        first, rows = self._structs[0], int(counts.sum())
+        address = dense_address(inputs, rows if sources is None else len(inputs), first.features)
+        out = inputs.new_empty(rows, first.width)
+        tables = counts.ctypes.data, len(self._layers), None if sources is None else sources.ctypes.data
+        if self._library.grouped_linear(self._structs, *tables, address, out.data_ptr(), rows, torch.get_num_threads()):
             raise MemoryError("no memory for a matrix product")
         return out
 

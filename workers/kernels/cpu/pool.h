@@ -4,7 +4,6 @@
 
 #define BLOCK 16    /* tokens in a cache block */
 #define MAX_DIM 512 /* largest head */
-#define INTERNAL __attribute__((visibility("hidden")))
 
 /* Keys or values: in each page, [key_heads][BLOCK] rows. */
 typedef struct {

@@ -41,6 +41,7 @@
 /* Inlined with constant sizes and unrolled, a small array of vectors lives in registers. */
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 16")
+#define INTERNAL __attribute__((visibility("hidden")))
 
 typedef float floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t ints __attribute__((vector_size(4 * LANES)));

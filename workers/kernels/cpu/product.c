@@ -1,0 +1,98 @@
+/* The arithmetic of matrix products. Each output is summed in feature order, so a row's result does not depend on
+ * its neighbours.
+ */
+#include "product.h"
+
+#include "activations.h"
+#include "fp8.h"
+#include "int8.h"
+
+INLINE int64_t scales_start(const Weights *weights, int64_t rows) { return (packed_row_words(weights) - LANES) * rows; }
+
+INLINE void sum_products(const int rows, const int format, const Tile *tile, floats products[TILE_ROWS][2]) {
+    const int64_t step = panel_step(format), depth = tile->weights->depth, ahead_step = tile->ahead_step;
+    const char *panel = tile->columns, *ahead = tile->ahead;
+    floats sums[TILE_ROWS][2];
+    ints int_sums[TILE_ROWS][2];
+    UNROLLED for (int row = 0; row < rows; row++) {
+        UNROLLED for (int v = 0; v < 2; v++) {
+            sums[row][v] = splat(0);
+            if (format != INT8) continue;
+            int_sums[row][v] = (ints)load(tile->weights->code_sums + (2 * tile->panel + v) * LANES) * -ZERO_CODE;
+        }
+    }
+
+    for (int64_t k = 0; k < depth; k++, panel += step, ahead += ahead_step) {
+        const float *inputs = tile->inputs + (k & -LANES) * rows + (k & (LANES - 1));
+        __builtin_prefetch(ahead, 0, 2);
+        if (step > CACHE_LINE) __builtin_prefetch(ahead + CACHE_LINE, 0, 2);
+        const floats stored = load(panel);
+        const floats a = format == BFLOAT16 ? (floats)((words)stored << 16) : stored;
+        const floats b = format == BFLOAT16 ? (floats)((words)stored & 0xffff0000u) : load(panel + sizeof(floats));
+        UNROLLED for (int row = 0; row < rows; row++) {
+            if (format == INT8) {
+                int32_t codes;
+                memcpy(&codes, inputs + row * LANES, sizeof codes);
+                int_sums[row][0] = add_products(int_sums[row][0], codes - (ints){0}, (ints)a);
+                int_sums[row][1] = add_products(int_sums[row][1], codes - (ints){0}, (ints)b);
+            } else {
+                sums[row][0] = multiply_add(splat(inputs[row * LANES]), a, sums[row][0]);
+                sums[row][1] = multiply_add(splat(inputs[row * LANES]), b, sums[row][1]);
+            }
+        }
+    }
+
+    UNROLLED for (int row = 0; row < rows; row++) {
+        UNROLLED for (int v = 0; v < 2; v++)
+            products[row][v] = format == INT8 ? __builtin_convertvector(int_sums[row][v], floats) : sums[row][v];
+    }
+}
+
+static void sum_any_products(const Tile *tile, floats products[TILE_ROWS][2]) {
+    const int64_t stored_as = tile->weights->format == FP8 ? BFLOAT16 : tile->weights->format;
+#define TILE(count, format) if (stored_as == format) sum_products(count, format, tile, products);
+#define ROWS(count) case count: TILE(count, FLOAT32) TILE(count, BFLOAT16) TILE(count, INT8) break;
+    switch (tile->rows) {
+        ROWS(1) ROWS(2) ROWS(3) ROWS(4) ROWS(5) ROWS(6)
+#if REGISTERS == 32
+        ROWS(7) ROWS(8) ROWS(9) ROWS(10) ROWS(11) ROWS(12)
+#endif
+    }
+}
+
+void multiply_tile(const Tile *tile, float *restrict out, int64_t out_stride) {
+    const Weights *weights = tile->weights;
+    const int64_t offset = tile->panel * PANEL_COLUMNS;
+    const int64_t columns_left = weights->width - (weights->activation == NO_GATE ? offset : offset / 2);
+    const float *input_scales = tile->inputs + scales_start(weights, tile->rows);
+    /* Another core may hold these lines, and the products hide the wait for them. */
+    for (int64_t row = 0; row < tile->rows; row++) {
+        __builtin_prefetch(out + row * out_stride, 1);
+        if (weights->activation == NO_GATE) __builtin_prefetch(out + row * out_stride + LANES, 1);
+    }
+    floats products[TILE_ROWS][2];
+    sum_any_products(tile, products);
+    for (int64_t row = 0; row < tile->rows; row++, out += out_stride) {
+        floats a = products[row][0], b = products[row][1];
+        if (weights->scales) {
+            a = a * input_scales[row] * load(weights->scales + offset);
+            b = b * input_scales[row] * load(weights->scales + offset + LANES);
+        }
+        if (weights->bias) a += load(weights->bias + offset), b += load(weights->bias + offset + LANES);
+        if (weights->activation == NO_GATE) {
+            store_first(out, a, columns_left);
+            store_first(out + LANES, b, columns_left - LANES);
+        } else {
+            store_first(out, activate(weights->activation, a) * b, columns_left);
+        }
+    }
+}
+
+void pack_row(const Weights *weights, const float *features, float *inputs, int64_t row, int64_t rows) {
+    float codes[weights->scales ? packed_row_words(weights) : 1], *scale = inputs + scales_start(weights, rows) + row;
+    if (weights->format == INT8) *scale = quantize_int8_row(features, weights->features, (uint8_t *)codes);
+    if (weights->format == FP8) *scale = quantize_fp8_row(features, weights->features, codes);
+    const float *from = weights->scales ? codes : features;
+    for (int64_t k = 0; k < weights->depth; k += LANES)
+        store(inputs + k * rows + row * LANES, load_first(from + k, weights->depth - k, 0));
+}
