@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -26,6 +26,35 @@ class EncoderInput(Protocol):
     def data(self) -> Any: ...
 
 
+class ImageInput(Protocol):
+    """It lies in a prompt at [start, end). Each token there that equals the first stands for one of its features."""
+
+    @property
+    def key(self) -> Hashable:
+        """Equal keys mean equal content."""
+
+    @property
+    def content(self) -> bytes: ...
+
+    @property
+    def start(self) -> int: ...
+
+    @property
+    def end(self) -> int: ...
+
+    @property
+    def grid(self) -> tuple[int, int, int] | None:
+        """Its tokens along each axis, if positions have several."""
+
+
+class ImageRun(NamedTuple):
+    """Consecutive features of an image."""
+
+    image: ImageInput
+    first_feature: int
+    rows: Ints  # the tokens of the batch that they replace
+
+
 @dataclass(frozen=True)
 class StatePages:
     """Where recurrent state is read and written. A sequence's first new state may take the pages of its old one."""
@@ -46,6 +75,10 @@ class Batch:
     states: StatePages | None = None
     source_lengths: Ints | None = None  # [sequences], if the model has an encoder
     new_sources: dict[int, EncoderInput] = field(default_factory=dict)  # still to be encoded, by place in the batch
+    image_runs: list[ImageRun] = field(default_factory=list)
+    # Images can make these two differ from `positions`. They are None where they do not.
+    axis_positions: Ints | None = None  # [axes, tokens], for rotary embeddings
+    last_keys: Ints | None = None  # [tokens]: the last position that each token sees
 
     @cached_property
     def offsets(self) -> Ints:

@@ -56,6 +56,7 @@ class CacheLayout:
     state_units: int = 0  # of float32 recurrent state, for one sequence, on the device that has most
     bits: int | None = None  # keys and values are quantized to this many
     state_devices: tuple[int, ...] = (0,)  # those with recurrent layers
+    has_bidirectional_images: bool = False  # an image's tokens see each other both ways, so one step runs them all
 
     def packings(self, layer: LayerShape) -> tuple[Packing, Packing] | tuple[None, None]:
         return packings(self.bits, layer.key_dim, layer.value_dim) if self.bits else (None, None)

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from cachelib.arrays import Bools, Ints
-from cachelib.batch import Batch, EncoderInput
+from cachelib.arrays import Bools, Ints, num_equal_leading
+from cachelib.batch import Batch, EncoderInput, ImageInput
+from cachelib.images import ImageTable
 from cachelib.layout import BLOCK_SIZE
 from cachelib.pool import PagePool
 from cachelib.reuse import ReuseIndex
@@ -70,15 +71,28 @@ class CacheManager:
         self._pool = PagePool(self.num_pages)
         self._index = ReuseIndex(self.layout, self._pool)
         self._tables = SequenceTables(self.layout)
+        self._images = ImageTable(self.tokens, is_bidirectional=self.layout.has_bidirectional_images)
 
-    def open(self, sequence: int, max_reused: int = 0, source: EncoderInput | None = None, shared: int = 0) -> None:
+    def open(
+        self,
+        sequence: int,
+        max_reused: int = 0,
+        source: EncoderInput | None = None,
+        shared: int = 0,
+        images: Sequence[ImageInput] = (),
+        fork_length: int = 0,
+    ) -> None:
         """Starts a sequence at the longest computed prefix of its first `max_reused` tokens.
 
-        `shared` says how many of the tokens the next sequence has too: a place for a snapshot.
+        `shared` says how many of the tokens the next sequence has too: a place for a snapshot, to the
+        nearest block. Others are known to part from it at `fork_length`, and can start exactly there.
         """
-        tokens = self.tokens[sequence]
-        cached, length, pages = self._index.find(tokens[:max_reused], source, shared if self._prefix_sharing else 0)
+        tokens = self._images.prefix_key(sequence, images)
+        if not self._prefix_sharing:
+            shared = fork_length = 0
+        cached, length, pages = self._index.find(tokens[:max_reused], source, shared, min(fork_length, max_reused))
         self._hold(sequence, cached)
+        self._images.add(sequence, images)
         self._tables.start(sequence, length, pages)
         self._tables.write_blocks(sequence, cached, min(cached.window_blocks, default=len(pages)))
         self._tables.write_source(sequence, cached)
@@ -86,9 +100,28 @@ class CacheManager:
         if self._prefix_sharing:
             self._index.announce(cached, tokens, length)
 
-    def is_arriving(self, sequence: int, max_reused: int, source: EncoderInput | None = None) -> bool:
+    def is_arriving(
+        self,
+        sequence: int,
+        max_reused: int,
+        source: EncoderInput | None = None,
+        images: Sequence[ImageInput] = (),
+        fork_length: int = 0,
+    ) -> bool:
         """Whether `open` would reuse more once another sequence has gone on."""
-        return self._index.is_arriving(self.tokens.run(sequence, 0, max_reused), source)
+        tokens = self._images.prefix_key(sequence, images)[:max_reused]
+        return self._index.is_arriving(tokens, source, min(fork_length, max_reused))
+
+    def num_shared(
+        self, first: int, first_images: Sequence[ImageInput], second: int, second_images: Sequence[ImageInput]
+    ) -> int:
+        """The length of two sequences' common prefix. They need not be open."""
+        images = self._images
+        return num_equal_leading(images.prefix_key(first, first_images), images.prefix_key(second, second_images))
+
+    def image_cut_by(self, sequence: int, end: int) -> ImageInput | None:
+        """A reservation may not end inside an image whose tokens see each other both ways."""
+        return self._images.cut_by(sequence, end)
 
     def num_reserved(self, sequences: Ints) -> Ints:
         num_computed = self.num_computed[sequences]
@@ -142,8 +175,9 @@ class CacheManager:
         if self.layout.state_units:
             tables.move_state(sequence, cached.state, cached.grow_states(start, count, num_guesses))
             tables.write_state(sequence, cached)
+        if cached.snapshot_at:
             tables.write_next_snapshot(sequence, cached)
-        needs_settling = cached.earlier_states or cached.is_encoding
+        needs_settling = cached.earlier_states or cached.is_encoding or start < cached.fork_length
         tables.writable_ends[sequence] = 0 if needs_settling else len(cached.blocks) * BLOCK_SIZE
         return True
 
@@ -152,7 +186,7 @@ class CacheManager:
         if copies := self._pool.copies:
             self.storage.copy_pages(list(copies.values()), list(copies))
             copies.clear()
-        return self._tables.take_batch(sequences, self.tokens)
+        return self._images.describe(sequences, self._tables.take_batch(sequences, self.tokens))
 
     def commit(self, sequences: IntsLike, counts: IntsLike) -> None:
         """Keeps the first `counts` reserved tokens of each sequence, which have been run, and drops the rest."""
@@ -174,6 +208,7 @@ class CacheManager:
             raise ValueError("commit a sequence before forking it")
         self._hold(child, cached.copy())
         self._tables.copy(parent, child)
+        self._images.add(child, self._images[parent])
 
     def free(self, sequence: int) -> None:
         """Ends a sequence. What it made findable stays reusable until its room is needed."""
@@ -181,6 +216,7 @@ class CacheManager:
         del self._open[sequence]
         self._index.withdraw(cached)
         self._tables.clear(sequence)
+        self._images.remove(sequence)
         for extent in cached.held:
             self._pool.release(extent)
 
@@ -203,7 +239,7 @@ class CacheManager:
         tables.ends[sequence] = length
         tables.forget_reservation(sequence)
         if self._prefix_sharing:
-            tokens = self.tokens[sequence]
+            tokens = self._images.prefix_key(sequence, self._images[sequence])
             if self._index.publish(cached, tokens, length_before, length) or self.layout.window:
                 tables.write_blocks(sequence, cached, length_before // BLOCK_SIZE)
                 tables.write_source(sequence, cached)
@@ -212,6 +248,9 @@ class CacheManager:
             tables.drop_window_blocks(sequence, cached.slide_window(length))
         if self.layout.state_units:
             tables.write_state(sequence, cached)
+        if cached.snapshot_at:
             tables.write_next_snapshot(sequence, cached)
         # What was just written is this sequence's alone. After a whole rollback, its last block or state may not be.
-        tables.writable_ends[sequence] = len(cached.blocks) * BLOCK_SIZE if length > length_before else 0
+        # Up to the fork every commit must come here, and at the fork the last block is shared.
+        is_writable = length > max(length_before, cached.fork_length)
+        tables.writable_ends[sequence] = len(cached.blocks) * BLOCK_SIZE if is_writable else 0

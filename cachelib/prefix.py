@@ -1,4 +1,4 @@
-"""A tree of full blocks, keyed by their tokens, that finds the longest computed prefix."""
+"""A tree of blocks, keyed by their tokens, that finds the longest computed prefix. Only a leaf may be partly full."""
 
 from array import array
 from bisect import bisect_left, insort
@@ -53,10 +53,14 @@ class PrefixTree:
             insort(self._children.setdefault(key[0], []), key[1])
         return kept
 
+    def get(self, key: BlockKey) -> Extent | None:
+        return self._blocks.get(key)
+
     def match(self, root: Extent | None, tokens: Ints) -> Match:
         """The known whole blocks that `tokens` begin with. The caller must not change the result."""
         blocks, pages = self._resume_last_match(root, tokens)
-        while block := self._blocks.get(block_key(root, blocks, tokens, len(blocks))):
+        whole = tokens[: len(tokens) // BLOCK_SIZE * BLOCK_SIZE]
+        while block := self._blocks.get(block_key(root, blocks, whole, len(blocks))):
             blocks.append(block)
             pages.extend(block.pages)
         self._last_root, self._last_match = root, Match(blocks, pages)

@@ -8,7 +8,7 @@ import numpy as np
 
 from cachelib.arrays import Ints
 from cachelib.batch import EncoderInput
-from cachelib.layout import BLOCK_SIZE, CacheLayout
+from cachelib.layout import BLOCK_SIZE, CacheLayout, blocks_for
 from cachelib.pool import Extent, PagePool
 from cachelib.prefix import PrefixTree, block_key
 from cachelib.sequence import CachedSequence, first_in_window
@@ -34,7 +34,7 @@ class ReuseIndex:
         self._encoded: dict[Hashable, Extent] = {}
         self._arriving: set[Hashable] = set()
 
-    def find(self, tokens: Ints, source: EncoderInput | None, shared: int) -> Prefix:
+    def find(self, tokens: Ints, source: EncoderInput | None, shared: int, fork_length: int) -> Prefix:
         """The longest reusable prefix."""
         layout, root = self._layout, self._encoded.get(source.key) if source else None
         known, pages = self._tree.match(root, tokens)
@@ -42,7 +42,10 @@ class ReuseIndex:
         found = CachedSequence(layout, self._pool, known[:num_blocks], source=source, encoded=root)
         length = num_blocks * BLOCK_SIZE
         if layout.state_units:
-            found.state = self._snapshots[found.blocks[-1]] if num_blocks else None
+            if fork_length > length and (block := self._block_at_fork(root, known, tokens[:fork_length])):
+                num_blocks, length = fork_length // BLOCK_SIZE, fork_length
+                found.blocks = [*known[:num_blocks], block]
+            found.state = self._snapshots[found.blocks[-1]] if length else None
             # Where this sequence parts from an earlier one, or from the next, others are likely to.
             partings = {len(known) * BLOCK_SIZE, min(shared, len(tokens)) // BLOCK_SIZE * BLOCK_SIZE}
             found.snapshot_at = sorted(parting for parting in partings if parting > length)
@@ -51,16 +54,22 @@ class ReuseIndex:
             if block and (block in self._window_blocks or not layout.window):
                 found.blocks.append(block)
                 length += count
+        if fork_length > length:
+            found.fork_length = fork_length
+            if layout.state_units or fork_length % BLOCK_SIZE:
+                found.snapshot_at = sorted({*found.snapshot_at, fork_length})
         if layout.window:
             in_window = range(first_in_window(num_blocks * BLOCK_SIZE, layout.window), len(found.blocks))
             found.window_blocks = {index: self._window_blocks[found.blocks[index]] for index in in_window}
         by_block = np.frombuffer(pages, np.int32).reshape(len(known), layout.pages_per_block["full"])
         return Prefix(found, length, by_block[:num_blocks])
 
-    def is_arriving(self, tokens: Ints, source: EncoderInput | None) -> bool:
-        """Whether the first thing that these tokens would have to compute is announced."""
+    def is_arriving(self, tokens: Ints, source: EncoderInput | None, fork_length: int) -> bool:
+        """Whether their fork, or the first thing that these tokens would have to compute, is announced."""
         if not self._arriving:
             return False
+        if fork_length and _fork_key(source, tokens, fork_length) in self._arriving:
+            return True
         root = self._encoded.get(source.key) if source else None
         if source and root is None:
             return source.key in self._arriving
@@ -70,20 +79,18 @@ class ReuseIndex:
     def announce(self, sequence: CachedSequence, tokens: Ints, length: int) -> None:
         """Says what a sequence with `length` of its tokens computed will make findable next."""
         self.withdraw(sequence)
+        if length < sequence.fork_length:
+            sequence.fork_arrival = self._claim(_fork_key(sequence.source, tokens, sequence.fork_length))
         index = length // BLOCK_SIZE
         if sequence.source and not sequence.encoded:
-            arrival = sequence.source.key
+            sequence.arrival = self._claim(sequence.source.key)
         elif len(tokens) // BLOCK_SIZE > index:
-            arrival = block_key(sequence.encoded, sequence.blocks, tokens, index)
-        else:
-            return
-        if arrival not in self._arriving:
-            self._arriving.add(arrival)
-            sequence.arrival = arrival
+            sequence.arrival = self._claim(block_key(sequence.encoded, sequence.blocks, tokens, index))
 
     def withdraw(self, sequence: CachedSequence) -> None:
         self._arriving.discard(sequence.arrival)
-        sequence.arrival = None
+        self._arriving.discard(sequence.fork_arrival)
+        sequence.arrival = sequence.fork_arrival = None
 
     def publish(self, sequence: CachedSequence, tokens: Ints, length_before: int, length: int) -> bool:
         """Makes newly computed state findable. Returns whether some was there already, and took its place."""
@@ -93,17 +100,34 @@ class ReuseIndex:
             sequence.encoded = self._share(self._encoded, sequence.source.key, encoded)
             replaced = sequence.encoded is not encoded
         blocks, window_blocks = sequence.blocks, sequence.window_blocks
-        for index in range(length_before // BLOCK_SIZE, length // BLOCK_SIZE):
-            kept = self._tree.add(block_key(sequence.encoded, blocks, tokens, index), blocks[index])
+        is_at_fork = length_before < length == sequence.fork_length
+        for index in range(length_before // BLOCK_SIZE, blocks_for(length) if is_at_fork else length // BLOCK_SIZE):
+            kept = self._tree.add(block_key(sequence.encoded, blocks, tokens[:length], index), blocks[index])
             if kept is not blocks[index]:
                 blocks[index], replaced = self._switch(blocks[index], kept), True
                 if index + 1 < len(blocks):
                     blocks[index + 1].parent = kept
             if index in window_blocks:
                 window_blocks[index] = self._share(self._window_blocks, kept, window_blocks[index])
-        if sequence.state and length in sequence.snapshot_at:
+        if sequence.state and length > length_before and length in sequence.snapshot_at:
             sequence.state = self._share(self._snapshots, blocks[-1], sequence.state)
         return replaced
+
+    def _claim(self, arrival: Hashable) -> Hashable | None:
+        """None if another sequence has announced it."""
+        if arrival in self._arriving:
+            return None
+        self._arriving.add(arrival)
+        return arrival
+
+    def _block_at_fork(self, root: Extent | None, known: list[Extent], tokens: Ints) -> Extent | None:
+        """The partly full block that ends with these tokens, if every kind of state is there at its end."""
+        index = len(tokens) // BLOCK_SIZE
+        if index > len(known) or self._first_missing_from_window(known, index) is not None:
+            return None
+        block = self._tree.get(block_key(root, known, tokens, index))
+        has_window = block in self._window_blocks or not self._layout.window
+        return block if block in self._snapshots and has_window else None
 
     def _num_reusable(self, known: list[Extent]) -> int:
         count = len(known)
@@ -133,3 +157,7 @@ class ReuseIndex:
             self._pool.hold(kept)
             self._pool.release(extent)
         return kept
+
+
+def _fork_key(source: EncoderInput | None, tokens: Ints, fork_length: int) -> Hashable:
+    return "fork", source.key if source else None, tokens[:fork_length].tobytes()

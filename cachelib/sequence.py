@@ -24,10 +24,12 @@ class CachedSequence:
     state: Extent | None = None  # recurrent, after every computed and reserved token
     earlier_states: dict[int, Extent] = field(default_factory=dict)  # that a commit may go back to, by length
     snapshot_at: list[int] = field(default_factory=list)  # lengths where others may want the state, rising
+    fork_length: int = 0  # where others part from it. That is made findable exactly, even inside a block
     source: EncoderInput | None = None
     encoded: Extent | None = None  # the source's keys and values
     is_encoding: bool = False  # `encoded` is reserved, but not committed
     arrival: Hashable | None = None  # names what it will next make findable
+    fork_arrival: Hashable | None = None  # names its tokens up to the fork, while others wait for them
 
     @property
     def held(self) -> list[Extent]:
@@ -37,7 +39,12 @@ class CachedSequence:
 
     def copy(self) -> "CachedSequence":
         return replace(
-            self, blocks=list(self.blocks), window_blocks=dict(self.window_blocks), earlier_states={}, arrival=None
+            self,
+            blocks=list(self.blocks),
+            window_blocks=dict(self.window_blocks),
+            earlier_states={},
+            arrival=None,
+            fork_arrival=None,
         )
 
     def pages_needed(self, start: int, count: int, num_guesses: int) -> int:

@@ -79,12 +79,16 @@ def load_processor(checkpoint: Checkpoint, config: PreTrainedConfig) -> Any:
 def image_layout(processor: Any, width: int, height: int) -> ImageLayout:
     """Costs as much as preparing an image of that size, so it is worth keeping."""
     inputs = preprocess(processor, Image.new("RGB", (width, height)))
-    text = inputs["text_replacement_offsets"][0][0]["replacement"]
+    return ImageLayout(inputs["text_replacement_offsets"][0][0]["replacement"], grid_of(processor, inputs))
+
+
+def grid_of(processor: Any, inputs: Any) -> tuple[int, int, int] | None:
+    """Of the image that `preprocess` gave these inputs for."""
     if "image_grid_thw" not in inputs:
-        return ImageLayout(text, None)
+        return None
     frames, rows, columns = inputs["image_grid_thw"][0].tolist()
     merged = processor.image_processor.merge_size
-    return ImageLayout(text, (frames, rows // merged, columns // merged))
+    return frames, rows // merged, columns // merged
 
 
 def preprocess(processor: Any, image: Image.Image, **options: Any) -> Any:

@@ -77,6 +77,15 @@ def front_decode(prompts: Iterable[FrontCoded]) -> Iterator["array[int]"]:
         yield array("i", current)
 
 
+def prompt_bytes(request: Request) -> bytes:
+    """The tokens, and each image's key over its first ones: prompts part where their images differ."""
+    tokens = array("i", request.prompt).tobytes()
+    for image in request.images:
+        start, key = image.start * TOKEN_BYTES, image.key[: (image.end - image.start) * TOKEN_BYTES]
+        tokens = tokens[:start] + key + tokens[start + len(key) :]
+    return tokens
+
+
 def num_shared_tokens(first: Sequence[int], second: Sequence[int]) -> int:
     return num_shared_bytes(array("i", first).tobytes(), array("i", second).tobytes()) // TOKEN_BYTES
 

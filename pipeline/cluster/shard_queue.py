@@ -1,12 +1,14 @@
 """Orders requests so that those with a common prefix reach the same actor together."""
 
-from array import array
 from bisect import bisect_left
 from collections import deque
 from itertools import accumulate, islice
 
+from cachelib.tokens import TOKEN_BYTES
 from workers.messages import Request
-from workers.shards import num_shared_tokens
+from workers.shards import num_shared_bytes, prompt_bytes
+
+INSEPARABLE = 64  # more doublings than any prompt has
 
 
 class ShardQueue:
@@ -40,13 +42,15 @@ class ShardQueue:
         return shard
 
     def _shared(self, first: int, second: int) -> int:
-        """In doublings: a few more shared tokens are not worth an uneven cut."""
-        return num_shared_tokens(self._requests[first].prompt, self._requests[second].prompt).bit_length()
+        """In doublings: a few more shared tokens are not worth an uneven cut. Keeping a row's questions together is."""
+        request = self._requests[first]
+        num_shared = num_shared_bytes(prompt_bytes(request), prompt_bytes(self._requests[second])) // TOKEN_BYTES
+        return INSEPARABLE if 0 < request.fork_length <= num_shared else num_shared.bit_length()
 
 
 def _order(request: Request) -> bytes:
     """Bytes compare fastest, and put equal beginnings side by side as tokens would."""
-    key = array("i", request.prompt).tobytes()
+    key = prompt_bytes(request)
     for source in reversed(request.sources):
         key = (2**32 - 1 - source.length).to_bytes(4) + source.key + key
     return key

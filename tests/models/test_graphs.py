@@ -64,9 +64,8 @@ def torch_attention(step, method, layer, pool, inputs, extra):
     count = int((step.slots >= 0).sum())
     out = inputs.new_zeros(len(step.slots), layer.heads, layer.shape.value_dim)
     if count:
-        plan = AttentionPlan(
-            step.positions[:count].numpy(), step.slots[:count].numpy(), step.block_tables.numpy(), passes
-        )
+        by_token = (array[:count].numpy() for array in (step.positions, step.last_keys, step.slots))
+        plan = AttentionPlan(*by_token, step.block_tables.numpy(), passes)
         portable = PortableKernels().prepare(plan, inputs.device)
         if method == "attend_fused":
             out.flatten(1)[:count] = portable.attend_fused(layer, pool, inputs[:count], extra)

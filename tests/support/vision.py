@@ -1,6 +1,7 @@
 """Tiny random-weight checkpoints of the families that take images, and images for them."""
 
 import functools
+import hashlib
 import io
 import json
 from dataclasses import dataclass, field
@@ -9,12 +10,12 @@ from pathlib import Path
 import numpy as np
 import torch
 from PIL import Image
-from transformers import AutoConfig, AutoModelForImageTextToText
+from transformers import AutoConfig, AutoModelForImageTextToText, GenerationConfig
 
 from tests.support.families import DELTA_NET, EXPERTS, FAMILIES, GROUPED
 from tests.support.models import SIZES, byte_tokenizer
 from workers.images import PROCESSORS, load_processor
-from workers.messages import Checkpoint
+from workers.messages import Checkpoint, Decoding, ImageInput, Request
 
 FIRST_ID = 259  # of a family's own tokens, after those of the byte tokenizer
 CHAT_TEMPLATE = (
@@ -148,6 +149,7 @@ def save_vision_model(path, family, chat_template=None, **text_overrides):
         # Norms start at one, and biases and Gemma's projector at zero, which would hide code that ignores them.
         if parameter.ndim == 1 or not parameter.any():
             parameter.data += torch.randn_like(parameter) * 0.1
+    model.lm_head.weight.data[FIRST_ID] = 0  # an uncached forward cannot take an answer with an image token
     model.save_pretrained(path)
 
     template = chat_template or CHAT_TEMPLATE.replace("IMAGE", parts.placeholder)
@@ -183,3 +185,63 @@ def image_file(seed, width=40, height=24, image_format="PNG"):
     file = io.BytesIO()
     Image.fromarray(colours).resize((width, height), Image.Resampling.NEAREST).save(file, image_format)
     return file.getvalue()
+
+
+@functools.cache
+def processed(path, parts):
+    """The processor's own inputs for a prompt of texts and images' bytes."""
+    processor, family = processor_of(path), VISION_FAMILIES[AutoConfig.from_pretrained(path).model_type]
+    text = "".join(part if isinstance(part, str) else family.placeholder for part in parts)
+    images = [Image.open(io.BytesIO(part)) for part in parts if isinstance(part, bytes)]
+    return dict(processor(images=[images] if images else None, text=[text], return_tensors="pt"))
+
+
+def image_request(path, row, parts, choices=None, fork_length=0, **decoding):
+    tokens = processed(path, parts)["input_ids"][0].tolist()
+    places, images = np.flatnonzero(np.array(tokens) == FIRST_ID).tolist(), []
+    for content in (part for part in parts if isinstance(part, bytes)):
+        alone = processed(path, (content,))
+        count, grid = int((alone["input_ids"] == FIRST_ID).sum()), None
+        if "image_grid_thw" in alone:
+            grid = tuple((alone["image_grid_thw"][0] // torch.tensor([1, 2, 2])).tolist())
+        images.append(ImageInput(hashlib.md5(content).digest(), content, places[0], places[count - 1] + 1, grid))
+        del places[:count]
+    options = {"choices": choices, "images": tuple(images), "fork_length": fork_length}
+    return Request(row, tokens, Decoding(**decoding), b"row %d" % row, **options)
+
+
+@functools.cache
+def plain_vision_model(path):
+    model = AutoModelForImageTextToText.from_pretrained(path, dtype=torch.float32, attn_implementation="eager")
+    model.generation_config = GenerationConfig()
+    return model
+
+
+@torch.inference_mode()
+def plain_logprobs(path, parts, answer):
+    """Before each token of the answer, by the model's own uncached forward."""
+    inputs = dict(processed(path, parts))
+    del inputs["attention_mask"]
+    for name in inputs.keys() & {"token_type_ids", "mm_token_type_ids"}:
+        inputs[name] = torch.nn.functional.pad(inputs[name], (0, len(answer)))
+    inputs["input_ids"] = torch.cat([inputs["input_ids"], torch.tensor([list(answer)])], dim=1)
+    return plain_vision_model(path)(**inputs, use_cache=False).logits[0, -len(answer) - 1 : -1].log_softmax(-1)
+
+
+def assert_greedy(path, parts, sample):
+    """The sample has log-probabilities."""
+    best = plain_logprobs(path, parts, sample.tokens).max(-1)
+    assert sample.tokens == best.indices.tolist()
+    torch.testing.assert_close(torch.tensor(sample.logprobs), best.values, atol=1e-3, rtol=0)
+
+
+def mixed_rows():
+    """Prompts that differ only in an image, one that repeats another's image, two images, and plain text."""
+    wide, other, tall = image_file(0), image_file(1), image_file(2, 20, 48)
+    return [
+        ("Look: ", wide, "What is it?"),
+        ("Look: ", other, "What is it?"),
+        ("Look: ", wide, "Why?"),
+        ("A", tall, "and", wide, "?"),
+        ("Look: no image at all",),
+    ]

@@ -2,17 +2,19 @@
 
 from collections import deque
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 
-from cachelib.arrays import Ints, num_equal_leading
+from cachelib.arrays import Ints
 from cachelib.manager import CacheManager
-from workers.engine.step import StepLimits
+from workers.engine.step import ImageSupply, StepLimits
 from workers.messages import RowError
 from workers.sequence import LAST_TOKEN, RUNNING, Sequence, SequenceTable
 
 # Waiting rows passed over in a step because another row is computing their prefix.
 MAX_DEFERRED = 64
+NUM_PREFETCHED = 8  # waiting rows whose images are prepared ahead
 
 
 @dataclass(slots=True)
@@ -27,8 +29,10 @@ class _Load:
 
 
 class Admission:
-    def __init__(self, cache: CacheManager, sequences: SequenceTable, limits: StepLimits) -> None:
-        self._cache, self._sequences, self._limits = cache, sequences, limits
+    def __init__(
+        self, cache: CacheManager, sequences: SequenceTable, limits: StepLimits, images: ImageSupply | None
+    ) -> None:
+        self._cache, self._sequences, self._limits, self._images = cache, sequences, limits, images
 
     def admit(self, waiting: deque[Sequence], scheduled: Ints) -> list[int]:
         """Takes sequences off the queue, opens them and reserves their first tokens."""
@@ -37,6 +41,7 @@ class Admission:
         deferred: list[Sequence] = []
         while waiting and len(deferred) < MAX_DEFERRED and self._has_room(load):
             sequence = waiting[0]
+            images, fork_length = sequence.group.request.images, sequence.group.request.fork_length
             source, length = sequence.group.source, self._sequences.tokens.lengths.item(sequence.id)
             source_length = source.length if source else 0
             num_batch_slots = 1 if length > sequence.group.prompt_length else sequence.group.request.width
@@ -50,11 +55,13 @@ class Admission:
                 break
             first_logit = self._sequences.first_logit_positions.item(sequence.id)
             max_reused = length - 1 if first_logit == LAST_TOKEN else first_logit
-            if cache.is_arriving(sequence.id, max_reused, source):
+            if cache.is_arriving(sequence.id, max_reused, source, images, fork_length):
                 deferred.append(waiting.popleft())
                 continue
-            cache.open(sequence.id, max_reused, source, self._shared_with_next(waiting))
-            if not self._reserve(sequence, length, num_batch_slots, load):
+            cache.open(sequence.id, max_reused, source, self._shared_with_next(waiting), images, fork_length)
+            if (images and not self._images_are_ready(waiting)) or not self._reserve(
+                sequence, length, num_batch_slots, load
+            ):
                 cache.free(sequence.id)
                 break
             admitted.append(waiting.popleft().id)
@@ -65,6 +72,9 @@ class Admission:
         """For the only sequence in the cache. Window layers free pages between chunks, so fewer tokens may fit."""
         while count and not self._cache.try_reserve(sequence.id, count):
             count //= 2
+            start = self._cache.ends.item(sequence.id)
+            if image := self._cache.image_cut_by(sequence.id, start + count):
+                count = max(image.start - start, 0)
         if not count:
             self._end_as_too_long(sequence)
         return count > 0
@@ -91,7 +101,23 @@ class Admission:
         """Only recurrent state needs to know."""
         if not self._cache.layout.state_units or len(waiting) < 2:
             return 0
-        return num_equal_leading(self._sequences.tokens[waiting[0].id], self._sequences.tokens[waiting[1].id])
+        request, next_request = waiting[0].group.request, waiting[1].group.request
+        shared = self._cache.num_shared(waiting[0].id, request.images, waiting[1].id, next_request.images)
+        return 0 if 0 < request.fork_length <= shared else shared  # the fork has a snapshot anyway
+
+    def _images_are_ready(self, waiting: deque[Sequence]) -> bool:
+        """Those of the first sequence, which is open. Otherwise its group is ended."""
+        group = waiting[0].group
+        if not self._images:
+            self._sequences.end(group, RowError("worker", "the row has an image, but no vision tower is loaded"))
+            return False
+        self._images.prefetch(image for row in islice(waiting, NUM_PREFETCHED) for image in row.group.request.images)
+        num_computed = self._cache.num_computed.item(waiting[0].id)
+        for number, image in enumerate(group.request.images, 1):
+            if image.end > num_computed and (problem := self._images.problem(image, group.request.prompt)):
+                self._sequences.end(group, RowError("input", f"image {number} cannot be used: {problem}"))
+                return False
+        return True
 
     def _reserve(self, sequence: Sequence, length: int, num_batch_slots: int, load: _Load) -> bool:
         cache, limits = self._cache, self._limits
@@ -99,6 +125,8 @@ class Admission:
         if load.num_running and self._pages_to_admit(sequence, length, num_batch_slots, load) > cache.num_free_pages:
             return False
         end = min(length, cache.next_snapshots.item(sequence.id), start + limits.chunk_tokens - load.num_tokens)
+        if image := cache.image_cut_by(sequence.id, end):  # like a source, it may exceed the budget
+            end = image.end
         first_logit = self._sequences.first_logit_positions.item(sequence.id)
         if first_logit != LAST_TOKEN:
             end = min(end, first_logit + limits.max_scored - load.num_scored)

@@ -6,6 +6,7 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from cachelib.layout import BLOCK_SIZE
+from workers.engine.detokenizer import Detokenizer
 from workers.engine.engine import Engine
 from workers.engine.hardware import Hardware
 from workers.engine.scheduler import Scheduler
@@ -37,9 +38,13 @@ def build_engine(
     warnings = [] if warnings is None else warnings
     weights, helper = hardware.weight_config(settings.dtype), None
     tokenizer = load_tokenizer(settings.tokenizer)
-    target = load_runner(settings.model, weights, warnings.append, settings.cache_bits)
+    target = load_runner(
+        settings.model, replace(weights, with_tower=settings.with_images), warnings.append, settings.cache_bits
+    )
     if settings.assistant and settings.speculation != "never":
         helper = load_runner(settings.assistant, replace(weights, num_devices=1), warnings.append, settings.cache_bits)
+        if target.images:
+            warnings.append("model.assistant drafts without seeing images, which changes no answer but gains less")
     cache_loss = _check_quantization(settings, target, tokenizer, warnings)
     policy = _policy(settings, target, helper)
     if helper and helper.encoder and target.encoder and helper.encoder.fingerprint == target.encoder.fingerprint:
@@ -49,9 +54,7 @@ def build_engine(
     sampler, guides = load_sampler(target.devices[-1], warnings.append), Guides(tokenizer, target.vocabulary_size)
     limits = step_limits(settings, hardware, target)
     sizing = CacheSizing(settings, hardware, [target, helper] if helper else [target])
-
-    def detokenize(tokens: list[int]) -> str:
-        return str(tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+    detokenize = Detokenizer(tokenizer)
 
     def make_engine(cache_bytes: int, policy: DraftPolicy | None = None) -> Engine:
         sequences = SequenceTable()
@@ -59,7 +62,9 @@ def build_engine(
         picker = Picker(sampler, guides, sequences)
         assistant = Assistant(helper, others[0], sequences, picker, target.vocabulary_size) if helper else None
         speculator = Speculator(assistant, policy, sequences, target.vocabulary_size) if policy else None
-        return Engine(target, Scheduler(cache, sequences, replace(limits)), picker, detokenize, speculator)
+        return Engine(
+            target, Scheduler(cache, sequences, replace(limits), target.images), picker, detokenize, speculator
+        )
 
     cache_bytes = sizing.total_bytes(limits.max_running, make_engine)
     hardware.release_memory()  # of the trial
@@ -68,7 +73,7 @@ def build_engine(
     growth = cache.layout.growth_pages
     return engine, EngineInfo(
         device=str(target.device),
-        dtype=target.weights,
+        dtype=target.dtype,
         threads=torch.get_num_threads(),
         attention=target.attention,
         model_path=target.path,

@@ -15,17 +15,19 @@ import numpy as np
 from cachelib.arrays import Ints
 from cachelib.manager import CacheManager
 from workers.engine.admission import Admission
-from workers.engine.step import ScheduledSequences, StepLimits
+from workers.engine.step import ImageSupply, ScheduledSequences, StepLimits
 from workers.sequence import IN_FLIGHT, LAST_TOKEN, PARKED, RUNNING, WAITING, Sequence, SequenceTable
 
 
 class Scheduler:
-    def __init__(self, cache: CacheManager, sequences: SequenceTable, limits: StepLimits) -> None:
+    def __init__(
+        self, cache: CacheManager, sequences: SequenceTable, limits: StepLimits, images: ImageSupply | None = None
+    ) -> None:
         self.cache, self.sequences, self.limits = cache, sequences, limits
         self.waiting: deque[Sequence] = deque()
         self.num_running = self.num_in_flight = self.num_preemptions = 0
         self.on_release: Callable[[int], None] = lambda sequence_id: None
-        self._admission = Admission(cache, sequences, limits)
+        self._admission, self._images = Admission(cache, sequences, limits, images), images
         self._priorities = count()
 
     def add(self, sequence: Sequence) -> None:
@@ -61,6 +63,8 @@ class Scheduler:
         self.waiting.clear()
         self.num_running = self.num_in_flight = 0
         self.cache.reset()
+        if self._images:
+            self._images.clear()
 
     def num_uncomputed(self, ids: Ints) -> Ints:
         """Zero only for a beam or a branch that waits for the others of its group."""
@@ -124,6 +128,11 @@ class Scheduler:
         ends -= _excess(num_scored, self.limits.max_scored)
         counts = ends - starts + sequences.num_draft_tokens[ids]
         counts -= _excess(counts, self.limits.chunk_tokens)
+        if self.cache.layout.has_bidirectional_images:
+            for place in np.flatnonzero((counts > 0) & (starts + counts < sequences.tokens.lengths[ids])).tolist():
+                if image := self.cache.image_cut_by(ids.item(place), starts.item(place) + counts.item(place)):
+                    counts[place] = image.end - starts[place]
+                    ends[place] = image.end
         has_tokens = counts > 0
         return ids[has_tokens], counts[has_tokens], np.maximum(starts + counts - ends, 0)[has_tokens]
 

@@ -11,6 +11,7 @@ from cachelib.tokens import TokenTable
 from workers.engine.engine import Engine
 from workers.engine.hardware import Hardware
 from workers.messages import Decoding, EngineSettings, Request, SetupError
+from workers.models.image_features import MAX_KEPT_BYTES
 from workers.models.probe import sample_source
 from workers.models.runner import ModelRunner
 
@@ -46,6 +47,8 @@ class CacheSizing:
         least = min(int(free * TRIAL_SHARE), usable)
         trial = make_engine(least)
         peak = hardware.peak_bytes(lambda: _run_fullest_steps(trial))
+        if images := self._target.images:
+            peak += hardware.peak_bytes(images.run_largest) + MAX_KEPT_BYTES
         return min(max(int(free * OWN_MEMORY_SHARE - peak * PEAK_MARGIN), least), usable)
 
     def make_caches(self, total: int, tokens: TokenTable) -> list[CacheManager]:

@@ -1,11 +1,13 @@
 """What one step runs, and what the engine asks of the code that reads its logits."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy.typing as npt
 
 from cachelib.arrays import Bools, Ints
+from cachelib.batch import ImageInput
 
 if TYPE_CHECKING:
     import torch
@@ -37,6 +39,17 @@ class ScheduledSequences(NamedTuple):
 
     def select(self, mask: Bools) -> "ScheduledSequences":
         return ScheduledSequences(*(column[mask] for column in self))
+
+
+class ImageSupply(Protocol):
+    """Gets images ready for the model."""
+
+    def prefetch(self, images: Iterable[ImageInput]) -> None: ...
+
+    def problem(self, image: ImageInput, prompt: Sequence[int]) -> str | None:
+        """Why no step may run this image. One that failed in a step would leave wrong state for others to reuse."""
+
+    def clear(self) -> None: ...
 
 
 class Decoder(Protocol):

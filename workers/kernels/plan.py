@@ -6,7 +6,7 @@ import numpy as np
 
 from cachelib.arrays import Bools, Ints, ranges
 from cachelib.batch import NO_PAGE, Batch
-from cachelib.layout import BLOCK_SIZE
+from cachelib.layout import BLOCK_SIZE, blocks_for
 
 # The columns of a span: queries [QUERY_START, QUERY_END) of the batch against keys [KEY_START, KEY_END)
 # of the block table that begins at TABLE_START.
@@ -34,7 +34,8 @@ class AttentionPlan:
     Under a window, kernels skip the keys that no query of a span sees: their pages may be NO_PAGE.
     """
 
-    positions: Ints  # of the queries; a query sees no key beyond its position
+    positions: Ints  # of the queries; a window reaches back from here
+    last_keys: Ints  # a query sees no key beyond this: its position, or the end of a bidirectional image
     slots: Ints  # page * BLOCK_SIZE + offset, for each key to store
     block_tables: Ints  # end to end
     passes: list[Ints]  # [spans, 5]
@@ -57,9 +58,10 @@ def plan_attention(batch: Batch, group: int, tiling: Tiling) -> AttentionPlan:
         covered[ranges(firsts, ends - firsts)] = key_ends.repeat(ends - firsts)
 
     last = _split([batch.offsets[:-1], batch.offsets[1:], table_starts, covered, covered], tiling)
-    last[:, KEY_END] = batch.positions[last[:, QUERY_END] - 1] + 1
+    last_keys = batch.positions if batch.last_keys is None else batch.last_keys
+    last[:, KEY_END] = last_keys[last[:, QUERY_END] - 1] + 1
     slots = slots_of(tables, batch.owners, batch.positions)
-    return AttentionPlan(batch.positions, slots, tables.ravel(), [*passes, last])
+    return AttentionPlan(batch.positions, last_keys, slots, tables.ravel(), [*passes, last])
 
 
 def plan_cross_attention(batch: Batch, group: int, tiling: Tiling) -> AttentionPlan:
@@ -72,7 +74,15 @@ def plan_cross_attention(batch: Batch, group: int, tiling: Tiling) -> AttentionP
     spans = [batch.offsets[firsts], batch.offsets[ends], firsts * tables.shape[1], key_starts, lengths[firsts]]
     new = np.array(list(batch.new_sources), np.int64)
     slots = slots_of(tables, new.repeat(lengths[new]), ranges(np.zeros_like(new), lengths[new]))
-    return AttentionPlan(np.full(len(batch.tokens), AFTER_EVERY_KEY), slots, tables.ravel(), [_split(spans, tiling)])
+    positions = np.full(len(batch.tokens), AFTER_EVERY_KEY)
+    return AttentionPlan(positions, positions, slots, tables.ravel(), [_split(spans, tiling)])
+
+
+def plan_bidirectional_attention(num_tokens: int, tiling: Tiling) -> AttentionPlan:
+    """For one run without a past, whose tokens all see each other. It takes the first pages of a pool."""
+    positions, spans = np.full(num_tokens, AFTER_EVERY_KEY), np.array([[0], [num_tokens], [0], [0], [num_tokens]])
+    table = np.arange(blocks_for(num_tokens))
+    return AttentionPlan(positions, positions, np.arange(num_tokens), table, [_split(list(spans), tiling)])
 
 
 def slots_of(tables: Ints, owners: Ints, positions: Ints) -> Ints:

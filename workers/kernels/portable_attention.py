@@ -41,6 +41,7 @@ class PortableAttention:
         slots = upload(plan.slots, device, torch.long)
         self._pages, self._offsets = slots // BLOCK_SIZE, slots % BLOCK_SIZE
         self._positions = upload(plan.positions, device, torch.long)
+        self._last_keys = upload(plan.last_keys, device, torch.long)
         tables = upload(plan.block_tables, device, torch.long)
         self._batches = [
             _pad(batch, tables, device)
@@ -82,7 +83,8 @@ class PortableAttention:
         keys, values = (slots.read(batch.pages, batch.offsets) for slots in (pool.keys, pool.values))
 
         distance = self._positions[batch.queries][:, :, None] - batch.key_positions[:, None, :]
-        hidden = (distance < 0) | batch.padding[:, None, :]  # [spans, queries, keys]
+        hidden = self._last_keys[batch.queries][:, :, None] < batch.key_positions[:, None, :]  # [spans, queries, keys]
+        hidden |= batch.padding[:, None, :]
         if layer.window is not None:
             hidden |= distance >= layer.window
 

@@ -7,17 +7,20 @@ before it only tensors with a row for each token. So with several steps in fligh
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 from transformers import PreTrainedModel
 
 from cachelib.arrays import Ints
 from cachelib.batch import Batch
+from cachelib.images import NUM_AXES
 from cachelib.layout import CacheLayout
 from cachelib.storage import PagedStorage
 from cachelib.transfer import upload
 from workers.kernels.gpu.graphs import ArraySpec, Forward, GraphInputs, Recorder, StepGraphs
 from workers.kernels.interface import AttentionLayer, Kernels
 from workers.kernels.plan import AttentionPlan, plan_attention, plan_cross_attention
+from workers.models.image_features import ImageFeatures
 from workers.models.runner import ModelRunner
 
 ArraySpecs = Callable[[CacheLayout], Mapping[str, ArraySpec]]
@@ -79,9 +82,9 @@ class FlatRunner(ModelRunner):
     path = "flat"
     attention_layers: list[AttentionLayer]
 
-    def __init__(self, model: PreTrainedModel, kernels: Kernels) -> None:
+    def __init__(self, model: PreTrainedModel, kernels: Kernels, images: ImageFeatures | None) -> None:
         super().__init__(model)
-        self.kernels = kernels
+        self.kernels, self.images = kernels, images
         self.stages: list[Stage] = []
 
     @property
@@ -105,7 +108,11 @@ class FlatRunner(ModelRunner):
             self.kernels.check_attention(layer)
         self.attention_layers = layers
         window = max((layer.window or 0 for layer in layers), default=0)
-        self.layout = CacheLayout(tuple(layer.shape for layer in stored), dtype, window)
+        shapes, is_bidirectional = (
+            tuple(layer.shape for layer in stored),
+            bool(self.images and self.images.tower.is_bidirectional),
+        )
+        self.layout = CacheLayout(shapes, dtype, window, has_bidirectional_images=is_bidirectional)
 
     def _adopt_stages(self, forwards: Mapping[torch.device, Forward]) -> None:
         self.stages = [Stage(device, self.kernels, forward) for device, forward in forwards.items()]
@@ -117,6 +124,11 @@ class FlatRunner(ModelRunner):
             plan = plan_cross_attention if group.attention_type == "source" else plan_attention
             plans.append(plan(batch, index, self.kernels.tiling))
         return plans
+
+    def _axis_positions(self, batch: Batch) -> torch.Tensor:
+        """[axes, 1, tokens], as a rotary embedding with several axes takes them."""
+        positions = np.tile(batch.positions, (NUM_AXES, 1)) if batch.axis_positions is None else batch.axis_positions
+        return upload(positions, self.device, torch.long)[:, None]
 
     def _run_stages(self, step: Step, hidden: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
         for stage in self.stages:

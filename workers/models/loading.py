@@ -10,6 +10,7 @@ import torch
 from accelerate.hooks import remove_hook_from_submodules
 from transformers import PreTrainedModel
 
+from workers.images import load_processor
 from workers.kernels.checked import CheckedKernels
 from workers.kernels.cpu import CpuKernels
 from workers.kernels.gpu import TritonKernels
@@ -22,6 +23,8 @@ from workers.models.encoder import Encoder
 from workers.models.experts import swap_experts
 from workers.models.flat import FlatRunner
 from workers.models.fused import FusedRunner
+from workers.models.image_features import ImageFeatures
+from workers.models.image_probe import ImageProbe
 from workers.models.long_context_check import check_long_contexts
 from workers.models.matching.decoder import MatchedDecoder, match_decoder
 from workers.models.memory import is_out_of_memory
@@ -32,13 +35,22 @@ from workers.models.runner import ModelRunner
 from workers.models.stack import take_layers
 from workers.models.stock import StockRunner
 from workers.models.support import ModelPath, possible_paths, unsupported
-from workers.models.weights import WeightConfig, load_config, load_model, model_class
+from workers.models.tower import Tower, take_tower
+from workers.models.weights import (
+    WeightConfig,
+    format_name,
+    load_config,
+    load_model,
+    model_class,
+    with_fastest_products,
+)
 
 Warn = Callable[[str], None]
 
 
 @dataclass(frozen=True)
 class _Attempt:
+    weights: WeightConfig
     path: ModelPath
     make_kernels: Callable[[], Kernels]
     may_fuse: bool = True
@@ -56,13 +68,17 @@ def load_runner(
     """`cache_bits` is the quantization of the cache that the runner will be given, which is then checked too."""
     config = load_config(checkpoint)
     paths = possible_paths(model_class(checkpoint, config), config)
-    attempts = deque(itertools.starmap(_Attempt, itertools.product(paths, _backends(weights))))
+    if weights.with_tower:  # the padded paths take no images
+        paths = ["flat"]
+    attempts = deque(itertools.starmap(_Attempt, itertools.product([weights], paths, _backends(weights))))
+    if (faster := with_fastest_products(checkpoint, weights)) != weights:
+        attempts.appendleft(replace(attempts[0], weights=faster))
     problems: list[str] = []
     while attempts:
         attempt = attempts.popleft()
         try:
             # Each attempt patches its model, so it loads its own.
-            runner = _load_and_check(checkpoint, weights, attempt, cache_bits, warn)
+            runner = _load_and_check(checkpoint, attempt, cache_bits, warn)
         except _AttemptError as error:
             problems.append(str(error))
             if error.was_fused:
@@ -70,7 +86,7 @@ def load_runner(
         else:
             if problems:
                 warn(f"{checkpoint.name} runs {_describe(attempt)}, because a faster way failed: {problems[-1]}")
-            if weights.quantization == "fp8" and not _has_fp8_products(attempt.make_kernels(), runner.device):
+            if attempt.weights.quantization == "fp8" and not _has_fp8_products(attempt.make_kernels(), runner.device):
                 warn(
                     f"model.dtype fp8 costs some accuracy, and is no faster on {runner.device}; "
                     "it pays with the Triton kernels on Ada, Hopper or later"
@@ -91,9 +107,8 @@ def _backends(weights: WeightConfig) -> list[Callable[[], Kernels]]:
 
 
 @torch.inference_mode()
-def _load_and_check(
-    checkpoint: Checkpoint, weights: WeightConfig, attempt: _Attempt, cache_bits: int | None, warn: Warn
-) -> ModelRunner:
+def _load_and_check(checkpoint: Checkpoint, attempt: _Attempt, cache_bits: int | None, warn: Warn) -> ModelRunner:
+    weights = attempt.weights
     try:
         kernels = attempt.make_kernels()
     except KernelsUnavailableError as error:
@@ -101,32 +116,41 @@ def _load_and_check(
     if _is_triton(kernels):  # so that one piece that a card gets wrong does not cost all the others
         kernels = CheckedKernels(kernels, weights.dtype, warn)
     model, encoder = load_model(checkpoint, weights)
+    processor = load_processor(checkpoint, model.config) if weights.with_tower else None
 
-    matched = None
+    matched = images = image_probe = None
     try:
         probe = Probe(model, encoder, kernels.tiling, is_quantized=weights.quantization is not None)
+        if processor:
+            image_probe = ImageProbe(model, processor, probe.tolerance)
+            images = ImageFeatures(Tower(model, processor, kernels))
+        else:
+            take_tower(model)
         if attempt.path == "flat" and attempt.may_fuse:
             matched = match_decoder(model)
-        runner = _make_runner(model, encoder, matched, attempt.path, kernels, warn)
+        runner = _make_runner(model, encoder, images, matched, attempt.path, kernels, warn)
         probe.check(runner)
+        if image_probe:
+            image_probe.check(runner)
         has_same_far_bits = isinstance(runner, FlatRunner) and check_long_contexts(runner)
         if isinstance(runner, FlatRunner) and cache_bits:
             check_packed_attention(runner, cache_bits)
         # A stock module may sum in another order at a size that the probe does not try, so it gets no such promise.
-        if isinstance(runner, FusedRunner) and runner.is_dense:
+        if isinstance(runner, FusedRunner) and runner.is_dense and not images:
             runner.is_batch_invariant = has_same_far_bits and probe.has_same_bits(runner, cache_bits)
     except Exception as error:  # modeling code that we have not seen can fail in any way
         raise _AttemptError(_reason(error), was_fused=matched is not None) from error
 
-    runner.weights = weights.name
+    runner.dtype, runner.weights = weights.name, format_name(checkpoint, weights)
     if isinstance(runner, FlatRunner) and runner.stages and _is_triton(kernels):
-        _try_graphs(checkpoint.name, runner, probe, cache_bits, warn)
+        _try_graphs(checkpoint.name, runner, probe, image_probe, cache_bits, warn)
     return runner
 
 
 def _make_runner(
     model: PreTrainedModel,
     encoder: Encoder | None,
+    images: ImageFeatures | None,
     matched: MatchedDecoder | None,
     path: ModelPath,
     kernels: Kernels,
@@ -136,13 +160,13 @@ def _make_runner(
     is_split, stack = len({weight.device for weight in model.parameters()}) > 1, None
     if matched:
         remove_hook_from_submodules(model)
-    elif path == "flat" and (is_split or _is_triton(kernels)):
+    elif path == "flat" and (is_split or _is_triton(kernels)) and not (images and images.tower.num_deep_layers):
         stack = take_layers(model)
     swap_experts(model, kernels.name, warn)
     if matched:
-        return FusedRunner(model, matched, kernels)
+        return FusedRunner(model, matched, kernels, images)
     if path == "flat":
-        return StockRunner(model, encoder, stack, kernels, warn)
+        return StockRunner(model, encoder, stack, kernels, warn, images)
     return PaddedRunner(model, kernels, one_at_a_time=path == "single")
 
 
@@ -150,10 +174,14 @@ def _is_triton(kernels: Kernels) -> bool:
     return kernels.name == TritonKernels.name
 
 
-def _try_graphs(name: str, runner: FlatRunner, probe: Probe, cache_bits: int | None, warn: Warn) -> None:
+def _try_graphs(
+    name: str, runner: FlatRunner, probe: Probe, image_probe: ImageProbe | None, cache_bits: int | None, warn: Warn
+) -> None:
     runner.use_graphs(warn, CudaRecorder)
     try:
         probe.check(runner)
+        if image_probe:
+            image_probe.check(runner)
         runner.is_batch_invariant = runner.is_batch_invariant and probe.has_same_bits(runner, cache_bits)
     except Exception as error:
         runner.drop_graphs()

@@ -75,7 +75,7 @@ class Probe:
         draw, vocabulary = random.Random(0), range(FIRST_ORDINARY_TOKEN, find_head(model)[1])
         self._rows = [draw.choices(vocabulary, k=length) for length in (self._stem + TAIL_TOKENS, SHORT_TOKENS)]
         self._sources = [sample_source(encoder, draw.choices(vocabulary, k=length)) for length in (21, 9)]
-        self._tolerance = QUANTIZED_TOLERANCE if is_quantized else TOLERANCE[model.dtype]
+        self.tolerance = QUANTIZED_TOLERANCE if is_quantized else TOLERANCE[model.dtype]
         self._expected = torch.cat(
             [plain_logits(model, row, encoder, source) for row, source in zip(self._rows, self._sources, strict=True)]
         ).cpu()
@@ -83,10 +83,7 @@ class Probe:
 
     def check(self, runner: ModelRunner) -> None:
         places, found = self._run(runner, None)
-        # Softmax ignores a row's mean, and in GPT-2 the mean would swamp the differences.
-        found, expected = (logits - logits.mean(-1, keepdim=True) for logits in (found, self._expected[places]))
-        if not (error := relative_error(found, expected)) <= self._tolerance:
-            raise MismatchError(f"its logits differ from an uncached forward's by {error:.1%}")
+        compare_logits(found, self._expected[places], self.tolerance, "its logits")
 
     def has_same_bits(self, runner: ModelRunner, cache_bits: int | None) -> bool:
         """Whether a token's logits were always equal: in a long chunk or a short one, alone or sharing a pass.
@@ -134,6 +131,13 @@ class Probe:
         row_pages = layout.pages_for(len(self._rows[0]) + len(WRONG_DRAFT), source_length)
         num_pages = STEPS.shape[1] * (row_pages + len(WRONG_DRAFT) * layout.state_pages)
         return CacheManager(PagedStorage(layout, num_pages, runner.device), TokenTable())
+
+
+def compare_logits(found: torch.Tensor, expected: torch.Tensor, tolerance: float, subject: str) -> None:
+    # Softmax ignores a row's mean, and in GPT-2 the mean would swamp the differences.
+    found, expected = (logits - logits.mean(-1, keepdim=True) for logits in (found, expected))
+    if not (error := relative_error(found, expected)) <= tolerance:
+        raise MismatchError(f"{subject} differ from an uncached forward's by {error:.1%}")
 
 
 def relative_error(found: torch.Tensor, expected: torch.Tensor) -> float:

@@ -10,7 +10,7 @@ import torch
 from cachelib.manager import CacheManager
 from cachelib.storage import PagedStorage
 from cachelib.tokens import TokenTable
-from workers.messages import EncoderInput, QuantizationLoss
+from workers.messages import EncoderInput, ImageInput, QuantizationLoss
 from workers.models.runner import ModelRunner
 
 CHUNK_TOKENS = 128  # bounds the logits held at once
@@ -32,6 +32,7 @@ class Text:
     tokens: Sequence[int]
     scored_from: int = 1  # the tokens before this are only context
     source: EncoderInput | None = None
+    images: Sequence[ImageInput] = ()
 
 
 @torch.inference_mode()
@@ -58,9 +59,11 @@ def logprobs(runner: ModelRunner, bits: int | None, text: Text) -> Iterator[tupl
     pages = layout.pages_for(len(tokens), text.source.length if text.source else 0)
     cache = CacheManager(PagedStorage(layout, pages, runner.device), TokenTable(), prefix_sharing=False)
     sequence = cache.tokens.add(tokens)
-    cache.open(sequence, source=text.source)
-    for start in range(0, len(tokens) - 1, CHUNK_TOKENS):
+    cache.open(sequence, source=text.source, images=text.images)
+    while (start := cache.ends.item(sequence)) < len(tokens) - 1:
         count = min(CHUNK_TOKENS, len(tokens) - 1 - start)
+        if image := cache.image_cut_by(sequence, start + count):
+            count = image.end - start
         targets = tokens[max(start + 1, text.scored_from) : start + count + 1]
         logits = runner.run(cache.storage, cache.reserve([sequence], [count]), np.array([len(targets)]))
         cache.commit([sequence], [count])

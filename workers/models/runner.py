@@ -11,6 +11,7 @@ from cachelib.layout import CacheLayout
 from cachelib.storage import PagedStorage
 from workers.models.encoder import Encoder
 from workers.models.head import find_head
+from workers.models.image_features import ImageFeatures
 from workers.models.support import ModelPath, context_length
 
 
@@ -18,7 +19,9 @@ class ModelRunner(ABC):
     path: ModelPath
     layout: CacheLayout
     encoder: Encoder | None = None
+    images: ImageFeatures | None = None
     # Set at load.
+    dtype: str  # as a job's model.dtype would name it
     weights: str  # the name of their format
     is_batch_invariant = False  # a token's logits have the same bits, whatever else is in its step
 

@@ -26,6 +26,7 @@ from workers.models.encoder import Encoder
 from workers.models.flat import FlatRunner, Step
 from workers.models.head import HeadFilter, find_head
 from workers.models.hook import route_attention
+from workers.models.image_features import ImageFeatures
 from workers.models.positions import PositionTable
 from workers.models.recurrent import RecurrentLayers
 from workers.models.stack import LayerStack
@@ -48,9 +49,10 @@ class StockRunner(FlatRunner):
         stack: LayerStack | None,
         kernels: Kernels,
         warn: Callable[[str], None],
+        images: ImageFeatures | None = None,
     ) -> None:
         """Without a stack there are no stages: the model's own loop runs the layers."""
-        super().__init__(model, kernels)
+        super().__init__(model, kernels, images)
         self.encoder, self._model, self._stack = encoder, model, stack
         self._positions = PositionTable.install(model, self.context_length) if encoder else None
         self._recurrent = RecurrentLayers(model, kernels.name, warn)
@@ -73,6 +75,10 @@ class StockRunner(FlatRunner):
         if stack:
             self._adopt_stages({device: partial(self._run_layers, stack, device) for device in stack.devices})
         self._pass: _Pass | None = None
+        self._deep_features: Sequence[torch.Tensor] = ()  # of the pass in progress
+        for index in range(images.tower.num_deep_layers if images else 0):
+            assert not stack, "it would run the layers after their hooks"
+            model.get_decoder().layers[index].register_forward_hook(partial(self._add_deep_features, index))
 
     def array_specs(self, layout: CacheLayout) -> Mapping[str, ArraySpec]:
         return self._recurrent.array_specs(layout)
@@ -87,14 +93,19 @@ class StockRunner(FlatRunner):
         token_ids, positions = upload(np.stack([batch.tokens, batch.positions]), self.device, torch.long).split(1)
         if tokens is not None:
             token_ids = tokens[None]
+        inputs = {"input_ids": token_ids, "position_ids": positions}
+        if self.images:
+            hidden, self._deep_features = self.images.embed(self._model.get_input_embeddings(), token_ids[0], batch)
+            positions = self._axis_positions(batch) if self.images.tower.has_axes else positions
+            inputs = {"inputs_embeds": hidden[None], "position_ids": positions}
 
         if self._stack:
             with self._recurrent.running(storage, batch), self._stack.running(partial(self._run_stages, step)):
-                return self._logits(input_ids=token_ids, position_ids=positions)
+                return self._logits(**inputs)
         with self._recurrent.running(storage, batch), self._attending(self._whole_pass(step, batch)):
             self._recurrent.send(arrays)
             if not self.encoder:
-                return self._logits(input_ids=token_ids, position_ids=positions)
+                return self._logits(**inputs)
             if self._positions:
                 self._positions.positions = positions
             # The decoder projects whatever encoder output it is given, so it gets the new sources'.
@@ -104,6 +115,9 @@ class StockRunner(FlatRunner):
     def _logits(self, **inputs: Any) -> torch.Tensor:
         logits: torch.Tensor = self._model(**inputs, use_cache=False).logits
         return logits[0].to(self.layout.dtype)
+
+    def _add_deep_features(self, index: int, _: object, arguments: object, hidden: torch.Tensor) -> torch.Tensor:
+        return hidden + self._deep_features[index].to(hidden.device)
 
     def _whole_pass(self, step: Step, batch: Batch) -> _Pass:
         storage = step.storage

@@ -10,6 +10,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from workers.images import takes_images
 from workers.messages import SetupError
+from workers.models.quantized.formats import stored_format
 
 if TYPE_CHECKING:  # the driver uses this module, and modeling code takes seconds to import
     from torch import nn
@@ -83,6 +84,7 @@ def possible_paths(model_class: type["PreTrainedModel"], config: PreTrainedConfi
 
 
 def check_supported(name: str, config: PreTrainedConfig) -> None:
+    stored_format(name, config)  # raises for one that cannot be read
     if reason := _reason_to_refuse(config):
         raise unsupported(name, config, reason)
 
@@ -120,8 +122,6 @@ def _layer_types(config: PreTrainedConfig) -> set[str]:
 
 
 def _reason_to_refuse(config: PreTrainedConfig) -> str | None:
-    if getattr(config, "quantization_config", None):
-        return "its weights are quantized"
     if config.is_encoder_decoder:
         is_known = config.model_type in TEXT_ENCODER_DECODERS or model_kind(config) == "speech"
         return None if is_known else "it is an encoder-decoder model of a family other than T5, BART and Whisper"

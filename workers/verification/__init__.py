@@ -7,16 +7,18 @@ from dataclasses import replace
 from workers.engine.build import build_engine
 from workers.engine.engine import Engine
 from workers.engine.hardware import Hardware
-from workers.messages import Answer, Choices, EngineSettings, Request, RowError, Scores, Verification
+from workers.images import load_processor
+from workers.messages import Answer, Choices, EngineSettings, Request, RowError, Scores, SetupError, Verification
 from workers.models.loading import load_runner
 from workers.models.quantization_loss import Text, measure_loss
+from workers.models.support import tower_modules
 from workers.verification.reference import load_reference
 from workers.verification.replay import Replay
 
 
 def verify(settings: EngineSettings, hardware: Hardware, requests: list[Request]) -> Verification:
     """What is quantized is meant to differ, so the replay checks an exact engine, and the loss is measured apart."""
-    weights = hardware.weight_config(settings.dtype)
+    weights = replace(hardware.weight_config(settings.dtype), with_tower=settings.with_images)
     exact = replace(settings, dtype="auto" if weights.quantization else settings.dtype, cache_dtype="auto")
     if weights.quantization and hardware.is_own_memory:  # leaves room for the second copy of the weights
         exact = replace(exact, cache_bytes=settings.cache_bytes or hardware.free_bytes() // 10)
@@ -36,7 +38,7 @@ def verify(settings: EngineSettings, hardware: Hardware, requests: list[Request]
     loss = None
     if (settings.cache_bits or weights.quantization) and answered:
         texts = (
-            Text([*request.prompt, *tokens], len(request.prompt), next(iter(request.sources), None))
+            Text([*request.prompt, *tokens], len(request.prompt), next(iter(request.sources), None), request.images)
             for request, answer in answered
             for tokens in _continuations(request, answer)
         )
@@ -47,9 +49,13 @@ def verify(settings: EngineSettings, hardware: Hardware, requests: list[Request]
     del engine  # the plain model needs its memory
     gc.collect()
     hardware.release_memory()
-    replay = Replay(
-        *load_reference(settings.model, hardware.weight_config(exact.dtype)), context_length, detokenize, guides
-    )
+    model, encoder = load_reference(settings.model, hardware.weight_config(exact.dtype))
+    processor = None
+    if any(request.images for request, _ in answered):
+        if not tower_modules(model):
+            raise SetupError("peft puts this adapter only on the language model, so rows with images have no reference")
+        processor = load_processor(settings.model, model.config)
+    replay = Replay(model, encoder, context_length, detokenize, guides, processor)
     return Verification(info, [replay.compare(*pair) for pair in answered], errors, loss)
 
 

@@ -1,14 +1,19 @@
 """Replays the engine's answers through plain transformers, and says how each differs."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
 import torch
 from transformers import PreTrainedModel
 
 from workers.engine.stopping import Detokenize
+from workers.images import open_image
 from workers.kernels.sampler import GROUP_SIZE, TorchSampler
 from workers.messages import Answer, Comparison, Difference, Request, Sample, Scores
 from workers.models.encoder import Encoder
-from workers.models.probe import plain_logits
+from workers.models.image_probe import image_inputs
+from workers.models.probe import FIRST_ORDINARY_TOKEN, plain_logits
 from workers.sampling.grammar import Guides
 from workers.sampling.picker import Picker
 from workers.sampling.rules import Draws, apply_rules
@@ -28,7 +33,10 @@ class Replay:
         context_length: int,
         detokenize: Detokenize,
         guides: Guides,
+        processor: Any = None,
     ) -> None:
+        """`processor` is for requests with images."""
+        self._processor = processor
         self._model, self._encoder, self._context_length = model, encoder, context_length
         self._detokenize, self._sequences = detokenize, SequenceTable()
         self._picker = Picker(TorchSampler(), guides, self._sequences)
@@ -70,7 +78,20 @@ class Replay:
     def _logits(self, group: SequenceGroup, answer: list[int]) -> torch.Tensor:
         """Before each token of the answer."""
         tokens = [*group.request.prompt, *answer[:-1]]
-        return plain_logits(self._model, tokens, self._encoder, group.source)[-len(answer) :]
+        if not group.request.images:
+            return plain_logits(self._model, tokens, self._encoder, group.source)[-len(answer) :]
+        ids = torch.tensor([tokens], device=self._model.device)
+        # The model would look for features wherever the image token stands, so in an answer only its embedding does.
+        masked = ids.clone()
+        masked[0, group.prompt_length :] = FIRST_ORDINARY_TOKEN
+        inputs = self._image_inputs(group, masked[0].tolist())
+        with self._model.get_input_embeddings().register_forward_pre_hook(lambda *_: (ids,)):
+            logits: torch.Tensor = self._model(input_ids=masked, **inputs, use_cache=False).logits
+        return logits[0, -len(answer) :].float()
+
+    def _image_inputs(self, group: SequenceGroup, tokens: Sequence[int]) -> dict[str, torch.Tensor]:
+        images = [open_image(image.content) for image in group.request.images]
+        return image_inputs(self._model, self._processor, tokens, images) if images else {}
 
     def _compare_picks(
         self, group: SequenceGroup, sample_index: int, answer: list[int], logits: torch.Tensor
@@ -97,7 +118,9 @@ class Replay:
 
     def _compare_beams(self, group: SequenceGroup, samples: list[Sample]) -> list[Difference]:
         differences = []
-        stock = stock_beam_search(self._model, self._encoder, group, self._detokenize)
+        stock = stock_beam_search(
+            self._model, self._encoder, group, self._detokenize, self._image_inputs(group, group.request.prompt)
+        )
         for index, (sample, theirs) in enumerate(zip(samples, stock, strict=True)):
             if sample.tokens != theirs:
                 position = next((i for i, (a, b) in enumerate(zip(sample.tokens, theirs, strict=False)) if a != b), 0)

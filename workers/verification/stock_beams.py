@@ -9,7 +9,11 @@ from workers.sequence import SequenceGroup
 
 
 def stock_beam_search(
-    model: PreTrainedModel, encoder: Encoder | None, group: SequenceGroup, detokenize: Detokenize
+    model: PreTrainedModel,
+    encoder: Encoder | None,
+    group: SequenceGroup,
+    detokenize: Detokenize,
+    image_inputs: dict[str, torch.Tensor],
 ) -> list[list[int]]:
     decoding, output, prompt = group.decoding, group.decoding.format, list(group.request.prompt)
 
@@ -39,7 +43,7 @@ def stock_beam_search(
         forced_eos_token_id=list(output.forced_end) or None,
     )
     ids = torch.tensor([prompt], device=model.device)
-    inputs = {"input_ids": ids}
+    inputs = {"input_ids": ids, **image_inputs}
     if encoder and group.source:
         inputs = {"decoder_input_ids": ids, **encoder.inputs([group.source])}
     if "input_ids" in inputs:

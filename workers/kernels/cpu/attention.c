@@ -18,7 +18,7 @@ typedef struct {
     const Span *spans;
     const int64_t *pass_ends;    /* spans of one pass have no query in common, and the last pass has every query */
     const int64_t *block_tables; /* all tables, end to end */
-    const int64_t *positions, *slots;
+    const int64_t *positions, *last_keys, *slots;
     int64_t num_passes, num_tokens, num_slots;
 } Plan;
 
@@ -58,7 +58,8 @@ static Row open_row(const Step *step, int64_t token, int64_t head, int is_new) {
     const Layer *layer = step->layer;
     const int64_t state = token * layer->heads + head;
     const Row row = {head_of(&step->query, token, head), layer->bias ? layer->bias + head * layer->bias_length : NULL,
-                     step->sums + state * step->sums_stride, step->softmaxes + state, step->plan->positions[token]};
+                     step->sums + state * step->sums_stride, step->softmaxes + state, step->plan->positions[token],
+                     step->plan->last_keys[token]};
     if (is_new) {
         memset(row.sums, 0, step->sums_stride * sizeof(float));
         /* A finite start keeps peak - peak a number while the row has seen only masked keys. */

@@ -21,7 +21,7 @@ typedef struct {
     const float *query, *bias;
     float *sums; /* of exp(score - peak) * value; whole tiles long */
     Softmax *softmax;
-    int64_t position;
+    int64_t position, last_key; /* it sees keys up to the second, and its window reaches back from the first */
 } Row;
 
 /* Keys [start, end) of one head. Start is a multiple of BLOCK. */

@@ -20,7 +20,7 @@ FLOAT_BYTES = 4
 
 class _Plan(ctypes.Structure):
     _fields_ = (
-        *((name, c_void_p) for name in ("spans", "pass_ends", "block_tables", "positions", "slots")),
+        *((name, c_void_p) for name in ("spans", "pass_ends", "block_tables", "positions", "last_keys", "slots")),
         *((name, c_int64) for name in ("num_passes", "num_tokens", "num_slots")),
     )
 
@@ -60,7 +60,7 @@ class CpuStep:
         # Held here because C keeps only their addresses.
         self._arrays = [
             np.ascontiguousarray(numbers, np.int64)
-            for numbers in (spans, pass_ends, plan.block_tables, plan.positions, plan.slots)
+            for numbers in (spans, pass_ends, plan.block_tables, plan.positions, plan.last_keys, plan.slots)
         ]
         addresses = (numbers.ctypes.data for numbers in self._arrays)
         self._plan = _Plan(*addresses, len(plan.passes), len(plan.positions), len(plan.slots))
@@ -82,14 +82,15 @@ class CpuStep:
         heads, key_heads, dim = layer.heads, layer.shape.key_heads, layer.shape.key_dim
         tokens, width = self._plan.num_tokens, (heads + 2 * key_heads) * dim
         context, pairs = rotary.cos.shape
-        if self._last_position >= context or 2 * pairs > dim or layer.shape.value_dim != dim:
+        positions, last_row = (None, tokens - 1) if rotary.is_by_token else (self._plan.positions, self._last_position)
+        if last_row >= context or 2 * pairs > dim or layer.shape.value_dim != dim:
             raise ValueError(f"rotary tables of shape {(context, pairs)} do not fit this step of {layer.shape}")
         qkv = qkv.contiguous()
         start = dense_address(qkv, tokens, width)
         norms = describe_norm(rotary.query_norm, dim), describe_norm(rotary.key_norm, dim)
         tables = dense_address(rotary.cos, context, pairs), dense_address(rotary.sin, context, pairs)
         rotation = _Rotary(*norms, *tables, pairs, heads, key_heads, dim)
-        self._library.rotate_heads(byref(rotation), start, self._plan.positions, tokens, width, torch.get_num_threads())
+        self._library.rotate_heads(byref(rotation), start, positions, tokens, width, torch.get_num_threads())
 
         out = qkv.new_empty(tokens, heads * dim)
         first_heads = 0, heads, heads + key_heads

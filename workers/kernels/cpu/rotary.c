@@ -8,13 +8,15 @@ typedef struct {
     int64_t heads, key_heads, dim;
 } Rotary;
 
-/* Each row of qkv[tokens][width] begins with its query heads and then its key heads. */
+/* Each row of qkv[tokens][width] begins with its query heads and then its key heads.
+ * Without `positions`, the tables have a row for each token. */
 void rotate_heads(const Rotary *rotary, float *qkv, const int64_t *positions, int64_t tokens, int64_t width,
                   int threads) {
     const int64_t pairs = rotary->pairs, dim = rotary->dim;
 #pragma omp parallel for num_threads(threads) if (tokens * width > PARALLEL_ABOVE)
     for (int64_t token = 0; token < tokens; token++) {
-        const float *cos = rotary->cos + positions[token] * pairs, *sin = rotary->sin + positions[token] * pairs;
+        const int64_t row = positions ? positions[token] : token;
+        const float *cos = rotary->cos + row * pairs, *sin = rotary->sin + row * pairs;
         for (int64_t head = 0; head < rotary->heads + rotary->key_heads; head++) {
             float *x = qkv + token * width + head * dim;
             const Norm *norm = head < rotary->heads ? &rotary->query_norm : &rotary->key_norm;

@@ -120,8 +120,8 @@ static void cap_and_bias(const Layer *layer, const Tile *tile, const Row *row, f
 /* Turns scores into weights, in place, and returns the factor by which the row's earlier sums fade. */
 INLINE float weigh(const Layer *layer, const Tile *tile, const Row *row, floats scores[TILE_VECTORS]) {
     if (layer->softcap || row->bias) cap_and_bias(layer, tile, row, scores);
-    const int64_t after_query = row->position + 1 - tile->start;
-    const int32_t first = MAX(tile->first, after_query - layer->window), end = MIN(tile->end, after_query);
+    const int32_t first = MAX(tile->first, row->position + 1 - tile->start - layer->window);
+    const int32_t end = MIN(tile->end, row->last_key + 1 - tile->start);
     floats visible[TILE_VECTORS], highest = splat(row->softmax->peak), added = splat(0);
     UNROLLED for (int v = 0; v < TILE_VECTORS; v++) {
         visible[v] = scores[v];
@@ -174,7 +174,7 @@ INLINE void fold_tile(const int height, const Layer *layer, Tile *tile, const Ro
 
 static void fold_any_tile(int height, const Layer *layer, Tile *tile, const Row *rows) {
     int64_t latest = 0;
-    for (int r = 0; r < height; r++) latest = MAX(latest, rows[r].position);
+    for (int r = 0; r < height; r++) latest = MAX(latest, rows[r].last_key);
     const int64_t end = MIN(tile->end, latest + 1 - tile->start);
     if (end <= tile->first) return;
 #define ROWS(count) case count: fold_tile(count, layer, tile, rows, end); break;

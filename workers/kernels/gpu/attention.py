@@ -30,6 +30,7 @@ def attend(
     is_last_pass: tl.tensor,
     tables: tl.tensor,
     positions: tl.tensor,
+    last_keys: tl.tensor,
     query: tl.tensor,
     token_stride: tl.tensor,
     head_stride: tl.tensor,
@@ -66,7 +67,7 @@ def attend(
             features, is_feature = features_of(KEY)
             query_rows = query + tokens * token_stride + heads.to(tl.int64) * head_stride
             queries = tl.load(query_rows[:, None] + features, mask=is_feature, other=0.0)
-            query_positions = tl.load(positions + tokens)
+            query_positions, query_last_keys = tl.load(positions + tokens), tl.load(last_keys + tokens)
 
             table, key_start = tables + tl.load(span + TABLE_START), tl.load(span + KEY_START)
             places, columns = tokens * HEADS + heads, tl.arange(0, VALUE.tile)[None, :]
@@ -79,7 +80,7 @@ def attend(
                 peak = tl.where(resumes, peak, tl.load(sinks + heads) * LOG2_E)
                 total = tl.where(resumes, total, 1.0)
 
-            key_end = tl.minimum(tl.load(span + KEY_END), tl.max(query_positions) + 1)
+            key_end = tl.minimum(tl.load(span + KEY_END), tl.max(query_last_keys) + 1)
             if WINDOW:  # the pages of earlier keys may be gone
                 key_start = tl.maximum(key_start, tl.min(query_positions) - WINDOW + 1)
             for tile_start in range(key_start // KEYS * KEYS, key_end, KEYS):
@@ -97,7 +98,7 @@ def attend(
                 if bias is not None:
                     clamped = tl.minimum(tl.maximum(distance, 0), BIAS_LENGTH - 1)
                     scores += tl.load(bias + (heads[:, None] * BIAS_LENGTH + clamped)) * LOG2_E
-                is_visible = is_stored[None, :] & (distance >= 0)
+                is_visible = is_stored[None, :] & (key_positions[None, :] <= query_last_keys[:, None])
                 if WINDOW:
                     is_visible &= distance < WINDOW
                 scores = tl.where(is_visible, scores, float("-inf"))

@@ -36,6 +36,7 @@ class PaddedArrays:
         all_specs: dict[Hashable, ArraySpec] = dict(specs.items())
         for group in groups:
             all_specs[group, "positions"] = ArraySpec()
+            all_specs[group, "last_keys"] = ArraySpec()
             all_specs[group, "slots"] = ArraySpec(NO_SLOT)
             all_specs[group, "span_counts"] = ArraySpec(0, lambda _: (self._num_passes,))
             for index in range(self._num_passes):  # no query is in two spans of a pass
@@ -79,7 +80,7 @@ class PaddedArrays:
     def pack_blank(self) -> Ints:
         """A step whose tokens are all spare."""
         nothing = np.zeros(0, np.int32)
-        plan = AttentionPlan(nothing, nothing, nothing, [self._spare_spans[:0]])
+        plan = AttentionPlan(nothing, nothing, nothing, nothing, [self._spare_spans[:0]])
         arrays = {name: np.zeros((0, *self._shapes[name][1:]), np.int32) for name in self._names}
         packed = self.pack(dict.fromkeys(self._groups, plan), arrays)
         assert packed is not None
@@ -98,10 +99,10 @@ class PaddedArrays:
                 Pass(buffer[self._place((group, index))], min(self._size, limit))
                 for index, limit in enumerate(max_programs)
             ]
-            positions, slots, span_counts = (
-                buffer[self._place((group, name))] for name in ("positions", "slots", "span_counts")
+            positions, last_keys, slots, span_counts = (
+                buffer[self._place((group, name))] for name in ("positions", "last_keys", "slots", "span_counts")
             )
-            steps[group] = TritonStep(positions, slots, buffer[self._tables_start :], span_counts, passes)
+            steps[group] = TritonStep(positions, last_keys, slots, buffer[self._tables_start :], span_counts, passes)
         return steps
 
     def _plan_parts(self, group: int, plan: AttentionPlan, table_start: int) -> dict[Hashable, Ints]:
@@ -112,7 +113,8 @@ class PaddedArrays:
         shift[TABLE_START] = table_start
         parts: dict[Hashable, Ints] = {(group, index): spans + shift for index, spans in passes.items()}
         parts[group, "span_counts"] = np.array([len(passes.get(index, ())) for index in range(self._num_passes)])
-        parts[group, "positions"], parts[group, "slots"] = plan.positions, plan.slots
+        parts[group, "positions"], parts[group, "last_keys"] = plan.positions, plan.last_keys
+        parts[group, "slots"] = plan.slots
         return parts
 
     def _place(self, key: Hashable) -> slice:

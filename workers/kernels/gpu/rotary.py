@@ -44,10 +44,18 @@ def _read_heads(
     return values.to(stored.dtype)
 
 
+@triton.jit
+def _table_rows(positions: tl.tensor, tokens: tl.tensor, is_row: tl.tensor) -> tl.tensor:
+    rows = tl.where(is_row, tokens, 0)
+    if positions is not None:
+        rows = tl.load(positions + rows).to(rows.dtype)
+    return rows
+
+
 @triton.jit(do_not_specialize=["num_tokens"])
 def rotate_and_store_heads(
     qkv: tl.tensor,
-    positions: tl.tensor,
+    positions: tl.tensor,  # None if `cos` and `sin` have a row for each token
     slots: tl.tensor,
     cos: tl.tensor,
     sin: tl.tensor,
@@ -72,7 +80,7 @@ def rotate_and_store_heads(
     num_query_programs = tl.cdiv(num_tokens * HEADS, ROWS)
     if tl.program_id(0) < num_query_programs:
         tokens, heads, is_row = heads_of(tl.program_id(0), num_tokens, HEADS, ROWS)
-        rows, row_positions = qkv + tokens * WIDTH + heads * KEY.dim, tl.load(positions + tokens, mask=is_row, other=0)
+        rows, row_positions = qkv + tokens * WIDTH + heads * KEY.dim, _table_rows(positions, tokens, is_row)
         query = _read_heads(rows, is_row, query_weight, query_epsilon, cos, sin, row_positions, HALF, KEY)
         if KEY.bits:
             query = hadamard(query.to(tl.float32), KEY.rotation)
@@ -81,7 +89,7 @@ def rotate_and_store_heads(
         tl.store(places, query, mask=is_row[:, None] & (features < KEY.dim))
     else:
         tokens, heads, is_row = heads_of(tl.program_id(0) - num_query_programs, num_tokens, KEY_HEADS, ROWS)
-        rows, row_positions = qkv + tokens * WIDTH + HEADS * KEY.dim, tl.load(positions + tokens, mask=is_row, other=0)
+        rows, row_positions = qkv + tokens * WIDTH + HEADS * KEY.dim, _table_rows(positions, tokens, is_row)
         row_slots = tl.load(slots + tokens, mask=is_row, other=-1)
         key = _read_heads(rows + heads * KEY.dim, is_row, key_weight, key_epsilon, cos, sin, row_positions, HALF, KEY)
         write_rows(keys, page_stride, row_slots, heads, key, KEY)
@@ -106,7 +114,7 @@ def rotate_and_store(
     num_programs = triton.cdiv(num_tokens * layer.heads, rows) + triton.cdiv(num_tokens * layer.shape.key_heads, rows)
     rotate_and_store_heads[(num_programs,)](
         qkv.contiguous(),
-        positions,
+        None if rotary.is_by_token else positions,
         slots,
         rotary.cos.contiguous(),
         rotary.sin.contiguous(),

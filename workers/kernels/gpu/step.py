@@ -28,6 +28,7 @@ class TritonStep:
     """An `AttentionPlan` in int32 on a device. Launches read its tensors when they run, so they can be recorded."""
 
     positions: torch.Tensor
+    last_keys: torch.Tensor
     slots: torch.Tensor
     block_tables: torch.Tensor
     span_counts: torch.Tensor  # of each pass
@@ -36,9 +37,9 @@ class TritonStep:
     @classmethod
     def of(cls, plan: AttentionPlan, device: torch.device) -> "TritonStep":
         counts = [len(spans) for spans in plan.passes]
-        arrays = [plan.positions, plan.slots, plan.block_tables, np.array(counts), *plan.passes]
-        positions, slots, block_tables, span_counts, *uploaded = upload_together(arrays, device)
-        return cls(positions, slots, block_tables, span_counts, list(map(Pass, uploaded, counts)))
+        arrays = [plan.positions, plan.last_keys, plan.slots, plan.block_tables, np.array(counts), *plan.passes]
+        positions, last_keys, slots, block_tables, span_counts, *uploaded = upload_together(arrays, device)
+        return cls(positions, last_keys, slots, block_tables, span_counts, list(map(Pass, uploaded, counts)))
 
     def __call__(
         self, layer: AttentionLayer, pool: LayerPool, query: torch.Tensor, new: tuple[torch.Tensor, torch.Tensor] | None
@@ -73,6 +74,7 @@ class TritonStep:
                 int(index == len(self.passes) - 1),
                 self.block_tables,
                 self.positions,
+                self.last_keys,
                 query,
                 query.stride(0),
                 query.stride(1),

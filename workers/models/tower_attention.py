@@ -1,0 +1,42 @@
+"""Attention in a vision tower, where every patch sees all others of its tile, window or image."""
+
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from cachelib.layout import CacheLayout, LayerShape, blocks_for
+from cachelib.storage import PagedStorage
+from workers.kernels.cpu import CpuKernels
+from workers.kernels.cpu.attention import HEAD_DIM_STEP
+from workers.kernels.interface import AttentionLayer, Kernels
+from workers.kernels.plan import plan_bidirectional_attention
+
+
+class TowerAttention:
+    """On a CPU our kernel is faster than torch's. It reads pages, so it gets some of its own."""
+
+    def __init__(self, kernels: Kernels) -> None:
+        self._kernels = kernels
+        self._storage: PagedStorage | None = None
+        self.lengths: list[int] | None = None  # of the images that lie end to end in the pass in progress
+
+    def __call__(self, _: object, *tensors: torch.Tensor, scaling: float | None = None, **unused: Any) -> torch.Tensor:
+        """Query, key and value are [batch, heads, patches, dim]. No patch is padding, so there is no mask."""
+        if not self.lengths:
+            return self._attend(*tensors[:3], scale=scaling)
+        by_image = zip(*(tensor.split(self.lengths, dim=2) for tensor in tensors[:3]), strict=True)
+        return torch.cat([self._attend(*parts, scale=scaling) for parts in by_image], dim=1)
+
+    def _attend(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float | None) -> torch.Tensor:
+        _, heads, num_patches, dim = query.shape
+        if not isinstance(self._kernels, CpuKernels) or dim % HEAD_DIM_STEP:
+            return functional.scaled_dot_product_attention(query, key, value, scale=scale).transpose(1, 2)
+        layer = AttentionLayer(LayerShape(heads, dim, dim), heads, scale or dim**-0.5)
+        if self._storage is None or self._storage.num_pages < blocks_for(num_patches):
+            self._storage = PagedStorage(
+                CacheLayout((layer.shape,), query.dtype), blocks_for(num_patches), query.device
+            )
+        attend = self._kernels.prepare(plan_bidirectional_attention(num_patches, self._kernels.tiling), query.device)
+        pool = self._storage.layers[0]
+        return torch.stack([attend(layer, pool, query[row], (key[row], value[row])) for row in range(len(query))])
