@@ -123,7 +123,7 @@ class Dialect:
             text = self._tried([*question, {"role": "assistant", "tool_calls": [call], **form.no_content}])
             if f"a{MARK}" in text and f"b{MARK}" in text:
                 return form
-        return forms[0]
+        return CallForm(False, {"content": ""})  # it shows no calls, which `check_shows_all` then says
 
     def _tried(self, messages: list[Message]) -> str:
         try:

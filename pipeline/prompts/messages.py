@@ -65,7 +65,7 @@ def with_ask(messages: list[Message], ask: str) -> list[Message]:
     return [*earlier, last | {"content": content}]
 
 
-def with_images(messages: list[Message], images: list[Any]) -> list[Message]:
+def with_column_images(messages: list[Message], images: list[Any]) -> list[Message]:
     """A column's images fill the parts that name none. Without such parts, they begin the first user turn."""
     open_parts = [part for part in image_parts(messages) if part["image"] is None]
     if open_parts:

@@ -83,7 +83,7 @@ class TextPrompts:
         self._to_shorten = spec.truncate and self._check_column(spec.truncate, schema, spared)
 
     def media_references(self, row: dict[str, Any]) -> list[str]:
-        return self._builder.media_references(row)
+        return self._builder.content.media_references(row)
 
     def build(self, rows: list[dict[str, Any]]) -> Iterator[BuiltPrompt]:
         drafts = list(map(self._builder.draft, rows))

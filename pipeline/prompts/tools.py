@@ -1,6 +1,7 @@
 """The tools that a row's prompt offers: its own, or the job's."""
 
 import json
+import re
 from datetime import datetime
 from typing import Any
 
@@ -31,7 +32,7 @@ class RowTools:
         self.column = spec.tools_column or None
         if self.column and self.column not in schema.names:
             raise missing_column("prompt.tools_column", self.column, schema.names)
-        self._is_guessed = spec.tools_column is None and _may_hold_tools(schema)
+        self._is_guessed = spec.tools_column is None and _may_hold_tools(schema) and not _shows_tools_itself(spec)
         self.is_left_out = False  # whether the input's tools go unused
         if self.is_given or self._is_guessed:
             has_chat = spec.chat is not False and bool(spec.chat_template or tokenizer.chat_template)
@@ -99,6 +100,11 @@ def _may_hold_tools(schema: pa.Schema) -> bool:
     kind = schema.field(DEFAULT_COLUMN).type
     kind = getattr(kind, "value_type", kind)
     return is_text(kind) or is_json(kind) or pa.types.is_struct(kind)
+
+
+def _shows_tools_itself(spec: PromptSpec) -> bool:
+    is_printed = re.search(rf"\{{[{{%][^}}]*\b{DEFAULT_COLUMN}\b", f"{spec.template} {spec.system}")
+    return bool(is_printed) or spec.column == DEFAULT_COLUMN or DEFAULT_COLUMN in spec.template_args
 
 
 def _is_prose(value: Any) -> bool:

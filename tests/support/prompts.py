@@ -1,0 +1,53 @@
+"""Real chat templates, and a job's prompts without its run."""
+
+import functools
+import importlib.util
+import re
+from datetime import datetime
+from pathlib import Path
+
+import pyarrow as pa
+
+from pipeline.models import resolve_models
+from pipeline.prompts.media import with_media
+from pipeline.prompts.prompt import PromptNeeds
+from pipeline.prompts.recipe import PromptRecipe
+from pipeline.prompts.side_files import SideFiles
+from pipeline.spec.prompt import PromptSpec
+from pipeline.spec.resources import ModelSpec
+from tests.support.models import byte_tokenizer
+
+TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"]
+
+
+def real_template(name):
+    """As trl installs it."""
+    return (Path(importlib.util.find_spec("trl").origin).parent / "chat_templates" / f"{name}.jinja").read_text("utf-8")
+
+
+def real_tokenizer(name):
+    """Bytes, and the template's own tokens. As in real checkpoints, tags are not special, nor DeepSeek's roles."""
+    source = real_template(name)
+    tokenizer = byte_tokenizer(source)
+    special = re.findall(r"<\|\w+\|?>|<\w+\|>|<\w+_of_\w+>|\[/?[A-Z_]+\]", source)
+    tokenizer.add_tokens(sorted(set(special)), special_tokens=True)
+    tokenizer.add_tokens(TAGS + sorted(set(re.findall("<\uff5c[\\w\u2581]+\uff5c>", source))))
+    return tokenizer
+
+
+@functools.cache
+def models_of(path):
+    return resolve_models(ModelSpec(name=path))
+
+
+def recipe_of(models, rows, needs=None, is_batch=False, **keys):
+    spec = PromptSpec(**keys)
+    schema = pa.Table.from_pylist(rows).schema
+    return PromptRecipe(spec, schema, is_batch, models, datetime.now(), needs or PromptNeeds(), SideFiles(spec))
+
+
+def built(models, rows, needs=None, is_batch=False, **keys):
+    """Each row's prompt or error. The rows pass through Arrow, which pads their structs."""
+    prompts = recipe_of(models, rows, needs, is_batch, **keys).make()
+    rows = [with_media(row, prompts.media_references(row), None)[0] for row in pa.Table.from_pylist(rows).to_pylist()]
+    return [prompt for prompt, _ in prompts.build(rows)]
