@@ -1,5 +1,6 @@
 """The way from a prepared job to running actors: connect to Ray, and start actors or take over the last job's."""
 
+import gc
 import logging
 import threading
 from collections.abc import Hashable, Iterator
@@ -85,6 +86,8 @@ class Session:
         else:
             self._release_actors()
             pool = self._new_pool(prepared, settings, spec, num_rows)
+            if self._keeps_actors:  # or the first walk over all that was imported would fall in a later, short job
+                gc.collect()
         self._pool, self._pool_key = pool, key
         count = None if spec.prompt_workers == "auto" else spec.prompt_workers
         if count or pool.plan.size.gpus or cluster.can_grow:
