@@ -3,6 +3,8 @@
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
+from shardgen_layers import claim_layers as _claim_layers
+
 if TYPE_CHECKING:
     from jobs.api import Session, harness_model, run
     from jobs.commands.compare import compare
@@ -30,7 +32,7 @@ _HOMES = {
 def __getattr__(name: str) -> object:
     if name not in _HOMES:
         raise AttributeError(f"module 'shardgen' has no attribute '{name}'")
-    _import_module("shardgen._layers").claim_layers()
+    _claim_layers()
     return getattr(_import_module(_HOMES[name]), name)
 
 

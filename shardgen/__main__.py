@@ -1,6 +1,6 @@
 import sys
 
-from shardgen._layers import HiddenLayerError, claim_layers
+from shardgen_layers import HiddenLayerError, claim_layers
 
 
 def main() -> None:

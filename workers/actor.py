@@ -2,11 +2,10 @@
 
 Their classes are local and name none of our modules, so Ray sends them by value. Ray puts the user's
 working folder first on a worker's import path, where a `workers.py` of theirs would hide ours.
-Nothing of ours may be imported before `shardgen` has claimed its names.
+Nothing of ours may be imported before `claim_layers` has run.
 """
 
 import gc
-import importlib
 import os
 import pickle
 import pkgutil
@@ -27,8 +26,13 @@ def _process_class() -> Any:
                 else:
                     os.environ[name] = value
 
+        def _claim_layers(self) -> None:
+            from shardgen_layers import claim_layers  # in a call, so that a node without shardgen can be named
+
+            claim_layers()
+
         def _start_service(self, name: str, pickled_arguments: bytes) -> Any:
-            importlib.import_module("shardgen._layers").claim_layers()
+            self._claim_layers()
             gc.disable()  # collecting takes a third of the time of importing torch and transformers
             try:
                 make_service = pkgutil.resolve_name(name)
@@ -101,7 +105,7 @@ def actor_class() -> Any:
             self._meters.begin_job()
 
         def verify(self, pickled_arguments: bytes, pickled_requests: bytes) -> Any:
-            importlib.import_module("shardgen._layers").claim_layers()
+            self._claim_layers()
             from workers.service import run_verification
 
             settings, placement = pickle.loads(pickled_arguments)

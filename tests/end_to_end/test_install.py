@@ -21,7 +21,7 @@ def python(code, site):
 
 
 def test_the_wheel_holds_every_source_file(site):
-    for package in ("shardgen", "jobs", "pipeline", "workers", "cachelib"):
+    for package in ("shardgen", "jobs", "pipeline", "workers", "cachelib", "shardgen_layers"):
         for source in (CHECKOUT / package).rglob("*"):
             assert source.suffix not in (".py", ".c", ".h") or (site / source.relative_to(CHECKOUT)).exists()
     assert python(

@@ -1,7 +1,8 @@
 """Makes sure that `jobs`, `pipeline`, `workers` and `cachelib` are ours.
 
 The names are common: users have a `pipeline.py`, and PyPI has a `cachelib`. Ours lie beside this
-package, so they are loaded from there, whatever comes first on the import path.
+package, so they are loaded from there, whatever comes first on the import path. This is a package of its
+own, under a name that nothing hides, because actors need it before they can import anything else of ours.
 """
 
 import importlib.util
