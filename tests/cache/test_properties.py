@@ -12,13 +12,15 @@ import torch
 from cachelib.batch import NO_PAGE
 from cachelib.layout import BLOCK_SIZE
 from tests.support.caches import LAYOUTS, forked, make_cache, opened
-from workers.messages import EncoderInput
+from workers.messages import EncoderInput, ImageInput
 
 SOURCES = [EncoderInput.of_tokens([token] * length) for token, length in [(1, 5), (2, 20), (3, 20)]]
 
 
-def prefix_hashes(tokens, source):
+def prefix_hashes(tokens, source, images):
     """Entry n is for the first n tokens."""
+    for image in images:
+        tokens[image.start : image.end] = [1000 + image.key[0]] * len(tokens[image.start : image.end])
     start = source.data[0] if source else 0
     return list(accumulate(tokens, lambda past, token: (past * 31 + token + 1) % 1_000_003, initial=start))
 
@@ -64,7 +66,7 @@ def check_accounts(cache):
 class RandomUser:
     def __init__(self, cache, seed):
         self.cache, self.draw = cache, random.Random(seed)
-        self.sources, self.min_kept = {}, {}  # by open sequence
+        self.sources, self.images, self.min_kept = {}, {}, {}  # by open sequence
         self.num_reused = self.num_in_place = 0
 
     def some_tokens(self, longest):  # mostly zeros, so that unrelated sequences often begin alike
@@ -75,8 +77,10 @@ class RandomUser:
 
     def open(self):
         source = self.draw.choice(SOURCES) if self.cache.layout.pages_per_block["source"] else None
-        sequence = opened(self.cache, self.some_tokens(80), source=source, shared=self.draw.randint(0, 50))
-        self.sources[sequence] = source
+        images = self.draw.choice([(), (), (ImageInput(b"a", b"", 14, 19),), (ImageInput(b"b", b"", 14, 19),)])
+        hints = {"shared": self.draw.randint(0, 50), "fork_length": self.draw.choice([0, 3, 21, 21, 32])}
+        sequence = opened(self.cache, self.some_tokens(80), source=source, images=images, **hints)
+        self.sources[sequence], self.images[sequence] = source, images
         self.num_reused += self.cache.num_computed[sequence]
 
     def reserve(self):
@@ -100,7 +104,7 @@ class RandomUser:
     def run(self, sequences, num_guesses):
         cache, batch = self.cache, self.cache.take_batch(sequences)
         for place, sequence in enumerate(sequences.tolist()):
-            hashes = prefix_hashes(cache.tokens[sequence].tolist(), self.sources[sequence])
+            hashes = prefix_hashes(cache.tokens[sequence].tolist(), self.sources[sequence], self.images[sequence])
             run_attention(cache, batch, place, hashes)
             self.min_kept[sequence] = 0
             if cache.layout.state_units:
@@ -119,7 +123,8 @@ class RandomUser:
 
     def fork(self):
         if not self.cache.num_reserved(parent := self.some_sequences().item(0)):
-            self.sources[forked(self.cache, parent)] = self.sources[parent]
+            child = forked(self.cache, parent)
+            self.sources[child], self.images[child] = self.sources[parent], self.images[parent]
 
     def free(self):
         self.cache.free(sequence := self.some_sequences().item(0))

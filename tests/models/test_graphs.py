@@ -1,5 +1,7 @@
 """The runners' use of graphs. Without a GPU, a stand-in records torch's operations and repeats them."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -68,6 +70,8 @@ def torch_attention(step, method, layer, pool, inputs, extra):
         plan = AttentionPlan(*by_token, step.block_tables.numpy(), passes)
         portable = PortableKernels().prepare(plan, inputs.device)
         if method == "attend_fused":
+            if extra.is_by_token:
+                extra = replace(extra, cos=extra.cos[:count], sin=extra.sin[:count])
             out.flatten(1)[:count] = portable.attend_fused(layer, pool, inputs[:count], extra)
         else:
             out[:count] = portable(layer, pool, inputs[:, :count], [new[:, :count] for new in extra])
