@@ -2,6 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import pyarrow as pa
@@ -12,7 +14,7 @@ from pipeline.prompts.prompt import Prompt, PromptNeeds
 from pipeline.sources.combined import Input
 from pipeline.sources.source import Values
 from pipeline.spec.job import Job
-from workers.messages import Answer, Request
+from workers.messages import Answer, ErrorKind, Request
 
 Record = dict[str, Any]
 ANSWER_COLUMNS = {
@@ -28,6 +30,10 @@ ANSWER_COLUMNS = {
 }
 
 
+def error_record(kind: ErrorKind, message: str) -> Record:
+    return {"finish_reason": "error", "num_generated_tokens": 0, "error": message, "error_kind": kind}
+
+
 class Task(ABC):
     """Answers cost a model's time, and are stored. Derived columns are made again whenever a part is."""
 
@@ -37,6 +43,7 @@ class Task(ABC):
     columns: tuple[str, ...] = ()  # that an answer depends on, besides the prompt's
     derived_schema: pa.Schema = pa.schema([])
     derivation = ""  # changes when derived columns would
+    questions: tuple["Question", ...] = ()
 
     @abstractmethod
     def shape(self, values: Values) -> tuple[int, bool]:
@@ -56,6 +63,47 @@ class Task(ABC):
     def conclude(self, finished: FinishedOutput) -> dict[str, Any]:
         """Figures for the summary."""
         return {}
+
+
+@dataclass(frozen=True, eq=False)
+class Question:
+    """One of a job's questions.
+
+    On their way to a part, the answers to all questions are mixed in one table: they share `ANSWER_COLUMNS`,
+    and each other column is one question's.
+    """
+
+    name: str
+    job: Job  # that asks it alone
+    task: Task
+
+    @cached_property
+    def num_samples(self) -> int:
+        return self.task.shape({})[0]
+
+    @cached_property
+    def schema(self) -> pa.Schema:
+        return pa.schema([*self.task.answer_schema, *self.task.derived_schema])
+
+    @property
+    def mixed_fields(self) -> list[pa.Field]:
+        columns = (column for column in self.task.answer_schema if column.name not in ANSWER_COLUMNS)
+        return [column.with_name(self._mixed_name(column.name)) for column in columns]
+
+    def mixed_record(self, record: Record) -> Record:
+        return {self._mixed_name(name): value for name, value in record.items()}
+
+    def mixed(self, samples: pa.Table, schema: pa.Schema) -> pa.Table:
+        found = {self._mixed_name(name): samples[name] for name in samples.column_names}
+        columns = [found.get(column.name, pa.nulls(len(samples), column.type)) for column in schema]
+        return pa.Table.from_arrays(columns, schema=schema)
+
+    def unmixed(self, answers: pa.Table) -> pa.Table:
+        schema = self.task.answer_schema
+        return pa.Table.from_arrays([answers[self._mixed_name(name)] for name in schema.names], schema=schema)
+
+    def _mixed_name(self, column: str) -> str:
+        return column if column in ANSWER_COLUMNS else f"{self.name}.{column}"
 
 
 TaskFactory = Callable[[Job, Models, Input], Task]

@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from pipeline.errors import JobError, RunError, without_credentials
 
@@ -46,28 +46,40 @@ def report(summary: "Summary") -> None:
         lines.append(f"{summary.rows_kept:,} more rows are kept from earlier runs")
     if seconds := summary.generation_seconds:
         rate = f"{summary.rows_computed / seconds:,.1f} rows a second"
-        if summary.generated_tokens and not summary.labels:
+        if summary.generated_tokens and not summary.labels and not summary.questions:
             rate = (
                 f"{summary.generated_tokens:,} tokens generated at {summary.generated_tokens / seconds:,.0f} a second"
             )
         lines.append(f"{rate}; {summary.prompt_tokens_computed:,} of {summary.prompt_tokens:,} prompt tokens computed")
     if summary.draft_tokens:
         lines.append(f"{summary.draft_tokens_accepted:,} of {summary.draft_tokens:,} draft tokens accepted")
-    print("\n".join([*lines, *_scores(summary)]))
+    lines += _scores(summary.labels, summary.metrics, summary.groups)
+    for name, figures in summary.questions.items():
+        lines += _question(name, figures)
+    print("\n".join(lines))
     if not summary.succeeded:
-        fail("more rows failed than output.max_error_rate allows; the `error` column says why", TOO_MANY_ERRORS)
+        column = "each question's error column" if summary.questions else "the `error` column"
+        fail(f"more rows failed than output.max_error_rate allows; {column} says why", TOO_MANY_ERRORS)
 
 
-def _scores(summary: "Summary") -> Iterator[str]:
+def _question(name: str, figures: dict[str, Any]) -> Iterator[str]:
+    cut_off = f", {figures['rows_cut_off']:,} cut off by max_new_tokens" if figures["rows_cut_off"] else ""
+    yield f"{name}: {figures['rows_computed']:,} computed, {figures['rows_failed']:,} failed{cut_off}"
+    yield from (f"  {line}" for line in _scores(figures["labels"], figures["metrics"], figures.get("groups", {})))
+    for field, scores in figures.get("fields", {}).items():
+        yield from (f"  {field} {line}" for line in _scores({}, scores["metrics"], {}))
+
+
+def _scores(labels: dict[str, Any], metrics: dict[str, Any], groups: dict[str, Any]) -> Iterator[str]:
     from jobs.scoring.statistics import describe
 
-    if counts := summary.labels.get("counts"):
+    if counts := labels.get("counts"):
         yield f"labels: {_shares(counts)}"
-    if "shift" in summary.labels:
-        yield f"new rows, {summary.labels['shift']:.1%} away from the others: {_shares(summary.labels['new_counts'])}"
-    for name, interval in summary.metrics.items():
+    if "shift" in labels:
+        yield f"new rows, {labels['shift']:.1%} away from the others: {_shares(labels['new_counts'])}"
+    for name, interval in metrics.items():
         yield f"{name}: {describe(interval)}"
-        for group, figures in list(summary.groups.items())[:MAX_LISTED]:
+        for group, figures in list(groups.items())[:MAX_LISTED]:
             yield f"  {group!r} ({figures['rows']:,} rows): {describe(figures['metrics'][name])}"
 
 

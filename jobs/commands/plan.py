@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 from jinja2 import Environment, nodes
 
 from cachelib.prefix import common_prefix_length
@@ -27,6 +28,7 @@ CACHE_BITS = {"int8": 8.5, "int4": 5.25}  # for each value, scales included
 
 @dataclass
 class _Totals:
+    num_shown: int
     rows: int = 0
     too_long: int = 0
     truncated: int = 0
@@ -46,7 +48,7 @@ class _Totals:
         for _, error in batch.failures:
             self.too_long += error.kind == "too_long"
             self.causes.add(error.kind, error.message)
-        self.first += batch.requests[: PROMPTS_SHOWN - len(self.first)]
+        self.first += batch.requests[: self.num_shown - len(self.first)]
         self.sent += len(batch.requests)
         for request in batch.requests:
             self.tokens += request.num_input_tokens
@@ -61,7 +63,8 @@ class _Totals:
 def plan(job: AnyJob, data: Any = None, *, rows: int = 100_000) -> str:
     """What `run(job, data)` would do, as text. About `rows` rows are tokenised, and the rest estimated."""
     job = as_job(job)
-    planned, totals = RunPlan(job, make_task, as_table_or_frame(data), open_output(job)), _Totals()
+    planned = RunPlan(job, make_task, as_table_or_frame(data), open_output(job))
+    totals = _Totals(max(PROMPTS_SHOWN, len(job.questions)))
     resume, models = planned.resume, planned.prepared.models
     for batch in read_batches(planned.prepared, resume):
         totals.add(batch)
@@ -81,9 +84,20 @@ def plan(job: AnyJob, data: Any = None, *, rows: int = 100_000) -> str:
         lines.append(
             f"rows not in the input: {planned.removed.num_dropped:,} dropped, {planned.removed.num_kept:,} kept"
         )
+    if planned.prepared.questions:
+        lines += _questions(planned)
     if totals.rows:
-        lines += _figures(totals, resume.rows_to_request / totals.rows, planned.prepared.job, models)
+        lines += _figures(totals, resume.num_requests / totals.rows, planned.prepared.job, models)
     return "\n".join(lines)
+
+
+def _questions(planned: RunPlan) -> list[str]:
+    first_samples = np.flatnonzero(planned.resume.scan.keys["sample"] == 0)
+    names = list(planned.prepared.questions)
+    is_new = np.logical_or.reduceat(planned.resume.is_new, first_samples)
+    counts = is_new.reshape(-1, len(names)).sum(0).tolist()
+    to_do = ", ".join(f"{name} {count:,}" for name, count in zip(names, counts, strict=True))
+    return [f"to do by question: {to_do}", "below, a row counts once for each question that it is asked"]
 
 
 def _shown(request: Request, models: Models) -> str:

@@ -98,14 +98,8 @@ class LabelScorer(Scorer):
                     (known, pick or FAILED) for known, pick in zip(self._references(part), picks, strict=True) if known
                 )
                 bins += np.nansum(self.measure(part)["calibration_error"].counts, 0)
-        new, old = (np.array([counts[is_new][label] for label in self._labels]) for is_new in (True, False))
-        labels: dict[str, Any] = {
-            "counts": dict(zip(self._labels, (new + old).tolist(), strict=True)),
-            "mean_mass": masses[0] / masses[1] if masses[1] else None,
-        }
-        if new.any() and old.any():
-            labels["new_counts"] = dict(zip(self._labels, new.tolist(), strict=True))
-            labels["shift"] = float(abs(new / new.sum() - old / old.sum()).sum() / 2)
+        labels = distribution(self._labels, counts[True], counts[False])
+        labels["mean_mass"] = masses[0] / masses[1] if masses[1] else None
         if self._reference:
             labels |= {"confusion": self._nested(confusion), "calibration": _reliability(bins)}
         if masses[1] and labels["mean_mass"] < LOW_MASS:
@@ -140,6 +134,16 @@ class LabelScorer(Scorer):
             return text
         # An index, as in the Hub's data sets; but among choices such as 1 to 5, a 0 is none.
         return (None if self._labels[0].isdecimal() else choice_named(value, self._labels)) or OTHER
+
+
+def distribution(labels: list[str], new_rows: Counter[str], old_rows: Counter[str]) -> dict[str, Any]:
+    """After a top-up, also how far the new rows' labels are from the earlier ones'."""
+    new, old = (np.array([counts[label] for label in labels]) for counts in (new_rows, old_rows))
+    figures: dict[str, Any] = {"counts": dict(zip(labels, (new + old).tolist(), strict=True))}
+    if new.any() and old.any():
+        figures["new_counts"] = dict(zip(labels, new.tolist(), strict=True))
+        figures["shift"] = float(abs(new / new.sum() - old / old.sum()).sum() / 2)
+    return figures
 
 
 def _macro_f1(sums: Numbers) -> float:

@@ -77,7 +77,7 @@ class Scorer(ABC):
                     raise JobError(
                         f"eval.group_column has over {MAX_GROUPS:,} values; name a coarser one (the answers are kept)"
                     )
-        unscored = num_rows - min((sums.num_rows for sums in whole.values()), default=num_rows)
+        unscored = num_rows - max((sums.num_rows for sums in whole.values()), default=num_rows)
         if unscored:
             log.warning(
                 "%d of %d rows have nothing to be scored against, and are left out of the scores", unscored, num_rows

@@ -7,6 +7,7 @@ from datetime import datetime
 from importlib import metadata
 from typing import Any
 
+import xxhash
 from pydantic import BaseModel, Field, ValidationError
 
 from pipeline.errors import DamagedOutputError, JobError, url_without_credentials
@@ -14,9 +15,10 @@ from pipeline.output.manifest import Manifest
 from pipeline.output.names import JOB
 from pipeline.spec.explain import sections_of
 from pipeline.spec.job import Job
+from pipeline.spec.questions import QuestionSpec
 from pipeline.storage.store import Store, damaged
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # only for a job with questions or `output.columns`, so that release 0.1 refuses just those
 LIBRARIES = ("shardgen", "torch", "transformers", "tokenizers", "ray", "pyarrow")
 LOCATIONS = ("input.path", "output.path", "prompt.chat_template", "prompt.few_shot")
 # These decide a row's answer, or where it is found. Files count by their fingerprint, not their path.
@@ -30,21 +32,59 @@ LATER_SWITCHES = {"prompt.tools_column": None, "prompt.reasoning": "auto", "deco
 MAX_CHARACTERS_SHOWN = 200
 
 
+class QuestionRecord(BaseModel):
+    settings: dict[str, Any]  # that decide its answers, without those at their defaults
+    num_samples: int
+    examples: str | None = None  # their fingerprint
+
+    @classmethod
+    def of(cls, ask: str, alone: Job, examples: str | None) -> "QuestionRecord":
+        label = alone.label.model_dump(mode="json", exclude_defaults=True, exclude={"reference_column"})
+        decoding = alone.decoding.model_dump(mode="json", exclude_defaults=True, exclude={"n"})
+        return cls(settings={"ask": ask, **label, **decoding}, num_samples=alone.decoding.n, examples=examples)
+
+    def id_as(self, name: str) -> int:
+        """What its answers are stored under: part of the output format."""
+        return xxhash.xxh3_64_intdigest(json.dumps([name, sorted(self.settings.items()), self.examples]))
+
+    def differences(self, later: "QuestionRecord", name: str) -> list[str]:
+        lines = []
+        for key, field in QuestionSpec.model_fields.items():
+            before, after = self.settings.get(key, field.default), later.settings.get(key, field.default)
+            if (key in self.settings or key in later.settings) and json.dumps(before) != json.dumps(after):
+                lines.append(f"questions.{name}.{key}: {_change(before, after)}")
+        if later.num_samples < self.num_samples:
+            lines.append(f"questions.{name}.n: {_change(self.num_samples, later.num_samples)}")
+        if later.examples != self.examples:
+            lines.append(f"questions.{name}: its set of examples changed")
+        return lines
+
+
 class JobRecord(BaseModel):
-    format_version: int = FORMAT_VERSION
+    format_version: int = 1
     results_id: str = Field(default_factory=lambda: uuid.uuid4().hex)  # new whenever an output starts afresh
     first_run_at: datetime  # local time, and the date that templates see
     job: dict[str, Any]
     fingerprint: dict[str, str | None]
     versions: dict[str, str | None]
+    questions: dict[str, QuestionRecord] = {}
 
     @classmethod
-    def of(cls, job: Job, fingerprint: dict[str, str | None], now: datetime) -> "JobRecord":
+    def of(
+        cls, job: Job, fingerprint: dict[str, str | None], questions: dict[str, QuestionRecord], now: datetime
+    ) -> "JobRecord":
         settings = job.model_dump(mode="json")
         for section, _, key in (location.partition(".") for location in LOCATIONS):
             settings[section][key] = _scrubbed(settings[section][key])
         versions = {name: _version(name) for name in LIBRARIES}
-        return cls(first_run_at=now, job=settings, fingerprint=fingerprint, versions=versions)
+        return cls(
+            format_version=FORMAT_VERSION if job.questions or job.output.columns else 1,
+            first_run_at=now,
+            job=settings,
+            fingerprint=fingerprint,
+            versions=versions,
+            questions=questions,
+        )
 
     @classmethod
     def read(cls, store: Store) -> "JobRecord | None":
@@ -74,14 +114,18 @@ class JobRecord(BaseModel):
         for name, default in LATER_SWITCHES.items():
             section, _, key = name.partition(".")
             keys = getattr(job, section)
-            applies = section != "decoding" or not job.is_by_likelihood
+            applies = section != "decoding" or not (job.is_by_likelihood or job.questions)
             if applies and settings[name] is False and getattr(keys, key) == default:
                 job = job.model_copy(update={section: keys.model_copy(update={key: False})})
         return job
 
     def differences(self, later: "JobRecord") -> list[str]:
-        """A line for each change that would make `later` answer a row differently."""
+        """A line for each change that would make `later` answer a row differently. Questions have their own."""
+        if bool(self.questions) != bool(later.questions):
+            return [f"questions: {_change(list(self.questions), list(later.questions))}"]
         before, after = _flat(self.job), _flat(later.job)
+        if self.questions:  # `decoding` is only their defaults
+            before |= {key: value for key, value in after.items() if key.startswith("decoding.")}
         if after["decoding.n"] > before["decoding.n"]:
             before["decoding.n"] = after["decoding.n"]
         # `pin` has set the others to false, so one at its default does not apply to this job.

@@ -3,7 +3,7 @@
 import numpy as np
 import numpy.typing as npt
 
-from pipeline.resume.keys import RETRY, Digests, answer_keys, joined, positions_in, row_starts, starts_a_run
+from pipeline.resume.keys import RETRY, Digests, Mask, answer_keys, joined, positions_in, row_starts, starts_a_run
 from pipeline.resume.scan import InputScan, Slice
 from pipeline.resume.stored import AnswerFile, Stored
 
@@ -33,6 +33,8 @@ class ResumePlan:
         self.is_new = (self.origin == REQUEST) | (self.origin >= self.num_stored)
         self.rows_to_compute = self._count_rows(self.is_new)  # with duplicates
         self.rows_to_request = self._count_rows(self.origin == REQUEST)  # without
+        # A request is for one row, and one question if the job has them.
+        self.num_requests = _count_runs(self.origin == REQUEST, np.flatnonzero(scan.keys["sample"] == 0))
 
     def needs_request(self, input_slice: Slice) -> npt.NDArray[np.bool_]:
         """For each of the slice's output rows."""
@@ -67,5 +69,8 @@ class ResumePlan:
 
     def _count_rows(self, is_counted: npt.NDArray[np.bool_]) -> int:
         """Input rows with at least one counted sample."""
-        firsts = row_starts(self.scan.keys)
-        return int(np.logical_or.reduceat(is_counted, firsts).sum()) if len(firsts) else 0
+        return _count_runs(is_counted, row_starts(self.scan.keys))
+
+
+def _count_runs(is_counted: Mask, starts: npt.NDArray[np.intp]) -> int:
+    return int(np.logical_or.reduceat(is_counted, starts).sum()) if len(starts) else 0

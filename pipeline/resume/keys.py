@@ -22,6 +22,15 @@ ROW_KEY = np.dtype(
         ("state", "u1"),
     ]
 )
+# In a job with questions, one for each sample of each question. `content` is then of the row's prompt alone.
+QUESTION_KEY = np.dtype(
+    [
+        *ROW_KEY.descr,
+        ("question", "<u8"),  # its id
+        ("ask_content", "<u8"),  # of the other values that it reads
+        ("question_index", "<u4"),  # among the job's; no answer depends on it
+    ]
+)
 # A row that could not be read has no identity of its own. A rerun tries a `RETRY` row again.
 ANSWERED, FAILED, RETRY, UNREADABLE = range(4)
 RowKeys = npt.NDArray[np.void]
@@ -36,7 +45,7 @@ def digest(row: dict[str, Any], names: Iterable[str]) -> bytes:
         if isinstance(value := row[name], str):
             text += f"{name}\0{len(value)}\0{value}"
         elif value is not None:
-            text += f"{name}\0json\0{_ENCODER.encode(_without_nulls(value))}\0"
+            text += f"{name}\0json\0{_ENCODER.encode(without_nulls(value))}\0"
     return xxhash.xxh3_128_digest(text.encode(errors="surrogatepass"))
 
 
@@ -63,18 +72,28 @@ def answer_keys(keys: RowKeys) -> Digests:
     # Multiplied, because an identity without an id is nearly its content, and would cancel it.
     words[keys["is_sampled"]] += keys["identity"][keys["is_sampled"]][:, ::-1] * np.uint64(0x9E3779B97F4A7C15)
     words[:, 1] += keys["sample"]
+    if keys.dtype == QUESTION_KEY:
+        words[:, 0] += keys["question"]
+        words[:, 1] += keys["ask_content"]
     return _as_digests(words)
+
+
+def starts_a_row(keys: RowKeys) -> Mask:
+    is_first: Mask = keys["sample"] == 0
+    if keys.dtype == QUESTION_KEY:
+        is_first &= keys["question_index"] == 0
+    return is_first
 
 
 def input_row_of(keys: RowKeys) -> npt.NDArray[np.intp]:
     """For each key, the number of its input row. A row has a key for each of its samples."""
-    rows: npt.NDArray[np.intp] = np.cumsum(keys["sample"] == 0) - 1
+    rows: npt.NDArray[np.intp] = np.cumsum(starts_a_row(keys)) - 1
     return rows
 
 
 def row_starts(keys: RowKeys) -> npt.NDArray[np.intp]:
     """For each input row, the position of its first key."""
-    return np.flatnonzero(keys["sample"] == 0)
+    return np.flatnonzero(starts_a_row(keys))
 
 
 def number_copies(keys: RowKeys) -> None:
@@ -101,7 +120,7 @@ def positions_in(ordered: Digests, wanted: Digests) -> npt.NDArray[np.intp]:
 
 
 def joined(arrays: list[RowKeys]) -> RowKeys:
-    return np.concatenate([np.empty(0, ROW_KEY), *arrays])
+    return np.concatenate([keys for keys in arrays if len(keys)] or [np.empty(0, ROW_KEY)])
 
 
 def _as_digests(words: npt.NDArray[Any]) -> Digests:
@@ -112,11 +131,11 @@ def _as_text(value: Any) -> str:
     return xxhash.xxh3_128_hexdigest(value) if isinstance(value, bytes) else str(value)
 
 
-def _without_nulls(value: Any) -> Any:
+def without_nulls(value: Any) -> Any:
     """Arrow pads a struct with the keys of other rows, which must not change this row."""
     if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    return [without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
 _ENCODER = json.JSONEncoder(sort_keys=True, default=_as_text)

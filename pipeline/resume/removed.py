@@ -8,7 +8,16 @@ import numpy.typing as npt
 from pipeline.errors import JobError
 from pipeline.resume.columns import OutputColumns
 from pipeline.resume.diff import ResumePlan
-from pipeline.resume.keys import ANSWERED, UNREADABLE, RowKeys, identities, joined, number_copies, positions_in
+from pipeline.resume.keys import (
+    ANSWERED,
+    UNREADABLE,
+    RowKeys,
+    identities,
+    joined,
+    number_copies,
+    positions_in,
+    row_starts,
+)
 from pipeline.resume.stored import AnswerFile
 from pipeline.spec.job import Job
 
@@ -86,7 +95,7 @@ def _keep(is_gone: dict[AnswerFile, npt.NDArray[np.bool_]], job: Job) -> Removed
         }
     kept = {answer_file: gone for answer_file, gone in is_gone.items() if answer_file.is_current and gone.any()}
     return Removed(
-        num_kept=sum(int((answer_file.keys["sample"][gone] == 0).sum()) for answer_file, gone in kept.items()),
+        num_kept=sum(len(row_starts(answer_file.keys[gone])) for answer_file, gone in kept.items()),
         kept=kept,
         spare=[answer_file for answer_file, gone in is_gone.items() if not answer_file.is_current and gone.any()],
     )

@@ -12,7 +12,7 @@ from pipeline.output import names
 from pipeline.output.integrity import PARALLEL_READS, digest_of, whole_parts, with_hidden_checked
 from pipeline.output.manifest import Manifest, PartEntry
 from pipeline.output.reader import read_with_hidden
-from pipeline.resume.keys import ANSWERED, ROW_KEY, RowKeys
+from pipeline.resume.keys import ANSWERED, QUESTION_KEY, ROW_KEY, RowKeys
 from pipeline.storage.store import Store, damaged
 
 log = logging.getLogger("shardgen")
@@ -74,6 +74,12 @@ class Stored:
     def has_answers(self) -> bool:
         return bool(self.keyless) or any((file.keys["state"] == ANSWERED).any() for file in self.answer_files)
 
+    def has_answers_to(self, question_id: int) -> bool:
+        arrays = (file.keys for file in self.answer_files if len(file.keys))
+        return bool(self.keyless) or any(
+            ((keys["state"] == ANSWERED) & (keys["question"] == question_id)).any() for keys in arrays
+        )
+
     def parts_by_place(self, layout: str) -> dict[tuple[int, int, str | None], AnswerFile]:
         """By slot, index and checksum: the parts that a run with this layout could leave as they are."""
         return {
@@ -84,7 +90,7 @@ class Stored:
 
 
 def segment_bytes(answers: pa.Table, keys: RowKeys, results_id: str) -> bytes:
-    column = pa.Array.from_buffers(pa.binary(ROW_KEY.itemsize), len(keys), [None, pa.py_buffer(keys.tobytes())])
+    column = pa.Array.from_buffers(pa.binary(keys.itemsize), len(keys), [None, pa.py_buffer(keys.tobytes())])
     table = answers.append_column(KEY_COLUMN, column).replace_schema_metadata({RESULTS_ID: results_id})
     buffer = pa.BufferOutputStream()
     with pa.ipc.new_file(buffer, table.schema, options=pa.ipc.IpcWriteOptions(compression="zstd")) as writer:
@@ -104,9 +110,10 @@ def _read_keys(store: Store, name: str, listed: PartEntry) -> AnswerFile | None:
     except FileNotFoundError:
         return None
     digest = digest_of(content)
-    if len(content) != part.rows * ROW_KEY.itemsize or part.keys_digest not in (None, digest):
+    kind = ROW_KEY if part.num_question_keys is None else QUESTION_KEY
+    if len(content) != (part.num_question_keys or part.rows) * kind.itemsize or part.keys_digest not in (None, digest):
         return None
-    return AnswerFile(name, np.frombuffer(content, ROW_KEY), part.model_copy(update={"keys_digest": digest}))
+    return AnswerFile(name, np.frombuffer(content, kind), part.model_copy(update={"keys_digest": digest}))
 
 
 def _read_segment(store: Store, results_id: str, name: str) -> AnswerFile | None:
@@ -116,4 +123,5 @@ def _read_segment(store: Store, results_id: str, name: str) -> AnswerFile | None
         return None
     if table.schema.metadata[RESULTS_ID].decode() != results_id:
         return None
-    return AnswerFile(name, np.frombuffer(b"".join(table[KEY_COLUMN].to_pylist()), ROW_KEY))
+    kind = ROW_KEY if table[KEY_COLUMN].type.byte_width == ROW_KEY.itemsize else QUESTION_KEY
+    return AnswerFile(name, np.frombuffer(b"".join(table[KEY_COLUMN].to_pylist()), kind))

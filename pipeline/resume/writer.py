@@ -19,7 +19,7 @@ from pipeline.output.lease import Lease
 from pipeline.output.manifest import HiddenColumns, Manifest, PartEntry
 from pipeline.resume.columns import OutputColumns
 from pipeline.resume.diff import ResumePlan
-from pipeline.resume.keys import RowKeys, joined
+from pipeline.resume.keys import QUESTION_KEY, RowKeys, joined
 from pipeline.resume.removed import Removed
 from pipeline.resume.scan import Slice
 from pipeline.resume.stored import AnswerFile
@@ -173,6 +173,7 @@ class OutputWriter:
             stamp=self.lease.store.version(stored_as),
             hidden=hidden,
             omitted=omitted,
+            num_question_keys=len(keys) if keys.dtype == QUESTION_KEY else None,
         )
         return AnswerFile(stored_as, keys, entry)
 

@@ -9,10 +9,11 @@ import numpy as np
 
 from pipeline.errors import RunError
 from pipeline.prompts.media import with_media
+from pipeline.prompts.prompt import ROW_QUESTIONS
 from pipeline.resume.assembly import OpenPart
 from pipeline.resume.diff import ResumePlan
 from pipeline.resume.journal import Destination
-from pipeline.resume.keys import identities, input_row_of, row_starts
+from pipeline.resume.keys import identities
 from pipeline.resume.scan import Slice, checksum_of
 from pipeline.run.prepare import PreparedJob
 from pipeline.sources.source import Rows, Values, regroup
@@ -27,11 +28,12 @@ class WantedRow(NamedTuple):
     position: int
     samples: range
     identity: bytes  # empty for a row that does not sample
+    question: str | None
 
 
 @dataclass
 class Chunk:
-    """Rows whose prompts are built together."""
+    """Rows whose prompts are built together. A row stands here once for each question that it is asked."""
 
     opened: list[OpenPart] = field(default_factory=list)  # the parts that begin here
     rows: list[WantedRow] = field(default_factory=list)
@@ -52,13 +54,15 @@ def read_chunks(prepared: PreparedJob, resume: ResumePlan) -> Iterator[Chunk]:
     for input_slice, rows in _read_slices(prepared, resume):
         chunk.opened.append(OpenPart(input_slice, rows.table, int(resume.needs_request(input_slice).sum())))
         row_bytes, num_unwanted = rows.table.nbytes // max(len(rows), 1), len(rows)
-        for row, values in _wanted_rows(prepared, resume, input_slice, rows):
+        for wanted, values in _wanted_rows(prepared, resume, input_slice, rows):
             if isinstance(values, str):
-                chunk.failures.append((Destination(row.position, row.samples), RowError("input", values)))
+                error = RowError("input", values)
+                chunk.failures += ((Destination(row.position, row.samples), error) for row in wanted)
             else:
-                chunk.rows.append(row)
-                chunk.values.append(_with_media(values, prepared, chunk) if has_media else values)
-            chunk.num_rows += 1
+                complete = _with_media(values, prepared, chunk) if has_media else values
+                chunk.rows += wanted
+                chunk.values += [_asking(row.question, complete) for row in wanted]
+            chunk.num_rows += len(wanted)
             chunk.num_bytes += row_bytes
             num_unwanted -= 1
             if chunk.is_full:
@@ -70,6 +74,10 @@ def read_chunks(prepared: PreparedJob, resume: ResumePlan) -> Iterator[Chunk]:
             yield chunk
             chunk = Chunk()
     yield chunk
+
+
+def _asking(question: str | None, values: Values) -> Values:
+    return values if question is None else values | {ROW_QUESTIONS: (question,)}
 
 
 def _with_media(values: Values, prepared: PreparedJob, chunk: Chunk) -> Values:
@@ -98,27 +106,36 @@ def _read_slices(prepared: PreparedJob, resume: ResumePlan) -> Iterator[tuple[Sl
 
 def _wanted_rows(
     prepared: PreparedJob, resume: ResumePlan, input_slice: Slice, rows: Rows
-) -> Iterator[tuple[WantedRow, Values | str]]:
+) -> Iterator[tuple[list[WantedRow], Values | str]]:
     values, keys = prepared.reader.values(rows), resume.scan.keys[input_slice.positions]
     if checksum_of(rows) != input_slice.checksum:  # which another version of pyarrow also causes
         current_keys = prepared.reader.keys(values)
         fields = ["content", "identity"] if prepared.reader.id_column else ["content"]
+        fields += ["ask_content"] if prepared.questions else []
         if not all(np.array_equal(current_keys[name], keys[name]) for name in fields):
             raise _changed(input_slice)
-    # There is a key for each sample. A row is requested from its first missing sample on.
+    # There is a key for each sample. A request is for those from the first missing one on.
     missing = np.flatnonzero(resume.needs_request(input_slice))
-    input_rows, first_of_row = np.unique(input_row_of(keys)[missing], return_index=True)
-    first_missing = missing[first_of_row]
+    is_first_sample = keys["sample"] == 0
+    numbers, first_of_request = np.unique((np.cumsum(is_first_sample) - 1)[missing], return_index=True)
+    first_missing = missing[first_of_request]
     positions = (input_slice.start + first_missing).tolist()
     first_samples = keys["sample"][first_missing].tolist()
-    num_samples = np.diff(row_starts(keys), append=len(keys)).tolist()  # by input row
+    num_samples = np.diff(np.flatnonzero(is_first_sample), append=len(keys))[numbers].tolist()
     is_sampled = keys["is_sampled"][first_missing].tolist()
     # As raw bytes: NumPy would strip the zeros from a digest's end.
     row_identities = identities(keys[first_missing]).view("V16").tolist()
-    for index, row in enumerate(input_rows.tolist()):
-        samples = range(first_samples[index], num_samples[row])
+    questions: list[str | None] = [*prepared.questions] or [None]
+    ends_row = (np.diff(numbers // len(questions), append=-1) != 0).tolist()
+    wanted = []
+    for index, number in enumerate(numbers.tolist()):
+        row, question = divmod(number, len(questions))
+        samples = range(first_samples[index], num_samples[index])
         identity = row_identities[index] if is_sampled[index] else b""
-        yield WantedRow(positions[index], samples, identity), values[row]
+        wanted.append(WantedRow(positions[index], samples, identity, questions[question]))
+        if ends_row[index]:
+            yield wanted, values[row]
+            wanted = []
 
 
 def _changed(input_slice: Slice) -> RunError:

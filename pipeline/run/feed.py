@@ -2,7 +2,8 @@
 
 from collections import deque
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import groupby
 
 from pipeline.cluster.prompt_workers import Call, PromptWorkers
 from pipeline.errors import BadRowError
@@ -15,10 +16,12 @@ from pipeline.run.chunks import Chunk, read_chunks
 from pipeline.run.prepare import PreparedJob
 from pipeline.task import Task
 from workers.messages import Request, RowError
+from workers.shards import num_shared_tokens
 
 BATCH_ROWS = 4096  # rows are sorted by prefix within a batch
 BATCH_BYTES = 32 << 20
 MIN_TOKENS_FOR_WORKERS = 4_000_000  # the driver builds fewer in about the time that a worker takes to start
+TOKENS_PER_IMAGE = 20_000  # what decoding one costs the driver
 PROBE_ROWS = 8
 
 
@@ -41,20 +44,29 @@ class Batch:
         self.failures += chunk.failures
         self._num_rows += chunk.num_rows
         self._num_bytes += chunk.num_bytes
+        num_earlier = len(self.requests)
         for row, values, (prompt, num_tokens) in zip(chunk.rows, chunk.values, prompts, strict=True):
-            position, samples, identity = row
+            position, samples, identity, question = row
             if isinstance(prompt, RowError):
                 self.failures.append((Destination(position, samples, num_tokens), prompt))
                 continue
             destination = Destination(position, samples, num_tokens, prompt.is_truncated)
             try:
-                self._add_request(task.request(position, prompt, values, identity, samples.start), destination)
+                self._add_request(
+                    task.request(position, prompt, values, identity, samples.start), destination, question
+                )
             except BadRowError as error:
                 self.failures.append((destination, error.row_error()))
+        if len(task.questions) > 1:
+            width, _ = task.shape({})
+            by_row = groupby(self.requests[num_earlier:], key=lambda request: request.row // width)
+            self.requests[num_earlier:] = [fork for _, requests in by_row for fork in _as_forks(list(requests))]
 
-    def _add_request(self, request: Request, destination: Destination) -> None:
+    def _add_request(self, request: Request, destination: Destination, question: str | None) -> None:
         # Rows with equal values were merged by their keys; these differ, but give one prompt.
-        first = request.row if request.identity else self._by_question.setdefault(request.question, request.row)
+        first = request.row
+        if not request.identity:
+            first = self._by_question.setdefault((question, request.question), request.row)
         if first != request.row:
             self.destinations[first].append(destination)
             return
@@ -62,6 +74,15 @@ class Batch:
         self.destinations[first] = [destination]
         for source in request.sources:  # a small file can hold an hour of audio
             self._num_bytes += memoryview(source.data).nbytes
+
+
+def _as_forks(requests: list[Request]) -> list[Request]:
+    """Tells the engine how much the questions about one row have in common. An encoder shares nothing."""
+    first, *others = requests
+    if not others or first.sources:
+        return requests
+    length = min(num_shared_tokens(first.prompt, other.prompt) for other in others)
+    return [replace(request, fork_length=length) for request in requests]
 
 
 def read_batches(prepared: PreparedJob, resume: ResumePlan, workers: PromptWorkers | None = None) -> Iterator[Batch]:
@@ -72,7 +93,7 @@ def read_batches(prepared: PreparedJob, resume: ResumePlan, workers: PromptWorke
         needs_actors_now = False
         if workers and batch.requests and not has_chosen:
             has_chosen = True
-            if _is_worth_workers(prepared, prompts, resume.rows_to_request):
+            if _is_worth_workers(prepared, prompts, resume.num_requests):
                 _enable(workers, prepared, chunk, prompts)
                 needs_actors_now = True  # workers start on the actors' nodes
         if batch.is_full or needs_actors_now:
@@ -103,7 +124,9 @@ def _with_prompts(
 def _is_worth_workers(prepared: PreparedJob, first_prompts: list[BuiltPrompt], num_rows: int) -> bool:
     if (count := prepared.job.cluster.prompt_workers) != "auto":
         return count > 0
-    mean_tokens = sum(num_tokens for _, num_tokens in first_prompts) / len(first_prompts)
+    num_images = sum(len(prompt.images) for prompt, _ in first_prompts if isinstance(prompt, Prompt))
+    total_tokens = sum(num_tokens for _, num_tokens in first_prompts) + num_images * TOKENS_PER_IMAGE
+    mean_tokens = total_tokens / len(first_prompts)
     return mean_tokens * num_rows >= MIN_TOKENS_FOR_WORKERS
 
 

@@ -1,5 +1,6 @@
 """What a run would do, given its job and what its output holds. Writes nothing."""
 
+import logging
 from collections.abc import Callable
 from datetime import datetime
 from typing import Any
@@ -10,7 +11,6 @@ from pipeline.output import names
 from pipeline.output.folder import check_inputs_are_outside, check_is_ours
 from pipeline.output.job_record import JobRecord
 from pipeline.output.manifest import Manifest
-from pipeline.resume.columns import OutputColumns
 from pipeline.resume.diff import ResumePlan
 from pipeline.resume.lost_keys import recover_keys
 from pipeline.resume.removed import check_kept_columns, settle_removed_rows
@@ -23,6 +23,8 @@ from pipeline.spec.job import Job
 from pipeline.spec.resources import ModelSpec
 from pipeline.storage.store import Store
 from pipeline.task import TaskFactory
+
+log = logging.getLogger("shardgen")
 
 
 class RunPlan:
@@ -54,16 +56,38 @@ class RunPlan:
             earlier, stored = None, Stored()
             self._prepare(job, None, stored.manifest)
         if earlier:
+            self._check_questions(earlier, stored)
             self.record.results_id = earlier.results_id
             self.record.format_version = max(self.record.format_version, earlier.format_version)
         prepared = self.prepared
-        self.columns = OutputColumns(prepared.input.schema, prepared.task, prepared.job)
+        self.columns = prepared.output_columns()
         scan = scan_input(prepared.input, prepared.reader, stored, self.columns.layout)
         if stored.keyless:
             stored = recover_keys(store, stored, scan, self.columns, job)
         self.resume = ResumePlan(scan, stored, self.columns.layout)
         self.removed = settle_removed_rows(self.resume, job, prepared.reader.id_column is not None)
         check_kept_columns(self.removed, self.columns)
+
+    def _check_questions(self, earlier: JobRecord, stored: Stored) -> None:
+        """A changed question has a new id, so its answers would be replaced without a word."""
+        output, refused = self.prepared.job.output, {}
+        for name, question in earlier.questions.items():
+            later = self.record.questions.get(name)
+            if not stored.has_answers_to(question.id_as(name)):
+                continue
+            if later is None:
+                log.info("the job no longer has the question '%s', so its answers are dropped", name)
+            elif lines := question.differences(later, name):
+                if name not in output.redo and not output.overwrite:
+                    refused[name] = lines
+            elif name in output.redo:
+                log.info("output.redo: the question '%s' is as before, so its answers stand", name)
+        if refused:
+            listed = "".join(f"\n  {line}" for lines in refused.values() for line in lines)
+            raise JobError(
+                f"{self.store} holds the answers to a different question:{listed}\n"
+                f"Set output.redo=[{','.join(refused)}] to replace only those, or give the question a new name."
+            )
 
     def _read_earlier(self, job: Job) -> tuple[JobRecord | None, Stored]:
         try:
@@ -99,4 +123,5 @@ class RunPlan:
         self.prepared = PreparedJob(earlier.pin(job) if earlier else job, self._make_task, data, now, self._resolve)
         if columns and job.keeps_removed_rows:
             self.prepared.input = data.with_columns(columns)
-        self.record = JobRecord.of(self.prepared.resolved_job(str(self.store)), self.prepared.fingerprints(), now)
+        resolved = self.prepared.resolved_job(str(self.store))
+        self.record = JobRecord.of(resolved, self.prepared.fingerprints(), self.prepared.questions, now)

@@ -8,9 +8,14 @@ from datetime import datetime
 from pipeline.cluster.sizing import ActorPlan, Node, plan_actors
 from pipeline.errors import JobError, missing_column
 from pipeline.models import Models, resolve_models
+from pipeline.output.job_record import QuestionRecord
 from pipeline.prompts.prompt import BuiltPrompt, Prompts
+from pipeline.prompts.questions import QuestionPrompts
 from pipeline.prompts.recipe import PromptRecipe
 from pipeline.prompts.side_files import SideFiles
+from pipeline.resume.columns import OutputColumns
+from pipeline.resume.question_columns import QuestionColumns
+from pipeline.resume.question_keys import KeyedQuestion, QuestionKeys
 from pipeline.resume.row_reader import RowReader
 from pipeline.sources.combined import Input
 from pipeline.sources.openai_batch import ID_COLUMN
@@ -18,7 +23,7 @@ from pipeline.sources.source import Values
 from pipeline.spec.inlining import with_files_inlined
 from pipeline.spec.job import Job
 from pipeline.spec.resources import ClusterSpec, ModelSpec
-from pipeline.task import TaskFactory
+from pipeline.task import Question, TaskFactory
 from workers.messages import EngineSettings
 from workers.models.support import has_attention_layers
 
@@ -55,8 +60,17 @@ class PreparedJob:
             self.prompts = self.prompt_recipe.make()
             if id_column and id_column not in data.schema.names:
                 raise missing_column("input.id_column", id_column, data.schema.names)
+        self.questions = {question.name: self._record_of(question) for question in self.task.questions}
         columns = sorted({*(self.prompts.columns if self.prompts else ()), *self.task.columns})
+        if isinstance(self.prompts, QuestionPrompts):
+            columns = self.prompts.row_columns
+        self.question_keys = self._question_keys(columns)
         self.reader = RowReader(columns, id_column, self.task.shape)
+
+    def output_columns(self) -> OutputColumns:
+        if self.question_keys:
+            return QuestionColumns(self.input.schema, self.task, self.job, self.question_keys)
+        return OutputColumns(self.input.schema, self.task, self.job)
 
     def build_prompts(self, rows: list[Values]) -> list[BuiltPrompt]:
         return list(self.prompts.build(rows)) if self.prompts else []
@@ -68,9 +82,7 @@ class PreparedJob:
 
     def fingerprints(self) -> dict[str, str | None]:
         source = self.prompts.chat_template if self.prompts else None
-        examples = repr(self.prompts.examples) if self.prompts and self.prompts.examples else None
-        texts = {"chat_template": source, "set_of_examples": examples}
-        digests = {name: text and hashlib.sha256(text.encode()).hexdigest() for name, text in texts.items()}
+        digests = {"chat_template": _digest(source), "set_of_examples": _digest_of_examples(self.prompts)}
         return {**self.models.fingerprints(), **digests, "kind_of_answer": self.task.answer_kind}
 
     def plan_actors(self, spec: ClusterSpec, nodes: list[Node], num_rows: int) -> ActorPlan:
@@ -90,11 +102,33 @@ class PreparedJob:
             cache_bytes=_unless_auto(engine.cache_memory),
             cache_dtype=engine.cache_dtype,
             prefix_sharing=engine.prefix_sharing,
-            speculation="never"
-            if self.job.decoding.num_beams > 1 or self.job.generates_nothing
-            else engine.speculation,
+            speculation="never" if self.job.has_beams or self.job.generates_nothing else engine.speculation,
+            with_images=bool(self.prompts and self.prompts.names_files) and models.kind == "decoder",
             draft_tokens=engine.draft_tokens,
         )
+
+    def _prompts_of(self, question: Question) -> Prompts | None:
+        return self.prompts.by_question[question.name] if isinstance(self.prompts, QuestionPrompts) else None
+
+    def _record_of(self, question: Question) -> QuestionRecord:
+        examples = _digest_of_examples(self._prompts_of(question))
+        return QuestionRecord.of(self.job.questions[question.name].ask, question.job, examples)
+
+    def _question_keys(self, row_columns: list[str]) -> QuestionKeys | None:
+        keyed = []
+        for question in self.task.questions:
+            name, prompts = question.name, self._prompts_of(question)
+            columns = [column for column in prompts.columns if column not in row_columns] if prompts else []
+            keyed.append(KeyedQuestion(name, self.questions[name].id_as(name), columns, *question.task.shape({})))
+        return QuestionKeys(keyed) if keyed else None
+
+
+def _digest_of_examples(prompts: Prompts | None) -> str | None:
+    return _digest(repr(prompts.examples)) if prompts and prompts.examples else None
+
+
+def _digest(text: str | None) -> str | None:
+    return text and hashlib.sha256(text.encode()).hexdigest()
 
 
 def _unless_auto(value: int | str) -> int | None:

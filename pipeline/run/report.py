@@ -13,16 +13,18 @@ import yaml
 
 from pipeline.output.reader import FinishedOutput
 from pipeline.resume.columns import OutputColumns
+from pipeline.resume.question_answers import QuestionOutput
 from pipeline.sources.source import take_rows
 from pipeline.spec.explain import sections_of
 from pipeline.spec.job import Job
+from pipeline.spec.questions import ALONE_PREFIX
 
 BARS = 24
 ROWS_SHOWN = 10
 MAX_CELL_CHARACTERS = 600
 MAX_LABELS_IN_A_MATRIX = 100
 LENGTHS = {"num_input_tokens": "Prompt length, in tokens", "num_generated_tokens": "Answer length, in tokens"}
-TOO_BULKY = {"generated_tokens", "logprobs", "label_probabilities", "truncated", "error_kind", *LENGTHS}
+TOO_BULKY = {"generated_tokens", "logprobs", "top_logprobs", "label_probabilities", "truncated", "error_kind", *LENGTHS}
 Timeline = list[tuple[float, int, int]]  # seconds, rows and generated tokens so far
 
 
@@ -36,17 +38,21 @@ def render_report(
 ) -> bytes:
     """`read` names the input's columns that the job reads. Columns that are not written are not shown."""
     prefix = job["output"]["prefix"]
+    too_bulky = TOO_BULKY
+    if summary["questions"]:
+        too_bulky = {f"{name}_{column}" for name in summary["questions"] for column in (*TOO_BULKY, "probabilities")}
     added = [name for name in columns.schema.names if name not in columns.inputs.names]
     names = [
         *(name for name in columns.inputs.names if name in read),
-        *(name for name in added if name.removeprefix(prefix) not in TOO_BULKY),
+        *(name for name in added if name.removeprefix(prefix) not in too_bulky),
     ]
     shown = [name for name in dict.fromkeys(names) if name in columns.schema.names]
     page = _template().render(
         summary=summary,
         job=job,
         settings=yaml.safe_dump(_changed(job), allow_unicode=True, sort_keys=False, width=100),
-        histograms=_histograms(finished, prefix),
+        histograms={} if summary["questions"] else _histograms(finished, prefix),
+        question_histograms={name: _histograms(_alone(finished, name), ALONE_PREFIX) for name in summary["questions"]},
         rates=_rates(timeline),
         samples=_samples(finished, shown, columns.error_columns, summary["rows_failed"] > 0),
         max_labels=MAX_LABELS_IN_A_MATRIX,
@@ -66,7 +72,12 @@ def _changed(job: dict[str, Any]) -> dict[str, Any]:
         name: {key: value for key, value in job[name].items() if value != section.model_fields[key].default}
         for name, section in sections_of(Job).items()
     }
-    return {"task": job["task"], **{name: keys for name, keys in sections.items() if keys}}
+    task = {"questions": job["questions"]} if job["questions"] else {"task": job["task"]}
+    return {**task, **{name: keys for name, keys in sections.items() if keys}}
+
+
+def _alone(finished: FinishedOutput, question: str) -> FinishedOutput:
+    return QuestionOutput(finished.store, finished.parts, [], question=question)
 
 
 def _histograms(finished: FinishedOutput, prefix: str) -> dict[str, list[tuple[str, int]]]:

@@ -31,6 +31,8 @@ def verify_sample(job: Job, make_task: TaskFactory, num_rows: int) -> Verificati
     candidates = [replace(request, row=int(row_at[request.row])) for batch in batches for request in batch.requests]
     if not candidates:
         raise JobError("the input has no usable row to verify")
-    sample = random.Random(0).sample(candidates, min(num_rows, len(candidates)))
+    rows = list(dict.fromkeys(request.row for request in candidates))
+    chosen = set(random.Random(0).sample(rows, min(num_rows, len(rows))))
+    sample = [request for request in candidates if request.row in chosen]  # with all of a row's questions
     with Session() as session:
         return session.verify(prepared, sample)

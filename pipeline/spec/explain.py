@@ -6,6 +6,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from pipeline.errors import suggestion
+from pipeline.spec.questions import QuestionSpec
 
 MAX_CHARACTERS_SHOWN = 200
 
@@ -25,11 +26,17 @@ def _sections(job: type[BaseModel]) -> dict[str, type[BaseModel]]:
     return found
 
 
+def _section_at(key: str, job: type[BaseModel]) -> type[BaseModel]:
+    if key.startswith("questions."):
+        return QuestionSpec
+    return _sections(job)[key] if key else job
+
+
 def explain(error: ValidationError, job: type[BaseModel]) -> str:
     by_key: dict[str, list[ErrorDetails]] = {}
     for detail in error.errors():
         # Deeper parts of a location name the members of a union, not keys.
-        depth = 3 if detail["loc"][:2] == ("prompt", "few_shot") else 2
+        depth = 3 if detail["loc"][:2] == ("prompt", "few_shot") or detail["loc"][:1] == ("questions",) else 2
         by_key.setdefault(".".join(map(str, detail["loc"][:depth])), []).append(detail)
     return "\n".join(_line(key, details, job) for key, details in by_key.items())
 
@@ -44,7 +51,7 @@ def _line(key: str, details: list[ErrorDetails], job: type[BaseModel]) -> str:
         case "value_error":
             return (f"{key}: " if key else "") + first["msg"].removeprefix("Value error, ")
         case "model_type":
-            example = next(iter(_sections(job)[key].model_fields))
+            example = next(iter(_section_at(key, job).model_fields))
             return f"{key} is a section of keys, such as {key}.{example}, but it is {_shown(first['input'])}"
     wanted = " or ".join(dict.fromkeys(map(_expectation, details)))
     quote = " (put text in quotes)" if first["type"] == "string_type" and first["input"] is not None else ""
@@ -69,7 +76,7 @@ def _expectation(detail: ErrorDetails) -> str:
 def _unknown(key: str, job: type[BaseModel]) -> str:
     sections = _sections(job)
     section, _, name = key.rpartition(".")
-    known = list((sections[section] if section else job).model_fields)
+    known = list(_section_at(section, job).model_fields)
     homes = [f"{other}.{name}" for other, kind in sections.items() if name in kind.model_fields]
     hint = f" (did you mean '{homes[0]}'?)" if homes else suggestion(name, known)
     return f"unknown key '{key}'{hint}. The keys {f'of {section} ' if section else ''}are: {', '.join(known)}"

@@ -5,12 +5,18 @@ from typing import Any, Literal, Self
 from pydantic import ValidationError, model_validator
 
 from pipeline.errors import JobError
+from pipeline.spec.asking import check_keys_beside_questions, sections_asking
 from pipeline.spec.decoding import DecodingSpec
 from pipeline.spec.explain import explain
 from pipeline.spec.input import InputSpec
 from pipeline.spec.limits import check_size
 from pipeline.spec.output import OutputSpec
 from pipeline.spec.prompt import PromptSpec
+from pipeline.spec.questions import (
+    QuestionSpec,
+    about_question,
+    naming_question,
+)
 from pipeline.spec.resources import ClusterSpec, EngineSpec, ModelSpec
 from pipeline.spec.scoring import DEFAULT_REFERENCE, EvalSpec, LabelSpec
 from pipeline.spec.section import Section, as_list, refuse_keys
@@ -29,6 +35,7 @@ class Job(Section):
     decoding: DecodingSpec = DecodingSpec()
     label: LabelSpec = LabelSpec()
     eval: EvalSpec = EvalSpec()
+    questions: dict[str, QuestionSpec] = {}
     engine: EngineSpec = EngineSpec()
     cluster: ClusterSpec = ClusterSpec()
     output: OutputSpec = OutputSpec()
@@ -45,8 +52,24 @@ class Job(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        self._check_task()
+        if self.questions:
+            check_keys_beside_questions(self)
+            for name in self.questions:
+                self.asking(name)
+        else:
+            refuse_keys("output", self.output, "a job without questions", "redo")
+            self._check_task()
         return self
+
+    def asking(self, name: str) -> "Job":
+        """The job of a plain task that answers this question, given its prompt."""
+        with naming_question(name):
+            return Job(**sections_asking(self, self.questions[name]))
+
+    @property
+    def plain_jobs(self) -> list["Job"]:
+        """One for each question, or the job itself."""
+        return [self.asking(name) for name in self.questions] or [self]
 
     @property
     def is_by_likelihood(self) -> bool:
@@ -54,7 +77,11 @@ class Job(Section):
 
     @property
     def generates_nothing(self) -> bool:
-        return self.is_by_likelihood and not self.decoding.max_thinking_tokens
+        return all(job.is_by_likelihood and not job.decoding.max_thinking_tokens for job in self.plain_jobs)
+
+    @property
+    def has_beams(self) -> bool:
+        return any(job.decoding.num_beams > 1 for job in self.plain_jobs)
 
     @property
     def keeps_removed_rows(self) -> bool:
@@ -67,6 +94,7 @@ class Job(Section):
         names = [*as_list(self.input.id_column or []), self.label.reference_column, scoring.group_column]
         if self.task == "eval" and not scoring.is_perplexity:
             names += [scoring.reference_column or DEFAULT_REFERENCE, scoring.choices_column]
+        names += (name for question in self.questions.values() for name in question.reference_columns)
         return [name for name in names if name]
 
     def _check_task(self) -> None:
@@ -95,7 +123,13 @@ class Job(Section):
 
     def idle_settings(self) -> list[str]:
         """Notes on keys that are valid, but that the rest of the job leaves without effect."""
-        decoding, engine, notes = self.decoding, self.engine, []
+        notes = [] if self.questions else self._idle_decoding()
+        for name in self.questions:
+            notes += (about_question(name, note) for note in self.asking(name)._idle_decoding())
+        return notes + self._idle_resources()
+
+    def _idle_decoding(self) -> list[str]:
+        decoding, notes = self.decoding, []
         if decoding.temperature == 0:
             keys = ("top_p", "top_k", "min_p", "seed")
             if changed := [key for key in keys if getattr(decoding, key) != getattr(DecodingSpec(), key)]:
@@ -109,16 +143,20 @@ class Job(Section):
                 "decoding.max_thinking_tokens: no effect unless decoding.max_new_tokens, "
                 "which counts the thought too, is larger"
             )
+        return notes
+
+    def _idle_resources(self) -> list[str]:
+        engine, notes = self.engine, []
         if self.input.limit is not None and self.output.removed_rows == "drop":
             notes.append("output.removed_rows: no row is dropped while input.limit is set")
         if engine.speculation != "always" and engine.draft_tokens != EngineSpec().draft_tokens:
             notes.append("engine.draft_tokens: no effect unless engine.speculation is 'always'")
-        if engine.speculation == "always" and (self.generates_nothing or decoding.num_beams > 1):
+        if engine.speculation == "always" and (self.generates_nothing or self.has_beams):
             notes.append("engine.speculation: no effect on beams, or on a job that generates nothing")
         if engine.speculation == "never" and self.model.assistant:
             notes.append("model.assistant: not loaded, because engine.speculation is 'never'")
         elif self.generates_nothing and self.model.assistant:
             notes.append("model.assistant: not used, because the job generates nothing")
-        elif decoding.num_beams > 1 and self.model.assistant:
+        elif self.has_beams and self.model.assistant:
             notes.append("model.assistant: not used, because beam search runs without drafts")
         return notes

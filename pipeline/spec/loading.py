@@ -11,6 +11,7 @@ from pipeline.errors import JobError
 from pipeline.spec.explain import sections_of
 from pipeline.spec.job import Job
 from pipeline.spec.parsing import parse_json, parse_yaml
+from pipeline.spec.questions import QuestionSpec
 from pipeline.storage.files import read_text
 
 Settings = dict[str, Any]
@@ -68,6 +69,8 @@ def _parse_value(key: str, text: str) -> Any:
     """Values are YAML, except that a key which takes text gets it as typed."""
     section, _, name = key.partition(".")
     kind = sections_of(Job).get(section)
+    if section == "questions":
+        kind, name = QuestionSpec, name.partition(".")[2]
     annotation = kind.model_fields[name].annotation if kind and name in kind.model_fields else None
     is_list = text.startswith("[") and text.endswith("]") and _accepts(annotation, list)
     is_text = _accepts(annotation, str) or key in ("prompt.few_shot.answer", "prompt.few_shot.path")

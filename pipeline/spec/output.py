@@ -16,6 +16,7 @@ class OutputSpec(Section):
     openai_jsonl: bool = False
     max_error_rate: Annotated[float, Field(ge=0, le=1)] = 0.05
     overwrite: bool = False
+    redo: Annotated[list[Text], BeforeValidator(as_list)] = []  # questions that may have changed
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -15,6 +15,8 @@ from pipeline.spec.section import Count, Location, Section, Text, as_list
 MAX_CHOICES = 100_000
 DEFAULT_REFERENCE = "answer"
 WORD_METRICS = ("token_f1", "bleu", "rouge", "rouge1", "rouge2", "rougeL", "wer")
+WordTokenizer = Literal["auto", "13a", "none", "intl", "zh", "char", "ja-mecab", "ko-mecab"]
+MetricNames = Annotated[Annotated[list[Text], Field(min_length=1)] | None, BeforeValidator(as_list)]
 
 
 class LabelSpec(Section):
@@ -40,9 +42,9 @@ class EvalSpec(Section):
     choice_delimiter: str = " "
     group_column: Text | None = None
     extract: Text | None = None
-    metrics: Annotated[Annotated[list[Text], Field(min_length=1)] | None, BeforeValidator(as_list)] = None
+    metrics: MetricNames = None
     window_tokens: Count | None = None
-    tokenizer: Literal["auto", "13a", "none", "intl", "zh", "char", "ja-mecab", "ko-mecab"] = "auto"
+    tokenizer: WordTokenizer = "auto"
 
     @property
     def is_perplexity(self) -> bool:

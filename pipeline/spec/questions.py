@@ -1,0 +1,78 @@
+"""The keys of one of `questions`."""
+
+import logging
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated, Any, Self
+
+from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, model_validator
+
+from pipeline.errors import JobError
+from pipeline.spec.decoding import DecodingSpec
+from pipeline.spec.scoring import LabelSpec, MetricNames, WordTokenizer
+from pipeline.spec.section import Section, Text
+
+log = logging.getLogger("shardgen")
+
+QUESTION_NAME = re.compile(r"[^\W_][\w-]*")
+TEXT_SCORING_KEYS = ("extract", "metrics", "tokenizer")
+# Before the columns of a job that asks one question alone, so that none has the name of an input's column.
+ALONE_PREFIX = "_answer."
+
+
+class _OwnKeys(Section):
+    ask: Text
+    few_shot_answer: Text | None = None
+    extract: Text | None = None
+    metrics: MetricNames = None
+    tokenizer: WordTokenizer = "auto"
+
+
+class QuestionSpec(DecodingSpec, LabelSpec, _OwnKeys):
+    """Its `label`, `decoding` and `eval` keys are checked as those sections, once the job's defaults are under them."""
+
+    reference_column: Text | Annotated[dict[Text, Text], Field(min_length=1)] | None = None  # type: ignore[assignment]
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.choices is None and "method" in self.model_fields_set:
+            raise ValueError("method needs choices")
+        if "perplexity" in (self.metrics or ()):
+            raise ValueError("perplexity scores the input's own text, so it needs a job of its own")
+        return self
+
+    @model_serializer(mode="wrap")
+    def _given_keys(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """A key that is left out takes the job's value, so it must stay left out."""
+        return {key: value for key, value in serialize(self).items() if key in self.model_fields_set}
+
+    @property
+    def reference_columns(self) -> list[str]:
+        if isinstance(self.reference_column, dict):
+            return list(self.reference_column.values())
+        return [self.reference_column] if self.reference_column else []
+
+
+@contextmanager
+def naming_question(name: str) -> Iterator[None]:
+    """What is said of the job that asks a question alone is said of that question."""
+
+    def reword(record: logging.LogRecord) -> bool:
+        record.msg, record.args = about_question(name, record.getMessage()), ()
+        return True
+
+    log.addFilter(reword)
+    try:
+        yield
+    except JobError as error:
+        raise JobError(about_question(name, str(error))) from None
+    finally:
+        log.removeFilter(reword)
+
+
+def about_question(name: str, message: str) -> str:
+    keys = "|".join(QuestionSpec.model_fields)
+    message = re.sub(rf"(?<![\w'/])(?:label|decoding|eval)\.({keys})\b", rf"questions.{name}.\1", message)
+    message = re.sub(r"^(label|decoding|eval): ", "", message).replace("task 'label'", "a label")
+    return message if f"questions.{name}" in message else f"questions.{name}: {message}"
