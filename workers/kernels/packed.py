@@ -110,6 +110,22 @@ def concatenate(parts: Sequence[PackedMatrix]) -> PackedMatrix:
     return replace(parts[0], codes=codes, scales=scales, zeros=torch.cat(zeros) if zeros else None)
 
 
+def stack(experts: Sequence[PackedMatrix]) -> PackedMatrix:
+    """They are of one kind and shape."""
+
+    def stacked(tensors: list[torch.Tensor | None]) -> torch.Tensor | None:
+        present = [tensor for tensor in tensors if tensor is not None]
+        return torch.stack(present) if present else None
+
+    return replace(
+        experts[0],
+        codes=torch.stack([expert.codes for expert in experts]),
+        scales=torch.stack([expert.scales for expert in experts]),
+        zeros=stacked([expert.zeros for expert in experts]),
+        groups=stacked([expert.groups for expert in experts]),
+    )
+
+
 def split_bytes(codes: torch.Tensor) -> torch.Tensor:
     """Each byte of the last axis becomes its low half and then its high half."""
     return torch.stack([codes & 15, codes >> 4], dim=-1).flatten(-2)

@@ -3,9 +3,12 @@
 transformers' own grouped product waits for the device in each layer, except in bfloat16 on the newest large cards; and
 where it would, a graph gets code that copies an expert's weights for each token. A module is taken over only if it is
 reproduced on test inputs, so no class name has to be trusted. Its weights are not copied.
+
+On a CPU, packed experts get the C products, which expand them far faster than torch does.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,14 +16,21 @@ import torch
 from transformers import PreTrainedModel
 
 from workers.kernels.checked import compare, tolerance
-from workers.kernels.experts import Experts, swiglu
+from workers.kernels.cpu import CpuKernels
+from workers.kernels.experts import Experts, expert_mlp, mix_in_turn, swiglu
+from workers.kernels.packed import PackedMatrix
 from workers.kernels.state_checks import EXPERT_KERNELS, sample_routing
 from workers.models.matching.behaviour import Inputs, or_none, require
 from workers.models.memory import is_out_of_memory
 
+PACKED_PREFIX = "packed_"  # of the child that holds a parameter of a quantized checkpoint
+
 
 def swap_experts(model: PreTrainedModel, backend: str, warn: Callable[[str], None]) -> None:
     """`backend` is the name of the model's kernels."""
+    if backend == CpuKernels.name:
+        for module in list(model.modules()):
+            _repack_for_cpu(module)
     if backend not in EXPERT_KERNELS:
         return
     matches = {module: experts for module in model.modules() if (experts := _match(module))}
@@ -39,22 +49,43 @@ def swap_experts(model: PreTrainedModel, backend: str, warn: Callable[[str], Non
         module.forward = partial(kernel, experts)
 
 
-@or_none
-def _match(module: Any) -> Experts:
+def read_experts(module: Any) -> Experts:
     """Reads the attributes that transformers' `use_experts_implementation` gives a module."""
-    require(not module.has_post_expert_norm)
     up_name = "gate_up_proj" if module.has_gate else "up_proj"
-    up, down = getattr(module, up_name).detach(), module.down_proj.detach()
-    if module.is_transposed:
-        up, down = up.mT, down.mT
+    up, down = _matrices(module, up_name), _matrices(module, "down_proj")
     activation = module._apply_gate if module.has_gate else module.act_fn
-    if module.has_gate and _is_swiglu(activation, up):
-        activation = None
     if not module.has_bias:
         return Experts(up, down, activation=activation)
     return Experts(up, down, getattr(module, f"{up_name}_bias").detach(), module.down_proj_bias.detach(), activation)
 
 
-def _is_swiglu(activation: Callable[[torch.Tensor], torch.Tensor], up: torch.Tensor) -> bool:
+def _matrices(module: Any, name: str) -> torch.Tensor | PackedMatrix:
+    matrices: torch.Tensor | PackedMatrix
+    if packed := getattr(module, PACKED_PREFIX + name, None):
+        matrices = packed.matrix
+    else:
+        weight = getattr(module, name).detach()
+        matrices = weight.mT if module.is_transposed else weight
+    return matrices
+
+
+def _repack_for_cpu(module: Any) -> None:
+    if packed := [name for name, _ in module.named_children() if name.startswith(PACKED_PREFIX)]:
+        experts, kernels = read_experts(module), CpuKernels()
+        mlps = [expert_mlp(kernels.linear, experts, expert) for expert in range(len(experts.up))]
+        module.forward = partial(mix_in_turn, mlps.__getitem__)
+        for name in packed:
+            module.get_submodule(name).to("meta")  # the products have their own copies
+
+
+@or_none
+def _match(module: Any) -> Experts:
+    require(not module.has_post_expert_norm)
+    experts = read_experts(module)
+    is_swiglu = module.has_gate and _is_swiglu(module._apply_gate, experts.up)
+    return replace(experts, activation=None) if is_swiglu else experts
+
+
+def _is_swiglu(activation: Callable[[torch.Tensor], torch.Tensor], up: torch.Tensor | PackedMatrix) -> bool:
     inputs = Inputs(torch.float32, up.device)(up.shape[1])[0]  # of sizes that would show a clamp
     return torch.allclose(activation(inputs).float(), swiglu(inputs), rtol=1e-4, atol=1e-12)

@@ -7,6 +7,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from workers.kernels.linear import LinearWeights, Quantization, quantize, torch_linear
+from workers.models.quantized.modules import PackedLinear
 
 READ_NOT_CALLED = {"dt_proj"}  # Mamba multiplies by this layer's weight itself
 
@@ -34,7 +35,7 @@ class QuantizedLinear(nn.Module):
 
 def linear_weights(module: nn.Module | None) -> LinearWeights | None:
     """None for any other module, and for a subclass, which may compute something else."""
-    if type(module) is QuantizedLinear:
+    if isinstance(module, QuantizedLinear | PackedLinear):
         return module.weights
     if type(module) is nn.Linear:
         values = module.weight.detach()

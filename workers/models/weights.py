@@ -1,5 +1,6 @@
 """Reads a checkpoint, and merges its adapter, into a stock transformers model."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -29,7 +30,8 @@ from workers.kernels.linear import Quantization
 from workers.messages import Checkpoint, SetupError
 from workers.models.encoder import Encoder
 from workers.models.linears import quantize_linears
-from workers.models.quantized.formats import stored_format
+from workers.models.quantized.formats import check_quantized, stored_format, unreadable
+from workers.models.quantized.loading import load_packed
 from workers.models.support import check_supported, loader_kind, model_kind, tower_modules
 
 LOADERS: dict[str, tuple[Any, Any]] = {  # with the classes that each picks from, by that of the config
@@ -38,6 +40,8 @@ LOADERS: dict[str, tuple[Any, Any]] = {  # with the classes that each picks from
     "text": (AutoModelForSeq2SeqLM, MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING),
     "speech": (AutoModelForSpeechSeq2Seq, MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING),
 }
+# A model that has no use for such a tensor would run on codes without their scales, or the like.
+QUANTIZATION_TENSOR = re.compile(r"\.(qweight|scales|SCB|absmax|weight_packed|weight_(global_)?scale\w*)$")
 
 
 @dataclass(frozen=True)
@@ -46,7 +50,7 @@ class WeightConfig:
 
     device: torch.device
     dtype: torch.dtype
-    quantization: Quantization | None = None  # of the linear layers; the rest stays in `dtype`
+    quantization: Quantization | None = None  # of the linear layers, or of their inputs alone, if they are packed
     num_devices: int = 1  # with more, the layers are shared out, from `device` on
     with_tower: bool = False  # for images
     is_auto: bool = False  # the job left the dtype open
@@ -79,9 +83,9 @@ def format_name(checkpoint: Checkpoint, weights: WeightConfig) -> str:
     return stored.name if stored else weights.name
 
 
-def model_class(checkpoint: Checkpoint, config: PreTrainedConfig) -> type[PreTrainedModel]:
+def model_class(checkpoint: Checkpoint, config: PreTrainedConfig, *, with_tower: bool = False) -> type[PreTrainedModel]:
     """The one that `load_model` will build."""
-    loader, classes = LOADERS[loader_kind(config)]
+    loader, classes = LOADERS[loader_kind(config, with_tower=with_tower)]
     remote = (getattr(config, "auto_map", None) or {}).get(loader.__name__)
     found: type[PreTrainedModel]
     if remote and checkpoint.trust_remote_code:
@@ -94,22 +98,30 @@ def model_class(checkpoint: Checkpoint, config: PreTrainedConfig) -> type[PreTra
 
 def load_model(checkpoint: Checkpoint, weights: WeightConfig) -> tuple[PreTrainedModel, Encoder | None]:
     config = load_config(checkpoint)
-    kind, (loader, _) = model_kind(config), LOADERS[loader_kind(config, with_tower=weights.with_tower)]
+    check_quantized(checkpoint.name, config, None, has_adapter=checkpoint.adapter is not None)
+    kind, is_packed = model_kind(config), stored_format(checkpoint.name, config) is not None
+    options: dict[str, Any] = {
+        "dtype": weights.dtype,
+        "device_map": "balanced" if weights.num_devices > 1 else weights.device,
+        "attn_implementation": "eager",  # for the oracle: the others leave features out
+        "ignore_mismatched_sizes": True,  # reported below, by name
+    }
     with _reading(checkpoint):
         hub.fetch_weights(checkpoint)
         hub.fetch_all(checkpoint, hub.FEATURE_FILES if kind == "speech" else ())
-        model, report = loader.from_pretrained(
-            checkpoint.name,
-            **checkpoint.options,
-            dtype=weights.dtype,
-            device_map="balanced" if weights.num_devices > 1 else weights.device,
-            attn_implementation="eager",  # for the oracle: the others leave features out
-            output_loading_info=True,
-            ignore_mismatched_sizes=True,  # reported below, by name
-        )
+        if is_packed:
+            built = model_class(checkpoint, config, with_tower=weights.with_tower)
+            model, report = load_packed(built, checkpoint, config, weights.quantization, **options)
+        else:
+            loader, _ = LOADERS[loader_kind(config, with_tower=weights.with_tower)]
+            model, report = loader.from_pretrained(
+                checkpoint.name, **checkpoint.options, **options, output_loading_info=True
+            )
         features = (
             AutoFeatureExtractor.from_pretrained(checkpoint.name, **checkpoint.options) if kind == "speech" else None
         )
+    if stray := min(filter(QUANTIZATION_TENSOR.search, report["unexpected_keys"]), default=None):
+        raise unreadable(checkpoint.name, f"it has quantized weights that config.json does not describe ({stray})")
     # transformers would fill these with random numbers.
     if absent := sorted([*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]):
         raise SetupError(
@@ -123,7 +135,7 @@ def load_model(checkpoint: Checkpoint, weights: WeightConfig) -> tuple[PreTraine
         # An encoder has a fingerprint of its weights, so the one that is kept is made after the merge.
         _merge(model, None if kind == "decoder" else Encoder(model, features), checkpoint.adapter, checkpoint.name)
     encoder = None if kind == "decoder" else Encoder(model, features)
-    if weights.quantization:
+    if weights.quantization and not is_packed:
         # With three bits of mantissa, fp8 would blur the logits themselves.
         head = model.get_output_embeddings() if weights.quantization == "fp8" else None
         quantize_linears(model, weights.quantization, [head, *tower_modules(model).values()])
