@@ -94,6 +94,8 @@ class Tools:
     definitions: str  # JSON
     may_call: bool = True
     max_calls: int | None = None
+    must_call: bool = False
+    answer_grammar: Grammar | None = None  # of an answer without calls; `Decoding.grammar` then allows either
 
 
 @dataclass(frozen=True)

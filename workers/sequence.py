@@ -1,13 +1,13 @@
 """The engine's sequences: an object for what seldom changes, and a row of one table for what every step reads."""
 
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from cachelib.arrays import Bools, Ints, grown
 from cachelib.tokens import TokenTable
-from workers.messages import Answer, Decoding, EncoderInput, Request, RowError, Sample
+from workers.messages import Answer, Decoding, EncoderInput, Request, RowError, Sample, Thinking, TopLogprobs
 
 Outcome = Answer | RowError
 
@@ -15,7 +15,10 @@ Outcome = Answer | RowError
 PARKED, WAITING, RUNNING, IN_FLIGHT = range(4)
 # What becomes of its logits.
 SAMPLED, BEAM, SCORED, DETECTED = range(4)
+# Where it stands in its response. It is between until its text shows whether a thought or the answer comes next.
+ANSWERING, THINKING, BETWEEN = range(3)
 LAST_TOKEN = -1
+NEVER = 1 << 62  # a position
 MIN_TEMPERATURE = float(np.finfo(np.float32).tiny)
 
 SETTINGS = np.dtype(
@@ -25,20 +28,55 @@ SETTINGS = np.dtype(
         ("max_length", np.int64),
         ("width", np.int64),  # of its group
         ("top_k", np.int64),  # 0 for none
+        ("end_set", np.int64),  # its end tokens, among `SequenceTable.end_sets`
+        ("top_logprobs", np.int64),
         ("temperature", np.float32),
         ("top_p", np.float32),
         ("min_p", np.float32),
         ("repetition_penalty", np.float32),
         ("presence_penalty", np.float32),
         ("frequency_penalty", np.float32),
-        ("has_rules", np.bool_),  # penalties or bans
+        ("has_rules", np.bool_),  # biases, penalties or bans
+        ("has_bias", np.bool_),
         ("has_bans", np.bool_),
         ("has_grammar", np.bool_),
         ("has_stop_strings", np.bool_),
-        ("wants_logprobs", np.bool_),
+        ("has_thought_limit", np.bool_),
+        ("wants_logprobs", np.bool_),  # of its own tokens, or the top ones
     ],
     align=True,
 )
+# Each sequence's `Thought`, with positions that count the prompt too.
+THOUGHTS = np.dtype([(name, np.int64) for name in ("phase", "start", "end", "forced_end", "answer_start")])
+
+
+class Thought(NamedTuple):
+    """Where a sequence's thought and answer lie among its generated tokens. The last state describes all of them."""
+
+    phase: int
+    start: int | None = None  # None until a thought opens
+    end: int = 0  # while thinking: at the latest
+    forced: tuple[int, ...] = ()  # the tokens from `end` on, which the model does not choose
+    answer_start: int = 0  # while between: at the earliest
+    num_skipped_characters: int = 0  # of the text from `answer_start` on
+
+    @property
+    def forced_end(self) -> int:
+        return self.end + len(self.forced)
+
+
+NO_THOUGHT = Thought(ANSWERING)
+
+
+def first_thought(request: Request) -> Thought:
+    if request.thinking is None:
+        return NO_THOUGHT
+    return opened_thought(request.thinking, 0, 0) if request.thinking.is_open else Thought(BETWEEN)
+
+
+def opened_thought(thinking: Thinking, start: int, num_generated: int) -> Thought:
+    end = NEVER if thinking.max_tokens is None else max(start + thinking.max_tokens, num_generated)
+    return Thought(THINKING, start, end, thinking.forced_closing)
 
 
 class TokenGuide(Protocol):
@@ -57,7 +95,7 @@ class SequenceGroup:
     """The sequences that continue one prompt: that of a request, or of one window of its recording."""
 
     state: RequestState
-    request: Request  # the state's, until the model has completed its prompt
+    request: Request  # the state's, until the model has completed its prompt, or its thought before choices
     context_length: int
     window: int = 0
     members: dict[int, "Sequence"] = field(default_factory=dict)  # by id
@@ -65,6 +103,7 @@ class SequenceGroup:
     search: object = None  # the state of its beam search or its scoring
     outcome: Outcome | None = None
     detected_tokens: tuple[int, ...] = ()
+    thought_before_choices: Sample | None = None
 
     @property
     def decoding(self) -> Decoding:
@@ -92,7 +131,9 @@ class Sequence:
     group: SequenceGroup
     sample_index: int
     logprobs: list[float] = field(default_factory=list)
+    top_logprobs: list[TopLogprobs] = field(default_factory=list)
     guide: TokenGuide | None = None
+    thought: Thought = NO_THOUGHT  # set through the table
 
 
 class SequenceTable:
@@ -101,13 +142,15 @@ class SequenceTable:
     def __init__(self) -> None:
         self.tokens = TokenTable()
         self.settings = np.zeros(0, SETTINGS)
+        self.thoughts = np.zeros(0, THOUGHTS)
         self.statuses = np.zeros(0, np.int8)
         self.priorities = np.zeros(0, np.int64)  # of running sequences: the oldest has the lowest
         self.noise_keys = np.zeros(0, np.uint64)
         self.num_draft_tokens = np.zeros(0, np.int64)  # guesses that stand behind the known tokens, for one step
         self.first_logit_positions = np.zeros(0, np.int64)  # LAST_TOKEN, except in a branch of options
         self.ended: list[SequenceGroup] = []  # for the engine to take
-        self._end_tokens: set[int] = set()
+        self.end_sets: list[frozenset[int]] = []  # of all requests so far
+        self._end_tokens: list[int] = []
         self._by_id: dict[int, Sequence] = {}
 
     def __getitem__(self, sequence_id: int) -> Sequence:
@@ -122,18 +165,29 @@ class SequenceTable:
     def start(self, group: SequenceGroup, sample_index: int) -> Sequence:
         sequence = self._register(Sequence(self.tokens.add(group.request.prompt), group, sample_index))
         self.configure(sequence)
-        self._end_tokens |= group.decoding.format.end_tokens
         return sequence
 
     def branch(self, parent: Sequence) -> Sequence:
         child_id = self.tokens.copy(parent.id)
         child = self._register(Sequence(child_id, parent.group, parent.sample_index, list(parent.logprobs)))
         self.settings[child_id] = self.settings[parent.id]
+        self.set_thought(child, parent.thought)
         return child
 
     def configure(self, sequence: Sequence) -> None:
         """Copies the settings of its group's request."""
-        self.settings[sequence.id] = _settings_of(sequence.group)
+        group = sequence.group
+        if (end_set := group.decoding.format.end_tokens) not in self.end_sets:
+            self.end_sets.append(end_set)
+            self._end_tokens = list({*self._end_tokens, *end_set})
+        self.settings[sequence.id] = _settings_of(group, self.end_sets.index(end_set))
+        self.set_thought(sequence, first_thought(group.request))
+
+    def set_thought(self, sequence: Sequence, thought: Thought) -> None:
+        sequence.thought, offset = thought, sequence.group.prompt_length
+        answer_start = thought.answer_start if thought.phase == ANSWERING else NEVER
+        positions = (thought.start or 0, thought.end, thought.forced_end, answer_start)
+        self.thoughts[sequence.id] = (thought.phase, *(offset + position for position in positions))
 
     def remove(self, sequence: Sequence) -> None:
         del self._by_id[sequence.id], sequence.group.members[sequence.id]
@@ -147,7 +201,7 @@ class SequenceTable:
 
     def is_end_token(self, tokens: Ints) -> Bools:
         """Of any request so far."""
-        return np.isin(tokens, list(self._end_tokens))
+        return np.isin(tokens, self._end_tokens)
 
     def generated(self, sequence: Sequence) -> Ints:
         return self.tokens[sequence.id][sequence.group.prompt_length :]
@@ -160,6 +214,7 @@ class SequenceTable:
     def _register(self, sequence: Sequence) -> Sequence:
         if (size := len(self.tokens.lengths)) > len(self.settings):
             self.settings = grown(self.settings, size)
+            self.thoughts = grown(self.thoughts, size)
             self.statuses = grown(self.statuses, size)
             self.priorities = grown(self.priorities, size)
             self.noise_keys = grown(self.noise_keys, size)
@@ -174,14 +229,14 @@ class SequenceTable:
 def _kind_of(request: Request) -> int:
     if request.detected_prefix:
         return DETECTED
-    if request.choices:
+    if request.choices and not request.thinking:
         return SCORED
     return BEAM if request.decoding.num_beams > 1 else SAMPLED
 
 
-def _settings_of(group: SequenceGroup) -> tuple[float, ...]:
+def _settings_of(group: SequenceGroup, end_set: int) -> tuple[float, ...]:
     """In the order of SETTINGS."""
-    decoding, output = group.decoding, group.decoding.format
+    decoding, output, thinking = group.decoding, group.decoding.format, group.request.thinking
     has_penalties = decoding.repetition_penalty != 1 or decoding.presence_penalty or decoding.frequency_penalty
     is_forced = output.forced_end or output.forced_start is not None
     is_suppressed = output.suppressed or output.suppressed_first or output.banned_runs
@@ -192,15 +247,19 @@ def _settings_of(group: SequenceGroup) -> tuple[float, ...]:
         group.max_length,
         group.request.width,
         decoding.top_k or 0,
+        end_set,
+        decoding.top_logprobs,
         decoding.temperature and max(decoding.temperature, MIN_TEMPERATURE),
         decoding.top_p,
         decoding.min_p,
         decoding.repetition_penalty,
         decoding.presence_penalty,
         decoding.frequency_penalty,
-        bool(has_penalties or has_bans),
+        bool(decoding.logit_bias or has_penalties or has_bans),
+        bool(decoding.logit_bias),
         bool(has_bans),
         decoding.grammar is not None,
         bool(decoding.stop),
-        decoding.logprobs,
+        thinking is not None and thinking.max_tokens is not None,
+        decoding.logprobs or decoding.top_logprobs > 0,
     )

@@ -9,7 +9,7 @@ import pyarrow as pa
 from jobs.scoring.answers import AnswerScorer, choices_in
 from jobs.scoring.perplexity import PerplexityScorer
 from jobs.tasks.generate import GenerateTask
-from jobs.tasks.scored import ScoredTask, with_choices
+from jobs.tasks.scored import ChoiceTask, ScoredTask, with_choices
 from pipeline.errors import BadRowError, JobError
 from pipeline.models import Models
 from pipeline.prompts.prompt import Prompt, PromptNeeds
@@ -26,7 +26,7 @@ class GenerativeEval(ScoredTask):
     def __init__(self, job: Job, models: Models, schema: pa.Schema) -> None:
         scorer = AnswerScorer(job, schema)
         super().__init__(scorer, models, None)
-        self._generate = GenerateTask(job, models)
+        self._generate = GenerateTask(job, models, schema)
         self.answer_schema = self._generate.answer_schema
         self.needs = replace(self._generate.needs, known_answer=scorer.known_answer)
 
@@ -40,26 +40,29 @@ class GenerativeEval(ScoredTask):
         return self._generate.records(request, answer)
 
 
-class MultipleChoiceEval(ScoredTask):
+class MultipleChoiceEval(ChoiceTask):
     def __init__(self, job: Job, models: Models, schema: pa.Schema) -> None:
         assert job.eval.choices_column
         scorer = AnswerScorer(job, schema)
-        super().__init__(scorer, models, "the likelihood of choices")
-        self.columns, self._context = (job.eval.choices_column,), models.context_length
-        self.answer_schema = pa.schema(ANSWER_COLUMNS | {"choice_logprobs": pa.list_(pa.float32())})
+        super().__init__(job, models, schema, scorer, "the likelihood of choices")
+        self.columns = (job.eval.choices_column,)
+        scores = {"choice_logprobs": pa.list_(pa.float32())}
+        self.answer_schema = pa.schema(ANSWER_COLUMNS | self._thoughts.columns | scores)
         texts = partial(_choices_of_row, job.eval.choices_column)
-        self.needs = PromptNeeds(
-            self._context // 8, job.eval.choice_delimiter, scorer.known_answer, continuations=texts
+        needs = PromptNeeds(
+            models.context_length // 8, job.eval.choice_delimiter, scorer.known_answer, continuations=texts
         )
+        self.needs = self._thoughts.added_to(needs)
 
     def request(self, row: int, prompt: Prompt, values: Values, identity: bytes, first_sample: int) -> Request:
         if not all(prompt.options):
             raise BadRowError("a choice has no tokens, so it would always be the likeliest")
-        return with_choices(row, prompt, Choices(prompt.options), self._context)
+        return self._chooser.request(row, prompt, Choices(prompt.options), identity)
 
     def records(self, request: Request, answer: Answer) -> list[Record]:
         assert isinstance(answer, Scores)
-        return [{"finish_reason": "stop", "num_generated_tokens": 0, "choice_logprobs": answer.logprobs}]
+        record = {"finish_reason": "stop", "num_generated_tokens": 0, "choice_logprobs": answer.logprobs}
+        return [self._with_thought(record, answer)]
 
 
 class PerplexityEval(ScoredTask):
@@ -71,6 +74,8 @@ class PerplexityEval(ScoredTask):
         keys = ["system", "chat_template", "template_args", "answer_prefix", "few_shot", "truncate"]
         if job.prompt.chat is True:
             keys.append("chat")
+        if job.prompt.reasoning is True:
+            keys.append("reasoning")
         refuse_keys("prompt", job.prompt, "perplexity, which scores the plain text", *keys)
         super().__init__(PerplexityScorer(job, schema), models, "perplexity")
         tokenizer: Any = models.tokenizer

@@ -3,10 +3,12 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 
 import pyarrow as pa
 
 from jobs.structured.constraint import constraint_for, grammar_of
+from jobs.tasks.thoughts import Thoughts
 from pipeline.errors import BadRowError, JobError, first_line
 from pipeline.models import Models
 from pipeline.prompts.languages import opening
@@ -16,7 +18,8 @@ from pipeline.sources.source import Values
 from pipeline.spec.decoding import DecodingSpec
 from pipeline.spec.job import Job
 from pipeline.task import ANSWER_COLUMNS, Record, Task
-from workers.messages import Answer, Decoding, OutputFormat, Request
+from workers.engine.detokenizer import Detokenizer
+from workers.messages import Answer, Decoding, OutputFormat, Request, Sample
 from workers.sampling.grammar import Guides
 
 log = logging.getLogger("shardgen")
@@ -39,14 +42,25 @@ PREFERENCES = {
     "max_length": 20,
     "max_new_tokens": None,
 }
+TOP_LOGPROBS = pa.list_(pa.list_(pa.struct({"token": pa.string(), "logprob": pa.float32()})))
+CUT_OFF_THOUGHT = "the answer was cut off before the thought was closed; raise decoding.max_new_tokens"
 
 
 class GenerateTask(Task):
-    def __init__(self, job: Job, models: Models) -> None:
+    def __init__(self, job: Job, models: Models, schema: pa.Schema | None = None) -> None:
+        """`schema` is the input's."""
         spec = job.decoding
-        self.answer_schema = pa.schema(ANSWER_COLUMNS | ({"logprobs": pa.list_(pa.float32())} if spec.logprobs else {}))
-        self.needs = PromptNeeds(spec.max_new_tokens)
         self.decoding = decoding_of(spec, job, models)
+        self.thoughts = Thoughts(job, models, schema)
+        self.needs = self.thoughts.added_to(PromptNeeds(spec.max_new_tokens))
+        columns = ANSWER_COLUMNS | self.thoughts.columns
+        if spec.logprobs:
+            columns["logprobs"] = pa.list_(pa.float32())
+        if spec.top_logprobs:
+            columns["top_logprobs"] = TOP_LOGPROBS
+        self.answer_schema = pa.schema(columns)
+        self._end_tokens, detokenize = frozenset(end_tokens(models)), Detokenizer(models.tokenizer)
+        self.token_text = cache(lambda token: detokenize([token], continues=True, keep_special=True))
         self._silence = _ending_at_once(self.decoding) if models.kind == "speech" else None
         if self.decoding.grammar:
             constraint = constraint_for(self.decoding.grammar)
@@ -68,37 +82,56 @@ class GenerateTask(Task):
         return self.decoding.n, self.decoding.temperature > 0
 
     def request(self, row: int, prompt: Prompt, values: Values, identity: bytes, first_sample: int) -> Request:
-        return Request(
+        decoding = self._silence if self._silence and has_no_sound(prompt) else self.decoding
+        return self.request_with(decoding, row, prompt, identity, first_sample)
+
+    def request_with(self, decoding: Decoding, row: int, prompt: Prompt, identity: bytes, first_sample: int) -> Request:
+        """For a row's own decoding, on which its thought depends."""
+        request = Request(
             row,
             prompt.tokens,
-            self._silence if self._silence and has_no_sound(prompt) else self.decoding,
+            decoding,
             identity,
             prompt.sources,
             prompt.detected_prefix,
             first_sample,
             images=prompt.images,
         )
+        request = self.thoughts.applied(request)
+        if request.thinking and decoding.format.end_tokens != self._end_tokens:
+            # A special token that is a stop string must not end the thought. It is found in the answer's text instead.
+            request.decoding = replace(decoding, format=replace(decoding.format, end_tokens=self._end_tokens))
+        return request
 
     def records(self, request: Request, answer: Answer) -> list[Record]:
         assert isinstance(answer, list)
-        records: list[Record] = [
-            {
-                "generated_text": sample.text,
-                "generated_tokens": sample.tokens,
-                "finish_reason": sample.finish_reason,
-                "num_generated_tokens": len(sample.tokens),
-                "logprobs": sample.logprobs,
-            }
-            for sample in answer
-        ]
+        records = [self._record(sample) for sample in answer]
         if grammar := request.decoding.grammar:
             for record, sample in zip(records, answer, strict=True):
                 try:
+                    if sample.answer_start is None:
+                        raise BadRowError(CUT_OFF_THOUGHT, "invalid_output")
                     parsed = constraint_for(grammar).parse(sample)
                     record["parsed"] = parsed if grammar == self.decoding.grammar else None
                 except BadRowError as error:
                     record |= {"finish_reason": "error", "error": str(error), "error_kind": error.kind}
         return records
+
+    def _record(self, sample: Sample) -> Record:
+        record: Record = {
+            "generated_text": None if sample.answer_start is None else sample.text,
+            "generated_tokens": sample.tokens,
+            "finish_reason": sample.finish_reason,
+            "num_generated_tokens": len(sample.tokens),
+            "logprobs": sample.logprobs,
+            self.thoughts.column: sample.reasoning,
+        }
+        if sample.top_logprobs is not None:
+            record["top_logprobs"] = [
+                [{"token": self.token_text(token), "logprob": logprob} for token, logprob in top]
+                for top in sample.top_logprobs
+            ]
+        return record
 
 
 def decoding_of(spec: DecodingSpec, job: Job, models: Models) -> Decoding:

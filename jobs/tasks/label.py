@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from jobs.scoring.labels import LabelScorer
 from jobs.tasks.generate import end_tokens
-from jobs.tasks.scored import ScoredTask, with_choices
+from jobs.tasks.scored import ChoiceTask
 from pipeline.errors import BadRowError, JobError
 from pipeline.models import Models
 from pipeline.prompts.prompt import Prompt, PromptNeeds
@@ -21,16 +21,12 @@ from workers.messages import Answer, Choices, Options, Request, Scores
 TOLERANCE = 5e-4
 
 
-class LabelTask(ScoredTask):
+class LabelTask(ChoiceTask):
     def __init__(self, job: Job, models: Models, schema: pa.Schema) -> None:
         assert isinstance(job.label.choices, list)
-        self._labels, self._is_greedy, self._context = (
-            job.label.choices,
-            job.label.method == "greedy",
-            models.context_length,
-        )
+        self._labels, self._is_greedy = job.label.choices, job.label.method == "greedy"
         scorer = LabelScorer(job, schema)
-        super().__init__(scorer, models, "labels")
+        super().__init__(job, models, schema, scorer, "labels")
         self._end_tokens, self._stops = sorted(end_tokens(models)), job.decoding.stop
         if not self._end_tokens and not self._stops:
             raise JobError("the model has no end token; set decoding.stop to the text that follows a label")
@@ -39,6 +35,7 @@ class LabelTask(ScoredTask):
         self._owners: dict[Options, list[int]] = {}
         self.answer_schema = pa.schema(
             ANSWER_COLUMNS
+            | self._thoughts.columns
             | {"predicted_label": pa.string(), "confidence": pa.float32(), "label_mass": pa.float32()}
             | {"label_probabilities": pa.struct([(label, pa.float32()) for label in self._labels])}
         )
@@ -49,15 +46,16 @@ class LabelTask(ScoredTask):
                 raise JobError(
                     f"label.choices: the tokenizer cannot tell {twin!r} from {self._labels[index]!r}; rename one"
                 )
-        self.needs = PromptNeeds(
+        needs = PromptNeeds(
             answer_room=max(map(len, encoded)) + 2 + max(map(len, self._stops), default=0),
             known_answer=scorer.known_answer if job.label.reference_column else None,
             constants={"choices": self._labels},
             continuations=texts,
         )
+        self.needs = self._thoughts.added_to(needs)
 
     def request(self, row: int, prompt: Prompt, values: Values, identity: bytes, first_sample: int) -> Request:
-        return with_choices(row, prompt, self._choices(prompt.options), self._context)
+        return self._chooser.request(row, prompt, self._choices(prompt.options), identity)
 
     def records(self, request: Request, answer: Answer) -> list[Record]:
         assert isinstance(answer, Scores)
@@ -78,7 +76,7 @@ class LabelTask(ScoredTask):
         if not self._is_greedy:
             record["label_mass"] = np.exp(best) * weights.sum()
             record["label_probabilities"] = dict(zip(self._labels, shares.tolist(), strict=True))
-        return [record]
+        return [self._with_thought(record, answer)]
 
     def _make_choices(self, encoded: Options) -> Choices:
         """An option for each way in which each label can end."""

@@ -20,7 +20,7 @@ def make_task(job: Job, models: Models, data: Input) -> Task:
     if data.schema.names:
         refuse_keys("output", job.output, "an input that is not an OpenAI batch file", "openai_jsonl")
     if job.task == "generate":
-        return GenerateTask(job, models)
+        return GenerateTask(job, models, data.schema)
     if job.task == "label":
         return LabelTask(job, models, data.schema)
     if job.eval.is_perplexity:

@@ -1,17 +1,22 @@
 """What tasks with scores have in common."""
 
+from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
 
 from jobs.scoring.scorer import Scorer
+from jobs.tasks.generate import decoding_of
+from jobs.tasks.thoughts import Thoughts
 from pipeline.errors import BadRowError, JobError
 from pipeline.models import Models
 from pipeline.output.reader import FinishedOutput
 from pipeline.prompts.prompt import Prompt
 from pipeline.sources.source import Values
-from pipeline.task import Task
-from workers.messages import Choices, Decoding, Request
+from pipeline.spec.decoding import DecodingSpec
+from pipeline.spec.job import Job
+from pipeline.task import Record, Task
+from workers.messages import Choices, Decoding, Request, Scores
 
 NO_DECODING = Decoding()
 
@@ -33,6 +38,42 @@ class ScoredTask(Task):
 
     def conclude(self, finished: FinishedOutput) -> dict[str, Any]:
         return self._scorer.conclude(finished)
+
+
+class ChoiceTask(ScoredTask):
+    """Scores choices as the answer, after the model's thought if the job gives it one."""
+
+    def __init__(self, job: Job, models: Models, schema: pa.Schema, scorer: Scorer, answer_kind: str) -> None:
+        super().__init__(scorer, models, answer_kind)
+        self._chooser = Chooser(job, models, schema)
+        self._thoughts = self._chooser.thoughts
+
+    def shape(self, values: Values) -> tuple[int, bool]:
+        return 1, self._chooser.decoding.temperature > 0
+
+    def _with_thought(self, record: Record, scores: Scores) -> Record:
+        if (thought := scores.thought) is None:
+            return record
+        tokens = [*thought.tokens, *record.get("generated_tokens", ())]
+        generated = {"generated_tokens": tokens, "num_generated_tokens": len(tokens)}
+        return record | generated | {self._thoughts.column: thought.reasoning}
+
+
+class Chooser:
+    """Makes the requests of a job that scores choices."""
+
+    def __init__(self, job: Job, models: Models, schema: pa.Schema | None) -> None:
+        self.thoughts, self._context = Thoughts(job, models, schema, has_choices=True), models.context_length
+        self.decoding = NO_DECODING
+        if limit := job.decoding.max_thinking_tokens:
+            keys = job.decoding.model_dump(include=set(job.decoding.keys_for_choices))
+            decoding = decoding_of(DecodingSpec(**keys), job, models)
+            self.decoding = replace(decoding, max_new_tokens=limit + self.thoughts.max_added_tokens)
+
+    def request(self, row: int, prompt: Prompt, choices: Choices, identity: bytes) -> Request:
+        request = with_choices(row, prompt, choices, self._context)
+        request.decoding, request.identity = self.decoding, identity
+        return self.thoughts.applied(request)
 
 
 def with_choices(row: int, prompt: Prompt, choices: Choices, context_length: int) -> Request:

@@ -2,15 +2,13 @@ import numpy as np
 import pytest
 
 from tests.support.models import byte_tokenizer
+from workers.engine.detokenizer import Detokenizer
 from workers.engine.stopping import Stops, with_text
 from workers.messages import Decoding, OutputFormat, Request, Sample
-from workers.sequence import RequestState, SequenceGroup, SequenceTable
+from workers.sequence import NO_THOUGHT, RequestState, SequenceGroup, SequenceTable
 
 TOKENIZER = byte_tokenizer()
-
-
-def detokenize(tokens):
-    return TOKENIZER.decode(tokens, skip_special_tokens=True)
+detokenize = Detokenizer(TOKENIZER)
 
 
 def feed(text, stop=(), max_new_tokens=200):
@@ -21,18 +19,18 @@ def feed(text, stop=(), max_new_tokens=200):
     tokens = np.array(TOKENIZER.encode(text))
     # What was learnt from another request's stops must not hide this one's.
     other = Request(1, [0], Decoding(stop=("§",)))
-    stops.watch(other.decoding)
+    stops.watch(other)
     for token in tokens:
-        stops.finish_reason(SequenceGroup(RequestState(other), other, 99), np.array([token]))
-    stops.watch(decoding)
+        stops.after(SequenceGroup(RequestState(other), other, 99), NO_THOUGHT, np.array([token]))
+    stops.watch(request)
     sequences = SequenceTable()
     sequences.start(group, 0)
     for length in range(1, len(tokens) + 1):
         newest = tokens[length - 1 : length]
-        may_stop = sequences.is_end_token(newest).item() or (stop and stops.may_end_a_stop(newest).item())
-        if (may_stop or length == max_new_tokens) and (reason := stops.finish_reason(group, tokens[:length])):
+        may_stop = sequences.is_end_token(newest).item() or (stop and stops.strings.may_end(newest).item())
+        if (may_stop or length == max_new_tokens) and (reason := stops.after(group, NO_THOUGHT, tokens[:length])[1]):
             sample = Sample("", tokens[:length].tolist(), reason)
-            return with_text(sample, decoding, detokenize).text, TOKENIZER.decode(sample.tokens), reason
+            return with_text(sample, request, detokenize).text, TOKENIZER.decode(sample.tokens), reason
     return None
 
 
@@ -46,6 +44,7 @@ def feed(text, stop=(), max_new_tokens=200):
         ("日本語の文章。次の文", ("章。",), ("日本語の文", "日本語の文章。", "stop")),
         ("a🙂🙂🙂🙂🙂🙃b", ("🙂🙃",), ("a🙂🙂🙂🙂", "a🙂🙂🙂🙂🙂🙃", "stop")),
         ("xE" + "<s>" * 30 + "NDy", ("END",), ("x", "xE" + "<s>" * 30 + "ND", "stop")),
+        ("a1<s>b", ("1<s>",), ("a", "a1<s>", "stop")),
         ("ED", ("END", "DE"), None),  # the prompt is not searched
     ],
 )

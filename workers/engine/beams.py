@@ -4,7 +4,7 @@ A beam is an ordinary sequence. Once run, it offers its likeliest tokens and wai
 other beams, so a search does not need all of them in one step. Reordering is `fork` and `free`.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,11 +14,11 @@ import torch
 from cachelib.transfer import upload
 from workers.engine.scheduler import Scheduler
 from workers.engine.step import ScheduledSequences
-from workers.engine.stopping import NO_VALID_TOKEN, Stops
+from workers.engine.stopping import NO_VALID_TOKEN, Stops, sample_of
 from workers.kernels.sampler import Sampler
 from workers.messages import Counters, Decoding, Sample
 from workers.sampling.rules import Draws, apply_rules
-from workers.sequence import Sequence, SequenceGroup
+from workers.sequence import Sequence, SequenceGroup, Thought
 
 
 class _Offer(NamedTuple):
@@ -71,33 +71,36 @@ class BeamSearch:
         length = len(self._sequences.generated(next(iter(search.scores)))) + 1
         penalty = length**decoding.length_penalty
         ranked = sorted((offer for beam in search.scores for offer in search.offers[beam]), key=lambda o: -o.score)
-        survivors: list[_Offer] = []
+        survivors: dict[_Offer, Thought] = {}  # best first
         for rank, offer in enumerate(ranked[: _num_offers(decoding)]):
             if len(survivors) == decoding.num_beams:
                 break
-            if (sample := self._finished_sample(offer)) is None:
-                survivors.append(offer)
+            thought, sample = self._outcome_of(offer)
+            if sample is None:
+                survivors[offer] = thought
             elif rank < decoding.num_beams:
                 search.finished.append((offer.score / penalty, sample))
         search.finished = sorted(search.finished, key=lambda pair: -pair[0])[: decoding.num_beams]
 
         is_full = len(search.finished) == decoding.num_beams
-        if survivors and (not is_full or survivors[0].score / penalty > search.finished[-1][0]):
+        if survivors and (not is_full or next(iter(survivors)).score / penalty > search.finished[-1][0]):
             self._reorder(search, survivors)
             return
         best = [sample for _, sample in search.finished[: decoding.n]]
         self._counters.generated_tokens += sum(len(sample.tokens) for sample in best)
         self._sequences.end(group, best[group.request.first_sample :] if len(best) == decoding.n else NO_VALID_TOKEN)
 
-    def _finished_sample(self, offer: _Offer) -> Sample | None:
+    def _outcome_of(self, offer: _Offer) -> tuple[Thought, Sample | None]:
+        """With a sample if the beam would end there."""
         beam = offer.beam
-        answer = np.append(self._sequences.generated(beam), offer.token)
-        if (reason := self._stops.finish_reason(beam.group, answer)) is None:
-            return None
+        tokens = np.append(self._sequences.generated(beam), offer.token)
+        thought, reason = self._stops.after(beam.group, beam.thought, tokens)
+        if reason is None:
+            return thought, None
         logprobs = [*beam.logprobs, offer.logprob] if beam.group.decoding.logprobs else None
-        return Sample("", answer.tolist(), reason, logprobs)
+        return thought, replace(sample_of(beam, tokens, reason, thought), logprobs=logprobs)
 
-    def _reorder(self, search: _Search, survivors: list[_Offer]) -> None:
+    def _reorder(self, search: _Search, survivors: dict[_Offer, Thought]) -> None:
         parents = {offer.beam for offer in survivors}
         for beam in search.scores:
             if beam not in parents:
@@ -114,6 +117,7 @@ class BeamSearch:
             children[child] = offer
         for child, offer in children.items():
             self._sequences.tokens.extend(child.id, [offer.token])
+            self._sequences.set_thought(child, survivors[offer])
             child.logprobs.append(offer.logprob)
         search.scores, search.offers = {child: offer.score for child, offer in children.items()}, {}
 

@@ -1,25 +1,34 @@
 """Extends each sequence by itself, greedily or by sampling, and checks its draft."""
 
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 import torch
 
-from cachelib.arrays import Ints, offsets_of, ranges
+from cachelib.arrays import Bools, Ints, offsets_of, ranges
 from workers.engine.scheduler import Scheduler
 from workers.engine.step import ScheduledSequences
-from workers.engine.stopping import NO_VALID_TOKEN, Stops
+from workers.engine.stopping import NO_VALID_TOKEN, Stops, sample_of
 from workers.kernels.sampler import NO_TOKEN
 from workers.messages import Counters, Sample
 from workers.sampling.picker import Picker
 from workers.sampling.rules import Draws
-from workers.sequence import Sequence
+from workers.sequence import ANSWERING, BETWEEN, THINKING, Sequence
 from workers.speculation.speculator import Speculator
 
 
+@dataclass
+class _Ends:
+    """The sequences that generate no further."""
+
+    samples: dict[Sequence, Sample | None] = field(default_factory=dict)  # None where no token was valid
+    thoughts: dict[Sequence, Sample] = field(default_factory=dict)  # whose choices are scored next
+
+
 class Decode:
-    """Works on arrays. Python sees a sequence at its first token, and where it may end."""
+    """Works on arrays. Python sees a sequence at its first token, and where it or its thought may end."""
 
     def __init__(
         self, scheduler: Scheduler, picker: Picker, stops: Stops, counters: Counters, speculator: Speculator | None
@@ -37,25 +46,32 @@ class Decode:
                 more_samples[first_draws.item(place)] = indices
         positions = ranges(sequences.tokens.lengths[work.ids], work.num_logits)
         draws = Draws(work.ids.repeat(work.num_logits), ranges(work.first_rows, work.num_logits), positions, positions)
-        with_logprobs = bool(sequences.settings["wants_logprobs"][work.ids].any())
-        return self._picker.pick(logits, draws, with_logprobs=with_logprobs, more_samples=more_samples)
+        return self._picker.pick(
+            logits,
+            draws,
+            with_logprobs=bool(sequences.settings["wants_logprobs"][work.ids].any()),
+            with_top_logprobs=bool(sequences.settings["top_logprobs"][work.ids].any()),
+            more_samples=more_samples,
+        )
 
     def collect(self, work: ScheduledSequences, values: npt.NDArray[Any]) -> None:
         sequences, num_run = self._sequences, len(work.ids)
         parents = self._branch_other_samples(work)
         ids = np.append(work.ids, np.array([child.id for child in parents], np.int64))
         num_picks = np.append(work.num_logits, np.ones(len(parents), np.int64))
-        num_kept, finished = self._append_picks(ids, num_picks, values)
+        num_kept, ends = self._append_picks(ids, num_picks, values)
 
         # Rolls back a rejected draft. The newest token is never in the cache: it is the next input.
         self._scheduler.cache.commit(work.ids, sequences.tokens.lengths[work.ids] - 1 - work.starts)
         if self._speculator:
             self._speculator.settle(work.ids, work.num_logits - 1, num_kept[:num_run] - 1)
         for child, parent in parents.items():
-            if child not in finished:
+            if child not in ends.samples:
                 self._scheduler.fork(parent, child)
-        for sequence, sample in finished.items():
+        for sequence, sample in ends.samples.items():
             self._finish(sequence, sample)
+        for sequence, thought in ends.thoughts.items():
+            self._turn_to_choices(sequence, thought)
 
     def _at_first_token(self, work: ScheduledSequences) -> dict[int, Sequence]:
         """By place in `work`."""
@@ -73,14 +89,9 @@ class Decode:
                 parents[child] = parent
         return parents
 
-    def _append_picks(
-        self, ids: Ints, num_picks: Ints, values: npt.NDArray[Any]
-    ) -> tuple[Ints, dict[Sequence, Sample | None]]:
-        """Keeps each sequence's picks for as long as its draft foresaw them, and up to a stop.
-
-        Returns how many were kept, and each finished sequence's sample: None if it has no valid token.
-        """
-        tokens, settings = self._sequences.tokens, self._sequences.settings
+    def _append_picks(self, ids: Ints, num_picks: Ints, values: npt.NDArray[Any]) -> tuple[Ints, _Ends]:
+        """Keeps each sequence's picks for as long as its draft foresaw them and their rules hold. Returns how many."""
+        tokens = self._sequences.tokens
         picks, offsets = values[0].astype(np.int64), offsets_of(num_picks)
         owners = np.arange(len(ids)).repeat(num_picks)
         pick_ids, positions = ids[owners], ranges(tokens.lengths[ids], num_picks)
@@ -90,40 +101,65 @@ class Decode:
         last_kept = misses[misses.searchsorted(offsets[:-1])]
         tokens.write(pick_ids, positions, picks)
 
-        may_end = self._sequences.is_end_token(picks)
-        may_end |= settings["has_stop_strings"][pick_ids] & self._stops.may_end_a_stop(picks)
-        may_end |= (positions + 1 == settings["max_length"][pick_ids]) | (picks == NO_TOKEN)
-        finished: dict[Sequence, Sample | None] = {}
-        for index in np.flatnonzero(may_end).tolist():
-            if index <= last_kept[owners[index]] and self._ends_at(
-                pick_ids.item(index), positions.item(index), finished
-            ):
+        ends = _Ends()
+        for index in np.flatnonzero(self._may_be_last(pick_ids, positions, picks)).tolist():
+            if index <= last_kept[owners[index]] and self._is_last(pick_ids.item(index), positions.item(index), ends):
                 last_kept[owners[index]] = index
 
         num_kept = last_kept + 1 - offsets[:-1]
         tokens.lengths[ids] += num_kept
         if len(values) > 1:
-            self._append_logprobs(ids, offsets, num_kept, values[1].tolist())
+            self._append_logprobs(ids, offsets, num_kept, values)
         self._counters.generated_tokens += int(num_kept.sum())
         self._counters.draft_tokens += len(picks) - len(ids)
         self._counters.draft_tokens_accepted += int((num_kept - is_miss[last_kept]).sum())
-        return num_kept, finished
+        return num_kept, ends
 
-    def _ends_at(self, sequence_id: int, position: int, finished: dict[Sequence, Sample | None]) -> bool:
+    def _may_be_last(self, ids: Ints, positions: Ints, picks: Ints) -> Bools:
+        settings, thoughts = self._sequences.settings, self._sequences.thoughts
+        phases = thoughts["phase"][ids]
+        may_end = self._sequences.is_end_token(picks) | (picks == NO_TOKEN)
+        may_end |= (positions + 1 == settings["max_length"][ids]) | (positions + 1 == thoughts["forced_end"][ids])
+        may_end |= (phases == ANSWERING) & settings["has_stop_strings"][ids] & self._stops.strings.may_end(picks)
+        may_end |= (phases == BETWEEN) | ((phases == THINKING) & self._stops.thoughts.closings.may_end(picks))
+        return may_end
+
+    def _is_last(self, sequence_id: int, position: int, ends: _Ends) -> bool:
+        """Of the step's picks: the sequence ends there, or its thought changes the rules for the next."""
         sequence = self._sequences[sequence_id]
-        group = sequence.group
-        answer = self._sequences.tokens.run(sequence_id, group.prompt_length, position + 1)
-        if answer[-1] == NO_TOKEN:
-            finished[sequence] = None
-        elif reason := self._stops.finish_reason(group, answer):
-            logprobs = sequence.logprobs if group.decoding.logprobs else None  # the last are still to be appended
-            finished[sequence] = Sample("", answer.tolist(), reason, logprobs)
-        return sequence in finished
+        group, before = sequence.group, sequence.thought
+        generated = self._sequences.tokens.run(sequence_id, group.prompt_length, position + 1)
+        if generated[-1] == NO_TOKEN:
+            ends.samples[sequence] = None
+            return True
+        thought, reason = self._stops.after(group, before, generated)
+        if thought is not before:
+            self._sequences.set_thought(sequence, thought)
+        if group.request.choices and thought.phase == ANSWERING and len(generated) == thought.answer_start:
+            ends.thoughts[sequence] = sample_of(sequence, generated, "stop", thought)
+            return True
+        if reason:
+            ends.samples[sequence] = sample_of(sequence, generated, reason, thought)
+        return reason is not None or thought is not before
 
-    def _append_logprobs(self, ids: Ints, offsets: Ints, num_kept: Ints, logprobs: list[float]) -> None:
+    def _append_logprobs(self, ids: Ints, offsets: Ints, num_kept: Ints, values: npt.NDArray[Any]) -> None:
+        logprobs, (top_tokens, top_logprobs) = values[1].tolist(), np.split(values[2:], 2)
         for place in np.flatnonzero(self._sequences.settings["wants_logprobs"][ids]).tolist():
-            start = offsets.item(place)
-            self._sequences[ids.item(place)].logprobs.extend(logprobs[start : start + num_kept.item(place)])
+            sequence, start = self._sequences[ids.item(place)], offsets.item(place)
+            kept = slice(start, start + num_kept.item(place))
+            sequence.logprobs += logprobs[kept]
+            if count := sequence.group.decoding.top_logprobs:
+                tops = zip(
+                    top_tokens[:count, kept].T.astype(int).tolist(), top_logprobs[:count, kept].T.tolist(), strict=True
+                )
+                sequence.top_logprobs += (list(zip(*top, strict=True)) for top in tops)
+
+    def _turn_to_choices(self, sequence: Sequence, thought: Sample) -> None:
+        """The thought joins the prompt. Its newest token is not computed yet, so the next step has the logits."""
+        group = sequence.group
+        group.thought_before_choices = thought
+        group.request = replace(group.request, prompt=[*group.request.prompt, *thought.tokens], thinking=None)
+        self._sequences.configure(sequence)
 
     def _finish(self, sequence: Sequence, sample: Sample | None) -> None:
         group = sequence.group

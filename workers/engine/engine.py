@@ -12,12 +12,13 @@ from cachelib.transfer import Download
 from workers.engine.backoff import StepBackoff
 from workers.engine.beams import BeamSearch
 from workers.engine.decode import Decode
+from workers.engine.detokenizer import Detokenizer
 from workers.engine.prompts import Prefill, PrefixDetection
 from workers.engine.results import Finished
 from workers.engine.scheduler import Scheduler
 from workers.engine.scoring import Scoring
 from workers.engine.step import Decoder, ScheduledSequences
-from workers.engine.stopping import Detokenize, Stops
+from workers.engine.stopping import Stops
 from workers.messages import Counters, Request, Result, RowError
 from workers.models.memory import is_out_of_memory
 from workers.models.runner import ModelRunner
@@ -40,7 +41,7 @@ class Engine:
         runner: ModelRunner,
         scheduler: Scheduler,
         picker: Picker,
-        detokenize: Detokenize,
+        detokenize: Detokenizer,
         speculator: Speculator | None = None,
         download: Callable[[torch.Tensor], Download] = Download,
     ) -> None:
@@ -71,7 +72,7 @@ class Engine:
             raise ValueError(f"a prompt must have 1 to {context - 1} tokens, not {length}")
         state = RequestState(request)
         self._unfinished[state] = None
-        self._stops.watch(request.decoding)
+        self._stops.watch(request)
         for window in range(request.num_windows):
             group = SequenceGroup(state, request, context, window)
             self.scheduler.add(self._sequences.start(group, request.first_sample))

@@ -1,23 +1,26 @@
 """Turns a finished request's tokens into its result. Any thread may do so, while the engine steps on."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 
-from workers.engine.stopping import Detokenize, with_text
-from workers.messages import Result, RowError, Sample
+from workers.engine.detokenizer import Detokenizer
+from workers.engine.stopping import with_text
+from workers.messages import Result, RowError, Sample, Scores
 from workers.sequence import Outcome, SequenceGroup
 
 
 @dataclass(frozen=True, slots=True)
 class Finished:
     group: SequenceGroup  # the last of the request's windows to finish
-    detokenize: Detokenize
+    detokenize: Detokenizer
 
     def result(self) -> Result:
         group, windows = self.group, []
         for _, outcome in sorted(group.state.window_outcomes.items()):
             if isinstance(outcome, list):
-                outcome = [with_text(sample, group.decoding, self.detokenize) for sample in outcome]
+                outcome = [with_text(sample, group.request, self.detokenize) for sample in outcome]
+            elif isinstance(outcome, Scores) and (thought := group.thought_before_choices):
+                outcome = replace(outcome, thought=with_text(thought, group.state.request, self.detokenize))
             windows.append(outcome)
         return Result(group.request.row, _join(windows), group.detected_tokens)
 
@@ -35,6 +38,7 @@ def _join(windows: list[Outcome]) -> Outcome:
             list(chain.from_iterable(sample.tokens for sample in samples)),
             "length" if any(sample.finish_reason == "length" for sample in samples) else "stop",
             samples[0].logprobs and list(chain.from_iterable(sample.logprobs or () for sample in samples)),
+            samples[0].top_logprobs and list(chain.from_iterable(sample.top_logprobs or () for sample in samples)),
         )
         for samples in zip(*answered, strict=True)
     ]

@@ -1,20 +1,17 @@
 """Decides when a sequence is finished, and what its text is."""
 
-from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Literal
 
-import numpy as np
+from cachelib.arrays import Ints
+from workers.engine.detokenizer import Detokenizer
+from workers.engine.endings import Endings
+from workers.engine.thoughts import ThoughtReader, answer_start_of, thought_text
+from workers.messages import Request, RowError, Sample
+from workers.sequence import ANSWERING, Sequence, SequenceGroup, Thought
 
-from cachelib.arrays import Bools, Ints
-from workers.messages import Decoding, RowError, Sample
-from workers.sequence import SequenceGroup
-
-Detokenize = Callable[[list[int]], str]  # leaves out special tokens
-
-# Characters at the start of a decoded tail that may differ from the whole text's: the remains of
-# a split character, or a dropped space.
-UNRELIABLE_CHARACTERS = 4
+Reason = Literal["stop", "length"]
 NO_VALID_TOKEN = RowError(
     "worker",
     "no token could be chosen: the logits overflowed (try model.dtype: bfloat16 or float32), "
@@ -23,52 +20,73 @@ NO_VALID_TOKEN = RowError(
 
 
 class Stops:
-    """A table by token, for all requests together, leaves few picks that `finish_reason` has to look at."""
-
-    def __init__(self, detokenize: Detokenize, vocabulary_size: int) -> None:
+    def __init__(self, detokenize: Detokenizer, vocabulary_size: int) -> None:
         self._detokenize = detokenize
-        self._last_characters: set[str] = set()  # of all stop strings
-        self._may_end_a_stop = np.ones(vocabulary_size, np.bool_)  # cleared as tokens are seen not to
+        self.strings, self.thoughts = Endings(vocabulary_size), ThoughtReader(detokenize, vocabulary_size)
 
-    def watch(self, decoding: Decoding) -> None:
-        if new_characters := {stop[-1] for stop in decoding.stop} - self._last_characters:
-            self._last_characters |= new_characters
-            self._may_end_a_stop[:] = True
+    def watch(self, request: Request) -> None:
+        self.strings.watch(request.decoding.stop)
+        if request.thinking:
+            self.thoughts.closings.watch([request.thinking.markers.closing])
 
-    def may_end_a_stop(self, tokens: Ints) -> Bools:
-        """False where the token is sure to complete no stop string."""
-        return self._may_end_a_stop[tokens]
+    def after(self, group: SequenceGroup, before: Thought, tokens: Ints) -> tuple[Thought, Reason | None]:
+        """Given the generated tokens up to the newest: the state of the thought, and why they end there, if they do.
 
-    def finish_reason(self, group: SequenceGroup, answer: Ints) -> Literal["stop", "length"] | None:
-        """Ask about the tokens in order, so that nothing is kept beyond a stop."""
-        decoding, is_last = group.decoding, group.prompt_length + len(answer) == group.max_length
-        if answer.item(-1) in decoding.format.end_tokens:
-            return "stop"
-        if decoding.stop and (is_last or self._has_stop_in_tail(decoding.stop, answer)):
-            text = self._detokenize(answer.tolist())
-            if any(stop in text for stop in decoding.stop):
-                return "stop"
-        return "length" if is_last else None
+        Ask about the tokens in order, so that nothing is kept beyond a stop.
+        """
+        decoding, is_last = group.decoding, group.prompt_length + len(tokens) == group.max_length
+        thought = self.thoughts.advanced(group.request.thinking, before, tokens)
+        if tokens.item(-1) in decoding.format.end_tokens:
+            return thought, "stop"
+        if decoding.stop and thought.phase == ANSWERING and len(answer := tokens[thought.answer_start :]):
+            decode = partial(
+                self._detokenize, continues=True, keep_special=decoding.keep_special_tokens, naming=decoding.stop
+            )
+            may_have_stop = (
+                is_last or before.phase != ANSWERING or self.strings.is_in_tail(decoding.stop, answer, decode)
+            )
+            if may_have_stop and self.has_stop_string(group.request, thought, tokens):
+                return thought, "stop"
+        return thought, "length" if is_last else None
 
-    def _has_stop_in_tail(self, stops: tuple[str, ...], answer: Ints) -> bool:
-        """Looks only at the tail that a stop string ending in the newest token could span."""
-        token = answer.item(-1)
-        if not self._may_end_a_stop[token]:
+    def has_stop_string(self, request: Request, thought: Thought, tokens: Ints) -> bool:
+        """Anywhere in the answer."""
+        if thought.phase != ANSWERING:
             return False
-        newest = self._detokenize([token])
-        # Alone, a token may lose a leading space, or show only part of a character.
-        if newest and "\ufffd" not in newest and self._last_characters.isdisjoint(f" {newest}"):
-            self._may_end_a_stop[token] = False
-            return False
-        count = needed = max(map(len, stops)) + len(newest) + UNRELIABLE_CHARACTERS
-        while True:
-            tail = self._detokenize(answer[-count:].tolist())
-            if len(tail) >= needed or count >= len(answer):
-                return any(stop in tail for stop in stops)
-            count *= 2
+        answer = tokens[thought.answer_start :].tolist()
+        text = _answer_text(request, answer, thought.num_skipped_characters, self._detokenize)
+        return any(stop in text for stop in request.decoding.stop)
 
 
-def with_text(sample: Sample, decoding: Decoding, detokenize: Detokenize) -> Sample:
-    text = detokenize(sample.tokens[:-1] if sample.tokens[-1] in decoding.format.end_tokens else sample.tokens)
-    stop_at = min((index for stop in decoding.stop if (index := text.find(stop)) >= 0), default=None)
-    return replace(sample, text=text[:stop_at])
+def sample_of(sequence: Sequence, tokens: Ints, reason: Reason, thought: Thought) -> Sample:
+    """Without text. It shares the sequence's log-probabilities, whose last may still be appended."""
+    decoding = sequence.group.decoding
+    return Sample(
+        "",
+        tokens.tolist(),
+        reason,
+        sequence.logprobs if decoding.logprobs else None,
+        sequence.top_logprobs if decoding.top_logprobs else None,
+        answer_start=answer_start_of(thought),
+        num_skipped_characters=thought.num_skipped_characters,
+    )
+
+
+def with_text(sample: Sample, request: Request, detokenize: Detokenizer) -> Sample:
+    decoding, start, num_skipped = request.decoding, sample.answer_start, sample.num_skipped_characters
+    tokens = sample.tokens[:-1] if sample.tokens[-1] in decoding.format.end_tokens else sample.tokens
+    text, reasoning = "", None
+    if start is not None:
+        text = _answer_text(request, tokens[start:], num_skipped, detokenize)
+        text = text[: min((index for stop in decoding.stop if (index := text.find(stop)) >= 0), default=None)]
+        tokens = tokens[: start + 1 if num_skipped else start]
+    if request.thinking:
+        reasoning = thought_text(request.thinking, tokens, detokenize, decoding.keep_special_tokens)
+    return replace(sample, text=text, reasoning=reasoning)
+
+
+def _answer_text(request: Request, tokens: list[int], num_skipped: int, detokenize: Detokenizer) -> str:
+    decoding = request.decoding
+    continues = num_skipped > 0 or (decoding.leading_space and detokenize.has_text(request.prompt))
+    text = detokenize(tokens, continues=continues, keep_special=decoding.keep_special_tokens, naming=decoding.stop)
+    return text[num_skipped:]

@@ -1,6 +1,6 @@
 """Which tokens a grammar allows next, from llguidance."""
 
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any
 
 import llguidance
@@ -49,7 +49,6 @@ class Guide:
 class Guides:
     def __init__(self, tokenizer: Any, vocabulary_size: int) -> None:
         self._tokenizer, self._vocabulary_size = tokenizer, vocabulary_size
-        self._vocabulary = lru_cache(4)(self._make_vocabulary)
         self._start = lru_cache(64)(self._make_start)
 
     def for_sequence(self, decoding: Decoding) -> Guide | None:
@@ -57,11 +56,10 @@ class Guides:
         return Guide(self._start(decoding.grammar, ends), ends) if decoding.grammar else None
 
     def _make_start(self, grammar: Grammar, end_tokens: frozenset[int]) -> LLMatcher:
-        return LLMatcher(self._vocabulary(end_tokens), compile_grammar(grammar), log_level=0)
+        vocabulary = _vocabulary(self._tokenizer, self._vocabulary_size, end_tokens)
+        return LLMatcher(vocabulary, compile_grammar(grammar), log_level=0)
 
-    def _make_vocabulary(self, end_tokens: frozenset[int]) -> llguidance.LLTokenizer:
-        return llguidance.hf.from_tokenizer(self._tokenizer, self._size, sorted(end_tokens) or None)
 
-    @cached_property
-    def _size(self) -> int:
-        return max(self._vocabulary_size, len(self._tokenizer))
+@lru_cache(4)  # it takes seconds, and a session's jobs share their tokenizer
+def _vocabulary(tokenizer: Any, vocabulary_size: int, end_tokens: frozenset[int]) -> llguidance.LLTokenizer:
+    return llguidance.hf.from_tokenizer(tokenizer, max(vocabulary_size, len(tokenizer)), sorted(end_tokens) or None)

@@ -1,4 +1,4 @@
-"""Changes to the logits that depend on a sequence's own tokens: penalties, bans and forced tokens."""
+"""Changes to the logits that depend on a sequence's own tokens: biases, penalties, bans and forced tokens."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -28,11 +28,14 @@ class Draws(NamedTuple):
 def apply_rules(logits: torch.Tensor, draws: Draws, sequences: SequenceTable) -> torch.Tensor:
     """`logits` is [rows, vocabulary], and is left as it is."""
     ruled = np.flatnonzero(sequences.settings["has_rules"][draws.ids])
-    if not len(ruled):
+    unfinished = _in_limited_thoughts(draws, sequences)
+    if not len(ruled) and not len(unfinished):
         return logits
     scores = logits.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+    _ban_end_tokens(scores, draws.select(unfinished), sequences)
     draws = draws.select(ruled)
     settings = sequences.settings[draws.ids]
+    _add_biases(scores, draws.select(np.flatnonzero(settings["has_bias"])), sequences)
     _penalise_repeats(scores, draws, settings["repetition_penalty"], sequences)
     _penalise_counts(scores, draws, settings["presence_penalty"], settings["frequency_penalty"], sequences)
     _ban_and_force(scores, draws.select(np.flatnonzero(settings["has_bans"])), sequences)
@@ -47,6 +50,35 @@ def forced_tokens(group: SequenceGroup, position: int) -> tuple[int, ...]:
     if output.forced_start is not None and position == 1:
         return (output.forced_start,)
     return ()
+
+
+def _in_limited_thoughts(draws: Draws, sequences: SequenceTable) -> Ints:
+    """Such a thought is always followed by an answer, so the sequence may not end in it."""
+    limited = np.flatnonzero(sequences.settings["has_thought_limit"][draws.ids])
+    thoughts, positions = sequences.thoughts[draws.ids[limited]], draws.positions[limited]
+    inside: Ints = limited[(thoughts["start"] <= positions) & (positions < thoughts["end"])]
+    return inside
+
+
+def _ban_end_tokens(scores: torch.Tensor, draws: Draws, sequences: SequenceTable) -> None:
+    size, end_sets = scores.shape[1], sequences.settings["end_set"][draws.ids]
+    for end_set in np.unique(end_sets).tolist():
+        tokens = np.array([token for token in sequences.end_sets[end_set] if token < size], np.int64)
+        places = draws.rows[end_sets == end_set, None] * size + tokens
+        scores.view(-1).index_fill_(0, upload(places.ravel(), scores.device), -torch.inf)
+
+
+def _add_biases(scores: torch.Tensor, draws: Draws, sequences: SequenceTable) -> None:
+    size = scores.shape[1]
+    places: list[int] = []
+    biases: list[float] = []
+    for sequence_id, row in zip(draws.ids.tolist(), draws.rows.tolist(), strict=True):
+        for token, bias in sequences[sequence_id].group.decoding.logit_bias:
+            if token < size:  # an assistant may have fewer
+                places.append(row * size + token)
+                biases.append(bias)
+    if places:
+        scores.view(-1).index_add_(0, upload(places, scores.device), upload(biases, scores.device, torch.float32))
 
 
 def _penalise_repeats(scores: torch.Tensor, draws: Draws, penalties: Floats, sequences: SequenceTable) -> None:

@@ -1,13 +1,15 @@
 """Replays the engine's answers through plain transformers, and says how each differs."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from transformers import PreTrainedModel
 
-from workers.engine.stopping import Detokenize
+from workers.engine.detokenizer import Detokenizer
+from workers.engine.stopping import Stops
 from workers.images import open_image
 from workers.kernels.sampler import GROUP_SIZE, TorchSampler
 from workers.messages import Answer, Comparison, Difference, Request, Sample, Scores
@@ -31,14 +33,14 @@ class Replay:
         model: PreTrainedModel,
         encoder: Encoder | None,
         context_length: int,
-        detokenize: Detokenize,
+        detokenize: Detokenizer,
         guides: Guides,
         processor: Any = None,
     ) -> None:
         """`processor` is for requests with images."""
         self._processor = processor
         self._model, self._encoder, self._context_length = model, encoder, context_length
-        self._detokenize, self._sequences = detokenize, SequenceTable()
+        self._stops, self._sequences = Stops(detokenize, model.config.get_text_config().vocab_size), SequenceTable()
         self._picker = Picker(TorchSampler(), guides, self._sequences)
         self._tolerance = NEAR_TIE[model.dtype]
 
@@ -46,6 +48,8 @@ class Replay:
     def compare(self, request: Request, samples: Answer) -> Comparison:
         """The request has at most one source and no prefix to detect, and asked for log-probabilities."""
         group, differences, error = SequenceGroup(RequestState(request), request, self._context_length), [], 0.0
+        if isinstance(samples, Scores) and samples.thought:
+            return self._compare_thought_and_scores(request, samples.thought, samples)
         if isinstance(samples, Scores):
             return self._compare_scores(group, samples)
         for index, sample in enumerate(samples):
@@ -62,6 +66,15 @@ class Replay:
         if request.decoding.num_beams > 1:
             differences += self._compare_beams(group, samples)
         return Comparison(request.row, sum(len(sample.tokens) for sample in samples), error, differences)
+
+    def _compare_thought_and_scores(self, request: Request, thought: Sample, scores: Scores) -> Comparison:
+        first = self.compare(request, [thought])
+        after_thought = replace(request, prompt=[*request.prompt, *thought.tokens], thinking=None)
+        second = self.compare(after_thought, replace(scores, thought=None))
+        error = max(first.logprob_error, second.logprob_error)
+        return Comparison(
+            request.row, first.num_tokens + second.num_tokens, error, first.differences + second.differences
+        )
 
     def _compare_scores(self, group: SequenceGroup, scores: Scores) -> Comparison:
         assert group.request.choices
@@ -119,7 +132,7 @@ class Replay:
     def _compare_beams(self, group: SequenceGroup, samples: list[Sample]) -> list[Difference]:
         differences = []
         stock = stock_beam_search(
-            self._model, self._encoder, group, self._detokenize, self._image_inputs(group, group.request.prompt)
+            self._model, self._encoder, group, self._stops, self._image_inputs(group, group.request.prompt)
         )
         for index, (sample, theirs) in enumerate(zip(samples, stock, strict=True)):
             if sample.tokens != theirs:
@@ -138,6 +151,7 @@ class Replay:
         sequence = self._sequences.start(group, sample_index)
         self._picker.start(sequence)
         self._sequences.tokens.extend(sequence.id, answer)
+        self._sequences.set_thought(sequence, self._stops.thoughts.read(group.request, np.array(answer)))
         rows = np.arange(len(answer))
         positions = group.prompt_length + rows
         return Draws(np.full(len(answer), sequence.id), rows, positions, positions)

@@ -1,9 +1,10 @@
 """transformers' own beam search, uncached: the reference for ours."""
 
+import numpy as np
 import torch
 from transformers import GenerationConfig, GenerationMixin, PreTrainedModel, StoppingCriteriaList
 
-from workers.engine.stopping import Detokenize
+from workers.engine.stopping import Stops
 from workers.models.encoder import Encoder
 from workers.sequence import SequenceGroup
 
@@ -12,13 +13,15 @@ def stock_beam_search(
     model: PreTrainedModel,
     encoder: Encoder | None,
     group: SequenceGroup,
-    detokenize: Detokenize,
+    stops: Stops,
     image_inputs: dict[str, torch.Tensor],
 ) -> list[list[int]]:
     decoding, output, prompt = group.decoding, group.decoding.format, list(group.request.prompt)
 
     def has_stopped(answer: list[int]) -> bool:
-        return answer[-1] in output.end_tokens or any(stop in detokenize(answer) for stop in decoding.stop)
+        tokens = np.array(answer)
+        thought = stops.thoughts.read(group.request, tokens)
+        return answer[-1] in output.end_tokens or stops.has_stop_string(group.request, thought, tokens)
 
     def stopped(ids: torch.Tensor, *_: object, **unused: object) -> torch.Tensor:
         return torch.tensor([has_stopped(tokens[len(prompt) :]) for tokens in ids.tolist()], device=ids.device)
@@ -33,6 +36,7 @@ def stock_beam_search(
         min_new_tokens=decoding.min_new_tokens or None,
         repetition_penalty=decoding.repetition_penalty,
         no_repeat_ngram_size=decoding.no_repeat_ngram_size,
+        sequence_bias=[[[token], bias] for token, bias in decoding.logit_bias] or None,
         eos_token_id=sorted(output.end_tokens) or None,
         pad_token_id=min(output.end_tokens, default=0),
         decoder_start_token_id=prompt[0],

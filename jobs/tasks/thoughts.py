@@ -1,0 +1,190 @@
+"""Gives a request its thought: one that the model is free in, one with a limit, or none."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache, partial
+
+import pyarrow as pa
+
+from jobs.tasks.thought_format import Place, ThoughtFormat, thought_format
+from pipeline.errors import BadRowError, JobError
+from pipeline.models import Models
+from pipeline.prompts.prompt import PromptNeeds
+from pipeline.spec.job import Job
+from workers.messages import Request, Thinking
+
+log = logging.getLogger("shardgen")
+
+COLUMN = "reasoning"
+TAIL_TOKENS = 32  # enough for any marker, even at a token for each byte
+TOOL_CALL_HEADER = "<|channel|>"  # gpt-oss: a grammar with tools goes on to choose the channel
+
+
+class Thoughts:
+    def __init__(self, job: Job, models: Models, schema: pa.Schema | None, *, has_choices: bool = False) -> None:
+        """`schema` is the input's."""
+        is_constrained = has_choices or job.decoding.json_schema is not None or job.decoding.regex is not None
+        self._format = thought_format(job.prompt, models)
+        self._tokenizer, self._context = models.tokenizer, models.context_length
+        self._prefix, self._has_choices = job.prompt.answer_prefix or "", has_choices
+        self._limit = _limit(job.decoding.max_thinking_tokens, is_constrained)
+        self._encode, self._steered = lru_cache(64)(self._tokens_of), lru_cache(64)(self._make_steered)
+        self._check(job)
+        self.may_think = self._format is not None and self._limit != 0
+        self.max_added_tokens = 0  # for the model, around a thought
+        self._prefix_place: Place | None = None  # a prefix with a marker opens or closes the thought itself
+        if self._format:
+            markers = self._format.markers
+            added = markers.opening + self._format.closing + markers.answer_header + self._prefix
+            self.max_added_tokens = len(self._encode(added)) + TAIL_TOKENS
+            opened_at, closed_at = self._prefix.rfind(markers.opening), self._prefix.rfind(markers.closing)
+            if opened_at != closed_at:
+                self._prefix_place = Place.IN_THOUGHT if opened_at > closed_at else Place.AFTER_THOUGHT
+            elif markers.answer_header and markers.answer_header in self._prefix:
+                self._prefix_place = Place.AFTER_THOUGHT
+            self._warn(job, self._format)
+        self.column = COLUMN
+        if self.may_think and schema and job.output.prefix + COLUMN in schema.names:
+            self.column = f"generated_{COLUMN}"
+            log.warning("the input has a column '%s', so the model's thoughts are in '%s'", COLUMN, self.column)
+
+    @property
+    def columns(self) -> dict[str, pa.DataType]:
+        return {self.column: pa.string()} if self.may_think else {}
+
+    def added_to(self, needs: PromptNeeds) -> PromptNeeds:
+        """Choices and an answer's prefix are tokenised after a thought's closing, so the prompt is built with one."""
+        if self._format is None or self._prefix_place or not (self._prefix or self._has_choices):
+            return needs
+        opening = partial(_answer_opening, self._format, self._limit, str(self._tokenizer.eos_token))
+        thought_room = self._limit + self.max_added_tokens if self._has_choices and self._limit else 0
+        return replace(needs, answer_opening=opening, answer_room=needs.answer_room + thought_room)
+
+    def applied(self, request: Request) -> Request:
+        """Raises `BadRowError` if the context has no room."""
+        if self._format is None or any(self._format.markers.closing in stop for stop in request.decoding.stop):
+            return request
+        prompt, thinking = self._planned(self._format, request)
+        room = self._context - len(prompt) - 1
+        if request.choices:
+            room += 2 - max(map(len, request.choices.options))  # an option's last token is scored, but not run
+        if request.choices and thinking:
+            room -= max(len(thinking.forced_closing), len(thinking.answer_lead or ())) + 1
+            thinking = replace(thinking, max_tokens=min(room, thinking.max_tokens or 0))
+        if room < 0:
+            raise BadRowError(
+                f"the prompt has {len(prompt)} tokens, which leaves no room for a thought's markers and an answer in "
+                f"the model's context of {self._context}; shorten it, or set prompt.truncate",
+                "too_long",
+            )
+        return replace(request, prompt=prompt, thinking=thinking)
+
+    def _planned(self, form: ThoughtFormat, request: Request) -> tuple[Sequence[int], Thinking | None]:
+        prompt, decoding = request.prompt, request.decoding
+        is_constrained = bool(decoding.grammar or request.choices)
+        limit = _limit(decoding.max_thinking_tokens, is_constrained)
+        if self._prefix_place is None and (self._prefix or (request.choices and limit)):
+            if (cut := self._thought_position(form, prompt)) is not None:
+                return prompt[:cut], self._steered(form, tuple(prompt[cut + 1 :]), limit)
+            if self._prefix:
+                return prompt, None
+
+        prompt_end = self._decode(prompt[-TAIL_TOKENS:])
+        place, header = self._prefix_place or form.place_of(prompt_end), form.markers.answer_header
+        if place is Place.AFTER_THOUGHT:
+            return prompt, None
+        if header and decoding.tools and decoding.grammar and decoding.grammar.kind == "lark":
+            header = TOOL_CALL_HEADER
+        elif decoding.tools and not is_constrained:
+            header = ""
+        if limit == 0:
+            text = form.closing + header if self._prefix_place else form.without_thought(prompt_end, header)
+            if text or is_constrained or decoding.num_beams > 1:
+                return self._extended(prompt, text), None
+        closing = self._encode(form.closing + header)
+        if not is_constrained:
+            return prompt, Thinking(form.markers, place is Place.IN_THOUGHT, limit, closing)
+        opening = form.markers.opening if place is Place.BEFORE_THOUGHT else ""
+        return self._extended(prompt, opening), self._steered(form, closing, limit)
+
+    def _thought_position(self, form: ThoughtFormat, prompt: Sequence[int]) -> int | None:
+        """Of the end token that `_answer_opening` has written, if it has."""
+        end_token, positions = self._tokenizer.eos_token_id, range(len(prompt))[::-1][: self.max_added_tokens]
+        position = next((position for position in positions if prompt[position] == end_token), None)
+        if position is None or not self._decode(prompt[position + 1 :]).lstrip().startswith(form.markers.closing):
+            return None
+        return position
+
+    def _make_steered(self, form: ThoughtFormat, closing: tuple[int, ...], limit: int | None) -> Thinking:
+        """An open thought, after which all of `closing` is written for the model, or what follows its marker."""
+        lengths = range(1, len(closing) + 1)
+        marker_end = next(length for length in lengths if form.markers.closing in self._decode(closing[:length]))
+        return Thinking(form.markers, True, limit, closing, closing[marker_end:])
+
+    def _extended(self, prompt: Sequence[int], text: str) -> Sequence[int]:
+        if text[:1].isspace() and (last := self._decode(prompt[-1:])).isspace():  # two line ends are often one token
+            return [*prompt[:-1], *self._encode(last + text)]
+        return [*prompt, *self._encode(text)] if text else prompt
+
+    def _tokens_of(self, text: str) -> tuple[int, ...]:
+        """After another token, since some tokenizers put a space before a text."""
+        return tuple(self._tokenizer.encode(f"{self._tokenizer.eos_token}{text}", add_special_tokens=False)[1:])
+
+    def _decode(self, tokens: Sequence[int]) -> str:
+        return str(self._tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False))
+
+    def _check(self, job: Job) -> None:
+        decoding, key = job.decoding, "decoding.max_thinking_tokens"
+        if decoding.max_thinking_tokens is not None and job.prompt.reasoning is False:
+            raise JobError(
+                f"{key} needs thoughts to be split off, which they are not with prompt.reasoning: false, or in an "
+                "output that was begun so; remove one of the two, or name another output.path"
+            )
+        if self._format is None:
+            if decoding.max_thinking_tokens:
+                raise JobError(
+                    f"{key}: neither the chat template nor the tokenizer has markers for a thought; remove it, or set "
+                    "prompt.reasoning: true if the model writes <think> and </think>"
+                )
+            return
+        closing = self._format.markers.closing
+        if any(closing in stop for stop in decoding.stop) and (self._limit or job.prompt.reasoning is True):
+            raise JobError(f"decoding.stop applies to the answer, which comes after {closing}; remove that stop")
+
+    def _warn(self, job: Job, form: ThoughtFormat) -> None:
+        place = self._prefix_place or form.template_place
+        would_think = place is Place.IN_THOUGHT or (
+            place is Place.BEFORE_THOUGHT and bool(form.empty_thought or form.markers.answer_header)
+        )
+        if would_think and self._limit == 0 and job.decoding.max_thinking_tokens is None:
+            log.warning(
+                "the model's thought (%s) is closed at once, so that the answer comes next; set "
+                "decoding.max_thinking_tokens to let it think first, or to 0 to silence this",
+                form.markers.opening,
+            )
+        if self._limit and place is Place.AFTER_THOUGHT:
+            log.warning(
+                "decoding.max_thinking_tokens: no effect, because the prompt closes the thought; "
+                "prompt.template_args may open it, as with enable_thinking: true"
+            )
+        is_prefix_after_thought = self._prefix and not self._prefix_place and place is Place.IN_THOUGHT
+        if is_prefix_after_thought and self._limit is None and job.decoding.num_beams > 1:
+            raise JobError(
+                "decoding.num_beams does not go with a prompt.answer_prefix that follows a thought; "
+                "remove one, or set decoding.max_thinking_tokens to 0"
+            )
+
+
+def _limit(max_thinking_tokens: int | None, is_constrained: bool) -> int | None:
+    return 0 if is_constrained and max_thinking_tokens is None else max_thinking_tokens
+
+
+def _answer_opening(form: ThoughtFormat, limit: int | None, end_token: str, prompt_end: str) -> str:
+    """The end token stands for the thought: no other token spans it, so the prompt can be cut there."""
+    place, header = form.place_of(prompt_end), form.markers.answer_header
+    if place is Place.IN_THOUGHT and limit != 0:
+        return end_token + form.closing + header
+    if place is Place.BEFORE_THOUGHT and limit:
+        return form.markers.opening + end_token + form.closing + header
+    return form.without_thought(prompt_end, header)

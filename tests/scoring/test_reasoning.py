@@ -1,0 +1,241 @@
+"""Whole jobs, on models whose answers are known, with the chat templates of models that think."""
+
+import json
+import shutil
+from importlib.metadata import distribution
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, LlamaConfig, LlamaTokenizer
+
+from jobs.tasks.generate import GenerateTask
+from pipeline.errors import JobError
+from pipeline.models import resolve_models
+from pipeline.prompts.prompt import Prompt
+from shardgen import Job, run
+from tests.support.models import SIZES, byte_tokenizer
+from tests.support.oracle import all_logits
+from tests.support.stand_in import RealEngine, without_ray
+from workers.engine.detokenizer import Detokenizer
+from workers.engine.stopping import Stops, sample_of, with_text
+from workers.sequence import RequestState, SequenceGroup, SequenceTable
+
+THINK, MISTRAL = ["<think>", "</think>"], ["[THINK]", "[/THINK]"]
+GEMMA, HARMONY = ["<|channel>", "<channel|>"], ["<|channel|>", "<|message|>", "<|start|>", "<|end|>"]
+ANALYSIS, FINAL = "<|channel|>analysis<|message|>", "<|channel|>final<|message|>"
+NEXT = "<|end|><|start|>assistant"
+
+
+def template(name):
+    return distribution("trl").locate_file(f"trl/chat_templates/{name}.jinja").read_text()
+
+
+def tokenizer_with(name, special=(), ordinary=()):
+    tokenizer = byte_tokenizer(name and template(name))
+    tokenizer.add_tokens(list(special), special_tokens=True)
+    tokenizer.add_tokens(list(ordinary))
+    return tokenizer
+
+
+def scripted(folder, tokenizer, chain):
+    """Its next token depends only on the last: that which follows it in the chain, or else the chain's first."""
+    ids = tokenizer.convert_tokens_to_ids(chain)
+    sizes = {"vocab_size": len(tokenizer), "num_hidden_layers": 1, "eos_token_id": tokenizer.eos_token_id}
+    model = AutoModelForCausalLM.from_config(LlamaConfig(**SIZES | sizes, intermediate_size=32))
+    with torch.no_grad():
+        model.model.layers[0].self_attn.o_proj.weight.zero_()
+        model.model.layers[0].mlp.down_proj.weight.zero_()
+        read, write = model.model.embed_tokens.weight.zero_(), model.lm_head.weight.zero_()
+        read[:, 0] = 1
+        for step, token in enumerate(ids):
+            write[token, step] = 2
+            read[token] = torch.eye(read.shape[1])[step + 1]
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.fixture
+def answer(tmp_path, monkeypatch):
+    """Runs a job on one row, and returns its output row."""
+
+    def run_job(model, row=None, **sections):
+        output = {"path": str(tmp_path / "out"), "overwrite": True, "max_error_rate": 1}
+        (tmp_path / "in.jsonl").write_text(json.dumps({"prompt": "Add 3 and 4.", **(row or {})}))
+        sections |= {"input": {"path": str(tmp_path / "in.jsonl")}, "engine": {"speculation": "never"}}
+        job = Job(model={"name": model}, output=output, **sections)
+        (found,) = run(job).table().to_pylist()
+        return found
+
+    without_ray(monkeypatch, RealEngine)
+    return run_job
+
+
+@pytest.fixture(scope="module")
+def thinker(tmp_path_factory):
+    tokenizer = tokenizer_with("qwen3", ordinary=[*THINK, "\n\n"])
+    chain = ["<think>", "m", "1", "</think>", "\n\n", "7", "</s>"]
+    return scripted(tmp_path_factory.mktemp("thinker"), tokenizer, chain)
+
+
+def planned(zoo, folder, tokenizer, decoding, **template_args):
+    """The request for a question, and the text that the task has added to its prompt."""
+    tokenizer.save_pretrained(shutil.copytree(zoo.path(max_position_embeddings=4096), folder / "model"))
+    job = Job(model={"name": folder / "model"}, decoding=decoding)
+    text = tokenizer.apply_chat_template(
+        [{"role": "user", "content": "<think>"}], tokenize=False, add_generation_prompt=True, **template_args
+    )
+    request = GenerateTask(job, resolve_models(job.model)).request(0, Prompt(tokenizer.encode(text)), {}, b"", 0)
+    return request, tokenizer.decode(request.prompt).removeprefix(text)
+
+
+@pytest.mark.parametrize(
+    ("name", "special", "ordinary", "response", "expected"),
+    [
+        ("qwen3", (), THINK, "<think>\nso END\n</think>\n\n  7 END.", ("so END", "  7 ")),
+        ("qwen3", (), THINK, " 7 <think>a</think></s>", (None, " 7 <think>a</think>")),
+        ("qwen3", (), THINK, "<think>\nso</s>", ("so", None)),
+        ("qwen3_5_think", (), THINK, "a\n\nb</think>\n\n7\n\n8", ("a\n\nb", "7")),
+        ("qwen3_5_nothink", (), THINK, "7</think></s>", (None, "7</think>")),
+        ("olmo3_think", (), (), "é</think>é</s>", ("é", "é")),
+        ("olmo3_think", (), [".</", ">The"], "so.</think>The END", ("so.", "The ")),
+        ("glm4moe", (), (), "\n<think>a</think>\n7</s>", ("a", "7")),
+        ("mistral_large_4", MISTRAL, (), "[THINK]maybe 1[/THINK]7</s>", ("maybe 1", "7")),
+        ("gemma4", GEMMA, (), "<|channel>thought\na\n<channel|>7</s>", ("a", "7")),
+        ("gptoss", HARMONY, (), f"{ANALYSIS}a{NEXT}{FINAL}7</s>", ("a", "7")),
+        ("gptoss", HARMONY, (), f"{ANALYSIS}a{NEXT}{ANALYSIS}b{NEXT}{FINAL}7</s>", ("a\n\nb", "7")),
+        ("gptoss", HARMONY, (), f"{FINAL}7</s>", (None, "7")),
+    ],
+)
+def test_each_familys_thought_is_split_off(zoo, tmp_path, name, special, ordinary, response, expected):
+    tokenizer = tokenizer_with(name, special, ordinary)
+    request, added = planned(zoo, tmp_path, tokenizer, {"stop": ["END", "\n\n"]})
+    assert added == ""
+    detokenize, tokens = Detokenizer(tokenizer), np.array(tokenizer.encode(response))
+    stops, group = Stops(detokenize, len(tokenizer)), SequenceGroup(RequestState(request), request, 4096)
+    stops.watch(request)
+    sequence = SequenceTable().start(group, 0)
+    thought, length, reason = sequence.thought, 0, None
+    while reason is None:
+        length += 1
+        thought, reason = stops.after(group, thought, tokens[:length])
+    sample = with_text(sample_of(sequence, tokens[:length], reason, thought), request, detokenize)
+    assert (sample.reasoning, None if sample.answer_start is None else sample.text) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "special", "expected"),
+    [
+        ("qwen3", (), "<think>\n\n</think>\n\n"),
+        ("qwen3_5_think", (), "\n</think>\n\n"),
+        ("qwen3_5_nothink", (), ""),
+        ("qwen3_instruct_2507", THINK, ""),
+        ("glm4moe", (), "\n<think></think>"),
+        ("glm4_7", (), "</think>"),
+        ("deepseek_r1_distill", (), "\n</think>\n\n"),
+        ("mistral_large_4", MISTRAL, ""),
+        ("gptoss", HARMONY, FINAL),
+    ],
+)
+def test_a_grammar_without_a_limit_means_no_thought(zoo, tmp_path, name, special, expected):
+    request, added = planned(zoo, tmp_path, tokenizer_with(name, special), {"regex": "a"})
+    assert (added, request.thinking) == (expected, None)
+
+
+def test_gpt_oss_is_led_to_its_final_channel(zoo, tmp_path):
+    tokenizer = tokenizer_with("gptoss", HARMONY)
+    request, added = planned(zoo, tmp_path, tokenizer, {"regex": "a", "max_thinking_tokens": 9})
+    assert added == ANALYSIS
+    assert tokenizer.decode(request.thinking.forced_closing) == NEXT + FINAL
+    assert tokenizer.decode(request.thinking.answer_lead) == "<|start|>assistant" + FINAL
+
+
+@pytest.mark.parametrize(
+    ("sections", "expected"),
+    [
+        ({}, ("m1", "7")),
+        ({"decoding": {"max_thinking_tokens": 1}}, ("m", "7")),
+        ({"decoding": {"max_thinking_tokens": 0}}, (None, "7")),
+        ({"decoding": {"max_thinking_tokens": 9, "json_schema": {"type": "integer"}}}, ("m1", "7")),
+        ({"decoding": {"max_new_tokens": 3}}, ("m1", None)),
+        ({"prompt": {"answer_prefix": "<think>m"}}, ("1", "7")),
+        ({"prompt": {"answer_prefix": "7"}, "decoding": {"max_thinking_tokens": 9}}, ("m1", "")),
+        ({"prompt": {"reasoning": False}}, (None, "<think>m1</think>\n\n7")),
+        ({"decoding": {"stop": "</think>"}}, (None, "<think>m1")),
+    ],
+)
+def test_the_thought_is_a_column(answer, thinker, sections, expected):
+    row = answer(thinker, **sections)
+    assert (row.get("reasoning"), row["generated_text"], row["error"]) == (*expected, None)
+
+
+def test_a_row_cut_off_in_its_thought_has_no_answer(answer, thinker):
+    scoring = {"task": "eval", "eval": {"metrics": ["numeric_match"]}}
+    row = answer(thinker, {"answer": "1"}, decoding={"max_new_tokens": 3}, **scoring)
+    assert (row["finish_reason"], row["prediction"], row["numeric_match"]) == ("length", None, 0)
+    row = answer(thinker, decoding={"max_new_tokens": 2, "max_thinking_tokens": 9, "regex": "1*"})
+    assert (row["generated_text"], row["error_kind"]) == (None, "invalid_output")
+
+
+@pytest.mark.parametrize("method", ["exact", "greedy"])
+@pytest.mark.parametrize(("limit", "thought"), [(None, None), (1, "m"), (10**9, "m1")])
+def test_labels_follow_the_thought(answer, thinker, method, limit, thought):
+    label = {"choices": ["1", "7", "m"], "method": method}
+    row = answer(thinker, task="label", label=label, decoding={"max_thinking_tokens": limit})
+    assert (row.get("reasoning"), row["predicted_label"]) == (thought, "7")
+    assert row["confidence"] > 0.99
+
+
+def test_choices_follow_the_thought_and_the_answers_prefix(answer, zoo, tmp_path):
+    path, tokenizer = shutil.copytree(zoo.path(), tmp_path / "model"), tokenizer_with("qwen3_5_think")
+    tokenizer.save_pretrained(path)
+    sections = {"eval": {"choices_column": "options"}, "prompt": {"answer_prefix": "It is"}}
+    row = {"options": ["7", "12"], "answer": 0}
+    row = answer(str(path), row, task="eval", decoding={"max_thinking_tokens": 4}, **sections)
+    messages = [{"role": "user", "content": "Add 3 and 4."}]
+    prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    prompt += row["generated_tokens"][:4] + tokenizer.encode("\n</think>\n\nIt is")
+    for text, found in zip([" 7", " 12"], row["choice_logprobs"], strict=True):
+        option = tokenizer.encode(text)
+        logprobs = all_logits(str(path), prompt + option)[len(prompt) - 1 : -1].log_softmax(-1)
+        assert found == pytest.approx(float(logprobs[range(len(option)), option].sum()), abs=1e-3)
+
+
+def test_an_input_column_of_that_name_is_kept(answer, thinker):
+    row = answer(thinker, {"reasoning": "given"})
+    assert (row["reasoning"], row["generated_reasoning"]) == ("given", "m1")
+
+
+def test_special_tokens_can_be_kept_and_stopped_at(answer, tmp_path):
+    model = scripted(tmp_path / "model", tokenizer_with(None, MISTRAL), ["[THINK]", "m", "1", "[/THINK]", "7", "</s>"])
+    row = answer(model, decoding={"top_logprobs": 2})
+    assert (row["reasoning"], row["generated_text"]) == ("m1", "7")
+    assert [top[0]["token"] for top in row["top_logprobs"]] == ["[THINK]", "m", "1", "[/THINK]", "7", "</s>"]
+    row = answer(model, prompt={"reasoning": False}, decoding={"keep_special_tokens": True})
+    assert row["generated_text"] == "[THINK]m1[/THINK]7"
+    row = answer(model, decoding={"stop": "1[/THINK]"})
+    assert (row["generated_text"], row["num_generated_tokens"]) == ("m", 4)
+
+
+def test_an_answer_keeps_its_leading_spaces(answer, tmp_path):
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "▁▁▁", "▁return", "1"]
+    tokenizer = LlamaTokenizer(vocab={piece: number for number, piece in enumerate(pieces)}, merges=[])
+    model = scripted(tmp_path / "model", tokenizer, ["▁▁▁", "▁return", "▁", "1", "</s>"])
+    assert answer(model)["generated_text"] == "    return 1"
+    assert answer(model, decoding={"leading_space": False})["generated_text"] == "   return 1"
+
+
+@pytest.mark.parametrize(
+    ("sections", "message"),
+    [
+        ({"decoding": {"max_thinking_tokens": 5}}, "has markers for a thought"),
+        ({"decoding": {"max_thinking_tokens": 5}, "prompt": {"reasoning": False}}, "needs thoughts to be split off"),
+        ({"decoding": {"max_thinking_tokens": 5, "num_beams": 2}}, "max_thinking_tokens does not go with num_beams"),
+        ({"decoding": {"stop": "</think>"}, "prompt": {"reasoning": True}}, "remove that stop"),
+        ({"decoding": {"logit_bias": {"272": 1}}}, "token ids run from 0 to 271"),
+    ],
+)
+def test_wrong_jobs(answer, zoo, sections, message):
+    with pytest.raises(JobError, match=message):
+        answer(zoo.path(), **sections)
