@@ -1,6 +1,8 @@
 """Runs shardgen end to end through Ray, beside its peers: `python -m benchmarks.compare --help`."""
 
 import tempfile
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -27,6 +29,7 @@ def main(
     peer: Annotated[list[str] | None, typer.Option(help=f"{', '.join(PEERS)} or none; all by default.")] = None,
     scale: Annotated[float, typer.Option(help="Multiplies the number of rows.")] = 1,
     also: Annotated[list[str] | None, typer.Option(help="Runs shardgen again, with this KEY=VALUE.")] = None,
+    repeats: Annotated[int, typer.Option(min=1, help="Runs of each engine, in turn; the median counts.")] = 3,
 ) -> None:
     """Greedy, float32 unless a line says otherwise, on the CPU. Run it while the machine does nothing else."""
     peers = {name: PEERS[name] for name in peer or PEERS if name != "none"}
@@ -39,42 +42,55 @@ def main(
         for name in workload or ("label", "solve", "long"):
             rows = Data(gsm8k, banking77).workload(name, scale)
             table, prompts = _prompts(rows.conversations, tokenizer)
-            length, theirs = f"decoding.max_new_tokens={rows.max_new_tokens}", {}
-            ours = run_shardgen(model, table, length)
-            variants = {f"shardgen, {key}": run_shardgen(model, table, length, key) for key in also or ()}
-            for title, each in peers.items():
-                trial = Trial(
-                    model, prompts, rows.max_new_tokens, tokenizer.eos_token_id, each.batches[name], Path(folder)
-                )
-                theirs[f"{title} (batch {trial.batch})"] = each.measure(trial)
+            length = f"decoding.max_new_tokens={rows.max_new_tokens}"
+            engines = {"shardgen": partial(run_shardgen, model, table, length)}
+            engines |= {f"shardgen, {key}": partial(run_shardgen, model, table, length, key) for key in also or ()}
+            for title, other in peers.items():
+                batch = other.batches[name]
+                trial = Trial(model, prompts, rows.max_new_tokens, tokenizer.eos_token_id, batch, Path(folder))
+                engines[f"{title} (batch {batch})"] = partial(other.measure, trial)
+            measured = _medians(engines, repeats)
+            rates = {name: max(rate, rates[name]) for name, rate in matrix_rates().items()}
+            ours = measured["shardgen"]
             limit = required_operations(model, prompts, ours.answers) / max(rates.values())
             print(
                 f"\n{name}: {len(prompts)} rows, {sum(map(len, prompts)):,} prompt tokens, "
-                f"{sum(map(len, ours.answers)):,} new tokens; limit {limit:.1f} s\n"
+                f"{sum(map(len, ours.answers)):,} new tokens; limit {limit:.1f} s "
+                f"at {max(rates.values()) / 1e9:.0f} GFLOP/s\n"
             )
-            print(_report(ours, variants, theirs, limit), flush=True)
+            print(_report(measured, limit), flush=True)
 
 
 def _prompts(conversations: list[Conversation], tokenizer: Any) -> tuple[pa.Table, list[Tokens]]:
     if tokenizer.chat_template:
         tokens = tokenizer.apply_chat_template(conversations, add_generation_prompt=True)
         return pa.table({"messages": conversations}), tokens["input_ids"]
-    texts = ["\n\n".join(message["content"] for message in each) for each in conversations]
+    texts = ["\n\n".join(message["content"] for message in messages) for messages in conversations]
     return pa.table({"prompt": texts}), tokenizer(texts)["input_ids"]
 
 
-def _report(ours: Measurement, variants: dict[str, Measurement], theirs: dict[str, Measurement], limit: float) -> str:
-    fastest = min((measurement.seconds for measurement in theirs.values()), default=None)
+def _medians(engines: dict[str, Callable[[], Measurement]], repeats: int) -> dict[str, Measurement]:
+    """In turn, so that a slow spell of the machine falls on all of them."""
+    runs: dict[str, list[Measurement]] = {title: [] for title in engines}
+    for _ in range(repeats):
+        for title, measure in engines.items():
+            runs[title].append(measure())
+    return {title: sorted(found, key=lambda run: run.seconds)[repeats // 2] for title, found in runs.items()}
+
+
+def _report(measured: dict[str, Measurement], limit: float) -> str:
+    ours = measured["shardgen"]
+    fastest = min((run.seconds for title, run in measured.items() if not title.startswith("shardgen")), default=None)
     lines = [HEADER]
-    for title, each in {"shardgen": ours, **variants, **theirs}.items():
-        equal = sum(a == b for a, b in zip(each.answers, ours.answers, strict=True))
+    for title, run in measured.items():
+        equal = sum(a == b for a, b in zip(run.answers, ours.answers, strict=True))
         cells = [
             title,
-            f"{each.seconds:.1f}",
-            f"{fastest / each.seconds:.2f}" if fastest else "",
-            f"{each.seconds / limit:.2f}",
-            "" if each is ours else f"{equal}/{len(ours.answers)}",
-            f"{each.peak_memory_bytes / 2**30:.1f} GiB",
+            f"{run.seconds:.1f}",
+            f"{fastest / run.seconds:.2f}" if fastest else "",
+            f"{run.seconds / limit:.2f}",
+            "" if run is ours else f"{equal}/{len(ours.answers)}",
+            f"{run.peak_memory_bytes / 2**30:.1f} GiB",
         ]
         lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines)

@@ -15,21 +15,18 @@ from typing import Annotated, Any
 
 import torch
 import typer
-from tokenizers import Tokenizer
-from tokenizers.models import WordLevel
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
     ContinuousBatchingConfig,
     GenerationConfig,
     LlamaConfig,
-    PreTrainedTokenizerFast,
 )
 
 from benchmarks.limit import operations_per_token, required_operations
 from benchmarks.peers import Tokens, Trial
 from benchmarks.peers.stock import generate_padded
-from benchmarks.synthetic import VOCABULARY, WORKLOADS, prompts_of
+from benchmarks.synthetic import VOCABULARY, WORKLOADS, prompts_of, save_tokenizer
 from cachelib.prefix import common_prefix_length
 from workers.engine.build import build_engine
 from workers.engine.hardware import Hardware
@@ -75,8 +72,7 @@ def _save_model(shape: str, folder: str) -> None:
     config = LlamaConfig(**sizes, vocab_size=VOCABULARY, max_position_embeddings=4096, eos_token_id=None)
     with HARDWARE.device:
         AutoModelForCausalLM.from_config(config, dtype=DTYPE).save_pretrained(folder)
-    words = WordLevel({f"w{token}": token for token in range(VOCABULARY)}, "w0")
-    PreTrainedTokenizerFast(tokenizer_object=Tokenizer(words)).save_pretrained(folder)
+    save_tokenizer(Path(folder), VOCABULARY)
 
 
 def _trial(folder: str, workload: str, scale: float, seed: int) -> Trial:

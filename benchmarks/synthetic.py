@@ -1,7 +1,12 @@
 """Workloads of random tokens, at the sizes that a GPU runs. No token ends an answer."""
 
 import random
+from pathlib import Path
 from typing import NamedTuple
+
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+from transformers import PreTrainedTokenizerFast
 
 from workers.messages import Decoding
 
@@ -34,3 +39,8 @@ def prompts_of(name: str, scale: float = 1, seed: int = 0) -> list[list[int]]:
     stem = draw.choices(tokens, k=workload.num_shared_tokens)
     num_rows = max(int(workload.num_rows * scale), 1)
     return [stem + draw.choices(tokens, k=draw.randint(*workload.unshared_tokens)) for _ in range(num_rows)]
+
+
+def save_tokenizer(folder: Path, vocabulary_size: int) -> None:
+    words = WordLevel({f"w{token}": token for token in range(vocabulary_size)}, "w0")
+    PreTrainedTokenizerFast(tokenizer_object=Tokenizer(words)).save_pretrained(folder)
