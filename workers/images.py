@@ -48,6 +48,11 @@ def takes_images(config: PreTrainedConfig) -> bool:
     return config.model_type in PROCESSORS
 
 
+def has_processor(checkpoint: Checkpoint, config: PreTrainedConfig) -> bool:
+    """A checkpoint that was tuned for text may have been saved without."""
+    return takes_images(config) and hub.fetch_first(checkpoint, hub.FEATURE_FILES) is not None
+
+
 def open_image(content: bytes) -> Image.Image:
     """Upright and in RGB, as transformers' `load_image` gives it. Of an animation, the first frame."""
     try:
@@ -77,8 +82,9 @@ def load_processor(checkpoint: Checkpoint, config: PreTrainedConfig) -> Any:
 
 
 def image_layout(processor: Any, width: int, height: int) -> ImageLayout:
-    """Costs as much as preparing an image of that size, so it is worth keeping."""
-    inputs = preprocess(processor, Image.new("RGB", (width, height)))
+    """Resizes a blank image of that size, so it is worth keeping."""
+    sizes_only = {"do_rescale": False, "do_normalize": False, "do_pad": False, "resample": Image.Resampling.NEAREST}
+    inputs = preprocess(processor, Image.new("RGB", (width, height)), **sizes_only)
     return ImageLayout(inputs["text_replacement_offsets"][0][0]["replacement"], grid_of(processor, inputs))
 
 

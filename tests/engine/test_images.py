@@ -1,6 +1,7 @@
 """Models that take images, against their own uncached forward."""
 
 import functools
+import shutil
 from dataclasses import replace
 
 import pytest
@@ -74,6 +75,12 @@ def test_a_job_of_text_holds_no_tower_and_fails_a_row_with_an_image(zoo, family)
     failed, (sample,) = outcomes(engine, greedy_requests(path, [rows[0], rows[-1]]))
     assert_greedy(path, rows[-1], sample)
     assert "no vision tower" in failed.message
+
+
+def test_a_checkpoint_without_a_processor_still_runs_text(zoo, tmp_path):
+    path, parts = vision_model(zoo, "gemma3"), mixed_rows()[-1]
+    shutil.copytree(path, tmp_path / "tuned", ignore=shutil.ignore_patterns("*processor_config.json"))
+    assert_all_greedy(make_engine(str(tmp_path / "tuned"), with_images=True), path, [parts])
 
 
 def test_only_an_equal_image_shares_the_cache(zoo):

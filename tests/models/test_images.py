@@ -1,16 +1,20 @@
 """Images on each way of running a model."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 
 from cachelib import images
+from tests.models import devices
 from tests.models.running import CPU, cache_for
 from tests.models.test_graphs import Recorder, with_graphs  # noqa: F401
 from tests.support.caches import opened
 from tests.support.triton_runs import DEVICE
 from tests.support.vision import image_file, image_request, plain_logprobs, processor_of, vision_model
 from workers.kernels.gpu import TritonKernels
+from workers.kernels.portable import PortableKernels
 from workers.messages import Checkpoint, SetupError
 from workers.models import loading
 from workers.models.fused import FusedRunner
@@ -57,6 +61,23 @@ def test_tritons_kernels_look_ahead_and_rotate_by_axes(zoo, family):
     model, _ = load_model(Checkpoint(path), WeightConfig(DEVICE, torch.float32, with_tower=True))
     features = ImageFeatures(Tower(model, processor_of(path), kernels))
     assert_logits_are_the_oracles(FusedRunner(model, match_decoder(model), kernels, features), path)
+
+
+def test_deep_features_and_angles_follow_the_tokens_from_device_to_device(zoo, monkeypatch):
+    path, text, first, last = (
+        vision_model(zoo, "qwen3_vl"),
+        "model.language_model",
+        *(torch.device("cpu", n) for n in (0, 1)),
+    )
+    places = dict.fromkeys(["model.visual", f"{text}.embed_tokens", f"{text}.rotary_emb", f"{text}.layers.0"], first)
+    places |= dict.fromkeys([f"{text}.layers.1", f"{text}.layers.2", f"{text}.norm", "lm_head"], last)
+    devices.split_models(monkeypatch)
+    monkeypatch.setattr(devices, "_device_map", lambda *_: places)
+    monkeypatch.setattr(loading, "CpuKernels", PortableKernels)
+    with devices.StandInDevices():
+        weights = replace(WITH_TOWER, device=first, num_devices=2)
+        runner = loading.load_runner(Checkpoint(path), weights, pytest.fail)  # its probe is the comparison
+    assert (type(runner), runner.num_devices) == (FusedRunner, 2)
 
 
 def test_the_probe_refuses_a_model_whose_images_come_out_wrong(zoo, monkeypatch):

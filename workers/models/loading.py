@@ -10,7 +10,7 @@ import torch
 from accelerate.hooks import remove_hook_from_submodules
 from transformers import PreTrainedModel
 
-from workers.images import load_processor
+from workers.images import has_processor, load_processor
 from workers.kernels.checked import CheckedKernels
 from workers.kernels.cpu import CpuKernels
 from workers.kernels.gpu import TritonKernels
@@ -68,6 +68,7 @@ def load_runner(
     """`cache_bits` is the quantization of the cache that the runner will be given, which is then checked too."""
     config = load_config(checkpoint)
     paths = possible_paths(model_class(checkpoint, config), config)
+    weights = replace(weights, with_tower=weights.with_tower and has_processor(checkpoint, config))
     if weights.with_tower:  # the padded paths take no images
         paths = ["flat"]
     attempts = deque(itertools.starmap(_Attempt, itertools.product([weights], paths, _backends(weights))))
