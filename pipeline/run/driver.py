@@ -45,7 +45,9 @@ def run_job(job: Job, make_task: TaskFactory, data: Any = None, session: Session
         except DamagedOutputError:
             _withdraw_success(store)
             raise
-    return replace(summary, _samples_per_frame_row=job.decoding.n) if is_frame(data) else summary
+    if is_frame(data) and not job.questions:  # questions give one output row for each input row
+        return replace(summary, _samples_per_frame_row=job.decoding.n)
+    return summary
 
 
 def open_output(job: Job) -> Store:
@@ -90,7 +92,7 @@ class _Run:
     def __init__(self, plan: RunPlan, lease: Lease, session: Session, started: float) -> None:
         self._plan, self._lease, self._session, self._started = plan, lease, session, started
         self._writer = OutputWriter(lease, plan.record, plan.columns, plan.resume, plan.removed)
-        self._stats = RunStats(plan.resume.scan.num_rows, plan.resume.rows_to_request)
+        self._stats = RunStats(plan.resume.scan.num_rows, plan.resume.num_requests)
         self._progress = Progress(plan.resume, self._stats, lease)
         self._pool: ActorPool | None = None
 
@@ -108,7 +110,7 @@ class _Run:
         return summary
 
     def _start_pool(self, prompt_workers: PromptWorkers) -> ActorPool:
-        self._pool = self._session.start_pool(self._plan.prepared, self._plan.resume.rows_to_request, prompt_workers)
+        self._pool = self._session.start_pool(self._plan.prepared, self._plan.resume.num_requests, prompt_workers)
         # Only now is an earlier output replaced: the model has proved that it runs.
         self._writer.record.job["model"]["dtype"] = self._pool.served[0].engine.dtype
         self._writer.begin()
