@@ -61,6 +61,7 @@ class InputScan:
     keys: RowKeys
     slices: list[Slice]
     files: list[FileEntry]
+    named_files: bytes | None = None  # see `NamedFiles.updated_records`
 
     @property
     def num_rows(self) -> int:
@@ -84,7 +85,7 @@ def scan_input(data: Input, reader: RowReader, stored: Stored, layout: str) -> I
         entry = known.pop(source.name, None)
         slot = entry.slot if entry else next(new_slots)
         pieces, first = _read_keys(data, source, reader, stored_contents), len(slices)
-        if entry and source.stamp and entry.stamp == source.stamp:
+        if entry and source.stamp and entry.stamp == source.stamp and not reader.files:
             places = [(slot, index, checksum) for index, checksum in enumerate(entry.checksums)]
             if all(place in parts for place in places):
                 pieces = ((place[2], parts[place].keys) for place in places)
@@ -108,11 +109,12 @@ def scan_input(data: Input, reader: RowReader, stored: Stored, layout: str) -> I
                 may_have_widened_keys=may_have_widened_keys,
             )
         )
-    # A file beyond the limit keeps its entry, and so its slot and its parts.
-    scan = InputScan(joined(keys), slices, files + (list(known.values()) if data.limit is not None else []))
+    if data.limit is not None:  # a file beyond the limit or the sample keeps its entry, and so its slot and its parts
+        files += known.values()
+    scan = InputScan(joined(keys), slices, files, reader.files.updated_records() if reader.files else None)
     keys.clear()
     if reader.id_column:
-        _refuse_repeated_ids(scan, data, reader.id_column)
+        _refuse_repeated_ids(scan, data, reader.id_columns)
     else:
         number_copies(scan.keys)
     return scan
@@ -146,7 +148,7 @@ def checksum_of(rows: Rows) -> str:
     return digest.hexdigest()
 
 
-def _refuse_repeated_ids(scan: InputScan, data: Input, column: str) -> None:
+def _refuse_repeated_ids(scan: InputScan, data: Input, columns: list[str]) -> None:
     is_row = scan.keys["sample"] == 0
     has_id = np.flatnonzero(is_row & (scan.keys["state"] != UNREADABLE))
     ids = identities(scan.keys)[has_id]
@@ -158,7 +160,8 @@ def _refuse_repeated_ids(scan: InputScan, data: Input, column: str) -> None:
     source_start = next(input_slice.start for input_slice in scan.slices if input_slice.source is source)
     row = int(is_row[source_start : position + 1].sum())
     *_, last = itertools.islice(regroup(data.read(source), itertools.repeat(PART_ROWS)), (row - 1) // PART_ROWS + 1)
+    shown = ", ".join(repr(last.table[column][(row - 1) % PART_ROWS].as_py()) for column in columns)
     raise JobError(
-        f"input.id_column: the id {last.table[column][(row - 1) % PART_ROWS].as_py()!r} appears twice in '{column}', "
+        f"input.id_column: the id {shown} appears twice in {', '.join(map(repr, columns))}, "
         f"the second time in row {row:,} of {source.name} (repeats in all: {len(repeats):,}); ids must be unique"
     )

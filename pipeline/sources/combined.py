@@ -16,7 +16,7 @@ from pipeline.storage.files import File
 class Input:
     sources: list[Source]
     schema: pa.Schema
-    limit: int | None
+    limit: int | None  # or the sample's size: there may be rows that this run leaves out
     files: list[File] = field(default_factory=list)  # also those beyond the limit
 
     @classmethod

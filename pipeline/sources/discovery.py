@@ -42,7 +42,7 @@ def open_input(spec: InputSpec, data: Any = None, known: Mapping[str, KnownFile]
     """A file that is as `known` describes it is not opened until its rows are wanted."""
     if data is not None:
         refuse_keys("input", spec, "data that is passed in", "path", "format", "subset", "split", *READING_KEYS)
-        return _of_one(open_in_memory(data), spec)
+        return _of_one(open_in_memory(data, keeps_index=spec.sample is not None), spec)
     if spec.path is None:
         raise JobError("input.path is required")
     if isinstance(spec.path, str) and (name := _hub_name(spec.path)):

@@ -33,6 +33,15 @@ class Rows:
         faults = {row - start: fault for row, fault in self.faults.items() if start <= row < end}
         return Rows(self.table.slice(start, end - start), faults, self.written[start:end])
 
+    def take(self, indices: npt.NDArray[np.intp]) -> "Rows":
+        rows, written = indices.tolist(), self.as_written
+        faults = {position: self.faults[row] for position, row in enumerate(rows) if row in self.faults}
+        if isinstance(written, list):
+            written = [written[row] for row in rows]
+        elif written is not None:
+            written = take_rows(written, indices)
+        return Rows(take_rows(self.table, indices), faults, written)
+
 
 @dataclass(frozen=True, eq=False)
 class Source:

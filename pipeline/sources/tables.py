@@ -7,19 +7,21 @@ from typing import Any
 import pyarrow as pa
 
 from pipeline.errors import JobError, RunError, first_line
-from pipeline.sources.frames import open_frame
+from pipeline.sources.frames import is_frame, open_frame
 from pipeline.sources.source import BATCH_ROWS, Rows, Source
 
 
-def open_in_memory(data: Any) -> Source:
-    # Whoever made a frame or a data set has imported its library; others need not wait for that.
-    pandas, datasets = sys.modules.get("pandas"), sys.modules.get("datasets")
+def open_in_memory(data: Any, keeps_index: bool = False) -> Source:
+    datasets = sys.modules.get("datasets")  # whoever made a data set has imported it; others need not wait for that
     if datasets and isinstance(data, datasets.Dataset):
         return _open_dataset("the data set", data.with_format("arrow"), len(data))
-    if pandas and isinstance(data, pandas.DataFrame):
-        return open_frame(data)
+    if is_frame(data):
+        return open_frame(data, keeps_index)
     if not isinstance(data, pa.Table):
-        raise JobError(f"data should be a pyarrow.Table, datasets.Dataset or pandas frame, not {type(data).__name__}")
+        raise JobError(
+            "data should be a list, a pandas frame, a pyarrow.Table, a datasets.Dataset or a ray.data.Dataset, "
+            f"not {type(data).__name__}"
+        )
     return Source("the table", data.schema, data.num_rows, lambda: iter([Rows(data)]))
 
 

@@ -35,6 +35,15 @@ def _header_line(value: Any) -> Any:
     return value
 
 
+def _id_columns(names: str | list[str]) -> str | list[str]:
+    """`[id]` is the same job as `id`."""
+    if isinstance(names, str):
+        return names
+    if len(set(names)) < len(names):
+        raise ValueError(f"it names '{max(names, key=names.count)}' twice")
+    return names[0] if len(names) == 1 else names
+
+
 class ReadingSpec(Section):
     """How to find rows in what a path names."""
 
@@ -51,5 +60,16 @@ class ReadingSpec(Section):
 
 class InputSpec(ReadingSpec):
     path: Location | Annotated[list[Location], Field(min_length=1)] | None = None
-    id_column: Text | None = None
+    id_column: Annotated[Text | Annotated[list[Text], Field(min_length=1)], AfterValidator(_id_columns)] | None = None
     limit: Annotated[int, Field(ge=0)] | None = None
+    sample: Count | None = None
+    sample_seed: Annotated[int, Field(ge=0, lt=2**64)] = 0
+
+    @property
+    def id_columns(self) -> list[str]:
+        return list(as_list(self.id_column or []))
+
+    @property
+    def is_partial(self) -> bool:
+        """Whether a run leaves out rows that still belong to the input."""
+        return self.limit is not None or self.sample is not None

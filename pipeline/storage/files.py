@@ -10,6 +10,7 @@ from typing import IO, Any, TypeVar
 
 import fsspec
 import pyarrow as pa
+import xxhash
 from fsspec.implementations.local import LocalFileSystem
 
 from pipeline.errors import JobError, RunError, first_line, require_extra, url_without_credentials
@@ -75,6 +76,17 @@ class File:
         info = self.ask(lambda: self.filesystem.info(self.path))
         marks = [str(info[name]) for name in VERSION_FIELDS if info.get(name)]
         return " ".join([str(info["size"]), *marks]) if marks else None
+
+    def content_tag(self) -> str:
+        """Equal only for equal content. An object store's own tag saves reading the file."""
+        info = self.ask(lambda: self.filesystem.info(self.path))
+        if tag := info.get("ETag") or info.get("md5Hash"):
+            return str(tag)
+        digest = xxhash.xxh3_128()
+        with self.open_bytes() as raw:
+            while block := raw.read(BUFFER_BYTES):
+                digest.update(block)
+        return digest.hexdigest()
 
     def ask(self, call: Callable[[], Value]) -> Value:
         return call() if isinstance(self.filesystem, LocalFileSystem) else retried(f"read {self}", call)
