@@ -24,8 +24,9 @@ from pipeline.output.job_record import JobRecord
 from pipeline.output.manifest import Manifest
 from pipeline.output.reader import FinishedOutput, read_parts
 from pipeline.output.summary import Summary
-from pipeline.resume.keys import digest, id_digest
+from pipeline.resume.keys import digest
 from pipeline.resume.question_answers import QuestionOutput
+from pipeline.resume.row_reader import row_id
 from pipeline.sources.source import Values, schema_from_text, take_rows
 from pipeline.spec.job import Job
 from pipeline.storage.store import Store
@@ -105,8 +106,9 @@ def compare(first: Output, second: Output) -> Comparison:
     if (a.job.questions or b.job.questions) and not questions:
         raise JobError(f"{a.store} and {b.store} have no question in common; questions are compared by name")
     shared = [name for name in a.inputs.names if name in b.inputs.names]
-    id_column = next((run.job.input.id_column for run in (a, b) if run.job.input.id_column in shared), None)
-    rows_a, rows_b = (_rows_by_key(run, shared, id_column) for run in (a, b))
+    candidates = (run.job.input.id_columns for run in (a, b))
+    id_columns = next((names for names in candidates if names and set(names) <= set(shared)), [])
+    rows_a, rows_b = (_rows_by_key(run, shared, id_columns) for run in (a, b))
     pairs = [_Pair(name, number, rows_b[key][1]) for key, (name, number) in rows_a.items() if key in rows_b]
     if not shared or not pairs:
         raise JobError(
@@ -115,7 +117,7 @@ def compare(first: Output, second: Output) -> Comparison:
     found = Comparison(
         a=str(a.store),
         b=str(b.store),
-        paired_by=id_column or "row",
+        paired_by=", ".join(id_columns) or "row",
         rows=len(pairs),
         rows_only_in_a=len(rows_a) - len(pairs),
         rows_only_in_b=len(rows_b) - len(pairs),
@@ -128,13 +130,14 @@ def compare(first: Output, second: Output) -> Comparison:
     return found
 
 
-def _rows_by_key(run: _Run, shared: list[str], id_column: str | None) -> dict[tuple[bytes, int], tuple[Any, int]]:
+def _rows_by_key(run: _Run, shared: list[str], id_columns: list[str]) -> dict[tuple[bytes, int], tuple[Any, int]]:
     """What each row is called, and its number."""
     rows, copies = {}, Counter[bytes]()
-    for number, values in enumerate(run.row_values([id_column] if id_column else shared)):
-        key = id_digest(values[id_column]) if id_column else digest(values, shared)
+    for number, values in enumerate(run.row_values(id_columns or shared)):
+        key = row_id(values, id_columns) if id_columns else digest(values, shared)
         copies[key] += 1
-        rows[key, copies[key]] = values[id_column] if id_column else number + 1, number
+        name = [values[column] for column in id_columns] or [number + 1]
+        rows[key, copies[key]] = name[0] if len(name) == 1 else name, number
     return rows
 
 

@@ -98,7 +98,9 @@ def row_starts(keys: RowKeys) -> npt.NDArray[np.intp]:
 
 def number_copies(keys: RowKeys) -> None:
     """Gives rows without an id their identity. `keys` holds the whole input, in order."""
-    words = keys["content"][row_starts(keys)]
+    starts = row_starts(keys)
+    words = keys["content"][starts]
+    words[:, 0] = keys["identity"][starts, 0]  # the content's first word, before a changed file altered it
     order = np.argsort(_as_digests(words), kind="stable")
     ranks = np.arange(len(order))
     is_first_copy = starts_a_run(_as_digests(words)[order])

@@ -89,7 +89,7 @@ def _stored_keys(intact: list[AnswerFile], others: list[AnswerFile], has_ids: bo
 
 
 def _keep(is_gone: dict[AnswerFile, npt.NDArray[np.bool_]], job: Job) -> Removed:
-    if job.input.limit is None:  # a line that was malformed has since been mended, moved or deleted
+    if not job.input.is_partial:  # a line that was malformed has since been mended, moved or deleted
         is_gone = {
             answer_file: gone & (answer_file.keys["state"] != UNREADABLE) for answer_file, gone in is_gone.items()
         }

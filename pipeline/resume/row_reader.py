@@ -8,6 +8,7 @@ import xxhash
 
 from pipeline.resume.keys import ROW_KEY, UNREADABLE, RowKeys, as_words, digest, id_digest
 from pipeline.resume.named_files import NamedFiles
+from pipeline.resume.question_keys import QuestionKeys
 from pipeline.sources.source import Rows, Values
 from pipeline.sources.values import values_as_written
 from pipeline.spec.section import as_list
@@ -18,6 +19,7 @@ class RowReader:
     columns: list[str]  # that an answer depends on
     id_column: str | list[str] | None
     shape: Callable[[Values], tuple[int, bool]]  # a row's number of samples, and whether they are random
+    questions: QuestionKeys | None = None
     files: NamedFiles | None = None  # if rows may name images or recordings
 
     @property
@@ -28,7 +30,8 @@ class RowReader:
         self, rows: Rows, read: Callable[[Rows, list[str]], list[Values | str]] = values_as_written
     ) -> list[Values | str]:
         """Each row's values, or why it has none."""
-        values = read(rows, sorted({*self.columns, *self.id_columns}))
+        asked = self.questions.columns if self.questions else []
+        values = read(rows, sorted({*self.columns, *self.id_columns, *asked}))
         for name in self.id_columns:
             values = [f"its id, '{name}', is null" if isinstance(v, dict) and v[name] is None else v for v in values]
         for offset, fault in rows.faults.items():
@@ -44,6 +47,8 @@ class RowReader:
         if self.files:  # not the identity: the row stays the same row, with the same noise
             keys["content"][:, 0] ^= self.files.changes(rows)
         keys["state"][[isinstance(row, str) for row in rows]] = UNREADABLE
+        if self.questions:
+            return self.questions.spread(keys, rows)
         shapes = np.array([self.shape({} if isinstance(row, str) else row) for row in rows], np.int64).reshape(-1, 2)
         counts, keys["is_sampled"] = shapes[:, 0], shapes[:, 1]
         keys = keys.repeat(counts)
@@ -53,7 +58,7 @@ class RowReader:
     def identities(self, rows: Rows) -> list[bytes]:
         """One for each row, before its copies are numbered."""
         if self.id_column:
-            return self._ids(replace(self, columns=[]).values(rows))
+            return self._ids(replace(self, columns=[], questions=None).values(rows))
         return self._contents(self.values(rows))
 
     def _contents(self, rows: list[Values | str]) -> list[bytes]:

@@ -24,6 +24,7 @@ from pipeline.resume.keys import (
     number_copies,
     positions_in,
     row_starts,
+    starts_a_row,
     starts_a_run,
 )
 from pipeline.resume.row_reader import RowReader
@@ -149,7 +150,7 @@ def checksum_of(rows: Rows) -> str:
 
 
 def _refuse_repeated_ids(scan: InputScan, data: Input, columns: list[str]) -> None:
-    is_row = scan.keys["sample"] == 0
+    is_row = starts_a_row(scan.keys)
     has_id = np.flatnonzero(is_row & (scan.keys["state"] != UNREADABLE))
     ids = identities(scan.keys)[has_id]
     order = np.argsort(ids, kind="stable")

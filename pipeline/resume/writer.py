@@ -20,6 +20,7 @@ from pipeline.output.manifest import HiddenColumns, Manifest, PartEntry
 from pipeline.resume.columns import OutputColumns
 from pipeline.resume.diff import ResumePlan
 from pipeline.resume.keys import QUESTION_KEY, RowKeys, joined
+from pipeline.resume.named_files import NAMED_FILES
 from pipeline.resume.removed import Removed
 from pipeline.resume.scan import Slice
 from pipeline.resume.stored import AnswerFile
@@ -48,6 +49,8 @@ class OutputWriter:
         self._has_begun = False
         for answer_file in resume.stored.recovered:
             lease.write(names.keys_of(answer_file.name), answer_file.keys.tobytes())
+        if resume.scan.named_files:
+            lease.write(NAMED_FILES, resume.scan.named_files)
 
     def begin(self) -> None:
         """Call before anything is written. Until then, the earlier output stands."""

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
@@ -13,7 +14,9 @@ from pipeline.output.job_record import JobRecord
 from pipeline.output.manifest import Manifest
 from pipeline.resume.diff import ResumePlan
 from pipeline.resume.lost_keys import recover_keys
+from pipeline.resume.named_files import NamedFiles
 from pipeline.resume.removed import check_kept_columns, settle_removed_rows
+from pipeline.resume.sampling import draw_sample
 from pipeline.resume.scan import scan_input
 from pipeline.resume.stored import Stored
 from pipeline.run.prepare import PreparedJob
@@ -61,6 +64,11 @@ class RunPlan:
             self.record.format_version = max(self.record.format_version, earlier.format_version)
         prepared = self.prepared
         self.columns = prepared.output_columns()
+        if job.input.sample is not None:
+            prepared.input = draw_sample(prepared.input, prepared.reader, job.input.sample, job.input.sample_seed)
+        if prepared.prompts and prepared.prompts.names_files:
+            files = NamedFiles(store, prepared.prompts.media_references, next(iter(prepared.input.files), None))
+            prepared.reader = replace(prepared.reader, files=files)
         scan = scan_input(prepared.input, prepared.reader, stored, self.columns.layout)
         if stored.keyless:
             stored = recover_keys(store, stored, scan, self.columns, job)

@@ -58,14 +58,14 @@ class PreparedJob:
         id_column = job.input.id_column or (ID_COLUMN if data.is_openai_batch else None)
         if data.schema.names or data.num_rows:  # an empty file has no columns to check
             self.prompts = self.prompt_recipe.make()
-            if id_column and id_column not in data.schema.names:
-                raise missing_column("input.id_column", id_column, data.schema.names)
+            if lacking := [name for name in job.input.id_columns if name not in data.schema.names]:
+                raise missing_column("input.id_column", lacking[0], data.schema.names)
         self.questions = {question.name: self._record_of(question) for question in self.task.questions}
         columns = sorted({*(self.prompts.columns if self.prompts else ()), *self.task.columns})
         if isinstance(self.prompts, QuestionPrompts):
             columns = self.prompts.row_columns
         self.question_keys = self._question_keys(columns)
-        self.reader = RowReader(columns, id_column, self.task.shape)
+        self.reader = RowReader(columns, id_column, self.task.shape, self.question_keys)
 
     def output_columns(self) -> OutputColumns:
         if self.question_keys:

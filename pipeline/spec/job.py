@@ -19,7 +19,7 @@ from pipeline.spec.questions import (
 )
 from pipeline.spec.resources import ClusterSpec, EngineSpec, ModelSpec
 from pipeline.spec.scoring import DEFAULT_REFERENCE, EvalSpec, LabelSpec
-from pipeline.spec.section import Section, as_list, refuse_keys
+from pipeline.spec.section import Section, refuse_keys
 
 
 class Job(Section):
@@ -85,13 +85,13 @@ class Job(Section):
 
     @property
     def keeps_removed_rows(self) -> bool:
-        return self.input.limit is not None or self.output.removed_rows == "keep"
+        return self.input.is_partial or self.output.removed_rows == "keep"
 
     @property
     def scored_columns(self) -> list[str]:
         """The input's columns that scores and comparisons read from a finished output."""
         scoring = self.eval
-        names = [*as_list(self.input.id_column or []), self.label.reference_column, scoring.group_column]
+        names = [*self.input.id_columns, self.label.reference_column, scoring.group_column]
         if self.task == "eval" and not scoring.is_perplexity:
             names += [scoring.reference_column or DEFAULT_REFERENCE, scoring.choices_column]
         names += (name for question in self.questions.values() for name in question.reference_columns)
@@ -147,8 +147,10 @@ class Job(Section):
 
     def _idle_resources(self) -> list[str]:
         engine, notes = self.engine, []
-        if self.input.limit is not None and self.output.removed_rows == "drop":
-            notes.append("output.removed_rows: no row is dropped while input.limit is set")
+        if self.input.is_partial and self.output.removed_rows == "drop":
+            notes.append("output.removed_rows: no row is dropped while input.limit or input.sample is set")
+        if self.input.sample is None and self.input.sample_seed:
+            notes.append("input.sample_seed: no effect without input.sample")
         if engine.speculation != "always" and engine.draft_tokens != EngineSpec().draft_tokens:
             notes.append("engine.draft_tokens: no effect unless engine.speculation is 'always'")
         if engine.speculation == "always" and (self.generates_nothing or self.has_beams):

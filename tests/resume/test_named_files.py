@@ -1,0 +1,68 @@
+"""A recording or an image that changes under its path."""
+
+import os
+import shutil
+
+import fsspec
+import pytest
+
+from pipeline.resume.named_files import NAMED_FILES, NamedFiles
+from pipeline.storage.files import File
+from tests.support.commands import CHECKOUT
+
+FERRY, WINDOW = (CHECKOUT / f"examples/transcription/{name}.ogg" for name in ("ferry", "window"))
+
+
+@pytest.fixture
+def clips(project, zoo):
+    project.model, project.overrides = zoo.path("whisper"), ["prompt.audio_column=audio"]
+    project.clips = [project.folder / name for name in ("a.ogg", "b.ogg")]
+    for clip in project.clips:
+        shutil.copy(FERRY, clip)
+    project.write("a.jsonl", [{"id": n, "audio": str(clip)} for n, clip in enumerate([*project.clips] * 2)])
+    return project
+
+
+@pytest.mark.parametrize("keys", [[], ["input.id_column=id"], ["decoding.temperature=1"]])
+def test_only_the_rows_of_a_changed_file_are_computed_again(clips, keys):
+    clips.overrides += keys
+    clips.run()
+    for content in (WINDOW, FERRY):
+        shutil.copy(content, clips.clips[1])
+        os.utime(clips.clips[0])
+        summary = clips.run()
+        assert (summary.rows, summary.rows_computed, summary.rows_dropped) == (4, 2, 0)
+        assert clips.run("input.limit=1").rows_kept == 3
+        assert clips.run().rows_computed == 0
+        clips.assert_holds(clips.fresh())
+
+
+def test_an_unchanged_file_is_not_read_and_a_missing_one_keeps_its_answers(clips, monkeypatch):
+    clips.run()
+    shutil.copy(WINDOW, clips.clips[1])
+    expected = clips.run().table().to_pylist()
+    clips.clips[1].unlink()
+    monkeypatch.setattr(File, "content_tag", lambda file: pytest.fail(f"read {file}"))
+    assert clips.run().rows_computed == 0
+    clips.assert_holds(expected)
+
+
+def test_a_folder_with_only_paths_in_its_keys_resumes_and_then_notices_changes(clips, monkeypatch):
+    with monkeypatch.context() as released:
+        released.setattr(NamedFiles, "changes", lambda self, rows: 0)
+        clips.run()
+    assert not (clips.out / NAMED_FILES).exists()
+    parts = clips.parts()
+    assert (clips.run().rows_computed, clips.parts()) == (0, parts)
+    shutil.copy(WINDOW, clips.clips[0])
+    assert clips.run().rows_computed == 2
+
+
+def test_a_file_in_object_storage_counts_by_its_tag(clips, bucket):
+    storage = fsspec.filesystem("s3")
+    clips.write("a.jsonl", [{"audio": f"{bucket}/a.ogg"}])
+    computed = []
+    for content in (FERRY, FERRY, WINDOW):
+        storage.pipe_file(f"{bucket}/a.ogg", content.read_bytes())
+        computed.append(clips.run().rows_computed)
+    assert computed == [1, 0, 1]
