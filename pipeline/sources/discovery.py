@@ -40,9 +40,22 @@ class KnownFile(NamedTuple):
 
 def open_input(spec: InputSpec, data: Any = None, known: Mapping[str, KnownFile] | None = None) -> Input:
     """A file that is as `known` describes it is not opened until its rows are wanted."""
+    if spec.query is None:
+        return _open_rows(spec, data, known)
+    from pipeline.sources.sql.query import Query, run_query  # other jobs need not load DuckDB
+
+    rows = _open_rows(spec.model_copy(update={"limit": None}), data, known)
+    if not rows.schema.names:  # an empty file
+        return replace(rows, limit=spec.limit)
+    result = run_query(Query(spec.query, "input.query", "input", spec.query_memory), rows, spec.limit)
+    return replace(_of_one(result, spec), files=rows.files)
+
+
+def _open_rows(spec: InputSpec, data: Any, known: Mapping[str, KnownFile] | None) -> Input:
     if data is not None:
         refuse_keys("input", spec, "data that is passed in", "path", "format", "subset", "split", *READING_KEYS)
-        return _of_one(open_in_memory(data, keeps_index=spec.sample is not None), spec)
+        picks_rows = spec.sample is not None or spec.query is not None
+        return _of_one(open_in_memory(data, keeps_index=picks_rows), spec)
     if spec.path is None:
         raise JobError("input.path is required")
     if isinstance(spec.path, str) and (name := _hub_name(spec.path)):

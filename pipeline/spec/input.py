@@ -6,12 +6,15 @@ from typing import Annotated, Any, Literal
 from pydantic import (
     AfterValidator,
     BeforeValidator,
+    ByteSize,
     Field,
 )
 
 from pipeline.spec.section import Auto, Count, Location, Section, Text, as_list
 
 InputFormat = Literal["parquet", "arrow", "jsonl", "json", "csv", "tsv", "xlsx", "text", "openai-batch"]
+QueryMemory = Annotated[ByteSize, Field(ge=2**24, le=2**44)]
+DEFAULT_QUERY_MEMORY = ByteSize(256 << 20)
 
 
 def _text_codec(name: str) -> str:
@@ -61,6 +64,8 @@ class ReadingSpec(Section):
 class InputSpec(ReadingSpec):
     path: Location | Annotated[list[Location], Field(min_length=1)] | None = None
     id_column: Annotated[Text | Annotated[list[Text], Field(min_length=1)], AfterValidator(_id_columns)] | None = None
+    query: Text | None = None
+    query_memory: QueryMemory = DEFAULT_QUERY_MEMORY
     limit: Annotated[int, Field(ge=0)] | None = None
     sample: Count | None = None
     sample_seed: Annotated[int, Field(ge=0, lt=2**64)] = 0

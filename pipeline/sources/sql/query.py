@@ -1,0 +1,170 @@
+"""Runs a query once, in bounded memory, and keeps its result in a temporary file."""
+
+import itertools
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from tempfile import TemporaryDirectory, TemporaryFile
+from typing import Any
+
+import duckdb
+import pyarrow as pa
+from fsspec.implementations.local import LocalFileSystem
+
+from pipeline.errors import JobError, RunError
+from pipeline.sources.combined import Input
+from pipeline.sources.features import features_metadata, features_of
+from pipeline.sources.frames import UNNAMED_INDEX, index_metadata
+from pipeline.sources.openai_batch import is_openai_batch
+from pipeline.sources.source import BATCH_BYTES, BATCH_ROWS, Rows, Source, regroup
+from pipeline.sources.sql.originals import Originals
+from pipeline.sources.sql.statement import Statement
+from pipeline.sources.sql.table import StreamedTable
+from pipeline.sources.sql.types import cast_exactly, computed_type, passed_on_type
+from pipeline.storage.files import locate
+
+FETCH_ROWS = 256  # few, since a row may hold an image
+SETTINGS = {
+    # With one thread, equal input gives an equal result: its order, its ties and the rounding of its sums.
+    "threads": 1,
+    "autoinstall_known_extensions": False,
+    "python_enable_replacements": False,  # or our variables would be tables
+}
+SETUP = "SET TimeZone = 'UTC'; SET enable_progress_bar = false; SELECT setseed(0)"
+
+
+@dataclass(frozen=True)
+class Query:
+    text: str
+    key: str  # of the job, for messages
+    table: str  # what the text calls the rows
+    memory_bytes: int
+
+
+@dataclass(frozen=True)
+class _Bound:
+    relation: duckdb.DuckDBPyRelation
+    names: list[str]
+    origins: dict[str, pa.Field]  # for each column that is only passed on, the input's
+
+
+def check_query(query: Query, schema: pa.Schema) -> None:
+    """Reads no row."""
+    table = StreamedTable(Input([], schema, None))
+    with _connected(query, table) as connection:
+        _bind(connection, query, table, schema)
+
+
+def run_query(query: Query, data: Input, limit: int | None = None) -> Source:
+    """Malformed rows of the input follow the result, still as faults, so that no filter can hide them."""
+    table = StreamedTable(data)
+    with _connected(query, table) as connection:
+        bound = _bind(connection, query, table, data.schema)
+        originals = Originals(list({column.name: column for column in bound.origins.values()}.values()))
+        table.on_rows = originals.note
+        result = bound.relation.to_arrow_reader(FETCH_ROWS)
+        schema = _schema_of(bound, result.schema, data.schema)
+        stored, num_rows = _store(result, schema, limit)
+    originals.warn_of_doubts(query.key)
+    faults = list(table.faults)
+
+    def as_written(rows: pa.Table) -> pa.Table:
+        for name, origin in bound.origins.items():
+            if origin.name in originals.altered:
+                rows = rows.set_column(schema.get_field_index(name), name, originals.restored(rows[name], origin.name))
+        return rows.drop_columns([name for name in schema.names if name.startswith(UNNAMED_INDEX)])
+
+    def read() -> Iterator[Rows]:
+        batches = (Rows(pa.table(stored.get_batch(index))) for index in range(stored.num_record_batches))
+        for rows in regroup(batches, itertools.repeat(BATCH_ROWS), BATCH_BYTES):
+            yield Rows(rows.table, {}, as_written(rows.table))
+        if faults:
+            nulls = pa.Table.from_arrays([pa.nulls(len(faults), column.type) for column in schema], schema=schema)
+            yield Rows(nulls, dict(enumerate(faults)), as_written(nulls))
+
+    return Source(f"the result of {query.key}", schema, num_rows + len(faults), read)
+
+
+@contextmanager
+def _connected(query: Query, table: StreamedTable) -> Iterator[duckdb.DuckDBPyConnection]:
+    try:
+        with TemporaryDirectory(prefix="shardgen-query-") as folder:
+            settings: dict[str, Any] = {"memory_limit": f"{query.memory_bytes}B", "temp_directory": folder}
+            with duckdb.connect(config=SETTINGS | settings) as connection:
+                connection.execute(SETUP).fetchall()
+                yield connection
+    except (JobError, RunError):
+        raise
+    except Exception as error:  # DuckDB's arrive as Arrow's or the system's too, and a storage client's as they are
+        raise table.error or _explained(error, query) from None
+    if table.error:
+        raise table.error
+
+
+def _explained(error: Exception, query: Query) -> BaseException:
+    message = str(error).strip()
+    if isinstance(error.__cause__, KeyboardInterrupt) or message.startswith("INTERRUPT"):
+        return KeyboardInterrupt()
+    if re.search("No space left|disk is full|max_temp_directory_size", message):
+        return RunError(f"{query.key} has filled the temporary folder; set TMPDIR to one with more room")
+    if message.startswith("Out of Memory"):
+        return JobError(
+            f"{query.key}: {message.splitlines()[0]}\nDuckDB cannot move all of this query's work to disk; "
+            f"raise {query.key}_memory, or select fewer columns"
+        )
+    return JobError(f"{query.key}: {message}")
+
+
+def _bind(connection: duckdb.DuckDBPyConnection, query: Query, table: StreamedTable, inputs: pa.Schema) -> _Bound:
+    statement = Statement(connection, query.text, query.key, query.table)
+    # Other files are read with the input's storage clients and credentials, which needs no extension.
+    for filesystem in {type(filesystem): filesystem for filesystem, _ in map(locate, statement.urls)}.values():
+        if not isinstance(filesystem, LocalFileSystem):
+            filesystem.invalidate_cache()
+            connection.register_filesystem(filesystem)
+    connection.register(query.table, table)
+    view = connection.table(query.table)
+    # DuckDB renames a column whose name is empty, or another's in other letter case.
+    by_sql_name = dict(zip(map(str.lower, view.columns), zip(inputs, view.types, strict=True), strict=True))
+    relation = connection.sql(query.text)
+    if len(set(relation.columns)) < len(relation.columns):
+        repeated = max(relation.columns, key=relation.columns.count)
+        raise JobError(f"{query.key} gives two columns named '{repeated}'; rename one with AS, or join with USING")
+    names, origins = [], {}
+    for name, sql_type in zip(relation.columns, relation.types, strict=True):
+        if sql_origin := statement.origin(name.lower(), set(by_sql_name)):
+            origin, origin_type = by_sql_name[sql_origin]
+            if name.lower() == sql_origin and sql_origin != origin.name.lower():
+                name = origin.name
+            if str(origin_type) == str(sql_type):
+                origins[name] = origin
+        names.append(name)
+    return _Bound(relation, names, origins)
+
+
+def _schema_of(bound: _Bound, exported: pa.Schema, inputs: pa.Schema) -> pa.Schema:
+    """`exported` is the result's schema as DuckDB gives it."""
+    origins = bound.origins
+    schema = pa.schema(
+        (name, passed_on_type(origins[name].type) if name in origins else computed_type(kind, sql_type))
+        for name, kind, sql_type in zip(bound.names, exported.types, bound.relation.types, strict=True)
+    )
+    if is_openai_batch(inputs) and set(schema.names) >= set(inputs.names):
+        return schema.with_metadata(inputs.metadata)
+    features = features_of(inputs)
+    kept = {name: features[origin.name] for name, origin in origins.items() if origin.name in features}
+    unrenamed = pa.schema([origin for name, origin in origins.items() if name == origin.name], inputs.metadata)
+    return schema.with_metadata(features_metadata(kept) | index_metadata(unrenamed))
+
+
+def _store(result: pa.RecordBatchReader, schema: pa.Schema, limit: int | None) -> tuple[pa.RecordBatchFileReader, int]:
+    """The file has no name, and lasts as long as its reader."""
+    file, num_rows = TemporaryFile(), 0  # noqa: SIM115
+    with result, pa.ipc.new_file(file, schema, options=pa.ipc.IpcWriteOptions(compression="lz4")) as writer:
+        for batch in result:
+            writer.write(pa.record_batch(list(map(cast_exactly, batch.columns, schema.types)), schema))
+            num_rows += len(batch)
+            if limit is not None and num_rows >= limit:
+                break
+    return pa.ipc.open_file(file), num_rows

@@ -1,0 +1,93 @@
+"""What the text of a query says: which files it reads, and which columns of its result are only passed on."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import duckdb
+
+from pipeline.errors import JobError
+
+Node = dict[str, Any]  # of DuckDB's syntax tree
+# These return one of the values of their first argument.
+PICKING_FUNCTIONS = {
+    *("any_value", "arbitrary", "first", "last", "min", "max", "mode", "arg_min", "arg_max", "min_by", "max_by"),
+    *("argmin", "argmax", "arg_min_null", "arg_max_null", "first_value", "last_value", "nth_value", "lag", "lead"),
+}
+
+
+class Statement:
+    """Names are in lower case, as SQL ignores theirs."""
+
+    def __init__(self, connection: duckdb.DuckDBPyConnection, text: str, key: str, table: str) -> None:
+        statements = connection.extract_statements(text)
+        if [statement.type for statement in statements] != [duckdb.StatementType.SELECT]:
+            found = ", ".join(statement.type.name for statement in statements) or "nothing"
+            raise JobError(f"{key} must be one SELECT statement, but DuckDB reads it as: {found}")
+        [(tree,)] = connection.execute("SELECT json_serialize_sql(?)", [text]).fetchall()
+        nodes = list(_nodes_in(json.loads(tree)))
+        ours = {table, *(entry["key"].lower() for node in nodes for entry in node.get("cte_map", {}).get("map", ()))}
+        self._other_tables = [
+            node
+            for node in nodes
+            if node.get("type") == "TABLE_FUNCTION"
+            or (node.get("type") == "BASE_TABLE" and node["table_name"].lower() not in ours)
+        ]
+        self._definitions: dict[str, list[Node]] = defaultdict(list)
+        for node in nodes:
+            for name, expression in _definitions_in(node):
+                self._definitions[name.lower()].append(expression)
+
+    @property
+    def urls(self) -> list[str]:
+        values = (value for node in _nodes_in(self._other_tables) for value in node.values())
+        return [value for value in values if isinstance(value, str) and "://" in value]
+
+    def origin(self, name: str, columns: set[str], seen: frozenset[str] = frozenset()) -> str | None:
+        """The one of the table's `columns` whose values a column of the result has.
+
+        This goes by names, across all parts of the query. A name that stands for two things has no origin.
+        """
+        origins: set[str | None] = set()
+        if name in columns and (seen or name not in self._definitions):
+            origins.add(name)
+        if name not in seen:
+            for expression in self._definitions.get(name, ()):
+                source = self._passed_on(expression, columns)
+                if source != name or name in columns:
+                    origins.add(source and self.origin(source, columns, seen | {name}))
+        return origins.pop() if len(origins) == 1 else None
+
+    def _passed_on(self, expression: Node, columns: set[str]) -> str | None:
+        if expression.get("function_name") in PICKING_FUNCTIONS:
+            inner = _nodes_in(expression.get("arguments") or expression.get("children"))
+            argument = next((node for node in inner if "class" in node), None)
+            return self._passed_on(argument, columns) if argument else None
+        if expression["class"] != "COLUMN_REF":
+            return None
+        *qualifiers, name = (str(part).lower() for part in expression["column_names"])
+        others = {table["alias"].lower() for table in self._other_tables}
+        is_field_or_foreign = any(qualifier in columns or qualifier in others for qualifier in qualifiers)
+        return None if is_field_or_foreign else name
+
+
+def _definitions_in(node: Node) -> Iterator[tuple[str, Node]]:
+    for expression in node.get("select_list", ()):
+        if expression["alias"]:
+            yield expression["alias"], expression
+        elif expression["class"] == "COLUMN_REF":
+            yield expression["column_names"][-1], expression
+    for entry in node.get("replace_list", ()):
+        yield entry["key"], entry["value"]
+    for entry in node.get("rename_list", ()):
+        yield entry["value"], {"class": "COLUMN_REF", "column_names": [entry["key"]["column"]]}
+
+
+def _nodes_in(tree: Any) -> Iterator[Node]:
+    if isinstance(tree, dict):
+        yield tree
+        tree = list(tree.values())
+    if isinstance(tree, list):
+        for branch in tree:
+            yield from _nodes_in(branch)

@@ -1,0 +1,59 @@
+"""Arrow has types that DuckDB lacks, or tells apart what DuckDB does not. This takes them there and back."""
+
+import uuid
+from collections.abc import Callable
+from typing import Any
+
+import pyarrow as pa
+
+from pipeline.sources.json_values import JSON
+
+
+def for_duckdb(kind: pa.DataType) -> pa.DataType:
+    """A type in which DuckDB holds the same values exactly."""
+
+    def leaf(kind: pa.DataType) -> pa.DataType:
+        if pa.types.is_duration(kind):  # an INTERVAL has no nanoseconds, and parquet has no intervals
+            return pa.int64()
+        if pa.types.is_float16(kind):
+            return pa.float32()
+        return pa.string() if pa.types.is_decimal256(kind) else kind
+
+    return _with_leaves(kind, leaf)
+
+
+def passed_on_type(original: pa.DataType) -> pa.DataType:
+    """Categories come back as their values: DuckDB does not say in which order they stood."""
+    return _with_leaves(original, lambda kind: kind.value_type if pa.types.is_dictionary(kind) else kind)
+
+
+def computed_type(kind: pa.DataType, sql_type: Any) -> pa.DataType:
+    """`kind` is what DuckDB makes of `sql_type`: plain text of JSON, and decimals of a sum of integers."""
+    if str(sql_type) == "JSON":
+        return JSON
+    if str(sql_type) == "HUGEINT":
+        return pa.int64()
+    if sql_type.id == "list":
+        return pa.list_(computed_type(kind.value_type, sql_type.child))
+    if sql_type.id == "struct":
+        pairs = zip(kind, sql_type.children, strict=True)
+        return pa.struct([field.with_type(computed_type(field.type, child)) for field, (_, child) in pairs])
+    return kind
+
+
+def cast_exactly(column: pa.Array, kind: pa.DataType) -> pa.Array:
+    """Raises `ArrowException` rather than change a value."""
+    if kind == pa.uuid() and column.type == pa.string():
+        return pa.array([text and uuid.UUID(text).bytes for text in column.to_pylist()], kind)
+    return column.cast(kind)
+
+
+def _with_leaves(kind: pa.DataType, change: Callable[[pa.DataType], pa.DataType]) -> pa.DataType:
+    if pa.types.is_struct(kind):
+        return pa.struct([field.with_type(_with_leaves(field.type, change)) for field in kind])
+    if pa.types.is_map(kind):
+        return pa.map_(_with_leaves(kind.key_type, change), _with_leaves(kind.item_type, change))
+    if kind.num_fields == 1 and hasattr(kind, "value_field"):
+        item = _with_leaves(kind.value_type, change)
+        return kind if item == kind.value_type else pa.list_(item)
+    return change(kind)
