@@ -10,7 +10,7 @@ from typing import Any
 import xxhash
 from pydantic import BaseModel, Field, ValidationError
 
-from pipeline.errors import DamagedOutputError, JobError, url_without_credentials
+from pipeline.errors import DamagedOutputError, JobError, url_without_credentials, without_credentials
 from pipeline.output.manifest import Manifest
 from pipeline.output.names import JOB
 from pipeline.spec.explain import sections_of
@@ -20,7 +20,7 @@ from pipeline.storage.store import Store, damaged
 
 FORMAT_VERSION = 2  # only for a job with questions or `output.columns`, so that release 0.1 refuses just those
 LIBRARIES = ("shardgen", "torch", "transformers", "tokenizers", "ray", "pyarrow")
-LOCATIONS = ("input.path", "output.path", "prompt.chat_template", "prompt.few_shot")
+LOCATIONS = ("input.path", "output.path", "export.path", "prompt.chat_template", "prompt.few_shot")
 # These decide a row's answer, or where it is found. Files count by their fingerprint, not their path.
 DECISIVE = (
     *("model.dtype", "input.id_column", "prompt.", "decoding.", "engine.cache_dtype", "output.prefix"),
@@ -76,6 +76,8 @@ class JobRecord(BaseModel):
         settings = job.model_dump(mode="json")
         for section, _, key in (location.partition(".") for location in LOCATIONS):
             settings[section][key] = _scrubbed(settings[section][key])
+        for keys in (settings["input"], settings["export"]):
+            keys["query"] = keys["query"] and without_credentials(keys["query"])
         versions = {name: _version(name) for name in LIBRARIES}
         return cls(
             format_version=FORMAT_VERSION if job.questions or job.output.columns else 1,

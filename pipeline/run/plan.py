@@ -19,6 +19,7 @@ from pipeline.resume.removed import check_kept_columns, settle_removed_rows
 from pipeline.resume.sampling import draw_sample
 from pipeline.resume.scan import scan_input
 from pipeline.resume.stored import Stored
+from pipeline.run.export import Export
 from pipeline.run.prepare import PreparedJob
 from pipeline.sources.discovery import KnownFile, open_input
 from pipeline.sources.source import schema_from_text
@@ -64,6 +65,7 @@ class RunPlan:
             self.record.format_version = max(self.record.format_version, earlier.format_version)
         prepared = self.prepared
         self.columns = prepared.output_columns()
+        self.export = Export(job.export, store, self.columns.schema, prepared.input.files) if job.export.path else None
         if job.input.sample is not None:
             prepared.input = draw_sample(prepared.input, prepared.reader, job.input.sample, job.input.sample_seed)
         if prepared.prompts and prepared.prompts.names_files:

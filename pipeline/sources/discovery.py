@@ -42,7 +42,7 @@ def open_input(spec: InputSpec, data: Any = None, known: Mapping[str, KnownFile]
     """A file that is as `known` describes it is not opened until its rows are wanted."""
     if spec.query is None:
         return _open_rows(spec, data, known)
-    from pipeline.sources.sql.query import Query, run_query  # other jobs need not load DuckDB
+    from pipeline.sources.sql.query import Query, run_query  # prompt workers need not load DuckDB
 
     rows = _open_rows(spec.model_copy(update={"limit": None}), data, known)
     if not rows.schema.names:  # an empty file

@@ -8,7 +8,8 @@ from pipeline.errors import JobError
 from pipeline.spec.asking import check_keys_beside_questions, sections_asking
 from pipeline.spec.decoding import DecodingSpec
 from pipeline.spec.explain import explain
-from pipeline.spec.input import InputSpec
+from pipeline.spec.export import ExportSpec
+from pipeline.spec.input import DEFAULT_QUERY_MEMORY, InputSpec
 from pipeline.spec.limits import check_size
 from pipeline.spec.output import OutputSpec
 from pipeline.spec.prompt import PromptSpec
@@ -39,6 +40,7 @@ class Job(Section):
     engine: EngineSpec = EngineSpec()
     cluster: ClusterSpec = ClusterSpec()
     output: OutputSpec = OutputSpec()
+    export: ExportSpec = ExportSpec()
 
     def __init__(self, /, **sections: Any) -> None:
         for name, keys in sections.items():
@@ -151,6 +153,8 @@ class Job(Section):
             notes.append("output.removed_rows: no row is dropped while input.limit or input.sample is set")
         if self.input.sample is None and self.input.sample_seed:
             notes.append("input.sample_seed: no effect without input.sample")
+        if self.input.query is None and self.input.query_memory != DEFAULT_QUERY_MEMORY:
+            notes.append("input.query_memory: no effect without input.query")
         if engine.speculation != "always" and engine.draft_tokens != EngineSpec().draft_tokens:
             notes.append("engine.draft_tokens: no effect unless engine.speculation is 'always'")
         if engine.speculation == "always" and (self.generates_nothing or self.has_beams):

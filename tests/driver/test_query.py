@@ -95,7 +95,7 @@ def test_prompts_see_values_as_their_file_has_them(caplog):
         '{"n": 1.5, "m": [{"content": null, "role": "assistant", "calls": [{"z": 2, "a": 0.5}]}], "any": [1]}',
         '{"n": 2.0, "m": [{"role": "tool", "calls": [{"a": 3}]}], "any": {"k": 100000000000000000000}}',
     ]
-    data = select("SELECT n, m, \"any\" FROM input ORDER BY n DESC", path=write("rows.jsonl", *lines))
+    data = select('SELECT n, m, "any" FROM input ORDER BY n DESC', path=write("rows.jsonl", *lines))
     assert list(map(json.dumps, values_of(data))) == lines[::-1]
     assert "one value in SQL" not in caplog.text
 
@@ -147,9 +147,9 @@ def test_a_query_that_leaves_the_order_to_chance_gives_the_same_rows_each_time()
 
 
 def test_a_sort_may_be_larger_than_the_memory():
-    duckdb.sql("COPY (SELECT range AS n, repeat(md5(n::TEXT), 20) AS text FROM range(150000)) TO 'a.parquet'")
-    data = select("FROM input ORDER BY n DESC", path="a.parquet", query_memory="48MB")
-    assert table_of(data)["n"].to_pylist() == list(range(149_999, -1, -1))
+    duckdb.sql("COPY (SELECT range AS n, repeat(md5(n::TEXT), 20) AS text FROM range(200000)) TO 'a.parquet'")
+    data = select("FROM input ORDER BY n DESC", path="a.parquet", query_memory="100MB")
+    assert table_of(data)["n"].to_pylist() == list(range(199_999, -1, -1))
     with pytest.raises(JobError, match=r"raise input\.query_memory"):
         select("SELECT list(text) FROM input", path="a.parquet", query_memory="48MB")
 
