@@ -147,9 +147,9 @@ def test_a_query_that_leaves_the_order_to_chance_gives_the_same_rows_each_time()
 
 
 def test_a_sort_may_be_larger_than_the_memory():
-    duckdb.sql("COPY (SELECT range AS n, repeat(md5(n::TEXT), 20) AS text FROM range(200000)) TO 'a.parquet'")
-    data = select("FROM input ORDER BY n DESC", path="a.parquet", query_memory="100MB")
-    assert table_of(data)["n"].to_pylist() == list(range(199_999, -1, -1))
+    duckdb.sql("COPY (SELECT range AS n, repeat(md5(n::TEXT), 20) AS text FROM range(150000)) TO 'a.parquet'")
+    data = select("FROM input ORDER BY n DESC", path="a.parquet", query_memory="48MB")
+    assert table_of(data)["n"].to_pylist() == list(range(149_999, -1, -1))
     with pytest.raises(JobError, match=r"raise input\.query_memory"):
         select("SELECT list(text) FROM input", path="a.parquet", query_memory="48MB")
 

@@ -31,7 +31,13 @@ SETTINGS = {
     "autoinstall_known_extensions": False,
     "python_enable_replacements": False,  # or our variables would be tables
 }
-SETUP = "SET TimeZone = 'UTC'; SET enable_progress_bar = false; SELECT setseed(0)"
+SETUP = (
+    "SET TimeZone = 'UTC'",
+    "SET enable_progress_bar = false",
+    "SELECT setseed(0)",
+    # Makes a sort merge 2,048 rows at a time. The usual 122,880 do not fit in memory when rows are documents.
+    "PRAGMA verify_parallelism",
+)
 
 
 @dataclass(frozen=True)
@@ -92,7 +98,8 @@ def _connected(query: Query, table: StreamedTable) -> Iterator[duckdb.DuckDBPyCo
         with TemporaryDirectory(prefix="shardgen-query-") as folder:
             settings: dict[str, Any] = {"memory_limit": f"{query.memory_bytes}B", "temp_directory": folder}
             with duckdb.connect(config=SETTINGS | settings) as connection:
-                connection.execute(SETUP).fetchall()
+                for statement in SETUP:
+                    connection.execute(statement).fetchall()
                 yield connection
     except (JobError, RunError):
         raise
