@@ -8,6 +8,7 @@ import json
 import os
 import random
 import resource
+import shutil
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -25,6 +26,7 @@ from benchmarks.workloads import Data, read_rows
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GSM8K, BANKING77 = "openai/gsm8k", "mteb/banking77"
 LONG_CHARACTERS = 5500  # of worked problems: about 2,000 tokens
+RANKING_QUERY = "SELECT *, row_number() OVER (PARTITION BY id // 4 ORDER BY text) AS rank FROM input ORDER BY hash(id)"
 app = typer.Typer(help=__doc__)
 
 
@@ -104,6 +106,25 @@ def top_up(rows: int = 1_000_000, gsm8k: str = GSM8K, banking77: str = BANKING77
             print(f"| {title} | {figures} |", flush=True)
 
 
+@app.command()
+def choosing(rows: int = 1_000_000, gsm8k: str = GSM8K) -> None:
+    """The driver's memory on `solve`: plain, with a query that ranks and sorts every row, and with a sample."""
+    texts = _texts("solve", Data(gsm8k, BANKING77))
+    print("| Input | Rows computed | Driver's CPU seconds | Peak memory |\n|" + " --- |" * 4)
+    with tempfile.TemporaryDirectory() as folder:
+        _append(Path(folder, "in", "a.jsonl"), texts, range(rows))
+        for title, keys in (
+            ("Plain", {}),
+            ("`query`", {"query": RANKING_QUERY}),
+            ("`sample`", {"sample": rows // 100}),
+            ("Both", {"query": RANKING_QUERY, "sample": rows // 100}),
+        ):
+            run = _measure(Path(folder), texts, "InstantEngine", 1, replay=True, input_keys=keys)
+            shutil.rmtree(Path(folder, "out"))
+            figures = f"{run.rows_computed:,} | {run.cpu_seconds:.1f} | {run.peak_bytes / 1e6:,.0f} MB"
+            print(f"| {title} | {figures} |", flush=True)
+
+
 def _texts(name: str, data: Data) -> Texts:
     if name == "long":
         worked = [f"{row['question']}\n{row['answer']}" for row in read_rows(data.gsm8k, "test", "main")]
@@ -122,10 +143,12 @@ def _append(path: Path, texts: Texts, numbers: range) -> None:
             file.write(f'{{"id": {number}, "text": {text}}}\n')
 
 
-def _measure(project: Path, texts: Texts, engine: str, actors: int, replay: bool) -> Measured:
+def _measure(
+    project: Path, texts: Texts, engine: str, actors: int, replay: bool, input_keys: dict[str, Any] | None = None
+) -> Measured:
     settings: dict[str, Any] = {
         "model": {"name": MODEL},
-        "input": {"path": project / "in", "id_column": "id"},
+        "input": {"path": project / "in", "id_column": "id", **(input_keys or {})},
         "prompt": {"template": "{{ id }}. {{ text }}", "system": texts.system},
         "decoding": {"max_new_tokens": texts.max_new_tokens},
         "cluster": {"actors": actors, "min_actors": actors, "prompt_workers": 1 if replay else "auto"},

@@ -1,0 +1,11 @@
+# A small model labels every review, and a larger one only those that it was unsure of:
+#   shardgen run examples/cascade/small.yaml examples/cascade/large.yaml
+task: label
+model: {name: HuggingFaceTB/SmolLM2-360M-Instruct}
+input: {path: examples/cascade/reviews.csv, id_column: id}
+prompt:
+  template: |-
+    Review: {{ text }}
+    Is this review Positive or Negative? Reply with one word.
+label: {choices: [Positive, Negative]}
+output: {path: out/cascade/small}
