@@ -19,6 +19,8 @@ from pipeline.errors import JobError, RunError, first_line, require_extra
 from pipeline.spec.resources import ModelSpec
 from workers import hub
 from workers.messages import Checkpoint, SetupError, UnavailableError
+from workers.models.quantized.formats import check_quantized, unreadable
+from workers.models.quantized.size import weight_bytes
 from workers.models.support import ModelKind, check_supported, context_length, count_parameters, model_kind
 
 log = logging.getLogger("shardgen")
@@ -40,6 +42,7 @@ class Models:
     context_length: int
     vocabulary_size: int
     num_parameters: int  # of target and assistant together
+    weight_bytes: int  # an estimate, for target and assistant together
 
     @property
     def kind(self) -> ModelKind:
@@ -61,6 +64,10 @@ class Models:
 
 def resolve_models(spec: ModelSpec) -> Models:
     target, config = _resolve_model("model.name", spec.name, spec.revision, spec.trust_remote_code)
+    try:
+        check_quantized(spec.name, config, spec.dtype, has_adapter=bool(spec.adapter))
+    except SetupError as error:
+        raise JobError(f"model.name: {error}") from None
     source = target
     if spec.adapter:
         target = replace(target, adapter=_resolve_adapter(spec.adapter))
@@ -76,9 +83,12 @@ def resolve_models(spec: ModelSpec) -> Models:
         vocabulary_size = max(vocabulary_size, len(tokenizer))
 
     assistant, num_parameters = None, count_parameters(config)
+    value_bytes = 2 if spec.dtype in ("bfloat16", "float16") else 4
+    num_bytes = weight_bytes(config, value_bytes)
     if spec.assistant:
         assistant, assistant_config = _resolve_model("model.assistant", spec.assistant, None, spec.trust_remote_code)
         num_parameters += count_parameters(assistant_config)
+        num_bytes += weight_bytes(assistant_config, value_bytes)
         if model_kind(assistant_config) != model_kind(config):
             raise JobError(
                 f"model.assistant: {assistant.name} ({assistant_config.model_type}) and {target.name} "
@@ -95,6 +105,7 @@ def resolve_models(spec: ModelSpec) -> Models:
         context_length=context_length(config),
         vocabulary_size=vocabulary_size,
         num_parameters=num_parameters,
+        weight_bytes=num_bytes,
     )
 
 
@@ -153,10 +164,14 @@ def _tokenizer_with_adapter(
 def _pin(key: str, name: str, revision: str | None, trust: bool, marker: str) -> Checkpoint:
     """An absolute folder, or a Hub name at a commit, so that every actor loads the same files."""
     folder = Path(os.path.abspath(os.path.expanduser(name)))
+    if folder.suffix == ".gguf" and not folder.is_dir():
+        raise _gguf_error(key, name)
     if folder.is_dir():
         if revision:
             raise JobError(f"model.revision applies to Hub names, but {name} is a folder; remove it")
         if not (folder / marker).exists():
+            if any(folder.glob("*.gguf")):
+                raise _gguf_error(key, name)
             raise JobError(f"{key}: the folder {folder} has no {marker}; name a folder made by save_pretrained")
         return Checkpoint(str(folder), None, trust)
     if name.startswith((".", "/", "~")) or name.count("/") > 1 or folder.exists():
@@ -164,14 +179,21 @@ def _pin(key: str, name: str, revision: str | None, trust: bool, marker: str) ->
     with _loading(key, name):
         path = hub.download(name, revision, marker)
     if path is None:
+        if "gguf" in name.lower():
+            raise _gguf_error(key, name)
         where = "in the cache, and HF_HUB_OFFLINE is set" if is_offline_mode() else "on the Hub"
         raise JobError(f"{key}: cannot load '{name}': it is no folder, and has no {marker} {where}; check the name")
     return Checkpoint(name, path.parent.name, trust)  # the cache keeps snapshots/COMMIT/FILE
 
 
+def _gguf_error(key: str, name: str) -> JobError:
+    """That format needs no config.json, so only its files or its name show it."""
+    return JobError(f"{key}: {unreadable(name, 'its weights are in GGUF')}")
+
+
 def _load_tokenizer(checkpoint: Checkpoint) -> PreTrainedTokenizerBase | None:
     if checkpoint.revision is None and not any(
-        any(Path(checkpoint.name).glob(pattern)) for pattern in ("tokenizer*", "vocab*", "*.model")
+        any(Path(checkpoint.name).glob(pattern)) for pattern in ("tokenizer*", "vocab*", "*.model", "tekken.json")
     ):
         return None
     with _loading("the tokenizer", checkpoint.name):

@@ -1,7 +1,6 @@
 """Every quantized format, on each way of running a model. The oracle is the dequantized model in plain transformers."""
 
 import pytest
-import torch
 
 from tests.models.running import assert_logits_are_the_oracles, load
 from tests.support.engines import answers, family_requests, make_engine, random_tokens

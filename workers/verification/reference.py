@@ -1,6 +1,7 @@
 """Loads the model that `verify` compares with, as a user of transformers and peft would.
 
-It shares nothing with `workers.models.weights` or the merging of adapters, so that a fault there shows.
+It shares nothing with `workers.models.weights` or the merging of adapters, so that a fault there shows. Of a
+quantized checkpoint, it shares the decoding of a layer's bytes, but not where layers go or how they are multiplied.
 """
 
 import warnings
@@ -14,8 +15,10 @@ from transformers import AutoConfig, AutoFeatureExtractor, PreTrainedConfig, Pre
 from workers import hub
 from workers.messages import Checkpoint, SetupError
 from workers.models.encoder import Encoder
+from workers.models.quantized.formats import stored_format
+from workers.models.quantized.loading import load_expanded
 from workers.models.support import model_kind
-from workers.models.weights import WeightConfig
+from workers.models.weights import WeightConfig, model_class
 
 AUTO_CLASSES = {
     "decoder": "AutoModelForCausalLM",
@@ -26,6 +29,16 @@ AUTO_CLASSES = {
 
 def load_reference(checkpoint: Checkpoint, weights: WeightConfig) -> tuple[PreTrainedModel, Encoder | None]:
     config = AutoConfig.from_pretrained(checkpoint.name, **checkpoint.options)
+    if stored_format(checkpoint.name, config):
+        model = load_expanded(
+            model_class(checkpoint, config, with_tower=True),
+            checkpoint,
+            config,
+            dtype=weights.dtype,
+            device_map="auto" if weights.device.type == "cuda" else weights.device,  # the host takes what does not fit
+            attn_implementation="eager",
+        )
+        return model, _encoder(model, checkpoint)
     for loader in _loaders(config):
         model = loader.from_pretrained(
             checkpoint.name,

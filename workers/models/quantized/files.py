@@ -20,6 +20,7 @@ from workers.models.quantized.formats import StoredFormat, stored_format, unread
 from workers.models.quantized.layouts import NAMINGS, read_matrix
 
 SAFETENSORS_FILES = ("model.safetensors", "model.safetensors.index.json")
+INPUT_SCALES = (".input_scale", ".input_scale_ub", ".input_zero_point", ".activation_scale")  # each token gets its own
 ITEM_BYTES = {"I32": 4, "F32": 4, "I64": 8, "F16": 2, "BF16": 2}  # by safetensors' names; the others have one
 
 
@@ -79,7 +80,7 @@ def open_checkpoint(checkpoint: Checkpoint, config: PreTrainedConfig, dtype: tor
         for path in _paths(checkpoint):
             # Not mapped: pages that were read would count as the actor's memory for as long as the file is open.
             file = stack.enter_context(safe_open(path, "pt", backend="pread"))
-            state |= {key: file.get_slice(key) for key in file.offset_keys()}
+            state |= {key: file.get_slice(key) for key in file.offset_keys() if not key.endswith(INPUT_SCALES)}
         _group_layers(state, checkpoint.name, stored, dtype)
         yield state
 
@@ -98,7 +99,7 @@ def _group_layers(state: dict[str, Any], name: str, stored: StoredFormat, dtype:
     stems = {key.removesuffix(marker) for key in state for marker in naming.markers if key.endswith(marker)}
     for stem in stems:
         suffixes = [suffix for suffix in (*naming.markers, *naming.others) if stem + suffix in state]
-        # Scales of inputs and of the cache, and a model's own parameters that end alike, belong to no weight.
+        # Scales of the cache, and a model's own parameters that end alike, belong to no weight.
         if stored.layout == "scaled" and not {"", "_packed"} & set(suffixes):
             continue
         tensors = {suffix: state.pop(stem + suffix) for suffix in suffixes}

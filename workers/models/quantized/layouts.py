@@ -156,9 +156,7 @@ def _block_size(size: int, num_blocks: int, stored: StoredFormat) -> int:
         return size // num_blocks
     fitting = [block for block in stored.block_sizes if ceil(size / block) == num_blocks]
     if len(fitting) != 1:
-        raise ValueError(
-            f"it has {num_blocks} scales along {size} weights, and the config has groups of {sorted(stored.block_sizes)}"
-        )
+        raise ValueError(f"it has {num_blocks} scales for {size} weights, and groups of {sorted(stored.block_sizes)}")
     return fitting[0]
 
 
