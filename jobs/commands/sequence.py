@@ -35,12 +35,12 @@ def run_in_turn(jobs: list[tuple[str, Job]]) -> None:
 
 def _check(jobs: list[tuple[str, Job]], session: Session) -> None:
     """As far as is possible before the earlier jobs have written their output. The first checks itself as it runs."""
-    written = [job.output.path for _, job in jobs]
     with overriding(log, "disabled", True):  # each job gives its notices when it runs
         for index, (name, job) in enumerate(jobs[1:], 1):
             with naming_job_file(name):
                 output = open_output(job)
-                if _may_depend_on(job, list(filter(None, written[:index]))):
+                written = [path for _, other in jobs[:index] for path in (other.output.path, other.export.path) if path]
+                if _may_depend_on(job, written):
                     with_files_inlined(job)
                     session.models.resolve(job.model)
                 else:
@@ -48,6 +48,8 @@ def _check(jobs: list[tuple[str, Job]], session: Session) -> None:
 
 
 def _may_depend_on(job: Job, outputs: list[str]) -> bool:
+    if job.input.query or job.export.path:  # SQL may read any file, and a query can take long
+        return True
     inputs = [job.input.path] if isinstance(job.input.path, str) else job.input.path or []
     examples = job.prompt.few_shot and job.prompt.few_shot.path
     used = [_folder_of(location) for location in [*inputs, examples, job.output.path] if location]

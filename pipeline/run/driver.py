@@ -107,6 +107,8 @@ class _Run:
             loop.run(prompt_workers, lambda: self._progress.update(self._pool.served if self._pool else []))
         summary = conclude(self._plan, self._writer, self._stats, self._pool, self._started)
         self._progress.conclude(summary)
+        if self._plan.export:
+            self._plan.export.conclude(summary.succeeded)
         return summary
 
     def _start_pool(self, prompt_workers: PromptWorkers) -> ActorPool:
