@@ -25,6 +25,7 @@ class StoredFormat:
     bits: int  # of the widest layers
     block_sizes: frozenset[int] = frozenset()  # how many rows or columns may share a scale, besides one and all
     inputs: Literal["int8", "fp8"] | None = None  # what it was made to multiply by, if 8-bit products can
+    has_zero_points: bool = False  # whether compressed-tensors saves them for every layer
 
 
 class _UnreadableError(Exception):
@@ -116,6 +117,7 @@ def _compressed_tensors(settings: Settings) -> StoredFormat:
         bits=max(group["weights"]["num_bits"] for group in groups),
         block_sizes=frozenset(sizes - {-1}),
         inputs=inputs.pop() if len(inputs) == 1 else None,
+        has_zero_points=not any(group["weights"].get("symmetric", True) for group in groups),
     )
 
 

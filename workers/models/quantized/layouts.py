@@ -45,7 +45,7 @@ def read_matrix(tensors: Tensors, stored: StoredFormat, dtype: torch.dtype) -> P
 def _read_scaled(tensors: Tensors, stored: StoredFormat, dtype: torch.dtype) -> PackedMatrix:
     """FP8, and compressed-tensors. Despite its name, `_scale_inv` multiplies too."""
     scales = tensors["_scale"] if "_scale" in tensors else tensors["_scale_inv"]
-    zeros = tensors.get("_zero_point")
+    zeros = tensors["_zero_point"] if stored.has_zero_points else tensors.get("_zero_point")
     element: Element
     if "_packed" in tensors:  # int32 [out, words]; integers plus half their range, the earliest lowest
         *_, width, depth = tensors["_shape"].tolist()
