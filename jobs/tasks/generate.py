@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from jobs.structured.constraint import constraint_for, grammar_of
 from jobs.tasks.thoughts import Thoughts
+from jobs.tools.calling import TOOL_CALLS, ToolCalling, ToolChoice
 from pipeline.errors import BadRowError, JobError, first_line
 from pipeline.models import Models
 from pipeline.prompts.languages import opening
@@ -58,8 +59,11 @@ class GenerateTask(Task):
             columns["logprobs"] = pa.list_(pa.float32())
         if spec.top_logprobs:
             columns["top_logprobs"] = TOP_LOGPROBS
-        self.answer_schema = pa.schema(columns)
         self._end_tokens, detokenize = frozenset(end_tokens(models)), Detokenizer(models.tokenizer)
+        self.calling, self._tool_choice = ToolCalling(job, models, self._end_tokens), ToolChoice.of(spec)
+        if self.calling.has_tools(schema, self.decoding):
+            columns["tool_calls"] = TOOL_CALLS
+        self.answer_schema = pa.schema(columns)
         self.token_text = cache(lambda token: detokenize([token], continues=True, keep_special=True))
         self._silence = _ending_at_once(self.decoding) if models.kind == "speech" else None
         if self.decoding.grammar:
@@ -83,6 +87,7 @@ class GenerateTask(Task):
 
     def request(self, row: int, prompt: Prompt, values: Values, identity: bytes, first_sample: int) -> Request:
         decoding = self._silence if self._silence and has_no_sound(prompt) else self.decoding
+        decoding = self.calling.decoding(decoding, prompt.tools, self._tool_choice)
         return self.request_with(decoding, row, prompt, identity, first_sample)
 
     def request_with(self, decoding: Decoding, row: int, prompt: Prompt, identity: bytes, first_sample: int) -> Request:
@@ -106,16 +111,28 @@ class GenerateTask(Task):
     def records(self, request: Request, answer: Answer) -> list[Record]:
         assert isinstance(answer, list)
         records = [self._record(sample) for sample in answer]
-        if grammar := request.decoding.grammar:
+        if request.decoding.grammar or request.decoding.tools:
             for record, sample in zip(records, answer, strict=True):
                 try:
-                    if sample.answer_start is None:
-                        raise BadRowError(CUT_OFF_THOUGHT, "invalid_output")
-                    parsed = constraint_for(grammar).parse(sample)
-                    record["parsed"] = parsed if grammar == self.decoding.grammar else None
+                    self._add_structure(record, sample, request.decoding)
                 except BadRowError as error:
                     record |= {"finish_reason": "error", "error": str(error), "error_kind": error.kind}
         return records
+
+    def _add_structure(self, record: Record, sample: Sample, decoding: Decoding) -> None:
+        """The answer's calls, or else its parsed value. Raises `BadRowError` if they are not valid."""
+        grammar, calls = decoding.grammar, None
+        if sample.answer_start is None:
+            if grammar:
+                raise BadRowError(CUT_OFF_THOUGHT, "invalid_output")
+            return
+        if decoding.tools:
+            record["generated_text"], calls = self.calling.read(sample, decoding)
+            grammar = None if calls else decoding.tools.answer_grammar
+        if grammar:
+            parsed = constraint_for(grammar).parse(replace(sample, text=record["generated_text"]))
+            record["parsed"] = parsed if grammar == self.decoding.grammar else None
+        record["tool_calls"] = calls
 
     def _record(self, sample: Sample) -> Record:
         record: Record = {

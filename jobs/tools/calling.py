@@ -1,0 +1,207 @@
+"""A job's side of tool calls: what a choice of tools asks of decoding, and the calls in an answer."""
+
+import json
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime
+from functools import cached_property, lru_cache
+from typing import Literal, Self
+
+import pyarrow as pa
+
+from jobs.structured.notices import Notices
+from jobs.tools.formats import CallFormat, HarmonyFormat, Reply
+from jobs.tools.lark import LarkWriter
+from jobs.tools.learning import learn_format
+from jobs.tools.markup import any_of
+from jobs.tools.response_template import ResponseTemplateReader
+from jobs.tools.toolbox import toolbox_for
+from pipeline.errors import BadRowError, JobError, first_line, suggestion
+from pipeline.models import Models
+from pipeline.prompts.chat import ChatTemplate
+from pipeline.prompts.prompt import Tool
+from pipeline.prompts.side_files import SideFiles
+from pipeline.prompts.tools import RowTools, function_of
+from pipeline.spec.decoding import DecodingSpec
+from pipeline.spec.job import Job
+from pipeline.spec.section import refuse_keys
+from workers.messages import Decoding, Grammar, Sample, Tools
+
+TOOL_CALLS = pa.list_(pa.struct({"name": pa.string(), "arguments": pa.string()}))
+CALL_CUT_OFF = "the answer was cut off before its tool calls were complete; raise decoding.max_new_tokens"
+UNKNOWN_FORMAT = "the chat template does not show how this model writes a tool call, in a way that shardgen can follow"
+
+
+@dataclass(frozen=True)
+class ToolChoice:
+    mode: Literal["auto", "none", "required"] = "auto"
+    names: tuple[str, ...] = ()  # the only tools that may be called; if empty, all may
+    is_parallel: bool = True
+
+    @classmethod
+    def of(cls, spec: DecodingSpec) -> Self:
+        match spec.tool_choice:
+            case "auto" | "none" | "required" as mode:
+                return cls(mode, is_parallel=spec.parallel_tool_calls)
+        return cls("required", (spec.tool_choice,), is_parallel=False)
+
+
+class ToolCalling:
+    def __init__(self, job: Job, models: Models, end_tokens: Collection[int]) -> None:
+        self._job, self._models, self._tokenizer = job, models, models.tokenizer
+        self._end_tokens = end_tokens
+        self._notices = Notices()
+        # Rows with the same tools share one `Decoding`, by which the driver finds equal requests.
+        self._decoding_for = lru_cache(1024)(self._make_decoding)
+
+    def has_tools(self, schema: pa.Schema | None, decoding: Decoding) -> bool:
+        """Whether the job or its input gives any. Raises `JobError` for a choice that no row could keep."""
+        prompt, choice = self._job.prompt, ToolChoice.of(self._job.decoding)
+        if not schema:  # an empty file, or lines that bring their own
+            return bool(prompt.tools or prompt.tools_column)
+        given = RowTools(prompt, schema, self._tokenizer)
+        if not given.is_given:
+            refuse_keys("decoding", self._job.decoding, "a job without tools", "tool_choice", "parallel_tool_calls")
+            return False
+        if choice.mode == "required" and decoding.grammar:
+            raise JobError("decoding.tool_choice leaves no answer for json_schema or regex to guide; remove one")
+        try:
+            any_tool = {"name": self._job.decoding.tool_choice}
+            self.decoding(decoding, [any_tool] if given.column else given.of({}), choice)
+        except BadRowError as error:
+            raise JobError(str(error)) from None
+        return True
+
+    def decoding(self, decoding: Decoding, tools: Sequence[Tool], choice: ToolChoice) -> Decoding:
+        """For a row with these tools. Raises `BadRowError`."""
+        if tools:
+            return self._decoding_for(decoding, json.dumps(list(map(function_of, tools)), default=str), choice)
+        if choice.mode == "required":
+            raise BadRowError("tool_choice asks for a call, but the row has no tools")
+        return decoding
+
+    def read(self, sample: Sample, decoding: Decoding) -> tuple[str, list[dict[str, str]] | None]:
+        """The text outside the calls, and the calls if they can be known. Raises `BadRowError` for a bad one."""
+        tools = decoding.tools
+        assert tools
+        if tools.answer_grammar and not tools.may_call:
+            return sample.text, []
+        if not (self._format or self._response_template):
+            return sample.text, None
+        toolbox, is_cut_off = toolbox_for(tools.definitions), sample.finish_reason == "length"
+        try:
+            reply = self._reply(sample, decoding, tools)
+            calls = [toolbox.checked(call, is_enforced=tools.must_call) for call in reply.calls]
+        except (ValueError, RecursionError) as error:
+            message = CALL_CUT_OFF if is_cut_off else f"a tool call is malformed: {first_line(error)}"
+            raise BadRowError(message, "invalid_output") from None
+        if is_cut_off and (calls or tools.must_call) and len(calls) != tools.max_calls:
+            raise BadRowError(CALL_CUT_OFF, "invalid_output")
+        if tools.must_call and not calls:
+            raise BadRowError("the answer ended before its tool call", "invalid_output")
+        if calls and not tools.may_call:
+            raise BadRowError("the model called a tool, though tool_choice is none", "invalid_output")
+        if calls:
+            return self._plain(reply.text, decoding).strip(), calls
+        has_headers = isinstance(self._format, HarmonyFormat)
+        return self._plain(reply.text, decoding) if has_headers else sample.text, calls
+
+    def _make_decoding(self, decoding: Decoding, definitions: str, choice: ToolChoice) -> Decoding:
+        if choice.names:
+            functions = {function["name"]: function for function in json.loads(definitions)}
+            if unknown := [name for name in choice.names if name not in functions]:
+                hint = suggestion(unknown[0], [*functions, "auto", "none", "required"])
+                raise BadRowError(f"tool_choice names '{unknown[0]}', which is not among the tools{hint}")
+            definitions = json.dumps([functions[name] for name in choice.names])
+        toolbox = toolbox_for(definitions)
+        is_guided = choice.mode == "required" or (choice.mode == "auto" and decoding.grammar is not None)
+        for name in toolbox.signatures if is_guided else toolbox.strict_names:
+            self._notices.show(toolbox.constraint(name).notices)
+        tools = Tools(
+            definitions,
+            may_call=choice.mode != "none",
+            max_calls=None if choice.is_parallel else 1,
+            must_call=choice.mode == "required",
+            answer_grammar=decoding.grammar,
+        )
+        decoding = replace(decoding, tools=tools)
+        if is_guided:
+            return replace(decoding, grammar=self._grammar(decoding, tools))
+        if decoding.grammar:
+            return decoding
+        if not tools.may_call:
+            marker = self._tokenizer.encode(self._known_format("tool_choice").marker, add_special_tokens=False)
+            banned = (*decoding.format.banned_runs, tuple(marker))
+            return replace(decoding, format=replace(decoding.format, banned_runs=banned))
+        if not (self._format or self._response_template):
+            if tools.max_calls:
+                self._known_format("parallel_tool_calls")
+            self._notices.show([f"{UNKNOWN_FORMAT}. tool_calls will be null, and calls stay in generated_text"])
+        return decoding
+
+    def _grammar(self, decoding: Decoding, tools: Tools) -> Grammar:
+        call_format = self._known_format("tool_choice" if tools.must_call else "a schema or regex beside tools")
+        if decoding.min_new_tokens or decoding.no_repeat_ngram_size or decoding.num_beams > 1:
+            raise BadRowError("a required call does not go with min_new_tokens, no_repeat_ngram_size or num_beams")
+        if self._models.kind != "decoder" or not hasattr(self._tokenizer, "backend_tokenizer") or not self._end_tokens:
+            raise BadRowError("a required call needs a decoder-only model with a tokenizer.json and an end token")
+        lark = LarkWriter(self._added_tokens)
+        start = call_format.rule(toolbox_for(tools.definitions).signatures, tools.max_calls, lark)
+        if decoding.grammar and not tools.must_call:
+            start += f" | {lark.literal(call_format.answer_opening)} {lark.grammar(decoding.grammar)}"
+        return Grammar("lark", lark.source(start))
+
+    def _reply(self, sample: Sample, decoding: Decoding, tools: Tools) -> Reply:
+        tokens = list(sample.tokens[sample.answer_start :]) if sample.answer_start is not None else []
+        end = [tokens.pop()] if tokens and tokens[-1] in decoding.format.end_tokens else []
+        text = self._decode(tokens)[sample.num_skipped_characters :]
+        text = text[: min((text.index(stop) for stop in decoding.stop if stop in text), default=None)]
+        if self._format and self._format.marker in (self._job.prompt.answer_prefix or ""):
+            text = f"{self._job.prompt.answer_prefix}{text}"
+        signatures = toolbox_for(tools.definitions).signatures
+        # What our grammar has written, our format reads. It also sees calls too broken for a template to notice.
+        if self._response_template and not (decoding.grammar and self._format):
+            reply = self._response_template.read(text + self._decode(end), signatures, tools.max_calls)
+            if reply.calls or not self._format:
+                return reply
+        assert self._format
+        return self._format.read(text, signatures, tools.max_calls)
+
+    def _known_format(self, key: str) -> CallFormat | HarmonyFormat:
+        if self._format is None:
+            raise BadRowError(f"{key} cannot be enforced: {UNKNOWN_FORMAT}")
+        return self._format
+
+    @cached_property
+    def _format(self) -> CallFormat | HarmonyFormat | None:
+        chat = ChatTemplate(self._job.prompt, self._tokenizer, datetime.now(), SideFiles(self._job.prompt))
+        arguments = {"add_generation_prompt": False}
+        end_markers = [marker for token in self._end_tokens if (marker := self._decode([token]))]
+        return learn_format(lambda messages, tools: chat.render(messages, tools, arguments), end_markers)
+
+    @cached_property
+    def _response_template(self) -> ResponseTemplateReader | None:
+        """It describes the checkpoint's own chat template, and not the job's."""
+        template = getattr(self._tokenizer, "response_template", None)
+        if self._job.prompt.chat_template or not template or "tool_calls" not in template.get("fields", ()):
+            return None
+        try:
+            return ResponseTemplateReader(template)
+        except ValueError as error:
+            raise JobError(f"the tokenizer's response_template is not valid: {first_line(error)}") from None
+
+    @cached_property
+    def _added_tokens(self) -> dict[str, int]:
+        added = self._tokenizer.added_tokens_decoder.items()
+        return {token.content: number for number, token in added if token.content.strip()}
+
+    @cached_property
+    def _special_tokens(self) -> re.Pattern[str]:
+        return any_of(token.content for token in self._tokenizer.added_tokens_decoder.values() if token.special)
+
+    def _plain(self, text: str, decoding: Decoding) -> str:
+        return text if decoding.keep_special_tokens else self._special_tokens.sub("", text)
+
+    def _decode(self, tokens: Sequence[int]) -> str:
+        return str(self._tokenizer.decode(tokens, skip_special_tokens=False, clean_up_tokenization_spaces=False))
