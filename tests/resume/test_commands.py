@@ -89,8 +89,8 @@ def test_an_openai_batch_file_runs_as_it_is(project, asked):
     assert [choice["message"]["content"] for choice in own["choices"]] == table["generated_text"].to_pylist()[1:4]
     assert own["usage"] == {"prompt_tokens": 24, "completion_tokens": 3, "total_tokens": 27}
     assert (text["object"], text["choices"][0]["text"]) == ("text_completion", table["generated_text"][4].as_py())
-    for each, cause in zip(lines[3:], ("body.tools", "top_p", "/v1/embeddings", "line 7"), strict=True):
-        assert each["response"] is None
+    for each, cause in zip(lines[3:], ("tool 1", "top_p", "/v1/embeddings", "line 7"), strict=True):
+        assert each["response"]["status_code"] == 400
         assert cause in each["error"]["message"]
     assert project.run().rows_computed == 0
     with pytest.raises(JobError, match=r"prompt\.template does not apply"):

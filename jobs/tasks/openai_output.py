@@ -1,0 +1,121 @@
+"""An output's rows as the lines of an OpenAI batch's output file."""
+
+import json
+import time
+from collections.abc import Callable, Iterator
+from itertools import accumulate, groupby
+from typing import Any
+
+import xxhash
+
+from jobs.structured.constraint import CUT_OFF, ENDED_EARLY
+from jobs.tasks.generate import CUT_OFF_THOUGHT
+from jobs.tools.calling import CALL_CUT_OFF
+from pipeline.output.reader import FinishedOutput
+from pipeline.spec.job import Job
+
+Row = dict[str, Any]
+
+INPUT_COLUMNS = ["custom_id", "url", "body"]
+# By `error_kind`: the HTTP status, and the error's type and code.
+FAILURES = {
+    "input": (400, "invalid_request_error", None),
+    "too_long": (400, "invalid_request_error", "context_length_exceeded"),
+    "invalid_output": (500, "server_error", "invalid_output"),
+    "worker": (500, "server_error", None),
+}
+
+
+class OpenAiOutput:
+    def __init__(self, job: Job, token_text: Callable[[int], str], answer_names: list[str]) -> None:
+        self._job, self._token_text, self._answer_names = job, token_text, answer_names
+        self._now = int(time.time())
+
+    def lines(self, finished: FinishedOutput) -> Iterator[bytes]:
+        added, prefix = self._answer_names, self._job.output.prefix
+        for table in finished.read([*INPUT_COLUMNS, *(prefix + name for name in added)]):
+            rows = table.rename_columns([*INPUT_COLUMNS, *added]).to_pylist()
+            starts = (table[f"{prefix}sample_index"].to_numpy() == 0).cumsum()
+            for _, samples in groupby(zip(starts, rows, strict=True), key=lambda pair: pair[0]):
+                yield json.dumps(self._line([row for _, row in samples]), ensure_ascii=False).encode() + b"\n"
+
+    def _line(self, samples: list[Row]) -> dict[str, Any]:
+        custom_id = samples[0]["custom_id"]
+        tag = xxhash.xxh3_64_hexdigest(str(custom_id).encode())
+        if failed := next((sample for sample in samples if _finish_reason(sample) == "error"), None):
+            status, kind, code = FAILURES[failed["error_kind"]]
+            body = {"error": {"message": failed["error"], "type": kind, "param": None, "code": code}}
+            # OpenAI has it in the response alone; programs written for our first release look for it here.
+            error = {"code": failed["error_kind"], "message": failed["error"]}
+        else:
+            status, body, error = 200, self._completion(samples, tag), None
+        response = {"status_code": status, "request_id": f"req_{tag}", "body": body}
+        return {"id": f"batch_req_{tag}", "custom_id": custom_id, "response": response, "error": error}
+
+    def _completion(self, samples: list[Row], tag: str) -> dict[str, Any]:
+        is_chat = samples[0]["url"] != "/v1/completions"
+        read, written = samples[0]["num_input_tokens"], sum(sample["num_generated_tokens"] for sample in samples)
+        return {
+            "id": f"chatcmpl-{tag}" if is_chat else f"cmpl-{tag}",
+            "object": "chat.completion" if is_chat else "text_completion",
+            "created": self._now,
+            "model": self._job.model.name,
+            "choices": [self._choice(sample, is_chat, tag) for sample in samples],
+            "usage": {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written},
+        }
+
+    def _choice(self, sample: Row, is_chat: bool, tag: str) -> dict[str, Any]:
+        return {
+            "index": sample["sample_index"],
+            **({"message": _message(sample, tag)} if is_chat else {"text": sample["generated_text"] or ""}),
+            "logprobs": None if sample["logprobs"] is None else self._logprobs(sample, is_chat),
+            "finish_reason": _finish_reason(sample),
+        }
+
+    def _logprobs(self, sample: Row, is_chat: bool) -> dict[str, Any]:
+        tokens = list(map(self._token_text, sample["generated_tokens"]))
+        values, alternatives = sample["logprobs"], sample.get("top_logprobs") or [[] for _ in tokens]
+        if is_chat:
+            content = [
+                _token(token, value) | {"top_logprobs": [_token(other["token"], other["logprob"]) for other in others]}
+                for token, value, others in zip(tokens, values, alternatives, strict=True)
+            ]
+            return {"content": content, "refusal": None}
+        prompt_length = len(json.loads(sample["body"])["prompt"])
+        # Tokens may have the same text. The likeliest of them comes first, and stays.
+        by_text = [{other["token"]: other["logprob"] for other in reversed(others)} for others in alternatives]
+        return {
+            "tokens": tokens,
+            "token_logprobs": values,
+            "top_logprobs": [dict(reversed(likeliest.items())) for likeliest in by_text] if any(by_text) else None,
+            "text_offset": list(accumulate(map(len, tokens[:-1]), initial=prompt_length)),
+        }
+
+
+def _finish_reason(sample: Row) -> str:
+    """To OpenAI, JSON that a limit or a stop string has cut short is an answer, and not an error."""
+    if sample["error"] in (CUT_OFF, CUT_OFF_THOUGHT, CALL_CUT_OFF):
+        return "length"
+    if sample["error"] == ENDED_EARLY and json.loads(sample["body"]).get("stop"):
+        return "stop"
+    if sample["error"]:
+        return "error"
+    return "tool_calls" if sample.get("tool_calls") else str(sample["finish_reason"])
+
+
+def _message(sample: Row, tag: str) -> dict[str, Any]:
+    message = {"role": "assistant", "content": sample["generated_text"] or "", "refusal": None}
+    if sample.get("reasoning") is not None:
+        message["reasoning_content"] = sample["reasoning"]
+    if calls := sample.get("tool_calls"):
+        message["content"] = message["content"] or None
+        message["tool_calls"] = [
+            {"id": f"call_{tag}_{sample['sample_index']}_{number}", "type": "function", "function": call}
+            for number, call in enumerate(calls)
+        ]
+    return message
+
+
+def _token(text: str, logprob: float) -> dict[str, Any]:
+    is_part_of_a_character = "\ufffd" in text
+    return {"token": text, "logprob": logprob, "bytes": None if is_part_of_a_character else list(text.encode())}
