@@ -1,9 +1,11 @@
 """A model for lm-evaluation-harness that runs on shardgen's actors. It tokenises as the `hf` backend does."""
 
-import os
 import sys
-from collections.abc import Iterable
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from datetime import datetime
+from functools import cached_property
 from typing import Any
 
 from lm_eval.__main__ import cli_evaluate
@@ -12,19 +14,21 @@ from lm_eval.api.registry import register_model
 from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
-from jobs.tasks.generate import decoding_of
+from jobs.tasks.generate import GenerateTask, decoding_of
 from jobs.tasks.registry import make_task
-from jobs.tasks.scored import NO_DECODING
-from pipeline.errors import JobError, RunError
+from jobs.tasks.scored import NO_DECODING, Chooser
+from pipeline.errors import BadRowError, JobError, RunError
 from pipeline.process import overriding
+from pipeline.prompts.prompt import Prompt, PromptNeeds
 from pipeline.run.one_off import answer_all
 from pipeline.run.prepare import PreparedJob
+from pipeline.run.session import Session
 from pipeline.sources.combined import Input
 from pipeline.spec.job import Job
 from pipeline.spec.loading import set_key
 from workers.messages import Answer, Choices, Request, RowError, Scores
 
-SECTIONS = ("model.", "engine.", "cluster.", "decoding.")
+SECTIONS = ("model.", "engine.", "cluster.", "decoding.", "prompt.reasoning", "prompt.template_args.")
 Pair = tuple[list[int], list[int]]
 
 
@@ -40,18 +44,29 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
     ) -> None:
         """The harness always passes a batch size and a device; `engine` and `cluster` keys decide those here."""
         super().__init__()
-        settings: dict[str, Any] = {"model": {"name": pretrained}, "output": {"path": os.devnull}}
+        settings: dict[str, Any] = {"model": {"name": pretrained}}
+        settings["decoding"] = {"leading_space": False}  # as in the `hf` backend
         for key, value in keys.items():
             if not key.startswith(SECTIONS):
                 raise JobError(
                     f"'{key}' is not a model argument; give pretrained=NAME, and job keys such as model.dtype=float32"
                 )
             set_key(settings, key, value)
+        # The harness's limits are meant for the answer, so the thought's comes on top.
+        decoding = Job(**settings).decoding
+        self._max_answer_tokens, self._max_thinking_tokens = decoding.max_new_tokens, decoding.max_thinking_tokens or 0
+        set_key(settings, "decoding.max_new_tokens", self._max_answer_tokens + self._max_thinking_tokens)
         self._prepared = PreparedJob(Job(**settings), make_task, Input.of([], None), datetime.now())
         if self._prepared.models.kind != "decoder":
             raise JobError("the harness backend runs decoder-only models")
         self.tokenizer: Any = self._prepared.models.tokenizer
         self.max_length = self._prepared.models.context_length
+        self._session = Session(keeps_actors=True)  # the harness calls once for each kind of request
+        weakref.finalize(self, self._session.close)
+
+    def close(self) -> None:
+        """Releases the actors, as dropping the model or Python's exit does."""
+        self._session.close()
 
     @property
     def eot_token_id(self) -> int:
@@ -70,17 +85,24 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
             "add_generation_prompt": add_generation_prompt,
             "continue_final_message": not add_generation_prompt,
         }
-        return str(self.tokenizer.apply_chat_template(chat_history, tokenize=False, **ending))
+        arguments = self._prepared.job.prompt.template_args | ending
+        return str(self.tokenizer.apply_chat_template(chat_history, tokenize=False, **arguments))
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
         if add_special_tokens is None:
             add_special_tokens = not string.startswith(self.tokenizer.decode(self.prefix_token_id))
         return list(self.tokenizer.encode(string, add_special_tokens=add_special_tokens, verbose=False))
 
+    def _encode_pair(self, context: str, continuation: str) -> Pair:
+        if answer_opening := self._choice_needs.answer_opening:
+            context += answer_opening(context)
+        pair: Pair = super()._encode_pair(context, continuation)
+        return pair
+
     def _loglikelihood_tokens(
         self, requests: list[tuple[Any, list[int], list[int]]], **unused: Any
     ) -> list[tuple[float, bool]]:
-        found = self._score([(context, continuation) for _, context, continuation in requests])
+        found = self._score([(context, continuation) for _, context, continuation in requests], self._chooser)
         for (key, _, _), score in zip(requests, found, strict=True):
             self.cache_hook.add_partial("loglikelihood", key, score)
         return found
@@ -95,10 +117,12 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         return [sum(next(found)[0] for _ in text_windows) for text_windows in windows]
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
-        job, asked = self._prepared.job, []
+        job, task, asked = self._prepared.job, self._prepared.task, []
+        assert isinstance(task, GenerateTask)
         for row, request in enumerate(requests):
-            options = dict(normalize_gen_kwargs(request.args[1], job.decoding.max_new_tokens))
-            keys = {"max_new_tokens": options.pop("max_gen_toks"), "stop": list(filter(None, options.pop("until")))}
+            options = dict(normalize_gen_kwargs(request.args[1], self._max_answer_tokens))
+            max_new_tokens = options.pop("max_gen_toks") + self._max_thinking_tokens
+            keys = {"max_new_tokens": max_new_tokens, "stop": list(filter(None, options.pop("until")))}
             temperature = options.pop("temperature", 1)
             keys["temperature"] = temperature if options.pop("do_sample") else 0
             spec = Job(**job.model_dump() | {"decoding": job.decoding.model_dump() | options | keys}).decoding
@@ -107,20 +131,38 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
                     f"max_gen_toks ({spec.max_new_tokens}) must be below the model's context ({self.max_length})"
                 )
             prompt = self.tok_encode(request.args[0])[spec.max_new_tokens - self.max_length :] or [self.prefix_token_id]
-            asked.append(Request(row, prompt, decoding_of(spec, job, self._prepared.models), b"%d" % row))
+            decoding = decoding_of(spec, job, self._prepared.models)
+            with _refusing():
+                asked.append(task.request_with(decoding, row, Prompt(prompt), b"%d" % row, 0))
+        # The text of a row that was cut off in its thought is empty.
         return [samples[0].text for samples in self._answer(asked) if isinstance(samples, list)]
 
-    def _score(self, pairs: list[Pair]) -> list[tuple[float, bool]]:
-        """Continuations of one context become one request, so that it is computed once."""
+    @cached_property
+    def _chooser(self) -> Chooser:
+        job = self._prepared.job
+        rendered = job.prompt.model_copy(update={"chat": False})  # by the harness, if at all
+        return Chooser(job.model_copy(update={"prompt": rendered}), self._prepared.models, None)
+
+    @cached_property
+    def _choice_needs(self) -> PromptNeeds:
+        return self._chooser.thoughts.added_to(PromptNeeds(answer_room=0))
+
+    def _score(self, pairs: list[Pair], chooser: Chooser | None = None) -> list[tuple[float, bool]]:
+        """Continuations of one context become one request, so that it is computed once. A chooser adds the thought."""
+        max_length = self.max_length - min(self._choice_needs.answer_room if chooser else 0, self.max_length // 2)
         by_context: dict[tuple[int, ...], list[int]] = {}
         for index, (context, continuation) in enumerate(pairs):
-            if not 0 < len(continuation) <= self.max_length:
-                raise JobError(f"a continuation has {len(continuation)} tokens, but must have 1 to {self.max_length}")
-            by_context.setdefault(tuple(context[len(continuation) - self.max_length - 1 :]), []).append(index)
-        asked = [
-            Request(row, context, NO_DECODING, choices=Choices(tuple(tuple(pairs[index][1]) for index in members)))
-            for row, (context, members) in enumerate(by_context.items())
-        ]
+            if not 0 < len(continuation) <= max_length:
+                raise JobError(f"a continuation has {len(continuation)} tokens, but must have 1 to {max_length}")
+            by_context.setdefault(tuple(context[len(continuation) - max_length - 1 :]), []).append(index)
+        asked = []
+        for row, (tokens, members) in enumerate(by_context.items()):
+            choices = Choices(tuple(tuple(pairs[index][1]) for index in members))
+            if chooser:
+                with _refusing():
+                    asked.append(chooser.request(row, Prompt(tokens), choices, b"%d" % row))
+            else:
+                asked.append(Request(row, tokens, NO_DECODING, choices=choices))
         found: dict[int, tuple[float, bool]] = {}
         for members, scores in zip(by_context.values(), self._answer(asked), strict=True):
             assert isinstance(scores, Scores)
@@ -128,10 +170,19 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         return [found[index] for index in range(len(pairs))]
 
     def _answer(self, requests: list[Request]) -> Iterable[Answer]:
-        for outcome in answer_all(self._prepared, requests):
+        for outcome in answer_all(self._prepared, requests, self._session):
             if isinstance(outcome, RowError):
                 raise RunError(f"a request of the harness failed: {outcome.message}")
             yield outcome
+
+
+@contextmanager
+def _refusing() -> Iterator[None]:
+    """The harness has no error rows."""
+    try:
+        yield
+    except BadRowError as error:
+        raise JobError(f"a request of the harness cannot run: {error}") from None
 
 
 def run_command(arguments: list[str]) -> None:

@@ -41,6 +41,14 @@ class ThoughtFormat:
             return Place.AFTER_THOUGHT
         return Place.BEFORE_THOUGHT
 
+    def place_in(self, prefix: str) -> Place | None:
+        """Where an answer's prefix ends, if it opens or closes the thought itself."""
+        opened_at = prefix.rfind(self.markers.opening)
+        closed_at = prefix.rfind(self.markers.answer_header or self.markers.closing)
+        if opened_at == closed_at:
+            return None
+        return Place.IN_THOUGHT if opened_at > closed_at else Place.AFTER_THOUGHT
+
     def without_thought(self, prompt_end: str, header: str) -> str:
         """What to add to a prompt so that the answer comes next."""
         place = self.place_of(prompt_end)

@@ -19,31 +19,30 @@ log = logging.getLogger("shardgen")
 COLUMN = "reasoning"
 TAIL_TOKENS = 32  # enough for any marker, even at a token for each byte
 TOOL_CALL_HEADER = "<|channel|>"  # gpt-oss: a grammar with tools goes on to choose the channel
+PREFIX_WITH_BEAMS = (
+    "decoding.num_beams does not go with a prompt.answer_prefix that follows a thought; "
+    "remove one, or set decoding.max_thinking_tokens to 0"
+)
 
 
 class Thoughts:
     def __init__(self, job: Job, models: Models, schema: pa.Schema | None, *, has_choices: bool = False) -> None:
         """`schema` is the input's."""
-        is_constrained = has_choices or job.decoding.json_schema is not None or job.decoding.regex is not None
+        has_grammar = job.decoding.json_schema is not None or job.decoding.regex is not None
+        is_constrained = has_choices or has_grammar or job.decoding.tool_choice not in ("auto", "none")
         self._format = thought_format(job.prompt, models)
         self._tokenizer, self._context = models.tokenizer, models.context_length
         self._prefix, self._has_choices = job.prompt.answer_prefix or "", has_choices
         self._limit = _limit(job.decoding.max_thinking_tokens, is_constrained)
         self._encode, self._steered = lru_cache(64)(self._tokens_of), lru_cache(64)(self._make_steered)
+        self._prefix_place = self._format.place_in(self._prefix) if self._format else None
         self._check(job)
         self.may_think = self._format is not None and self._limit != 0
         self.max_added_tokens = 0  # for the model, around a thought
-        self._prefix_place: Place | None = None  # a prefix with a marker opens or closes the thought itself
-        if self._format:
-            markers = self._format.markers
-            added = markers.opening + self._format.closing + markers.answer_header + self._prefix
+        if form := self._format:
+            added = form.markers.opening + form.closing + form.markers.answer_header + self._prefix
             self.max_added_tokens = len(self._encode(added)) + TAIL_TOKENS
-            opened_at, closed_at = self._prefix.rfind(markers.opening), self._prefix.rfind(markers.closing)
-            if opened_at != closed_at:
-                self._prefix_place = Place.IN_THOUGHT if opened_at > closed_at else Place.AFTER_THOUGHT
-            elif markers.answer_header and markers.answer_header in self._prefix:
-                self._prefix_place = Place.AFTER_THOUGHT
-            self._warn(job, self._format)
+            self._warn(job, form)
         self.column = COLUMN
         if self.may_think and schema and job.output.prefix + COLUMN in schema.names:
             self.column = f"generated_{COLUMN}"
@@ -66,6 +65,8 @@ class Thoughts:
         if self._format is None or any(self._format.markers.closing in stop for stop in request.decoding.stop):
             return request
         prompt, thinking = self._planned(self._format, request)
+        if thinking and thinking.answer_lead is not None and request.decoding.num_beams > 1:
+            raise BadRowError(PREFIX_WITH_BEAMS)
         room = self._context - len(prompt) - 1
         if request.choices:
             room += 2 - max(map(len, request.choices.options))  # an option's last token is scored, but not run
@@ -148,6 +149,9 @@ class Thoughts:
                     "prompt.reasoning: true if the model writes <think> and </think>"
                 )
             return
+        is_prefix_after_thought = self._prefix and not self._prefix_place and self._limit is None
+        if is_prefix_after_thought and self._format.template_place is Place.IN_THOUGHT and decoding.num_beams > 1:
+            raise JobError(PREFIX_WITH_BEAMS)
         closing = self._format.markers.closing
         if any(closing in stop for stop in decoding.stop) and (self._limit or job.prompt.reasoning is True):
             raise JobError(f"decoding.stop applies to the answer, which comes after {closing}; remove that stop")
@@ -167,12 +171,6 @@ class Thoughts:
             log.warning(
                 "decoding.max_thinking_tokens: no effect, because the prompt closes the thought; "
                 "prompt.template_args may open it, as with enable_thinking: true"
-            )
-        is_prefix_after_thought = self._prefix and not self._prefix_place and place is Place.IN_THOUGHT
-        if is_prefix_after_thought and self._limit is None and job.decoding.num_beams > 1:
-            raise JobError(
-                "decoding.num_beams does not go with a prompt.answer_prefix that follows a thought; "
-                "remove one, or set decoding.max_thinking_tokens to 0"
             )
 
 

@@ -1,4 +1,6 @@
 import json
+import logging
+from contextlib import closing
 
 import lm_eval
 import pytest
@@ -18,7 +20,7 @@ KINDS = {
 }
 
 
-def test_local_tasks_get_the_answers_of_the_hf_backend(zoo, cluster, tmp_path):
+def test_local_tasks_get_the_answers_of_the_hf_backend(zoo, cluster, tmp_path, caplog):
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, ROWS)))
     data = {"data_files": {"test": str(tmp_path / "rows.jsonl")}, "cache_dir": str(tmp_path / "cache")}
     for kind, keys in KINDS.items():
@@ -33,12 +35,10 @@ def test_local_tasks_get_the_answers_of_the_hf_backend(zoo, cluster, tmp_path):
         return {kind: [each for sample in samples[kind] for each in sample["filtered_resps"]] for kind in KINDS}
 
     theirs = answers(model="hf", model_args={"pretrained": zoo.path()}, device="cpu")
-    with ray.init(cluster.address):
-        ours = answers(
-            model=harness_model(
-                zoo.path(), {"cluster.gpus_per_actor": 0, "cluster.cpus_per_actor": 1, "cluster.actors": 1}
-            )
-        )
+    model = harness_model(zoo.path(), {"cluster.gpus_per_actor": 0, "cluster.cpus_per_actor": 1, "cluster.actors": 1})
+    with ray.init(cluster.address), closing(model), caplog.at_level(logging.INFO, "shardgen"):
+        ours = answers(model=model)
+    assert caplog.text.count(f"loading {zoo.path()}") == 1
     assert ours["generate_until"] == theirs["generate_until"]
     assert ours["loglikelihood_rolling"] == pytest.approx(theirs["loglikelihood_rolling"], rel=1e-4)
     assert ours["multiple_choice"] == [

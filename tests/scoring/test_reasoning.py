@@ -2,20 +2,20 @@
 
 import json
 import shutil
-from importlib.metadata import distribution
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
-import torch
-from transformers import AutoModelForCausalLM, LlamaConfig, LlamaTokenizer
+from transformers import LlamaTokenizer
 
 from jobs.tasks.generate import GenerateTask
 from pipeline.errors import JobError
 from pipeline.models import resolve_models
 from pipeline.prompts.prompt import Prompt
-from shardgen import Job, run
-from tests.support.models import SIZES, byte_tokenizer
+from shardgen import Job, harness_model, run
 from tests.support.oracle import all_logits
+from tests.support.projects import Project, rows
+from tests.support.scripted import scripted, tokenizer_with
 from tests.support.stand_in import RealEngine, without_ray
 from workers.engine.detokenizer import Detokenizer
 from workers.engine.stopping import Stops, sample_of, with_text
@@ -25,35 +25,6 @@ THINK, MISTRAL = ["<think>", "</think>"], ["[THINK]", "[/THINK]"]
 GEMMA, HARMONY = ["<|channel>", "<channel|>"], ["<|channel|>", "<|message|>", "<|start|>", "<|end|>"]
 ANALYSIS, FINAL = "<|channel|>analysis<|message|>", "<|channel|>final<|message|>"
 NEXT = "<|end|><|start|>assistant"
-
-
-def template(name):
-    return distribution("trl").locate_file(f"trl/chat_templates/{name}.jinja").read_text()
-
-
-def tokenizer_with(name, special=(), ordinary=()):
-    tokenizer = byte_tokenizer(name and template(name))
-    tokenizer.add_tokens(list(special), special_tokens=True)
-    tokenizer.add_tokens(list(ordinary))
-    return tokenizer
-
-
-def scripted(folder, tokenizer, chain):
-    """Its next token depends only on the last: that which follows it in the chain, or else the chain's first."""
-    ids = tokenizer.convert_tokens_to_ids(chain)
-    sizes = {"vocab_size": len(tokenizer), "num_hidden_layers": 1, "eos_token_id": tokenizer.eos_token_id}
-    model = AutoModelForCausalLM.from_config(LlamaConfig(**SIZES | sizes, intermediate_size=32))
-    with torch.no_grad():
-        model.model.layers[0].self_attn.o_proj.weight.zero_()
-        model.model.layers[0].mlp.down_proj.weight.zero_()
-        read, write = model.model.embed_tokens.weight.zero_(), model.lm_head.weight.zero_()
-        read[:, 0] = 1
-        for step, token in enumerate(ids):
-            write[token, step] = 2
-            read[token] = torch.eye(read.shape[1])[step + 1]
-    model.save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    return str(folder)
 
 
 @pytest.fixture
@@ -205,6 +176,34 @@ def test_choices_follow_the_thought_and_the_answers_prefix(answer, zoo, tmp_path
 def test_an_input_column_of_that_name_is_kept(answer, thinker):
     row = answer(thinker, {"reasoning": "given"})
     assert (row["reasoning"], row["generated_reasoning"]) == ("given", "m1")
+
+
+def test_an_output_of_the_first_release_keeps_its_thoughts_in_the_text(thinker, tmp_path, monkeypatch):
+    without_ray(monkeypatch, RealEngine)
+    project = Project(tmp_path, thinker)
+    project.write("a.jsonl", rows([0]))
+    columns = project.run("prompt.reasoning=false").table().column_names
+    record = json.loads((project.out / "_job.json").read_text())
+    del record["job"]["prompt"]["reasoning"], record["job"]["decoding"]["leading_space"]
+    (project.out / "_job.json").write_text(json.dumps(record))
+    for number in (1, 2):  # the first top-up rewrites the record
+        project.write(f"b{number}.jsonl", rows([number]))
+        table = project.run().table()
+        assert table.column_names == columns
+        assert table["generated_text"].to_pylist() == ["<think>m1</think>\n\n7"] * (number + 1)
+    assert json.loads((project.out / "_job.json").read_text())["job"]["decoding"]["leading_space"] is False
+
+
+@pytest.mark.parametrize("limit", [None, 1])
+def test_the_harness_gets_the_answer_alone(thinker, monkeypatch, limit):
+    asked = without_ray(monkeypatch, RealEngine)
+    model = harness_model(thinker, {"decoding.max_thinking_tokens": limit})
+    context = model.apply_chat_template([{"role": "user", "content": "Add 3 and 4."}])
+    requests = [SimpleNamespace(args=(context, {"until": ["m", "\n\n"], "max_gen_toks": count})) for count in (20, 2)]
+    assert model.generate_until(requests) == ["7", ""]
+    scores = model.loglikelihood([SimpleNamespace(args=(context, choice)) for choice in ("7", "1")])
+    assert scores[0][0] > scores[1][0] + 10
+    assert model.tokenizer.decode(asked[-1].prompt).endswith("<think>" if limit else "</think>")
 
 
 def test_special_tokens_can_be_kept_and_stopped_at(answer, tmp_path):
