@@ -13,7 +13,7 @@ from jobs.structured.notices import Notices
 from jobs.tasks.generate import TOP_LOGPROBS, GenerateTask, decoding_of
 from jobs.tasks.openai_bodies import Body, decoding_keys, settings_in, tool_choice
 from jobs.tasks.openai_output import OpenAiOutput
-from jobs.tasks.thought_format import thought_format
+from jobs.tasks.thought_format import Place, thought_format
 from jobs.tools.calling import TOOL_CALLS, ToolChoice
 from pipeline.errors import BadRowError, JobError
 from pipeline.models import Models
@@ -39,7 +39,8 @@ class OpenAiBatchTask(GenerateTask):
         columns = {"logprobs": pa.list_(pa.float32())}
         if job.prompt.tools_column is not False:  # as it is for an output that the first release began
             columns |= {"top_logprobs": TOP_LOGPROBS, "tool_calls": TOOL_CALLS}
-        if thought_format(job.prompt, models):
+        self._thought_format = thought_format(job.prompt, models)
+        if self._thought_format:
             columns[self.thoughts.column] = pa.string()
         for name, kind in columns.items():
             if name not in self.answer_schema.names:
@@ -90,7 +91,22 @@ class OpenAiBatchTask(GenerateTask):
             self._notices.show(constraint_for(decoding.grammar, "body.response_format").notices)
         given = settings.get("tool_choice")
         choice = ToolChoice.of(spec) if given is None else tool_choice(given, spec.parallel_tool_calls)
-        return _with_effort(decoding, settings.get("reasoning_effort")), choice
+        if "thinking_token_budget" not in settings:
+            decoding = self._with_effort(decoding, settings.get("reasoning_effort"))
+        return decoding, choice
+
+    def _with_effort(self, decoding: Decoding, effort: str | None) -> Decoding:
+        """A line that asks for a thought gets one before a schema or a required call too, if the model would think."""
+        form = self._thought_format
+        if form is None or effort is None:
+            return decoding
+        if effort == "none":
+            return replace(decoding, max_thinking_tokens=0)
+        # Some models that never think have the markers all the same.
+        thinks = form.template_place is not Place.BEFORE_THOUGHT or form.empty_thought or form.markers.answer_header
+        if thinks and not decoding.max_thinking_tokens and decoding.num_beams == 1:
+            return replace(decoding, max_thinking_tokens=decoding.max_new_tokens)
+        return decoding
 
     def _require_column(self, column: str, field: str) -> None:
         if column not in self.answer_schema.names:
@@ -98,12 +114,3 @@ class OpenAiBatchTask(GenerateTask):
                 f"body.{field} needs the column '{column}', which an output lacks if it was begun by an earlier "
                 "release, or with prompt.tools_column: false; name another output.path"
             )
-
-
-def _with_effort(decoding: Decoding, effort: str | None) -> Decoding:
-    """A line that asks for a thought gets one before a schema or a required call too."""
-    if effort == "none":
-        return replace(decoding, max_thinking_tokens=0)
-    if effort and decoding.max_thinking_tokens is None and decoding.num_beams == 1:
-        return replace(decoding, max_thinking_tokens=decoding.max_new_tokens)
-    return decoding

@@ -31,7 +31,7 @@ NEUTRAL_VALUES = {
     "best_of": 1,
     "function_call": "none",
     **dict.fromkeys(("add_generation_prompt", "spaces_between_special_tokens", "include_reasoning"), True),
-    **dict.fromkeys(("add_special_tokens", "enable_thinking", "thinking", "do_sample")),
+    **dict.fromkeys(("add_special_tokens", "enable_thinking", "thinking", "do_sample", "web_search_options")),
 }
 
 

@@ -111,11 +111,9 @@ def _typed(raw: str, options: list[Schema]) -> Any:
         value, end = read_literal(raw, 0)
     except ValueError:
         return raw
-    if raw[end:].strip():
+    if raw[end:].strip() or isinstance(value, str) or any(option.get("const") == raw for option in options):
         return raw
     types = [option.get("type") for option in options]
     takes_text = any(name in TEXT_TYPES for name in types)
-    if isinstance(value, str):
-        return raw
     takes_value = type_of(value) in types or (type_of(value) == "integer" and "number" in types)
     return value if takes_value or not takes_text else raw

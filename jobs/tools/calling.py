@@ -92,7 +92,7 @@ class ToolCalling:
         toolbox, is_cut_off = toolbox_for(tools.definitions), sample.finish_reason == "length"
         try:
             reply = self._reply(sample, decoding, tools)
-            calls = [toolbox.checked(call, is_enforced=tools.must_call) for call in reply.calls]
+            calls = [toolbox.checked(call, is_enforced=bool(decoding.grammar)) for call in reply.calls]
         except (ValueError, RecursionError) as error:
             message = CALL_CUT_OFF if is_cut_off else f"a tool call is malformed: {first_line(error)}"
             raise BadRowError(message, "invalid_output") from None
@@ -115,14 +115,18 @@ class ToolCalling:
                 raise BadRowError(f"tool_choice names '{unknown[0]}', which is not among the tools{hint}")
             definitions = json.dumps([functions[name] for name in choice.names])
         toolbox = toolbox_for(definitions)
-        is_guided = choice.mode == "required" or (choice.mode == "auto" and decoding.grammar is not None)
+        mode = choice.mode
+        if mode == "auto" and decoding.grammar and not self._format:
+            self._notices.show([f"{UNKNOWN_FORMAT}. Answers follow their schema or regex, and cannot call a tool"])
+            mode = "none"
+        is_guided = mode == "required" or (mode == "auto" and decoding.grammar is not None)
         for name in toolbox.signatures if is_guided else toolbox.strict_names:
             self._notices.show(toolbox.constraint(name).notices)
         tools = Tools(
             definitions,
-            may_call=choice.mode != "none",
+            may_call=mode != "none",
             max_calls=None if choice.is_parallel else 1,
-            must_call=choice.mode == "required",
+            must_call=mode == "required",
             answer_grammar=decoding.grammar,
         )
         decoding = replace(decoding, tools=tools)
@@ -131,8 +135,7 @@ class ToolCalling:
         if decoding.grammar:
             return decoding
         if not tools.may_call:
-            marker = self._tokenizer.encode(self._known_format("tool_choice").marker, add_special_tokens=False)
-            banned = (*decoding.format.banned_runs, tuple(marker))
+            banned = (*decoding.format.banned_runs, self._tokens_of(self._known_format("tool_choice").marker))
             return replace(decoding, format=replace(decoding.format, banned_runs=banned))
         if not (self._format or self._response_template):
             if tools.max_calls:
@@ -141,7 +144,7 @@ class ToolCalling:
         return decoding
 
     def _grammar(self, decoding: Decoding, tools: Tools) -> Grammar:
-        call_format = self._known_format("tool_choice" if tools.must_call else "a schema or regex beside tools")
+        call_format = self._known_format("tool_choice")
         if decoding.min_new_tokens or decoding.no_repeat_ngram_size or decoding.num_beams > 1:
             raise BadRowError("a required call does not go with min_new_tokens, no_repeat_ngram_size or num_beams")
         if self._models.kind != "decoder" or not hasattr(self._tokenizer, "backend_tokenizer") or not self._end_tokens:
@@ -157,8 +160,9 @@ class ToolCalling:
         end = [tokens.pop()] if tokens and tokens[-1] in decoding.format.end_tokens else []
         text = self._decode(tokens)[sample.num_skipped_characters :]
         text = text[: min((text.index(stop) for stop in decoding.stop if stop in text), default=None)]
-        if self._format and self._format.marker in (self._job.prompt.answer_prefix or ""):
-            text = f"{self._job.prompt.answer_prefix}{text}"
+        prefix = self._job.prompt.answer_prefix or ""
+        if self._format and self._format.marker in prefix and not decoding.grammar:  # the job has begun the call
+            text = prefix + text
         signatures = toolbox_for(tools.definitions).signatures
         # What our grammar has written, our format reads. It also sees calls too broken for a template to notice.
         if self._response_template and not (decoding.grammar and self._format):
@@ -202,6 +206,11 @@ class ToolCalling:
 
     def _plain(self, text: str, decoding: Decoding) -> str:
         return text if decoding.keep_special_tokens else self._special_tokens.sub("", text)
+
+    def _tokens_of(self, marker: str) -> tuple[int, ...]:
+        if marker in self._added_tokens:  # some tokenizers would put a space before it
+            return (self._added_tokens[marker],)
+        return tuple(self._tokenizer.encode(marker, add_special_tokens=False))
 
     def _decode(self, tokens: Sequence[int]) -> str:
         return str(self._tokenizer.decode(tokens, skip_special_tokens=False, clean_up_tokenization_spaces=False))

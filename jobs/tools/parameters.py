@@ -7,7 +7,7 @@ from jobs.structured.shapes import resolve_reference
 Schema = dict[str, Any]
 
 TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array", dict: "object"}
-MAX_DEPTH = 8
+MAX_DEPTH = 4
 
 
 def properties_of(parameters: Schema) -> dict[str, Any]:
@@ -44,7 +44,10 @@ def type_of(value: Any) -> str:
 def standing_alone(schema: Schema, root: Schema) -> Schema:
     """A part of `root` as a schema of its own, whose references still lead where they did."""
     moved: Schema = _with_references_moved(schema)
-    return moved if moved == schema else moved | {"$defs": {"root": _with_references_moved(root)}}
+    if moved == schema:
+        return schema
+    without_id = {key: value for key, value in root.items() if key != "$id"}  # "#" would mean `root` inside it
+    return moved | {"$defs": {"root": _with_references_moved(without_id)}}
 
 
 def _with_references_moved(value: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import shutil
 
+import numpy as np
 import pytest
 
 from tests.support.models import byte_tokenizer
@@ -9,18 +10,26 @@ from tests.support.projects import Project
 from tests.support.prompts import real_template
 from tests.support.stand_in import RealEngine, StandIn, without_ray
 from workers import hub
-from workers.messages import Sample
+from workers.engine.detokenizer import Detokenizer
+from workers.engine.stopping import Stops, sample_of, with_text
+from workers.sequence import RequestState, SequenceGroup, SequenceTable
 
 
 class Scripted(StandIn):
-    """Says what the prompt has between SAY( and )SAY, as far as `max_new_tokens` allows."""
+    """Says what the prompt has between SAY( and )SAY, and ends it as the engine would."""
 
     def _samples(self, request):
-        tokenizer, limit = hub.load_tokenizer(self._settings.tokenizer), request.decoding.max_new_tokens
+        tokenizer = hub.load_tokenizer(self._settings.tokenizer)
         said = tokenizer.decode(request.prompt).partition("SAY(")[2].partition(")SAY")[0]
-        tokens = [*tokenizer.encode(said), tokenizer.eos_token_id]
-        text = tokenizer.decode(tokens[:limit], skip_special_tokens=True)
-        return [Sample(text, tokens[:limit], "stop" if len(tokens) <= limit else "length")]
+        tokens, detokenize = np.array([*tokenizer.encode(said), tokenizer.eos_token_id]), Detokenizer(tokenizer)
+        stops, group = Stops(detokenize, len(tokenizer)), SequenceGroup(RequestState(request), request, 2048)
+        stops.watch(request)
+        sequence = SequenceTable().start(group, 0)
+        thought, length, reason = sequence.thought, 0, None
+        while reason is None:
+            length += 1
+            thought, reason = stops.after(group, thought, tokens[:length])
+        return [with_text(sample_of(sequence, tokens[:length], reason, thought), request, detokenize)]
 
 
 @pytest.fixture

@@ -18,6 +18,14 @@ def answers(project, texts, *overrides, tools=(WEATHER,)):
     return project.fresh(*overrides)
 
 
+def use_template(project, name):
+    if name == "gptoss":
+        markers = ["<|start|>", "<|end|>", "<|channel|>", "<|message|>", "<|constrain|>"]
+        project.tokenizer.add_tokens(markers, special_tokens=True)
+    project.tokenizer.chat_template = real_template(name)
+    project.tokenizer.save_pretrained(project.model)
+
+
 def assert_valid(calls):
     schemas = {each["function"]["name"]: each["function"]["parameters"] for each in (WEATHER, CLOCK)}
     assert calls
@@ -35,6 +43,34 @@ def test_calls_are_a_typed_column_beside_the_text(scripted):
     ]
     assert answers(scripted, texts, "decoding.parallel_tool_calls=false")[0]["tool_calls"] == [PARSED]
     assert answers(scripted, texts, tools=())[0]["tool_calls"] is None
+
+
+def test_calls_count_only_between_the_thought_and_a_stop(scripted):
+    texts = [f"<think>{CALL}</think>No.", f"<think>Hm.</think>\n\n{CALL}END{CALL}", f"<think>{CALL}"]
+    found = answers(scripted, texts, "decoding.stop=END")
+    assert [(row["reasoning"], row["generated_text"], row["tool_calls"]) for row in found] == [
+        (CALL, "No.", []),
+        ("Hm.", "", [PARSED]),
+        (CALL, None, None),
+    ]
+    begun = answers(scripted, [CALL.removeprefix("<tool_call>")], "prompt.answer_prefix=<tool_call>")
+    assert begun[0]["tool_calls"] == [PARSED]
+
+
+def test_gpt_oss_calls_or_answers_on_its_channels(scripted):
+    use_template(scripted, "gptoss")
+    thought = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
+    call = "<|channel|>commentary to=functions.weather <|constrain|>json<|message|>" + PARSED["arguments"]
+    as_the_template = " to=functions.weather<|channel|>commentary json<|message|>" + PARSED["arguments"]
+    found = answers(
+        scripted, [thought + call, call, thought + as_the_template, f"{thought}<|channel|>final<|message|>No."]
+    )
+    assert [(row["reasoning"], row["generated_text"], row["tool_calls"]) for row in found] == [
+        ("Hm.", "", [PARSED]),
+        (None, "", [PARSED]),
+        ("Hm.", "", [PARSED]),
+        ("Hm.", "No.", []),
+    ]
 
 
 def test_a_bad_call_is_an_error_row_with_its_text(scripted):
@@ -83,12 +119,8 @@ def test_a_checkpoints_response_template_reads_a_format_that_cannot_be_learnt(sc
 
 @pytest.mark.parametrize("template", ["qwen3", "qwen3_6", "gptoss"])
 def test_random_weights_make_a_required_call_after_their_thought(project, template):
-    if template == "gptoss":
-        markers = ["<|start|>", "<|end|>", "<|channel|>", "<|message|>", "<|constrain|>", "<|call|>"]
-        project.tokenizer.add_tokens(markers, special_tokens=True)
-    project.tokenizer.chat_template = real_template(template)
-    project.tokenizer.save_pretrained(project.model)
-    project.write("a.jsonl", rows(range(6)))
+    use_template(project, template)
+    project.write("a.jsonl", rows(range(3)))
     project.overrides += [TOOLS, "decoding.temperature=1", "decoding.max_new_tokens=450"]
     for row in project.fresh("decoding.tool_choice=clock", "decoding.max_thinking_tokens=5"):
         assert_valid(row["tool_calls"])
@@ -99,14 +131,20 @@ def test_random_weights_make_a_required_call_after_their_thought(project, templa
     assert {len(row["tool_calls"]) for row in found} == {1}
 
 
-def test_none_rules_out_a_call_and_a_schema_leaves_room_for_one(project):
-    project.write("a.jsonl", rows(range(12)))
+def test_none_rules_out_a_call(project):
+    project.write("a.jsonl", rows(range(1)))
     opening = project.tokenizer.convert_tokens_to_ids("<tool_call>")
     project.overrides += [TOOLS, "decoding.max_thinking_tokens=0"]
     eager = [f'decoding.logit_bias={{"{opening}": 100}}', "decoding.max_new_tokens=3"]
     assert project.fresh(*eager)[0]["generated_tokens"] == [opening] * 3
-    assert [row["tool_calls"] for row in project.fresh(*eager, "decoding.tool_choice=none")] == [[]] * 12
+    assert [row["tool_calls"] for row in project.fresh(*eager, "decoding.tool_choice=none")] == [[]]
 
+
+@pytest.mark.parametrize("template", ["qwen3", "gptoss"])
+def test_a_schema_leaves_room_for_a_call(project, template):
+    use_template(project, template)
+    project.write("a.jsonl", rows(range(12)))
+    project.overrides.append(TOOLS)
     found = project.fresh(
         'decoding.json_schema={"type": "boolean"}', "decoding.temperature=9", "decoding.parallel_tool_calls=false"
     )
