@@ -34,6 +34,15 @@ def error_record(kind: ErrorKind, message: str) -> Record:
     return {"finish_reason": "error", "num_generated_tokens": 0, "error": message, "error_kind": kind}
 
 
+def with_schema(answers: pa.Table, schema: pa.Schema, names: list[str] | None = None) -> pa.Table:
+    """The columns `names`, as those of `schema`. Earlier answers lack `tool_calls` if only later rows have tools."""
+    columns = [
+        answers[name] if name in answers.column_names else pa.nulls(len(answers), column.type)
+        for name, column in zip(names or schema.names, schema, strict=True)
+    ]
+    return pa.Table.from_arrays(columns, schema=schema)
+
+
 class Task(ABC):
     """Answers cost a model's time, and are stored. Derived columns are made again whenever a part is."""
 
@@ -94,13 +103,11 @@ class Question:
         return {self._mixed_name(name): value for name, value in record.items()}
 
     def mixed(self, samples: pa.Table, schema: pa.Schema) -> pa.Table:
-        found = {self._mixed_name(name): samples[name] for name in samples.column_names}
-        columns = [found.get(column.name, pa.nulls(len(samples), column.type)) for column in schema]
-        return pa.Table.from_arrays(columns, schema=schema)
+        return with_schema(samples.rename_columns(list(map(self._mixed_name, samples.column_names))), schema)
 
     def unmixed(self, answers: pa.Table) -> pa.Table:
         schema = self.task.answer_schema
-        return pa.Table.from_arrays([answers[self._mixed_name(name)] for name in schema.names], schema=schema)
+        return with_schema(answers, schema, list(map(self._mixed_name, schema.names)))
 
     def _mixed_name(self, column: str) -> str:
         return column if column in ANSWER_COLUMNS else f"{self.name}.{column}"

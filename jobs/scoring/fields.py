@@ -57,7 +57,7 @@ class FieldScorer(Scorer):
                 holder = holder.setdefault(step, {})
             holder[path[-1]] = value
         if not answer:
-            raise BadRowError(f"it has no usable '{self._references[0]}'; add one, or set few_shot_answer")
+            raise BadRowError("it has no known answer; give the question a reference_column, or a few_shot_answer")
         return json.dumps(answer, ensure_ascii=False, default=str)
 
     def derive(self, inputs: pa.Table, answers: pa.Table) -> list[pa.Array]:

@@ -7,6 +7,7 @@ from typing import Any
 import pyarrow as pa
 
 from jobs.scoring.answers import AnswerScorer, choices_in
+from jobs.scoring.fields import FieldScorer
 from jobs.scoring.perplexity import PerplexityScorer
 from jobs.tasks.generate import GenerateTask
 from jobs.tasks.scored import ChoiceTask, ScoredTask, with_choices
@@ -23,8 +24,9 @@ MAX_WINDOW_TOKENS = 8192
 
 
 class GenerativeEval(ScoredTask):
-    def __init__(self, job: Job, models: Models, schema: pa.Schema) -> None:
-        scorer = AnswerScorer(job, schema)
+    def __init__(self, job: Job, models: Models, schema: pa.Schema, fields: FieldScorer | None = None) -> None:
+        """With `fields`, a schema's answers are scored by field, not as text."""
+        scorer = fields or AnswerScorer(job, schema)
         super().__init__(scorer, models, None)
         self._generate = GenerateTask(job, models, schema)
         self.answer_schema = self._generate.answer_schema

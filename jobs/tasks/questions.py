@@ -8,9 +8,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from jobs.scoring.fields import FieldScorer
-from jobs.tasks.generate import GenerateTask
+from jobs.tasks.evaluate import GenerativeEval
 from jobs.tasks.schema_fields import field_kinds
-from jobs.tasks.scored import ScoredTask
 from pipeline.errors import JobError
 from pipeline.models import Models
 from pipeline.output.reader import FinishedOutput
@@ -41,7 +40,8 @@ class QuestionsTask(Task):
                 if alone.decoding.json_schema is None:
                     task = make_task(alone, models, data)
                 else:
-                    task = SchemaTask(alone, models, data.schema, spec.reference_column)
+                    fields = FieldScorer(alone, data.schema, field_kinds(alone.decoding), spec.reference_column)
+                    task = GenerativeEval(alone, models, data.schema, fields)
             questions.append(Question(name, alone, task))
             needs[name] = replace(task.needs, ask=spec.ask, example_answer=spec.few_shot_answer)
         self.questions, self.needs = tuple(questions), PromptNeeds(questions=needs)
@@ -73,26 +73,6 @@ class QuestionsTask(Task):
                 scores = question.task.conclude(alone)
             figures[question.name] = _counts(alone, question.num_samples) | {"labels": {}, "metrics": {}} | scores
         return {"questions": figures}
-
-
-class SchemaTask(ScoredTask):
-    """Generates JSON, and scores each of its fields."""
-
-    def __init__(self, job: Job, models: Models, schema: pa.Schema, reference: str | dict[str, str] | None) -> None:
-        self._generate = GenerateTask(job, models)
-        scorer = FieldScorer(job, schema, field_kinds(job.decoding), reference)
-        super().__init__(scorer, models, None)
-        self.answer_schema = self._generate.answer_schema
-        self.needs = replace(self._generate.needs, known_answer=scorer.known_answer if reference else None)
-
-    def shape(self, values: Values) -> tuple[int, bool]:
-        return self._generate.shape(values)
-
-    def request(self, row: int, prompt: Prompt, values: Values, identity: bytes, first_sample: int) -> Request:
-        return self._generate.request(row, prompt, values, identity, first_sample)
-
-    def records(self, request: Request, answer: Answer) -> list[Record]:
-        return self._generate.records(request, answer)
 
 
 def _counts(alone: QuestionOutput, num_samples: int) -> dict[str, int]:

@@ -4,6 +4,7 @@ from jobs.tasks.evaluate import GenerativeEval, MultipleChoiceEval, PerplexityEv
 from jobs.tasks.generate import GenerateTask
 from jobs.tasks.label import LabelTask
 from jobs.tasks.openai_batch import OpenAiBatchTask
+from jobs.tasks.questions import QuestionsTask
 from pipeline.errors import JobError
 from pipeline.models import Models
 from pipeline.sources.combined import Input
@@ -13,6 +14,8 @@ from pipeline.task import Task
 
 
 def make_task(job: Job, models: Models, data: Input) -> Task:
+    if job.questions:
+        return QuestionsTask(job, models, data, make_task)
     if data.is_openai_batch:
         if job.task != "generate":
             raise JobError(f"an OpenAI batch file is for task 'generate', not '{job.task}'")

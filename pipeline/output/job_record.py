@@ -45,7 +45,7 @@ class QuestionRecord(BaseModel):
 
     def id_as(self, name: str) -> int:
         """What its answers are stored under: part of the output format."""
-        return xxhash.xxh3_64_intdigest(json.dumps([name, sorted(self.settings.items()), self.examples]))
+        return xxhash.xxh3_64_intdigest(json.dumps([name, sorted(self.settings.items()), self.examples]).encode())
 
     def differences(self, later: "QuestionRecord", name: str) -> list[str]:
         lines = []

@@ -14,7 +14,7 @@ from pipeline.sources.source import Rows, take_rows
 from pipeline.sources.unification import conform
 from pipeline.spec.job import Job
 from pipeline.storage.store import Store
-from pipeline.task import Task
+from pipeline.task import Task, with_schema
 
 
 class OutputColumns:
@@ -63,7 +63,7 @@ class OutputColumns:
         names = self.answer_schema.names
         if answer_file.part:
             names = [self._prefix + name for name in names]
-        return pa.Table.from_arrays(answer_file.read(store, names).select(names).columns, schema=self.answer_schema)
+        return with_schema(answer_file.read(store, names), self.answer_schema, names)
 
     def rebuild(self, store: Store, answer_file: AnswerFile, is_kept: Mask) -> tuple[pa.Table, RowKeys]:
         """Some of an earlier run's rows as a whole table in this run's layout, and their keys."""

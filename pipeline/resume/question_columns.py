@@ -65,6 +65,8 @@ class QuestionColumns(OutputColumns):
         return self.table(inputs, answers, keys), keys
 
     def errors(self, whole: pa.Table, keys: RowKeys) -> tuple[dict[str, int], str | None]:
+        if not len(keys):
+            return {}, None
         messages, kinds, places = [], [], []
         for question in self._questions:
             samples = stored_samples(whole, question.name)

@@ -86,9 +86,7 @@ class PreparedJob:
         return {**self.models.fingerprints(), **digests, "kind_of_answer": self.task.answer_kind}
 
     def plan_actors(self, spec: ClusterSpec, nodes: list[Node], num_rows: int) -> ActorPlan:
-        model = self.job.model
-        weight_bytes = self.models.num_parameters * (2 if model.dtype in ("bfloat16", "float16") else 4)
-        return plan_actors(spec, nodes, weight_bytes, num_rows)
+        return plan_actors(spec, nodes, self.models.weight_bytes, num_rows)
 
     def engine_settings(self) -> EngineSettings:
         models, engine = self.models, self.job.engine

@@ -74,10 +74,12 @@ def _parse_value(key: str, text: str) -> Any:
     annotation = kind.model_fields[name].annotation if kind and name in kind.model_fields else None
     is_list = text.startswith("[") and text.endswith("]") and _accepts(annotation, list)
     is_text = _accepts(annotation, str) or key in ("prompt.few_shot.answer", "prompt.few_shot.path")
-    if text != "null" and not is_list and is_text:
+    is_by_field = section == "questions" and name == "reference_column" and text.startswith("{")
+    is_off = text == "null" or (key, text) == ("prompt.tools_column", "false")
+    if is_text and not (is_off or is_list or is_by_field):
         return text
     try:
-        return parse_yaml(text, f"the value of {key}", all_text=is_list)
+        return parse_yaml(text, f"the value of {key}", all_text=is_list and key != "prompt.tools")
     except yaml.YAMLError:
         raise JobError(f"the value of {key} is not valid YAML: {text}") from None
 

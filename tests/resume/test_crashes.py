@@ -13,12 +13,13 @@ import pytest
 
 from pipeline.output import lease
 from pipeline.output.lease import Lease, wait_for_turn
-from pipeline.resume import journal, writer
+from pipeline.resume import journal, scan, writer
 from pipeline.storage import store
 from pipeline.storage.store import Store
 from shardgen import RunError
 from tests.support.commands import invoke
 from tests.support.projects import rows
+from tests.support.stand_in import text_of
 
 
 class Killed(BaseException):
@@ -49,9 +50,16 @@ def run_until(project, monkeypatch, writes, *overrides):
     return True
 
 
-@pytest.mark.parametrize("story", ["first run", "top-up", "keep", "overwrite"])
-def test_a_crash_at_any_write_loses_and_repeats_nothing(project, monkeypatch, story):
+QUESTIONS = ["questions={kept: {ask: A}, changed: {ask: B}, dropped: {ask: C}}"]
+OTHER_QUESTIONS = ["questions={new: {ask: D, n: 2}, kept: {ask: A}, changed: {ask: E}}", "output.redo=changed"]
+
+
+@pytest.mark.parametrize("story", ["first run", "top-up", "keep", "overwrite", "questions"])
+def test_a_crash_at_any_write_loses_and_repeats_nothing(project, monkeypatch, asked, story):
     project.overrides = ["decoding.temperature=1", "input.id_column=id", "output.removed_rows=drop"]
+    if story == "questions":
+        project.overrides += [*QUESTIONS, "output.columns=[id, dropped]"]
+        monkeypatch.setattr(scan, "PART_ROWS", 64)
     project.write("a.jsonl", rows(range(10)))
     project.write("b.jsonl", rows(range(10, 12)))
     old, start = [], project.folder / "start"
@@ -63,8 +71,11 @@ def test_a_crash_at_any_write_loses_and_repeats_nothing(project, monkeypatch, st
     project.overrides += {
         "keep": ["output.removed_rows=keep"],
         "overwrite": ["output.overwrite=true", "decoding.seed=1"],
+        "questions": [*OTHER_QUESTIONS, "output.columns=null"],
     }.get(story, [])
+    asked.clear()
     expected, reused = project.run().table().to_pylist(), set()
+    needed = {text_of(request) for request in asked}
     if story != "keep":
         assert expected == project.fresh()
 
@@ -80,7 +91,9 @@ def test_a_crash_at_any_write_loses_and_repeats_nothing(project, monkeypatch, st
             assert sorted(pq.read_table(project.out).to_pylist(), key=repr) in (
                 sorted(each, key=repr) for each in (old, expected)
             )
+        asked.clear()
         reused.add(project.run().rows_reused)
+        assert {text_of(request) for request in asked} <= needed
         project.assert_holds(expected)
         assert not [
             path for name in ("journal", "pending", "staged") for path in (project.out / "_state" / name).iterdir()
