@@ -171,7 +171,7 @@ class SequenceTable:
         child_id = self.tokens.copy(parent.id)
         child = self._register(Sequence(child_id, parent.group, parent.sample_index, list(parent.logprobs)))
         self.settings[child_id] = self.settings[parent.id]
-        self.set_thought(child, parent.thought)
+        child.thought, self.thoughts[child_id] = parent.thought, self.thoughts[parent.id]
         return child
 
     def configure(self, sequence: Sequence) -> None:

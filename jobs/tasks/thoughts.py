@@ -37,6 +37,8 @@ class Thoughts:
         self._encode, self._steered = lru_cache(64)(self._tokens_of), lru_cache(64)(self._make_steered)
         self._prefix_place = self._format.place_in(self._prefix) if self._format else None
         self._check(job)
+        if self._stops_at_closing(job.decoding.stop):
+            self._format = None
         self.may_think = self._format is not None and self._limit != 0
         self.max_added_tokens = 0  # for the model, around a thought
         if form := self._format:
@@ -62,7 +64,9 @@ class Thoughts:
 
     def applied(self, request: Request) -> Request:
         """Raises `BadRowError` if the context has no room."""
-        if self._format is None or any(self._format.markers.closing in stop for stop in request.decoding.stop):
+        if self._format is None or (self._stops_at_closing(request.decoding.stop) and not self._prefix):
+            return request
+        if request.choices and self._limit == 0 and not self._prefix_place:  # `_answer_opening` has seen to it
             return request
         prompt, thinking = self._planned(self._format, request)
         if thinking and thinking.answer_lead is not None and request.decoding.num_beams > 1:
@@ -113,9 +117,14 @@ class Thoughts:
         """Of the end token that `_answer_opening` has written, if it has."""
         end_token, positions = self._tokenizer.eos_token_id, range(len(prompt))[::-1][: self.max_added_tokens]
         position = next((position for position in positions if prompt[position] == end_token), None)
-        if position is None or not self._decode(prompt[position + 1 :]).lstrip().startswith(form.markers.closing):
+        if position is None:
             return None
-        return position
+        closing, text = form.markers.closing, self._decode(prompt[position + 1 :]).lstrip()
+        if text.startswith(closing):
+            return position
+        if text and closing.startswith(text):
+            raise BadRowError(f"a choice's first token would hold the end of {closing}; set prompt.answer_prefix")
+        return None
 
     def _make_steered(self, form: ThoughtFormat, closing: tuple[int, ...], limit: int | None) -> Thinking:
         """An open thought, after which all of `closing` is written for the model, or what follows its marker."""
@@ -127,6 +136,10 @@ class Thoughts:
         if text[:1].isspace() and (last := self._decode(prompt[-1:])).isspace():  # two line ends are often one token
             return [*prompt[:-1], *self._encode(last + text)]
         return [*prompt, *self._encode(text)] if text else prompt
+
+    def _stops_at_closing(self, stops: Sequence[str]) -> bool:
+        """Such a stop string can only be meant for the thought, so that is not split off."""
+        return self._format is not None and any(self._format.markers.closing in stop for stop in stops)
 
     def _tokens_of(self, text: str) -> tuple[int, ...]:
         """After another token, since some tokenizers put a space before a text."""
@@ -152,8 +165,8 @@ class Thoughts:
         is_prefix_after_thought = self._prefix and not self._prefix_place and self._limit is None
         if is_prefix_after_thought and self._format.template_place is Place.IN_THOUGHT and decoding.num_beams > 1:
             raise JobError(PREFIX_WITH_BEAMS)
-        closing = self._format.markers.closing
-        if any(closing in stop for stop in decoding.stop) and (self._limit or job.prompt.reasoning is True):
+        if self._stops_at_closing(decoding.stop) and (self._limit or job.prompt.reasoning is True):
+            closing = self._format.markers.closing
             raise JobError(f"decoding.stop applies to the answer, which comes after {closing}; remove that stop")
 
     def _warn(self, job: Job, form: ThoughtFormat) -> None:

@@ -145,8 +145,9 @@ def test_a_row_cut_off_in_its_thought_has_no_answer(answer, thinker):
     scoring = {"task": "eval", "eval": {"metrics": ["numeric_match"]}}
     row = answer(thinker, {"answer": "1"}, decoding={"max_new_tokens": 3}, **scoring)
     assert (row["finish_reason"], row["prediction"], row["numeric_match"]) == ("length", None, 0)
-    row = answer(thinker, decoding={"max_new_tokens": 2, "max_thinking_tokens": 9, "regex": "1*"})
-    assert (row["generated_text"], row["error_kind"]) == (None, "invalid_output")
+    for length in (2, 3, 4):  # in the thought, at its marker, and at the end of the gap after that
+        row = answer(thinker, decoding={"max_new_tokens": length, "max_thinking_tokens": 9, "regex": "1*"})
+        assert (row["generated_text"], row["error_kind"]) == (None, "invalid_output")
 
 
 @pytest.mark.parametrize("method", ["exact", "greedy"])

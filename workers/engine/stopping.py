@@ -67,7 +67,7 @@ def sample_of(sequence: Sequence, tokens: Ints, reason: Reason, thought: Thought
         reason,
         sequence.logprobs if decoding.logprobs else None,
         sequence.top_logprobs if decoding.top_logprobs else None,
-        answer_start=answer_start_of(thought),
+        answer_start=answer_start_of(thought, len(tokens), reason == "length"),
         num_skipped_characters=thought.num_skipped_characters,
     )
 

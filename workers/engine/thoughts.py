@@ -7,7 +7,7 @@ from cachelib.arrays import Ints
 from workers.engine.detokenizer import Detokenizer
 from workers.engine.endings import Endings
 from workers.messages import Request, Thinking
-from workers.sequence import ANSWERING, BETWEEN, NO_THOUGHT, THINKING, Thought, first_thought, opened_thought
+from workers.sequence import ANSWERING, BETWEEN, NO_THOUGHT, Thought, first_thought, opened_thought
 
 GAP = re.compile(r"\s*\n|\s*")  # before an answer, whose first line keeps its indentation
 
@@ -76,9 +76,11 @@ class ThoughtReader:
         return start, length - len(ending)
 
 
-def answer_start_of(thought: Thought) -> int | None:
-    """Of a finished sequence."""
-    if thought.phase == THINKING or (thought.phase == BETWEEN and thought.start is not None):
+def answer_start_of(thought: Thought, num_tokens: int, is_cut_off: bool) -> int | None:
+    """Of a finished sequence: None if it has not got as far as its answer."""
+    if thought.start is None:
+        return thought.answer_start
+    if thought.phase != ANSWERING or (is_cut_off and num_tokens <= thought.answer_start):
         return None
     return thought.answer_start
 
