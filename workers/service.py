@@ -29,6 +29,7 @@ from workers.messages import (
     Verification,
 )
 from workers.models.memory import is_out_of_memory
+from workers.models.weights import with_fastest_products
 from workers.verification import verify
 
 REPORT_SECONDS = 0.5
@@ -83,7 +84,8 @@ class EngineService:
         try:
             hardware = _claim(placement)
             engine, info = build_engine(settings, hardware, self._warnings)
-            info = replace(info, auto_dtype=hardware.weight_config("auto").name)
+            auto_weights = with_fastest_products(settings.model, hardware.weight_config("auto"))
+            info = replace(info, auto_dtype=auto_weights.name)
             if placement.gpus and hardware.device.type == "cpu":
                 info = replace(info, warnings=(*info.warnings, NO_CUDA))
             self._counters = engine.counters

@@ -11,6 +11,7 @@ from pipeline.process import overriding
 from pipeline.run.driver import open_output, run_job
 from pipeline.run.plan import RunPlan
 from pipeline.run.session import Session
+from pipeline.spec.export import ExportSpec
 from pipeline.spec.inlining import with_files_inlined
 from pipeline.spec.job import Job
 from pipeline.storage.store import Store
@@ -44,11 +45,12 @@ def _check(jobs: list[tuple[str, Job]], session: Session) -> None:
                     with_files_inlined(job)
                     session.models.resolve(job.model)
                 else:
-                    RunPlan(job, make_task, None, output, resolve=session.models.resolve)
+                    without_export = job.model_copy(update={"export": ExportSpec()})  # its SQL may read any file
+                    RunPlan(without_export, make_task, None, output, resolve=session.models.resolve)
 
 
 def _may_depend_on(job: Job, outputs: list[str]) -> bool:
-    if job.input.query or job.export.path:  # SQL may read any file, and a query can take long
+    if job.input.query:  # it may read any file, and can take long
         return True
     inputs = [job.input.path] if isinstance(job.input.path, str) else job.input.path or []
     examples = job.prompt.few_shot and job.prompt.few_shot.path

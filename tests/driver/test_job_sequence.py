@@ -34,6 +34,7 @@ def write_job(zoo, tmp_path, monkeypatch):
     [
         (["decoding.temprature=1"], "unknown key"),
         (["prompt.template={{ promt }}"], "did you mean 'prompt'"),
+        (["prompt.column=promt", "export.path=b.csv"], "did you mean 'prompt'"),
         (["input.path=./out/ab"], "there is nothing at"),
         (["output.path=null"], "output.path is required"),
         (["input.path=out/a", "model.name=./nowhere"], "there is no folder"),

@@ -9,6 +9,7 @@ import pytest
 import shardgen
 from pipeline.run import model_cache
 from shardgen import Job, JobError, Session, run
+from tests.driver.test_encoder_prompts import translation_model
 from tests.support.commands import invoke, job_file
 from tests.support.stand_in import text_of, without_ray
 
@@ -84,6 +85,13 @@ def test_a_frame_gets_its_index_back(job, index, n):
     assert list(found["prompt"]) == list(frame["prompt"].repeat(n))
 
 
+def test_a_sample_lines_up_with_its_frame(job):
+    frame = pd.DataFrame({"prompt": [f"text {row}" for row in range(20)]})
+    found = run(job | {"input": {"sample": 3}}, frame).to_pandas()
+    assert list(found.index) != [0, 1, 2]
+    assert list(found["prompt"]) == list(frame["prompt"][found.index])
+
+
 def test_a_session_resolves_a_model_once(job, asked, monkeypatch):
     resolved, resolve = [], model_cache.resolve_models
     monkeypatch.setattr(model_cache, "resolve_models", lambda spec: resolved.append(spec) or resolve(spec))
@@ -92,6 +100,15 @@ def test_a_session_resolves_a_model_once(job, asked, monkeypatch):
         session.run(job, ["a"])
     assert len(resolved) == 1
     assert ["brief" in text_of(request) for request in asked] == [True, False]
+
+
+def test_one_jobs_source_language_is_not_the_next_ones(zoo, tmp_path, asked):
+    job = {"model": {"name": translation_model(zoo, tmp_path / "model", "mbart50")}, "prompt": {"language": "fr_XX"}}
+    with Session() as session:
+        for source in ({}, {"source_language": "de_DE"}, {}):
+            session.run(job | {"prompt": job["prompt"] | source}, ["a"])
+    before, german, after = (list(request.sources[0].data) for request in asked)
+    assert before == after != german
 
 
 def test_plan_and_compare_return_what_the_commands_print(job, tmp_path):
