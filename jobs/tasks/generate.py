@@ -127,7 +127,7 @@ class GenerateTask(Task):
                 raise BadRowError(CUT_OFF_THOUGHT, "invalid_output")
             return
         if decoding.tools:
-            record["generated_text"], calls = self.calling.read(sample, decoding)
+            record["generated_text"], calls = self.calling.reader.read(sample, decoding)
             grammar = None if calls else decoding.tools.answer_grammar
         if grammar:
             parsed = constraint_for(grammar).parse(replace(sample, text=record["generated_text"]))

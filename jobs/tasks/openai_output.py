@@ -10,7 +10,7 @@ import xxhash
 
 from jobs.structured.constraint import CUT_OFF, ENDED_EARLY
 from jobs.tasks.generate import CUT_OFF_THOUGHT
-from jobs.tools.calling import CALL_CUT_OFF
+from jobs.tools.reading import CALL_CUT_OFF
 from pipeline.output.reader import FinishedOutput
 from pipeline.spec.job import Job
 

@@ -1,35 +1,28 @@
-"""A job's side of tool calls: what a choice of tools asks of decoding, and the calls in an answer."""
+"""What a row's tools, and the choice among them, ask of decoding."""
 
 import json
-import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from datetime import datetime
 from functools import cached_property, lru_cache
 from typing import Literal, Self
 
 import pyarrow as pa
 
 from jobs.structured.notices import Notices
-from jobs.tools.formats import CallFormat, HarmonyFormat, Reply
+from jobs.tools.formats import CallFormat, HarmonyFormat
 from jobs.tools.lark import LarkWriter
-from jobs.tools.learning import learn_format
-from jobs.tools.markup import any_of
-from jobs.tools.response_template import ResponseTemplateReader
+from jobs.tools.reading import CallReader
 from jobs.tools.toolbox import toolbox_for
-from pipeline.errors import BadRowError, JobError, first_line, suggestion
+from pipeline.errors import BadRowError, JobError, suggestion
 from pipeline.models import Models
-from pipeline.prompts.chat import ChatTemplate
 from pipeline.prompts.prompt import Tool
-from pipeline.prompts.side_files import SideFiles
 from pipeline.prompts.tools import RowTools, function_of
 from pipeline.spec.decoding import DecodingSpec
 from pipeline.spec.job import Job
 from pipeline.spec.section import refuse_keys
-from workers.messages import Decoding, Grammar, Sample, Tools
+from workers.messages import Decoding, Grammar, Tools
 
 TOOL_CALLS = pa.list_(pa.struct({"name": pa.string(), "arguments": pa.string()}))
-CALL_CUT_OFF = "the answer was cut off before its tool calls were complete; raise decoding.max_new_tokens"
 UNKNOWN_FORMAT = "the chat template does not show how this model writes a tool call, in a way that shardgen can follow"
 
 
@@ -51,6 +44,7 @@ class ToolCalling:
     def __init__(self, job: Job, models: Models, end_tokens: Collection[int]) -> None:
         self._job, self._models, self._tokenizer = job, models, models.tokenizer
         self._end_tokens = end_tokens
+        self.reader = CallReader(job.prompt, models.tokenizer, end_tokens)
         self._notices = Notices()
         # Rows with the same tools share one `Decoding`, by which the driver finds equal requests.
         self._decoding_for = lru_cache(1024)(self._make_decoding)
@@ -81,32 +75,6 @@ class ToolCalling:
             raise BadRowError("tool_choice asks for a call, but the row has no tools")
         return decoding
 
-    def read(self, sample: Sample, decoding: Decoding) -> tuple[str, list[dict[str, str]] | None]:
-        """The text outside the calls, and the calls if they can be known. Raises `BadRowError` for a bad one."""
-        tools = decoding.tools
-        assert tools
-        if tools.answer_grammar and not tools.may_call:
-            return sample.text, []
-        if not (self._format or self._response_template):
-            return sample.text, None
-        toolbox, is_cut_off = toolbox_for(tools.definitions), sample.finish_reason == "length"
-        try:
-            reply = self._reply(sample, decoding, tools)
-            calls = [toolbox.checked(call, is_enforced=bool(decoding.grammar)) for call in reply.calls]
-        except (ValueError, RecursionError) as error:
-            message = CALL_CUT_OFF if is_cut_off else f"a tool call is malformed: {first_line(error)}"
-            raise BadRowError(message, "invalid_output") from None
-        if is_cut_off and (calls or tools.must_call) and len(calls) != tools.max_calls:
-            raise BadRowError(CALL_CUT_OFF, "invalid_output")
-        if tools.must_call and not calls:
-            raise BadRowError("the answer ended before its tool call", "invalid_output")
-        if calls and not tools.may_call:
-            raise BadRowError("the model called a tool, though tool_choice is none", "invalid_output")
-        if calls:
-            return self._plain(reply.text, decoding).strip(), calls
-        has_headers = isinstance(self._format, HarmonyFormat)
-        return self._plain(reply.text, decoding) if has_headers else sample.text, calls
-
     def _make_decoding(self, decoding: Decoding, definitions: str, choice: ToolChoice) -> Decoding:
         if choice.names:
             functions = {function["name"]: function for function in json.loads(definitions)}
@@ -116,7 +84,7 @@ class ToolCalling:
             definitions = json.dumps([functions[name] for name in choice.names])
         toolbox = toolbox_for(definitions)
         mode = choice.mode
-        if mode == "auto" and decoding.grammar and not self._format:
+        if mode == "auto" and decoding.grammar and not self.reader.format:
             self._notices.show([f"{UNKNOWN_FORMAT}. Answers follow their schema or regex, and cannot call a tool"])
             mode = "none"
         is_guided = mode == "required" or (mode == "auto" and decoding.grammar is not None)
@@ -137,7 +105,7 @@ class ToolCalling:
         if not tools.may_call:
             banned = (*decoding.format.banned_runs, self._tokens_of(self._known_format("tool_choice").marker))
             return replace(decoding, format=replace(decoding.format, banned_runs=banned))
-        if not (self._format or self._response_template):
+        if not self.reader.can_read:
             if tools.max_calls:
                 self._known_format("parallel_tool_calls")
             self._notices.show([f"{UNKNOWN_FORMAT}. tool_calls will be null, and calls stay in generated_text"])
@@ -155,62 +123,17 @@ class ToolCalling:
             start += f" | {lark.literal(call_format.answer_opening)} {lark.grammar(decoding.grammar)}"
         return Grammar("lark", lark.source(start))
 
-    def _reply(self, sample: Sample, decoding: Decoding, tools: Tools) -> Reply:
-        tokens = list(sample.tokens[sample.answer_start :]) if sample.answer_start is not None else []
-        end = [tokens.pop()] if tokens and tokens[-1] in decoding.format.end_tokens else []
-        text = self._decode(tokens)[sample.num_skipped_characters :]
-        text = text[: min((text.index(stop) for stop in decoding.stop if stop in text), default=None)]
-        prefix = self._job.prompt.answer_prefix or ""
-        if self._format and self._format.marker in prefix and not decoding.grammar:  # the job has begun the call
-            text = prefix + text
-        signatures = toolbox_for(tools.definitions).signatures
-        # What our grammar has written, our format reads. It also sees calls too broken for a template to notice.
-        if self._response_template and not (decoding.grammar and self._format):
-            reply = self._response_template.read(text + self._decode(end), signatures, tools.max_calls)
-            if reply.calls or not self._format:
-                return reply
-        assert self._format
-        return self._format.read(text, signatures, tools.max_calls)
-
     def _known_format(self, key: str) -> CallFormat | HarmonyFormat:
-        if self._format is None:
+        if self.reader.format is None:
             raise BadRowError(f"{key} cannot be enforced: {UNKNOWN_FORMAT}")
-        return self._format
-
-    @cached_property
-    def _format(self) -> CallFormat | HarmonyFormat | None:
-        chat = ChatTemplate(self._job.prompt, self._tokenizer, datetime.now(), SideFiles(self._job.prompt))
-        arguments = {"add_generation_prompt": False}
-        end_markers = [marker for token in self._end_tokens if (marker := self._decode([token]))]
-        return learn_format(lambda messages, tools: chat.render(messages, tools, arguments), end_markers)
-
-    @cached_property
-    def _response_template(self) -> ResponseTemplateReader | None:
-        """It describes the checkpoint's own chat template, and not the job's."""
-        template = getattr(self._tokenizer, "response_template", None)
-        if self._job.prompt.chat_template or not template or "tool_calls" not in template.get("fields", ()):
-            return None
-        try:
-            return ResponseTemplateReader(template)
-        except ValueError as error:
-            raise JobError(f"the tokenizer's response_template is not valid: {first_line(error)}") from None
+        return self.reader.format
 
     @cached_property
     def _added_tokens(self) -> dict[str, int]:
         added = self._tokenizer.added_tokens_decoder.items()
         return {token.content: number for number, token in added if token.content.strip()}
 
-    @cached_property
-    def _special_tokens(self) -> re.Pattern[str]:
-        return any_of(token.content for token in self._tokenizer.added_tokens_decoder.values() if token.special)
-
-    def _plain(self, text: str, decoding: Decoding) -> str:
-        return text if decoding.keep_special_tokens else self._special_tokens.sub("", text)
-
     def _tokens_of(self, marker: str) -> tuple[int, ...]:
         if marker in self._added_tokens:  # some tokenizers would put a space before it
             return (self._added_tokens[marker],)
         return tuple(self._tokenizer.encode(marker, add_special_tokens=False))
-
-    def _decode(self, tokens: Sequence[int]) -> str:
-        return str(self._tokenizer.decode(tokens, skip_special_tokens=False, clean_up_tokenization_spaces=False))
