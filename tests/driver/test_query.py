@@ -76,6 +76,7 @@ COLUMNS = {
     "uuid": pa.array([uuid.UUID(int=5).bytes, None], pa.uuid()),
     "pair": pa.array([[1, 2], [3, 4]], pa.list_(pa.int8(), 2)),
     "map": pa.array([[("k", 1)], None], pa.map_(pa.string(), pa.int8())),
+    "keys": pa.array([[{"": 1, "a": {"": 2}, "A": 3}], None]),
     "text": pa.array(["a\0b", ""], pa.large_string()),
     "Text": pa.array(["view", None], pa.string_view()),
     "": pa.array([b"ab", None], pa.binary(2)),

@@ -111,7 +111,7 @@ def _connected(query: Query, table: StreamedTable) -> Iterator[duckdb.DuckDBPyCo
 
 def _explained(error: Exception, query: Query) -> BaseException:
     message = str(error).strip()
-    if isinstance(error.__cause__, KeyboardInterrupt) or message.startswith("INTERRUPT"):
+    if message.startswith(("Query interrupted", "INTERRUPT")):
         return KeyboardInterrupt()
     if re.search("No space left|disk is full|max_temp_directory_size", message):
         return RunError(f"{query.key} has filled the temporary folder; set TMPDIR to one with more room")

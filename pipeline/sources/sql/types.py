@@ -45,7 +45,17 @@ def cast_exactly(column: pa.Array, kind: pa.DataType) -> pa.Array:
     """Raises `ArrowException` rather than change a value."""
     if kind == pa.uuid() and column.type == pa.string():
         return pa.array([text and uuid.UUID(text).bytes for text in column.to_pylist()], kind)
-    return column.cast(kind)
+    return column.view(_named_like(column.type, kind)).cast(kind)
+
+
+def _named_like(kind: pa.DataType, model: pa.DataType) -> pa.DataType:
+    """DuckDB renames a field whose name is empty, and Arrow would cast it to null."""
+    if pa.types.is_struct(kind) and pa.types.is_struct(model):
+        pairs = zip(kind, model, strict=True)
+        return pa.struct([(named.name, _named_like(field.type, named.type)) for field, named in pairs])
+    if pa.types.is_list(kind) and hasattr(model, "value_field"):
+        return pa.list_(_named_like(kind.value_type, model.value_type))
+    return kind
 
 
 def _with_leaves(kind: pa.DataType, change: Callable[[pa.DataType], pa.DataType]) -> pa.DataType:
