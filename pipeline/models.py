@@ -21,7 +21,7 @@ from workers import hub
 from workers.messages import Checkpoint, SetupError, UnavailableError
 from workers.models.quantized.formats import check_quantized, unreadable
 from workers.models.quantized.size import weight_bytes
-from workers.models.support import ModelKind, check_supported, context_length, count_parameters, model_kind
+from workers.models.support import ModelKind, check_supported, context_length, model_kind
 
 log = logging.getLogger("shardgen")
 
@@ -41,7 +41,6 @@ class Models:
     generation: GenerationConfig
     context_length: int
     vocabulary_size: int
-    num_parameters: int  # of target and assistant together
     weight_bytes: int  # an estimate, for target and assistant together
 
     @property
@@ -82,12 +81,11 @@ def resolve_models(spec: ModelSpec) -> Models:
             source, tokenizer = _tokenizer_with_adapter(target.adapter, source, tokenizer, vocabulary_size)
         vocabulary_size = max(vocabulary_size, len(tokenizer))
 
-    assistant, num_parameters = None, count_parameters(config)
+    assistant = None
     value_bytes = 2 if spec.dtype in ("bfloat16", "float16") else 4
     num_bytes = weight_bytes(config, value_bytes)
     if spec.assistant:
         assistant, assistant_config = _resolve_model("model.assistant", spec.assistant, None, spec.trust_remote_code)
-        num_parameters += count_parameters(assistant_config)
         num_bytes += weight_bytes(assistant_config, value_bytes)
         if model_kind(assistant_config) != model_kind(config):
             raise JobError(
@@ -104,7 +102,6 @@ def resolve_models(spec: ModelSpec) -> Models:
         generation=_generation_config(target, config),
         context_length=context_length(config),
         vocabulary_size=vocabulary_size,
-        num_parameters=num_parameters,
         weight_bytes=num_bytes,
     )
 

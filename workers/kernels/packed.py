@@ -86,14 +86,18 @@ class PackedMatrix:
             for expert in range(len(self)):
                 self[expert]._expand_into(out[expert])
             return
-        groups = self.group_of_inputs()
         num_rows = max((EXPANDED_VALUES if self.codes.is_cpu else EXPANDED_VALUES_ON_GPU) // self.in_features, 1)
         for start in range(0, len(self), num_rows):
             rows = self[start : start + num_rows]
             values = _decode(rows.codes, self.element)[:, : self.in_features]
             if rows.zeros is not None:
-                values -= rows.zeros.float().index_select(1, groups)
-            out[start : start + num_rows] = values.mul_(rows.float_scales().index_select(1, groups))
+                values -= self._by_input(rows.zeros.float())
+            out[start : start + num_rows] = values.mul_(self._by_input(rows.float_scales()))
+
+    def _by_input(self, by_group: torch.Tensor) -> torch.Tensor:
+        if self.groups is not None:
+            return by_group.gather(1, self.groups.long().expand(len(by_group), -1))
+        return by_group[:, :, None].expand(-1, -1, self.group_size).flatten(1)[:, : self.in_features]
 
 
 def can_concatenate(parts: Sequence[PackedMatrix]) -> bool:
@@ -128,7 +132,8 @@ def stack(experts: Sequence[PackedMatrix]) -> PackedMatrix:
 
 def split_bytes(codes: torch.Tensor) -> torch.Tensor:
     """Each byte of the last axis becomes its low half and then its high half."""
-    return torch.stack([codes & 15, codes >> 4], dim=-1).flatten(-2)
+    pairs = codes.to(torch.int16, memory_format=torch.contiguous_format)
+    return pairs.bitwise_or_(pairs << 4).bitwise_and_(0x0F0F).view(torch.uint8)
 
 
 def _decode(codes: torch.Tensor, element: Element) -> torch.Tensor:
@@ -138,7 +143,7 @@ def _decode(codes: torch.Tensor, element: Element) -> torch.Tensor:
         return codes.view(torch.int8).float()
     if element == "int4":
         return split_bytes(codes).float().sub_(8)
-    return _fp4_values(codes.device)[split_bytes(codes).int()]
+    return _fp4_values(codes.device).index_select(0, split_bytes(codes).flatten().int()).view(len(codes), -1)
 
 
 @cache

@@ -15,6 +15,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from workers.kernels.linear import Quantization
 from workers.messages import Checkpoint
 from workers.models.quantized.files import open_checkpoint
+from workers.models.quantized.modules import PackedWeight
 from workers.models.quantized.placement import Fill, place_layers
 
 METHOD = "shardgen"
@@ -36,6 +37,11 @@ class _Preparer(HfQuantizer):
 
     def _process_model_before_weight_loading(self, model: PreTrainedModel, **_: Any) -> None:
         self.quantization_config.prepare(model)
+
+    def param_element_size(self, model: PreTrainedModel, param_name: str, param: torch.Tensor) -> float:
+        """By this, the layers are shared out over devices."""
+        module = model.get_submodule(param_name.rpartition(".")[0])
+        return module.num_bytes if isinstance(module, PackedWeight) else param.element_size()
 
     def is_serializable(self) -> bool:
         return False

@@ -11,18 +11,11 @@ from workers.models.quantized.formats import FP8_PRODUCT_DEPTH
 class PackedWeight(nn.Module):
     """Its tensors are buffers, so they move, and are released, with the module."""
 
-    reserved: torch.Tensor
-
     def __init__(self, num_bytes: int) -> None:
-        """Until `fill`, it only takes up its room, so that transformers gives it a device."""
+        """It is filled after transformers has chosen a device for `marker`, counting `num_bytes` for it."""
         super().__init__()
-        self.reserved = nn.Buffer(torch.empty(num_bytes, dtype=torch.uint8, device="meta"), persistent=False)
-
-    def vacate(self) -> torch.device:
-        """Frees the room, and says where it was."""
-        device = self.reserved.device
-        del self.reserved
-        return device
+        self.num_bytes = num_bytes
+        self.marker = nn.Buffer(torch.empty(1, dtype=torch.uint8, device="meta"), persistent=False)
 
     def fill(self, matrix: PackedMatrix) -> None:
         for name, tensor in matrix.tensors.items():

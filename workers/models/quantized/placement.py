@@ -96,7 +96,7 @@ def _place(
     packed = PackedWeight(sum(layer.num_bytes for layers in parts for layer in layers))
     if type(module) is nn.Linear and not operations and path.rpartition(".")[2] not in READ_NOT_CALLED:
         model.set_submodule(path, PackedLinear(module, packed, inputs))
-        return lambda: packed.fill(_checked(first.read(packed.vacate()), shape, first))
+        return lambda: packed.fill(_checked(first.read(packed.marker.device), shape, first))
 
     # transformers' `use_experts_implementation` gives a module these attributes, and vouches for what it computes.
     is_experts = name in ("gate_up_proj", "up_proj", "down_proj") and not getattr(module, "has_post_expert_norm", True)
@@ -110,7 +110,7 @@ def _place(
     module.forward = partial(_run_experts, module)
     if module.is_transposed:
         shape = shape[0], shape[2], shape[1]
-    return lambda: _fill_experts(module, name, _checked(read(packed.vacate()), shape, first))
+    return lambda: _fill_experts(module, name, _checked(read(packed.marker.device), shape, first))
 
 
 def _experts_reader(
