@@ -1,4 +1,4 @@
-"""Folders of format version 1 must open and resume in every later release. Never regenerate them."""
+"""Folders of each format version must open and resume in every later release. Never regenerate them."""
 
 import shutil
 from pathlib import Path
@@ -17,6 +17,18 @@ JOB = {
     "decoding": {"max_new_tokens": 5, "temperature": 1, "n": 2},
     "output": {"max_error_rate": 0.2},
 }
+# On the model and the rows of version 1.
+QUESTIONS_JOB = {
+    "model": {"name": "model"},
+    "input": {"path": "rows.jsonl"},
+    "prompt": {"template": "Note: {{ text }}"},
+    "questions": {
+        "kind": {"ask": "{{ choices | join(' or ') }}?", "choices": ["a", "b"]},
+        "story": {"ask": "Tell of {{ tags }}", "max_new_tokens": 5, "temperature": 1, "n": 2},
+        "facts": {"ask": "JSON", "json_schema": {"enum": [1, 2]}},
+    },
+    "output": {"max_error_rate": 0.2, "columns": ["n", "kind", "story", "story_error", "facts"]},
+}
 
 
 @pytest.mark.parametrize(("name", "num_left"), [("finished", 0), ("half_finished", 4)])
@@ -27,3 +39,14 @@ def test_it_resumes_to_the_rows_that_version_1_wrote(tmp_path, monkeypatch, name
     assert (summary.rows, summary.rows_computed, summary.succeeded) == (10, num_left, True)
     assert summary.table().equals(pq.read_table(FOLDER / "finished"))
     assert pq.read_table(name).equals(summary.table())
+
+
+@pytest.mark.parametrize(("name", "num_left"), [("finished", 0), ("half_finished", 4)])
+def test_it_resumes_to_the_rows_that_version_2_wrote(tmp_path, monkeypatch, name, num_left):
+    monkeypatch.chdir(shutil.copytree(FOLDER, tmp_path / "copy"))
+    shutil.copytree(FOLDER.with_name("version_2") / name, "out")
+    without_ray(monkeypatch, RealEngine)
+    summary = run(Job(**QUESTIONS_JOB | {"output": QUESTIONS_JOB["output"] | {"path": "out"}}))
+    assert (summary.rows, summary.rows_computed, summary.succeeded) == (10, num_left, True)
+    assert summary.table().equals(pq.read_table(FOLDER.with_name("version_2") / "finished"))
+    assert pq.read_table("out").equals(summary.table())
