@@ -6,6 +6,7 @@ first. The Hub's client does the retrying.
 """
 
 import errno
+import importlib
 import json
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +16,8 @@ from pathlib import Path
 import httpx2
 from huggingface_hub import errors, hf_hub_download, is_offline_mode, try_to_load_from_cache
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
+from transformers.integrations.mistral import convert_tekken_tokenizer
+from transformers.utils import is_mistral_common_available
 
 from workers.messages import Checkpoint, UnavailableError
 
@@ -30,6 +33,12 @@ WEIGHT_FILES = (
     *("pytorch_model.bin", "pytorch_model.bin.index.json"),
 )
 ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+# mistral-common does this when it encodes, but the templates that it writes do not.
+STRIP_ASSISTANT_TURNS = (
+    "{% set stripped = namespace(messages=[]) %}{% for m in messages %}"
+    "{% if m.role == 'assistant' and m.content is string %}{% set m = dict(m, content=m.content.rstrip(' ')) %}"
+    "{% endif %}{% set stripped.messages = stripped.messages + [m] %}{% endfor %}{% set messages = stripped.messages %}"
+)
 PARALLEL_DOWNLOADS = 8
 REFUSALS = (errors.RepositoryNotFoundError, errors.RevisionNotFoundError, errors.DisabledRepoError, ValueError)
 HTTP_ERRORS = (errors.HfHubHTTPError, httpx2.HTTPStatusError)
@@ -81,9 +90,38 @@ def fetch_weights(checkpoint: Checkpoint) -> None:
 
 def load_tokenizer(checkpoint: Checkpoint) -> PreTrainedTokenizerBase:
     fetch_all(checkpoint, ("config.json", *TOKENIZER_FILES))
-    if not fetch(checkpoint, "tokenizer.json"):
+    if not (has_json := fetch(checkpoint, "tokenizer.json")):
         fetch_all(checkpoint, VOCABULARY_FILES)
+    tekken = fetch(checkpoint, "tekken.json") if is_mistral_common_available() or not has_json else None
+    if tekken and not has_json:
+        return _from_tekken(checkpoint, tekken)
     tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(checkpoint.name, **checkpoint.options)
+    if tekken and type(tokenizer).__name__ == "MistralCommonBackend":
+        return _from_tekken(checkpoint, tekken)
+    config = fetch(checkpoint, "config.json")
+    if config and b'"vision_config"' in config.read_bytes() and not fetch(checkpoint, "chat_template.jinja"):
+        tokenizer.chat_template = _processor_template(checkpoint) or tokenizer.chat_template
+    return tokenizer
+
+
+def _processor_template(checkpoint: Checkpoint) -> str | None:
+    """Where older checkpoints keep the chat template that knows images."""
+    file = fetch(checkpoint, "chat_template.json")
+    return json.loads(file.read_bytes())["chat_template"] if file else None
+
+
+def _from_tekken(checkpoint: Checkpoint, file: Path) -> PreTrainedTokenizerBase:
+    """An ordinary tokenizer and chat template with mistral-common's tokens. Its own class lacks what grammars need."""
+    if is_mistral_common_available():
+        templates = importlib.import_module("mistral_common.integrations.chat_templates.chat_templates")
+        template = STRIP_ASSISTANT_TURNS + templates.convert_tokenizer_to_chat_template(file)
+    else:
+        shipped = fetch(checkpoint, "chat_template.jinja")
+        template = shipped.read_text("utf-8") if shipped else _processor_template(checkpoint)
+        if template is None or "special_tokens" not in json.loads(file.read_bytes()):
+            raise ValueError("its tekken.json needs `pip install 'mistral-common>=1.11.7'` on every node")
+    tokenizer: PreTrainedTokenizerBase = convert_tekken_tokenizer(str(file), template)
+    tokenizer.add_bos_token = True
     return tokenizer
 
 

@@ -1,6 +1,7 @@
 """Chooses how a job's rows become prompts, and builds them."""
 
 import logging
+import re
 from array import array
 from collections.abc import Sequence
 from datetime import datetime
@@ -21,6 +22,7 @@ from pipeline.prompts.messages import (
     INSTRUCTING_ROLES,
     Message,
     image_parts,
+    texts_if_simple,
     with_system,
 )
 from pipeline.prompts.options import OptionEncoder
@@ -35,6 +37,7 @@ log = logging.getLogger("shardgen")
 
 ASK_KEY = "the question's ask"
 TAIL_CHARACTERS = 200  # that `PromptNeeds.answer_opening` sees
+SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class Draft(NamedTuple):
@@ -106,11 +109,13 @@ class PromptBuilder:
 
     def draft(self, row: Row) -> Draft | BadRowError:
         try:
-            return (
-                Draft(self.content.token_ids(row, self._vocabulary_size)) if self.kind == "tokens" else self._draft(row)
-            )
+            if self.kind == "tokens":
+                return Draft(self.content.token_ids(row, self._vocabulary_size))
+            return self._draft(row)
         except BadRowError as error:
             return error
+        except RecursionError:
+            return BadRowError("the messages or tools are nested too deeply")
 
     def encode(self, drafts: list[Draft | BadRowError]) -> list["array[int] | BadRowError"]:
         contents = [draft.content if isinstance(draft, Draft) else draft for draft in drafts]
@@ -159,6 +164,8 @@ class PromptBuilder:
                 "shorten it, or set prompt.truncate",
                 "too_long",
             )
+        if not text.isascii() and SURROGATE.search(text):  # JSON can spell one, and tokenizers raise on it
+            raise BadRowError("the text holds half of a surrogate pair, which is no character; remove it")
         if pictures:
             assert self._images
             text = self._images.expanded(text, pictures, self._encoder)
@@ -182,8 +189,9 @@ class PromptBuilder:
             messages = [*turns[:start], *self._turns, *turns[start:]]
             pictures[num_earlier:num_earlier] = self._example_pictures
         tools, arguments = self.tools.of(row), row.get(ROW_TEMPLATE_ARGS)
-        is_plain = self.kind == "text" and self._is_job_plain and not (pictures or arguments or self.tools.column)
-        row_texts = [turn["content"] for turn in turns] if is_plain else None
+        has_row_tools = tools is not self.tools.of_job and bool(tools)
+        is_plain = self._is_job_plain and not (pictures or arguments or has_row_tools)
+        row_texts = texts_if_simple(turns) if is_plain else None
         values = self.chat.values(messages, tools, arguments)
         self.chat.check_shows_all(values)
         return self._guarded.render(values, row_texts), pictures, tools

@@ -99,7 +99,7 @@ class RowContent:
             return [{"role": "user", "content": value}]
         try:
             return clean_messages(json.loads(value) if isinstance(value, str) else value)
-        except (json.JSONDecodeError, RecursionError):
+        except (ValueError, RecursionError):
             raise BadRowError(
                 f"'{self.column}' is not a JSON list of chat messages; for plain text, use prompt.template"
             ) from None

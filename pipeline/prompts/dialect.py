@@ -52,8 +52,8 @@ class Dialect:
     def check_shows_all(self, values: dict[str, Any]) -> None:
         """That depends on the roles and the kinds of content, so each such shape is tried once."""
         messages, tools = values["messages"], values.get("tools")
-        others = [item for item in values.items() if item[0] not in ("messages", "tools")]
-        shape = (tuple(map(_shape, messages)), bool(tools), repr(others))
+        arguments = repr(values | {"messages": None, "tools": bool(tools)}) if len(values) > 1 else ""
+        shape = (arguments, *map(_shape, messages))
         if shape in self._whole_shapes:
             return
         marks: dict[str, str] = {}  # with what each stands for
@@ -77,7 +77,7 @@ class Dialect:
         role, content = message["role"], message["content"]
         if role == "developer" and not self._has_developer:
             role = "system"
-        adapted = message | {"role": role, "content": self._content(role, content)}
+        adapted = {**message, "role": role, "content": self._content(role, content)}
         if len(adapted) == 2:
             return adapted
         if calls := message.get("tool_calls"):

@@ -37,6 +37,16 @@ def image_parts(messages: list[Message]) -> Iterator[Part]:
             yield from (part for part in message["content"] if part["type"] == "image")
 
 
+def texts_if_simple(messages: list[Message]) -> list[str] | None:
+    """Every role and content, if the messages hold nothing else."""
+    texts: list[str] = []
+    for message in messages:
+        if len(message) > 2 or not isinstance(message["content"], str):
+            return None
+        texts += message.values()
+    return texts
+
+
 def with_system(messages: list[Message], system: str | None) -> list[Message]:
     """Most templates allow one system message, so a row's own is joined to the job's."""
     if system is None:
@@ -106,6 +116,8 @@ def _clean_message(message: Any, number: int) -> Message:
     if not isinstance(message, dict) or not isinstance(message.get("role"), str):
         raise BadRowError(f"message {number} has no 'role'")
     content = message.get("content")
+    if len(message) == 2 and isinstance(content, str):
+        return dict(message)
     if isinstance(content, list):
         content = [_clean_part(part, number) for part in content]
     elif not isinstance(content, str) and (content is not None or not message.get("tool_calls")):

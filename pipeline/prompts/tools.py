@@ -26,7 +26,7 @@ class RowTools:
     ) -> None:
         assert not isinstance(spec.tools, str), "the file has been inlined"
         try:
-            self._of_job = clean_tools(spec.tools)
+            self.of_job = clean_tools(spec.tools)
         except BadRowError as error:
             raise JobError(f"prompt.tools: {error}") from None
         self.column = spec.tools_column or None
@@ -40,7 +40,7 @@ class RowTools:
                 self.column = DEFAULT_COLUMN if self._is_guessed else self.column
             elif self.is_given:
                 raise JobError(
-                    f"prompt.{'tools' if self._of_job else 'tools_column'} needs a chat template that shows tools; "
+                    f"prompt.{'tools' if self.of_job else 'tools_column'} needs a chat template that shows tools; "
                     "use a model that was trained to call them, or give prompt.chat_template"
                 )
             else:
@@ -48,7 +48,7 @@ class RowTools:
 
     @property
     def is_given(self) -> bool:
-        return bool(self._of_job or self.column)
+        return bool(self.of_job or self.column)
 
     def of(self, row: dict[str, Any]) -> list[Tool]:
         """Raises `BadRowError`."""
@@ -56,7 +56,7 @@ class RowTools:
             return clean_tools(given)
         value = row[self.column] if self.column else None
         if value is None or value == "" or (self._is_guessed and _is_prose(value)):
-            return self._of_job
+            return self.of_job
         try:
             return clean_tools(without_nulls(value))
         except BadRowError as error:

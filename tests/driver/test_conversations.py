@@ -95,6 +95,7 @@ def test_a_developer_message_is_a_system_message(chat_model, name):
     ("name", "chat", "message"),
     [
         ("qwen3", [say("user", "Hi"), say("critic", "No")], "the chat template leaves out message 2 (critic)"),
+        ("qwen3", [say("user", "\ud83d")], "the text holds half of a surrogate pair, which is no character; remove it"),
         ("gptoss", [say("user", "Hi"), say("system", "Late")], "the chat template leaves out message 2 (system)"),
         ("phi3_5", with_call("weather", {}), "the chat template leaves out a tool call of message 2 (assistant)"),
         ("qwen3", with_call("weather", "{town"), "the 'arguments' of a tool call of message 2 are not a JSON object"),

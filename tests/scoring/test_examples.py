@@ -8,12 +8,14 @@ import pytest
 from pipeline.spec.loading import read_settings
 from shardgen import Job
 from tests.support.commands import CHECKOUT, invoke
+from tests.support.vision import vision_model
 
 
 @pytest.mark.parametrize(
     ("jobs", "column"),
     [
         ("tickets/job", "predicted_label"),
+        ("images/job", "predicted_label"),
         ("extraction/job", "parsed"),
         ("eval/job", "numeric_match"),
         ("transcription/job", "wer"),
@@ -24,6 +26,8 @@ def test_it_runs(zoo, asked, tmp_path, monkeypatch, jobs, column):
     shutil.copytree(CHECKOUT / "examples", tmp_path / "examples")
     monkeypatch.chdir(tmp_path)
     model = zoo.path("whisper") if column == "wer" else zoo.path(max_position_embeddings=2048)
+    if jobs == "images/job":
+        model = vision_model(zoo, "smolvlm")
     # The tiny model has a token for each byte, so the longest order that the schema allows needs more of them.
     overrides = ["decoding.max_new_tokens=1000"] if column == "parsed" else []
     for job in jobs.split():
