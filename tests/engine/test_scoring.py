@@ -67,8 +67,8 @@ def test_logits_come_in_bounded_slices(zoo):
 
 
 @pytest.mark.parametrize("seed", range(4))
-@pytest.mark.parametrize("cache_blocks", [5, 500])
-def test_pruning_keeps_the_winner_and_every_probability_within_its_tolerance(zoo, seed, cache_blocks):
+@pytest.mark.parametrize(("cache_blocks", "tolerance"), [(5, 1e-3), (500, 1e-3), (500, 0.5)])
+def test_pruning_keeps_the_winner_and_every_probability_within_its_tolerance(zoo, seed, cache_blocks, tolerance):
     path, prompt = zoo.path(initializer_range=0.8), random_tokens(20, seed)  # a confident model
     tokens = all_logits(path, prompt)[-1].topk(256).indices.tolist()[seed::12]
     options = tuple(
@@ -76,7 +76,7 @@ def test_pruning_keeps_the_winner_and_every_probability_within_its_tolerance(zoo
         for token in tokens
         for ending in ((), (9,))
     )
-    request = Request(0, prompt, Decoding(), choices=Choices(options, 5e-4))
+    request = Request(0, prompt, Decoding(), choices=Choices(options, tolerance))
     (scores,) = outcomes(make_engine(path, cache_bytes=cache_blocks * BLOCK_BYTES), [request])
     ours, exact = (
         torch.tensor(scores.logprobs),
@@ -84,7 +84,7 @@ def test_pruning_keeps_the_winner_and_every_probability_within_its_tolerance(zoo
     )
     assert -math.inf in scores.logprobs or seed, "nothing was pruned"
     assert ours.argmax() == exact.argmax()
-    assert (ours.softmax(0) - exact.softmax(0)).abs().max() < 1e-3
+    assert (ours.softmax(0) - exact.softmax(0)).abs().max() < tolerance
 
 
 def test_greedy_follows_the_likeliest_allowed_token_and_feeds_forced_ones_together(zoo):

@@ -1,7 +1,7 @@
 """Scores given continuations of a prompt. Each branch of their tree is a fork, run in one piece.
 
-An unlikely branch is put off, and dropped if in the end it cannot matter: no option under it is
-likelier than the branch itself.
+With a tolerance, the search goes in rounds, the likeliest branches first. The rest are put off, and dropped if in
+the end they cannot matter: the options under a branch are together no likelier than the branch itself.
 """
 
 import math
@@ -21,7 +21,7 @@ from workers.kernels.sampler import Sampler
 from workers.messages import Choices, Scores
 from workers.sequence import Sequence, SequenceGroup
 
-PUT_OFF_BELOW = 1e-5  # of the likeliest first token
+MAX_SHARE_OF_BEST = 0.5  # that skipped options may have, so that none of them can be the winner
 TokenScore = tuple[float, bool]  # its log-probability, and whether it is the model's first choice
 
 
@@ -42,8 +42,8 @@ class _Search:
     choices: Choices
     scores: Scores
     live: dict[Sequence, _Path]
+    floor: float  # a less likely branch is put off
     put_off: dict[Sequence, _Path] = field(default_factory=dict)  # forked, but given no tokens yet
-    floor: float | None = None
 
     def record(self, path: _Path) -> None:
         for option in path.branch.ends:
@@ -104,12 +104,9 @@ class Scoring:
         onward = [path.then(*score, child) for score, child in zip(scores[num_in_branch:], children, strict=True)]
         if search.choices.is_greedy:
             onward = [_likeliest(path, onward)]
-        if search.floor is None:
-            best = max((child.logprob for child in onward), default=0)
-            search.floor = best + math.log(PUT_OFF_BELOW) if search.choices.tolerance else -math.inf
-        self._branch_out(sequence, search, onward, search.floor)
+        self._branch_out(sequence, search, onward)
 
-    def _branch_out(self, parent: Sequence, search: _Search, onward: list[_Path], floor: float) -> None:
+    def _branch_out(self, parent: Sequence, search: _Search, onward: list[_Path]) -> None:
         to_run = []
         for path in onward:
             if path.branch.children or (len(path.branch.run) > 1 and not search.choices.is_greedy):
@@ -123,7 +120,7 @@ class Scoring:
             if path is not to_run[-1]:
                 sequence = self._sequences.branch(parent)
                 self._scheduler.fork(parent, sequence, past_limit=True)  # waiting would lose the parent's cache
-            if path.logprob < floor:
+            if path.logprob < search.floor:
                 search.put_off[sequence] = path
             else:
                 self._start(sequence, search, path)
@@ -137,16 +134,22 @@ class Scoring:
         self._scheduler.resume(sequence)
 
     def _end_round(self, group: SequenceGroup, search: _Search) -> None:
-        best = max(search.scores.logprobs)
-        # Against the best option rather than the total, so that the winner is certain too.
-        allowance = search.choices.tolerance
-        for sequence, path in sorted(search.put_off.items(), key=lambda pair: (pair[1].logprob, pair[1].branch.run)):
-            allowance -= math.exp(min(path.logprob - best, 0))
+        """Starts the branches that may still matter. Until an option is scored, the likeliest branch stands for it."""
+        put_off = sorted(search.put_off.items(), key=lambda pair: (pair[1].logprob, pair[1].branch.run))
+        best = max([*search.scores.logprobs, *(path.logprob for _, path in put_off)])
+        if best == -math.inf:
+            self._sequences.end(group, NO_VALID_TOKEN)
+            return
+        total = max(sum(math.exp(logprob - best) for logprob in search.scores.logprobs), 1)
+        allowance = min(search.choices.tolerance * total, MAX_SHARE_OF_BEST)
+        search.floor = math.inf
+        for sequence, path in put_off:
+            allowance -= math.exp(path.logprob - best)
             if allowance < 0:
                 self._start(sequence, search, search.put_off.pop(sequence))
-                search.floor = -math.inf
+                search.floor = min(search.floor, path.logprob)
         if not search.live:
-            self._sequences.end(group, search.scores if best > -math.inf else NO_VALID_TOKEN)
+            self._sequences.end(group, search.scores)
 
 
 def _search_of(sequence: Sequence) -> _Search:
@@ -155,7 +158,8 @@ def _search_of(sequence: Sequence) -> _Search:
         choices = group.request.choices
         assert choices
         scores = Scores([-math.inf] * len(choices.options), [False] * len(choices.options))
-        group.search = _Search(choices, scores, {sequence: _Path(option_tree(choices.options))})
+        floor = math.inf if choices.tolerance else -math.inf
+        group.search = _Search(choices, scores, {sequence: _Path(option_tree(choices.options))}, floor)
     return group.search
 
 
