@@ -1,8 +1,9 @@
-"""Without a GPU, these run in Triton's interpreter, whose products cannot take bfloat16."""
+"""Without a GPU, the Triton kernel runs in Triton's interpreter, whose products cannot take bfloat16."""
 
 import pytest
 import torch
 
+from workers.kernels.cpu.experts import CpuExperts
 from workers.kernels.experts import Experts, torch_experts
 from workers.kernels.gpu import experts as gpu_experts
 from workers.kernels.gpu.experts import triton_experts
@@ -60,3 +61,16 @@ def test_a_tokens_bits_do_not_depend_on_its_neighbours():
     experts = usual(torch.bfloat16)
     inputs = sample_routing(experts, top_k=3)
     assert torch.equal(triton_experts(experts, *inputs)[-2:], triton_experts(experts, *(x[-2:] for x in inputs)))
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="the test's weights are on the GPU")
+@pytest.mark.parametrize("activation", [None, lambda inner: inner[:, ::2].tanh()])
+def test_the_c_kernel_equals_the_reference_whatever_the_neighbours(target_flags, activation):
+    experts = transposed_with_biases(activation)
+    experts.up[1] = experts.up[1].bfloat16()  # stored in half the room of the others
+    kernel, inputs = CpuExperts(experts, target_flags), sample_routing(experts, top_k=3)
+    found = kernel(*inputs)
+    torch.testing.assert_close(found, torch_experts(experts, *inputs))
+    assert kernel(*(x[:0] for x in inputs)).shape == (0, WIDTH)
+    if activation is None:
+        assert torch.equal(found[-2:], kernel(*(x[-2:] for x in inputs)))

@@ -107,12 +107,12 @@ def test_a_delta_net_with_quantized_projections_keeps_its_kernel(remembering, c_
 @pytest.mark.parametrize(
     ("family", "kernels", "wrong", "subject"),
     [
-        ("qwen3_5_text", DELTA_RULES, lambda *call: CpuDeltaRule()(*call) * 1.01, "gated delta nets"),
-        ("qwen3_moe", EXPERT_KERNELS, lambda *call: torch_experts(*call) * 1.01, "experts"),
+        ("qwen3_5_text", DELTA_RULES, lambda: lambda *call: CpuDeltaRule()(*call) * 1.01, "gated delta nets"),
+        ("qwen3_moe", EXPERT_KERNELS, lambda experts: lambda *call: torch_experts(experts, *call) * 1.01, "experts"),
     ],
 )
 def test_a_wrong_kernel_is_dropped_with_a_warning(remembering, monkeypatch, family, kernels, wrong, subject):
-    monkeypatch.setitem(kernels, CpuKernels.name, lambda: wrong)
+    monkeypatch.setitem(kernels, CpuKernels.name, wrong)
     path = remembering(family)
     runner, (warning,) = load(path)
     assert warning.startswith(f"{subject} run on transformers' code")
@@ -125,10 +125,9 @@ def test_a_wrong_kernel_is_dropped_with_a_warning(remembering, monkeypatch, fami
 
 @pytest.mark.parametrize(("family", "is_swiglu"), [("mixtral", True), ("gpt_oss", False)])
 def test_experts_keep_their_biases_layout_and_activation(zoo, monkeypatch, family, is_swiglu):
-    kernel = mock.Mock(wraps=torch_experts)
-    monkeypatch.setitem(EXPERT_KERNELS, CpuKernels.name, lambda: kernel)
+    kernel = mock.Mock(wraps=EXPERT_KERNELS[CpuKernels.name])
+    monkeypatch.setitem(EXPERT_KERNELS, CpuKernels.name, kernel)
     runner, warnings = load(zoo.path(family))
-    kernel.reset_mock()
     assert_logits_are_the_oracles(runner, zoo.path(family), ROWS, chunk=6)
     assert (warnings, [call.args[0].activation is None for call in kernel.call_args_list]) == ([], [is_swiglu] * 2)
 

@@ -2,12 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch.nn import functional
 
-from workers.kernels.linear import Linear, LinearWeights, torch_linear
+from workers.kernels.linear import LinearWeights, torch_linear
 from workers.kernels.packed import PackedMatrix
 
 
@@ -22,8 +21,8 @@ class Experts:
     activation: Callable[[torch.Tensor], torch.Tensor] | None = None  # None for `swiglu`, which a kernel may fuse
 
 
-# (experts, inputs [tokens, width], the experts chosen and their weights, both [tokens, top_k]) -> [tokens, width]
-MixExperts = Callable[[Experts, torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
+# (inputs [tokens, width], the experts chosen and their weights, both [tokens, top_k]) -> [tokens, width]
+MixExperts = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
 
 
 def swiglu(gate_and_up: torch.Tensor) -> torch.Tensor:
@@ -32,29 +31,18 @@ def swiglu(gate_and_up: torch.Tensor) -> torch.Tensor:
 
 
 def torch_experts(experts: Experts, inputs: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-    """The reference."""
-    return mix_in_turn(partial(expert_mlp, torch_linear, experts), inputs, chosen, weights)
-
-
-def mix_in_turn(
-    mlp_of: Callable[[int], Linear], inputs: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor
-) -> torch.Tensor:
-    """It loops in Python, and waits for the device."""
+    """The reference. It loops in Python, and waits for the device."""
     outputs = inputs.new_zeros(*chosen.shape, inputs.shape[1])
+    activation = experts.activation or swiglu
     for expert in chosen.unique().tolist():
         tokens, ranks = torch.where(chosen == expert)
-        outputs[tokens, ranks] = mlp_of(expert)(inputs[tokens])
+        up = torch_linear(expert_layer(experts.up, experts.up_bias, expert))
+        down = torch_linear(expert_layer(experts.down, experts.down_bias, expert))
+        outputs[tokens, ranks] = down(activation(up(inputs[tokens])))
     return (outputs.float() * weights[:, :, None]).sum(1).to(inputs.dtype)
 
 
-def expert_mlp(make_linear: Callable[[LinearWeights], Linear], experts: Experts, expert: int) -> Linear:
-    up = make_linear(_layer(experts.up, experts.up_bias, expert))
-    down = make_linear(_layer(experts.down, experts.down_bias, expert))
-    activation = experts.activation or swiglu
-    return lambda inputs: down(activation(up(inputs)))
-
-
-def _layer(matrices: torch.Tensor | PackedMatrix, biases: torch.Tensor | None, expert: int) -> LinearWeights:
+def expert_layer(matrices: torch.Tensor | PackedMatrix, biases: torch.Tensor | None, expert: int) -> LinearWeights:
     matrix, bias = matrices[expert], None if biases is None else biases[expert]
     if isinstance(matrix, PackedMatrix):
         return LinearWeights.of_packed(matrix, bias, rounds_inputs=False)

@@ -17,7 +17,7 @@ MIN_ROWS, WIDTH_STEP = 24, 8  # what cuBLAS asks of an integer product
 
 def quantize_weights(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Two neighbouring codes together stay within 128, so that x86's 16-bit sum of their products cannot overflow."""
-    rows = _rotate(weight)
+    rows = rotate(weight)
     sizes = rows.abs()
     scales = (sizes[:, ::2] + sizes[:, 1::2]).amax(1).clamp(min=TINY) / LARGEST_CODE
     return (rows / scales[:, None]).round().to(torch.int8), scales
@@ -31,13 +31,13 @@ def quantize_rows(rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 
 def multiply(inputs: torch.Tensor, weight_codes: torch.Tensor) -> torch.Tensor:
     """Float32 [tokens, out], still without the weights' scales."""
-    (codes, scales), width = quantize_rows(_rotate(inputs)), len(weight_codes)
+    (codes, scales), width = quantize_rows(rotate(inputs)), len(weight_codes)
     codes = functional.pad(codes, (0, 0, 0, max(MIN_ROWS - len(inputs), 0)))
     if inputs.is_cuda and width % WIDTH_STEP:
         weight_codes = functional.pad(weight_codes, (0, 0, 0, -width % WIDTH_STEP))
     return torch._int_mm(codes, weight_codes.T)[: len(inputs), :width] * scales[:, None]
 
 
-def _rotate(rows: torch.Tensor) -> torch.Tensor:
+def rotate(rows: torch.Tensor) -> torch.Tensor:
     padded = functional.pad(rows.float(), (0, -rows.shape[1] % ROTATED))
     return (padded.reshape(-1, ROTATED) @ hadamard(ROTATED, rows.device)).view(padded.shape)

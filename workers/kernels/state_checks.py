@@ -13,6 +13,7 @@ from cachelib.storage import StatePool
 from workers.kernels.checked import Noise, compare, sample_packed, tolerance
 from workers.kernels.cpu import CpuKernels
 from workers.kernels.cpu.delta_net import CpuDeltaRule
+from workers.kernels.cpu.experts import CpuExperts
 from workers.kernels.delta_net import DeltaNet, DeltaRule, torch_delta_rule, upload_tables
 from workers.kernels.experts import Experts, MixExperts, torch_experts
 from workers.kernels.gpu import TritonKernels
@@ -31,10 +32,10 @@ def _triton_delta_rule() -> DeltaRule:
     return triton_delta_rule
 
 
-def _triton_experts() -> MixExperts:
+def _triton_experts(experts: Experts) -> MixExperts:
     from workers.kernels.gpu.experts import triton_experts
 
-    return triton_experts
+    return partial(triton_experts, experts)
 
 
 # By the name of the back end. Elsewhere transformers' code runs.
@@ -42,7 +43,10 @@ DELTA_RULES: dict[str, Callable[[], DeltaRule]] = {
     CpuKernels.name: CpuDeltaRule,
     TritonKernels.name: _triton_delta_rule,
 }
-EXPERT_KERNELS: dict[str, Callable[[], MixExperts]] = {TritonKernels.name: _triton_experts}
+EXPERT_KERNELS: dict[str, Callable[[Experts], MixExperts]] = {
+    CpuKernels.name: CpuExperts,
+    TritonKernels.name: _triton_experts,
+}
 
 
 def state_kernel_checks(backend: str, device: torch.device, dtype: torch.dtype) -> dict[str, Callable[[], None]]:
@@ -60,7 +64,7 @@ def state_kernel_checks(backend: str, device: torch.device, dtype: torch.dtype) 
         )
         layer = Experts(up, down)
         inputs = sample_routing(layer, top_k=2)
-        compare(EXPERT_KERNELS[backend]()(layer, *inputs), torch_experts(layer, *inputs), tolerance(dtype))
+        compare(EXPERT_KERNELS[backend](layer)(*inputs), torch_experts(layer, *inputs), tolerance(dtype))
 
     checks: dict[str, Callable[[], None]] = {}
     if backend in DELTA_RULES:

@@ -1,23 +1,22 @@
-"""Runs transformers' fused experts on a kernel that never waits for the device, so that graphs can record them.
+"""Runs transformers' fused experts on our kernels.
 
-transformers' own grouped product waits for the device in each layer, except in bfloat16 on the newest large cards; and
-where it would, a graph gets code that copies an expert's weights for each token. A module is taken over only if it is
-reproduced on test inputs, so no class name has to be trusted. Its weights are not copied.
+On a GPU, transformers' grouped product waits for the device in each layer, except in bfloat16 on the newest large
+cards; and where it would, a graph gets code that copies an expert's weights for each token. Ours never waits, and
+reads the weights where they are. On a CPU, ours packs them for the C products.
 
-On a CPU, packed experts get the C products, which expand them far faster than torch does.
+A kind of module is taken over only if it is reproduced on test inputs, so no class name has to be trusted.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
 from transformers import PreTrainedModel
 
 from workers.kernels.checked import compare, tolerance
-from workers.kernels.cpu import CpuKernels
-from workers.kernels.experts import Experts, expert_mlp, mix_in_turn, swiglu
+from workers.kernels.cpu.experts import CpuExperts
+from workers.kernels.experts import Experts, swiglu
 from workers.kernels.packed import PackedMatrix
 from workers.kernels.state_checks import EXPERT_KERNELS, sample_routing
 from workers.models.matching.behaviour import Inputs, or_none, require
@@ -28,25 +27,28 @@ PACKED_PREFIX = "packed_"  # of the child that holds a parameter of a quantized 
 
 def swap_experts(model: PreTrainedModel, backend: str, warn: Callable[[str], None]) -> None:
     """`backend` is the name of the model's kernels."""
-    if backend == CpuKernels.name:
-        for module in list(model.modules()):
-            _repack_for_cpu(module)
     if backend not in EXPERT_KERNELS:
         return
-    matches = {module: experts for module in model.modules() if (experts := _match(module))}
-    top_k = getattr(model.config.get_text_config(), "num_experts_per_tok", None) or 2  # the kernel is compiled for it
-    try:
-        kernel = EXPERT_KERNELS[backend]()
-        for module, experts in matches.items():
-            inputs = sample_routing(experts, top_k)
-            compare(kernel(experts, *inputs), module(*inputs), tolerance(experts.up.dtype))
-    except Exception as error:  # a compiler can fail in any way
-        if is_out_of_memory(error):
-            raise
-        warn(f"experts run on transformers' code, because a faster way failed: {error}")
-        return
-    for module, experts in matches.items():
-        module.forward = partial(kernel, experts)
+    top_k = getattr(model.config.get_text_config(), "num_experts_per_tok", None) or 2  # Triton compiles for it
+    checked: set[Hashable] = set()
+    for module in list(model.modules()):
+        if not (experts := _match(module)):
+            continue
+        kind = type(module), experts.up.device, experts.up.shape, type(experts.up), type(experts.down)
+        try:
+            kernel = EXPERT_KERNELS[backend](experts)
+            if kind not in checked:
+                inputs = sample_routing(experts, top_k)
+                compare(kernel(*inputs), module(*inputs), tolerance(experts.up.dtype))
+        except Exception as error:  # a compiler can fail in any way
+            if is_out_of_memory(error):
+                raise
+            warn(f"experts run on transformers' code, because a faster way failed: {error}")
+            return
+        checked.add(kind)
+        module.forward = kernel
+        if isinstance(kernel, CpuExperts):
+            _release_weights(module)
 
 
 def read_experts(module: Any) -> Experts:
@@ -69,13 +71,10 @@ def _matrices(module: Any, name: str) -> torch.Tensor | PackedMatrix:
     return matrices
 
 
-def _repack_for_cpu(module: Any) -> None:
-    if packed := [name for name, _ in module.named_children() if name.startswith(PACKED_PREFIX)]:
-        experts, kernels = read_experts(module), CpuKernels()
-        mlps = [expert_mlp(kernels.linear, experts, expert) for expert in range(len(experts.up))]
-        module.forward = partial(mix_in_turn, mlps.__getitem__)
-        for name in packed:
-            module.get_submodule(name).to("meta")  # the products have their own copies
+def _release_weights(module: torch.nn.Module) -> None:
+    packed = [child for name, child in module.named_children() if name.startswith(PACKED_PREFIX)]
+    for holder in (module, *packed):
+        holder.to_empty(device="meta", recurse=False)
 
 
 @or_none
