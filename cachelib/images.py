@@ -106,5 +106,5 @@ def _axis_positions(images: Sequence[ImageInput], start: int, end: int) -> Ints:
 
 def _last_of_runs(positions: Ints) -> Ints:
     """For each position, the last of the consecutive ones that it is among: an image may come as several crops."""
-    lasts = positions[np.diff(positions, append=-1) != 1]
+    lasts: Ints = positions[np.diff(positions, append=-1) != 1]
     return lasts[lasts.searchsorted(positions)]

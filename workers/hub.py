@@ -16,8 +16,8 @@ from pathlib import Path
 import httpx2
 from huggingface_hub import errors, hf_hub_download, is_offline_mode, try_to_load_from_cache
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
-from transformers.integrations.mistral import convert_tekken_tokenizer
-from transformers.utils import is_mistral_common_available
+from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer
+from transformers.utils.import_utils import is_mistral_common_available
 
 from workers.messages import Checkpoint, UnavailableError
 

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import transformers
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 from transformers import PreTrainedConfig
 
 from workers import hub
@@ -63,7 +63,7 @@ def open_image(content: bytes) -> Image.Image:
         return ImageOps.exif_transpose(image).convert("RGB")
     except Image.DecompressionBombError as error:
         raise ImageError(f"it has more than {MAX_PIXELS:,} pixels; scale it down") from error
-    except Image.UnidentifiedImageError as error:
+    except UnidentifiedImageError as error:
         raise ImageError(f"it is not an image in one of the formats {', '.join(FORMATS)}") from error
     except Exception as error:  # each decoder fails in its own way
         raise ImageError(f"it is damaged: {error}") from error
@@ -77,7 +77,7 @@ def load_processor(checkpoint: Checkpoint, config: PreTrainedConfig) -> Any:
     hub.fetch_all(checkpoint, PROCESSOR_FILES)
     stock = _processor_class(PROCESSORS[config.model_type])
     processor_class: Any = type(stock.__name__, (_WithoutVideo, stock), {})
-    pixels = transformers.AutoImageProcessor.from_pretrained(checkpoint.name, **checkpoint.options, backend="pil")  # type: ignore[no-untyped-call]
+    pixels = transformers.AutoImageProcessor.from_pretrained(checkpoint.name, **checkpoint.options, backend="pil")
     return processor_class.from_pretrained(checkpoint.name, **checkpoint.options, image_processor=pixels)
 
 

@@ -64,7 +64,7 @@ class QuestionsTask(Task):
         return list(map(question.mixed_record, question.task.records(request, answer)))
 
     def conclude(self, finished: FinishedOutput) -> dict[str, Any]:
-        figures = {}
+        figures: dict[str, Any] = {}
         for question in self.questions:
             is_asked = np.array([asked is question for asked in self._question_at])
             new_rows = [is_new.reshape(-1, len(is_asked))[:, is_asked].reshape(-1) for is_new in finished.new_rows]

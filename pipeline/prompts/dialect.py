@@ -116,7 +116,8 @@ class Dialect:
     @cached_property
     def _call_form(self) -> CallForm:
         """The first is transformers' own: arguments as an object, and no key for a null content."""
-        forms = [CallForm(*form) for form in product((False, True), ({}, {"content": None}, {"content": ""}))]
+        no_contents: list[dict[str, Any]] = [{}, {"content": None}, {"content": ""}]
+        forms = [CallForm(*form) for form in product((False, True), no_contents)]
         question = self.adapted(probe_with("user", "Hello"))
         for form in forms:
             call = _with_arguments(_call(f"a{MARK}", {"x": f"b{MARK}"}), form.has_text_arguments, 0)

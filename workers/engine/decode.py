@@ -118,7 +118,7 @@ class Decode:
     def _may_be_last(self, ids: Ints, positions: Ints, picks: Ints) -> Bools:
         settings, thoughts = self._sequences.settings, self._sequences.thoughts
         phases = thoughts["phase"][ids]
-        may_end = self._sequences.is_end_token(picks) | (picks == NO_TOKEN)
+        may_end: Bools = self._sequences.is_end_token(picks) | (picks == NO_TOKEN)
         may_end |= (positions + 1 == settings["max_length"][ids]) | (positions + 1 == thoughts["forced_end"][ids])
         may_end |= (phases == ANSWERING) & settings["has_stop_strings"][ids] & self._stops.strings.may_end(picks)
         may_end |= (phases == BETWEEN) | ((phases == THINKING) & self._stops.thoughts.closings.may_end(picks))

@@ -46,7 +46,7 @@ def _attach(model: PreTrainedModel, folder: Path) -> Any:
     saved = renamed(config, peft.load_peft_weights(str(folder), "cpu"), model)
     _resize_vocabulary(model, saved)
     adapted = peft.PeftModel(model, config).eval()
-    report = peft.set_peft_model_state_dict(adapted, saved)
+    report: Any = peft.set_peft_model_state_dict(adapted, saved)
     for name in report.unexpected_keys:
         if not SPARE_COPY.search(name):
             raise ValueError(f"the model has no place for {name.removeprefix(PEFT_PREFIX)}")

@@ -7,7 +7,7 @@ reads the weights where they are. On a CPU, ours packs them for the C products.
 A kind of module is taken over only if it is reproduced on test inputs, so no class name has to be trusted.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -21,6 +21,7 @@ from workers.kernels.packed import PackedMatrix
 from workers.kernels.state_checks import EXPERT_KERNELS, sample_routing
 from workers.models.matching.behaviour import Inputs, or_none, require
 from workers.models.memory import is_out_of_memory
+from workers.models.quantized.modules import PackedWeight
 
 PACKED_PREFIX = "packed_"  # of the child that holds a parameter of a quantized checkpoint
 
@@ -30,7 +31,7 @@ def swap_experts(model: PreTrainedModel, backend: str, warn: Callable[[str], Non
     if backend not in EXPERT_KERNELS:
         return
     top_k = getattr(model.config.get_text_config(), "num_experts_per_tok", None) or 2  # Triton compiles for it
-    checked: set[Hashable] = set()
+    checked: set[object] = set()
     for module in list(model.modules()):
         if not (experts := _match(module)):
             continue
@@ -62,13 +63,11 @@ def read_experts(module: Any) -> Experts:
 
 
 def _matrices(module: Any, name: str) -> torch.Tensor | PackedMatrix:
-    matrices: torch.Tensor | PackedMatrix
-    if packed := getattr(module, PACKED_PREFIX + name, None):
-        matrices = packed.matrix
-    else:
-        weight = getattr(module, name).detach()
-        matrices = weight.mT if module.is_transposed else weight
-    return matrices
+    packed: PackedWeight | None = getattr(module, PACKED_PREFIX + name, None)
+    if packed:
+        return packed.matrix
+    weight: torch.Tensor = getattr(module, name).detach()
+    return weight.mT if module.is_transposed else weight
 
 
 def _release_weights(module: torch.nn.Module) -> None:

@@ -48,7 +48,7 @@ class Tower:
 
         # The base model's own method runs the tower, so a copy of it gets the modules.
         self._base: Any = copy.copy(model.base_model)
-        self._base._modules = take_tower(model)
+        self._base._modules = {**take_tower(model)}
         self._device = next(self._base.parameters()).device
         config.vision_config._attn_implementation = WITHOUT_MASKS
         bind_attention(self._base, self._attention)

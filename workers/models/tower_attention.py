@@ -24,11 +24,11 @@ class TowerAttention:
     def __call__(self, _: object, *tensors: torch.Tensor, scaling: float | None = None, **unused: Any) -> torch.Tensor:
         """Query, key and value are [batch, heads, patches, dim]. No patch is padding, so there is no mask."""
         if not self.lengths:
-            return self._attend(*tensors[:3], scale=scaling)
+            return self._attend(scaling, *tensors[:3])
         by_image = zip(*(tensor.split(self.lengths, dim=2) for tensor in tensors[:3]), strict=True)
-        return torch.cat([self._attend(*parts, scale=scaling) for parts in by_image], dim=1)
+        return torch.cat([self._attend(scaling, *parts) for parts in by_image], dim=1)
 
-    def _attend(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float | None) -> torch.Tensor:
+    def _attend(self, scale: float | None, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
         _, heads, num_patches, dim = query.shape
         if not isinstance(self._kernels, CpuKernels) or dim % HEAD_DIM_STEP:
             return functional.scaled_dot_product_attention(query, key, value, scale=scale).transpose(1, 2)

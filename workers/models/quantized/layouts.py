@@ -82,7 +82,7 @@ def _read_awq(tensors: Tensors, stored: StoredFormat, dtype: torch.dtype) -> Pac
     """`qweight` is [in, words] and `qzeros` [groups, words], both packed along the outputs."""
 
     def unpack(words: torch.Tensor) -> torch.Tensor:
-        return split_bytes(_bytes(words)).unflatten(1, (-1, 8))[:, :, AWQ_PLACES].flatten(1)
+        return split_bytes(_bytes(words)).view(len(words), -1, 8)[:, :, AWQ_PLACES].flatten(1)
 
     values, zeros = unpack(tensors[".qweight"]), unpack(tensors[".qzeros"]).view(torch.int8) - 8
     codes = values[::2] | values[1::2] << 4

@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
-from transformers.quantizers import HfQuantizer, register_quantizer
+from transformers.quantizers.auto import register_quantizer
+from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from workers.kernels.linear import Quantization
@@ -29,7 +30,7 @@ class _Preparation(QuantizationConfigMixin):
         return {"quant_method": METHOD}
 
 
-@register_quantizer(METHOD)  # type: ignore[untyped-decorator]
+@register_quantizer(METHOD)
 class _Preparer(HfQuantizer):
     """A quantizer is transformers' one way to change a model's modules before they get devices and weights."""
 
@@ -52,7 +53,7 @@ class _Preparer(HfQuantizer):
 
 
 def load_packed(
-    model_class: type[PreTrainedModel],
+    model_class: Any,
     checkpoint: Checkpoint,
     config: PreTrainedConfig,
     inputs: Quantization | None,

@@ -10,7 +10,7 @@ SCALE_BITS = 1  # for each weight, at most: a float32 for each group of 32
 
 def weight_bytes(config: PreTrainedConfig, value_bytes: int) -> int:
     """An estimate, for any checkpoint that is supported. `value_bytes` is the size of a weight that is not packed."""
-    num_parameters, stored = count_parameters(config), stored_format(config.name_or_path, config)
+    num_parameters, stored = count_parameters(config), stored_format(str(config.name_or_path), config)
     if stored is None:
         return num_parameters * value_bytes
     text = config.get_text_config()
