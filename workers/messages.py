@@ -103,7 +103,7 @@ class Choices:
     """Continuations to score, in place of generating."""
 
     options: Options
-    tolerance: float = 0.0  # options that together have at most this share of the best one's probability may be skipped
+    tolerance: float = 0.0  # options that together have at most this share of all options' probability may be skipped
     is_greedy: bool = False  # follows the likeliest allowed token, and scores only the option that this ends in
 
 

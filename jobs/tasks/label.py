@@ -17,7 +17,7 @@ from pipeline.spec.job import Job
 from pipeline.task import ANSWER_COLUMNS, Record
 from workers.messages import Answer, Choices, Options, Request, Scores
 
-# Options that hold this share of the winner's probability between them may go unscored.
+# Options that hold this share of all options' probability between them may go unscored.
 TOLERANCE = 5e-4
 
 
