@@ -83,9 +83,13 @@ class RealEngine:
 
 def without_ray(monkeypatch, service=StandIn):
     """Puts one engine in this process in place of Ray. Returns the list of requests that reach it."""
+    import torch
+
     from pipeline.cluster.pool import Replies
     from pipeline.cluster.sizing import Node
     from pipeline.run import session
+    from workers import verification
+    from workers.engine.hardware import Hardware
 
     asked = []
 
@@ -112,9 +116,12 @@ def without_ray(monkeypatch, service=StandIn):
                 del actor.rows[result.row]
             return Replies([(actor, result) for result in results])
 
+        def verify(requests):
+            return verification.verify(settings, Hardware(torch.device("cpu")), requests)
+
         actors = dict.fromkeys(("ready", "placed", "served"), (actor,))
         no_effect = dict.fromkeys(("start", "end_job", "close", "can_serve"), lambda *_: None)
-        return SimpleNamespace(**actors, **no_effect, plan=plan, poll=poll, num_lost=0)
+        return SimpleNamespace(**actors, **no_effect, plan=plan, poll=poll, verify=verify, num_lost=0)
 
     cluster = SimpleNamespace(nodes=lambda: [Node({"CPU": 1}, {"CPU": 1})], can_grow=False, is_connected=True)
     monkeypatch.setattr(session, "connect", lambda: nullcontext(cluster))

@@ -1,0 +1,129 @@
+"""The manual's commands, job files and programs run as they are written.
+
+A folder comes before a Hub name, so a tiny model lies in a folder of each real one's name.
+"""
+
+import json
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import duckdb
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import yaml
+
+from pipeline.spec.explain import sections_of
+from pipeline.spec.loading import read_settings
+from shardgen import Job
+from tests.support.commands import CHECKOUT, invoke
+from tests.support.vision import vision_model
+
+PAGES = {path.name: path for path in (CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md")))}
+BASE_JOB = {
+    "model": {"name": "MODEL"},
+    "input": {"path": "tickets.csv"},
+    "prompt": {"template": "{{ text }}"},
+    "decoding": {"max_new_tokens": 4},
+    "output": {"path": "out/job"},
+}
+ORDER = {"properties": {"is_urgent": {"type": "boolean"}}, "required": ["is_urgent"], "additionalProperties": False}
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", PAGES[page].read_text(), re.DOTALL | re.MULTILINE)
+
+
+def commands(page):
+    """Their arguments. The harness's tasks need the Hub; test_harness.py runs it on local ones."""
+    lines = "".join(blocks(page, "sh")).replace("\\\n", "").splitlines()
+    words = [shlex.split(line, comments=True) for line in lines]
+    found = [line[line.index("shardgen") + 1 :] for line in words if "shardgen" in line]
+    return [arguments for arguments in found if arguments[0] != "harness"]
+
+
+def job_files():
+    found = [(page, yaml.safe_load(text)) for page in PAGES for text in blocks(page, "yaml")]
+    return [pytest.param(settings, id=page) for page, settings in found if "apiVersion" not in settings]
+
+
+@pytest.fixture
+def clone(zoo, asked, tmp_path, monkeypatch):
+    """With the files that the pages take a reader to have."""
+    shutil.copytree(CHECKOUT / "examples", tmp_path / "examples")
+    monkeypatch.chdir(tmp_path)
+    text_model = zoo.path(max_position_embeddings=2048)
+    Path("MODEL").symlink_to(text_model)
+    Path("HuggingFaceTB").mkdir()
+    for name in ("SmolLM2-135M-Instruct", "SmolLM2-360M-Instruct", "SmolLM2-1.7B-Instruct"):
+        Path("HuggingFaceTB", name).symlink_to(text_model)
+    thinker = shutil.copytree(text_model, "HuggingFaceTB/SmolLM3-3B")
+    Path(thinker, "chat_template.jinja").write_text("{{ messages[0].content }}<think>{# </think> #}")
+    Path("HuggingFaceTB/SmolVLM-256M-Instruct").symlink_to(vision_model(zoo, "smolvlm"))
+
+    Path("job.yaml").write_text(json.dumps(BASE_JOB))
+    Path("tickets.csv").write_text("id,text,known_team\n1,Charged twice,billing\n2,It crashes,bug\n")
+    Path("tickets").mkdir()
+    pq.write_table(pa.table({"body": ["Charged twice"]}), "tickets/a.parquet")
+    Path("order.json").write_text(json.dumps(ORDER))
+    body = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 4}
+    line = {"custom_id": "a", "method": "POST", "url": "/v1/chat/completions", "body": body}
+    Path("batch.jsonl").write_text(json.dumps(line) + "\n")
+
+
+def succeeds(*arguments):
+    result = invoke(*arguments)
+    assert result.exit_code == 0, (arguments, result.stderr)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)])
+def test_a_pages_commands_run_in_turn(clone, page):
+    for arguments in commands(page):
+        if arguments[0] == "compare":
+            for folder in arguments[1:]:
+                succeeds("run", "job.yaml", f"output.path={folder}")
+        succeeds(*(argument.replace("/mnt/", "mnt/") for argument in arguments))
+    if page == "questions.md":
+        assert duckdb.sql(*blocks(page, "sql")).columns == ["id", "gist", "team"]
+    if page == "recipes.md":
+        assert pq.read_table("out/cascade/reviews.parquet")["label"].null_count == 0
+        assert Path("out/best_of_n/train.jsonl").exists()
+
+
+@pytest.mark.parametrize("settings", job_files())
+def test_a_whole_job_runs_and_a_part_of_one_is_valid(clone, settings):
+    Job(**BASE_JOB | {"decoding": {}} | settings)
+    if {"model", "input", "output"} <= settings.keys():
+        Path("whole.json").write_text(json.dumps(settings))
+        succeeds("run", "whole.json", "input.limit=2")
+
+
+@pytest.mark.parametrize("page", ["README.md", "python.md"])
+def test_a_program_runs(clone, capsys, page):
+    (program,) = blocks(page, "python")
+    exec(program, {})
+    assert capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("page", "example"), [("README.md", "first"), ("images.md", "images/job")])
+def test_a_quoted_example_is_the_file(page, example):
+    assert yaml.safe_load(blocks(page, "yaml")[0]) == read_settings(str(CHECKOUT / f"examples/{example}.yaml"))
+
+
+def test_every_key_is_described():
+    manual = "".join(path.read_text() for path in PAGES.values())
+    keys = {key for section in sections_of(Job).values() for key in section.model_fields}
+    assert {key for key in keys if not re.search(rf"[`.]{key}`", manual)} == set()
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    for link in re.findall(r"\]\((?!https:)([^)]+)\)", PAGES[page].read_text()):
+        name, _, anchor = link.partition("#")
+        target = PAGES[page].parent / name if name else PAGES[page]
+        assert target.exists(), link
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings], link
