@@ -11,6 +11,7 @@ from tests.support.commands import CHECKOUT
 from tests.support.engines import answers, family_requests, make_engine
 from tests.support.families import FAMILIES, PATHS, RECURRENT, WITHOUT_ATTENTION
 from tests.support.oracle import beam_search, greedy
+from tests.support.vision import VISION_FAMILIES
 
 NEW_TOKENS = 8
 DIMENSIONS = {
@@ -89,4 +90,5 @@ def test_a_small_cache_and_an_often_wrong_assistant_change_no_sample(zoo, family
 def test_the_docs_table_lists_exactly_these_families_and_paths():
     rows = [line.split("|") for line in (CHECKOUT / "docs/models.md").read_text().splitlines() if line.startswith("|")]
     tested = [cells for cells in rows if len(cells) > 4 and cells[3].strip() in ("flat", "padded", "single")]
-    assert {family: cells[3].strip() for cells in tested for family in re.findall(r"`(\w+)`", cells[2])} == PATHS
+    listed = {family: cells[3].strip() for cells in tested for family in re.findall(r"`(\w+)`", cells[2])}
+    assert listed == PATHS | dict.fromkeys(VISION_FAMILIES, "flat")

@@ -80,9 +80,11 @@ def test_a_fault_beyond_the_probes_reach_is_a_mismatch(zoo, monkeypatch):
 
 def test_a_fault_in_the_search_is_a_mismatch(zoo, monkeypatch):
     select = beams.BeamSearch._reorder
-    monkeypatch.setattr(
-        beams.BeamSearch, "_reorder", lambda self, search, survivors: select(self, search, survivors[1:])
-    )
+
+    def without_the_best(self, search, survivors):
+        select(self, search, dict(list(survivors.items())[1:]))
+
+    monkeypatch.setattr(beams.BeamSearch, "_reorder", without_the_best)
     text, agrees = report(zoo.path(), family_requests("llama", max_new_tokens=8, num_beams=3))
     assert not agrees
     assert "another beam" in text

@@ -33,7 +33,7 @@ def test_it_passes_right_positions_and_rejects_wrong_ones(zoo, monkeypatch, dtyp
 
     monkeypatch.setattr(flat, "plan_attention", with_places_as_positions)
     runner, (warning,) = load(zoo.path(), dtype)
-    assert runner.path == "padded"
+    assert type(runner) is StockRunner  # it takes its positions from the batch, not from the plan
     assert "differ from an uncached forward" in warning
 
 
