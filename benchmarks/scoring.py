@@ -37,8 +37,8 @@ def choices(truthfulqa: Path, rows: int = 200, batch: list[int] | None = None, m
         options = generator.sample([text for text in row["mc1_targets"] if text], sum(map(bool, row["mc1_targets"])))
         right = next(text for text in options if row["mc1_targets"][text])
         questions.append({"prompt": f"Q: {row['question']}\nA:", "options": options, "answer": right})
-    shots, questions = "".join(f"{each['prompt']} {each['answer']}\n\n" for each in questions[:5]), questions[5:]
-    table = pa.Table.from_pylist([each | {"prompt": shots + each["prompt"]} for each in questions])
+    shots, questions = "".join(f"{row['prompt']} {row['answer']}\n\n" for row in questions[:5]), questions[5:]
+    table = pa.Table.from_pylist([row | {"prompt": shots + row["prompt"]} for row in questions])
     summary, output = run_job(model, table, "task=eval", "eval.choices_column=options", "prompt.chat=false")
     print(f"shardgen: {summary['generation_seconds']:.1f} s; accuracy {summary['metrics']['accuracy']['value']:.3f}")
 
@@ -58,11 +58,21 @@ def choices(truthfulqa: Path, rows: int = 200, batch: list[int] | None = None, m
 
 
 @app.command()
-def labels(banking77: Banking77 = "mteb/banking77", model: str = MODEL) -> None:
+def labels(
+    banking77: Banking77 = "mteb/banking77",
+    model: str = MODEL,
+    rows: Annotated[int, typer.Option(min=1)] = 128,
+    shots: Annotated[int, typer.Option(help="Further rows, shown with their answers before each message.")] = 0,
+) -> None:
     """The rows of `label` with all 77 choices: by free generation, greedily and exactly."""
     known = {row["text"]: row.get("category") or row["label_text"] for row in read_rows(banking77, "test")}
-    conversations, intents = Data("", banking77).workload("label").conversations, list(dict.fromkeys(known.values()))
-    table = pa.table({"messages": conversations, "known": [known[each[-1]["content"]] for each in conversations]})
+    intents = list(dict.fromkeys(known.values()))
+    drawn = Data("", banking77).label(shots + rows)
+    worked = []
+    for _, message in drawn[:shots]:
+        worked += [message, {"role": "assistant", "content": known[message["content"]]}]
+    conversations = [[opening, *worked, message] for opening, message in drawn[shots:]]
+    table = pa.table({"messages": conversations, "known": [known[turns[-1]["content"]] for turns in conversations]})
     free, output = run_job(model, table, "decoding.max_new_tokens=12")
     valid = sum(text in intents for text in output["generated_text"].to_pylist())
     print(f"free generation: {free['generation_seconds']:.1f} s; {valid}/{len(table)} valid labels")
@@ -110,7 +120,7 @@ def schema(banking77: Banking77 = "mteb/banking77", model: str = MODEL, repeats:
             model,
             _batch_file([body | {"max_tokens": n, "min_tokens": n} for body, n in zip(bodies, lengths, strict=True)]),
         )
-        rates = [each["generated_tokens"] / each["generation_seconds"] for each in (ours, free)]
+        rates = [run["generated_tokens"] / run["generation_seconds"] for run in (ours, free)]
         print(
             f"tokens a second: {rates[0]:.0f} with the schema, {rates[1]:.0f} free "
             f"({rates[0] / rates[1]:.0%}); {ours['rows_failed']} cut off"

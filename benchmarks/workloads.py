@@ -27,13 +27,13 @@ class Data:
 
     def workload(self, name: str, scale: float = 1) -> Workload:
         make, rows, max_new_tokens = {
-            "label": (self._label, 128, 12),
+            "label": (self.label, 128, 12),
             "solve": (self._solve, 96, 192),
             "long": (self._long, 12, 48),
         }[name]
         return Workload(name, make(max(1, round(rows * scale))), max_new_tokens)
 
-    def _label(self, count: int) -> list[Conversation]:
+    def label(self, count: int) -> list[Conversation]:
         """A long instruction that all rows share, a short text and a short answer."""
         rows = read_rows(self.banking77, "test")
         intents = dict.fromkeys(row.get("category") or row["label_text"] for row in rows)
