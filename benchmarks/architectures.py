@@ -18,7 +18,7 @@ from benchmarks.limit import matrix_rates
 from benchmarks.peers.stock import generate_padded
 from benchmarks.synthetic import prompts_of, save_tokenizer
 from workers.engine.build import build_engine
-from workers.engine.hardware import Hardware, keep_freed_memory
+from workers.engine.hardware import Hardware
 from workers.messages import Checkpoint, Decoding, EngineSettings, Request
 
 CONFIGS = {
@@ -60,7 +60,6 @@ def main(
     repeats: int = 3,
 ) -> None:
     """Greedy, in float32, the engines in turn. Run it while the machine does nothing else."""
-    keep_freed_memory()  # as an actor does; it serves both engines
     config = AutoConfig.for_model(**CONFIGS[kind], eos_token_id=None, max_position_embeddings=1024)
     with tempfile.TemporaryDirectory() as folder:
         AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)

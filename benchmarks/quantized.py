@@ -21,7 +21,7 @@ from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.core_model_loading import revert_weight_conversion
 
-from workers.engine.hardware import Hardware, keep_freed_memory
+from workers.engine.hardware import Hardware
 from workers.messages import Checkpoint
 from workers.models.loading import load_runner
 
@@ -135,7 +135,6 @@ def _layers(shapes: dict[str, torch.Size], case: Case) -> Iterator[Tensors]:
 
 def _peak_bytes(small: Path, large: Path) -> int:
     """While the large model is loaded and probed, as in an actor. The small one first brings in the libraries."""
-    keep_freed_memory()
     hardware = Hardware(torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu"))
 
     def load(folder: Path) -> None:

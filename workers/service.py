@@ -16,7 +16,7 @@ import transformers
 from workers.cuda import cuda_problem, is_gpu_build
 from workers.engine.build import build_engine
 from workers.engine.engine import Engine
-from workers.engine.hardware import Hardware, keep_freed_memory
+from workers.engine.hardware import Hardware
 from workers.engine.results import Finished
 from workers.messages import (
     Counters,
@@ -125,7 +125,6 @@ def _claim(placement: Placement) -> Hardware:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     torch.set_num_threads(min(placement.threads, os.cpu_count() or 1))
-    keep_freed_memory()
     if not (placement.gpus and is_gpu_build()):
         return Hardware(torch.device("cpu"), placement.node_share)
     if problem := cuda_problem():

@@ -29,9 +29,8 @@ def machine(monkeypatch):
 
 
 @pytest.fixture
-def claim(monkeypatch):
+def claim():
     """The device of an actor that was given this many GPUs."""
-    monkeypatch.setattr(service, "keep_freed_memory", lambda: None)  # it would change this process's allocator
     return lambda gpus: service._claim(Placement(threads=1, gpus=gpus)).device.type
 
 

@@ -1,8 +1,6 @@
 """The device that an engine runs on, and the sizes that suit it."""
 
-import ctypes
 import gc
-import platform
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -86,14 +84,6 @@ class Hardware:
             torch.cuda.reset_peak_memory_stats(number)
         action()
         return max(torch.cuda.max_memory_reserved(number) - held for number, held in enumerate(before))
-
-
-def keep_freed_memory() -> None:
-    """By default glibc returns a step's activations to the system, and the next step faults them in again."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, top_pad, mmap_threshold = -1, -2, -3
-        for option, megabytes in ((trim_threshold, 512), (top_pad, 64), (mmap_threshold, 32)):
-            ctypes.CDLL(None).mallopt(option, megabytes << 20)
 
 
 def _container_free_bytes() -> float:

@@ -19,6 +19,7 @@ from workers.kernels.gpu.graphs import CudaRecorder
 from workers.kernels.interface import Kernels, KernelsUnavailableError
 from workers.kernels.portable import PortableKernels
 from workers.messages import Checkpoint
+from workers.models.allocator import returning_freed_memory
 from workers.models.encoder import Encoder
 from workers.models.experts import swap_experts
 from workers.models.flat import FlatRunner
@@ -62,6 +63,7 @@ class _AttemptError(Exception):
         self.was_fused = was_fused
 
 
+@returning_freed_memory()
 def load_runner(
     checkpoint: Checkpoint, weights: WeightConfig, warn: Warn, cache_bits: int | None = None
 ) -> ModelRunner:
