@@ -131,14 +131,15 @@ class PromptBuilder:
 
     def _gap_after(self, prompt: str) -> str:
         if self.chat and not self._answer_prefix:
-            return ""
+            return "" if prompt[-1:].isspace() else self.chat.answer_gap
         delimiter = self._needs.delimiter
         return delimiter if delimiter is not None else "" if prompt[-1:].isspace() else " "
 
     def _add_example(self, row: Row, answer: str) -> None:
         if self.chat:
             turns, pictures = self.content.turns(row)
-            whole = self._answer_prefix + self._gap_after(self._answer_prefix) + answer
+            prefix = self._answer_prefix
+            whole = prefix + self._gap_after(prefix) + answer if prefix else answer
             self._turns += [*turns, {"role": "assistant", "content": whole}]
             self.chat.check_shows_all(self.chat.values([*self._turns, {"role": "user", "content": "Hello"}]))
             question: Any = as_recorded(turns)

@@ -76,6 +76,18 @@ class ChatTemplate:
             return False
         return True
 
+    @cached_property
+    def answer_gap(self) -> str:
+        """White space that the template puts before an answer, and leaves for the model to write: "Assistant: Hi"."""
+        question: list[Message] = [{"role": "user", "content": "Hello"}]
+        turns = [*question, {"role": "assistant", "content": "Hi"}]
+        try:
+            opening, whole = self.render(question), self.render(turns, None, {"add_generation_prompt": False})
+        except BadRowError:
+            return ""
+        gap = re.match(rf"{re.escape(opening)}(\s*)Hi", whole)
+        return gap[1] if gap else ""
+
     def render(
         self, messages: list[Message], tools: list[Tool] | None = None, template_args: Arguments | None = None
     ) -> str:

@@ -16,8 +16,8 @@ CHOICES = ["card", "card fee", "退款", "</s>", "no"]
 
 def likelihoods(path, prompt, continuations):
     scores = [
-        all_logits(path, prompt + each)[len(prompt) - 1 : -1].log_softmax(-1)[range(len(each)), each].sum()
-        for each in continuations
+        all_logits(path, prompt + tokens)[len(prompt) - 1 : -1].log_softmax(-1)[range(len(tokens)), tokens].sum()
+        for tokens in continuations
     ]
     return torch.tensor(scores, dtype=torch.float64)
 
@@ -58,6 +58,26 @@ def test_a_token_may_span_the_join_of_prompt_and_choice(project, smollm, asked):
         " no\n",
     ]
     assert {len(option) for option in request.choices.options} == {2}
+
+
+@pytest.mark.parametrize("gap", ["", " ", "\n"])
+@pytest.mark.parametrize(
+    "task", [("task=label", "label.choices=[yes, no]"), ("task=eval", "eval.choices_column=options")]
+)
+def test_a_choice_is_scored_as_the_chat_template_writes_an_answer(project, smollm, asked, tmp_path, gap, task):
+    project.model, tokenizer = smollm, AutoTokenizer.from_pretrained(smollm)
+    template = (
+        "{% for message in messages %}{{ message.role + ':' + " + repr(gap) + " + message.content + eos_token }}"
+        "{% endfor %}{{ 'assistant:' if add_generation_prompt }}"
+    )
+    (tmp_path / "chat.jinja").write_text(template)
+    project.write("a.jsonl", [{"prompt": "Is ice cold?", "options": ["yes", "no"], "answer": "yes"}])
+    project.run(*task, f"prompt.chat_template={tmp_path / 'chat.jinja'}")
+    (request,) = asked
+    for choice, option in zip(["yes", "no"], request.choices.options, strict=True):
+        turns = [{"role": "user", "content": "Is ice cold?"}, {"role": "assistant", "content": choice}]
+        expected = tokenizer.apply_chat_template(turns, chat_template=template)["input_ids"]
+        assert [*request.prompt, *option] == (expected if "task=label" in task else expected[:-1])
 
 
 @pytest.mark.parametrize("family", ["llama", "t5"])
@@ -118,7 +138,7 @@ def test_scores_the_shift_of_a_top_up_and_the_report(project):
         sum(abs(picks[30:].count(c) / 10 - picks[:30].count(c) / 29) for c in choices) / 2
     )
     assert labels["confusion"]["a"]["(error)"] == 1
-    gaps = sum(each["rows"] * abs(each["confidence"] - each["accuracy"]) for each in labels["calibration"])
+    gaps = sum(part["rows"] * abs(part["confidence"] - part["accuracy"]) for part in labels["calibration"])
     assert summary.metrics["calibration_error"]["value"] == pytest.approx(gaps / 38)
 
     page = Page((project.out / "_report.html").read_text())
