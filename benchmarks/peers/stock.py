@@ -16,8 +16,8 @@ def generate_padded(
 ) -> list[Tokens]:
     answers: list[Tokens] = [[] for _ in prompts]
     for rows in torch.tensor(list(map(len, prompts))).argsort(stable=True).split(batch):
-        own = [torch.tensor(prompts[row], device=model.device) for row in rows]
-        padded = torch.nn.utils.rnn.pad_sequence(own, batch_first=True, padding_value=-1, padding_side="left")
+        unpadded = [torch.tensor(prompts[row], device=model.device) for row in rows]
+        padded = torch.nn.utils.rnn.pad_sequence(unpadded, batch_first=True, padding_value=-1, padding_side="left")
         output = model.generate(padded.clamp(min=0), attention_mask=(padded >= 0).long(), generation_config=decoding)
         for row, tokens in zip(rows, output[:, padded.shape[1] :], strict=True):
             answers[row] = tokens.tolist()

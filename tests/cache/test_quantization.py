@@ -13,7 +13,7 @@ from tests.support.caches import forked, make_cache, opened
 @pytest.mark.parametrize(("bits", "gain"), [(8, 1.8), (4, 3)])
 def test_the_pool_is_really_smaller(dims, bits, gain):
     layout = CacheLayout((LayerShape(3, *dims),) * 5, torch.bfloat16)
-    plain, packed = (make_cache(4, each).storage for each in (layout, replace(layout, bits=bits)))
+    plain, packed = (make_cache(4, variant).storage for variant in (layout, replace(layout, bits=bits)))
     assert plain.pages.nbytes >= gain * packed.pages.nbytes
     views = [slots.rows for pool in packed.layers for slots in (pool.keys, pool.values)]
     assert {view.untyped_storage().data_ptr() for view in views} == {packed.pages.data_ptr()}
@@ -36,12 +36,14 @@ def test_reorders_and_rollbacks_keep_every_byte_in_its_beams_order(bits, monkeyp
     )
     pack, packed_tokens, written = Packing.pack, [], 0
     monkeypatch.setattr(Packing, "pack", lambda self, values: packed_tokens.append(len(values)) or pack(self, values))
-    slots = [each for pool in cache.storage.layers for each in (pool.keys, pool.values)]
+    slots = [store for pool in cache.storage.layers for store in (pool.keys, pool.values)]
 
     def place(table, positions):
         return torch.tensor(table)[positions // BLOCK_SIZE], positions % BLOCK_SIZE
 
-    beams = [(opened(cache, [0] * 100), [torch.empty(0, 2, each.rows.shape[-1], dtype=torch.uint8) for each in slots])]
+    beams = [
+        (opened(cache, [0] * 100), [torch.empty(0, 2, store.rows.shape[-1], dtype=torch.uint8) for store in slots])
+    ]
     for _ in range(25):
         for _ in range(draw.randint(1, 3)):  # several reorders in a row, with repeated indices
             chosen = [(forked(cache, sequence), past) for sequence, past in draw.choices(beams, k=4)]
@@ -50,16 +52,16 @@ def test_reorders_and_rollbacks_keep_every_byte_in_its_beams_order(bits, monkeyp
             beams = chosen
         for index, (sequence, past) in enumerate(beams):
             batch, new = cache.reserve([sequence], [3], [2]), torch.randn(len(slots), 3, 2, 64) * (index + 1)
-            for each, values in zip(slots, new, strict=True):
-                each.write(*place(batch.block_tables[0, 0], torch.tensor(batch.positions)), values)
+            for store, values in zip(slots, new, strict=True):
+                store.write(*place(batch.block_tables[0, 0], torch.tensor(batch.positions)), values)
                 written += 3
             cache.commit([sequence], [kept := draw.randint(1, 3)])
-            rows = [pack(each.packing, values)[:kept] for each, values in zip(slots, new, strict=True)]
+            rows = [pack(store.packing, values)[:kept] for store, values in zip(slots, new, strict=True)]
             beams[index] = sequence, [torch.cat(pair) for pair in zip(past, rows, strict=True)]
 
     assert sum(packed_tokens) == written
     for sequence, past in beams:
         batch = cache.reserve([sequence], [1])
         pages, offsets = place(batch.block_tables[0, 0], torch.arange(batch.starts[0]))
-        for each, rows in zip(slots, past, strict=True):
-            assert torch.equal(each.rows[pages, :, offsets], rows)
+        for store, rows in zip(slots, past, strict=True):
+            assert torch.equal(store.rows[pages, :, offsets], rows)

@@ -32,7 +32,7 @@ def test_local_tasks_get_the_answers_of_the_hf_backend(zoo, cluster, tmp_path, c
         samples = lm_eval.simple_evaluate(**model, tasks=list(KINDS), task_manager=manager, bootstrap_iters=0)[
             "samples"
         ]
-        return {kind: [each for sample in samples[kind] for each in sample["filtered_resps"]] for kind in KINDS}
+        return {kind: [response for sample in samples[kind] for response in sample["filtered_resps"]] for kind in KINDS}
 
     theirs = answers(model="hf", model_args={"pretrained": zoo.path()}, device="cpu")
     model = harness_model(zoo.path(), {"cluster.gpus_per_actor": 0, "cluster.cpus_per_actor": 1, "cluster.actors": 1})

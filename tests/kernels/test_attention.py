@@ -74,17 +74,17 @@ def check_against_dense(kernels, layer, bits, device="cpu"):
         plan = plan_attention(batch, 0, kernels.tiling)
         levels = max(levels, len(plan.passes))
         query = torch.randn(len(batch.tokens), layer.heads, shape.key_dim).transpose(0, 1)
-        new = [torch.randn(len(batch.tokens), shape.key_heads, each.shape[2]).transpose(0, 1) for each in empty]
+        new = [torch.randn(len(batch.tokens), shape.key_heads, part.shape[2]).transpose(0, 1) for part in empty]
         out = kernels.prepare(plan, pool.device)(
-            on_device, pool, query.to(device), [each.to(device) for each in new]
+            on_device, pool, query.to(device), [part.to(device) for part in new]
         ).cpu()
         if bits:
             new = [stored_rows(pool.keys, plan.slots, new[0]), stored_rows(pool.values, plan.slots, new[1])]
         for sequence, count, end in zip(sequences, batch.counts, batch.offsets[1:], strict=True):
-            own = slice(end - count, end)
-            past[sequence] = [torch.cat([old, each[:, own]], 1) for old, each in zip(past[sequence], new, strict=True)]
+            span = slice(end - count, end)
+            past[sequence] = [torch.cat([old, part[:, span]], 1) for old, part in zip(past[sequence], new, strict=True)]
             torch.testing.assert_close(
-                out[own], dense_attention(layer, query[:, own], *past[sequence]), atol=3e-5, rtol=1e-4
+                out[span], dense_attention(layer, query[:, span], *past[sequence]), atol=3e-5, rtol=1e-4
             )
             cache.commit([sequence], [count])
             past[forked(cache, sequence)] = past[sequence]

@@ -61,7 +61,7 @@ def launch(operation):
 
 def torch_attention(step, method, layer, pool, inputs, extra):
     """What Triton's kernels do with a graph's padded plan, in far less time than its interpreter takes."""
-    passes = [each.spans.view(-1, 5)[:count].numpy() for each, count in zip(step.passes, step.span_counts, strict=True)]
+    passes = [part.spans.view(-1, 5)[:count].numpy() for part, count in zip(step.passes, step.span_counts, strict=True)]
     passes = [real for spans in passes if len(real := spans[spans[:, KEY_END] > 0])]
     count = int((step.slots >= 0).sum())
     out = inputs.new_zeros(len(step.slots), layer.heads, layer.shape.value_dim)

@@ -80,18 +80,18 @@ def test_an_openai_batch_file_runs_as_it_is(project, asked):
     table = project.run().table()
     assert table["custom_id"].to_pylist() == ["plain", "own", "own", "own", "text", "tools", "wrong", "vectors", None]
     settings = {
-        text_of(each): (each.decoding.max_new_tokens, each.decoding.temperature, each.decoding.stop) for each in asked
+        text_of(sent): (sent.decoding.max_new_tokens, sent.decoding.temperature, sent.decoding.stop) for sent in asked
     }
     assert settings == {"userHiassistant": (9, 0, ()), "userPartsassistant": (5, 0.5, ("END",)), "Once": (7, 0, ())}
 
     lines = list(map(json.loads, (project.out / "_openai_output.jsonl").read_text().splitlines()))
-    own, text = (each["response"]["body"] for each in lines[1:3])
-    assert [choice["message"]["content"] for choice in own["choices"]] == table["generated_text"].to_pylist()[1:4]
-    assert own["usage"] == {"prompt_tokens": 24, "completion_tokens": 3, "total_tokens": 27}
+    chat, text = (answer["response"]["body"] for answer in lines[1:3])
+    assert [choice["message"]["content"] for choice in chat["choices"]] == table["generated_text"].to_pylist()[1:4]
+    assert chat["usage"] == {"prompt_tokens": 24, "completion_tokens": 3, "total_tokens": 27}
     assert (text["object"], text["choices"][0]["text"]) == ("text_completion", table["generated_text"][4].as_py())
-    for each, cause in zip(lines[3:], ("tool 1", "top_p", "/v1/embeddings", "line 7"), strict=True):
-        assert each["response"]["status_code"] == 400
-        assert cause in each["error"]["message"]
+    for answer, cause in zip(lines[3:], ("tool 1", "top_p", "/v1/embeddings", "line 7"), strict=True):
+        assert answer["response"]["status_code"] == 400
+        assert cause in answer["error"]["message"]
     assert project.run().rows_computed == 0
     with pytest.raises(JobError, match=r"prompt\.template does not apply"):
         project.run("prompt.template=x")
@@ -110,6 +110,6 @@ def test_truncate_shortens_the_column_and_never_the_instructions(project, asked)
     assert table["prompt"].to_pylist() == [prompt for prompt, _ in texts]
     assert table["num_input_tokens"].to_pylist()[1] in (235, 236)
     assert "shortening 'prompt' is not enough" in table["error"][3].as_py()
-    assert [text_of(each).startswith("userStart:") and text_of(each).endswith(":Endassistant") for each in asked] == [
+    assert [text_of(sent).startswith("userStart:") and text_of(sent).endswith(":Endassistant") for sent in asked] == [
         True
     ] * 3

@@ -89,7 +89,7 @@ def test_a_crash_at_any_write_loses_and_repeats_nothing(project, monkeypatch, as
             assert len(ids) == len(set(ids))
         if (project.out / "_SUCCESS").exists():
             assert sorted(pq.read_table(project.out).to_pylist(), key=repr) in (
-                sorted(each, key=repr) for each in (old, expected)
+                sorted(rows, key=repr) for rows in (old, expected)
             )
         asked.clear()
         reused.add(project.run().rows_reused)

@@ -118,7 +118,7 @@ def test_only_errors_that_may_pass_are_tried_again(project, asked):
     assert (first.rows_failed, first.succeeded, (project.out / "_SUCCESS").exists()) == (3, False, False)
     asked.clear()
     second = project.run()
-    assert (second.rows_computed, second.rows_failed, ["FLAKY" in text_of(each) for each in asked]) == (1, 2, [True])
+    assert (second.rows_computed, second.rows_failed, ["FLAKY" in text_of(sent) for sent in asked]) == (1, 2, [True])
     project.assert_holds(project.fresh())
 
 

@@ -21,13 +21,13 @@ from tests.support.stand_in import text_of
 def scored(references, texts, n=1, **keys):
     """The derived columns, and each metric's value, for given answers."""
     job = Job(task="eval", model={"name": "m"}, decoding={"n": n}, eval=keys, output={"path": "o"})
-    inputs = pa.table({"answer": [each for each in references for _ in range(n)]})
+    inputs = pa.table({"answer": [text for text in references for _ in range(n)]})
     errors = pa.array(["failed" if text is None else None for text in texts], pa.string())
     answers = pa.table({"sample_index": list(range(n)) * len(references), "generated_text": texts, "error": errors})
     scorer = AnswerScorer(job, inputs.schema)
     derived = dict(zip(scorer.derived_schema.names, scorer.derive(inputs, answers), strict=True))
     measures = scorer.measure(pa.table({"answer": inputs[0], "sample_index": answers[0], **derived}))
-    values = {name: each.combine(np.nansum(each.counts[each.is_scored], 0)) for name, each in measures.items()}
+    values = {name: item.combine(np.nansum(item.counts[item.is_scored], 0)) for name, item in measures.items()}
     return {name: column.to_pylist() for name, column in derived.items()}, values
 
 
@@ -153,8 +153,8 @@ def test_perplexity_covers_every_token_of_a_text_longer_than_the_context(project
     project.write("a.jsonl", [{"prompt": text} for text in texts])
     summary = project.run("task=eval", "eval.metrics=[perplexity]")
     tokens = list(map(byte_tokenizer().encode, texts))
-    windows = ([own[i : i + 256] for i in range(0, len(own), 256)] for own in tokens)
-    sums = [float(likelihoods(zoo.path(), [0], own).sum()) for own in windows]
+    windows = ([ids[i : i + 256] for i in range(0, len(ids), 256)] for ids in tokens)
+    sums = [float(likelihoods(zoo.path(), [0], ids).sum()) for ids in windows]
     assert summary.table()["perplexity"].to_pylist() == pytest.approx(
         [math.exp(-sums[0] / 10), math.exp(-sums[1] / 600)], rel=1e-3
     )

@@ -128,7 +128,7 @@ def test_batch_lines_bring_their_own_response_format(project):
         {"type": "json_schema", "json_schema": {"name": "x", "schema": {"enum": [word]}}} for word in ("up", "down")
     ]
     formats += [{"type": "json_schema", "json_schema": {"schema": {"type": "text"}}}, {"type": "yaml"}]
-    project.write("batch.jsonl", [line(str(i), response_format=each) for i, each in enumerate(formats)])
+    project.write("batch.jsonl", [line(str(i), response_format=form) for i, form in enumerate(formats)])
     table = project.run().table()
     assert table["generated_text"].to_pylist() == ['"up"', '"down"', None, None]
     assert table["error_kind"].to_pylist() == [None, None, "input", "input"]

@@ -80,7 +80,7 @@ def family_requests(family, **decoding):
     """Rows that share prefixes and sources, and rows that do not."""
     stem = [0, *random_tokens(35)]
     prompts = [stem + random_tokens(6, 1), stem + random_tokens(2, 2), stem[:17], [0], stem[:20]]
-    sources = [source_for(family, *each) for each in [(0, 21), (0, 21), (1, 19), (2, 3), (0, 21)]]
+    sources = [source_for(family, *shape) for shape in [(0, 21), (0, 21), (1, 19), (2, 3), (0, 21)]]
     return [
         Request(row, prompt, Decoding(**decoding), b"row %d" % row, (source,) * (family in ENCODER_DECODER))
         for row, (prompt, source) in enumerate(zip(prompts, sources, strict=True))
@@ -95,7 +95,7 @@ def mixed_prompts():
     """Lengths around the block size; prefixes that end on, before and after a block border; a repeat."""
     stem = random_tokens(70)
     related = [
-        stem[:shared] + random_tokens(own, shared) for shared, own in [(70, 3), (64, 9), (37, 1), (32, 0), (5, 20)]
+        stem[:shared] + random_tokens(rest, shared) for shared, rest in [(70, 3), (64, 9), (37, 1), (32, 0), (5, 20)]
     ]
     return [*related, related[0], *(random_tokens(length, 100 + length) for length in (1, 15, 16, 17))]
 

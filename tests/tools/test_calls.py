@@ -27,7 +27,7 @@ def use_template(project, name):
 
 
 def assert_valid(calls):
-    schemas = {each["function"]["name"]: each["function"]["parameters"] for each in (WEATHER, CLOCK)}
+    schemas = {tool["function"]["name"]: tool["function"]["parameters"] for tool in (WEATHER, CLOCK)}
     assert calls
     for call in calls:
         jsonschema.validate(json.loads(call["arguments"]), schemas[call["name"]])
