@@ -149,6 +149,7 @@ def simulate(workload: str, model: Model, scale: float = 1) -> Timeline:
         engine.add(Request(row, prompt, decoding, b"%d" % row))
     while engine.has_work:
         engine.advance()
+    gc.unfreeze()  # or Triton reports its objects as leaked at exit
     if engine.counters.generated_tokens != len(prompts) * decoding.max_new_tokens:
         raise RuntimeError("some rows did not get all their tokens")
     return timeline
