@@ -16,6 +16,7 @@ from transformers import (
     WhisperFeatureExtractor,
 )
 
+from tests.support import fetch_model
 from tests.support.families import FAMILIES
 
 SPECIAL_TOKENS = ["<s>", "</s>", "<|turn|>"]
@@ -85,17 +86,6 @@ class ModelZoo:
 def downloaded(name):
     """Fetches a model once, in a process of its own, so that the tests themselves stay offline."""
     if not isinstance(try_to_load_from_cache(name, "model.safetensors"), str):
-        patterns = [
-            "*config.json",
-            "chat_template.*",
-            "tokenizer.json",
-            "normalizer.json",
-            "added_tokens.json",
-            "special_tokens_map.json",
-            "vocab.json",
-            "merges.txt",
-            "model.safetensors",
-        ]
-        script = f"import huggingface_hub as hub; hub.snapshot_download({name!r}, allow_patterns={patterns!r})"
-        subprocess.run([sys.executable, "-c", script], env=os.environ | {"HF_HUB_OFFLINE": "0"}, check=True)
+        command = [sys.executable, "-P", fetch_model.__file__, name]
+        subprocess.run(command, env=os.environ | {"HF_HUB_OFFLINE": "0"}, check=True)
     return name
