@@ -11,12 +11,14 @@ import numpy as np
 import pyarrow as pa
 import torch
 import typer
-from huggingface_hub import snapshot_download
 from PIL import Image, ImageDraw
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 from benchmarks.command import run_job
-from workers.images import load_processor
+from pipeline.models import resolve_models
+from pipeline.spec.resources import ModelSpec
+from workers import hub
+from workers.images import PROCESSOR_FILES, load_processor
 from workers.messages import Checkpoint
 
 app = typer.Typer(add_completion=False)
@@ -79,10 +81,10 @@ def _drawing(seed: int) -> bytes:
 
 
 def _link_checkpoint(model: str, folder: Path, longest_edge: int) -> None:
-    source = Path(
-        snapshot_download(model, allow_patterns=["*.json", "*.txt", "model.safetensors"], ignore_patterns="onnx/*")
-    )
-    for file in source.iterdir():
+    checkpoint = resolve_models(ModelSpec(name=model)).target
+    hub.fetch_all(checkpoint, PROCESSOR_FILES)
+    hub.fetch_weights(checkpoint)
+    for file in hub.fetch(checkpoint, "config.json").parent.iterdir():
         if file.name == "preprocessor_config.json":
             settings = json.loads(file.read_text()) | {"size": {"longest_edge": longest_edge}}
             (folder / file.name).write_text(json.dumps(settings))

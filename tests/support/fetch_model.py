@@ -1,16 +1,11 @@
-"""`python fetch_model.py NAME` downloads one commit file by file, so a mirror need not list repositories."""
+"""`python fetch_model.py NAME` downloads a model as a run does, so a mirror need not list repositories."""
 
 import sys
 
-from huggingface_hub import hf_hub_download
-
-from workers.hub import FEATURE_FILES, TOKENIZER_FILES, download
-
-OTHER_FILES = ("generation_config.json", "tokenizer.json", "normalizer.json", "vocab.json", "merges.txt")
+from pipeline.models import resolve_models
+from pipeline.spec.resources import ModelSpec
+from workers.hub import fetch_weights
 
 if __name__ == "__main__":
-    name = sys.argv[1]
-    commit = download(name, None, "config.json").parent.name
-    for file in (*TOKENIZER_FILES, *FEATURE_FILES, *OTHER_FILES):
-        download(name, commit, file)
-    hf_hub_download(name, "model.safetensors", revision=commit)  # last, since it marks the download as whole
+    models = resolve_models(ModelSpec(name=sys.argv[1]))
+    fetch_weights(models.target)  # last, since the weights mark the download as whole
