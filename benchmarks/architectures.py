@@ -19,7 +19,8 @@ from benchmarks.peers.stock import generate_padded
 from benchmarks.synthetic import prompts_of, save_tokenizer
 from workers.engine.build import build_engine
 from workers.engine.hardware import Hardware
-from workers.messages import Checkpoint, Decoding, EngineSettings, Request
+from workers.protocol.engine import Checkpoint, EngineSettings
+from workers.protocol.requests import Decoding, Request
 
 CONFIGS = {
     "experts": {  # 2 of the 48 layers of Qwen3-30B-A3B

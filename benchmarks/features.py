@@ -21,10 +21,10 @@ from benchmarks.command import run_shardgen, seconds_to_start
 from benchmarks.peers import Measurement, Tokens
 from benchmarks.workloads import read_rows
 from pipeline.prompts.audio import read_waveform
-from workers.messages import Checkpoint
-from workers.models.loading import load_runner
-from workers.models.quantization_loss import Text, measure_loss
-from workers.models.weights import WeightConfig
+from workers.checks.quantization import Text, measure_loss
+from workers.loading import load_runner
+from workers.models.weights.load import WeightConfig
+from workers.protocol.engine import Checkpoint
 
 app = typer.Typer(help="Float32, on the CPU. Run it while the machine does nothing else.", add_completion=False)
 Gsm8k = Annotated[str, typer.Option(help="Folder with a test* file, or a Hub name.")]

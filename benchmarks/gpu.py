@@ -30,7 +30,8 @@ from benchmarks.synthetic import VOCABULARY, WORKLOADS, prompts_of, save_tokeniz
 from cachelib.prefix import common_prefix_length
 from workers.engine.build import build_engine
 from workers.engine.hardware import Hardware
-from workers.messages import Checkpoint, Decoding, EngineSettings, Request
+from workers.protocol.engine import Checkpoint, EngineSettings
+from workers.protocol.requests import Decoding, Request
 
 SHAPE_KEYS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
 SHAPES = {"8b": (4096, 14336, 32, 32, 8), "1b": (2048, 8192, 16, 32, 8), "tiny": (64, 128, 2, 4, 2)}

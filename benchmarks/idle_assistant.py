@@ -10,7 +10,8 @@ from transformers import AutoTokenizer
 from benchmarks.workloads import Data
 from workers.engine.build import build_engine
 from workers.engine.hardware import Hardware
-from workers.messages import Checkpoint, Decoding, EngineSettings, OutputFormat, Request, SpeculationMode
+from workers.protocol.engine import Checkpoint, EngineSettings, SpeculationMode
+from workers.protocol.requests import Decoding, OutputFormat, Request
 
 MODES: tuple[SpeculationMode, ...] = ("never", "auto")
 

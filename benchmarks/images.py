@@ -17,9 +17,9 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 from benchmarks.command import run_job
 from pipeline.models import resolve_models
 from pipeline.spec.resources import ModelSpec
-from workers import hub
-from workers.images import PROCESSOR_FILES, load_processor
-from workers.messages import Checkpoint
+from workers.checkpoints import hub
+from workers.checkpoints.images import PROCESSOR_FILES, load_processor
+from workers.protocol.engine import Checkpoint
 
 app = typer.Typer(add_completion=False)
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"

@@ -22,8 +22,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.core_model_loading import revert_weight_conversion
 
 from workers.engine.hardware import Hardware
-from workers.messages import Checkpoint
-from workers.models.loading import load_runner
+from workers.loading import load_runner
+from workers.protocol.engine import Checkpoint
 
 GROUP = 128
 COMMON = {"vocab_size": 256, "max_position_embeddings": 2048, "hidden_size": 2048, "head_dim": 64}

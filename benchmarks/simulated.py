@@ -22,13 +22,13 @@ from workers.engine.build import step_limits
 from workers.engine.engine import Engine
 from workers.engine.hardware import Hardware
 from workers.engine.scheduler import Scheduler
-from workers.kernels.draws import check_draws, pack_draws
 from workers.kernels.gpu import TritonKernels
 from workers.kernels.interface import AttentionLayer
 from workers.kernels.plan import plan_attention
-from workers.kernels.sampler import SamplingBatch
-from workers.messages import Checkpoint, EngineSettings, Request
-from workers.models.flat import Stage, Step
+from workers.kernels.sampler import SamplingBatch, check_draws, pack_draws
+from workers.models.runners.flat import Stage, Step
+from workers.protocol.engine import Checkpoint, EngineSettings
+from workers.protocol.requests import Request
 from workers.sampling.grammar import Guides
 from workers.sampling.picker import Picker
 from workers.sequence import SequenceTable

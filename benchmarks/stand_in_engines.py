@@ -11,7 +11,8 @@ from collections import deque
 from pathlib import Path
 from typing import Any
 
-from workers.messages import EngineInfo, Report, Request, Result, Sample
+from workers.protocol.engine import EngineInfo, Report
+from workers.protocol.requests import Request, Result, Sample
 
 MAX_SEQUENCES = 512
 SENTENCE = "The customer asks about a payment that has not come. "  # of 12 tokens

@@ -6,7 +6,7 @@ from pipeline.prompts.prompt import BuiltPrompt, Prompt
 from pipeline.prompts.recipe import PromptRecipe
 from pipeline.prompts.service import pack_prompts
 from pipeline.sources.source import Values
-from workers.shards import num_shared_tokens
+from workers.protocol.wire import num_shared_tokens
 
 
 class ReplayedPrompts:

@@ -8,7 +8,7 @@ from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 from transformers import PreTrainedTokenizerFast
 
-from workers.messages import Decoding
+from workers.protocol.requests import Decoding
 
 
 class Workload(NamedTuple):

@@ -26,7 +26,7 @@ from pipeline.run.session import Session
 from pipeline.sources.combined import Input
 from pipeline.spec.job import Job
 from pipeline.spec.loading import set_key
-from workers.messages import Answer, Choices, Request, RowError, Scores
+from workers.protocol.requests import Answer, Choices, Request, RowError, Scores
 
 SECTIONS = ("model.", "engine.", "cluster.", "decoding.", "prompt.reasoning", "prompt.template_args.")
 Pair = tuple[list[int], list[int]]

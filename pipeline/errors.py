@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-from workers.messages import ErrorKind, RowError
+from workers.protocol.requests import ErrorKind, RowError
 
 
 class _Failure(Exception):

@@ -17,11 +17,10 @@ from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrai
 
 from pipeline.errors import JobError, RunError, first_line, require_extra
 from pipeline.spec.resources import ModelSpec
-from workers import hub
-from workers.messages import Checkpoint, SetupError, UnavailableError
-from workers.models.quantized.formats import check_quantized, unreadable
-from workers.models.quantized.size import weight_bytes
-from workers.models.support import ModelKind, check_supported, context_length, model_kind
+from workers.checkpoints import hub
+from workers.checkpoints.config import ModelKind, check_supported, context_length, model_kind, weight_bytes
+from workers.checkpoints.quantization import check_quantized, unreadable
+from workers.protocol.engine import Checkpoint, SetupError, UnavailableError
 
 log = logging.getLogger("shardgen")
 

@@ -14,7 +14,7 @@ from pipeline.prompts.prompt import Prompt, PromptNeeds
 from pipeline.sources.combined import Input
 from pipeline.sources.source import Values
 from pipeline.spec.job import Job
-from workers.messages import Answer, ErrorKind, Request
+from workers.protocol.requests import Answer, ErrorKind, Request
 
 Record = dict[str, Any]
 ANSWER_COLUMNS = {

@@ -30,7 +30,7 @@ if not torch.cuda.is_available():
 def pytest_collection_modifyitems(items):
     # All tests with Ray run in turn: `ray job submit` picks the newest cluster on a machine, whichever it was sent to.
     for item in items:
-        item.add_marker(pytest.mark.xdist_group("ray" if item.path.parent.name == "end_to_end" else item.path.stem))
+        item.add_marker(pytest.mark.xdist_group("ray" if item.path.parent.name == "end_to_end" else str(item.path)))
 
 
 def pytest_runtest_setup(item):

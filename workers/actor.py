@@ -112,7 +112,7 @@ def actor_class() -> Any:
             return run_verification(settings, placement, pickle.loads(pickled_requests))
 
         def exchange(self, shard: bytes) -> bytes:
-            from workers.shards import pack_report, unpack_shard
+            from workers.protocol.wire import pack_report, unpack_shard
 
             requests = unpack_shard(shard)
             report = self._service.exchange(requests)

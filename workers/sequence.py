@@ -7,7 +7,7 @@ import numpy as np
 
 from cachelib.arrays import Bools, Ints, grown
 from cachelib.tokens import TokenTable
-from workers.messages import Answer, Decoding, EncoderInput, Request, RowError, Sample, Thinking, TopLogprobs
+from workers.protocol.requests import Answer, Decoding, EncoderInput, Request, RowError, Sample, Thinking, TopLogprobs
 
 Outcome = Answer | RowError
 

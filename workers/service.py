@@ -13,23 +13,22 @@ from dataclasses import replace
 import torch
 import transformers
 
-from workers.cuda import cuda_problem, is_gpu_build
+from workers.device import cuda_problem, is_gpu_build, is_out_of_memory
 from workers.engine.build import build_engine
 from workers.engine.engine import Engine
 from workers.engine.hardware import Hardware
 from workers.engine.results import Finished
-from workers.messages import (
+from workers.models.weights.load import with_fastest_products
+from workers.protocol.engine import (
     Counters,
     EngineInfo,
     EngineSettings,
     Placement,
     Report,
-    Request,
     UnavailableError,
     Verification,
 )
-from workers.models.memory import is_out_of_memory
-from workers.models.weights import with_fastest_products
+from workers.protocol.requests import Request
 from workers.verification import verify
 
 REPORT_SECONDS = 0.5

@@ -40,7 +40,7 @@ def run_doctor(write: Callable[[str], None]) -> bool:
 
     write("\nSelf-checks:")
     try:
-        from workers.diagnosis import self_checks
+        from workers.checks.doctor import self_checks
 
         passed = [_run_check(name, check, write) for name, check in self_checks().items()]
     except Exception as error:
@@ -99,7 +99,7 @@ def _compiler() -> str:
 
 
 def _driver() -> str:
-    from workers.cuda import driver_cuda_version
+    from workers.device import driver_cuda_version
 
     if (cuda := driver_cuda_version()) is None:
         return "none"

@@ -16,8 +16,8 @@ from pipeline.run.passed_data import as_table_or_frame
 from pipeline.run.plan import RunPlan
 from pipeline.spec.job import Job
 from pipeline.spec.loading import AnyJob, as_job
-from workers.messages import Request
-from workers.models.support import has_attention_layers
+from workers.checkpoints.config import has_attention_layers
+from workers.protocol.requests import Request
 
 PROMPTS_SHOWN = 3
 MAX_CHARACTERS_SHOWN = 2000

@@ -1,7 +1,7 @@
 """`shardgen verify`: whether the engine gives plain transformers' answers on the user's own rows."""
 
 from pipeline.spec.job import Job
-from workers.messages import Verification
+from workers.protocol.engine import Verification
 
 MAX_LISTED = 20
 GAP_NAMES = {"token": "their logits are", "beam": "their scores are", "log-probability": "the two are"}

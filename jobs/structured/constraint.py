@@ -14,7 +14,7 @@ from jobs.structured.validation import schema_fault
 from jobs.timed import MAX_SECONDS, TimeLimitError, map_timed
 from pipeline.errors import BadRowError, JobError, first_line
 from pipeline.spec.decoding import DecodingSpec
-from workers.messages import Grammar, Sample
+from workers.protocol.requests import Grammar, Sample
 from workers.sampling.grammar import compile_grammar
 
 CUT_OFF = "the answer was cut off before it was complete; raise decoding.max_new_tokens"

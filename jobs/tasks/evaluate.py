@@ -18,7 +18,7 @@ from pipeline.sources.source import Values
 from pipeline.spec.job import Job
 from pipeline.spec.section import refuse_keys
 from pipeline.task import ANSWER_COLUMNS, Record
-from workers.messages import Answer, Choices, Request, Scores
+from workers.protocol.requests import Answer, Choices, Request, Scores
 
 MAX_WINDOW_TOKENS = 8192
 

@@ -20,7 +20,7 @@ from pipeline.spec.decoding import DecodingSpec
 from pipeline.spec.job import Job
 from pipeline.task import ANSWER_COLUMNS, Record, Task
 from workers.engine.detokenizer import Detokenizer
-from workers.messages import Answer, Decoding, OutputFormat, Request, Sample
+from workers.protocol.requests import Answer, Decoding, OutputFormat, Request, Sample
 from workers.sampling.grammar import Guides
 
 log = logging.getLogger("shardgen")

@@ -15,7 +15,7 @@ from pipeline.prompts.prompt import Prompt, PromptNeeds
 from pipeline.sources.source import Values
 from pipeline.spec.job import Job
 from pipeline.task import ANSWER_COLUMNS, Record
-from workers.messages import Answer, Choices, Options, Request, Scores
+from workers.protocol.requests import Answer, Choices, Options, Request, Scores
 
 # Options that hold this share of all options' probability between them may go unscored.
 TOLERANCE = 5e-4

@@ -22,7 +22,7 @@ from pipeline.output.reader import FinishedOutput
 from pipeline.prompts.prompt import Prompt
 from pipeline.sources.source import Values
 from pipeline.spec.job import Job
-from workers.messages import Decoding, Request
+from workers.protocol.requests import Decoding, Request
 
 log = logging.getLogger("shardgen")
 

@@ -20,7 +20,7 @@ from pipeline.sources.source import Values
 from pipeline.spec.job import Job
 from pipeline.spec.questions import ALONE_PREFIX, naming_question
 from pipeline.task import ANSWER_COLUMNS, Question, Record, Task, TaskFactory
-from workers.messages import Answer, Request
+from workers.protocol.requests import Answer, Request
 
 
 class QuestionsTask(Task):

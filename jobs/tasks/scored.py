@@ -16,7 +16,7 @@ from pipeline.sources.source import Values
 from pipeline.spec.decoding import DecodingSpec
 from pipeline.spec.job import Job
 from pipeline.task import Record, Task
-from workers.messages import Choices, Decoding, Request, Scores
+from workers.protocol.requests import Choices, Decoding, Request, Scores
 
 NO_DECODING = Decoding()
 

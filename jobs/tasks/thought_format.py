@@ -12,7 +12,7 @@ from pipeline.prompts.chat import TAG, ChatTemplate
 from pipeline.prompts.messages import Message, with_system
 from pipeline.prompts.side_files import SideFiles
 from pipeline.spec.prompt import PromptSpec
-from workers.messages import Markers
+from workers.protocol.requests import Markers
 
 QUESTION, THOUGHT, ANSWER = "aQuestion", "aThought", "anAnswer"
 

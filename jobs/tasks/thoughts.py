@@ -12,7 +12,7 @@ from pipeline.errors import BadRowError, JobError
 from pipeline.models import Models
 from pipeline.prompts.prompt import PromptNeeds
 from pipeline.spec.job import Job
-from workers.messages import Request, Thinking
+from workers.protocol.requests import Request, Thinking
 
 log = logging.getLogger("shardgen")
 

@@ -20,7 +20,7 @@ from pipeline.prompts.tools import RowTools, function_of
 from pipeline.spec.decoding import DecodingSpec
 from pipeline.spec.job import Job
 from pipeline.spec.section import refuse_keys
-from workers.messages import Decoding, Grammar, Tools
+from workers.protocol.requests import Decoding, Grammar, Tools
 
 TOOL_CALLS = pa.list_(pa.struct({"name": pa.string(), "arguments": pa.string()}))
 UNKNOWN_FORMAT = "the chat template does not show how this model writes a tool call, in a way that shardgen can follow"

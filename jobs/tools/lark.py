@@ -6,7 +6,7 @@ from typing import Any
 from llguidance import regex_to_lark
 
 from jobs.tools.markup import any_of
-from workers.messages import Grammar
+from workers.protocol.requests import Grammar
 from workers.sampling.grammar import JSON_OPTIONS
 
 

@@ -16,7 +16,7 @@ from pipeline.errors import BadRowError, JobError, first_line
 from pipeline.prompts.chat import ChatTemplate
 from pipeline.prompts.side_files import SideFiles
 from pipeline.spec.prompt import PromptSpec
-from workers.messages import Decoding, Sample, Tools
+from workers.protocol.requests import Decoding, Sample, Tools
 
 CALL_CUT_OFF = "the answer was cut off before its tool calls were complete; raise decoding.max_new_tokens"
 

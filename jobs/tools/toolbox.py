@@ -7,7 +7,7 @@ from typing import Any
 from jobs.structured.constraint import Constraint, constraint_for
 from jobs.tools.formats import Call, Signatures
 from pipeline.errors import BadRowError, JobError
-from workers.messages import Grammar
+from workers.protocol.requests import Grammar
 
 NO_PARAMETERS: dict[str, Any] = {"properties": {}, "additionalProperties": False}
 

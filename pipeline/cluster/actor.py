@@ -7,8 +7,9 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from pipeline.errors import first_line
-from workers.messages import EngineInfo, Report, Request, Result, SetupError, UnavailableError
-from workers.shards import pack_shard, unpack_report
+from workers.protocol.engine import EngineInfo, Report, SetupError, UnavailableError
+from workers.protocol.requests import Request, Result
+from workers.protocol.wire import pack_shard, unpack_report
 
 
 class ActorError(Exception):

@@ -12,7 +12,7 @@ from pipeline.cluster.poison_rows import PoisonRowSearch
 from pipeline.cluster.pool import ActorFailure, ActorPool
 from pipeline.cluster.shard_queue import ShardQueue
 from pipeline.errors import RunError
-from workers.messages import Request, Result
+from workers.protocol.requests import Request, Result
 
 IDLE_SECONDS = 3.0  # after this, an actor helps with rows that others are slow with
 MAX_FAILURES_IN_A_ROW = 10  # beyond two for each actor

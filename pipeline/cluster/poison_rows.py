@@ -6,7 +6,7 @@ split again. Only a row that keeps killing when alone is given up.
 
 from collections import Counter, deque
 
-from workers.messages import Request, Result, RowError
+from workers.protocol.requests import Request, Result, RowError
 
 GROUPS = 8
 DEATHS_ALONE = 2

@@ -17,7 +17,8 @@ from pipeline.cluster.sizing import ActorPlan, Node, plan_with_size
 from pipeline.errors import JobError, RunError
 from pipeline.spec.resources import ClusterSpec
 from workers.actor import ENGINE_SERVICE, actor_class
-from workers.messages import DtypeName, EngineInfo, EngineSettings, Placement, Request, Result, Verification
+from workers.protocol.engine import DtypeName, EngineInfo, EngineSettings, Placement, Verification
+from workers.protocol.requests import Request, Result
 
 log = logging.getLogger("shardgen")
 

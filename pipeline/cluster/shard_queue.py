@@ -5,8 +5,8 @@ from collections import deque
 from itertools import accumulate, islice
 
 from cachelib.tokens import TOKEN_BYTES
-from workers.messages import Request
-from workers.shards import num_shared_bytes, prompt_bytes
+from workers.protocol.requests import Request
+from workers.protocol.wire import num_shared_bytes, prompt_bytes
 
 INSEPARABLE = 64  # more doublings than any prompt has
 

@@ -11,7 +11,7 @@ import soxr
 
 from pipeline.errors import BadRowError
 from pipeline.prompts.media import MediaFile
-from workers.messages import RowError
+from workers.protocol.requests import RowError
 
 Waveform = npt.NDArray[np.float32]
 PAUSE_SECONDS = 0.2

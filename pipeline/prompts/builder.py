@@ -31,7 +31,7 @@ from pipeline.prompts.side_files import SideFiles
 from pipeline.prompts.template import RowTemplate
 from pipeline.prompts.tools import DEFAULT_COLUMN, RowTools
 from pipeline.spec.prompt import PromptSpec
-from workers.messages import Options
+from workers.protocol.requests import Options
 
 log = logging.getLogger("shardgen")
 

@@ -14,9 +14,18 @@ from pipeline.prompts.columns import is_text
 from pipeline.prompts.encoder import PromptEncoder
 from pipeline.prompts.media import MediaFile, fetched
 from pipeline.sources.json_values import is_json
-from workers import hub
-from workers.images import PROCESSORS, ImageError, ImageLayout, image_layout, load_processor, open_image, takes_images
-from workers.messages import ImageInput, RowError, UnavailableError
+from workers.checkpoints import hub
+from workers.checkpoints.images import (
+    PROCESSORS,
+    ImageError,
+    ImageLayout,
+    image_layout,
+    load_processor,
+    open_image,
+    takes_images,
+)
+from workers.protocol.engine import UnavailableError
+from workers.protocol.requests import ImageInput, RowError
 
 MAX_IMAGES_KEPT = 16_384  # their sizes only
 BINARY_TYPES = (pa.binary(), pa.large_binary(), pa.binary_view())

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from pipeline.errors import JobError, RunError, first_line, without_credentials
 from pipeline.prompts.prompt import ROW_FILES
 from pipeline.storage.files import File, locate
-from workers.messages import RowError
+from workers.protocol.requests import RowError
 
 MAX_FILE_BYTES = 4 << 30  # the most that a WAV file can hold
 BLOCK_BYTES = 16 << 20

@@ -15,7 +15,7 @@ from pipeline.prompts.side_files import SideFiles
 from pipeline.prompts.text import TextPrompts
 from pipeline.spec.prompt import PromptSpec
 from pipeline.spec.section import refuse_keys
-from workers.messages import RowError
+from workers.protocol.requests import RowError
 
 ENDPOINTS = {"/v1/chat/completions": "messages", "/v1/completions": "prompt"}
 THINKING_SWITCHES = ("enable_thinking", "thinking")

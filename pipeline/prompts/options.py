@@ -10,7 +10,7 @@ from functools import lru_cache
 from cachelib.prefix import common_prefix_length
 from pipeline.errors import BadRowError
 from pipeline.prompts.encoder import ALIAS_START, PromptEncoder
-from workers.messages import Options
+from workers.protocol.requests import Options
 
 TAIL_CHARACTERS = 32
 

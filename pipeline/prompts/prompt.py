@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from workers.messages import DetectedPrefix, EncoderInput, ImageInput, Options, RowError
+from workers.protocol.requests import DetectedPrefix, EncoderInput, ImageInput, Options, RowError
 
 # What a row may hold besides its columns, under keys that no column has.
 ROW_FILES = "\0files"  # by path or URL: the file, or why it could not be read

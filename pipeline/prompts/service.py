@@ -8,8 +8,8 @@ from operator import attrgetter
 from pipeline.prompts.prompt import BuiltPrompt, Prompt
 from pipeline.prompts.recipe import PromptRecipe
 from pipeline.sources.source import Values
-from workers.messages import RowError
-from workers.shards import front_code, front_decode
+from workers.protocol.requests import RowError
+from workers.protocol.wire import front_code, front_decode
 
 _fields_after_tokens = attrgetter(*(field.name for field in fields(Prompt)[1:]))
 

@@ -13,7 +13,7 @@ from pipeline.prompts.prompt import BuiltPrompt, Prompt
 from pipeline.prompts.whisper_start import decoder_start
 from pipeline.spec.prompt import PromptSpec
 from pipeline.spec.section import refuse_keys
-from workers.messages import EncoderInput
+from workers.protocol.requests import EncoderInput
 
 AUDIO_TYPES = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary(), pa.null())
 

@@ -20,7 +20,7 @@ from pipeline.prompts.truncation import longest_that_fits
 from pipeline.sources.json_values import is_json
 from pipeline.spec.prompt import PromptSpec
 from pipeline.spec.section import refuse_keys
-from workers.messages import EncoderInput, Options, RowError
+from workers.protocol.requests import EncoderInput, Options, RowError
 
 # Past this many characters for each token of the context, a prompt is too long without being tokenised.
 MAX_CHARACTERS_PER_TOKEN = 64

@@ -5,7 +5,7 @@ from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGU
 from pipeline.errors import JobError, suggestion
 from pipeline.models import Models
 from pipeline.spec.prompt import PromptSpec
-from workers.messages import DetectedPrefix
+from workers.protocol.requests import DetectedPrefix
 
 TASKS = ("transcribe", "translate")
 MIN_MULTILINGUAL_VOCABULARY = 51865  # the English-only tokenizer has language tokens too, but one token fewer

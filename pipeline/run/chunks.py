@@ -17,7 +17,7 @@ from pipeline.resume.keys import identities
 from pipeline.resume.scan import Slice, checksum_of
 from pipeline.run.prepare import PreparedJob
 from pipeline.sources.source import Rows, Values, regroup
-from workers.messages import RowError
+from workers.protocol.requests import RowError
 
 # At most about a second's work for a prompt worker, and far more than a call to it costs.
 CHUNK_ROWS = 512

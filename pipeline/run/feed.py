@@ -15,8 +15,8 @@ from pipeline.resume.journal import Destination
 from pipeline.run.chunks import Chunk, read_chunks
 from pipeline.run.prepare import PreparedJob
 from pipeline.task import Task
-from workers.messages import Request, RowError
-from workers.shards import num_shared_tokens
+from workers.protocol.requests import Request, RowError
+from workers.protocol.wire import num_shared_tokens
 
 BATCH_ROWS = 4096  # rows are sorted by prefix within a batch
 BATCH_BYTES = 32 << 20

@@ -15,7 +15,7 @@ from pipeline.run.feed import Batch, read_batches
 from pipeline.run.plan import RunPlan
 from pipeline.run.prefetch import Prefetcher
 from pipeline.run.stats import RunStats
-from workers.messages import Request, Result, RowError
+from workers.protocol.requests import Request, Result, RowError
 
 
 class RunLoop:

@@ -7,7 +7,7 @@ from pipeline.cluster.dispatcher import Dispatcher
 from pipeline.run.display import ProgressDisplay
 from pipeline.run.prepare import PreparedJob
 from pipeline.run.session import Session
-from workers.messages import Answer, Request, RowError
+from workers.protocol.requests import Answer, Request, RowError
 
 
 def answer_all(

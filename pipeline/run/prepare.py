@@ -24,8 +24,8 @@ from pipeline.spec.inlining import with_files_inlined
 from pipeline.spec.job import Job
 from pipeline.spec.resources import ClusterSpec, ModelSpec
 from pipeline.task import Question, TaskFactory
-from workers.messages import EngineSettings
-from workers.models.support import has_attention_layers
+from workers.checkpoints.config import has_attention_layers
+from workers.protocol.engine import EngineSettings
 
 log = logging.getLogger("shardgen")
 

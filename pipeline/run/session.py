@@ -16,7 +16,8 @@ from pipeline.cluster.sizing import ActorPlan
 from pipeline.run.model_cache import ModelCache, files_stamp
 from pipeline.run.prepare import PreparedJob
 from pipeline.spec.resources import ClusterSpec
-from workers.messages import EngineSettings, Request, Verification
+from workers.protocol.engine import EngineSettings, Verification
+from workers.protocol.requests import Request
 
 log = logging.getLogger("shardgen")
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from pipeline.errors import JobError, RunError
 from pipeline.output.causes import Causes
-from workers.messages import RowError
+from workers.protocol.requests import RowError
 
 MIN_FAILURES = 100
 ABORT_ERROR_RATE = 0.9

@@ -15,7 +15,7 @@ from pipeline.run.session import Session
 from pipeline.sources.discovery import open_input
 from pipeline.spec.job import Job
 from pipeline.task import TaskFactory
-from workers.messages import Verification
+from workers.protocol.engine import Verification
 
 CANDIDATES_PER_ROW = 16  # the sample is drawn from the input's start, so that little is read
 

@@ -71,7 +71,7 @@ def _open_dataset(name: str, dataset: Any, num_rows: int | None) -> Source:
 def _raise_if_outage(name: str, error: Exception) -> None:
     import datasets
 
-    from workers import hub  # imports transformers
+    from workers.checkpoints import hub  # imports transformers
 
     # Offline, `datasets` raises a bare ConnectionError for a name that it has not cached.
     if hub.is_outage(error) and not datasets.config.HF_HUB_OFFLINE:

@@ -11,7 +11,7 @@ from pydantic import (
 )
 
 from pipeline.spec.section import MAX_COUNT, Auto, Count, Location, Section, Text, as_list
-from workers.messages import MAX_TOP_LOGPROBS
+from workers.protocol.requests import MAX_TOP_LOGPROBS
 
 # Logits are multiplied or divided by these in float32.
 MIN_FACTOR, MAX_FACTOR = 1e-30, 1e30

@@ -9,7 +9,7 @@ from pydantic import (
 )
 
 from pipeline.spec.section import Auto, Count, Location, Section, Text
-from workers.messages import CacheDtypeName, DtypeName, SpeculationMode
+from workers.protocol.engine import CacheDtypeName, DtypeName, SpeculationMode
 
 
 class ModelSpec(Section):

@@ -10,7 +10,7 @@ from pipeline.errors import JobError
 from pipeline.prompts.prompt import ROW_QUESTIONS, PromptNeeds
 from tests.support.models import byte_tokenizer
 from tests.support.prompts import built, models_of, real_template, real_tokenizer, recipe_of
-from workers.messages import RowError
+from workers.protocol.requests import RowError
 
 WITH_TOOLS = ["qwen2_5", "qwen3", "qwen3_5_think", "llama3_1", "gptoss", "glm4moe", "gemma4", "mistral_medium_3_5"]
 WITHOUT_TOOLS = ["deepseekv3", "deepseek_r1_distill", "phi3_5", "gemma3"]

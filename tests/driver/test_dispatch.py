@@ -11,8 +11,9 @@ from pipeline.cluster.sizing import Node, plan_actors
 from pipeline.resume.keys import digest, id_digest
 from pipeline.run.display import describe
 from pipeline.spec.resources import ClusterSpec
-from workers.messages import Decoding, Report, Request, Result, RowError, Sample, Scores
-from workers.shards import pack_report, pack_shard, unpack_report, unpack_shard
+from workers.protocol.engine import Report
+from workers.protocol.requests import Decoding, Request, Result, RowError, Sample, Scores
+from workers.protocol.wire import pack_report, pack_shard, unpack_report, unpack_shard
 
 GIB = 1 << 30
 

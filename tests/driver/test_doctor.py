@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.support.commands import invoke
-from workers import diagnosis
+from workers.checks import doctor
 from workers.kernels.cpu.sampler import CpuSampler
 from workers.kernels.interface import KernelsUnavailableError
 
@@ -40,7 +40,7 @@ def test_doctor_describes_the_machine_and_checks_its_kernels():
     ],
 )
 def test_doctor_hides_credentials(monkeypatch, address, shown):
-    monkeypatch.setattr(diagnosis, "self_checks", dict)
+    monkeypatch.setattr(doctor, "self_checks", dict)
     monkeypatch.setenv("RAY_ADDRESS", address)
     assert f"RAY_ADDRESS: {shown}\n" in invoke("doctor").stdout
 
@@ -55,7 +55,7 @@ def test_a_wrong_kernel_fails_its_own_check(monkeypatch):
 
 def test_a_broken_install_is_reported_without_a_traceback(monkeypatch, tmp_path):
     monkeypatch.setenv("CC", str(tmp_path / "absent"))
-    for module in ("torch", "workers.diagnosis"):
+    for module in ("torch", "workers.checks.doctor"):
         monkeypatch.setitem(sys.modules, module, None)
     result = invoke("doctor")
     assert result.exit_code == 1
@@ -67,7 +67,7 @@ def test_kernels_that_cannot_be_built_are_one_failure(monkeypatch):
     def refuse():
         raise KernelsUnavailableError("no C compiler")
 
-    monkeypatch.setattr(diagnosis, "CpuKernels", refuse)
+    monkeypatch.setattr(doctor, "CpuKernels", refuse)
     result = invoke("doctor")
     assert result.exit_code == 1
     assert "kernels on cpu: FAILED: no C compiler" in result.stdout

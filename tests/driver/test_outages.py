@@ -22,9 +22,9 @@ from tests.support.commands import invoke
 from tests.support.hub import COMMIT, Hub
 from tests.support.projects import Project, rows
 from tests.support.stand_in import without_ray
-from workers.hub import load_tokenizer
-from workers.messages import Checkpoint, SetupError, UnavailableError
-from workers.models.weights import WeightConfig, load_model
+from workers.checkpoints.hub import load_tokenizer
+from workers.models.weights.load import WeightConfig, load_model
+from workers.protocol.engine import Checkpoint, SetupError, UnavailableError
 
 NAME = "owner/model"
 ON_THE_CPU = WeightConfig(torch.device("cpu"), torch.float32)

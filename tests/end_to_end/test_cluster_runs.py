@@ -17,7 +17,7 @@ from tests.support.models import byte_tokenizer
 from tests.support.oracle import greedy
 from tests.support.ray_cluster import RAY, wait_until
 from tests.support.stand_in import without_ray
-from workers.cuda import is_gpu_build
+from workers.device import is_gpu_build
 
 pytestmark = pytest.mark.usefixtures("cluster")
 

@@ -10,7 +10,7 @@ from jobs.structured.constraint import Constraint
 from pipeline.errors import BadRowError
 from shardgen import JobError
 from tests.scoring.test_eval import scored
-from workers.messages import Grammar, Sample
+from workers.protocol.requests import Grammar, Sample
 
 SLOW, DIGITS = r"((?:\d+,?)+)\.$", "1234567890" * 5
 

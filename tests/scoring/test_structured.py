@@ -12,7 +12,7 @@ from shardgen import Job, JobError, run
 from tests.resume.test_commands import line
 from tests.support.models import byte_tokenizer
 from tests.support.projects import rows
-from workers.messages import Decoding, Grammar, OutputFormat
+from workers.protocol.requests import Decoding, Grammar, OutputFormat
 from workers.sampling.grammar import Guides
 
 

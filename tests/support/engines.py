@@ -9,7 +9,8 @@ from tests.support.families import ENCODER_DECODER
 from tests.support.models import VOCABULARY
 from workers.engine.build import build_engine
 from workers.engine.hardware import Hardware
-from workers.messages import Checkpoint, Decoding, EncoderInput, EngineSettings, Request
+from workers.protocol.engine import Checkpoint, EngineSettings
+from workers.protocol.requests import Decoding, EncoderInput, Request
 from workers.speculation.policy import Verdicts
 
 BLOCK_BYTES = 2 * 2 * 2 * 16 * 16 * 4  # of the tiny Llama: layers, keys and values, heads, tokens, size, float32

@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 
 from tests.support.stand_in import StandIn
-from workers.messages import Report, SetupError
+from workers.protocol.engine import Report, SetupError
 
 
 class Faulty(StandIn):

@@ -4,7 +4,7 @@ import sys
 
 from pipeline.models import resolve_models
 from pipeline.spec.resources import ModelSpec
-from workers.hub import fetch_weights
+from workers.checkpoints.hub import fetch_weights
 
 if __name__ == "__main__":
     models = resolve_models(ModelSpec(name=sys.argv[1]))

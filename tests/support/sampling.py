@@ -1,7 +1,7 @@
 import numpy as np
 
 from workers.kernels.sampler import NO_MASK, SamplingBatch
-from workers.sampling.noise import noise_key
+from workers.sampling.picker import noise_key
 
 
 def sampling_batch(rows, temperature=1, top_k=0, top_p=1, min_p=0, keys=None, positions=None, mask=NO_MASK, masks=None):

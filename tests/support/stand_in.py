@@ -8,8 +8,9 @@ from contextlib import nullcontext
 from dataclasses import replace
 from types import SimpleNamespace
 
-from workers.messages import Counters, EngineInfo, Report, Result, RowError, Sample
-from workers.shards import pack_report, pack_shard, unpack_report, unpack_shard
+from workers.protocol.engine import Counters, EngineInfo, Report
+from workers.protocol.requests import Result, RowError, Sample
+from workers.protocol.wire import pack_report, pack_shard, unpack_report, unpack_shard
 
 SERVICE = "tests.support.stand_in:StandIn"
 FLAKY_CHUNK_TOKENS = 13  # with this setting, rows that say FLAKY fail

@@ -14,8 +14,9 @@ from transformers import AutoConfig, AutoModelForImageTextToText, GenerationConf
 
 from tests.support.families import DELTA_NET, EXPERTS, FAMILIES, GROUPED
 from tests.support.models import SIZES, byte_tokenizer
-from workers.images import PROCESSORS, load_processor
-from workers.messages import Checkpoint, Decoding, ImageInput, Request
+from workers.checkpoints.images import PROCESSORS, load_processor
+from workers.protocol.engine import Checkpoint
+from workers.protocol.requests import Decoding, ImageInput, Request
 
 FIRST_ID = 259  # of a family's own tokens, after those of the byte tokenizer
 CHAT_TEMPLATE = (

@@ -9,7 +9,7 @@ from tests.support.models import byte_tokenizer
 from tests.support.projects import Project
 from tests.support.prompts import real_template
 from tests.support.stand_in import RealEngine, StandIn, without_ray
-from workers import hub
+from workers.checkpoints import hub
 from workers.engine.detokenizer import Detokenizer
 from workers.engine.stopping import Stops, sample_of, with_text
 from workers.sequence import RequestState, SequenceGroup, SequenceTable

@@ -14,7 +14,7 @@ from jobs.tools.learning import learn_format
 from pipeline.errors import BadRowError
 from tests.support.models import byte_tokenizer
 from tests.support.prompts import real_template
-from workers.messages import Decoding, Grammar, OutputFormat
+from workers.protocol.requests import Decoding, Grammar, OutputFormat
 from workers.sampling.grammar import Guides
 
 # For each template: what ends its turn with calls, and tags that its tokenizer has as one token.

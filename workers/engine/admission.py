@@ -9,7 +9,7 @@ import numpy as np
 from cachelib.arrays import Ints
 from cachelib.manager import CacheManager
 from workers.engine.step import ImageSupply, StepLimits
-from workers.messages import RowError
+from workers.protocol.requests import RowError
 from workers.sequence import LAST_TOKEN, RUNNING, Sequence, SequenceTable
 
 # Waiting rows passed over in a step because another row is computing their prefix.

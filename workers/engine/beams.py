@@ -16,7 +16,8 @@ from workers.engine.scheduler import Scheduler
 from workers.engine.step import ScheduledSequences
 from workers.engine.stopping import NO_VALID_TOKEN, Stops, sample_of
 from workers.kernels.sampler import Sampler
-from workers.messages import Counters, Decoding, Sample
+from workers.protocol.engine import Counters
+from workers.protocol.requests import Decoding, Sample
 from workers.sampling.rules import Draws, apply_rules
 from workers.sequence import Sequence, SequenceGroup, Thought
 

@@ -12,7 +12,8 @@ from workers.engine.scheduler import Scheduler
 from workers.engine.step import ScheduledSequences
 from workers.engine.stopping import NO_VALID_TOKEN, Stops, sample_of
 from workers.kernels.sampler import NO_TOKEN
-from workers.messages import Counters, Sample
+from workers.protocol.engine import Counters
+from workers.protocol.requests import Sample
 from workers.sampling.picker import Picker
 from workers.sampling.rules import Draws
 from workers.sequence import ANSWERING, BETWEEN, THINKING, Sequence

@@ -9,19 +9,19 @@ import torch
 
 from cachelib.batch import Batch
 from cachelib.transfer import Download
-from workers.engine.backoff import StepBackoff
+from workers.device import is_out_of_memory
 from workers.engine.beams import BeamSearch
 from workers.engine.decode import Decode
 from workers.engine.detokenizer import Detokenizer
-from workers.engine.prompts import Prefill, PrefixDetection
+from workers.engine.prefill import Prefill, PrefixDetection
 from workers.engine.results import Finished
 from workers.engine.scheduler import Scheduler
 from workers.engine.scoring import Scoring
-from workers.engine.step import Decoder, ScheduledSequences
+from workers.engine.step import Decoder, ScheduledSequences, StepBackoff
 from workers.engine.stopping import Stops
-from workers.messages import Counters, Request, Result, RowError
-from workers.models.memory import is_out_of_memory
-from workers.models.runner import ModelRunner
+from workers.models.runners.base import ModelRunner
+from workers.protocol.engine import Counters
+from workers.protocol.requests import Request, Result, RowError
 from workers.sampling.picker import Picker
 from workers.sequence import BEAM, DETECTED, SAMPLED, SCORED, RequestState, SequenceGroup
 from workers.speculation.speculator import Speculator

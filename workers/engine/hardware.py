@@ -8,8 +8,8 @@ from pathlib import Path
 import psutil
 import torch
 
-from workers.messages import DtypeName
-from workers.models.weights import WeightConfig
+from workers.models.weights.load import WeightConfig
+from workers.protocol.engine import DtypeName
 
 CGROUP = Path("/sys/fs/cgroup")
 

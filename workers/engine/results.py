@@ -5,7 +5,7 @@ from itertools import chain
 
 from workers.engine.detokenizer import Detokenizer
 from workers.engine.stopping import with_text
-from workers.messages import Result, RowError, Sample, Scores
+from workers.protocol.requests import Result, RowError, Sample, Scores
 from workers.sequence import Outcome, SequenceGroup
 
 

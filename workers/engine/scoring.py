@@ -1,4 +1,4 @@
-"""Scores given continuations of a prompt. Each branch of their tree is a fork, run in one piece.
+"""Scores given continuations of a prompt. They form a tree, and each branch of it is a fork, run in one chunk.
 
 With a tolerance, the search goes in rounds, the likeliest branches first. The rest are put off, and dropped if in
 the end they cannot matter: the options under a branch are together no likelier than the branch itself.
@@ -6,23 +6,51 @@ the end they cannot matter: the options under a branch are together no likelier 
 
 import math
 from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import islice
 from typing import Any
 
 import numpy.typing as npt
 import torch
 
+from cachelib.prefix import common_prefix_length
 from cachelib.transfer import upload
-from workers.engine.option_tree import Branch, option_tree
 from workers.engine.scheduler import Scheduler
 from workers.engine.step import ScheduledSequences
 from workers.engine.stopping import NO_VALID_TOKEN
 from workers.kernels.sampler import Sampler
-from workers.messages import Choices, Scores
+from workers.protocol.requests import Choices, Options, Scores
 from workers.sequence import Sequence, SequenceGroup
 
 MAX_SHARE_OF_BEST = 0.5  # that skipped options may have, so that none of them can be the winner
 TokenScore = tuple[float, bool]  # its log-probability, and whether it is the model's first choice
+
+
+@dataclass(eq=False)
+class Branch:
+    run: tuple[int, ...]  # from its parent's end to where options part, or one ends
+    ends: list[int] = field(default_factory=list)  # the options that end with it
+    children: list["Branch"] = field(default_factory=list)
+
+
+@lru_cache(16)
+def option_tree(options: Options) -> Branch:
+    root = Branch(())
+    unsplit = [(root, list(range(len(options))), 0)]
+    while unsplit:
+        branch, members, depth = unsplit.pop()
+        by_token: dict[int, list[int]] = {}
+        for member in members:
+            if len(options[member]) == depth:
+                branch.ends.append(member)
+            else:
+                by_token.setdefault(options[member][depth], []).append(member)
+        for group in by_token.values():
+            runs = [options[member] for member in group]
+            end = common_prefix_length(min(runs), max(runs))
+            branch.children.append(child := Branch(runs[0][depth:end]))
+            unsplit.append((child, group, end))
+    return root
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""What one step runs, and what the engine asks of the code that reads its logits."""
+"""What one step runs, how large it may be, and what the engine asks of the code that reads its logits."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -11,6 +11,11 @@ from cachelib.batch import ImageInput
 
 if TYPE_CHECKING:
     import torch
+
+
+STEPS_BEFORE_GROWING = 200
+# Each failure starts the rows in hand again, so a lasting shortage must be probed ever more seldom.
+PATIENCE_FACTOR = 4
 
 
 @dataclass
@@ -60,3 +65,28 @@ class Decoder(Protocol):
 
     def collect(self, work: ScheduledSequences, values: npt.NDArray[Any]) -> None:
         """Gets that on the host. Commits what was run, and extends, forks or ends the sequences."""
+
+
+class StepBackoff:
+    """Halves the step when memory runs out, and lets it grow back, since another program may have taken the memory."""
+
+    def __init__(self, limits: StepLimits) -> None:
+        self._limits, self._full_size = limits, limits.chunk_tokens
+        self.reset()
+
+    def reset(self) -> None:
+        self._limits.chunk_tokens = self._full_size
+        self._patience, self._num_good_steps = STEPS_BEFORE_GROWING, 0
+        self._has_grown = False
+
+    def shrink(self, failed_tokens: int) -> None:
+        self._limits.chunk_tokens = max(min(self._limits.chunk_tokens, failed_tokens) // 2, 1)
+        if self._has_grown:
+            self._patience *= PATIENCE_FACTOR
+        self._num_good_steps, self._has_grown = 0, False
+
+    def count_good_step(self) -> None:
+        self._num_good_steps += 1
+        if self._num_good_steps >= self._patience and self._limits.chunk_tokens < self._full_size:
+            self._limits.chunk_tokens = min(2 * self._limits.chunk_tokens, self._full_size)
+            self._num_good_steps, self._has_grown = 0, True

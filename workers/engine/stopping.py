@@ -5,10 +5,9 @@ from functools import partial
 from typing import Literal
 
 from cachelib.arrays import Ints
-from workers.engine.detokenizer import Detokenizer
-from workers.engine.endings import Endings
-from workers.engine.thoughts import ThoughtReader, answer_start_of, thought_text
-from workers.messages import Request, RowError, Sample
+from workers.engine.detokenizer import Detokenizer, Endings
+from workers.engine.reasoning import ThoughtReader, answer_start_of, thought_text
+from workers.protocol.requests import Request, RowError, Sample
 from workers.sequence import ANSWERING, Sequence, SequenceGroup, Thought
 
 Reason = Literal["stop", "length"]

@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional
 
 from workers.kernels.linear import LinearWeights, torch_linear
-from workers.kernels.packed import PackedMatrix
+from workers.kernels.quantized import PackedMatrix
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,7 +9,7 @@ import torch
 from torch.nn import functional
 
 from workers.kernels import fp8, int8
-from workers.kernels.packed import PackedMatrix, can_concatenate, concatenate
+from workers.kernels.quantized import PackedMatrix, can_concatenate, concatenate
 
 Quantization = Literal["int8", "fp8"]
 Linear = Callable[[torch.Tensor], torch.Tensor]  # [tokens, in] -> [tokens, out]; any number of tokens, 0 too

@@ -14,15 +14,26 @@ import numpy.typing as npt
 import torch
 from torch import nn
 
-from cachelib.arrays import Floats, Ints
+from cachelib.arrays import Bools, Floats, Ints
 from cachelib.transfer import upload
-from workers.kernels.filters import apply_filters
-from workers.kernels.gumbel import gumbel_noise
 
 NO_TOKEN = -1
 NO_MASK = -1
 GROUP_SIZE = 256
 MAX_SCRATCH_SCORES = 1 << 23  # bounds the copies of the scores, however many draws read them
+
+
+LIKELY_NUCLEUS = 256  # most nuclei are smaller, which saves sorting the vocabulary
+
+
+Words = npt.NDArray[np.uint64]
+_GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
+
+
+# A draw's 32-bit words. `Draw` in cpu/sampler.c has the same layout.
+NOISE_KEY_LOW, NOISE_KEY_HIGH, ROW, POSITION, TOP_K, MASK_ROW, TEMPERATURE, TOP_P, MIN_P = range(9)
+DRAW_WORDS = 10  # even, which aligns the noise keys
+MAX_TOP_K = 2**31 - 1
 
 
 @dataclass(frozen=True)
@@ -140,3 +151,87 @@ def _sum_by_halves(values: torch.Tensor) -> torch.Tensor:
         values[:, :half] += values[:, width - half : width]
         width -= half
     return values[:, 0].clone()  # a view would keep all of `values` alive
+
+
+def apply_filters(scores: torch.Tensor, top_ks: Ints, top_ps: Floats, min_ps: Floats) -> torch.Tensor:
+    """Top-k, top-p and min-p, in that order. Each is a lowest score to keep, so ties stay together.
+
+    `scores` is [rows, vocabulary], with settings for each row. What is filtered out becomes minus infinity.
+    """
+    has_top_k = (top_ks > 0) & (top_ks < scores.shape[1])
+    if has_top_k.any():
+        ranks = np.where(has_top_k, top_ks - 1, 0)
+        highest = scores.topk(int(ranks.max()) + 1).values
+        scores = _keep_from(scores, highest.gather(1, upload(ranks[:, None], scores.device, torch.long)), has_top_k)
+    if (top_ps < 1).any():
+        # A row without top-p must not widen the search.
+        masses = upload(np.where(top_ps < 1, top_ps, 0)[:, None], scores.device, scores.dtype)
+        scores = _keep_from(scores, _nucleus_floors(scores, masses), top_ps < 1)
+    if (min_ps > 0).any():
+        shares = upload(min_ps[:, None], scores.device, scores.dtype)
+        scores = _keep_from(scores, scores.amax(-1, keepdim=True) + shares.log(), min_ps > 0)
+    return scores
+
+
+def _keep_from(scores: torch.Tensor, floors: torch.Tensor, is_filtered: Bools) -> torch.Tensor:
+    floors = torch.where(upload(is_filtered[:, None], scores.device), floors, -torch.inf)
+    return torch.where(scores < floors, -torch.inf, scores)
+
+
+def _nucleus_floors(scores: torch.Tensor, masses: torch.Tensor, size: int = LIKELY_NUCLEUS) -> torch.Tensor:
+    """[rows, 1]: the score at which the likeliest tokens' probabilities add up to `masses`."""
+    # Asking a GPU whether a nucleus is wider would cost more than its sort.
+    size = min(size, scores.shape[1]) if scores.is_cpu else scores.shape[1]
+    highest = scores.topk(size).values
+    running_masses = (highest - scores.logsumexp(-1, keepdim=True)).exp().cumsum(-1)
+    num_short = (running_masses < masses).sum(-1, keepdim=True)
+    floors = highest.gather(1, num_short.clamp(max=size - 1))
+    if size < scores.shape[1] and (is_wider := num_short[:, 0] == size).any():
+        floors[is_wider] = _nucleus_floors(scores[is_wider], masses[is_wider], 16 * size)
+    return floors
+
+
+def gumbel_noise(keys: Words, positions: Ints, width: int) -> npt.NDArray[np.float32]:
+    """[len(keys), width]. The sampler kernels make the same numbers. Changing them changes every user's samples."""
+    streams = _split_mix(keys, positions.astype(np.uint64))
+    bits = _split_mix(streams[:, None], np.arange(width, dtype=np.uint64))
+    uniform = ((bits >> np.uint64(12)) + 0.5) * 2.0**-52  # strictly between 0 and 1
+    return (-np.log(-np.log(uniform))).astype(np.float32)
+
+
+def _split_mix(state: Words, index: Words) -> Words:
+    """Output number `index` of the SplitMix64 generator that starts at `state`."""
+    bits = state + (index + np.uint64(1)) * _GOLDEN_RATIO
+    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return bits ^ (bits >> np.uint64(31))
+
+
+def pack_draws(batch: SamplingBatch) -> npt.NDArray[np.int32]:
+    """The draws, and then the masks."""
+    size = len(batch) * DRAW_WORDS
+    packed = np.empty(size + batch.masks.size, np.int32)
+    integers = packed[:size].reshape(-1, DRAW_WORDS)
+    integers.view(np.uint64)[:, NOISE_KEY_LOW] = batch.noise_keys
+    integers[:, ROW] = batch.rows
+    integers[:, POSITION] = batch.positions
+    integers[:, TOP_K] = np.minimum(batch.top_ks, MAX_TOP_K)
+    integers[:, MASK_ROW] = batch.mask_rows
+    floats = integers.view(np.float32)
+    floats[:, TEMPERATURE] = batch.temperatures
+    floats[:, TOP_P] = batch.top_ps
+    floats[:, MIN_P] = batch.min_ps
+    packed[size:] = batch.masks.view(np.int32).ravel()
+    return packed
+
+
+def check_draws(batch: SamplingBatch, scores: torch.Tensor) -> None:
+    """A kernel reads wherever it is told to."""
+    num_rows, vocabulary = scores.shape
+    num_masks, mask_words = batch.masks.shape
+    if scores.stride(1) != 1:
+        raise ValueError("a row of scores must be dense")
+    if batch.rows.min(initial=0) < 0 or batch.rows.max(initial=-1) >= num_rows:
+        raise ValueError(f"a draw reads outside the {num_rows} rows of scores")
+    if batch.mask_rows.max(initial=NO_MASK) >= num_masks or (num_masks and 32 * mask_words < vocabulary):
+        raise ValueError(f"{num_masks} masks of {mask_words} words do not cover the draws")

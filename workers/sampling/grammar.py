@@ -8,7 +8,7 @@ import llguidance.hf
 from llguidance import LLMatcher
 
 from cachelib.prefix import common_prefix_length
-from workers.messages import Decoding, Grammar
+from workers.protocol.requests import Decoding, Grammar
 
 # Enough for indented JSON, but no room to loop. What llguidance cannot enforce, the driver checks afterwards.
 JSON_OPTIONS: Any = {"whitespace_flexible": True, "whitespace_pattern": r"[\x20\x0A]{1,24}", "lenient": True}

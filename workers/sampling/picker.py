@@ -1,5 +1,6 @@
 """Joins each sequence's settings, rules and grammar into one call of the sampler."""
 
+import hashlib
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -10,9 +11,8 @@ import torch
 from cachelib.arrays import Ints
 from cachelib.transfer import upload
 from workers.kernels.sampler import NO_MASK, Sampler, SamplingBatch
-from workers.messages import MAX_TOP_LOGPROBS
+from workers.protocol.requests import MAX_TOP_LOGPROBS
 from workers.sampling.grammar import Guides
-from workers.sampling.noise import noise_key
 from workers.sampling.rules import Draws, apply_rules, forced_tokens
 from workers.sequence import Sequence, SequenceGroup, SequenceTable
 
@@ -116,3 +116,9 @@ class Picker:
 def _noise_key(group: SequenceGroup, sample_index: int) -> int:
     window = b":%d" % group.window if group.window else b""
     return noise_key(group.decoding.seed, group.request.identity + window, sample_index)
+
+
+def noise_key(seed: int, identity: bytes, sample_index: int) -> int:
+    """Fixes a sample's noise at every position. Changing it changes every user's samples."""
+    digest = hashlib.blake2b(f"{seed}:{sample_index}:".encode() + identity, digest_size=8).digest()
+    return int.from_bytes(digest, "little")

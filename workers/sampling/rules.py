@@ -8,7 +8,7 @@ import torch
 
 from cachelib.arrays import Floats, Ints
 from cachelib.transfer import upload
-from workers.messages import Decoding
+from workers.protocol.requests import Decoding
 from workers.sequence import SequenceGroup, SequenceTable
 
 

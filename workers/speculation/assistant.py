@@ -10,7 +10,7 @@ from cachelib.arrays import Bools, Floats, Ints, num_equal_leading, offsets_of
 from cachelib.manager import CacheManager
 from cachelib.transfer import Download, upload
 from workers.kernels.sampler import NO_TOKEN
-from workers.models.runner import ModelRunner
+from workers.models.runners.base import ModelRunner
 from workers.sampling.picker import Picker
 from workers.sampling.rules import Draws
 from workers.sequence import SequenceGroup, SequenceTable

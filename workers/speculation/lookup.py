@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from cachelib.arrays import Ints
 from cachelib.tokens import TOKEN_BYTES
-from workers.messages import EncoderInput
+from workers.protocol.requests import EncoderInput
 
 MATCH_LENGTHS = (8, 4, 2)  # the longer the match, the likelier its continuation
 EARLIER_TOKENS = 1 << 15

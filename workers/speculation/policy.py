@@ -12,8 +12,8 @@ from cachelib.arrays import Bools, Ints
 from cachelib.manager import CacheManager
 from cachelib.storage import PagedStorage
 from cachelib.tokens import TokenTable
-from workers.models.probe import sample_source
-from workers.models.runner import ModelRunner
+from workers.models.reference import sample_source
+from workers.models.runners.base import ModelRunner
 from workers.speculation.lookup import MATCH_LENGTHS
 
 TIMED_SIZES = (1, 8, 32, 96)

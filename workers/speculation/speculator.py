@@ -3,7 +3,7 @@
 import numpy as np
 
 from cachelib.arrays import Ints, grown
-from workers.messages import Sample
+from workers.protocol.requests import Sample
 from workers.sequence import SAMPLED, SequenceTable
 from workers.speculation.assistant import Assistant
 from workers.speculation.lookup import Lookup

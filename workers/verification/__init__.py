@@ -4,14 +4,15 @@ import gc
 from collections.abc import Sequence
 from dataclasses import replace
 
+from workers.checkpoints.config import tower_modules
+from workers.checkpoints.images import load_processor
+from workers.checks.quantization import Text, measure_loss
 from workers.engine.build import build_engine
 from workers.engine.engine import Engine
 from workers.engine.hardware import Hardware
-from workers.images import load_processor
-from workers.messages import Answer, Choices, EngineSettings, Request, RowError, Scores, SetupError, Verification
-from workers.models.loading import load_runner
-from workers.models.quantization_loss import Text, measure_loss
-from workers.models.support import tower_modules
+from workers.loading import load_runner
+from workers.protocol.engine import EngineSettings, SetupError, Verification
+from workers.protocol.requests import Answer, Choices, Request, RowError, Scores
 from workers.verification.reference import load_reference
 from workers.verification.replay import Replay
 

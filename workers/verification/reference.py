@@ -12,13 +12,13 @@ import transformers
 import xxhash
 from transformers import AutoConfig, AutoFeatureExtractor, PreTrainedConfig, PreTrainedModel
 
-from workers import hub
-from workers.messages import Checkpoint, SetupError
-from workers.models.encoder import Encoder
-from workers.models.quantized.formats import stored_format
-from workers.models.quantized.loading import load_expanded
-from workers.models.support import model_kind
-from workers.models.weights import WeightConfig, model_class
+from workers.checkpoints import hub
+from workers.checkpoints.config import model_kind
+from workers.checkpoints.quantization import stored_format
+from workers.models.encoders.seq2seq import Encoder
+from workers.models.weights.load import WeightConfig, model_class
+from workers.models.weights.quantized import load_expanded
+from workers.protocol.engine import Checkpoint, SetupError
 
 AUTO_CLASSES = {
     "decoder": "AutoModelForCausalLM",

@@ -10,7 +10,7 @@ from cachelib.arrays import Ints
 from workers.kernels.cpu.library import dense_address
 from workers.kernels.interface import Activation
 from workers.kernels.linear import LinearWeights, join
-from workers.kernels.packed import Element, PackedMatrix
+from workers.kernels.quantized import Element, PackedMatrix
 
 FLOAT32, BFLOAT16, INT8, FP8 = range(4)
 ACTIVATIONS: tuple[Activation | None, ...] = (None, "silu", "gelu", "gelu_tanh")  # as numbered in activations.h

@@ -1,4 +1,4 @@
-/* Expands one panel of a quantized checkpoint's weights to float32. ../packed.py defines the values. */
+/* Expands one panel of a quantized checkpoint's weights to float32. ../quantized.py defines the values. */
 #pragma once
 #include "simd.h"
 

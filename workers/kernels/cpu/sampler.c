@@ -12,7 +12,7 @@
 #define NO_TOKEN -1
 #define NO_MASK -1
 
-/* As packed by workers/kernels/draws.py. */
+/* As packed by workers/kernels/sampler.py. */
 typedef struct {
     uint64_t noise_key;
     int32_t row, position, top_k, mask_row;
@@ -33,7 +33,7 @@ INLINE uint64_t split_mix(uint64_t state, uint64_t index) {
     return bits ^ (bits >> 31);
 }
 
-/* The numbers of workers/kernels/gumbel.py. */
+/* The numbers of workers/kernels/sampler.py. */
 INLINE float gumbel(uint64_t stream, uint64_t index) {
     return -log(-log(((split_mix(stream, index) >> 12) + 0.5) * 0x1p-52));
 }

@@ -3,8 +3,7 @@
 import torch
 
 from workers.kernels.cpu.library import NATIVE, address, load_library
-from workers.kernels.draws import check_draws, pack_draws
-from workers.kernels.sampler import SamplingBatch
+from workers.kernels.sampler import SamplingBatch, check_draws, pack_draws
 
 
 class CpuSampler:

@@ -11,8 +11,7 @@ import triton
 import triton.language as tl
 
 from workers.kernels import plan
-from workers.kernels.gpu.pool import BLOCK, read_rows
-from workers.kernels.gpu.row_format import features_of
+from workers.kernels.gpu.pool import BLOCK, features_of, read_rows
 
 QUERY_START, QUERY_END = tl.constexpr(plan.QUERY_START), tl.constexpr(plan.QUERY_END)
 KEY_START, KEY_END = tl.constexpr(plan.KEY_START), tl.constexpr(plan.KEY_END)

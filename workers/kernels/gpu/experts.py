@@ -11,8 +11,8 @@ import triton
 import triton.language as tl
 
 from workers.kernels.experts import Experts
-from workers.kernels.gpu.packed import load_weights, packing_constants
-from workers.kernels.packed import PackedMatrix
+from workers.kernels.gpu.dequantize import load_weights, packing_constants
+from workers.kernels.quantized import PackedMatrix
 
 SORTED_PAIRS = 1024  # at a time
 TILE_ROWS, TILE_COLUMNS = 64, 128

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from cachelib.arrays import Ints
-from workers.kernels.gpu.packing import aligned_starts
+from workers.kernels.gpu.staging import aligned_starts
 from workers.kernels.interface import StepAttention
 from workers.kernels.plan import KEY_END, QUERY_END, QUERY_START, TABLE_START, AttentionPlan, Tiling
 

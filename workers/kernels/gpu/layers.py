@@ -7,8 +7,8 @@ from functools import partial
 import torch
 
 from workers.kernels import fp8
-from workers.kernels.gpu.packed import expand
-from workers.kernels.gpu.products import Product, choose_product, has_product
+from workers.kernels.gpu.dequantize import expand
+from workers.kernels.gpu.matmul import Product, choose_product, has_product
 from workers.kernels.gpu.quantize import Inputs, inputs_for
 from workers.kernels.gpu.rowwise import add_and_norm, gate
 from workers.kernels.interface import Activation, GatedMlp, ResidualNorm, ResidualOp

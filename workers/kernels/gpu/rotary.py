@@ -6,8 +6,7 @@ import triton.language as tl
 
 from cachelib.storage import LayerPool
 from workers.kernels.gpu.hadamard import hadamard
-from workers.kernels.gpu.pool import STORED_FEATURES, heads_of, write_rows
-from workers.kernels.gpu.row_format import row_format
+from workers.kernels.gpu.pool import STORED_FEATURES, heads_of, row_format, write_rows
 from workers.kernels.interface import AttentionLayer, Rotary
 
 

@@ -5,9 +5,8 @@ import importlib.util
 import torch
 
 from cachelib.transfer import upload
-from workers.kernels.draws import check_draws, pack_draws
 from workers.kernels.interface import KernelsUnavailableError
-from workers.kernels.sampler import GROUP_SIZE, SamplingBatch
+from workers.kernels.sampler import GROUP_SIZE, SamplingBatch, check_draws, pack_draws
 
 # The leading bits that a score can have set once it is widened to float32. A bisection makes a pass for each.
 SCORE_BITS = {torch.bfloat16: 16, torch.float16: 19}

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from workers.kernels import draws, sampler
+from workers.kernels import sampler
 
 GROUP = tl.constexpr(sampler.GROUP_SIZE)
 TILE_GROUPS = tl.constexpr(16)
@@ -19,11 +19,11 @@ INFINITY = tl.constexpr(float("inf"))
 LOWEST_SCORE = tl.constexpr(-3.4028234663852886e38)  # of float32
 LOWEST_RANK = tl.constexpr(-(2**31) + 2**23)  # its rank
 
-DRAW_WORDS = tl.constexpr(draws.DRAW_WORDS)
-NOISE_KEY_LOW, NOISE_KEY_HIGH = tl.constexpr(draws.NOISE_KEY_LOW), tl.constexpr(draws.NOISE_KEY_HIGH)
-ROW, POSITION, MASK_ROW = tl.constexpr(draws.ROW), tl.constexpr(draws.POSITION), tl.constexpr(draws.MASK_ROW)
-TEMPERATURE, TOP_K = tl.constexpr(draws.TEMPERATURE), tl.constexpr(draws.TOP_K)
-TOP_P, MIN_P = tl.constexpr(draws.TOP_P), tl.constexpr(draws.MIN_P)
+DRAW_WORDS = tl.constexpr(sampler.DRAW_WORDS)
+NOISE_KEY_LOW, NOISE_KEY_HIGH = tl.constexpr(sampler.NOISE_KEY_LOW), tl.constexpr(sampler.NOISE_KEY_HIGH)
+ROW, POSITION, MASK_ROW = tl.constexpr(sampler.ROW), tl.constexpr(sampler.POSITION), tl.constexpr(sampler.MASK_ROW)
+TEMPERATURE, TOP_K = tl.constexpr(sampler.TEMPERATURE), tl.constexpr(sampler.TOP_K)
+TOP_P, MIN_P = tl.constexpr(sampler.TOP_P), tl.constexpr(sampler.MIN_P)
 
 
 class Source(NamedTuple):
@@ -45,7 +45,7 @@ def _split_mix(state: tl.tensor, index: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _gumbel(stream: tl.tensor, index: tl.tensor) -> tl.tensor:
-    """The numbers of `kernels/gumbel.py`."""
+    """The numbers of `kernels/sampler.py`."""
     uniform = ((_split_mix(stream, index) >> 12).to(tl.float64) + 0.5) * 2.220446049250313e-16  # 2 ** -52
     return (-tl.log(-tl.log(uniform))).to(tl.float32)
 

@@ -9,10 +9,9 @@ import torch
 from cachelib.storage import LayerPool
 from workers.kernels.gpu.attention import attend
 from workers.kernels.gpu.hadamard import rotate
-from workers.kernels.gpu.packing import upload_together
-from workers.kernels.gpu.pool import store
+from workers.kernels.gpu.pool import row_format, store
 from workers.kernels.gpu.rotary import rotate_and_store
-from workers.kernels.gpu.row_format import row_format
+from workers.kernels.gpu.staging import upload_together
 from workers.kernels.gpu.tiles import attention_tile
 from workers.kernels.interface import AttentionLayer, Rotary
 from workers.kernels.plan import AttentionPlan

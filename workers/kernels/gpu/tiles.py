@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from workers.kernels.gpu import cards
+from workers.device import has_wide_tensor_cores
 from workers.kernels.plan import Tiling
 
 MAX_HEAD_DIM = 256
@@ -29,5 +29,5 @@ def attention_tile(head_dim: int, dtype: torch.dtype, device: torch.device, *, i
         return AttentionTile(32 if head_dim <= 128 else 16, 32, 4, 2)
     if head_dim <= 64:
         return AttentionTile(64, 64, 4, 3)
-    rows = 64 if cards.has_wide_tensor_cores(device) else 32
+    rows = 64 if has_wide_tensor_cores(device) else 32
     return AttentionTile(rows, 64, 4, 3) if head_dim <= 128 else AttentionTile(rows, 32, 8, 3)

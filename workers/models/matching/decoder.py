@@ -9,14 +9,24 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
+from workers.checkpoints.config import context_length, has_recurrent_layers
 from workers.kernels.interface import AttentionLayer, GatedMlp, RmsNorm, Rotary
 from workers.kernels.linear import LinearWeights, can_join
-from workers.kernels.portable import rotated_heads
-from workers.models.hook import bind_attention
-from workers.models.matching.behaviour import Call, Inputs, answering, is_close, is_equal, or_none, require
-from workers.models.matching.parts import match_gated_mlp, match_linear, match_rms_norm
-from workers.models.support import context_length, has_recurrent_layers
-from workers.models.trace import trace_attention
+from workers.kernels.reference import rotated_heads
+from workers.models.hooks import bind_attention
+from workers.models.matching.parts import (
+    Call,
+    Inputs,
+    answering,
+    is_close,
+    is_equal,
+    match_gated_mlp,
+    match_linear,
+    match_rms_norm,
+    or_none,
+    require,
+)
+from workers.models.matching.trace import trace_attention
 
 
 @dataclass(frozen=True)
@@ -78,7 +88,7 @@ def match_decoder(model: PreTrainedModel) -> MatchedDecoder:
     draw, chain = Inputs(model.dtype, model.device), [decoder.embed_tokens, *decoder.layers, decoder.norm, head]
     replies = {module: draw(head_weights.in_features) for module in chain[:-1]}
     replies[head] = draw(head_weights.out_features)
-    traced = trace_attention(model, context, None)
+    traced = trace_attention(model, context)
     with answering(replies) as calls:
         logits = model(input_ids=positions % 2, position_ids=positions, use_cache=False).logits
     require(calls[decoder.embed_tokens].is_just(positions % 2))

@@ -1,0 +1,121 @@
+"""The host stays out of the device's way: it waits seldom, works ahead, and does little for each row."""
+
+from dataclasses import replace
+
+import pytest
+from torch.overrides import TorchFunctionMode
+
+from cachelib.transfer import Download
+from tests.support.counting import count_python_calls
+from tests.support.engines import (
+    BLOCK_BYTES,
+    answers,
+    generate,
+    make_engine,
+    mixed_prompts,
+    outcomes,
+    random_tokens,
+    requests_for,
+)
+from tests.support.oracle import greedy
+from workers.protocol.requests import Choices, Decoding, Grammar, OutputFormat, Request, RowError
+from workers.speculation import assistant
+
+ENDS = OutputFormat(frozenset([1]))
+UNLIKE_ROWS = [
+    Decoding(20),
+    Decoding(20, temperature=1, top_k=5, logprobs=True),
+    Decoding(20, repetition_penalty=1.2, presence_penalty=0.3, temperature=1, n=2),
+    Decoding(20, temperature=1, stop=("a", "bc"), no_repeat_ngram_size=2),
+    Decoding(20, temperature=1, format=ENDS, grammar=Grammar("regex", "ab[a-z]{6}[0-9]+")),
+    Decoding(9, num_beams=3, n=2),
+]
+
+
+def unlike_requests(decodings=UNLIKE_ROWS):
+    prompts = mixed_prompts()
+    requests = [Request(row, prompts[row], decoding, b"%d" % row) for row, decoding in enumerate(decodings)]
+    choices = Choices(((5, 6, 7), (5, 6, 8, 9), (6,), (7, 7, 7)))
+    return [*requests, Request(len(requests), prompts[0], Decoding(), choices=choices)]
+
+
+def late_download(events):
+    """Like a GPU's, it has never arrived until it is waited for."""
+
+    class LateDownload(Download):
+        has_arrived = False
+
+        def __init__(self, tensor):
+            super().__init__(tensor)
+            events.append("launch")
+
+        def wait(self):
+            events.append("wait")
+            return super().wait()
+
+    return LateDownload
+
+
+@pytest.mark.parametrize("in_flight", [2, 5])
+@pytest.mark.parametrize("settings", [{}, {"chunk_tokens": 9}, {"cache_bytes": 24 * BLOCK_BYTES}])
+@pytest.mark.parametrize("drafts", ["none", "looked up", "assistant"])
+def test_every_way_of_decoding_gives_the_same_with_steps_in_flight(zoo, monkeypatch, in_flight, settings, drafts):
+    monkeypatch.setattr(assistant, "Download", late_download([]))
+    speculation = {"none": {}, "looked up": {"speculation": "always"}, "assistant": {"assistant": zoo.path(blur=0.01)}}
+    engine = make_engine(zoo.path(), in_flight=in_flight, **settings, **speculation[drafts])
+    assert outcomes(engine, unlike_requests()) == outcomes(make_engine(zoo.path()), unlike_requests())
+
+
+def test_the_next_step_is_launched_before_the_last_is_waited_for(zoo):
+    engine, events = make_engine(zoo.path(), in_flight=2, max_sequences=2), []
+    engine._download = late_download(events)
+    generate(engine, [random_tokens(5, seed) for seed in range(4)], max_new_tokens=3)
+    assert events == ["launch", *["launch", "wait"] * 5, "wait"]
+
+
+def test_a_row_that_fails_while_its_other_samples_are_in_flight_fails_alone(zoo):
+    engine = make_engine(zoo.path(), in_flight=3, max_sequences=2)
+    # Each sample runs out of tokens at its fifth.
+    few_tokens = OutputFormat(suppressed=tuple(range(4, 1000)))
+    doomed = Request(0, [9], Decoding(9, temperature=1, n=5, no_repeat_ngram_size=1, format=few_tokens))
+    failed, (sample,) = outcomes(engine, [doomed, Request(1, [9], Decoding(9))])
+    assert isinstance(failed, RowError)
+    assert sample.tokens == greedy(zoo.path(), [9], 9)
+
+
+def test_an_assistant_waits_only_when_its_whole_draft_is_launched(zoo, monkeypatch):
+    monkeypatch.setattr(assistant, "Download", late_download(events := []))
+    engine, requests = make_engine(zoo.path(), zoo.path(), draft_tokens=4), requests_for([[9]], max_new_tokens=11)
+    assert answers(engine, requests) == [greedy(zoo.path(), [9], 11)]
+    assert events == (["launch"] * 4 + ["wait"] * 4) * 2
+    assert engine.counters.draft_tokens_accepted == 8
+
+
+def test_nothing_but_a_download_reads_from_the_device(zoo):
+    engine, reads, events = make_engine(zoo.path(), zoo.path(blur=0.01)), [], []
+    engine._download = late_download(events)
+
+    class Watch(TorchFunctionMode):
+        def __torch_function__(self, function, types, arguments=(), options=None):
+            if function.__name__ in ("tolist", "item", "numpy", "cpu", "nonzero", "__bool__", "__int__", "__float__"):
+                reads.append(function.__name__)
+            return function(*arguments, **options or {})
+
+    with pytest.MonkeyPatch.context() as patch, Watch():
+        patch.setattr(assistant, "Download", engine._download)
+        outcomes(engine, unlike_requests())
+    assert reads == ["numpy"] * events.count("wait")
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen3_5_text"])
+def test_a_decoding_row_costs_no_python_within_a_block(zoo, family):
+    def calls(num_rows):
+        engine = make_engine(zoo.path(family), speculation="never")
+        decoding = Decoding(temperature=1, top_p=0.9, repetition_penalty=1.1, format=OutputFormat(frozenset([999])))
+        for row in range(num_rows):
+            engine.add(Request(row, random_tokens(3, row), replace(decoding, seed=row, top_k=50 + row)))
+        for _ in range(3):
+            engine.advance()
+        return count_python_calls(engine.advance)
+
+    assert calls(40) == calls(4)

@@ -1,0 +1,160 @@
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from cachelib.batch import NO_PAGE
+from cachelib.layout import BLOCK_SIZE, CacheLayout, LayerShape
+from tests.support.caches import forked, make_cache, opened
+from tests.support.triton_runs import DEVICE, HALF, sum_rows_alike
+from tests.workers.kernels.test_attention import dense_attention
+from workers.kernels.compare import Noise
+from workers.kernels.gpu import TritonKernels
+from workers.kernels.interface import AttentionLayer, KernelsUnavailableError, RmsNorm, Rotary
+from workers.kernels.plan import plan_attention, plan_cross_attention
+from workers.kernels.reference import PortableKernels
+
+LAYERS = {
+    "plain": AttentionLayer(LayerShape(2, 16, 16), 6, 0.25),
+    "window": AttentionLayer(
+        LayerShape(1, 12, 20, "window"), 3, 0.5, window=37, softcap=2.0, sinks=torch.tensor([-1.0, 0.5, 3.0])
+    ),
+    # Its window drops no page, so it has shared passes.
+    "bias": AttentionLayer(LayerShape(1, 24, 8), 2, 0.3, window=150, bias=Noise(torch.device("cpu"))(2, 210)),
+}
+# (parent, tokens): a stem, two boughs, and twigs. The last six can run in one step, with two shared passes.
+TREE = [(None, 130), (0, 66), (0, 3), (1, 1), (1, 4), (1, 1), (2, 2), (2, 1), (None, 5)]
+TOGETHER, ALONE = [[0], [1, 2], [3, 4, 5, 6, 7, 8]], [[node] for node in range(len(TREE))]
+
+
+def stale_cache(shape, dtype, window=0, bits=None):
+    """Every slot that is not written holds NaN."""
+    cache = make_cache(40, CacheLayout((shape,), dtype, window=window, bits=bits), DEVICE, prefix_sharing=False)
+    cache.storage.pages.fill_(255)
+    return cache
+
+
+def tree_heads(layer, dtype):
+    """For each node its queries, keys and values: [heads, tokens, dim]."""
+    noise, shape = Noise(torch.device("cpu")), layer.shape
+    sizes = (layer.heads, shape.key_dim), (shape.key_heads, shape.key_dim), (shape.key_heads, shape.value_dim)
+    return [[noise(heads, count, dim, dtype=dtype) for heads, dim in sizes] for _, count in TREE]
+
+
+def attend_over_tree(layer, steps, dtype, bits=None, chunk=1000):
+    """Each node's outputs, and the plans."""
+    kernels, heads = TritonKernels(), tree_heads(layer, dtype)
+    kernels.check_attention(layer)
+    cache = stale_cache(layer.shape, dtype, layer.window if layer.shape.attention_type == "window" else 0, bits)
+    tensors = {name: getattr(layer, name) for name in ("sinks", "bias")}
+    layer = replace(layer, **{name: tensor.to(DEVICE) for name, tensor in tensors.items() if tensor is not None})
+    sequences, outputs, plans = {}, [[] for _ in TREE], []
+    for nodes in steps:
+        for node in nodes:
+            parent = TREE[node][0]
+            sequences[node] = opened(cache, [0] * 210) if parent is None else forked(cache, sequences[parent])
+        for start in range(0, max(TREE[node][1] for node in nodes), chunk):
+            running = [node for node in nodes if TREE[node][1] > start]
+            parts = [[vectors[:, start : start + chunk] for vectors in heads[node]] for node in running]
+            ids, counts = [sequences[node] for node in running], [part[0].shape[1] for part in parts]
+            plans.append(plan_attention(cache.reserve(ids, counts), 0, kernels.tiling))
+            query, *new = (torch.cat(vectors, 1).to(DEVICE) for vectors in zip(*parts, strict=True))
+            out = kernels.prepare(plans[-1], DEVICE)(layer, cache.storage.layers[0], query, new)
+            cache.commit(ids, counts)
+            for node, rows in zip(running, out.cpu().split(counts), strict=True):
+                outputs[node].append(rows)
+    return [torch.cat(rows) for rows in outputs], plans
+
+
+def dense_over_tree(layer, bits):
+    heads, pasts, outputs = tree_heads(layer, torch.float32), [], []
+    packings = CacheLayout((layer.shape,), torch.float32, bits=bits).packings(layer.shape)
+    for (parent, _), (query, *new) in zip(TREE, heads, strict=True):
+        if bits:
+            new = [packing.unpack(packing.pack(vectors)) for packing, vectors in zip(packings, new, strict=True)]
+        pasts.append(new if parent is None else [torch.cat(pair, 1) for pair in zip(pasts[parent], new, strict=True)])
+        outputs.append(dense_attention(layer, query, *pasts[-1]))
+    return outputs
+
+
+@pytest.mark.parametrize(("name", "bits"), [*((name, None) for name in LAYERS), ("window", 4), ("bias", 8)])
+def test_it_equals_dense_attention(name, bits):
+    layer = LAYERS[name]
+    found, plans = attend_over_tree(layer, TOGETHER, torch.float32, bits)
+    torch.testing.assert_close(found, dense_over_tree(layer, bits), atol=3e-5, rtol=1e-4)
+    if layer.shape.attention_type == "window":
+        assert NO_PAGE in plans[-1].block_tables
+    else:
+        assert len(plans[-1].passes) == 3
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("plain", HALF), ("window", torch.float32), ("bias", torch.float32)])
+def test_chunks_neighbours_and_shared_passes_leave_a_querys_bits_alone(name, dtype, monkeypatch):
+    sum_rows_alike(monkeypatch)
+    together, _ = attend_over_tree(LAYERS[name], TOGETHER, dtype)
+    alone, plans = attend_over_tree(LAYERS[name], ALONE, dtype, chunk=47)
+    assert {len(plan.passes) for plan in plans} == {1}
+    assert all(map(torch.equal, together, alone))
+
+
+def test_cross_attention_sees_each_sequences_whole_source():
+    layer, kernels, noise = AttentionLayer(LayerShape(2, 8, 8, "source"), 2, 0.4), TritonKernels(), Noise(DEVICE)
+    cache = make_cache(30, CacheLayout((LayerShape(2, 8, 8), layer.shape), torch.float32), DEVICE)
+    cache.storage.pages.fill_(255)
+    pool, lengths = cache.storage.layers[1], [70, 5]
+    sources = [SimpleNamespace(key=length, length=length, data=None) for length in lengths]
+    sequences = [opened(cache, [0] * 9, 0, source=source) for source in sources]
+    keys, values = noise(2, 2, sum(lengths), 8)
+    for new in ((keys, values), None):
+        plan = plan_cross_attention(cache.reserve(sequences, [3, 3]), pool.group, kernels.tiling)
+        query = noise(2, 6, 8)
+        found = kernels.prepare(plan, DEVICE)(layer, pool, query, new)
+        cache.commit(sequences, [3, 3])
+        rows = zip(query.split(3, 1), keys.split(lengths, 1), values.split(lengths, 1), strict=True)
+        expected = [(part @ key.mT * layer.scale).softmax(-1) @ value for part, key, value in rows]
+        torch.testing.assert_close(found, torch.cat(expected, 1).transpose(0, 1))
+
+
+@pytest.mark.parametrize(
+    ("dim", "rotated", "has_norms", "bits"),
+    [
+        (64, 64, False, None),
+        (80, 32, True, None),
+        (16, 0, True, None),
+        (128, 128, True, 4),
+        (72, 24, False, 4),
+        (160, 160, False, 8),
+    ],
+)
+def test_a_fused_step_stores_and_attends_as_the_reference_does(dim, rotated, has_norms, bits):
+    layer, noise = AttentionLayer(LayerShape(3, dim, dim), 6, dim**-0.5), Noise(DEVICE)
+    norms = [RmsNorm(1 + noise(dim) / 4, 0.1) for _ in range(2)] if has_norms else []
+    angles, qkv = noise(20, rotated // 2), noise(5, 12 * dim)
+    rotary, results = Rotary(angles.cos(), angles.sin(), *norms), []
+    for kernels in (TritonKernels(), PortableKernels()):
+        cache = stale_cache(layer.shape, torch.float32, bits=bits)
+        plan = plan_attention(
+            cache.reserve([opened(cache, [0] * 3), opened(cache, [0] * 2)], [3, 2]), 0, kernels.tiling
+        )
+        (pool,) = cache.storage.layers
+        out = kernels.prepare(plan, DEVICE).attend_fused(layer, pool, qkv.clone(), rotary)
+        places = torch.tensor(plan.slots // BLOCK_SIZE), torch.tensor(plan.slots % BLOCK_SIZE)
+        is_written = (cache.storage.pages != 255).any(1)
+        results.append([out, pool.keys.read(*places), pool.values.read(*places), is_written])
+    # On a card, a rare value near the middle of two codes gets the other.
+    allowed = 0.1 if bits and DEVICE.type == "cuda" else 2e-5
+    torch.testing.assert_close(*results, atol=allowed, rtol=0)
+
+
+def test_spans_are_as_long_as_one_tile_holds():
+    kernels = TritonKernels()
+    for heads in (8, 28, 4):
+        kernels.check_attention(AttentionLayer(LayerShape(4, 128, 128), heads, 1.0))
+    assert kernels.tiling.span_queries == 9  # of 7 rows each
+
+
+@pytest.mark.parametrize("dim", [512, 10])
+def test_head_sizes_that_they_cannot_handle_are_refused(dim):
+    with pytest.raises(KernelsUnavailableError, match=f"size {dim}"):
+        TritonKernels().check_attention(AttentionLayer(LayerShape(1, 64, dim), 1, 1.0))

@@ -1,0 +1,20 @@
+"""Layers that AutoAWQ and AutoGPTQ packed are read as the weights that they were given."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import LlamaConfig
+
+from workers.checkpoints.quantization import stored_format
+from workers.models.weights.layouts import read_matrix
+
+
+@pytest.mark.parametrize(("name", "method", "bits"), [("awq", "awq", 4), ("gptq4", "gptq", 4), ("gptq8", "gptq", 8)])
+def test_a_layer_from_the_formats_own_tool(name, method, bits):
+    tensors = load_file(Path(__file__).parent / "layouts" / f"{name}.safetensors")
+    weight = tensors.pop("weight").float()
+    config = LlamaConfig(quantization_config={"quant_method": method, "bits": bits, "group_size": 32})
+    by_suffix = {f".{key}": tensor for key, tensor in tensors.items()}
+    assert torch.equal(read_matrix(by_suffix, stored_format(name, config), torch.float32).expand(), weight)

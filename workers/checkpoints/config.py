@@ -1,0 +1,145 @@
+"""What a config alone says: whether the engine covers the model, its context length, and the size of its weights."""
+
+import inspect
+import math
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, Literal
+
+from transformers import PreTrainedConfig
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from workers.checkpoints.images import takes_images
+from workers.checkpoints.quantization import stored_format
+from workers.protocol.engine import SetupError
+
+if TYPE_CHECKING:  # the driver uses this module, and modeling code takes seconds to import
+    from torch import nn
+    from transformers import PreTrainedModel
+
+ModelKind = Literal["decoder", "text", "speech"]  # the last two by what their encoder reads
+ModelPath = Literal["flat", "padded", "single"]
+
+RECURRENT_LAYER_TYPES = {"linear_attention", "conv", "hybrid", "hybrid_sliding"}
+# A short probe cannot see what other types do at long range.
+KNOWN_LAYER_TYPES = {"full_attention", "sliding_attention", "chunked_attention", "mlp", "moe", *RECURRENT_LAYER_TYPES}
+TEXT_ENCODER_DECODERS = {"t5", "mt5", "umt5", "bart", "mbart", "marian", "m2m_100", "pegasus", "plbart", "blenderbot"}
+UNSTATED_CONTEXT = 1 << 17
+RELATIVE_CONTEXT = 4096  # T5 states no limit, but its encoder's memory grows with the square
+
+
+SCALE_BITS = 1  # for each weight, at most: a float32 for each group of 32
+
+
+def unsupported(name: str, config: PreTrainedConfig, reason: str) -> SetupError:
+    return SetupError(
+        f"{name} (model type '{config.model_type}') is not supported: {reason}. "
+        "docs/models.md lists the families that are."
+    )
+
+
+def model_kind(config: PreTrainedConfig) -> ModelKind:
+    return "speech" if config.model_type == "whisper" else "text" if config.is_encoder_decoder else "decoder"
+
+
+def loader_kind(config: PreTrainedConfig, *, with_tower: bool = False) -> ModelKind | Literal["images"]:
+    """Some families that take images have a class for their language model alone."""
+    if takes_images(config) and (with_tower or config.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES):
+        return "images"
+    return model_kind(config)
+
+
+def tower_modules(model: "PreTrainedModel") -> dict[str, "nn.Module"]:
+    """The children of the base model that only images pass through."""
+    if not takes_images(model.config):
+        return {}
+    return {name: child for name, child in model.base_model.named_children() if child is not model.get_decoder()}
+
+
+def has_recurrent_layers(config: PreTrainedConfig) -> bool:
+    return bool(_layer_types(config) & RECURRENT_LAYER_TYPES)
+
+
+def has_attention_layers(config: PreTrainedConfig) -> bool:
+    types = _layer_types(config)
+    return not types or bool(types - {"linear_attention", "conv", "mlp", "moe"})
+
+
+def names_cache_position(model_class: type["PreTrainedModel"]) -> bool:
+    """Remote code written for transformers 4 takes its positions from that argument."""
+    module = inspect.getmodule(model_class)
+    return not model_class.__module__.startswith("transformers.") and "cache_position" in inspect.getsource(
+        module or model_class
+    )
+
+
+def possible_paths(model_class: type["PreTrainedModel"], config: PreTrainedConfig) -> list[ModelPath]:
+    """Fastest first. The probe decides among them."""
+    if config.is_encoder_decoder or has_recurrent_layers(config):
+        return ["flat"]
+    # These read a length from the cache, or from `cache_position`, which is one number for a batch.
+    if "chunked_attention" in _layer_types(config) or names_cache_position(model_class):
+        return ["single"]
+    if getattr(config.get_text_config(), "attn_temperature_tuning", False):
+        return ["single"]
+    if getattr(config, "alibi", False) or not model_class._can_set_attn_implementation():
+        return ["padded", "single"]
+    return ["flat", "padded", "single"]
+
+
+def check_supported(name: str, config: PreTrainedConfig) -> None:
+    stored_format(name, config)  # raises for one that cannot be read
+    if reason := _reason_to_refuse(config):
+        raise unsupported(name, config, reason)
+
+
+def context_length(config: PreTrainedConfig) -> int:
+    """The most tokens a sequence may have."""
+    text = config.get_text_config()
+    stated = (getattr(text, key, None) for key in ("max_target_positions", "max_position_embeddings", "max_seq_len"))
+    limits = [next(filter(None, stated), RELATIVE_CONTEXT if config.is_encoder_decoder else UNSTATED_CONTEXT)]
+    # Past this point LongRoPE picks frequencies by the batch's longest row, which would change its
+    # neighbours. Dynamic NTK does so past `max_position_embeddings`, which is a limit already.
+    limits += [rope["original_max_position_embeddings"] for rope in _ropes(text) if rope["rope_type"] == "longrope"]
+    return int(min(limits))
+
+
+def count_parameters(config: PreTrainedConfig) -> int:
+    """An estimate from the usual sizes of a layer, good enough to tell how many copies fit a node."""
+    text = config.get_text_config()
+    width, depth = getattr(text, "hidden_size", 0), getattr(text, "num_hidden_layers", 0)
+    inner = getattr(text, "moe_intermediate_size", None) or getattr(text, "intermediate_size", None) or 4 * width
+    experts = getattr(text, "num_local_experts", None) or getattr(text, "num_experts", None) or 1
+    sizes = (size if isinstance(size, int) else max(size) for size in (inner, experts))  # some vary by layer
+    return int(depth * (4 * width + 3 * math.prod(sizes)) * width + 2 * text.vocab_size * width)
+
+
+def _ropes(config: PreTrainedConfig) -> Iterator[dict[str, Any]]:
+    parameters = getattr(config, "rope_parameters", None) or {}
+    for rope in (parameters, *parameters.values()):  # one for the model, or one for each layer type
+        if isinstance(rope, dict) and "rope_type" in rope:
+            yield rope
+
+
+def _layer_types(config: PreTrainedConfig) -> set[str]:
+    return set(getattr(config.get_text_config(), "layer_types", None) or ())
+
+
+def _reason_to_refuse(config: PreTrainedConfig) -> str | None:
+    if config.is_encoder_decoder:
+        is_known = config.model_type in TEXT_ENCODER_DECODERS or model_kind(config) == "speech"
+        return None if is_known else "it is an encoder-decoder model of a family other than T5, BART and Whisper"
+    if others := _layer_types(config) - KNOWN_LAYER_TYPES:
+        return f"it has layers of type {', '.join(sorted(others))}"
+    is_remote = "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
+    is_causal = config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or takes_images(config)
+    return None if is_remote or is_causal else "it is not a causal language model"
+
+
+def weight_bytes(config: PreTrainedConfig, value_bytes: int) -> int:
+    """An estimate, for any checkpoint that is supported. `value_bytes` is the size of a weight that is not packed."""
+    num_parameters, stored = count_parameters(config), stored_format(str(config.name_or_path), config)
+    if stored is None:
+        return num_parameters * value_bytes
+    text = config.get_text_config()
+    num_unpacked: int = 2 * text.vocab_size * getattr(text, "hidden_size", 0)  # the embedding and the head
+    return (num_parameters - num_unpacked) * (stored.bits + SCALE_BITS) // 8 + num_unpacked * value_bytes

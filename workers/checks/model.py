@@ -1,0 +1,163 @@
+"""Checks, at load, that the engine's way of running a model gives an uncached forward's logits.
+
+Three rows go through a few steps. The first starts alone, with a stem that spans several tiles of keys. The
+second forks from it inside a block, so that the two share a pass over the stem, and follows the same tokens
+at another pace. The third is unrelated, and joins late.
+"""
+
+import math
+import random
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+from transformers import PreTrainedModel
+
+from cachelib.arrays import ranges
+from cachelib.manager import CacheManager
+from cachelib.storage import PagedStorage
+from cachelib.tokens import TokenTable
+from workers.checkpoints.config import context_length
+from workers.checkpoints.images import grid_of, preprocess
+from workers.kernels.compare import TOLERANCE, MismatchError, relative_error
+from workers.kernels.plan import MIN_SAVED_KEYS, Tiling
+from workers.models.encoders.seq2seq import Encoder
+from workers.models.modules import find_head
+from workers.models.reference import FIRST_ORDINARY_TOKEN, image_inputs, plain_logits, sample_source
+from workers.models.runners.base import ModelRunner
+from workers.protocol.requests import ImageInput
+
+QUANTIZED_TOLERANCE = 0.2  # the slightest difference in an input moves its codes
+STEPS = np.array([(5, 1, 7), (1, 2, 2), (1, 1, 1)])  # after the stem: the tokens that each row keeps
+DRAFT_STEP, WRONG_DRAFT = 1, [4, 5]  # run after that step's tokens, and rolled back
+TAIL_TOKENS, _, SHORT_TOKENS = STEPS.sum(0).tolist()
+INTO_BLOCK = 3  # the stem's tokens beyond its last whole tile
+
+
+HEIGHT, WIDTH = 96, 160
+TOKENS_BEFORE, TOKENS_AFTER = 3, 4
+KEY = b"probe"
+# One tile is enough, and SmolVLM would enlarge any image to a dozen.
+OPTIONS: dict[str, dict[str, Any]] = {name: {"do_image_splitting": False} for name in ("idefics3", "smolvlm")}
+
+
+class _Logits(NamedTuple):
+    places: list[int]  # of the tokens, with the short row's after the long one's
+    values: torch.Tensor  # [places, vocabulary]
+
+
+class Probe:
+    """Holds the expected logits. Build it before the model is adapted."""
+
+    def __init__(self, model: PreTrainedModel, encoder: Encoder | None, tiling: Tiling, *, is_quantized: bool) -> None:
+        shared_keys = math.ceil(MIN_SAVED_KEYS / tiling.key_tile) * tiling.key_tile
+        self._stem = min(shared_keys + INTO_BLOCK, context_length(model.config) - TAIL_TOKENS - len(WRONG_DRAFT))
+        draw, vocabulary = random.Random(0), range(FIRST_ORDINARY_TOKEN, find_head(model)[1])
+        self._rows = [draw.choices(vocabulary, k=length) for length in (self._stem + TAIL_TOKENS, SHORT_TOKENS)]
+        self._sources = [sample_source(encoder, draw.choices(vocabulary, k=length)) for length in (21, 9)]
+        self.tolerance = QUANTIZED_TOLERANCE if is_quantized else TOLERANCE[model.dtype]
+        self._expected = torch.cat(
+            [plain_logits(model, row, encoder, source) for row, source in zip(self._rows, self._sources, strict=True)]
+        ).cpu()
+        self._found: dict[int | None, list[_Logits]] = {}  # of every run so far, by the cache's bits
+
+    def check(self, runner: ModelRunner) -> None:
+        places, found = self._run(runner, None)
+        compare_logits(found, self._expected[places], self.tolerance, "its logits")
+
+    def has_same_bits(self, runner: ModelRunner, cache_bits: int | None) -> bool:
+        """Whether a token's logits were always equal: in a long chunk or a short one, alone or sharing a pass.
+
+        Call it after each `check`. Runs with and without graphs are compared too.
+        """
+        if cache_bits:
+            self._run(runner, cache_bits)
+        first: dict[int, torch.Tensor] = {}
+        return all(
+            torch.equal(first.setdefault(place, logits), logits)
+            for run in self._found[cache_bits]
+            for place, logits in zip(run.places, run.values, strict=True)
+        )
+
+    def _run(self, runner: ModelRunner, cache_bits: int | None) -> _Logits:
+        cache = self._make_cache(runner, cache_bits)
+        long, short = (cache.tokens.add(row, len(row) + len(WRONG_DRAFT)) for row in self._rows)
+        cache.open(long, source=self._sources[0])
+        cache.open(short, source=self._sources[1])
+
+        # The stem's chunk goes on to the end of the row, except where each token to undo costs a recurrent state.
+        ahead = 0 if runner.layout.state_units else TAIL_TOKENS
+        batch = cache.reserve([long], [self._stem + ahead], [ahead])
+        found = [runner.run(cache.storage, batch, np.array([1 + ahead]))]
+        places = list(range(self._stem - 1, self._stem + ahead))
+        cache.commit([long], [self._stem])
+        cache.fork(long, fork := cache.tokens.copy(long))
+
+        sequences, first_places = [long, fork, short], np.array([0, 0, len(self._rows[0])])
+        for step, counts in enumerate(STEPS):
+            num_draft_tokens = np.full(len(counts), len(WRONG_DRAFT) if step == DRAFT_STEP else 0)
+            batch = cache.reserve(sequences, counts + num_draft_tokens, num_draft_tokens)
+            batch.tokens[batch.last_tokens(num_draft_tokens)] = np.resize(WRONG_DRAFT, num_draft_tokens.sum())
+            found.append(runner.run(cache.storage, batch, batch.counts)[ranges(batch.offsets[:-1], counts).tolist()])
+            places += ranges(first_places + batch.starts, counts).tolist()
+            cache.commit(sequences, counts)
+        logits = _Logits(places, torch.cat(found).float().cpu())
+        self._found.setdefault(cache_bits, []).append(logits)
+        return logits
+
+    def _make_cache(self, runner: ModelRunner, cache_bits: int | None) -> CacheManager:
+        layout = replace(runner.layout, bits=cache_bits)
+        source_length = max(source.length if source else 0 for source in self._sources)
+        row_pages = layout.pages_for(len(self._rows[0]) + len(WRONG_DRAFT), source_length)
+        num_pages = STEPS.shape[1] * (row_pages + len(WRONG_DRAFT) * layout.state_pages)
+        return CacheManager(PagedStorage(layout, num_pages, runner.device), TokenTable())
+
+
+def compare_logits(found: torch.Tensor, expected: torch.Tensor, tolerance: float, subject: str) -> None:
+    # Softmax ignores a row's mean, and in GPT-2 the mean would swamp the differences.
+    found, expected = (logits - logits.mean(-1, keepdim=True) for logits in (found, expected))
+    if not (error := relative_error(found, expected)) <= tolerance:
+        raise MismatchError(f"{subject} differ from an uncached forward's by {error:.1%}")
+
+
+class ImageProbe:
+    """Holds the expected logits. Build it before the model is adapted."""
+
+    def __init__(self, model: PreTrainedModel, processor: Any, tolerance: float) -> None:
+        self._tolerance, self._options = tolerance, OPTIONS.get(model.config.model_type, {})
+        self._picture = Image.fromarray(np.random.default_rng(0).integers(0, 256, (HEIGHT, WIDTH, 3), dtype=np.uint8))
+        alone = preprocess(processor, self._picture, **self._options)
+        places = np.flatnonzero(alone["input_ids"][0] == model.config.image_token_id)
+        span = alone["input_ids"][0, places[0] : places[-1] + 1].tolist()
+        ordinary = range(FIRST_ORDINARY_TOKEN, min(model.config.get_text_config().vocab_size, 1000))
+        text = random.Random(0).choices(
+            [token for token in ordinary if token not in span], k=TOKENS_BEFORE + TOKENS_AFTER
+        )
+        self._tokens = [*text[:TOKENS_BEFORE], *span, *text[TOKENS_BEFORE:]]
+        self._image = ImageInput(KEY, b"", TOKENS_BEFORE, TOKENS_BEFORE + len(span), grid_of(processor, alone))
+
+        inputs = image_inputs(model, processor, self._tokens, [self._picture], **self._options)
+        ids = torch.tensor([self._tokens], device=model.device)
+        self._expected = model(input_ids=ids, **inputs, use_cache=False).logits[0].float().cpu()
+        self._features: torch.Tensor | None = None
+
+    def check(self, runner: ModelRunner) -> None:
+        """The first chunk ends inside the image, where it may, and the last token runs alone."""
+        assert runner.images
+        if self._features is None:
+            tower = runner.images.tower
+            (self._features,) = tower.encode([tower.prepare(self._picture, **self._options)])
+        runner.images.add(KEY, self._features)
+        storage = PagedStorage(runner.layout, runner.layout.pages_for(len(self._tokens)), runner.device)
+        cache, image = CacheManager(storage, TokenTable()), self._image
+        sequence = cache.tokens.add(self._tokens)
+        cache.open(sequence, images=[image])
+        cut = image.end if runner.layout.has_bidirectional_images else (image.start + image.end) // 2
+        found = []
+        for count in np.diff([0, cut, len(self._tokens) - 1, len(self._tokens)]).tolist():
+            found.append(runner.run(storage, cache.reserve([sequence], [count]), np.array([count])).float().cpu())
+            cache.commit([sequence], [count])
+        runner.images.clear()
+        compare_logits(torch.cat(found), self._expected, self._tolerance, "its logits for an image")

@@ -1,0 +1,121 @@
+"""What a device can do, whether torch can use it, and its memory."""
+
+import ctypes
+import platform
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+
+import torch
+
+Version = tuple[int, int]
+DRIVER_LIBRARY = "libcuda.so.1"
+INSTALL_PAGE = "https://pytorch.org/get-started/locally/"
+
+
+AMPERE, ADA, HOPPER = (8, 0), (8, 9), (9, 0)
+
+
+TRIM_THRESHOLD, TOP_PAD, MMAP_THRESHOLD = -1, -2, -3  # as numbered in malloc.h
+MEBIBYTES_WHILE_LOADING = {TRIM_THRESHOLD: 1, TOP_PAD: 0, MMAP_THRESHOLD: 1}
+MEBIBYTES_WHILE_RUNNING = {TRIM_THRESHOLD: 512, TOP_PAD: 64, MMAP_THRESHOLD: 32}
+
+
+def is_gpu_build() -> bool:
+    return bool(torch.version.cuda or torch.version.hip)
+
+
+def driver_cuda_version() -> Version | None:
+    """The newest CUDA that NVIDIA's driver supports; None without a driver."""
+    number = ctypes.c_int()
+    try:
+        status = ctypes.CDLL(DRIVER_LIBRARY).cuDriverGetVersion(ctypes.byref(number))
+    except OSError:
+        return None
+    return None if status else (number.value // 1000, number.value % 1000 // 10)
+
+
+def cuda_problem() -> str | None:
+    """None if torch can run a kernel on the first GPU. Otherwise the cause, and the fix where it is known."""
+    if not is_gpu_build():
+        return f"torch {torch.__version__} is built for CPUs only; install a CUDA build from {INSTALL_PAGE}"
+    # torch gives some causes only as warnings: a card that its build has no kernels for, say.
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        try:
+            _run_a_kernel()
+        except Exception as error:  # torch raises several types, AssertionError among them
+            causes = [*(str(warning.message) for warning in caught), str(error).strip().partition("\n")[0]]
+            return _old_driver() or " ".join(" ".join(causes).split()) or type(error).__name__
+    return None
+
+
+def _run_a_kernel() -> None:
+    torch.ones(1, device="cuda").item()
+
+
+def _old_driver() -> str | None:
+    driver = driver_cuda_version()
+    # A driver runs every CUDA of its own major version.
+    if not (driver and torch.version.cuda) or driver[0] >= int(torch.version.cuda.partition(".")[0]):
+        return None
+    return (
+        f"the NVIDIA driver supports CUDA up to {driver[0]}.{driver[1]}, but torch {torch.__version__} is built for "
+        f"CUDA {torch.version.cuda}; update the driver, or install a torch built for CUDA {driver[0]} "
+        f"from {INSTALL_PAGE}"
+    )
+
+
+@cache
+def capability(device: torch.device) -> tuple[int, int]:
+    """Triton's interpreter, on a CPU, has every feature."""
+    return torch.cuda.get_device_capability(device) if device.type == "cuda" else HOPPER
+
+
+def has_tensor_cores(device: torch.device) -> bool:
+    """Those that Triton uses, which came with Ampere."""
+    return capability(device) >= AMPERE
+
+
+def has_fp8_matmul(device: torch.device) -> bool:
+    return capability(device) >= ADA
+
+
+def has_unsplit_blas(device: torch.device) -> bool:
+    """Whether cuBLASLt can be kept from split-K, whose reduction order depends on the batch size."""
+    return capability(device) >= HOPPER
+
+
+def has_wide_tensor_cores(device: torch.device) -> bool:
+    """Those of data-centre cards since Hopper take 64 rows at a time, and read them from shared memory."""
+    return capability(device)[0] in (9, 10)
+
+
+def device_number(tensor: torch.Tensor) -> int:
+    return tensor.device.index or 0
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    # The CPU's allocator, and CUDA libraries that allocate for themselves, raise a plain RuntimeError.
+    signs = ("can't allocate memory", "out of memory", "ALLOC_FAILED")
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(sign in str(error) for sign in signs)
+
+
+@contextmanager
+def returning_freed_memory() -> Iterator[None]:
+    """For loading, where scratch tensors in the heap would leave holes between the weights, as large as those.
+
+    Afterwards freed memory is kept, or each step would fault its activations in again.
+    """
+    _configure(MEBIBYTES_WHILE_LOADING)
+    try:
+        yield
+    finally:
+        _configure(MEBIBYTES_WHILE_RUNNING)
+
+
+def _configure(mebibytes: dict[int, int]) -> None:
+    if platform.libc_ver()[0] == "glibc":
+        for option, size in mebibytes.items():
+            ctypes.CDLL(None).mallopt(option, size << 20)

@@ -1,0 +1,1 @@
+"""What runs before the decoder: a vision tower, or a text or speech encoder."""

@@ -1,0 +1,97 @@
+"""Runs an encoder-decoder model's encoder over the sources that a step brings."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+import xxhash
+from transformers import PreTrainedModel
+
+from cachelib.batch import EncoderInput
+from workers.models.hooks import bind_attention
+
+MAX_PADDING = 0.15  # of a batch's longest source
+
+
+class Encoder:
+    def __init__(self, model: PreTrainedModel, features: Any = None) -> None:
+        """`features` turns waveforms into the input of a speech model."""
+        self.features = features
+        self._module = model.get_encoder()
+        self._device, self._dtype = model.device, model.dtype
+        self._pad_token = model.config.pad_token_id or 0
+        self._width: int = model.get_decoder().get_input_embeddings().weight.shape[1]
+        self.speech_positions: int = getattr(model.config, "max_source_positions", 0)
+        self.fingerprint = _fingerprint(self._module)
+        self._is_real: torch.Tensor | None = None  # [batch, 1, 1, tokens], for the pass in progress
+        self._kept: WeakKeyDictionary[EncoderInput, torch.Tensor] | None = None
+
+    def route(self) -> None:
+        """Switching a model's attention switches its encoder's too, which needs no cache."""
+        bind_attention(self._module, self._attend)
+
+    def share(self) -> None:
+        """From now on an output is kept for a second reader: an assistant with the same encoder."""
+        self._kept = WeakKeyDictionary()
+
+    def inputs(self, sources: Sequence[EncoderInput]) -> dict[str, torch.Tensor]:
+        """The model's own arguments for a batch."""
+        if self.features:
+            rate = self.features.sampling_rate
+            batch = self.features([source.data for source in sources], sampling_rate=rate, return_tensors="pt")
+            return {"input_features": batch["input_features"].to(self._device, self._dtype)}
+        rows = [torch.tensor(source.data, dtype=torch.long) for source in sources]
+        padded = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=self._pad_token)
+        return {"input_ids": padded.to(self._device)}
+
+    def encode(self, sources: Sequence[EncoderInput]) -> torch.Tensor:
+        """The outputs end to end: [1, positions, width]. With no source, one position of zeros."""
+        kept = {} if self._kept is None else self._kept
+        outputs = {source: kept.pop(source) for source in set(sources) if source in kept}
+        for batch in _similar_lengths([source for source in dict.fromkeys(sources) if source not in outputs]):
+            lengths = [source.length for source in batch]
+            is_real = torch.arange(lengths[0]) < torch.tensor(lengths)[:, None, None, None]
+            self._is_real = is_real.to(self._device) if lengths[-1] < lengths[0] else None
+            states = self._module(**self.inputs(batch))[0]
+            for source, state in zip(batch, states, strict=True):
+                outputs[source] = kept[source] = state[: source.length]
+        return torch.cat([outputs[source] for source in sources] or [self.blank(1)[0]])[None]
+
+    def blank(self, length: int) -> torch.Tensor:
+        return torch.zeros(1, length, self._width, device=self._device, dtype=self._dtype)
+
+    def _attend(
+        self,
+        _: object,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        *mask: None,
+        scaling: float | None = None,
+        position_bias: torch.Tensor | None = None,
+        **unused: Any,
+    ) -> torch.Tensor:
+        added = self._is_real
+        if position_bias is not None:
+            added = position_bias if added is None else torch.where(added, position_bias, -torch.inf)
+        return torch.nn.functional.scaled_dot_product_attention(query, key, value, added, scale=scaling).transpose(1, 2)
+
+
+def _similar_lengths(sources: list[EncoderInput]) -> Iterator[list[EncoderInput]]:
+    """Longest first."""
+    batch: list[EncoderInput] = []
+    for source in sorted(sources, key=lambda source: -source.length):
+        if batch and source.length < batch[0].length * (1 - MAX_PADDING):
+            yield batch
+            batch = []
+        batch.append(source)
+    if batch:
+        yield batch
+
+
+def _fingerprint(module: torch.nn.Module) -> str:
+    digest = xxhash.xxh3_128(repr(module).encode())
+    for weight in module.state_dict().values():
+        digest.update(weight.cpu().flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()

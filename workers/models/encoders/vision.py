@@ -1,0 +1,153 @@
+"""A model's vision tower: prepares images with the checkpoint's processor, and encodes them in batches."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from PIL import Image
+from torch import nn
+from torch.nn import functional
+from transformers import PreTrainedModel
+
+from cachelib.layout import CacheLayout, LayerShape, blocks_for
+from cachelib.storage import PagedStorage
+from workers.checkpoints.config import tower_modules
+from workers.checkpoints.images import preprocess
+from workers.kernels.cpu import CpuKernels
+from workers.kernels.cpu.attention import HEAD_DIM_STEP
+from workers.kernels.interface import AttentionLayer, Kernels
+from workers.kernels.plan import plan_bidirectional_attention
+from workers.models.hooks import WITHOUT_MASKS, bind_attention
+from workers.models.matching.swap import swap_modules
+
+# In one pass, unless a piece has more. A CPU slows once activations outgrow its caches.
+MAX_CPU_PATCHES, MAX_GPU_PATCHES = 2048, 16384
+
+
+class Piece(NamedTuple):
+    """What attends to nothing outside itself: a tile, or else a whole image."""
+
+    inputs: dict[str, npt.NDArray[Any]]  # of `get_image_features`, for a batch of one
+    num_patches: int
+
+
+class Pixels(NamedTuple):
+    pieces: list[Piece]
+    num_features: int
+
+
+class Tower:
+    def __init__(self, model: PreTrainedModel, processor: Any, kernels: Kernels) -> None:
+        """Takes the tower's modules out of the model."""
+        config = model.config
+        self.image_token: int = config.image_token_id
+        self.has_axes = hasattr(model.base_model, "get_rope_index")
+        self.is_bidirectional = config.model_type == "gemma3"
+        # Qwen3-VL adds more of the tower's outputs to the hidden states, after each of this many first layers.
+        self.num_deep_layers = len(getattr(config.vision_config, "deepstack_visual_indexes", ()))
+        self._processor, self._patch_size = processor, config.vision_config.patch_size
+        self._dtype, self._attention = model.dtype, TowerAttention(kernels)
+
+        # The base model's own method runs the tower, so a copy of it gets the modules.
+        self._base: Any = copy.copy(model.base_model)
+        self._base._modules = {**take_tower(model)}
+        self._device = next(self._base.parameters()).device
+        config.vision_config._attn_implementation = WITHOUT_MASKS
+        bind_attention(self._base, self._attention)
+        swap_modules(self._base, kernels, self._dtype, self._device)
+
+    def prepare(self, image: Image.Image, **options: Any) -> Pixels:
+        """Any thread may call it. Raises ImageError."""
+        inputs = preprocess(self._processor, image, **options)
+        return Pixels(list(self._pieces(inputs)), int((inputs["input_ids"] == self.image_token).sum()))
+
+    @torch.inference_mode()
+    def encode(self, images: Sequence[Pixels]) -> list[torch.Tensor]:
+        """For each image, [features, 1 + deep layers, width]."""
+        batches = self._batches([piece for image in images for piece in image.pieces])
+        features = torch.cat([self._encode_batch(batch) for batch in batches])
+        # Copies, so that each can be freed by itself.
+        return [part.clone() for part in features.split([image.num_features for image in images])]
+
+    def _pieces(self, inputs: Any) -> Iterator[Piece]:
+        values = inputs["pixel_values"]
+        if "image_grid_thw" in inputs:  # [patches, values of a patch]
+            yield Piece({"pixel_values": values, "image_grid_thw": inputs["image_grid_thw"]}, len(values))
+            return
+        num_patches = values.shape[-2] // self._patch_size * (values.shape[-1] // self._patch_size)
+        if "image_sizes" in inputs:  # [1, channels, height, width]
+            yield Piece({"pixel_values": values, "image_sizes": np.asarray(inputs["image_sizes"])}, num_patches)
+            return
+        for tile in np.split(values, values.shape[-4], axis=-4):  # [..., tiles, channels, height, width]
+            yield Piece({"pixel_values": tile}, num_patches)
+
+    def _batches(self, pieces: list[Piece]) -> Iterator[list[Piece]]:
+        max_patches = MAX_CPU_PATCHES if self._device.type == "cpu" else MAX_GPU_PATCHES
+        batch: list[Piece] = []
+        num_patches = 0
+        for piece in pieces:
+            if batch and num_patches + piece.num_patches > max_patches:
+                yield batch
+                batch, num_patches = [], 0
+            batch.append(piece)
+            num_patches += piece.num_patches
+        yield batch
+
+    def _encode_batch(self, pieces: list[Piece]) -> torch.Tensor:
+        inputs = {name: _joined([piece.inputs[name] for piece in pieces]).to(self._device) for name in pieces[0].inputs}
+        inputs["pixel_values"] = inputs["pixel_values"].to(self._dtype)
+        # Pixtral lays its images end to end, and keeps them apart only by a mask.
+        self._attention.lengths = [piece.num_patches for piece in pieces] if "image_sizes" in inputs else None
+        output = self._base.get_image_features(**inputs, return_dict=True)
+        levels = [output.pooler_output, *getattr(output, "deepstack_features", ())]
+        return torch.stack([torch.cat(list(by_piece)) for by_piece in levels], dim=1)
+
+
+def take_tower(model: PreTrainedModel) -> dict[str, nn.Module]:
+    """What is left still runs text, and takes embeddings for images."""
+    modules = tower_modules(model)
+    for name in modules:
+        delattr(model.base_model, name)
+    return modules
+
+
+def _joined(arrays: list[npt.NDArray[Any]]) -> torch.Tensor:
+    """Along the first axis, and padded at the end of the others. Only Pixtral's differ, and it drops the padding."""
+    sizes = np.max([array.shape[1:] for array in arrays], axis=0)
+    padded = [np.pad(array, [(0, 0), *((0, extra) for extra in sizes - array.shape[1:])]) for array in arrays]
+    return torch.from_numpy(np.concatenate(padded))
+
+
+class TowerAttention:
+    """Every patch sees all others of its tile, window or image.
+
+    On a CPU our kernel is faster than torch's. It reads pages, so it gets some of its own.
+    """
+
+    def __init__(self, kernels: Kernels) -> None:
+        self._kernels = kernels
+        self._storage: PagedStorage | None = None
+        self.lengths: list[int] | None = None  # of the images that lie end to end in the pass in progress
+
+    def __call__(self, _: object, *tensors: torch.Tensor, scaling: float | None = None, **unused: Any) -> torch.Tensor:
+        """Query, key and value are [batch, heads, patches, dim]. No patch is padding, so there is no mask."""
+        if not self.lengths:
+            return self._attend(scaling, *tensors[:3])
+        by_image = zip(*(tensor.split(self.lengths, dim=2) for tensor in tensors[:3]), strict=True)
+        return torch.cat([self._attend(scaling, *parts) for parts in by_image], dim=1)
+
+    def _attend(self, scale: float | None, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+        _, heads, num_patches, dim = query.shape
+        if not isinstance(self._kernels, CpuKernels) or dim % HEAD_DIM_STEP:
+            return functional.scaled_dot_product_attention(query, key, value, scale=scale).transpose(1, 2)
+        layer = AttentionLayer(LayerShape(heads, dim, dim), heads, scale or dim**-0.5)
+        if self._storage is None or self._storage.num_pages < blocks_for(num_patches):
+            self._storage = PagedStorage(
+                CacheLayout((layer.shape,), query.dtype), blocks_for(num_patches), query.device
+            )
+        attend = self._kernels.prepare(plan_bidirectional_attention(num_patches, self._kernels.tiling), query.device)
+        pool = self._storage.layers[0]
+        return torch.stack([attend(layer, pool, query[row], (key[row], value[row])) for row in range(len(query))])

@@ -1,0 +1,131 @@
+"""Replaces the parts of a transformers model that the kernels compute faster.
+
+On a GPU, transformers' grouped matmul for experts waits for the device in each layer, except in bfloat16 on the newest
+large GPUs; and where it would, a graph gets code that copies an expert's weights for each token. Ours never waits, and
+reads the weights where they are. On a CPU, ours prepacks them for the C matmuls.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from workers.checks.kernels import EXPERT_KERNELS
+from workers.device import is_out_of_memory
+from workers.kernels.compare import compare, sample_routing, tolerance
+from workers.kernels.cpu.experts import CpuExperts
+from workers.kernels.experts import Experts, swiglu
+from workers.kernels.interface import Kernels, ResidualNorm
+from workers.kernels.linear import Linear
+from workers.kernels.quantized import PackedMatrix
+from workers.kernels.reference import PortableKernels
+from workers.models.matching.parts import Inputs, is_spelled_out_gelu, match_gated_mlp, match_rms_norm, or_none, require
+from workers.models.modules import READ_NOT_CALLED, PackedWeight, linear_weights
+
+PACKED_PREFIX = "packed_"  # of the child that holds a parameter of a quantized checkpoint
+
+
+class KernelModule(nn.Module):
+    """Applies a function of [tokens, features] to the last axis."""
+
+    def __init__(self, function: Linear, like: torch.Tensor) -> None:
+        super().__init__()
+        self._function = function
+        self.weight = like.new_empty(0)  # modeling code asks it for a dtype
+
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        # The move stands in for any hook of accelerate's on the original.
+        out = self._function(inputs.reshape(-1, inputs.shape[-1]).to(self.weight.device).contiguous())
+        return out.reshape(*inputs.shape[:-1], out.shape[1])
+
+
+def swap_modules(parent: nn.Module, kernels: Kernels, dtype: torch.dtype, device: torch.device) -> None:
+    """With the torch kernels, the last resort, every module stays as it is."""
+    if isinstance(kernels, PortableKernels):
+        return
+    # By name, so that each original is released before the next is packed.
+    for name in [name for name, _ in parent.named_children() if name not in READ_NOT_CALLED]:
+        if replacement := _replacement(parent.get_submodule(name), kernels, dtype, device):
+            setattr(parent, name, replacement)
+        else:
+            swap_modules(parent.get_submodule(name), kernels, dtype, device)
+
+
+def _replacement(module: Any, kernels: Kernels, dtype: torch.dtype, device: torch.device) -> nn.Module | None:
+    if weights := linear_weights(module):
+        is_cublas = (
+            weights.values.is_cuda and weights.scales is None and weights.packed is None
+        )  # already the fastest product there
+        return None if is_cublas else KernelModule(kernels.linear(weights), module.weight)
+    if mlp := or_none(match_gated_mlp)(module):
+        return KernelModule(kernels.gated_mlp(mlp), module.down_proj.weight)
+    if norm := or_none(match_rms_norm)(module):
+        return KernelModule(partial(kernels.norm(ResidualNorm(norm)), None), module.weight)
+    return nn.GELU(approximate="tanh") if is_spelled_out_gelu(module, dtype, device) else None
+
+
+def swap_experts(model: PreTrainedModel, backend: str, warn: Callable[[str], None]) -> None:
+    """`backend` is the name of the model's kernels."""
+    if backend not in EXPERT_KERNELS:
+        return
+    top_k = getattr(model.config.get_text_config(), "num_experts_per_tok", None) or 2  # Triton compiles for it
+    checked: set[object] = set()
+    for module in list(model.modules()):
+        if not (experts := _match(module)):
+            continue
+        kind = type(module), experts.up.device, experts.up.shape, type(experts.up), type(experts.down)
+        try:
+            kernel = EXPERT_KERNELS[backend](experts)
+            if kind not in checked:
+                inputs = sample_routing(experts, top_k)
+                compare(kernel(*inputs), module(*inputs), tolerance(experts.up.dtype))
+        except Exception as error:  # a compiler can fail in any way
+            if is_out_of_memory(error):
+                raise
+            warn(f"experts run on transformers' code, because a faster way failed: {error}")
+            return
+        checked.add(kind)
+        module.forward = kernel
+        if isinstance(kernel, CpuExperts):
+            _release_weights(module)
+
+
+def read_experts(module: Any) -> Experts:
+    """Reads the attributes that transformers' `use_experts_implementation` gives a module."""
+    up_name = "gate_up_proj" if module.has_gate else "up_proj"
+    up, down = _matrices(module, up_name), _matrices(module, "down_proj")
+    activation = module._apply_gate if module.has_gate else module.act_fn
+    if not module.has_bias:
+        return Experts(up, down, activation=activation)
+    return Experts(up, down, getattr(module, f"{up_name}_bias").detach(), module.down_proj_bias.detach(), activation)
+
+
+def _matrices(module: Any, name: str) -> torch.Tensor | PackedMatrix:
+    packed: PackedWeight | None = getattr(module, PACKED_PREFIX + name, None)
+    if packed:
+        return packed.matrix
+    weight: torch.Tensor = getattr(module, name).detach()
+    return weight.mT if module.is_transposed else weight
+
+
+def _release_weights(module: torch.nn.Module) -> None:
+    packed = [child for name, child in module.named_children() if name.startswith(PACKED_PREFIX)]
+    for holder in (module, *packed):
+        holder.to_empty(device="meta", recurse=False)
+
+
+@or_none
+def _match(module: Any) -> Experts:
+    require(not module.has_post_expert_norm)
+    experts = read_experts(module)
+    is_swiglu = module.has_gate and _is_swiglu(module._apply_gate, experts.up)
+    return replace(experts, activation=None) if is_swiglu else experts
+
+
+def _is_swiglu(activation: Callable[[torch.Tensor], torch.Tensor], up: torch.Tensor | PackedMatrix) -> bool:
+    inputs = Inputs(torch.float32, up.device)(up.shape[1])[0]  # of sizes that would show a clamp
+    return torch.allclose(activation(inputs).float(), swiglu(inputs), rtol=1e-4, atol=1e-12)

@@ -1,0 +1,114 @@
+"""Learns a model's attention layers by watching one forward pass.
+
+Shapes, scales and windows are what the modeling code really hands to attention, so no config
+key has to be interpreted, and a window is seen although the traced input is short.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from transformers import PreTrainedModel
+
+from cachelib.layout import AttentionType, LayerShape
+from workers.device import device_number
+from workers.kernels.interface import AttentionLayer
+from workers.models.hooks import WITH_MASK_RULES, MaskRule, attend_to_nothing, route_attention
+
+TRACE_TOKENS, TRACE_SOURCE = 3, 5  # unequal, which tells cross-attention from self-attention
+# Arguments that need nothing from an attention function; the mask already holds window and causality.
+HARMLESS_ARGUMENTS = {"dropout", "position_ids", "sliding_window", "is_causal", "use_cache", "return_dict"}
+
+
+class TracedLayer(NamedTuple):
+    layer: AttentionLayer
+    pool: int  # which layer of the cache it reads
+    stores: bool  # false if it reads the keys and values of an earlier layer
+
+
+@dataclass(frozen=True)
+class _Call:
+    module: Any
+    query: torch.Tensor
+    key: torch.Tensor
+    value: torch.Tensor
+    mask: object
+    arguments: dict[str, Any]
+
+
+def trace_attention(
+    model: PreTrainedModel, context_length: int, encoder_output: torch.Tensor | None = None
+) -> list[TracedLayer]:
+    """One entry for each call of attention, in order. Raises NotImplementedError for what no kernel does.
+
+    An encoder-decoder needs an `encoder_output` of TRACE_SOURCE positions.
+    """
+    calls: list[_Call] = []
+
+    def record(
+        module: object, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, attention_mask: object, **rest: Any
+    ) -> torch.Tensor:
+        calls.append(_Call(module, query, key, value, attention_mask, rest))
+        return attend_to_nothing(module, query, key, value)
+
+    route_attention(model, record, WITH_MASK_RULES)
+    tokens = torch.zeros(1, TRACE_TOKENS, dtype=torch.long, device=model.device)
+    if encoder_output is not None:
+        model(decoder_input_ids=tokens, encoder_outputs=(encoder_output,), use_cache=False)
+    else:
+        model(input_ids=tokens, use_cache=False)
+
+    traced: list[TracedLayer] = []
+    pools: dict[tuple[int, int, AttentionType], int] = {}
+    bias = None
+    for call in calls:
+        if getattr(call.module, "has_relative_attention_bias", False):  # T5's later layers reuse the first's
+            bias = _bias_by_distance(call.module, context_length)
+        layer = _describe(call, context_length, bias)
+        # `calls` keeps every tensor alive, so equal addresses mean that a layer was handed another's.
+        identity = call.key.data_ptr(), call.value.data_ptr(), layer.shape.attention_type
+        stores = identity not in pools
+        traced.append(TracedLayer(layer, pools.setdefault(identity, len(pools)), stores))
+    return traced
+
+
+def _describe(call: _Call, context_length: int, bias: torch.Tensor | None) -> AttentionLayer:
+    arguments, is_cross = dict(call.arguments), call.key.shape[2] == TRACE_SOURCE
+    scale = arguments.pop("scaling", None) or call.query.shape[-1] ** -0.5
+    softcap, sinks = arguments.pop("softcap", None), arguments.pop("s_aux", None)
+    if bias is not None:
+        arguments.pop("position_bias", None)
+    for name, value in arguments.items():
+        if name not in HARMLESS_ARGUMENTS and value is not None and value is not False:
+            raise NotImplementedError(f"it uses the attention option {name}")
+    window = None if is_cross else _window(call, context_length)
+    kind: AttentionType = "source" if is_cross else "window" if window else "full"
+    return AttentionLayer(
+        shape=LayerShape(call.key.shape[1], call.key.shape[3], call.value.shape[3], kind, device_number(call.key)),
+        heads=call.query.shape[1],
+        scale=float(scale),
+        window=window,
+        softcap=softcap,
+        sinks=None if sinks is None else sinks.detach().float().flatten().contiguous(),
+        bias=None if is_cross else bias,
+    )
+
+
+def _window(call: _Call, context_length: int) -> int | None:
+    if not isinstance(call.mask, MaskRule):
+        raise NotImplementedError("it builds its own attention mask")
+    if call.key.shape[2] != TRACE_TOKENS:
+        raise NotImplementedError("it attends to more than its own tokens")
+    keys = torch.arange(context_length, device=call.query.device)
+    queries = keys[[0, context_length // 2, -2, -1], None]
+    visible = call.mask.is_visible(keys[0], keys[0], queries, keys).expand(len(queries), context_length)
+    window = int(visible[-1].sum())
+    if not torch.equal(visible, (keys <= queries) & (keys > queries - window)):
+        raise NotImplementedError("its attention is neither causal nor a sliding window")
+    return window if window < context_length else None
+
+
+def _bias_by_distance(module: Any, context_length: int) -> torch.Tensor:
+    """The bias that T5 passes is for a flat batch taken as one sequence. This is the last position's."""
+    bias: torch.Tensor = module.compute_bias(1, context_length, past_seen_tokens=context_length - 1)
+    return bias[0, :, 0].flip(-1).float().contiguous()

@@ -1,0 +1,135 @@
+"""A transformers model's linear layers: reading their weights, holding quantized ones, and finding the head."""
+
+from collections.abc import Collection
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from workers.checkpoints.quantization import FP8_PRODUCT_DEPTH
+from workers.kernels.linear import LinearWeights, Quantization, quantize, torch_linear
+from workers.kernels.quantized import PackedMatrix
+
+READ_NOT_CALLED = {"dt_proj"}  # Mamba multiplies by this layer's weight itself
+
+
+class PackedWeight(nn.Module):
+    """Its tensors are buffers, so they move, and are released, with the module."""
+
+    def __init__(self, num_bytes: int) -> None:
+        """It is filled after transformers has chosen a device for `marker`, counting `num_bytes` for it."""
+        super().__init__()
+        self.num_bytes = num_bytes
+        self.marker = nn.Buffer(torch.empty(1, dtype=torch.uint8, device="meta"), persistent=False)
+
+    def fill(self, matrix: PackedMatrix) -> None:
+        for name, tensor in matrix.tensors.items():
+            self.register_buffer(name, tensor)
+        self._description = matrix.element, matrix.in_features, matrix.group_size, matrix.dtype
+
+    @property
+    def matrix(self) -> PackedMatrix:
+        codes, scales = self.get_buffer("codes"), self.get_buffer("scales")
+        return PackedMatrix(codes, scales, self._buffers["zeros"], self._buffers["groups"], *self._description)
+
+
+class PackedLinear(nn.Module):
+    """Expands its weights for each call, in plain torch: an uncached forward is the oracle for the kernels."""
+
+    def __init__(self, original: nn.Linear, packed: PackedWeight, inputs: Quantization | None) -> None:
+        """`inputs` asks for 8-bit products, which it gets if its weights are fit for them."""
+        super().__init__()
+        self.in_features, self.out_features = original.in_features, original.out_features
+        self.weight = stand_in(original.weight)
+        self.bias, self.packed, self._inputs = original.bias, packed, inputs
+
+    @property
+    def weights(self) -> LinearWeights:
+        matrix, bias = self.packed.matrix, None if self.bias is None else self.bias.detach()
+        rounds_inputs = matrix.element == self._inputs and _fits_8_bit_product(matrix)
+        return LinearWeights.of_packed(matrix, bias, rounds_inputs=rounds_inputs)
+
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        out = torch_linear(self.weights)(inputs.reshape(-1, self.in_features).to(self.weight.device))
+        return out.view(*inputs.shape[:-1], self.out_features)
+
+
+def stand_in(weight: torch.Tensor) -> torch.Tensor:
+    """An empty tensor in place of a parameter, which modeling code asks for a dtype or initializes."""
+    return nn.Buffer(weight.new_empty(*weight.shape[:-1], 0), persistent=False)
+
+
+def _fits_8_bit_product(matrix: PackedMatrix) -> bool:
+    if matrix.zeros is not None or matrix.groups is not None:
+        return False
+    is_by_block = matrix.element == "fp8" and matrix.group_size % FP8_PRODUCT_DEPTH == 0
+    return matrix.group_size == matrix.in_features or is_by_block
+
+
+class QuantizedLinear(nn.Module):
+    """Computes in plain torch, so that an uncached forward of a quantized model is the oracle for its kernels."""
+
+    def __init__(self, original: LinearWeights, quantization: Quantization) -> None:
+        super().__init__()
+        quantized = quantize(original, quantization)
+        self.in_features, self.out_features = original.in_features, original.out_features
+        self.weight = nn.Buffer(original.values.new_empty(self.out_features, 0))  # modeling code asks it for a dtype
+        self.codes = nn.Buffer(quantized.values)
+        self.scales = None if quantized.scales is None else nn.Buffer(quantized.scales)
+        self.bias = None if quantized.bias is None else nn.Buffer(quantized.bias)
+
+    @property
+    def weights(self) -> LinearWeights:
+        return LinearWeights(self.codes, self.in_features, self.bias, self.scales)
+
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        out = torch_linear(self.weights)(inputs.reshape(-1, self.in_features).to(self.codes.device))
+        return out.view(*inputs.shape[:-1], self.out_features)
+
+
+def linear_weights(module: nn.Module | None) -> LinearWeights | None:
+    """None for any other module, and for a subclass, which may compute something else."""
+    if isinstance(module, QuantizedLinear | PackedLinear):
+        return module.weights
+    if type(module) is nn.Linear:
+        values = module.weight.detach()
+    elif type(module) is Conv1D:
+        values = module.weight.detach().T.contiguous()
+    else:
+        return None
+    return LinearWeights(values, values.shape[1], None if module.bias is None else module.bias.detach())
+
+
+def quantize_linears(parent: nn.Module, quantization: Quantization, skipped: Collection[nn.Module | None] = ()) -> None:
+    # By name, so that each original is released before the next is quantized.
+    for name in [
+        name for name, child in parent.named_children() if name not in READ_NOT_CALLED and child not in skipped
+    ]:
+        if weights := linear_weights(parent.get_submodule(name)):
+            setattr(parent, name, QuantizedLinear(weights, quantization))
+        else:
+            quantize_linears(parent.get_submodule(name), quantization, skipped)
+
+
+def find_head(model: PreTrainedModel) -> tuple[str, int]:
+    """Its name and width. Remote code may not declare it."""
+    declared = model.get_output_embeddings()
+    name, head = [
+        (name, module)
+        for name, module in model.named_modules()
+        if module is declared or (declared is None and isinstance(module, torch.nn.Linear))
+    ][-1]
+    return name, len(head.weight)
+
+
+class HeadFilter:
+    """Hands the head only the tokens whose logits are read. Not every model takes `logits_to_keep`."""
+
+    def __init__(self, head: torch.nn.Module) -> None:
+        self.wanted: torch.Tensor | None = None  # for the next pass, into the batch's rows laid end to end
+        head.register_forward_pre_hook(self._keep_wanted)
+
+    def _keep_wanted(self, _: object, arguments: tuple[torch.Tensor, ...]) -> torch.Tensor:
+        hidden, wanted = arguments[0], self.wanted
+        return hidden if wanted is None else hidden.flatten(0, 1)[None, wanted.to(hidden.device)]

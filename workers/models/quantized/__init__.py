@@ -1,1 +1,0 @@
-"""Checkpoints that were quantized before they were saved. docs/quantization.md describes them."""

@@ -1,0 +1,166 @@
+"""Reads a checkpoint, and merges its adapter, into a stock transformers model."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING,
+    MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING,
+    AutoConfig,
+    AutoFeatureExtractor,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForSeq2SeqLM,
+    AutoModelForSpeechSeq2Seq,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
+
+from workers.checkpoints import hub
+from workers.checkpoints.config import check_supported, loader_kind, model_kind, tower_modules
+from workers.checkpoints.quantization import check_quantized, stored_format, unreadable
+from workers.device import has_fp8_matmul, has_tensor_cores
+from workers.kernels.linear import Quantization
+from workers.models.encoders.seq2seq import Encoder
+from workers.models.modules import quantize_linears
+from workers.models.weights.quantized import load_packed
+from workers.protocol.engine import Checkpoint, SetupError
+
+LOADERS: dict[str, tuple[Any, Any]] = {  # with the classes that each picks from, by that of the config
+    "decoder": (AutoModelForCausalLM, MODEL_FOR_CAUSAL_LM_MAPPING),
+    "images": (AutoModelForImageTextToText, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING),
+    "text": (AutoModelForSeq2SeqLM, MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING),
+    "speech": (AutoModelForSpeechSeq2Seq, MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING),
+}
+# A model that has no use for such a tensor would run on codes without their scales, or the like.
+QUANTIZATION_TENSOR = re.compile(r"\.(qweight|scales|SCB|absmax|weight_packed|weight_(global_)?scale\w*)$")
+
+
+@dataclass(frozen=True)
+class WeightConfig:
+    """Where and how a model's weights are held."""
+
+    device: torch.device
+    dtype: torch.dtype
+    quantization: Quantization | None = None  # of the linear layers, or of their inputs alone, if they are packed
+    num_devices: int = 1  # with more, the layers are shared out, from `device` on
+    with_tower: bool = False  # for images
+    is_auto: bool = False  # the job left the dtype open
+
+    @property
+    def name(self) -> str:
+        return self.quantization or str(self.dtype).removeprefix("torch.")
+
+
+def load_config(checkpoint: Checkpoint) -> PreTrainedConfig:
+    with _reading(checkpoint):
+        hub.fetch(checkpoint, "config.json")
+        config: PreTrainedConfig = AutoConfig.from_pretrained(checkpoint.name, **checkpoint.options)
+    check_supported(checkpoint.name, config)
+    return config
+
+
+def with_fastest_products(checkpoint: Checkpoint, weights: WeightConfig) -> WeightConfig:
+    """`auto` means 8-bit products for a checkpoint that was made for them, on a card that has them."""
+    stored = stored_format(checkpoint.name, load_config(checkpoint))
+    if not (stored and stored.inputs and weights.is_auto and weights.device.type == "cuda"):
+        return weights
+    has_products = has_fp8_matmul(weights.device) if stored.inputs == "fp8" else has_tensor_cores(weights.device)
+    return replace(weights, quantization=stored.inputs) if has_products else weights
+
+
+def format_name(checkpoint: Checkpoint, weights: WeightConfig) -> str:
+    """Of the weights as they are held."""
+    stored = stored_format(checkpoint.name, load_config(checkpoint))
+    return stored.name if stored else weights.name
+
+
+def model_class(checkpoint: Checkpoint, config: PreTrainedConfig, *, with_tower: bool = False) -> type[PreTrainedModel]:
+    """The one that `load_model` will build."""
+    loader, classes = LOADERS[loader_kind(config, with_tower=with_tower)]
+    remote = (getattr(config, "auto_map", None) or {}).get(loader.__name__)
+    found: type[PreTrainedModel]
+    if remote and checkpoint.trust_remote_code:
+        with _reading(checkpoint):
+            found = get_class_from_dynamic_module(remote, checkpoint.name, revision=checkpoint.revision)
+    else:
+        found = classes[type(config)]
+    return found
+
+
+def load_model(checkpoint: Checkpoint, weights: WeightConfig) -> tuple[PreTrainedModel, Encoder | None]:
+    config = load_config(checkpoint)
+    check_quantized(checkpoint.name, config, None, has_adapter=checkpoint.adapter is not None)
+    kind, is_packed = model_kind(config), stored_format(checkpoint.name, config) is not None
+    options: dict[str, Any] = {
+        "dtype": weights.dtype,
+        "device_map": "balanced" if weights.num_devices > 1 else weights.device,
+        "attn_implementation": "eager",  # for the oracle: the others leave features out
+        "ignore_mismatched_sizes": True,  # reported below, by name
+    }
+    with _reading(checkpoint):
+        hub.fetch_weights(checkpoint)
+        hub.fetch_all(checkpoint, hub.FEATURE_FILES if kind == "speech" else ())
+        if is_packed:
+            built = model_class(checkpoint, config, with_tower=weights.with_tower)
+            model, report = load_packed(built, checkpoint, config, weights.quantization, **options)
+        else:
+            loader, _ = LOADERS[loader_kind(config, with_tower=weights.with_tower)]
+            model, report = loader.from_pretrained(
+                checkpoint.name, **checkpoint.options, **options, output_loading_info=True
+            )
+        features = (
+            AutoFeatureExtractor.from_pretrained(checkpoint.name, **checkpoint.options) if kind == "speech" else None
+        )
+    if stray := min(filter(QUANTIZATION_TENSOR.search, report["unexpected_keys"]), default=None):
+        raise unreadable(checkpoint.name, f"it has quantized weights that config.json does not describe ({stray})")
+    # transformers would fill these with random numbers.
+    if absent := sorted([*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]):
+        raise SetupError(
+            f"{checkpoint.name} lacks weights of the right shape for {len(absent)} parameters, such as "
+            f"{absent[0]}. Use a checkpoint that was saved whole, with its language-model head."
+        )
+    if any(weight.device.type != weights.device.type for weight in model.parameters()):
+        raise SetupError(f"{checkpoint.name} does not fit {weights.num_devices} GPUs; raise cluster.gpus_per_actor")
+    model.eval()
+    if checkpoint.adapter:
+        # An encoder has a fingerprint of its weights, so the one that is kept is made after the merge.
+        _merge(model, None if kind == "decoder" else Encoder(model, features), checkpoint.adapter, checkpoint.name)
+    encoder = None if kind == "decoder" else Encoder(model, features)
+    if weights.quantization and not is_packed:
+        # With three bits of mantissa, fp8 would blur the logits themselves.
+        head = model.get_output_embeddings() if weights.quantization == "fp8" else None
+        quantize_linears(model, weights.quantization, [head, *tower_modules(model).values()])
+    return model, encoder
+
+
+@contextmanager
+def _reading(checkpoint: Checkpoint) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        if hub.is_outage(error):
+            raise hub.unavailable(f"the weights of {checkpoint.name}", error) from error
+        raise SetupError(
+            f"cannot load the weights of {checkpoint.name}: {error}\n"
+            "Check that its files are whole, and that every node can reach them."
+        ) from error
+
+
+def _merge(model: PreTrainedModel, encoder: Encoder | None, adapter: Checkpoint, base: str) -> None:
+    from workers.models.weights.lora import merge_adapter  # peft is an extra
+
+    with _reading(adapter):
+        hub.fetch(adapter, "adapter_config.json")
+        file = hub.fetch_first(adapter, hub.ADAPTER_FILES)
+    if file is None:
+        raise SetupError(f"model.adapter: {adapter.name} has no {hub.ADAPTER_FILES[0]}")
+    merge_adapter(model, file.parent, encoder, (adapter.name, base))

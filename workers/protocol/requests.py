@@ -1,0 +1,237 @@
+"""A row's request and its result, as plain data. Imports nothing heavy."""
+
+import hashlib
+from array import array
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+FinishReason = Literal["stop", "length", "error"]
+ErrorKind = Literal["input", "too_long", "invalid_output", "worker"]
+Options = tuple[tuple[int, ...], ...]
+TopLogprobs = list[tuple[int, float]]  # the likeliest tokens at one position, best first
+
+MAX_TOP_LOGPROBS = 20
+
+
+@dataclass(frozen=True)
+class OutputFormat:
+    """The tokens that a checkpoint's generation config gives a fixed role."""
+
+    end_tokens: frozenset[int] = frozenset()
+    suppressed: tuple[int, ...] = ()
+    suppressed_first: tuple[int, ...] = ()
+    banned_runs: tuple[tuple[int, ...], ...] = ()
+    forced_start: int | None = None  # follows a prompt that is the start token alone
+    forced_end: tuple[int, ...] = ()  # takes the last place that `max_new_tokens` allows
+
+
+@dataclass(frozen=True)
+class Grammar:
+    kind: Literal["json", "regex", "lark"]
+    source: str  # a schema as JSON, a pattern, or rules
+
+
+@dataclass(frozen=True)
+class Tools:
+    """What the driver needs to read an answer's calls. The engine does not use it."""
+
+    definitions: str  # JSON
+    may_call: bool = True
+    max_calls: int | None = None
+    must_call: bool = False
+    answer_grammar: Grammar | None = None  # of an answer without calls; `Decoding.grammar` then allows either
+
+
+@dataclass(frozen=True)
+class Choices:
+    """Continuations to score, in place of generating."""
+
+    options: Options
+    tolerance: float = 0.0  # options that together have at most this share of all options' probability may be skipped
+    is_greedy: bool = False  # follows the likeliest allowed token, and scores only the option that this ends in
+
+
+@dataclass(frozen=True)
+class Decoding:
+    max_new_tokens: int = 256
+    min_new_tokens: int = 0
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int | None = None
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    no_repeat_ngram_size: int = 0
+    seed: int = 0
+    n: int = 1
+    stop: tuple[str, ...] = ()
+    logprobs: bool = False
+    format: OutputFormat = OutputFormat()
+    num_beams: int = 1
+    length_penalty: float = 1.0
+    grammar: Grammar | None = None
+    tools: Tools | None = None
+    max_thinking_tokens: int | None = None  # as the job gives it; the engine reads `Request.thinking`
+    top_logprobs: int = 0
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    keep_special_tokens: bool = False
+    leading_space: bool = True  # False drops it where a tokenizer does so at the start of a text
+
+
+@dataclass(frozen=True)
+class Markers:
+    """The texts that set a model's thought apart from its answer."""
+
+    opening: str
+    closing: str
+    # Where each is a message of its own: what starts the next message, and what says that it is the answer.
+    separator: str = ""
+    answer_header: str = ""
+
+
+@dataclass(frozen=True)
+class Thinking:
+    """A thought may come before the answer. Grammars, choices and stop strings wait for its end."""
+
+    markers: Markers
+    is_open: bool  # whether the prompt ends inside the thought; otherwise the model may open one
+    max_tokens: int | None = None
+    forced_closing: tuple[int, ...] = ()  # written for the model after `max_tokens`
+    # Written for the model after a closing of its own, up to the answer's first token. None leaves that to the model.
+    answer_lead: tuple[int, ...] | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class EncoderInput:
+    key: bytes
+    length: int  # of the encoder's output
+    data: Any  # token ids, or a float32 waveform
+
+    @classmethod
+    def of_tokens(cls, tokens: Sequence[int]) -> "EncoderInput":
+        ids = array("i", tokens)
+        return cls(ids.tobytes(), len(ids), ids)
+
+    @classmethod
+    def of_speech(cls, waveform: Any, length: int) -> "EncoderInput":
+        return cls(hashlib.blake2b(waveform.tobytes(), digest_size=16).digest(), length, waveform)
+
+
+@dataclass(frozen=True, eq=False)
+class ImageInput:
+    """An image whose features replace the image tokens in `prompt[start:end]`, which begins and ends with one."""
+
+    key: bytes  # a hash of `content`
+    content: bytes  # the file, which is far smaller than its pixels
+    start: int
+    end: int
+    grid: tuple[int, int, int] | None = None  # its tokens by time, height and width, where positions have those axes
+
+
+@dataclass(frozen=True)
+class DetectedPrefix:
+    """The model ends the prompt itself, with its likeliest choice and then `rest`: Whisper's language."""
+
+    choices: tuple[int, ...]
+    rest: tuple[int, ...]
+
+
+@dataclass
+class Request:
+    """Never changed, but not frozen: the driver makes one for every row, and that would take three times as long."""
+
+    row: int  # echoed in the result
+    prompt: Sequence[int]
+    decoding: Decoding
+    identity: bytes = b""  # with the seed and the sample's index, fixes all sampling noise
+    # For an encoder-decoder, whose `prompt` is the decoder's start. The windows of a long recording
+    # are decoded side by side, and their answers joined.
+    sources: tuple[EncoderInput, ...] = ()
+    detected_prefix: DetectedPrefix | None = None
+    first_sample: int = 0  # those before it are known already
+    choices: Choices | None = None
+    images: tuple[ImageInput, ...] = ()
+    fork_length: int = 0  # other requests have the same first tokens, up to here: they are computed once
+    thinking: Thinking | None = None
+
+    @property
+    def num_input_tokens(self) -> int:
+        return sum(source.length for source in self.sources) if self.sources else len(self.prompt)
+
+    @property
+    def num_windows(self) -> int:
+        return len(self.sources) or 1
+
+    @property
+    def width(self) -> int:
+        """Sequences that one window runs at a time."""
+        decoding = self.decoding
+        return decoding.num_beams if decoding.num_beams > 1 else decoding.n - self.first_sample
+
+    @property
+    def num_sequences(self) -> int:
+        """What the request weighs when work is shared out."""
+        return self.width * len(self.sources) if self.sources else self.width
+
+    @property
+    def max_new_tokens(self) -> int:
+        """Over all of its sequences."""
+        num_generated = self.decoding.max_new_tokens * self.num_sequences
+        if not self.choices:
+            return num_generated
+        return sum(map(len, self.choices.options)) + (num_generated if self.thinking else 0)
+
+    @property
+    def question(self) -> Hashable:
+        """Equal for requests that have one answer, unless they sample."""
+        media_keys = tuple([source.key for source in self.sources] + [image.key for image in self.images])
+        prompt = array("i", self.prompt).tobytes()
+        return prompt, id(self.decoding), self.first_sample, media_keys, self.choices, self.thinking
+
+
+@dataclass(frozen=True)
+class Sample:
+    """`text` is the answer alone. Tokens and log-probabilities are those of the thought too."""
+
+    text: str
+    tokens: list[int]  # in the driver, a NumPy array (`workers.protocol.wire`)
+    finish_reason: Literal["stop", "length"]
+    logprobs: list[float] | None = None
+    top_logprobs: list[TopLogprobs] | None = None
+    reasoning: str | None = None
+    answer_start: int | None = 0  # in `tokens`; None if they end before the answer begins
+    num_skipped_characters: int = 0  # of the text from `answer_start` on: a marker's end, and the gap after it
+
+
+@dataclass(frozen=True)
+class Scores:
+    """For each option. One that was skipped has minus infinity."""
+
+    logprobs: list[float]
+    is_likeliest: list[bool]  # whether each of its tokens is the model's first choice
+    thought: Sample | None = None  # what was generated between the prompt and the options
+
+
+Answer = list[Sample] | Scores
+
+
+@dataclass(frozen=True)
+class RowError:
+    kind: ErrorKind
+    message: str
+    is_temporary: bool = False  # it lies with the machine or a file, not with the row
+
+    @property
+    def may_pass(self) -> bool:
+        return self.is_temporary or self.kind == "worker"
+
+
+@dataclass(frozen=True)
+class Result:
+    """All of a row's samples, in order, or why it has none."""
+
+    row: int
+    outcome: Answer | RowError
+    detected_tokens: Sequence[int] = ()  # of the last window to finish
