@@ -25,7 +25,7 @@ from workers.engine.scheduler import Scheduler
 from workers.kernels.gpu import TritonKernels
 from workers.kernels.interface import AttentionLayer
 from workers.kernels.plan import plan_attention
-from workers.kernels.sampler import SamplingBatch, check_draws, pack_draws
+from workers.kernels.sampler import SamplingBatch, check_draws, stage_draws
 from workers.models.runners.flat import Stage, Step
 from workers.protocol.engine import Checkpoint, EngineSettings
 from workers.protocol.requests import Request
@@ -129,7 +129,7 @@ class _Runner:
 class _Sampler:
     def sample(self, scores: torch.Tensor, batch: SamplingBatch) -> torch.Tensor:
         check_draws(batch, scores)
-        upload(pack_draws(batch), CPU)
+        upload(stage_draws(batch), CPU)
         return torch.ones(len(batch), dtype=torch.long)
 
 

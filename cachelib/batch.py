@@ -73,8 +73,10 @@ class Batch:
     tokens: Ints  # [tokens]
     block_tables: Ints  # [sequences, groups of layers, blocks]: pages, and stale numbers past a sequence's last block
     states: StatePages | None = None
-    source_lengths: Ints | None = None  # [sequences], if the model has an encoder
-    new_sources: dict[int, EncoderInput] = field(default_factory=dict)  # still to be encoded, by place in the batch
+    encoder_lengths: Ints | None = None  # [sequences], if the model has an encoder
+    new_encoder_inputs: dict[int, EncoderInput] = field(
+        default_factory=dict
+    )  # still to be encoded, by place in the batch
     image_runs: list[ImageRun] = field(default_factory=list)
     # Images can make these two differ from `positions`. They are None where they do not.
     axis_positions: Ints | None = None  # [axes, tokens], for rotary embeddings
@@ -97,7 +99,7 @@ class Batch:
 
     @property
     def num_encoded(self) -> int:
-        return sum(source.length for source in self.new_sources.values())
+        return sum(source.length for source in self.new_encoder_inputs.values())
 
     def last_tokens(self, counts: Ints | Sequence[int]) -> Ints:
         """Indices into `tokens` of this many last ones of each sequence."""

@@ -13,7 +13,7 @@ from typing import Literal, get_args
 
 import torch
 
-from cachelib.quantization import Packing, packings
+from cachelib.quantization import RowQuantizer, quantizers
 
 BLOCK_SIZE = 16
 ALIGNMENT = 64
@@ -22,7 +22,7 @@ STATE_UNIT_BYTES = 4 * STATE_UNIT_FLOATS
 COST_OF_A_GROUP = 0.01  # as a share of memory: each group is one more table to plan at every step
 
 # Keys of every token; of the recent tokens only; of the encoder's output.
-AttentionType = Literal["full", "window", "source"]
+AttentionType = Literal["full", "window", "cross"]
 
 
 def blocks_for(num_tokens: int) -> int:
@@ -35,7 +35,7 @@ def units_for(num_floats: int) -> int:
 
 @dataclass(frozen=True)
 class LayerShape:
-    key_heads: int
+    num_kv_heads: int
     key_dim: int
     value_dim: int
     attention_type: AttentionType = "full"
@@ -58,18 +58,18 @@ class CacheLayout:
     state_devices: tuple[int, ...] = (0,)  # those with recurrent layers
     has_bidirectional_images: bool = False  # an image's tokens see each other both ways, so one step runs them all
 
-    def packings(self, layer: LayerShape) -> tuple[Packing, Packing] | tuple[None, None]:
-        return packings(self.bits, layer.key_dim, layer.value_dim) if self.bits else (None, None)
+    def quantizers(self, layer: LayerShape) -> tuple[RowQuantizer, RowQuantizer] | tuple[None, None]:
+        return quantizers(self.bits, layer.key_dim, layer.value_dim) if self.bits else (None, None)
 
-    def row_bytes(self, dim: int, packing: Packing | None) -> int:
-        return packing.row_bytes if packing else dim * self.dtype.itemsize
+    def row_bytes(self, dim: int, quantizer: RowQuantizer | None) -> int:
+        return quantizer.row_bytes if quantizer else dim * self.dtype.itemsize
 
     def layer_bytes(self, index: int) -> int:
         layer = self.layers[index]
         size = (
-            layer.key_heads
+            layer.num_kv_heads
             * BLOCK_SIZE
-            * sum(map(self.row_bytes, (layer.key_dim, layer.value_dim), self.packings(layer)))
+            * sum(map(self.row_bytes, (layer.key_dim, layer.value_dim), self.quantizers(layer)))
         )
         return _divide_up(size, ALIGNMENT) * ALIGNMENT
 
@@ -110,11 +110,11 @@ class CacheLayout:
         """What a sequence takes when it starts a block."""
         return self.pages_per_block["full"] + self.pages_per_block["window"]
 
-    def pages_for(self, num_tokens: int, source_length: int = 0, longest_run: int | None = None) -> int:
+    def pages_for(self, num_tokens: int, encoder_length: int = 0, longest_run: int | None = None) -> int:
         """The most that one sequence holds on its way to `num_tokens`, reserving `longest_run` at a time."""
         blocks, count = blocks_for(num_tokens), self.pages_per_block
         in_window = min(blocks, blocks_for(self.window + (longest_run or num_tokens)) + 1)
-        attention = count["full"] * blocks + count["window"] * in_window + count["source"] * blocks_for(source_length)
+        attention = count["full"] * blocks + count["window"] * in_window + count["cross"] * blocks_for(encoder_length)
         return attention + 2 * self.state_pages  # a shared state is read while the next is written
 
     def _fill(self, page_bytes: int, sizes: list[int]) -> tuple[Group, ...]:

@@ -15,17 +15,19 @@ SCALE_BYTES = 4
 LARGEST_ROTATION = 128
 
 
-def packings(bits: int, key_dim: int, value_dim: int) -> tuple["Packing", "Packing"]:
+def quantizers(bits: int, key_dim: int, value_dim: int) -> tuple["RowQuantizer", "RowQuantizer"]:
     """For keys and for values. With scales, int8 takes at most 8.5 bits a value and int4 5.25.
 
     Nearly all of int4's loss comes from the keys, so they get the small groups.
     """
     key_group = 64 if bits == 8 else 16 if key_dim <= value_dim else 32
-    return Packing(bits, key_dim, _divisor(key_dim, key_group)), Packing(bits, value_dim, _divisor(value_dim, 64))
+    return RowQuantizer(bits, key_dim, _divisor(key_dim, key_group)), RowQuantizer(
+        bits, value_dim, _divisor(value_dim, 64)
+    )
 
 
 @dataclass(frozen=True)
-class Packing:
+class RowQuantizer:
     bits: int
     dim: int
     group: int
@@ -46,7 +48,7 @@ class Packing:
         size = min(self.dim & -self.dim, LARGEST_ROTATION)
         return (values.float().reshape(-1, size) @ hadamard(size, values.device)).view(values.shape)
 
-    def pack(self, values: torch.Tensor) -> torch.Tensor:
+    def quantize(self, values: torch.Tensor) -> torch.Tensor:
         """[..., dim] to [..., row_bytes]"""
         groups, top = self.rotate(values).unflatten(-1, (-1, self.group)), 2**self.bits - 1
         lowest, highest = groups.aminmax(dim=-1, keepdim=True)
@@ -64,7 +66,7 @@ class Packing:
         scales = torch.cat([step, lowest], dim=-1).flatten(-2).contiguous().view(torch.uint8)
         return torch.cat([codes.flatten(-2), scales], dim=-1)
 
-    def unpack(self, rows: torch.Tensor) -> torch.Tensor:
+    def dequantize(self, rows: torch.Tensor) -> torch.Tensor:
         """[..., row_bytes] to float32 [..., dim]"""
         scales = rows[..., self.code_bytes :].clone(memory_format=torch.contiguous_format).view(torch.bfloat16)
         step, lowest = scales.float().unflatten(-1, (-1, 2)).split(1, dim=-1)

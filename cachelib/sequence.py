@@ -123,4 +123,4 @@ class CachedSequence:
         return num_guesses < count and self.state is not None and self.state.is_exclusive
 
     def _source_pages(self, source: EncoderInput) -> int:
-        return blocks_for(source.length) * self.layout.pages_per_block["source"]
+        return blocks_for(source.length) * self.layout.pages_per_block["cross"]

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from cachelib.layout import BLOCK_SIZE, STATE_UNIT_BYTES, CacheLayout
-from cachelib.quantization import Packing
+from cachelib.quantization import RowQuantizer
 from cachelib.transfer import upload
 
 MAX_COPY_BYTES = 16 << 20  # of scratch memory
@@ -18,18 +18,18 @@ MAX_COPY_BYTES = 16 << 20  # of scratch memory
 class Slots:
     """One layer's keys, or its values, in every page."""
 
-    rows: torch.Tensor  # [pages, key_heads, BLOCK_SIZE, dim], or [..., row_bytes] if packed
-    packing: Packing | None
+    rows: torch.Tensor  # [pages, num_kv_heads, BLOCK_SIZE, dim], or [..., row_bytes] if packed
+    quantizer: RowQuantizer | None
     dtype: torch.dtype
 
     def write(self, pages: torch.Tensor, offsets: torch.Tensor, new: torch.Tensor) -> None:
-        """`new` is [tokens, key_heads, dim]."""
-        self.rows[pages, :, offsets] = self.packing.pack(new) if self.packing else new.to(self.dtype)
+        """`new` is [tokens, num_kv_heads, dim]."""
+        self.rows[pages, :, offsets] = self.quantizer.quantize(new) if self.quantizer else new.to(self.dtype)
 
     def read(self, pages: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
-        """[*pages.shape, key_heads, dim]"""
+        """[*pages.shape, num_kv_heads, dim]"""
         rows = self.rows[pages, :, offsets]
-        return self.packing.unpack(rows).to(self.dtype) if self.packing else rows
+        return self.quantizer.dequantize(rows).to(self.dtype) if self.quantizer else rows
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class LayerPool:
     device: torch.device
 
     def write(self, pages: torch.Tensor, offsets: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> None:
-        """Keys and values are [key_heads, tokens, dim]."""
+        """Keys and values are [num_kv_heads, tokens, dim]."""
         self.keys.write(pages, offsets, keys.transpose(0, 1))
         self.values.write(pages, offsets, values.transpose(0, 1))
 
@@ -89,10 +89,10 @@ class PagedStorage:
                 free = self._slabs[layout.layers[on_device[0]].device]
                 for index in on_device:
                     layer = layout.layers[index]
-                    key_packing, value_packing = layout.packings(layer)
-                    keys = self._slots(free, layer.key_heads, layer.key_dim, key_packing)
+                    key_quantizer, value_quantizer = layout.quantizers(layer)
+                    keys = self._slots(free, layer.num_kv_heads, layer.key_dim, key_quantizer)
                     values = self._slots(
-                        free[:, keys.rows[0].nbytes :], layer.key_heads, layer.value_dim, value_packing
+                        free[:, keys.rows[0].nbytes :], layer.num_kv_heads, layer.value_dim, value_quantizer
                     )
                     pools[index] = LayerPool(keys, values, number, free.device)
                     free = free[:, layout.layer_bytes(index) :]
@@ -107,10 +107,10 @@ class PagedStorage:
             for some_sources, some_targets in pairs.split(pages_at_once, dim=1):
                 words.index_copy_(0, some_targets, words.index_select(0, some_sources))
 
-    def _slots(self, free: torch.Tensor, heads: int, dim: int, packing: Packing | None) -> Slots:
+    def _slots(self, free: torch.Tensor, heads: int, dim: int, quantizer: RowQuantizer | None) -> Slots:
         dtype = self.layout.dtype
-        raw = free[:, : heads * BLOCK_SIZE * self.layout.row_bytes(dim, packing)]
-        return Slots((raw if packing else raw.view(dtype)).unflatten(1, (heads, BLOCK_SIZE, -1)), packing, dtype)
+        raw = free[:, : heads * BLOCK_SIZE * self.layout.row_bytes(dim, quantizer)]
+        return Slots((raw if quantizer else raw.view(dtype)).unflatten(1, (heads, BLOCK_SIZE, -1)), quantizer, dtype)
 
 
 def _allocate(num_pages: int, page_bytes: int, device: torch.device) -> torch.Tensor:

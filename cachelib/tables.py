@@ -106,11 +106,11 @@ class SequenceTables:
 
     def take_batch(self, sequences: Ints, tokens: TokenTable) -> Batch:
         starts, ends = self.run_starts[sequences], self.ends[sequences]
-        source_lengths, longest = None, ends.max()
-        if self._layout.pages_per_block["source"]:
-            source_lengths = self._source_lengths[sequences]
-            longest = max(longest, source_lengths.max())
-        new_sources = {
+        encoder_lengths, longest = None, ends.max()
+        if self._layout.pages_per_block["cross"]:
+            encoder_lengths = self._source_lengths[sequences]
+            longest = max(longest, encoder_lengths.max())
+        new_encoder_inputs = {
             place: self._new_sources.pop(sequence) for place, sequence in _among(sequences, list(self._new_sources))
         }
         return Batch(
@@ -119,8 +119,8 @@ class SequenceTables:
             tokens=tokens.read(sequences, starts, ends - starts),
             block_tables=self._pages[sequences, :, : blocks_for(longest)],
             states=self._take_states(sequences) if self._layout.state_units else None,
-            source_lengths=source_lengths,
-            new_sources=new_sources,
+            encoder_lengths=encoder_lengths,
+            new_encoder_inputs=new_encoder_inputs,
         )
 
     def _take_states(self, sequences: Ints) -> StatePages:

@@ -29,12 +29,12 @@ class RunError(_Failure, RuntimeError):
 class BadRowError(Exception):
     """One row cannot be used. It becomes an error row, and the job goes on."""
 
-    def __init__(self, message: str, kind: ErrorKind = "input", is_temporary: bool = False) -> None:
+    def __init__(self, message: str, kind: ErrorKind = "input", is_transient: bool = False) -> None:
         super().__init__(message)
-        self.kind, self._is_temporary = kind, is_temporary
+        self.kind, self._is_transient = kind, is_transient
 
     def row_error(self) -> RowError:
-        return RowError(self.kind, str(self), self._is_temporary)
+        return RowError(self.kind, str(self), self._is_transient)
 
 
 @contextmanager

@@ -112,11 +112,11 @@ def actor_class() -> Any:
             return run_verification(settings, placement, pickle.loads(pickled_requests))
 
         def exchange(self, shard: bytes) -> bytes:
-            from workers.protocol.wire import pack_report, unpack_shard
+            from workers.protocol.wire import deserialize_shard, serialize_report
 
-            requests = unpack_shard(shard)
+            requests = deserialize_shard(shard)
             report = self._service.exchange(requests)
             self._meters.record(len(requests), report)
-            return pack_report(report)
+            return serialize_report(report)
 
     return ray.remote(ShardgenActor)

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 
 from workers.checkpoints.config import ModelPath, possible_paths, unsupported
 from workers.checkpoints.images import has_processor, load_processor
-from workers.checks.attention import check_long_contexts, check_packed_attention
+from workers.checks.attention import check_long_contexts, check_quantized_cache
 from workers.checks.kernels import CheckedKernels
 from workers.checks.model import ImageProbe, Probe
 from workers.device import ADA, capability, is_out_of_memory, returning_freed_memory
@@ -20,7 +20,7 @@ from workers.kernels.cpu import CpuKernels
 from workers.kernels.gpu import TritonKernels
 from workers.kernels.gpu.graphs import CudaRecorder
 from workers.kernels.interface import Kernels, KernelsUnavailableError
-from workers.kernels.reference import PortableKernels
+from workers.kernels.reference import ReferenceKernels
 from workers.models.encoders.image_cache import ImageFeatures
 from workers.models.encoders.seq2seq import Encoder
 from workers.models.encoders.vision import Tower, take_tower
@@ -31,14 +31,14 @@ from workers.models.runners.flat import FlatRunner
 from workers.models.runners.fused import FusedRunner
 from workers.models.runners.padded import PaddedRunner
 from workers.models.runners.stages import take_layers
-from workers.models.runners.transformers import StockRunner
+from workers.models.runners.transformers import TransformersRunner
 from workers.models.weights.load import (
     WeightConfig,
     format_name,
     load_config,
     load_model,
     model_class,
-    with_fastest_products,
+    with_fastest_matmul,
 )
 from workers.protocol.engine import Checkpoint
 
@@ -70,7 +70,7 @@ def load_runner(
     if weights.with_tower:  # the padded paths take no images
         paths = ["flat"]
     attempts = deque(itertools.starmap(_Attempt, itertools.product([weights], paths, _backends(weights))))
-    if (faster := with_fastest_products(checkpoint, weights)) != weights:
+    if (faster := with_fastest_matmul(checkpoint, weights)) != weights:
         attempts.appendleft(replace(attempts[0], weights=faster))
     problems: list[str] = []
     while attempts:
@@ -99,10 +99,10 @@ def load_runner(
 def _backends(weights: WeightConfig) -> list[Callable[[], Kernels]]:
     """Fastest first."""
     if weights.device.type == "cuda":
-        return [TritonKernels, PortableKernels]
+        return [TritonKernels, ReferenceKernels]
     if weights.device.type == "cpu" and weights.dtype == torch.float32:
-        return [CpuKernels, PortableKernels]
-    return [PortableKernels]
+        return [CpuKernels, ReferenceKernels]
+    return [ReferenceKernels]
 
 
 @torch.inference_mode()
@@ -131,12 +131,12 @@ def _load_and_check(checkpoint: Checkpoint, attempt: _Attempt, cache_bits: int |
         probe.check(runner)
         if image_probe:
             image_probe.check(runner)
-        has_same_far_bits = isinstance(runner, FlatRunner) and check_long_contexts(runner)
+        is_invariant_far_in = isinstance(runner, FlatRunner) and check_long_contexts(runner)
         if isinstance(runner, FlatRunner) and cache_bits:
-            check_packed_attention(runner, cache_bits)
+            check_quantized_cache(runner, cache_bits)
         # A stock module may sum in another order at a size that the probe does not try, so it gets no such promise.
         if isinstance(runner, FusedRunner) and runner.is_dense and not images:
-            runner.is_batch_invariant = has_same_far_bits and probe.has_same_bits(runner, cache_bits)
+            runner.is_batch_invariant = is_invariant_far_in and probe.is_batch_invariant(runner, cache_bits)
     except Exception as error:  # modeling code that we have not seen can fail in any way
         raise _AttemptError(_reason(error), was_fused=matched is not None) from error
 
@@ -165,7 +165,7 @@ def _make_runner(
     if matched:
         return FusedRunner(model, matched, kernels, images)
     if path == "flat":
-        return StockRunner(model, encoder, stack, kernels, warn, images)
+        return TransformersRunner(model, encoder, stack, kernels, warn, images)
     return PaddedRunner(model, kernels, one_at_a_time=path == "single")
 
 
@@ -181,7 +181,7 @@ def _try_graphs(
         probe.check(runner)
         if image_probe:
             image_probe.check(runner)
-        runner.is_batch_invariant = runner.is_batch_invariant and probe.has_same_bits(runner, cache_bits)
+        runner.is_batch_invariant = runner.is_batch_invariant and probe.is_batch_invariant(runner, cache_bits)
     except Exception as error:
         runner.drop_graphs()
         warn(f"{name} runs without CUDA graphs, because a faster way failed: {_reason(error)}")

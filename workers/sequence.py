@@ -46,11 +46,11 @@ SETTINGS = np.dtype(
     ],
     align=True,
 )
-# Each sequence's `Thought`, with positions that count the prompt too.
+# Each sequence's `ReasoningState`, with positions that count the prompt too.
 THOUGHTS = np.dtype([(name, np.int64) for name in ("phase", "start", "end", "forced_end", "answer_start")])
 
 
-class Thought(NamedTuple):
+class ReasoningState(NamedTuple):
     """Where a sequence's thought and answer lie among its generated tokens. The last state describes all of them."""
 
     phase: int
@@ -65,18 +65,18 @@ class Thought(NamedTuple):
         return self.end + len(self.forced)
 
 
-NO_THOUGHT = Thought(ANSWERING)
+NO_REASONING = ReasoningState(ANSWERING)
 
 
-def first_thought(request: Request) -> Thought:
+def first_reasoning_state(request: Request) -> ReasoningState:
     if request.thinking is None:
-        return NO_THOUGHT
-    return opened_thought(request.thinking, 0, 0) if request.thinking.is_open else Thought(BETWEEN)
+        return NO_REASONING
+    return opened_reasoning(request.thinking, 0, 0) if request.thinking.is_open else ReasoningState(BETWEEN)
 
 
-def opened_thought(thinking: Thinking, start: int, num_generated: int) -> Thought:
+def opened_reasoning(thinking: Thinking, start: int, num_generated: int) -> ReasoningState:
     end = NEVER if thinking.max_tokens is None else max(start + thinking.max_tokens, num_generated)
-    return Thought(THINKING, start, end, thinking.forced_closing)
+    return ReasoningState(THINKING, start, end, thinking.forced_closing)
 
 
 class TokenGuide(Protocol):
@@ -111,7 +111,7 @@ class SequenceGroup:
 
     @property
     def source(self) -> EncoderInput | None:
-        return self.request.sources[self.window] if self.request.sources else None
+        return self.request.encoder_inputs[self.window] if self.request.encoder_inputs else None
 
     @property
     def prompt_length(self) -> int:
@@ -133,7 +133,7 @@ class Sequence:
     logprobs: list[float] = field(default_factory=list)
     top_logprobs: list[TopLogprobs] = field(default_factory=list)
     guide: TokenGuide | None = None
-    thought: Thought = NO_THOUGHT  # set through the table
+    thought: ReasoningState = NO_REASONING  # set through the table
 
 
 class SequenceTable:
@@ -181,9 +181,9 @@ class SequenceTable:
             self.end_sets.append(end_set)
             self._end_tokens = list({*self._end_tokens, *end_set})
         self.settings[sequence.id] = _settings_of(group, self.end_sets.index(end_set))
-        self.set_thought(sequence, first_thought(group.request))
+        self.set_thought(sequence, first_reasoning_state(group.request))
 
-    def set_thought(self, sequence: Sequence, thought: Thought) -> None:
+    def set_thought(self, sequence: Sequence, thought: ReasoningState) -> None:
         sequence.thought, offset = thought, sequence.group.prompt_length
         answer_start = thought.answer_start if thought.phase == ANSWERING else NEVER
         positions = (thought.start or 0, thought.end, thought.forced_end, answer_start)

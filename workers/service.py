@@ -18,7 +18,7 @@ from workers.engine.build import build_engine
 from workers.engine.engine import Engine
 from workers.engine.hardware import Hardware
 from workers.engine.results import Finished
-from workers.models.weights.load import with_fastest_products
+from workers.models.weights.load import with_fastest_matmul
 from workers.protocol.engine import (
     Counters,
     EngineInfo,
@@ -83,7 +83,7 @@ class EngineService:
         try:
             hardware = _claim(placement)
             engine, info = build_engine(settings, hardware, self._warnings)
-            auto_weights = with_fastest_products(settings.model, hardware.weight_config("auto"))
+            auto_weights = with_fastest_matmul(settings.model, hardware.weight_config("auto"))
             info = replace(info, auto_dtype=auto_weights.name)
             if placement.gpus and hardware.device.type == "cpu":
                 info = replace(info, warnings=(*info.warnings, NO_CUDA))

@@ -56,7 +56,7 @@ class _Totals:
             self.max_new_tokens += request.max_new_tokens
             self.sequences += request.num_sequences
         # In sorted order, a prompt shares most with the one before it. An encoder shares nothing.
-        prompts = sorted(request.prompt for request in batch.requests if not request.sources)  # type: ignore[type-var]
+        prompts = sorted(request.prompt for request in batch.requests if not request.encoder_inputs)  # type: ignore[type-var]
         self.shared_tokens += sum(map(common_prefix_length, prompts, prompts[1:]))
 
 
@@ -103,7 +103,9 @@ def _questions(planned: RunPlan) -> list[str]:
 def _shown(request: Request, models: Models) -> str:
     if models.kind == "speech":
         return f"(audio, in {request.num_windows} window(s))"
-    text = str(models.tokenizer.decode(list(request.sources[0].data if request.sources else request.prompt)))
+    text = str(
+        models.tokenizer.decode(list(request.encoder_inputs[0].data if request.encoder_inputs else request.prompt))
+    )
     half = MAX_CHARACTERS_SHOWN // 2
     text = text if len(text) <= MAX_CHARACTERS_SHOWN else f"{text[:half]}\n[...]\n{text[-half:]}"
     # A row's text must not drive the terminal.

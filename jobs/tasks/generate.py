@@ -97,7 +97,7 @@ class GenerateTask(Task):
             prompt.tokens,
             decoding,
             identity,
-            prompt.sources,
+            prompt.encoder_inputs,
             prompt.detected_prefix,
             first_sample,
             images=prompt.images,

@@ -84,4 +84,6 @@ def with_choices(row: int, prompt: Prompt, choices: Choices, context_length: int
             f"{context_length}; shorten it, or set prompt.truncate",
             "too_long",
         )
-    return Request(row, prompt.tokens, NO_DECODING, sources=prompt.sources, choices=choices, images=prompt.images)
+    return Request(
+        row, prompt.tokens, NO_DECODING, encoder_inputs=prompt.encoder_inputs, choices=choices, images=prompt.images
+    )

@@ -12,7 +12,7 @@ from pipeline.prompts.chat import TAG, ChatTemplate
 from pipeline.prompts.messages import Message, with_system
 from pipeline.prompts.side_files import SideFiles
 from pipeline.spec.prompt import PromptSpec
-from workers.protocol.requests import Markers
+from workers.protocol.requests import ReasoningDelimiters
 
 QUESTION, THOUGHT, ANSWER = "aQuestion", "aThought", "anAnswer"
 
@@ -27,7 +27,7 @@ class Place(Enum):
 
 @dataclass(frozen=True)
 class ThoughtFormat:
-    markers: Markers
+    markers: ReasoningDelimiters
     closing: str  # the closing marker, with what the model was trained to see on both sides of it
     empty_thought: str = ""  # what the template adds to `turn_start` if it is told that the model must not think
     turn_start: str | None = None  # the last word of the template's prompt, where the model opens its thought itself
@@ -59,13 +59,15 @@ class ThoughtFormat:
         return ""
 
 
-THINK_TAGS = ThoughtFormat(Markers("<think>", "</think>"), "\n</think>\n\n")
+THINK_TAGS = ThoughtFormat(ReasoningDelimiters("<think>", "</think>"), "\n</think>\n\n")
 FORMATS = (
     THINK_TAGS,
-    ThoughtFormat(Markers("[THINK]", "[/THINK]"), "[/THINK]"),  # Mistral
-    ThoughtFormat(Markers("<|channel>thought", "<channel|>"), "\n<channel|>"),  # Gemma 4
+    ThoughtFormat(ReasoningDelimiters("[THINK]", "[/THINK]"), "[/THINK]"),  # Mistral
+    ThoughtFormat(ReasoningDelimiters("<|channel>thought", "<channel|>"), "\n<channel|>"),  # Gemma 4
     ThoughtFormat(  # gpt-oss
-        Markers("<|channel|>analysis<|message|>", "<|end|>", "<|start|>assistant", "<|channel|>final<|message|>"),
+        ReasoningDelimiters(
+            "<|channel|>analysis<|message|>", "<|end|>", "<|start|>assistant", "<|channel|>final<|message|>"
+        ),
         "<|end|><|start|>assistant",
         turn_start="<|start|>assistant",
     ),
@@ -97,12 +99,12 @@ def thought_format(spec: PromptSpec, models: Models) -> ThoughtFormat | None:
         return candidates[0]
 
 
-def _is_in_template(markers: Markers, source: str) -> bool:
+def _is_in_template(markers: ReasoningDelimiters, source: str) -> bool:
     """Some templates name only the closing marker, to cut earlier thoughts off. That of a message says nothing."""
     return markers.opening in source or (markers.closing in source and not markers.separator)
 
 
-def _are_tokens(markers: Markers, added_tokens: set[str]) -> bool:
+def _are_tokens(markers: ReasoningDelimiters, added_tokens: set[str]) -> bool:
     return added_tokens.issuperset(TAG.findall(markers.opening + markers.closing))
 
 

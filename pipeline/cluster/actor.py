@@ -9,7 +9,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from pipeline.errors import first_line
 from workers.protocol.engine import EngineInfo, Report, SetupError, UnavailableError
 from workers.protocol.requests import Request, Result
-from workers.protocol.wire import pack_shard, unpack_report
+from workers.protocol.wire import deserialize_report, serialize_shard
 
 
 class ActorError(Exception):
@@ -73,12 +73,12 @@ class Actor:
             self.advanced_at = now
         self.rows |= {request.row: (request, now) for request in requests}
         self.load += sum(request.num_sequences for request in requests)
-        self.call = self.handle.exchange.remote(pack_shard(requests))
+        self.call = self.handle.exchange.remote(serialize_shard(requests))
 
     def receive(self) -> list[Result]:
         reply, self.call, now = answer(self.call), None, time.monotonic()
         if self.ready_at is not None:
-            return self._take_report(unpack_report(reply), now)
+            return self._take_report(deserialize_report(reply), now)
         self.advanced_at = now
         if not self.location:
             self.location, self.placed_at = reply, now

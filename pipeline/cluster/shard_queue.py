@@ -51,6 +51,6 @@ class ShardQueue:
 def _order(request: Request) -> bytes:
     """Bytes compare fastest, and put equal beginnings side by side as tokens would."""
     key = prompt_bytes(request)
-    for source in reversed(request.sources):
+    for source in reversed(request.encoder_inputs):
         key = (2**32 - 1 - source.length).to_bytes(4) + source.key + key
     return key

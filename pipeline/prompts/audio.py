@@ -25,7 +25,7 @@ MIN_SPEECH_CONTRAST = 2.0  # 6 dB between the loudest frame and the usual one
 def read_waveform(value: Any, rate: int) -> Waveform:
     """`value` is what `fetch_media` gives: a file, why it could not be read, bytes, or a struct of `datasets`."""
     if isinstance(value, RowError):
-        raise BadRowError(value.message, value.kind, value.is_temporary)
+        raise BadRowError(value.message, value.kind, value.is_transient)
     if isinstance(value, dict) and value.get("array") is not None and value.get("sampling_rate"):
         samples, source_rate = np.asarray(value["array"], np.float32), value["sampling_rate"]
         samples = samples.T if samples.ndim == 2 and len(samples) < samples.shape[1] else samples

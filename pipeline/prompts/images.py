@@ -147,7 +147,7 @@ def _is_blank(image: Any) -> bool:
 
 def _file(value: Any) -> MediaFile:
     if isinstance(value, RowError):
-        raise BadRowError(value.message, value.kind, value.is_temporary)
+        raise BadRowError(value.message, value.kind, value.is_transient)
     if isinstance(value, MediaFile):
         return value
     content = (value.get("bytes") or value.get("path")) if isinstance(value, dict) else value

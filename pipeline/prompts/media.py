@@ -54,9 +54,9 @@ def _fetch(url: str, beside: File | None) -> MediaFile | RowError:
     try:
         return MediaFile(name, _read(locate_media(url, beside)))
     except FileNotFoundError:
-        return RowError("input", f"there is no file {name}", is_temporary=True)
+        return RowError("input", f"there is no file {name}", is_transient=True)
     except (OSError, ValueError, RunError) as error:  # a `JobError` is a `ValueError`, as is a path with a zero byte
-        return RowError("input", f"cannot read {name}: {first_line(error)[:1000]}", is_temporary=True)
+        return RowError("input", f"cannot read {name}: {first_line(error)[:1000]}", is_transient=True)
 
 
 def _read(file: File) -> bytes:

@@ -18,7 +18,7 @@ Tool = dict[str, Any]
 @dataclass(slots=True)
 class Prompt:
     tokens: Sequence[int]  # for the decoder
-    sources: tuple[EncoderInput, ...] = ()
+    encoder_inputs: tuple[EncoderInput, ...] = ()
     detected_prefix: DetectedPrefix | None = None
     is_truncated: bool = False
     options: Options = ()  # the tokens of each of `PromptNeeds.continuations`, as they follow `tokens`

@@ -49,5 +49,5 @@ def _comparable(built: BuiltPrompt) -> Hashable:
     prompt, _ = built
     if isinstance(prompt, RowError):
         return prompt
-    media_keys = tuple(source.key for source in prompt.sources), tuple(image.key for image in prompt.images)
+    media_keys = tuple(source.key for source in prompt.encoder_inputs), tuple(image.key for image in prompt.images)
     return tuple(prompt.tokens), media_keys, prompt.options

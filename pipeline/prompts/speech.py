@@ -51,13 +51,15 @@ class SpeechPrompts:
                 yield error.row_error(), 0
             else:
                 pieces = [piece for piece in split_at_pauses(waveform, window, rate) if not is_silent(piece, rate)]
-                sources = tuple(EncoderInput.of_speech(piece, self._positions) for piece in pieces or [waveform[:0]])
-                yield Prompt(self._start, sources, self._detected_prefix), len(sources) * self._positions
+                encoder_inputs = tuple(
+                    EncoderInput.of_speech(piece, self._positions) for piece in pieces or [waveform[:0]]
+                )
+                yield Prompt(self._start, encoder_inputs, self._detected_prefix), len(encoder_inputs) * self._positions
 
 
 def has_no_sound(prompt: Prompt) -> bool:
     """Silent windows are left out, so a recording of nothing else is one window without samples."""
-    return len(prompt.sources) == 1 and len(prompt.sources[0].data) == 0
+    return len(prompt.encoder_inputs) == 1 and len(prompt.encoder_inputs[0].data) == 0
 
 
 def _audio_column(spec: PromptSpec, schema: pa.Schema) -> str:

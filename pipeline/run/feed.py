@@ -66,20 +66,20 @@ class Batch:
         # Rows with equal values were merged by their keys; these differ, but give one prompt.
         first = request.row
         if not request.identity:
-            first = self._by_question.setdefault((question, request.question), request.row)
+            first = self._by_question.setdefault((question, request.dedup_key), request.row)
         if first != request.row:
             self.destinations[first].append(destination)
             return
         self.requests.append(request)
         self.destinations[first] = [destination]
-        for source in request.sources:  # a small file can hold an hour of audio
+        for source in request.encoder_inputs:  # a small file can hold an hour of audio
             self._num_bytes += memoryview(source.data).nbytes
 
 
 def _as_forks(requests: list[Request]) -> list[Request]:
     """Tells the engine how much the questions about one row have in common. An encoder shares nothing."""
     first, *others = requests
-    if not others or first.sources:
+    if not others or first.encoder_inputs:
         return requests
     length = min(num_shared_tokens(first.prompt, other.prompt) for other in others)
     return [replace(request, fork_length=length) for request in requests]

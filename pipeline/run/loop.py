@@ -92,4 +92,4 @@ class RunLoop:
     def _record_error(self, destination: Destination, error: RowError) -> None:
         self._stats.count_failure(error)
         record = {"finish_reason": "error", "num_generated_tokens": 0, "error": error.message, "error_kind": error.kind}
-        self._journal.add(destination, [record] * len(destination.samples), RETRY if error.may_pass else FAILED)
+        self._journal.add(destination, [record] * len(destination.samples), RETRY if error.is_retryable else FAILED)

@@ -193,7 +193,7 @@ def test_a_source_is_encoded_once_and_a_prefix_is_shared_only_under_it():
     source, equal, other = (EncoderInput.of_tokens([token] * 40) for token in (5, 5, 6))
     parent = computed(cache, tokens, source=source)
     assert cache.num_free_pages == 20 - 3 - 2
-    assert reserve(cache, forked(cache, parent), [2]).new_sources == {}
-    assert reserve(cache, opened(cache, [9], source=equal), [9]).new_sources == {}
-    assert reserve(cache, opened(cache, [9], source=other), [9]).new_sources == {0: other}
+    assert reserve(cache, forked(cache, parent), [2]).new_encoder_inputs == {}
+    assert reserve(cache, opened(cache, [9], source=equal), [9]).new_encoder_inputs == {}
+    assert reserve(cache, opened(cache, [9], source=other), [9]).new_encoder_inputs == {0: other}
     assert (num_reused(cache, tokens, source=equal), num_reused(cache, tokens, source=other)) == (16, 0)

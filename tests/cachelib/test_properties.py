@@ -29,9 +29,9 @@ def run_attention(cache, batch, place, hashes):
     """Does what a model does: stores the new state, and checks the past that it is given."""
     for shape, pool in zip(cache.layout.layers, cache.storage.layers, strict=True):
         table = batch.block_tables[place, pool.group].tolist()
-        if shape.attention_type == "source":
-            values = [hashes[0]] * batch.source_lengths[place]
-            first_seen, first_new = 0, 0 if place in batch.new_sources else len(values)
+        if shape.attention_type == "cross":
+            values = [hashes[0]] * batch.encoder_lengths[place]
+            first_seen, first_new = 0, 0 if place in batch.new_encoder_inputs else len(values)
         else:
             values, first_new = hashes[1:], batch.starts[place]
             first_seen = max(0, first_new - cache.layout.window + 1) if shape.attention_type == "window" else 0
@@ -76,7 +76,7 @@ class RandomUser:
         return np.array(self.draw.sample(list(self.sources), min(self.draw.randint(1, 3), len(self.sources))))
 
     def open(self):
-        source = self.draw.choice(SOURCES) if self.cache.layout.pages_per_block["source"] else None
+        source = self.draw.choice(SOURCES) if self.cache.layout.pages_per_block["cross"] else None
         images = self.draw.choice([(), (), (ImageInput(b"a", b"", 14, 19),), (ImageInput(b"b", b"", 14, 19),)])
         hints = {"shared": self.draw.randint(0, 50), "fork_length": self.draw.choice([0, 3, 21, 21, 32])}
         sequence = opened(self.cache, self.some_tokens(80), source=source, images=images, **hints)

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from cachelib.layout import BLOCK_SIZE, CacheLayout, LayerShape
-from cachelib.quantization import Packing, packings
+from cachelib.quantization import RowQuantizer, quantizers
 from tests.support.caches import forked, make_cache, opened
 
 
@@ -24,8 +24,8 @@ def test_the_pool_is_really_smaller(dims, bits, gain):
 @pytest.mark.parametrize("size", [0, 1e-9, 1, 1e6])
 def test_packing_loses_no_more_than_its_bits_must(bits, error, dim, size):
     values = torch.randn(200, dim, generator=torch.Generator().manual_seed(0)) * size
-    for packing in packings(bits, dim, dim):
-        assert (packing.unpack(packing.pack(values)) - values).norm() <= error * values.norm()
+    for quantizer in quantizers(bits, dim, dim):
+        assert (quantizer.dequantize(quantizer.quantize(values)) - values).norm() <= error * values.norm()
 
 
 @pytest.mark.parametrize("bits", [8, 4])
@@ -34,8 +34,10 @@ def test_reorders_and_rollbacks_keep_every_byte_in_its_beams_order(bits, monkeyp
         make_cache(60, CacheLayout((LayerShape(2, 64, 64),) * 2, torch.float32, bits=bits), prefix_sharing=False),
         random.Random(0),
     )
-    pack, packed_tokens, written = Packing.pack, [], 0
-    monkeypatch.setattr(Packing, "pack", lambda self, values: packed_tokens.append(len(values)) or pack(self, values))
+    pack, packed_tokens, written = RowQuantizer.quantize, [], 0
+    monkeypatch.setattr(
+        RowQuantizer, "quantize", lambda self, values: packed_tokens.append(len(values)) or pack(self, values)
+    )
     slots = [store for pool in cache.storage.layers for store in (pool.keys, pool.values)]
 
     def place(table, positions):
@@ -56,7 +58,7 @@ def test_reorders_and_rollbacks_keep_every_byte_in_its_beams_order(bits, monkeyp
                 store.write(*place(batch.block_tables[0, 0], torch.tensor(batch.positions)), values)
                 written += 3
             cache.commit([sequence], [kept := draw.randint(1, 3)])
-            rows = [pack(store.packing, values)[:kept] for store, values in zip(slots, new, strict=True)]
+            rows = [pack(store.quantizer, values)[:kept] for store, values in zip(slots, new, strict=True)]
             beams[index] = sequence, [torch.cat(pair) for pair in zip(past, rows, strict=True)]
 
     assert sum(packed_tokens) == written

@@ -13,7 +13,7 @@ from pipeline.run.display import describe
 from pipeline.spec.resources import ClusterSpec
 from workers.protocol.engine import Report
 from workers.protocol.requests import Decoding, Request, Result, RowError, Sample, Scores
-from workers.protocol.wire import pack_report, pack_shard, unpack_report, unpack_shard
+from workers.protocol.wire import deserialize_report, deserialize_shard, serialize_report, serialize_shard
 
 GIB = 1 << 30
 
@@ -29,15 +29,15 @@ def test_a_shard_carries_each_prefix_once_and_arrives_whole():
     prompts = [[topic] * 1000 + [row] * (row % 3) for topic in (7, 70_000) for row in range(50)]
     decoding = Decoding()
     requests = [Request(row, prompt, decoding, b"id", first_sample=row % 2) for row, prompt in enumerate(prompts)]
-    shard = pack_shard(requests)
-    assert unpack_shard(shard) == [replace(request, prompt=array("i", request.prompt)) for request in requests]
+    shard = serialize_shard(requests)
+    assert deserialize_shard(shard) == [replace(request, prompt=array("i", request.prompt)) for request in requests]
     assert len(shard) < 2 * 4000 + 100 * len(requests)
 
 
 def test_a_report_arrives_whole():
     others = [Result(1, RowError("worker", "lost")), Result(2, Scores([-1.0], [True]), [5])]
     sample = Sample("hi", [3, 200_000], "length", [-0.5, -2.0])
-    report = unpack_report(pack_report(Report([*others, Result(3, [sample])], steps=9)))
+    report = deserialize_report(serialize_report(Report([*others, Result(3, [sample])], steps=9)))
     (arrived,) = report.results.pop().outcome
     assert report == Report(others, steps=9)
     assert replace(arrived, tokens=arrived.tokens.tolist()) == sample

@@ -34,7 +34,7 @@ def test_text_goes_to_the_encoder_and_the_answer_prefix_to_the_decoder(zoo):
     (request,), errors, tokenizer = prepare(
         zoo.path("bart"), {"prompt": ["x" * 256, "x" * 257]}, {"chat": False, "answer_prefix": "A"}
     )
-    assert (request.sources[0].length, request.prompt) == (256, [0, *tokenizer.encode("A")])
+    assert (request.encoder_inputs[0].length, request.prompt) == (256, [0, *tokenizer.encode("A")])
     assert errors == [
         "the prompt has 257 tokens, more than the model's context of 256; shorten it, or set prompt.truncate"
     ]
@@ -80,7 +80,7 @@ def test_translation_models_get_their_language_tokens(zoo, tmp_path, kind, keys,
     path = translation_model(zoo, tmp_path / "model", kind)
     (request,), _, tokenizer = prepare(path, {"prompt": ["a"]}, keys)
     forced = request.decoding.format.forced_start
-    assert tokenizer.convert_ids_to_tokens(list(request.sources[0].data)) == source.split()
+    assert tokenizer.convert_ids_to_tokens(list(request.encoder_inputs[0].data)) == source.split()
     assert tokenizer.convert_ids_to_tokens([*request.prompt, *([forced] if forced else [])]) == opening.split()
     with pytest.raises(JobError, match=r"set prompt\.language to one of"):
         prepare(path, {"prompt": ["a"]})
@@ -117,7 +117,7 @@ def test_every_form_of_audio_gives_the_same_waveform(whisper, tmp_path):
     requests = [*beside_input, *(request for column in columns for request in prepare(whisper, {"audio": column})[0])]
     assert len(requests) == 5
     for request in requests:
-        np.testing.assert_allclose(request.sources[0].data[200:-200], tone(RATE)[200:-200], atol=2e-3)
+        np.testing.assert_allclose(request.encoder_inputs[0].data[200:-200], tone(RATE)[200:-200], atol=2e-3)
 
 
 def test_a_long_recording_is_cut_in_pauses_and_kept_whole():
@@ -138,7 +138,7 @@ def test_whispers_language_task_and_suppressed_tokens(whisper):
         "<|translate|>",
         "<|notimestamps|>",
     ]
-    assert (len(told.sources), told.detected_prefix) == (2, None)
+    assert (len(told.encoder_inputs), told.detected_prefix) == (2, None)
     assert tokenizer.eos_token_id in told.decoding.format.suppressed_first
     assert tokenizer.convert_tokens_to_ids("<|startoftranscript|>") in told.decoding.format.suppressed
 

@@ -113,7 +113,7 @@ def test_a_bad_image_is_an_error_row(zoo, tmp_path):
     )
     for error, message in zip(errors, cases.values(), strict=True):
         assert message in error.message
-    assert (errors[0].is_temporary, len(good.images)) == (True, 1)
+    assert (errors[0].is_transient, len(good.images)) == (True, 1)
 
 
 @pytest.mark.parametrize("family", TEMPLATES)

@@ -58,7 +58,7 @@ def fed(plan, workers=None):
     requests, failures = [], []
     for batch in read_batches(plan.prepared, plan.resume, workers):
         requests += [
-            (request.question, request.identity, batch.destinations[request.row]) for request in batch.requests
+            (request.dedup_key, request.identity, batch.destinations[request.row]) for request in batch.requests
         ]
         failures += batch.failures
     return requests, sorted(failures, key=lambda failure: failure[0].position)

@@ -107,7 +107,7 @@ def test_one_jobs_source_language_is_not_the_next_ones(zoo, tmp_path, asked):
     with Session() as session:
         for source in ({}, {"source_language": "de_DE"}, {}):
             session.run(job | {"prompt": job["prompt"] | source}, ["a"])
-    before, german, after = (list(request.sources[0].data) for request in asked)
+    before, german, after = (list(request.encoder_inputs[0].data) for request in asked)
     assert before == after != german
 
 

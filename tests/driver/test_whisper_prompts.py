@@ -68,4 +68,4 @@ def test_faint_speech_is_not_silence():
 def test_a_long_pause_is_left_out():
     recording = np.concatenate([tone(RATE, 3), np.zeros(80 * RATE), tone(RATE, 3)])
     (request,), _, _ = prepare(downloaded("openai/whisper-tiny"), {"audio": [encoded(recording, RATE)]})
-    assert [np.abs(source.data).max() > 0.4 for source in request.sources] == [True, True]
+    assert [np.abs(source.data).max() > 0.4 for source in request.encoder_inputs] == [True, True]

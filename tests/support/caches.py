@@ -5,7 +5,7 @@ from cachelib.manager import CacheManager
 from cachelib.storage import PagedStorage
 from cachelib.tokens import TokenTable
 
-FULL, WINDOW, SOURCE = (LayerShape(1, 4, 4, kind) for kind in ("full", "window", "source"))
+FULL, WINDOW, SOURCE = (LayerShape(1, 4, 4, kind) for kind in ("full", "window", "cross"))
 LAYOUTS = {
     "attention": CacheLayout((FULL, LayerShape(2, 4, 8), FULL), torch.float32),
     "window": CacheLayout((WINDOW, WINDOW), torch.float32, window=20),

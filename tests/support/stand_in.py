@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 from workers.protocol.engine import Counters, EngineInfo, Report
 from workers.protocol.requests import Result, RowError, Sample
-from workers.protocol.wire import pack_report, pack_shard, unpack_report, unpack_shard
+from workers.protocol.wire import deserialize_report, deserialize_shard, serialize_report, serialize_shard
 
 SERVICE = "tests.support.stand_in:StandIn"
 FLAKY_CHUNK_TOKENS = 13  # with this setting, rows that say FLAKY fail
@@ -104,7 +104,9 @@ def without_ray(monkeypatch, service=StandIn):
         def exchange(self, requests):
             asked.extend(requests)
             self.rows |= {request.row: (request, 0) for request in requests}
-            self.report = unpack_report(pack_report(self.service.exchange(unpack_shard(pack_shard(requests)))))
+            self.report = deserialize_report(
+                serialize_report(self.service.exchange(deserialize_shard(serialize_shard(requests))))
+            )
             self.results += self.report.results
 
     def make_pool(cluster, plan, settings, spec):

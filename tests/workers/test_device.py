@@ -8,6 +8,7 @@ import torch
 
 from tests.support.commands import invoke
 from workers import device, service
+from workers.checks import doctor
 from workers.protocol.engine import Placement, SetupError
 
 

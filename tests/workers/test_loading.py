@@ -77,7 +77,7 @@ def test_an_impossible_cache_size_is_refused(zoo, cache_bytes, advice):
 def mean_logprob_error(engine, path, family):
     requests, gaps = family_requests(family, max_new_tokens=6, logprobs=True), []
     for request, (sample,) in zip(requests, outcomes(engine, requests), strict=True):
-        logits = all_logits(path, [*request.prompt, *sample.tokens[:-1]], next(iter(request.sources), None))
+        logits = all_logits(path, [*request.prompt, *sample.tokens[:-1]], next(iter(request.encoder_inputs), None))
         gaps += (logits[-6:].log_softmax(-1)[range(6), sample.tokens] - torch.tensor(sample.logprobs)).abs().tolist()
     return sum(gaps) / len(gaps)
 

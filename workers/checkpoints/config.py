@@ -141,5 +141,5 @@ def weight_bytes(config: PreTrainedConfig, value_bytes: int) -> int:
     if stored is None:
         return num_parameters * value_bytes
     text = config.get_text_config()
-    num_unpacked: int = 2 * text.vocab_size * getattr(text, "hidden_size", 0)  # the embedding and the head
-    return (num_parameters - num_unpacked) * (stored.bits + SCALE_BITS) // 8 + num_unpacked * value_bytes
+    num_unquantized: int = 2 * text.vocab_size * getattr(text, "hidden_size", 0)  # the embedding and the head
+    return (num_parameters - num_unquantized) * (stored.bits + SCALE_BITS) // 8 + num_unquantized * value_bytes

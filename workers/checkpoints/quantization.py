@@ -13,7 +13,7 @@ Settings = Mapping[str, Any]
 
 READABLE = "FP8, compressed-tensors (FP8, W8A8, W8A16, W4A16), AWQ, GPTQ or MXFP4"
 COMPRESSED_FORMATS = {"float-quantized", "int-quantized", "naive-quantized", "pack-quantized", "mixed-precision"}
-FP8_PRODUCT_DEPTH = 128  # an 8-bit product can change its scale only after this many inputs
+FP8_MATMUL_DEPTH = 128  # an 8-bit product can change its scale only after this many inputs
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ def _fp8(settings: Settings) -> StoredFormat:
         raise _UnreadableError(f"FP8 with {element} experts")
     # The default is that of transformers. A layer with one scale, or one for each row, needs no size.
     block = settings.get("weight_block_size") or (128, 128)
-    inputs: Literal["fp8"] | None = None if block[1] % FP8_PRODUCT_DEPTH else "fp8"
+    inputs: Literal["fp8"] | None = None if block[1] % FP8_MATMUL_DEPTH else "fp8"
     return StoredFormat(f"{_method(settings)}-w8a8", "scaled", 8, frozenset(block), inputs)
 
 
@@ -141,7 +141,7 @@ def _product_inputs(group: Settings) -> Literal["int8", "fp8"] | None:
     is_by_row = weights.get("strategy") in ("tensor", "channel")
     if _element(weights) == "int8":
         return "int8" if is_by_row else None
-    is_by_block = weights.get("strategy") == "block" and weights["block_structure"][1] % FP8_PRODUCT_DEPTH == 0
+    is_by_block = weights.get("strategy") == "block" and weights["block_structure"][1] % FP8_MATMUL_DEPTH == 0
     return "fp8" if is_by_row or is_by_block else None
 
 

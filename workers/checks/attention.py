@@ -18,7 +18,7 @@ from workers.checks.model import QUANTIZED_TOLERANCE
 from workers.kernels.compare import TOLERANCE, MismatchError, Noise, relative_error
 from workers.kernels.interface import AttentionLayer, Kernels, Rotary
 from workers.kernels.plan import plan_attention, slots_of
-from workers.kernels.reference import PortableKernels
+from workers.kernels.reference import ReferenceKernels
 from workers.models.runners.flat import FlatRunner
 from workers.models.runners.fused import FusedRunner
 
@@ -36,17 +36,17 @@ def check_long_contexts(runner: FlatRunner) -> bool:
     layers = {
         (layer.heads, layer.window, replace(layer.shape, device=0)): layer
         for layer in reversed(runner.attention_layers)
-        if layer.shape.attention_type != "source"
+        if layer.shape.attention_type != "cross"
     }
-    length, has_same_bits = min(MAX_PAST, runner.context_length - max(COUNTS)), True
+    length, is_batch_invariant = min(MAX_PAST, runner.context_length - max(COUNTS)), True
     for layer in layers.values():
         past = _Past(runner, replace(layer, scale=layer.shape.key_dim**-0.5), length)
-        found, expected = past.attend(runner.kernels, [0, 1]), past.attend(PortableKernels(), [0, 1])
+        found, expected = past.attend(runner.kernels, [0, 1]), past.attend(ReferenceKernels(), [0, 1])
         if not (error := relative_error(found, expected)) <= TOLERANCE[runner.layout.dtype]:
             raise MismatchError(f"their attention over {length:,} keys differs from torch's by {error:.1%}")
         alone = torch.cat([past.attend(runner.kernels, [place]) for place in (0, 1)])
-        has_same_bits &= torch.equal(found, alone)
-    return has_same_bits
+        is_batch_invariant &= torch.equal(found, alone)
+    return is_batch_invariant
 
 
 class _Past:
@@ -64,12 +64,12 @@ class _Past:
         slots = upload(slots_of(batch.block_tables[:, 0], batch.owners, batch.positions), device)
         repeating = upload(batch.positions % NOISE_TOKENS, device)
         dims = shape.key_dim, shape.value_dim
-        stored = (noise(shape.key_heads, min(length, NOISE_TOKENS), dim, dtype=dtype)[:, repeating] for dim in dims)
+        stored = (noise(shape.num_kv_heads, min(length, NOISE_TOKENS), dim, dtype=dtype)[:, repeating] for dim in dims)
         self._pool.write(slots // BLOCK_SIZE, slots % BLOCK_SIZE, *stored)
         cache.commit([first], [length])
         cache.fork(first, second)
 
-        sizes = (layer.heads, shape.key_dim), (shape.key_heads, shape.key_dim), (shape.key_heads, shape.value_dim)
+        sizes = (layer.heads, shape.key_dim), (shape.num_kv_heads, shape.key_dim), (shape.num_kv_heads, shape.value_dim)
         self._new = [[noise(heads, count, dim, dtype=dtype) for heads, dim in sizes] for count in COUNTS]
 
     def attend(self, kernels: Kernels, places: list[int]) -> torch.Tensor:
@@ -83,14 +83,14 @@ class _Past:
         return out
 
 
-def check_packed_attention(runner: FlatRunner, bits: int) -> None:
+def check_quantized_cache(runner: FlatRunner, bits: int) -> None:
     layers = {
         (layer.heads, replace(layer.shape, device=0)): layer
         for layer in reversed(runner.attention_layers)
-        if layer.shape.attention_type != "source"  # which reads its pages with the same code
+        if layer.shape.attention_type != "cross"  # which reads its pages with the same code
     }
     for layer in layers.values():
-        found, expected = (_attend(runner, kernels, layer, bits) for kernels in (runner.kernels, PortableKernels()))
+        found, expected = (_attend(runner, kernels, layer, bits) for kernels in (runner.kernels, ReferenceKernels()))
         if not (error := relative_error(found, expected)) <= QUANTIZED_TOLERANCE:
             raise MismatchError(f"their attention over an int{bits} cache differs from torch's by {error:.1%}")
 
@@ -105,7 +105,7 @@ def _attend(runner: FlatRunner, kernels: Kernels, layer: AttentionLayer, bits: i
     pool = cache.storage.layers[0]
     noise = Noise(pool.device)
     angles = noise(length, shape.key_dim // 2)
-    sizes = (layer.heads, shape.key_dim), (shape.key_heads, shape.key_dim), (shape.key_heads, shape.value_dim)
+    sizes = (layer.heads, shape.key_dim), (shape.num_kv_heads, shape.key_dim), (shape.num_kv_heads, shape.value_dim)
 
     outputs = []
     for count in CHUNKS:

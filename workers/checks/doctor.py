@@ -20,7 +20,7 @@ from workers.checks.kernels import (
     compare_residual_op,
 )
 from workers.device import cuda_problem, driver_cuda_version
-from workers.kernels.compare import Noise, compare, sample_packed, sample_routing, tolerance
+from workers.kernels.compare import Noise, compare, sample_quantized, sample_routing, tolerance
 from workers.kernels.cpu import CpuKernels
 from workers.kernels.delta_net import DeltaNet
 from workers.kernels.experts import Experts, torch_experts
@@ -38,15 +38,15 @@ from workers.kernels.interface import (
 from workers.kernels.linear import LinearWeights, Quantization, quantize
 from workers.kernels.plan import plan_attention
 from workers.kernels.quantized import Element
-from workers.kernels.reference import PortableKernels
+from workers.kernels.reference import ReferenceKernels
 
 Check = Callable[[], None]  # raises if it fails
 
 
 WIDTH, INNER_WIDTH = 96, 176
-HEADS, KEY_HEADS, HEAD_DIM = 6, 2, 64
+HEADS, KV_HEADS, HEAD_DIM = 6, 2, 64
 PREFIX_TOKENS, BRANCH_TOKENS = 140, (1, 5, 2)  # so that the branches have a shared pass
-PACKED_TOLERANCE = 0.05  # a value near the middle of two codes may get either
+QUANTIZED_CACHE_TOLERANCE = 0.05  # a value near the middle of two codes may get either
 
 
 def self_checks() -> dict[str, Check]:
@@ -104,7 +104,7 @@ class _Checks:
     def norm(self) -> None:
         noise = Noise(self._device)
         norm = ResidualNorm(_rms_norm(noise, WIDTH), _rms_norm(noise, WIDTH))
-        pair = self._kernels.norm(norm), PortableKernels().norm(norm)
+        pair = self._kernels.norm(norm), ReferenceKernels().norm(norm)
         compare_residual_op(*pair, norm, self._dtype, tolerance(self._dtype))
 
     def mlp(self, activation: Activation, quantization: Quantization | None) -> None:
@@ -117,30 +117,30 @@ class _Checks:
 
         gate, up, down = weights(INNER_WIDTH, WIDTH), weights(INNER_WIDTH, WIDTH), weights(WIDTH, INNER_WIDTH)
         mlp, norm = GatedMlp(gate, up, down, activation), ResidualNorm(_rms_norm(noise, WIDTH))
-        allowed, reference = tolerance(self._dtype, down), PortableKernels()
+        allowed, reference = tolerance(self._dtype, down), ReferenceKernels()
         compare_linear(self._kernels.linear(down), reference.linear(down), down, self._dtype, allowed)
         pair = self._kernels.norm_mlp(norm, mlp), reference.norm_mlp(norm, mlp)
         compare_residual_op(*pair, norm, self._dtype, allowed)
 
     def packed_product(self, element: Element) -> None:
         options = {"has_zeros": element.startswith("int"), "is_shuffled": element == "int4"}
-        packed = sample_packed(Noise(self._device), (WIDTH, INNER_WIDTH), self._dtype, element, 32, **options)
+        packed = sample_quantized(Noise(self._device), (WIDTH, INNER_WIDTH), self._dtype, element, 32, **options)
         self._product(LinearWeights.of_packed(packed, None, rounds_inputs=False))
 
     def eight_bit_product(self, element: Quantization) -> None:
         group_size = 128 if element == "fp8" else INNER_WIDTH
-        packed = sample_packed(Noise(self._device), (WIDTH, INNER_WIDTH), self._dtype, element, group_size)
+        packed = sample_quantized(Noise(self._device), (WIDTH, INNER_WIDTH), self._dtype, element, group_size)
         self._product(LinearWeights.of_packed(packed, None, rounds_inputs=True))
 
     def _product(self, weights: LinearWeights) -> None:
-        pair = self._kernels.linear(weights), PortableKernels().linear(weights)
+        pair = self._kernels.linear(weights), ReferenceKernels().linear(weights)
         compare_linear(*pair, weights, self._dtype, tolerance(self._dtype, weights))
 
     def attention(self, bits: int | None = None, *, has_options: bool = False) -> None:
         found, expected = (
-            self._attend(kernels, bits, has_options=has_options) for kernels in (self._kernels, PortableKernels())
+            self._attend(kernels, bits, has_options=has_options) for kernels in (self._kernels, ReferenceKernels())
         )
-        compare(found, expected, PACKED_TOLERANCE if bits else tolerance(self._dtype))
+        compare(found, expected, QUANTIZED_CACHE_TOLERANCE if bits else tolerance(self._dtype))
 
     def attention_bits(self) -> None:
         if not torch.equal(self._attend(self._kernels), self._attend(self._kernels, is_alone=True)):
@@ -150,7 +150,7 @@ class _Checks:
         self, kernels: Kernels, bits: int | None = None, *, has_options: bool = False, is_alone: bool = False
     ) -> torch.Tensor:
         """A prefix, and then its branches in one step; or the prefix in two chunks, and each branch alone."""
-        noise, shape = Noise(self._device), LayerShape(KEY_HEADS, HEAD_DIM, HEAD_DIM)
+        noise, shape = Noise(self._device), LayerShape(KV_HEADS, HEAD_DIM, HEAD_DIM)
         layer = AttentionLayer(shape, HEADS, HEAD_DIM**-0.5)
         if has_options:
             layer = AttentionLayer(shape, HEADS, layer.scale, 70, 2.0, sinks=noise(HEADS) + 3, bias=noise(HEADS, 50))
@@ -158,7 +158,7 @@ class _Checks:
         num_tokens = PREFIX_TOKENS + sum(BRANCH_TOKENS)
         angles = noise(num_tokens, HEAD_DIM // 4)
         rotary = Rotary(angles.cos(), angles.sin(), _rms_norm(noise, HEAD_DIM), _rms_norm(noise, HEAD_DIM))
-        qkv = noise(num_tokens, (HEADS + 2 * KEY_HEADS) * HEAD_DIM, dtype=self._dtype)
+        qkv = noise(num_tokens, (HEADS + 2 * KV_HEADS) * HEAD_DIM, dtype=self._dtype)
 
         layout = CacheLayout((shape,), self._dtype, bits=bits)
         cache = CacheManager(PagedStorage(layout, 2 * layout.pages_for(num_tokens), self._device), TokenTable())
@@ -196,10 +196,10 @@ def state_kernel_checks(backend: str, device: torch.device, dtype: torch.dtype) 
     def delta_net() -> None:
         check_delta_rule(DELTA_RULES[backend](), DeltaNet(1, 2, 128, 128, noise(4, 512), noise(2), noise(2)), dtype)
 
-    def experts(*, is_packed: bool = False) -> None:
+    def experts(*, is_quantized: bool = False) -> None:
         shapes = (5, 160, 96), (5, 96, 80)
         up, down = (
-            sample_packed(noise, shape, dtype, "fp4", 32) if is_packed else noise(*shape, dtype=dtype) / 10
+            sample_quantized(noise, shape, dtype, "fp4", 32) if is_quantized else noise(*shape, dtype=dtype) / 10
             for shape in shapes
         )
         layer = Experts(up, down)
@@ -211,5 +211,5 @@ def state_kernel_checks(backend: str, device: torch.device, dtype: torch.dtype) 
         checks["gated delta net"] = delta_net
     if backend in EXPERT_KERNELS:
         checks["mixture of experts"] = experts
-        checks["mixture of packed experts"] = partial(experts, is_packed=True)
+        checks["mixture of packed experts"] = partial(experts, is_quantized=True)
     return checks

@@ -38,7 +38,7 @@ from workers.kernels.interface import (
 )
 from workers.kernels.linear import Linear, LinearWeights
 from workers.kernels.plan import AttentionPlan, Tiling
-from workers.kernels.reference import PortableKernels
+from workers.kernels.reference import ReferenceKernels
 from workers.kernels.sampler import NO_MASK, Sampler, SamplingBatch, TorchSampler
 
 NUM_TOKENS = 19
@@ -132,13 +132,13 @@ class CheckedKernels:
         if (name, kind) not in self._works:
             self._works[name, kind] = True
             try:
-                check(make(self._kernels), make(PortableKernels()))
+                check(make(self._kernels), make(ReferenceKernels()))
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:  # a compiler or a driver can fail in any way
                 self._works[name, kind] = False
                 self._warn(f"a layer's {name} runs in plain torch, because the {self.name} kernel failed: {error}")
-        return make(self._kernels if self._works[name, kind] else PortableKernels())
+        return make(self._kernels if self._works[name, kind] else ReferenceKernels())
 
 
 def compare_linear(found: Linear, expected: Linear, weights: LinearWeights, dtype: torch.dtype, allowed: float) -> None:

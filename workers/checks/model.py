@@ -25,7 +25,7 @@ from workers.kernels.compare import TOLERANCE, MismatchError, relative_error
 from workers.kernels.plan import MIN_SAVED_KEYS, Tiling
 from workers.models.encoders.seq2seq import Encoder
 from workers.models.modules import find_head
-from workers.models.reference import FIRST_ORDINARY_TOKEN, image_inputs, plain_logits, sample_source
+from workers.models.reference import FIRST_ORDINARY_TOKEN, image_inputs, plain_logits, sample_encoder_input
 from workers.models.runners.base import ModelRunner
 from workers.protocol.requests import ImageInput
 
@@ -56,7 +56,7 @@ class Probe:
         self._stem = min(shared_keys + INTO_BLOCK, context_length(model.config) - TAIL_TOKENS - len(WRONG_DRAFT))
         draw, vocabulary = random.Random(0), range(FIRST_ORDINARY_TOKEN, find_head(model)[1])
         self._rows = [draw.choices(vocabulary, k=length) for length in (self._stem + TAIL_TOKENS, SHORT_TOKENS)]
-        self._sources = [sample_source(encoder, draw.choices(vocabulary, k=length)) for length in (21, 9)]
+        self._sources = [sample_encoder_input(encoder, draw.choices(vocabulary, k=length)) for length in (21, 9)]
         self.tolerance = QUANTIZED_TOLERANCE if is_quantized else TOLERANCE[model.dtype]
         self._expected = torch.cat(
             [plain_logits(model, row, encoder, source) for row, source in zip(self._rows, self._sources, strict=True)]
@@ -67,7 +67,7 @@ class Probe:
         places, found = self._run(runner, None)
         compare_logits(found, self._expected[places], self.tolerance, "its logits")
 
-    def has_same_bits(self, runner: ModelRunner, cache_bits: int | None) -> bool:
+    def is_batch_invariant(self, runner: ModelRunner, cache_bits: int | None) -> bool:
         """Whether a token's logits were always equal: in a long chunk or a short one, alone or sharing a pass.
 
         Call it after each `check`. Runs with and without graphs are compared too.
@@ -109,8 +109,8 @@ class Probe:
 
     def _make_cache(self, runner: ModelRunner, cache_bits: int | None) -> CacheManager:
         layout = replace(runner.layout, bits=cache_bits)
-        source_length = max(source.length if source else 0 for source in self._sources)
-        row_pages = layout.pages_for(len(self._rows[0]) + len(WRONG_DRAFT), source_length)
+        encoder_length = max(source.length if source else 0 for source in self._sources)
+        row_pages = layout.pages_for(len(self._rows[0]) + len(WRONG_DRAFT), encoder_length)
         num_pages = STEPS.shape[1] * (row_pages + len(WRONG_DRAFT) * layout.state_pages)
         return CacheManager(PagedStorage(layout, num_pages, runner.device), TokenTable())
 

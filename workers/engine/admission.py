@@ -43,14 +43,14 @@ class Admission:
             sequence = waiting[0]
             images, fork_length = sequence.group.request.images, sequence.group.request.fork_length
             source, length = sequence.group.source, self._sequences.tokens.lengths.item(sequence.id)
-            source_length = source.length if source else 0
+            encoder_length = source.length if source else 0
             num_batch_slots = 1 if length > sequence.group.prompt_length else sequence.group.request.width
             # An encoder cannot be run in chunks, so a source may exceed the budget, alone.
-            if load.num_sequences and load.num_tokens + source_length >= limits.chunk_tokens:
+            if load.num_sequences and load.num_tokens + encoder_length >= limits.chunk_tokens:
                 break
             if load.num_batch_slots and load.num_batch_slots + num_batch_slots > limits.max_running:
                 break
-            if cache.layout.pages_for(length, source_length, 1) > cache.num_pages:
+            if cache.layout.pages_for(length, encoder_length, 1) > cache.num_pages:
                 self._end_as_too_long(sequence)
                 break
             first_logit = self._sequences.first_logit_positions.item(sequence.id)
@@ -159,4 +159,4 @@ class Admission:
             f"at {length} tokens the row needs {needed * cache.layout.page_bytes:,} bytes of cache, "
             f"but there are {cache.num_pages * cache.layout.page_bytes:,}; raise engine.cache_memory"
         )
-        self._sequences.end(sequence.group, RowError("too_long", message, is_temporary=True))
+        self._sequences.end(sequence.group, RowError("too_long", message, is_transient=True))

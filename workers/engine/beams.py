@@ -19,7 +19,7 @@ from workers.kernels.sampler import Sampler
 from workers.protocol.engine import Counters
 from workers.protocol.requests import Decoding, Sample
 from workers.sampling.rules import Draws, apply_rules
-from workers.sequence import Sequence, SequenceGroup, Thought
+from workers.sequence import ReasoningState, Sequence, SequenceGroup
 
 
 class _Offer(NamedTuple):
@@ -72,7 +72,7 @@ class BeamSearch:
         length = len(self._sequences.generated(next(iter(search.scores)))) + 1
         penalty = length**decoding.length_penalty
         ranked = sorted((offer for beam in search.scores for offer in search.offers[beam]), key=lambda o: -o.score)
-        survivors: dict[_Offer, Thought] = {}  # best first
+        survivors: dict[_Offer, ReasoningState] = {}  # best first
         for rank, offer in enumerate(ranked[: _num_offers(decoding)]):
             if len(survivors) == decoding.num_beams:
                 break
@@ -91,7 +91,7 @@ class BeamSearch:
         self._counters.generated_tokens += sum(len(sample.tokens) for sample in best)
         self._sequences.end(group, best[group.request.first_sample :] if len(best) == decoding.n else NO_VALID_TOKEN)
 
-    def _outcome_of(self, offer: _Offer) -> tuple[Thought, Sample | None]:
+    def _outcome_of(self, offer: _Offer) -> tuple[ReasoningState, Sample | None]:
         """With a sample if the beam would end there."""
         beam = offer.beam
         tokens = np.append(self._sequences.generated(beam), offer.token)
@@ -101,7 +101,7 @@ class BeamSearch:
         logprobs = [*beam.logprobs, offer.logprob] if beam.group.decoding.logprobs else None
         return thought, replace(sample_of(beam, tokens, reason, thought), logprobs=logprobs)
 
-    def _reorder(self, search: _Search, survivors: dict[_Offer, Thought]) -> None:
+    def _reorder(self, search: _Search, survivors: dict[_Offer, ReasoningState]) -> None:
         parents = {offer.beam for offer in survivors}
         for beam in search.scores:
             if beam not in parents:

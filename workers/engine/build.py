@@ -21,7 +21,7 @@ from workers.engine.scheduler import Scheduler
 from workers.engine.step import StepLimits
 from workers.loading import load_runner
 from workers.models.encoders.image_cache import MAX_KEPT_BYTES
-from workers.models.reference import sample_source
+from workers.models.reference import sample_encoder_input
 from workers.models.runners.base import ModelRunner
 from workers.protocol.engine import EngineInfo, EngineSettings, SetupError
 from workers.protocol.requests import Decoding, Request
@@ -123,7 +123,7 @@ def _check_quantization(
         return None
     tokens = tokenizer.encode(PASSAGE, verbose=False)[: runner.context_length]
     loss = measure_loss(
-        runner, runner, settings.cache_bits, [Text(tokens, source=sample_source(runner.encoder, tokens))]
+        runner, runner, settings.cache_bits, [Text(tokens, source=sample_encoder_input(runner.encoder, tokens))]
     )
     if not loss.expected_rise <= NOTABLE_LOSS:
         warnings.append(
@@ -195,7 +195,9 @@ def _run_fullest_steps(engine: Engine) -> None:
     decoding = Decoding(max_new_tokens=2, temperature=1, top_p=0.9, presence_penalty=1, logprobs=True)
     for row in range(limits.max_sequences):
         tokens = draw.choices(range(runner.vocabulary_size), k=length)
-        source = sample_source(runner.encoder, tokens)
-        engine.add(Request(row, tokens[:1], decoding, sources=(source,)) if source else Request(row, tokens, decoding))
+        source = sample_encoder_input(runner.encoder, tokens)
+        engine.add(
+            Request(row, tokens[:1], decoding, encoder_inputs=(source,)) if source else Request(row, tokens, decoding)
+        )
     while engine.has_work:
         engine.advance()

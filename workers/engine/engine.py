@@ -17,7 +17,7 @@ from workers.engine.prefill import Prefill, PrefixDetection
 from workers.engine.results import Finished
 from workers.engine.scheduler import Scheduler
 from workers.engine.scoring import Scoring
-from workers.engine.step import Decoder, ScheduledSequences, StepBackoff
+from workers.engine.step import LogitsConsumer, ScheduledSequences, StepBackoff
 from workers.engine.stopping import Stops
 from workers.models.runners.base import ModelRunner
 from workers.protocol.engine import Counters
@@ -32,7 +32,7 @@ MID_PROMPT = -1  # in place of a sequence's kind
 class _Step(NamedTuple):
     work: ScheduledSequences
     batch: Batch
-    parts: list[tuple[Decoder, ScheduledSequences, Download]]
+    parts: list[tuple[LogitsConsumer, ScheduledSequences, Download]]
 
 
 class Engine:
@@ -49,7 +49,7 @@ class Engine:
         self.detokenize, self.counters = detokenize, Counters()
         self._sequences, self._download = scheduler.sequences, download
         self._stops = Stops(detokenize, runner.vocabulary_size)
-        self._decoders: dict[int, Decoder] = {
+        self._consumers: dict[int, LogitsConsumer] = {
             MID_PROMPT: Prefill(scheduler),
             DETECTED: PrefixDetection(scheduler),
             SAMPLED: Decode(scheduler, picker, self._stops, self.counters, speculator),
@@ -82,7 +82,7 @@ class Engine:
         self._drop_requests()
         self._backoff.reset()
         self.scheduler.num_preemptions = 0
-        vars(self.counters).update(vars(Counters()))  # in place, since the decoders hold it
+        vars(self.counters).update(vars(Counters()))  # in place, since the consumers hold it
         if self.speculator:
             self.speculator.forget_answers()
 
@@ -129,19 +129,19 @@ class Engine:
         kinds = np.where(work.num_logits > 0, self._sequences.settings["kind"][work.ids], MID_PROMPT)
         parts = []
         for kind in np.unique(kinds).tolist():
-            decoder, part = self._decoders[kind], work.select(kinds == kind)
-            parts.append((decoder, part, self._download(decoder.launch(part, logits))))
+            consumer, part = self._consumers[kind], work.select(kinds == kind)
+            parts.append((consumer, part, self._download(consumer.launch(part, logits))))
         return _Step(work, batch, parts)
 
     def _collect(self, step: _Step) -> None:
         self.scheduler.complete(step.work.ids)
         self.counters.prompt_tokens_computed += self._num_prompt_tokens(step)
-        for decoder, part, download in step.parts:
-            decoder.collect(part, download.wait())
+        for consumer, part, download in step.parts:
+            consumer.collect(part, download.wait())
         self._backoff.count_good_step()
 
     def _num_prompt_tokens(self, step: _Step) -> int:
-        if step.batch.source_lengths is not None:
+        if step.batch.encoder_lengths is not None:
             return step.batch.num_encoded
         prompt_ends = np.minimum(step.work.ends, self._sequences.settings["prompt_length"][step.work.ids])
         return int(np.maximum(prompt_ends - step.work.starts, 0).sum())

@@ -1,4 +1,4 @@
-"""Follows a sequence through its thought to its answer. Markers are found in the text, however it is tokenised."""
+"""Follows a sequence through its reasoning to its answer. Delimiters are found in the text, however tokenised."""
 
 import re
 from functools import partial
@@ -6,17 +6,17 @@ from functools import partial
 from cachelib.arrays import Ints
 from workers.engine.detokenizer import Detokenizer, Endings
 from workers.protocol.requests import Request, Thinking
-from workers.sequence import ANSWERING, BETWEEN, NO_THOUGHT, Thought, first_thought, opened_thought
+from workers.sequence import ANSWERING, BETWEEN, NO_REASONING, ReasoningState, first_reasoning_state, opened_reasoning
 
 GAP = re.compile(r"\s*\n|\s*")  # before an answer, whose first line keeps its indentation
 
 
-class ThoughtReader:
+class ReasoningReader:
     def __init__(self, detokenize: Detokenizer, vocabulary_size: int) -> None:
         self.closings = Endings(vocabulary_size)
         self._decode = partial(detokenize, continues=True, keep_special=True)
 
-    def advanced(self, thinking: Thinking | None, thought: Thought, tokens: Ints) -> Thought:
+    def advanced(self, thinking: Thinking | None, thought: ReasoningState, tokens: Ints) -> ReasoningState:
         """The state after the newest of the generated tokens, given the one before it."""
         if thinking is None or thought.phase == ANSWERING:
             return thought
@@ -30,37 +30,37 @@ class ThoughtReader:
             return self._closed(thinking, thought, tokens)
         return thought
 
-    def read(self, request: Request, tokens: Ints) -> Thought:
+    def read(self, request: Request, tokens: Ints) -> ReasoningState:
         """The state after all of these generated tokens."""
-        thought = first_thought(request)
+        thought = first_reasoning_state(request)
         if request.thinking:
             self.closings.watch([request.thinking.markers.closing])
             for length in range(1, len(tokens) + 1):
                 thought = self.advanced(request.thinking, thought, tokens[:length])
         return thought
 
-    def _closed(self, thinking: Thinking, thought: Thought, tokens: Ints) -> Thought:
+    def _closed(self, thinking: Thinking, thought: ReasoningState, tokens: Ints) -> ReasoningState:
         end, lead = len(tokens), thinking.answer_lead
         if lead is not None:
-            return Thought(ANSWERING, thought.start, end, lead, end + len(lead))
+            return ReasoningState(ANSWERING, thought.start, end, lead, end + len(lead))
         closing = thinking.markers.closing
         # The token that completes the marker may begin the answer.
         rest = self._decode(tokens[-len(closing.encode()) :].tolist()).rpartition(closing)[2]
-        return Thought(BETWEEN, thought.start, end, (), *self._place_of(rest, tokens))
+        return ReasoningState(BETWEEN, thought.start, end, (), *self._place_of(rest, tokens))
 
-    def _decided(self, thinking: Thinking, thought: Thought, tokens: Ints) -> Thought:
+    def _decided(self, thinking: Thinking, thought: ReasoningState, tokens: Ints) -> ReasoningState:
         """Stays between until the text shows whether a thought or the answer follows."""
         markers = thinking.markers
         text = self._decode(tokens[thought.answer_start :].tolist())[thought.num_skipped_characters :]
         message = text.lstrip().removeprefix(markers.separator)
         if message.startswith(markers.opening) and not thought.forced:
-            return opened_thought(thinking, len(tokens) if thought.start is None else thought.start, len(tokens))
+            return opened_reasoning(thinking, len(tokens) if thought.start is None else thought.start, len(tokens))
         if any(marker.startswith(message) for marker in (markers.separator, markers.opening, markers.answer_header)):
             return thought
         if markers.answer_header and message.startswith(markers.answer_header):
             text = message.removeprefix(markers.answer_header)
         elif thought.start is None:
-            return NO_THOUGHT
+            return NO_REASONING
         if not text.strip():
             return thought
         answer_start, num_skipped = self._place_of(GAP.sub("", text, count=1), tokens)
@@ -75,7 +75,7 @@ class ThoughtReader:
         return start, length - len(ending)
 
 
-def answer_start_of(thought: Thought, num_tokens: int, is_cut_off: bool) -> int | None:
+def answer_start_of(thought: ReasoningState, num_tokens: int, is_cut_off: bool) -> int | None:
     """Of a finished sequence: None if it has not got as far as its answer."""
     if thought.start is None:
         return thought.answer_start
@@ -84,7 +84,7 @@ def answer_start_of(thought: Thought, num_tokens: int, is_cut_off: bool) -> int 
     return thought.answer_start
 
 
-def thought_text(thinking: Thinking, tokens: list[int], detokenize: Detokenizer, keep_special: bool) -> str | None:
+def reasoning_text(thinking: Thinking, tokens: list[int], detokenize: Detokenizer, keep_special: bool) -> str | None:
     """`tokens` are those before the answer."""
     markers = thinking.markers
     text = detokenize(tokens, continues=True, keep_special=keep_special, naming=(markers.opening, markers.closing))

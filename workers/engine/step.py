@@ -57,7 +57,7 @@ class ImageSupply(Protocol):
     def clear(self) -> None: ...
 
 
-class Decoder(Protocol):
+class LogitsConsumer(Protocol):
     """One way of using logits: sampling, beam search, scoring."""
 
     def launch(self, work: ScheduledSequences, logits: "torch.Tensor") -> "torch.Tensor":

@@ -6,9 +6,9 @@ from typing import Literal
 
 from cachelib.arrays import Ints
 from workers.engine.detokenizer import Detokenizer, Endings
-from workers.engine.reasoning import ThoughtReader, answer_start_of, thought_text
+from workers.engine.reasoning import ReasoningReader, answer_start_of, reasoning_text
 from workers.protocol.requests import Request, RowError, Sample
-from workers.sequence import ANSWERING, Sequence, SequenceGroup, Thought
+from workers.sequence import ANSWERING, ReasoningState, Sequence, SequenceGroup
 
 Reason = Literal["stop", "length"]
 NO_VALID_TOKEN = RowError(
@@ -21,14 +21,14 @@ NO_VALID_TOKEN = RowError(
 class Stops:
     def __init__(self, detokenize: Detokenizer, vocabulary_size: int) -> None:
         self._detokenize = detokenize
-        self.strings, self.thoughts = Endings(vocabulary_size), ThoughtReader(detokenize, vocabulary_size)
+        self.strings, self.thoughts = Endings(vocabulary_size), ReasoningReader(detokenize, vocabulary_size)
 
     def watch(self, request: Request) -> None:
         self.strings.watch(request.decoding.stop)
         if request.thinking:
             self.thoughts.closings.watch([request.thinking.markers.closing])
 
-    def after(self, group: SequenceGroup, before: Thought, tokens: Ints) -> tuple[Thought, Reason | None]:
+    def after(self, group: SequenceGroup, before: ReasoningState, tokens: Ints) -> tuple[ReasoningState, Reason | None]:
         """Given the generated tokens up to the newest: the state of the thought, and why they end there, if they do.
 
         Ask about the tokens in order, so that nothing is kept beyond a stop.
@@ -48,7 +48,7 @@ class Stops:
                 return thought, "stop"
         return thought, "length" if is_last else None
 
-    def has_stop_string(self, request: Request, thought: Thought, tokens: Ints) -> bool:
+    def has_stop_string(self, request: Request, thought: ReasoningState, tokens: Ints) -> bool:
         """Anywhere in the answer."""
         if thought.phase != ANSWERING:
             return False
@@ -57,7 +57,7 @@ class Stops:
         return any(stop in text for stop in request.decoding.stop)
 
 
-def sample_of(sequence: Sequence, tokens: Ints, reason: Reason, thought: Thought) -> Sample:
+def sample_of(sequence: Sequence, tokens: Ints, reason: Reason, thought: ReasoningState) -> Sample:
     """Without text. It shares the sequence's log-probabilities, whose last may still be appended."""
     decoding = sequence.group.decoding
     return Sample(
@@ -80,7 +80,7 @@ def with_text(sample: Sample, request: Request, detokenize: Detokenizer) -> Samp
         text = text[: min((index for stop in decoding.stop if (index := text.find(stop)) >= 0), default=None)]
         tokens = tokens[: start + 1 if num_skipped else start]
     if request.thinking:
-        reasoning = thought_text(request.thinking, tokens, detokenize, decoding.keep_special_tokens)
+        reasoning = reasoning_text(request.thinking, tokens, detokenize, decoding.keep_special_tokens)
     return replace(sample, text=text, reasoning=reasoning)
 
 

@@ -10,7 +10,7 @@ from workers.kernels.interface import (
     KernelsUnavailableError,
 )
 from workers.kernels.linear import LinearWeights
-from workers.kernels.quantized import BITS, Element, PackedMatrix
+from workers.kernels.quantized import BITS, Element, QuantizedMatrix
 
 # Relative error allowed in the logits. Rounding stays far below it; a wrong position, or state
 # leaking between rows, goes far above.
@@ -42,7 +42,7 @@ class Noise:
         return torch.randn(shape, generator=self._generator).to(self._device, dtype)
 
 
-def sample_packed(
+def sample_quantized(
     noise: Noise,
     shape: tuple[int, ...],
     dtype: torch.dtype,
@@ -51,7 +51,7 @@ def sample_packed(
     *,
     has_zeros: bool = False,
     is_shuffled: bool = False,
-) -> PackedMatrix:
+) -> QuantizedMatrix:
     """Random weights that about keep the size of their inputs."""
     *rows, depth = shape
     num_groups, row_bytes = ceil(depth / group_size), ceil(depth * BITS[element] / 8)
@@ -64,7 +64,7 @@ def sample_packed(
         scales = (scales.view(torch.int32) >> 23).to(torch.uint8)
     zeros = (2 * noise(*rows, num_groups)).to(torch.int8) if has_zeros else None
     groups = noise(*rows[:-1], depth).argsort().int() // group_size if is_shuffled else None
-    return PackedMatrix(codes, scales, zeros, groups, element, depth, group_size, dtype)
+    return QuantizedMatrix(codes, scales, zeros, groups, element, depth, group_size, dtype)
 
 
 def tolerance(dtype: torch.dtype, *layers: LinearWeights) -> float:

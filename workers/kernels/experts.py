@@ -7,15 +7,15 @@ import torch
 from torch.nn import functional
 
 from workers.kernels.linear import LinearWeights, torch_linear
-from workers.kernels.quantized import PackedMatrix
+from workers.kernels.quantized import QuantizedMatrix
 
 
 @dataclass(frozen=True, eq=False)
 class Experts:
     """Weights that are not packed may have any strides."""
 
-    up: torch.Tensor | PackedMatrix  # [experts, out, width]; if it is gated, `out` is twice the inner width
-    down: torch.Tensor | PackedMatrix  # [experts, width, inner]
+    up: torch.Tensor | QuantizedMatrix  # [experts, out, width]; if it is gated, `out` is twice the inner width
+    down: torch.Tensor | QuantizedMatrix  # [experts, width, inner]
     up_bias: torch.Tensor | None = None  # [experts, out]
     down_bias: torch.Tensor | None = None  # [experts, width]
     activation: Callable[[torch.Tensor], torch.Tensor] | None = None  # None for `swiglu`, which a kernel may fuse
@@ -42,8 +42,8 @@ def torch_experts(experts: Experts, inputs: torch.Tensor, chosen: torch.Tensor, 
     return (outputs.float() * weights[:, :, None]).sum(1).to(inputs.dtype)
 
 
-def expert_layer(matrices: torch.Tensor | PackedMatrix, biases: torch.Tensor | None, expert: int) -> LinearWeights:
+def expert_layer(matrices: torch.Tensor | QuantizedMatrix, biases: torch.Tensor | None, expert: int) -> LinearWeights:
     matrix, bias = matrices[expert], None if biases is None else biases[expert]
-    if isinstance(matrix, PackedMatrix):
+    if isinstance(matrix, QuantizedMatrix):
         return LinearWeights.of_packed(matrix, bias, rounds_inputs=False)
     return LinearWeights(matrix, matrix.shape[1], bias)

@@ -75,14 +75,14 @@ class StepAttention(Protocol):
         layer: AttentionLayer,
         pool: LayerPool,
         query: torch.Tensor,  # [heads, tokens, key_dim]
-        new: tuple[torch.Tensor, torch.Tensor] | None,  # keys and values: [key_heads, slots, dim]
+        new: tuple[torch.Tensor, torch.Tensor] | None,  # keys and values: [num_kv_heads, slots, dim]
     ) -> torch.Tensor:  # [tokens, heads, value_dim]
         """Stores any new keys and values in the plan's slots, then attends to what the pool holds."""
 
     def attend_fused(self, layer: AttentionLayer, pool: LayerPool, qkv: torch.Tensor, rotary: Rotary) -> torch.Tensor:
         """Norms and rotates at the plan's positions, stores keys and values, and attends: [tokens, heads * dim].
 
-        `qkv` is [tokens, (heads + 2 * key_heads) * dim], straight from the product, and may be overwritten.
+        `qkv` is [tokens, (heads + 2 * num_kv_heads) * dim], straight from the product, and may be overwritten.
         """
 
 

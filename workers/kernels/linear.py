@@ -9,7 +9,7 @@ import torch
 from torch.nn import functional
 
 from workers.kernels import fp8, int8
-from workers.kernels.quantized import PackedMatrix, can_concatenate, concatenate
+from workers.kernels.quantized import QuantizedMatrix, can_concatenate, concatenate
 
 Quantization = Literal["int8", "fp8"]
 Linear = Callable[[torch.Tensor], torch.Tensor]  # [tokens, in] -> [tokens, out]; any number of tokens, 0 too
@@ -28,12 +28,12 @@ class LinearWeights:
     in_features: int
     bias: torch.Tensor | None = None  # [out]
     scales: torch.Tensor | None = None  # float32 [out]
-    packed: PackedMatrix | None = None
+    packed: QuantizedMatrix | None = None
     rounds_inputs: bool = False  # to the 8-bit element of `packed`, with one scale for each token
     block_size: int | None = None  # for Triton's fp8 product: `scales` is [out, blocks], each of this many inputs
 
     @classmethod
-    def of_packed(cls, packed: PackedMatrix, bias: torch.Tensor | None, *, rounds_inputs: bool) -> "LinearWeights":
+    def of_packed(cls, packed: QuantizedMatrix, bias: torch.Tensor | None, *, rounds_inputs: bool) -> "LinearWeights":
         return cls(packed.codes, packed.in_features, bias, None, packed, rounds_inputs)
 
     @property
@@ -90,7 +90,7 @@ def torch_linear(weights: LinearWeights) -> Linear:
     """For any device, and the reference for other kernels. The outputs have the dtype of the inputs."""
     values, bias, scales = weights.values, weights.bias, weights.scales
     if (packed := weights.packed) is not None:
-        return after_rounding(weights, lambda inputs: functional.linear(inputs, packed.expand(), bias))
+        return after_rounding(weights, lambda inputs: functional.linear(inputs, packed.dequantize(), bias))
     if scales is None:
         return partial(functional.linear, weight=values, bias=bias)
     multiply = int8.multiply if values.dtype == torch.int8 else fp8.multiply

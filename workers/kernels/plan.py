@@ -65,14 +65,14 @@ def plan_attention(batch: Batch, group: int, tiling: Tiling) -> AttentionPlan:
 
 
 def plan_cross_attention(batch: Batch, group: int, tiling: Tiling) -> AttentionPlan:
-    """Neighbours with one source share their spans. New sources are stored in the order of `batch.new_sources`."""
-    assert batch.source_lengths is not None
-    tables, lengths = batch.block_tables[:, group], batch.source_lengths
+    """Neighbours with one encoder input share their spans. Slots are in the order of `batch.new_encoder_inputs`."""
+    assert batch.encoder_lengths is not None
+    tables, lengths = batch.block_tables[:, group], batch.encoder_lengths
     firsts = np.flatnonzero(np.diff(tables[:, 0], prepend=NO_PAGE))
     ends = np.append(firsts[1:], len(tables))
     key_starts = np.zeros_like(firsts)
     spans = [batch.offsets[firsts], batch.offsets[ends], firsts * tables.shape[1], key_starts, lengths[firsts]]
-    new = np.array(list(batch.new_sources), np.int64)
+    new = np.array(list(batch.new_encoder_inputs), np.int64)
     slots = slots_of(tables, new.repeat(lengths[new]), ranges(np.zeros_like(new), lengths[new]))
     positions = np.full(len(batch.tokens), AFTER_EVERY_KEY)
     return AttentionPlan(positions, positions, slots, tables.ravel(), [_split(spans, tiling)])

@@ -13,12 +13,12 @@ from workers.kernels import fp8
 Element = Literal["int4", "int8", "fp4", "fp8"]
 BITS: dict[Element, int] = {"int4": 4, "int8": 8, "fp4": 4, "fp8": 8}
 FP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
-EXPANDED_VALUES = 1 << 18  # at a time on a CPU, so that the float32 scratch memory stays in its cache
-EXPANDED_VALUES_ON_GPU = 1 << 24
+DEQUANTIZED_VALUES = 1 << 18  # at a time on a CPU, so that the float32 scratch memory stays in its cache
+DEQUANTIZED_VALUES_ON_GPU = 1 << 24
 
 
 @dataclass(frozen=True, eq=False)
-class PackedMatrix:
+class QuantizedMatrix:
     """A weight is (its code's value - its group's zero) * its group's scale, computed in float32.
 
     The experts of a layer are one such matrix, with a first axis for the expert in every tensor.
@@ -54,17 +54,17 @@ class PackedMatrix:
     def __len__(self) -> int:
         return len(self.codes)
 
-    def __getitem__(self, index: int | slice) -> "PackedMatrix":
+    def __getitem__(self, index: int | slice) -> "QuantizedMatrix":
         """A view of some rows, or of some experts."""
         part = self._map(lambda tensor: tensor[index])
         return replace(part, groups=self.groups) if self.codes.ndim == 2 else part
 
-    def to(self, device: torch.device) -> "PackedMatrix":
+    def to(self, device: torch.device) -> "QuantizedMatrix":
         return self._map(lambda tensor: tensor.to(device).contiguous())
 
-    def expand(self) -> torch.Tensor:
+    def dequantize(self) -> torch.Tensor:
         out = self.codes.new_empty(self.shape, dtype=self.dtype)
-        self._expand_into(out)
+        self._dequantize_into(out)
         return out
 
     def float_scales(self) -> torch.Tensor:
@@ -77,16 +77,16 @@ class PackedMatrix:
             return self.groups
         return torch.arange(self.in_features, dtype=torch.int32, device=self.device) // self.group_size
 
-    def _map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "PackedMatrix":
+    def _map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "QuantizedMatrix":
         zeros, groups = (None if tensor is None else change(tensor) for tensor in (self.zeros, self.groups))
         return replace(self, codes=change(self.codes), scales=change(self.scales), zeros=zeros, groups=groups)
 
-    def _expand_into(self, out: torch.Tensor) -> None:
+    def _dequantize_into(self, out: torch.Tensor) -> None:
         if self.codes.ndim > 2:
             for expert in range(len(self)):
-                self[expert]._expand_into(out[expert])
+                self[expert]._dequantize_into(out[expert])
             return
-        num_rows = max((EXPANDED_VALUES if self.codes.is_cpu else EXPANDED_VALUES_ON_GPU) // self.in_features, 1)
+        num_rows = max((DEQUANTIZED_VALUES if self.codes.is_cpu else DEQUANTIZED_VALUES_ON_GPU) // self.in_features, 1)
         for start in range(0, len(self), num_rows):
             rows = self[start : start + num_rows]
             values = _decode(rows.codes, self.element)[:, : self.in_features]
@@ -100,21 +100,21 @@ class PackedMatrix:
         return by_group[:, :, None].expand(-1, -1, self.group_size).flatten(1)[:, : self.in_features]
 
 
-def can_concatenate(parts: Sequence[PackedMatrix]) -> bool:
+def can_concatenate(parts: Sequence[QuantizedMatrix]) -> bool:
     first = parts[0]
     if any(part.kind != first.kind for part in parts):
         return False
     return first.groups is None or all(torch.equal(part.group_of_inputs(), first.groups) for part in parts)
 
 
-def concatenate(parts: Sequence[PackedMatrix]) -> PackedMatrix:
+def concatenate(parts: Sequence[QuantizedMatrix]) -> QuantizedMatrix:
     """The rows of all, in order. Ask `can_concatenate` first."""
     zeros = [part.zeros for part in parts if part.zeros is not None]
     codes, scales = torch.cat([part.codes for part in parts]), torch.cat([part.scales for part in parts])
     return replace(parts[0], codes=codes, scales=scales, zeros=torch.cat(zeros) if zeros else None)
 
 
-def stack(experts: Sequence[PackedMatrix]) -> PackedMatrix:
+def stack(experts: Sequence[QuantizedMatrix]) -> QuantizedMatrix:
     """They are of one kind and shape."""
 
     def stacked(tensors: list[torch.Tensor | None]) -> torch.Tensor | None:

@@ -58,7 +58,7 @@ class _SpanBatch:
     padding: torch.Tensor  # [spans, keys], true past a span's last key
 
 
-class PortableAttention:
+class ReferenceAttention:
     def __init__(self, plan: AttentionPlan, device: torch.device) -> None:
         slots = upload(plan.slots, device, torch.long)
         self._pages, self._offsets = slots // BLOCK_SIZE, slots % BLOCK_SIZE
@@ -82,7 +82,7 @@ class PortableAttention:
             pool.write(self._pages, self._offsets, *new)
 
         heads, num_tokens, _ = query.shape
-        grouped = query.transpose(0, 1).unflatten(1, (layer.shape.key_heads, -1))
+        grouped = query.transpose(0, 1).unflatten(1, (layer.shape.num_kv_heads, -1))
         out = query.new_zeros((*grouped.shape[:3], layer.shape.value_dim), dtype=torch.float32)
         log_total = torch.full_like(out[..., :1], -torch.inf)
         for batch in self._batches:
@@ -100,8 +100,8 @@ class PortableAttention:
     def _attend(
         self, layer: AttentionLayer, pool: LayerPool, grouped: torch.Tensor, batch: _SpanBatch
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Returns the output and the logsumexp of the scores: [spans, queries, key_heads, group, _]."""
-        # [spans, keys, key_heads, dim]
+        """Returns the output and the logsumexp of the scores: [spans, queries, num_kv_heads, group, _]."""
+        # [spans, keys, num_kv_heads, dim]
         keys, values = (slots.read(batch.pages, batch.offsets) for slots in (pool.keys, pool.values))
 
         distance = self._positions[batch.queries][:, :, None] - batch.key_positions[:, None, :]
@@ -116,7 +116,7 @@ class PortableAttention:
             scores = torch.tanh(scores / layer.softcap) * layer.softcap
         if layer.bias is not None:
             bias = layer.bias[:, distance.clamp(0, layer.bias.shape[1] - 1)]  # [heads, spans, queries, keys]
-            scores += bias.permute(1, 2, 0, 3).unflatten(2, (layer.shape.key_heads, -1))
+            scores += bias.permute(1, 2, 0, 3).unflatten(2, (layer.shape.num_kv_heads, -1))
         # Finite, so that a query whose window misses this span gets a weight of zero, not NaN.
         scores.masked_fill_(hidden[:, :, None, None, :], torch.finfo(scores.dtype).min)
         part = torch.einsum("sqhgk,skhd->sqhgd", scores.softmax(-1).to(values.dtype), values)
@@ -157,7 +157,7 @@ def _pad(spans: list[Span], tables: torch.Tensor, device: torch.device) -> _Span
     )
 
 
-class PortableKernels:
+class ReferenceKernels:
     name = "torch"
     tiling = Tiling()
 
@@ -165,7 +165,7 @@ class PortableKernels:
         """They handle every layer."""
 
     def prepare(self, plan: AttentionPlan, device: torch.device) -> StepAttention:
-        return _PortableStep(plan, device)
+        return _ReferenceStep(plan, device)
 
     def linear(self, weights: LinearWeights) -> Linear:
         return torch_linear(weights)
@@ -190,7 +190,7 @@ class PortableKernels:
         return _after_norm(norm, self.gated_mlp(mlp))
 
 
-class _PortableStep(PortableAttention):
+class _ReferenceStep(ReferenceAttention):
     def attend_fused(self, layer: AttentionLayer, pool: LayerPool, qkv: torch.Tensor, rotary: Rotary) -> torch.Tensor:
         query, key, value = rotated_heads(layer, qkv, rotary, self._positions)
         return self(layer, pool, query, (key, value)).flatten(1)
@@ -206,7 +206,7 @@ def rotated_heads(
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """Queries, keys and values as attention takes them: [heads, tokens, dim]."""
     heads = qkv.unflatten(1, (-1, layer.shape.key_dim)).transpose(0, 1)
-    query, key, value = heads.split([layer.heads, layer.shape.key_heads, layer.shape.key_heads])
+    query, key, value = heads.split([layer.heads, layer.shape.num_kv_heads, layer.shape.num_kv_heads])
     cos, sin = (table if rotary.is_by_token else table[positions] for table in (rotary.cos, rotary.sin))
     half = cos.shape[1]
 

@@ -207,11 +207,11 @@ def _split_mix(state: Words, index: Words) -> Words:
     return bits ^ (bits >> np.uint64(31))
 
 
-def pack_draws(batch: SamplingBatch) -> npt.NDArray[np.int32]:
+def stage_draws(batch: SamplingBatch) -> npt.NDArray[np.int32]:
     """The draws, and then the masks."""
     size = len(batch) * DRAW_WORDS
-    packed = np.empty(size + batch.masks.size, np.int32)
-    integers = packed[:size].reshape(-1, DRAW_WORDS)
+    staged = np.empty(size + batch.masks.size, np.int32)
+    integers = staged[:size].reshape(-1, DRAW_WORDS)
     integers.view(np.uint64)[:, NOISE_KEY_LOW] = batch.noise_keys
     integers[:, ROW] = batch.rows
     integers[:, POSITION] = batch.positions
@@ -221,8 +221,8 @@ def pack_draws(batch: SamplingBatch) -> npt.NDArray[np.int32]:
     floats[:, TEMPERATURE] = batch.temperatures
     floats[:, TOP_P] = batch.top_ps
     floats[:, MIN_P] = batch.min_ps
-    packed[size:] = batch.masks.view(np.int32).ravel()
-    return packed
+    staged[size:] = batch.masks.view(np.int32).ravel()
+    return staged
 
 
 def check_draws(batch: SamplingBatch, scores: torch.Tensor) -> None:

@@ -7,14 +7,14 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from workers.checkpoints.quantization import FP8_PRODUCT_DEPTH
+from workers.checkpoints.quantization import FP8_MATMUL_DEPTH
 from workers.kernels.linear import LinearWeights, Quantization, quantize, torch_linear
-from workers.kernels.quantized import PackedMatrix
+from workers.kernels.quantized import QuantizedMatrix
 
 READ_NOT_CALLED = {"dt_proj"}  # Mamba multiplies by this layer's weight itself
 
 
-class PackedWeight(nn.Module):
+class QuantizedWeight(nn.Module):
     """Its tensors are buffers, so they move, and are released, with the module."""
 
     def __init__(self, num_bytes: int) -> None:
@@ -23,21 +23,21 @@ class PackedWeight(nn.Module):
         self.num_bytes = num_bytes
         self.marker = nn.Buffer(torch.empty(1, dtype=torch.uint8, device="meta"), persistent=False)
 
-    def fill(self, matrix: PackedMatrix) -> None:
+    def fill(self, matrix: QuantizedMatrix) -> None:
         for name, tensor in matrix.tensors.items():
             self.register_buffer(name, tensor)
         self._description = matrix.element, matrix.in_features, matrix.group_size, matrix.dtype
 
     @property
-    def matrix(self) -> PackedMatrix:
+    def matrix(self) -> QuantizedMatrix:
         codes, scales = self.get_buffer("codes"), self.get_buffer("scales")
-        return PackedMatrix(codes, scales, self._buffers["zeros"], self._buffers["groups"], *self._description)
+        return QuantizedMatrix(codes, scales, self._buffers["zeros"], self._buffers["groups"], *self._description)
 
 
-class PackedLinear(nn.Module):
+class CheckpointLinear(nn.Module):
     """Expands its weights for each call, in plain torch: an uncached forward is the oracle for the kernels."""
 
-    def __init__(self, original: nn.Linear, packed: PackedWeight, inputs: Quantization | None) -> None:
+    def __init__(self, original: nn.Linear, packed: QuantizedWeight, inputs: Quantization | None) -> None:
         """`inputs` asks for 8-bit products, which it gets if its weights are fit for them."""
         super().__init__()
         self.in_features, self.out_features = original.in_features, original.out_features
@@ -47,7 +47,7 @@ class PackedLinear(nn.Module):
     @property
     def weights(self) -> LinearWeights:
         matrix, bias = self.packed.matrix, None if self.bias is None else self.bias.detach()
-        rounds_inputs = matrix.element == self._inputs and _fits_8_bit_product(matrix)
+        rounds_inputs = matrix.element == self._inputs and _fits_w8a8_matmul(matrix)
         return LinearWeights.of_packed(matrix, bias, rounds_inputs=rounds_inputs)
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
@@ -60,10 +60,10 @@ def stand_in(weight: torch.Tensor) -> torch.Tensor:
     return nn.Buffer(weight.new_empty(*weight.shape[:-1], 0), persistent=False)
 
 
-def _fits_8_bit_product(matrix: PackedMatrix) -> bool:
+def _fits_w8a8_matmul(matrix: QuantizedMatrix) -> bool:
     if matrix.zeros is not None or matrix.groups is not None:
         return False
-    is_by_block = matrix.element == "fp8" and matrix.group_size % FP8_PRODUCT_DEPTH == 0
+    is_by_block = matrix.element == "fp8" and matrix.group_size % FP8_MATMUL_DEPTH == 0
     return matrix.group_size == matrix.in_features or is_by_block
 
 
@@ -90,7 +90,7 @@ class QuantizedLinear(nn.Module):
 
 def linear_weights(module: nn.Module | None) -> LinearWeights | None:
     """None for any other module, and for a subclass, which may compute something else."""
-    if isinstance(module, QuantizedLinear | PackedLinear):
+    if isinstance(module, QuantizedLinear | CheckpointLinear):
         return module.weights
     if type(module) is nn.Linear:
         values = module.weight.detach()

@@ -24,7 +24,7 @@ def plain_logits(
     return logits[0].float()
 
 
-def sample_source(encoder: Encoder | None, tokens: Sequence[int]) -> EncoderInput | None:
+def sample_encoder_input(encoder: Encoder | None, tokens: Sequence[int]) -> EncoderInput | None:
     """Something for an encoder to read: these tokens, or noise seeded by them."""
     if encoder is None:
         return None

@@ -81,7 +81,7 @@ class Decoding:
 
 
 @dataclass(frozen=True)
-class Markers:
+class ReasoningDelimiters:
     """The texts that set a model's thought apart from its answer."""
 
     opening: str
@@ -95,7 +95,7 @@ class Markers:
 class Thinking:
     """A thought may come before the answer. Grammars, choices and stop strings wait for its end."""
 
-    markers: Markers
+    markers: ReasoningDelimiters
     is_open: bool  # whether the prompt ends inside the thought; otherwise the model may open one
     max_tokens: int | None = None
     forced_closing: tuple[int, ...] = ()  # written for the model after `max_tokens`
@@ -148,7 +148,7 @@ class Request:
     identity: bytes = b""  # with the seed and the sample's index, fixes all sampling noise
     # For an encoder-decoder, whose `prompt` is the decoder's start. The windows of a long recording
     # are decoded side by side, and their answers joined.
-    sources: tuple[EncoderInput, ...] = ()
+    encoder_inputs: tuple[EncoderInput, ...] = ()
     detected_prefix: DetectedPrefix | None = None
     first_sample: int = 0  # those before it are known already
     choices: Choices | None = None
@@ -158,11 +158,11 @@ class Request:
 
     @property
     def num_input_tokens(self) -> int:
-        return sum(source.length for source in self.sources) if self.sources else len(self.prompt)
+        return sum(source.length for source in self.encoder_inputs) if self.encoder_inputs else len(self.prompt)
 
     @property
     def num_windows(self) -> int:
-        return len(self.sources) or 1
+        return len(self.encoder_inputs) or 1
 
     @property
     def width(self) -> int:
@@ -173,7 +173,7 @@ class Request:
     @property
     def num_sequences(self) -> int:
         """What the request weighs when work is shared out."""
-        return self.width * len(self.sources) if self.sources else self.width
+        return self.width * len(self.encoder_inputs) if self.encoder_inputs else self.width
 
     @property
     def max_new_tokens(self) -> int:
@@ -184,9 +184,9 @@ class Request:
         return sum(map(len, self.choices.options)) + (num_generated if self.thinking else 0)
 
     @property
-    def question(self) -> Hashable:
+    def dedup_key(self) -> Hashable:
         """Equal for requests that have one answer, unless they sample."""
-        media_keys = tuple([source.key for source in self.sources] + [image.key for image in self.images])
+        media_keys = tuple([source.key for source in self.encoder_inputs] + [image.key for image in self.images])
         prompt = array("i", self.prompt).tobytes()
         return prompt, id(self.decoding), self.first_sample, media_keys, self.choices, self.thinking
 
@@ -221,11 +221,11 @@ Answer = list[Sample] | Scores
 class RowError:
     kind: ErrorKind
     message: str
-    is_temporary: bool = False  # it lies with the machine or a file, not with the row
+    is_transient: bool = False  # it lies with the machine or a file, not with the row
 
     @property
-    def may_pass(self) -> bool:
-        return self.is_temporary or self.kind == "worker"
+    def is_retryable(self) -> bool:
+        return self.is_transient or self.kind == "worker"
 
 
 @dataclass(frozen=True)

@@ -25,18 +25,18 @@ _rest_of_request = attrgetter(*(field.name for field in fields(Request)[2:]))
 _rest_of_sample = attrgetter(*(field.name for field in fields(Sample)[2:]))
 
 
-def pack_shard(requests: list[Request]) -> bytes:
+def serialize_shard(requests: list[Request]) -> bytes:
     """Shards are sorted, so each prefix is sent once. Plain pickle is several times faster than Ray's."""
     prompts = list(front_code([request.prompt for request in requests]))
     return pickle.dumps(([request.row for request in requests], prompts, list(map(_rest_of_request, requests))))
 
 
-def unpack_shard(shard: bytes) -> list[Request]:
+def deserialize_shard(shard: bytes) -> list[Request]:
     rows, prompts, rests = pickle.loads(shard)
     return [Request(row, prompt, *rest) for row, prompt, rest in zip(rows, front_decode(prompts), rests, strict=True)]
 
 
-def pack_report(report: Report) -> bytes:
+def serialize_report(report: Report) -> bytes:
     results = []
     for result in report.results:
         outcome: Any = result.outcome
@@ -48,7 +48,7 @@ def pack_report(report: Report) -> bytes:
     return pickle.dumps((replace(report, results=[]), results))
 
 
-def unpack_report(packed: bytes) -> Report:
+def deserialize_report(packed: bytes) -> Report:
     unpickled: tuple[Report, list[Any]] = pickle.loads(packed)
     report, results = unpickled
     for row, outcome, detected_tokens in results:

@@ -12,7 +12,7 @@ from cachelib.arrays import Bools, Ints
 from cachelib.manager import CacheManager
 from cachelib.storage import PagedStorage
 from cachelib.tokens import TokenTable
-from workers.models.reference import sample_source
+from workers.models.reference import sample_encoder_input
 from workers.models.runners.base import ModelRunner
 from workers.speculation.lookup import MATCH_LENGTHS
 
@@ -92,7 +92,7 @@ class StepCost:
     @classmethod
     def measure(cls, runner: ModelRunner) -> "StepCost":
         sizes = tuple(sorted({min(size, runner.context_length - 1) for size in TIMED_SIZES}))
-        source = sample_source(runner.encoder, [0] * TIMED_SIZES[1])
+        source = sample_encoder_input(runner.encoder, [0] * TIMED_SIZES[1])
         pages = runner.layout.pages_for(sizes[-1] + 1, source.length if source else 0)
         tokens = TokenTable()
         cache = CacheManager(PagedStorage(runner.layout, 2 * pages, runner.device), tokens, prefix_sharing=False)

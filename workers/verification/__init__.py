@@ -28,18 +28,23 @@ def verify(settings: EngineSettings, hardware: Hardware, requests: list[Request]
     windows = [
         replace(
             request,
-            sources=sources,
+            encoder_inputs=encoder_inputs,
             decoding=replace(request.decoding, logprobs=True),
             choices=_in_full(request.choices),
         )
         for request in requests
-        for sources in (request.sources[window : window + 1] for window in range(request.num_windows))
+        for encoder_inputs in (request.encoder_inputs[window : window + 1] for window in range(request.num_windows))
     ]
     answered, errors = _answer(engine, windows)
     loss = None
     if (settings.cache_bits or weights.quantization) and answered:
         texts = (
-            Text([*request.prompt, *tokens], len(request.prompt), next(iter(request.sources), None), request.images)
+            Text(
+                [*request.prompt, *tokens],
+                len(request.prompt),
+                next(iter(request.encoder_inputs), None),
+                request.images,
+            )
             for request, answer in answered
             for tokens in _continuations(request, answer)
         )

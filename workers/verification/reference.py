@@ -17,7 +17,7 @@ from workers.checkpoints.config import model_kind
 from workers.checkpoints.quantization import stored_format
 from workers.models.encoders.seq2seq import Encoder
 from workers.models.weights.load import WeightConfig, model_class
-from workers.models.weights.quantized import load_expanded
+from workers.models.weights.quantized import load_dequantized
 from workers.protocol.engine import Checkpoint, SetupError
 
 AUTO_CLASSES = {
@@ -30,7 +30,7 @@ AUTO_CLASSES = {
 def load_reference(checkpoint: Checkpoint, weights: WeightConfig) -> tuple[PreTrainedModel, Encoder | None]:
     config = AutoConfig.from_pretrained(checkpoint.name, **checkpoint.options)
     if stored_format(checkpoint.name, config):
-        model = load_expanded(
+        model = load_dequantized(
             model_class(checkpoint, config, with_tower=True),
             checkpoint,
             config,

@@ -130,7 +130,7 @@ class Replay:
 
     def _compare_beams(self, group: SequenceGroup, samples: list[Sample]) -> list[Difference]:
         differences = []
-        stock = stock_beam_search(
+        stock = transformers_beam_search(
             self._model, self._encoder, group, self._stops, self._image_inputs(group, group.request.prompt)
         )
         for index, (sample, theirs) in enumerate(zip(samples, stock, strict=True)):
@@ -159,7 +159,7 @@ class Replay:
         return self._picker.pick(logits, draws, with_logprobs=False)[0].tolist()
 
 
-def stock_beam_search(
+def transformers_beam_search(
     model: PreTrainedModel,
     encoder: Encoder | None,
     group: SequenceGroup,

@@ -13,7 +13,7 @@ from workers.kernels.compare import Noise
 from workers.kernels.cpu import CpuKernels
 from workers.kernels.gpu import TritonKernels
 from workers.kernels.interface import KernelsUnavailableError, ResidualNorm
-from workers.kernels.reference import PortableKernels
+from workers.kernels.reference import ReferenceKernels
 
 CPU = torch.device("cpu")
 
@@ -83,7 +83,7 @@ def test_a_failing_piece_steps_down_alone_with_one_warning(make_kernels, reason)
     kernels = CheckedKernels(make_kernels(), torch.float32, warnings.append)
     for _ in range(2):
         assert torch.equal(
-            kernels.norm_mlp(norm, mlp)(None, inputs), PortableKernels().norm_mlp(norm, mlp)(None, inputs)
+            kernels.norm_mlp(norm, mlp)(None, inputs), ReferenceKernels().norm_mlp(norm, mlp)(None, inputs)
         )
     assert type(kernels.linear(mlp.down)) is type(CpuKernels().linear(mlp.down))
     (warning,) = warnings

@@ -11,7 +11,7 @@ from workers.kernels.cpu.attention import CpuStep
 from workers.kernels.plan import KEY_END, KEY_START
 from workers.models.runners import flat
 from workers.models.runners.fused import FusedRunner
-from workers.models.runners.transformers import StockRunner
+from workers.models.runners.transformers import TransformersRunner
 
 
 def change_plans(monkeypatch, change):
@@ -33,7 +33,7 @@ def test_it_passes_right_positions_and_rejects_wrong_ones(zoo, monkeypatch, dtyp
 
     monkeypatch.setattr(flat, "plan_attention", with_places_as_positions)
     runner, (warning,) = load(zoo.path(), dtype)
-    assert type(runner) is StockRunner  # it takes its positions from the batch, not from the plan
+    assert type(runner) is TransformersRunner  # it takes its positions from the batch, not from the plan
     assert "differ from an uncached forward" in warning
 
 
@@ -93,7 +93,7 @@ def test_fused_layers_that_fail_step_down_to_stock_ones_on_the_same_kernels(zoo,
         CpuKernels, "norm_mlp", lambda kernels, norm, mlp: make(kernels, norm, replace(mlp, activation="gelu"))
     )
     runner, (warning,) = load(zoo.path())
-    assert (type(runner), runner.attention, runner.is_batch_invariant) == (StockRunner, "cpu-kernel", False)
+    assert (type(runner), runner.attention, runner.is_batch_invariant) == (TransformersRunner, "cpu-kernel", False)
     assert "stock layers, because a faster way failed: its logits differ" in warning
     assert_logits_are_the_oracles(runner, zoo.path(), related_rows(), chunk=70)
 
@@ -101,7 +101,7 @@ def test_fused_layers_that_fail_step_down_to_stock_ones_on_the_same_kernels(zoo,
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_a_fault_with_a_quantized_cache_is_found_only_for_a_job_that_has_one(zoo, monkeypatch, family):
     def faulty(method):
-        return lambda step, layer, pool, *rest: method(step, layer, pool, *rest) * (-1 if pool.keys.packing else 1)
+        return lambda step, layer, pool, *rest: method(step, layer, pool, *rest) * (-1 if pool.keys.quantizer else 1)
 
     assert load(zoo.path(family), cache_bits=4)[1] == []
     for name in ("attend_fused", "__call__"):

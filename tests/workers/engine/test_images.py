@@ -57,7 +57,7 @@ def test_answers_are_the_oracles_and_each_image_is_encoded_once(zoo, family, chu
     engine = fresh_engine(path, chunk_tokens)
     assert_all_greedy(engine, path, mixed_rows())
     assert engine.runner.images.num_encoded == 3
-    assert type(engine.runner).__name__ == ("StockRunner" if "3_5" in family else "FusedRunner")
+    assert type(engine.runner).__name__ == ("TransformersRunner" if "3_5" in family else "FusedRunner")
 
 
 @pytest.mark.parametrize("family", VISION_FAMILIES)

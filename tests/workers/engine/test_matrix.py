@@ -51,7 +51,7 @@ def expected(path, family, has_beams, cache):
     if cache != "auto":  # lossy, so it is held to itself: one row at a time, whole prompts, nothing shared
         engine = make_engine(path, cache_dtype=cache, prefix_sharing=False)
         return [answer for request in rows for answer in answers(engine, [request])]
-    inputs = [(request.prompt, next(iter(request.sources), None)) for request in rows]
+    inputs = [(request.prompt, next(iter(request.encoder_inputs), None)) for request in rows]
     if has_beams:
         options = {"max_new_tokens": NEW_TOKENS, "num_beams": 3, "num_return_sequences": 2}
         return [answer for prompt, source in inputs for answer in beam_search(path, prompt, source, **options)]
@@ -79,7 +79,9 @@ def test_a_small_cache_and_an_often_wrong_assistant_change_no_sample(zoo, family
     path, rows = zoo.path(family), family_requests(family, max_new_tokens=24, temperature=1.5, n=2)
     plain = make_engine(path, prefix_sharing=False)
     layout = plain.runner.layout
-    pages = layout.pages_for(66, rows[0].sources[0].length if rows[0].sources else 0) + 2 * layout.state_pages
+    pages = (
+        layout.pages_for(66, rows[0].encoder_inputs[0].length if rows[0].encoder_inputs else 0) + 2 * layout.state_pages
+    )
     engine = make_engine(
         path, zoo.path(family, blur=0.05), chunk_tokens=20, cache_bytes=2 * pages * layout.page_bytes, draft_tokens=2
     )

@@ -14,12 +14,12 @@ from tests.support.models import byte_tokenizer
 from tests.support.oracle import all_logits, beam_search
 from workers.engine.hardware import Hardware
 from workers.protocol.engine import Checkpoint, EngineSettings
-from workers.protocol.requests import Choices, Decoding, Grammar, Markers, OutputFormat, Request, Thinking
+from workers.protocol.requests import Choices, Decoding, Grammar, OutputFormat, ReasoningDelimiters, Request, Thinking
 from workers.verification import verify
 
 TOKENIZER = byte_tokenizer()
 END, MAX_THOUGHT = 1, 5
-MARKERS = Markers("<", "/>")
+MARKERS = ReasoningDelimiters("<", "/>")
 
 
 def encode(text):
@@ -116,7 +116,9 @@ def test_a_free_thought_changes_no_token_and_hides_stops(engine):
 
 
 def test_beams_are_split_too(zoo, engine):
-    requests = numbered(requests_with(Thinking(Markers("<", "/"), True), count=4, num_beams=3, max_new_tokens=8))
+    requests = numbered(
+        requests_with(Thinking(ReasoningDelimiters("<", "/"), True), count=4, num_beams=3, max_new_tokens=8)
+    )
     biases = [[[token], bias] for token, bias in BIASES]
     for request, (sample,) in zip(requests, outcomes(engine, requests), strict=True):
         options = {"num_beams": 3, "max_new_tokens": 8, "sequence_bias": biases}
@@ -165,7 +167,9 @@ def test_speed_changes_no_thought_and_no_answer(zoo, family, settings):
 
 
 def test_verify_agrees_with_forced_closings_and_biases(zoo):
-    beams = requests_with(Thinking(Markers("<", "/"), True), count=2, num_beams=2, max_new_tokens=8, stop=("a",))
+    beams = requests_with(
+        Thinking(ReasoningDelimiters("<", "/"), True), count=2, num_beams=2, max_new_tokens=8, stop=("a",)
+    )
     settings = EngineSettings(Checkpoint(zoo.path()), Checkpoint(zoo.path()), cache_bytes=4 << 20)
     verification = verify(settings, Hardware(torch.device("cpu")), numbered(mixed_requests() + beams))
     text, agrees = describe(verification, None)

@@ -12,7 +12,7 @@ from workers.protocol.requests import Choices, Decoding, Request
 
 def brute_force(path, request, option):
     """The option's log-probability, and whether greedy decoding would give it."""
-    source = next(iter(request.sources), None)
+    source = next(iter(request.encoder_inputs), None)
     logprobs = all_logits(path, [*request.prompt, *option[:-1]], source)[-len(option) :].log_softmax(-1)
     return float(logprobs[range(len(option)), option].sum()), logprobs.argmax(-1).tolist() == list(option)
 
@@ -37,7 +37,7 @@ def random_options(seed, count=12):
 def test_scores_equal_an_uncached_forward(zoo, family, settings):
     path, requests = zoo.path(family), []
     for request in family_requests(family):
-        likeliest = int(all_logits(path, request.prompt, next(iter(request.sources), None))[-1].argmax())
+        likeliest = int(all_logits(path, request.prompt, next(iter(request.encoder_inputs), None))[-1].argmax())
         requests.append(replace(request, choices=Choices((*random_options(request.row), (likeliest,)))))
     for request, scores in zip(requests, outcomes(make_engine(path, **settings), requests), strict=True):
         expected, is_likeliest = zip(

@@ -24,7 +24,7 @@ from workers.protocol.requests import Decoding, DetectedPrefix, Request
 def assert_logprobs_are_the_oracles(path, requests, results):
     for request, samples in zip(requests, results, strict=True):
         for sample in samples:
-            logits = all_logits(path, [*request.prompt, *sample.tokens[:-1]], next(iter(request.sources), None))
+            logits = all_logits(path, [*request.prompt, *sample.tokens[:-1]], next(iter(request.encoder_inputs), None))
             expected = logits[-len(sample.tokens) :].log_softmax(-1)[range(len(sample.tokens)), sample.tokens]
             assert sample.logprobs == pytest.approx(expected.tolist(), abs=2e-3)
 
@@ -93,7 +93,10 @@ def test_a_short_cache_continued_with_a_longer_run_of_new_tokens(zoo, family):
     """Also: among neighbours of other lengths, no padding shifts a position or enters a state."""
     engine, rows = make_engine(zoo.path(family)), family_requests(family)[1:4]
     cache, texts = engine.scheduler.cache, [random_tokens(60, seed) for seed in range(3)]
-    sequences, sources = [cache.tokens.add(text) for text in texts], [next(iter(row.sources), None) for row in rows]
+    sequences, sources = (
+        [cache.tokens.add(text) for text in texts],
+        [next(iter(row.encoder_inputs), None) for row in rows],
+    )
     for sequence, source in zip(sequences, sources, strict=True):
         cache.open(sequence, source=source)
     for counts in [(2, 5, 9), (40, 40, 11), (1, 3, 3), (7, 1, 30)]:

@@ -5,7 +5,7 @@ from tests.support.models import byte_tokenizer
 from workers.engine.detokenizer import Detokenizer
 from workers.engine.stopping import Stops, with_text
 from workers.protocol.requests import Decoding, OutputFormat, Request, Sample
-from workers.sequence import NO_THOUGHT, RequestState, SequenceGroup, SequenceTable
+from workers.sequence import NO_REASONING, RequestState, SequenceGroup, SequenceTable
 
 TOKENIZER = byte_tokenizer()
 detokenize = Detokenizer(TOKENIZER)
@@ -21,14 +21,14 @@ def feed(text, stop=(), max_new_tokens=200):
     other = Request(1, [0], Decoding(stop=("§",)))
     stops.watch(other)
     for token in tokens:
-        stops.after(SequenceGroup(RequestState(other), other, 99), NO_THOUGHT, np.array([token]))
+        stops.after(SequenceGroup(RequestState(other), other, 99), NO_REASONING, np.array([token]))
     stops.watch(request)
     sequences = SequenceTable()
     sequences.start(group, 0)
     for length in range(1, len(tokens) + 1):
         newest = tokens[length - 1 : length]
         may_stop = sequences.is_end_token(newest).item() or (stop and stops.strings.may_end(newest).item())
-        if (may_stop or length == max_new_tokens) and (reason := stops.after(group, NO_THOUGHT, tokens[:length])[1]):
+        if (may_stop or length == max_new_tokens) and (reason := stops.after(group, NO_REASONING, tokens[:length])[1]):
             sample = Sample("", tokens[:length].tolist(), reason)
             return with_text(sample, request, detokenize).text, TOKENIZER.decode(sample.tokens), reason
     return None

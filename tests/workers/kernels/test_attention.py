@@ -9,7 +9,7 @@ from tests.support.caches import forked, make_cache, opened
 from workers.kernels.cpu import CpuKernels
 from workers.kernels.interface import AttentionLayer, RmsNorm, Rotary
 from workers.kernels.plan import plan_attention
-from workers.kernels.reference import PortableKernels
+from workers.kernels.reference import ReferenceKernels
 
 SEEDED = {"generator": torch.Generator().manual_seed(0)}
 LAYERS = [
@@ -23,7 +23,7 @@ LAYERS = [
 
 def dense_attention(layer, query, keys, values):
     """The queries are the last of the keys' positions."""
-    group = layer.heads // layer.shape.key_heads
+    group = layer.heads // layer.shape.num_kv_heads
     scores = query.double() @ keys.double().repeat_interleave(group, 0).mT * layer.scale
     distance = torch.arange(keys.shape[1])[-query.shape[1] :, None] - torch.arange(keys.shape[1])
     if layer.softcap:
@@ -49,7 +49,7 @@ def stored_rows(slots, numbers, written):
     """What a quantized pool holds. Rounding may move a rare code or scale away from the torch reference's."""
     numbers = torch.from_numpy(numbers).to(slots.rows.device)
     stored = slots.read(numbers // BLOCK_SIZE, numbers % BLOCK_SIZE).transpose(0, 1).cpu()
-    expected = slots.packing.unpack(slots.packing.pack(written))
+    expected = slots.quantizer.dequantize(slots.quantizer.quantize(written))
     assert ((stored - expected).abs().amax(-1) > 1e-5).sum() <= 1 + 0.01 * stored[..., 0].numel()
     assert (stored - written).norm() < 1.1 * (expected - written).norm()
     return stored
@@ -65,7 +65,7 @@ def check_against_dense(kernels, layer, bits, device="cpu"):
         layer,
         **{name: getattr(layer, name).to(device) for name in ("sinks", "bias") if getattr(layer, name) is not None},
     )
-    empty = torch.empty(shape.key_heads, 0, shape.key_dim), torch.empty(shape.key_heads, 0, shape.value_dim)
+    empty = torch.empty(shape.num_kv_heads, 0, shape.key_dim), torch.empty(shape.num_kv_heads, 0, shape.value_dim)
     past = {opened(cache, [0] * 1000): empty}
     levels = 0
     for sizes in ([530], [150, 170], [1, 2, 5, 70], [1], [1, 1, 4, 17]):
@@ -74,7 +74,7 @@ def check_against_dense(kernels, layer, bits, device="cpu"):
         plan = plan_attention(batch, 0, kernels.tiling)
         levels = max(levels, len(plan.passes))
         query = torch.randn(len(batch.tokens), layer.heads, shape.key_dim).transpose(0, 1)
-        new = [torch.randn(len(batch.tokens), shape.key_heads, part.shape[2]).transpose(0, 1) for part in empty]
+        new = [torch.randn(len(batch.tokens), shape.num_kv_heads, part.shape[2]).transpose(0, 1) for part in empty]
         out = kernels.prepare(plan, pool.device)(
             on_device, pool, query.to(device), [part.to(device) for part in new]
         ).cpu()
@@ -102,7 +102,7 @@ def test_cpu_kernel_equals_dense_attention(layer, bits, target_flags):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("layer", LAYERS)
 def test_portable_kernel_equals_dense_attention(layer, bits, device):
-    check_against_dense(PortableKernels(), layer, bits, device)
+    check_against_dense(ReferenceKernels(), layer, bits, device)
 
 
 def attend_to_own_tokens(kernels, layer, cache, sequences, counts, heads):
@@ -120,7 +120,7 @@ def attend_to_own_tokens(kernels, layer, cache, sequences, counts, heads):
 def test_a_query_gets_the_same_bits_however_it_is_batched(layer, bits, target_flags):
     torch.manual_seed(0)
     kernels, shape, draw = CpuKernels(target_flags), layer.shape, random.Random(0)
-    sizes = (layer.heads, shape.key_dim), (shape.key_heads, shape.key_dim), (shape.key_heads, shape.value_dim)
+    sizes = (layer.heads, shape.key_dim), (shape.num_kv_heads, shape.key_dim), (shape.num_kv_heads, shape.value_dim)
     heads = [torch.randn(count, 600, dim) for count, dim in sizes]
     heads[1][:, 40] *= 300  # for many queries, earlier sums now fade to a signed zero
     heads[2][:, 40] = -0.0
@@ -172,7 +172,7 @@ def test_fused_attention_equals_its_reference(dim, pairs, has_norms, target_flag
     norms = [RmsNorm(torch.randn(dim), epsilon) for epsilon in (0.1, 0.5)] if has_norms else []
     rotary, qkv = Rotary(angles.cos(), angles.sin(), *norms), torch.randn(100, 10 * dim)
     found = attend_fused(CpuKernels(target_flags), layer, rotary, qkv, [100])
-    torch.testing.assert_close(found, attend_fused(PortableKernels(), layer, rotary, qkv, [100]))
+    torch.testing.assert_close(found, attend_fused(ReferenceKernels(), layer, rotary, qkv, [100]))
     assert torch.equal(found, attend_fused(CpuKernels(target_flags), layer, rotary, qkv, [1, 90, 9]))
     with pytest.raises(ValueError, match="rotary tables"):
         attend_fused(CpuKernels(target_flags), layer, rotary, torch.randn(101, 10 * dim), [101])

@@ -7,7 +7,7 @@ from torch import nn
 from workers.kernels.cpu import CpuKernels
 from workers.kernels.interface import GatedMlp, ResidualNorm, RmsNorm
 from workers.kernels.linear import LinearWeights, quantize
-from workers.kernels.reference import ACTIVATIONS, PortableKernels
+from workers.kernels.reference import ACTIVATIONS, ReferenceKernels
 
 FORMATS = ["float32", "bfloat16", "int8", "fp8"]
 
@@ -47,7 +47,7 @@ def relative_error(found, expected):
 @pytest.mark.parametrize(("depth", "width", "has_bias"), [(64, 96, False), (37, 45, True), (1500, 9, True)])
 def test_products_equal_their_reference(kernels, stored_as, depth, width, has_bias):
     weights = random_weights(width, depth, stored_as, has_bias)
-    linear, reference = kernels.linear(weights), PortableKernels().linear(weights)
+    linear, reference = kernels.linear(weights), ReferenceKernels().linear(weights)
     for rows in (*range(15), 25, 211):
         inputs = torch.randn(depth, rows).T
         inputs[:, 5] *= 30  # an outlier feature
@@ -86,7 +86,7 @@ def test_activations_are_exact_to_rounding(kernels, activation):
 def test_fused_steps_equal_their_reference(kernels, stored_as, has_update_norm):
     norm, mlp = random_norm(45, has_update_norm), random_mlp(45, stored_as, "silu")
     for factory, arguments in {"norm": [], "norm_linear": [mlp.gate], "norm_mlp": [mlp]}.items():
-        step, reference = (getattr(source, factory)(norm, *arguments) for source in (kernels, PortableKernels()))
+        step, reference = (getattr(source, factory)(norm, *arguments) for source in (kernels, ReferenceKernels()))
         for update, rows in ((None, 3), (torch.randn(0, 45), 0), (torch.randn(45, 400).T, 400)):
             residual = torch.randn(rows, 45)
             expected_residual = residual.clone()

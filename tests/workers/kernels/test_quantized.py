@@ -9,15 +9,15 @@ import torch
 from tests.support.compile_triton import check_compiles
 from tests.support.triton_runs import DEVICE, HALF
 from workers.kernels import fp8
-from workers.kernels.compare import Noise, sample_packed, sample_routing
+from workers.kernels.compare import Noise, sample_quantized, sample_routing
 from workers.kernels.cpu import CpuKernels
 from workers.kernels.experts import Experts, torch_experts
 from workers.kernels.gpu import TritonKernels
-from workers.kernels.gpu.dequantize import expand
+from workers.kernels.gpu.dequantize import dequantize
 from workers.kernels.gpu.experts import triton_experts
 from workers.kernels.interface import GatedMlp
 from workers.kernels.linear import LinearWeights, torch_linear
-from workers.kernels.quantized import BITS, PackedMatrix
+from workers.kernels.quantized import BITS, QuantizedMatrix
 
 CPU = torch.device("cpu")
 WIDTH, DEPTH = 37, 300  # no multiple of any tile, word or group
@@ -33,12 +33,12 @@ each_layout = pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
 
 
 def layer(noise, shape, dtype=torch.float32, rounds_inputs=False, **layout):
-    packed = sample_packed(noise, shape, dtype, **layout)
+    packed = sample_quantized(noise, shape, dtype, **layout)
     return LinearWeights.of_packed(packed, noise(shape[0], dtype=dtype), rounds_inputs=rounds_inputs)
 
 
 def expanded(weights):
-    return LinearWeights(weights.packed.expand(), weights.in_features, weights.bias)
+    return LinearWeights(weights.packed.dequantize(), weights.in_features, weights.bias)
 
 
 @pytest.mark.parametrize("element", BITS)
@@ -47,10 +47,10 @@ def test_every_code_has_the_same_value_everywhere(element, target_flags):
     if element == "fp8":
         codes = codes[:, ~codes.view(fp8.DTYPE)[0].float().isnan()]
     depth = codes.numel() * 8 // BITS[element]
-    matrix = PackedMatrix(codes, torch.ones(1, 1), None, None, element, depth, depth, torch.float32)
+    matrix = QuantizedMatrix(codes, torch.ones(1, 1), None, None, element, depth, depth, torch.float32)
     in_c = CpuKernels(target_flags).linear(LinearWeights.of_packed(matrix, None, rounds_inputs=False))
-    assert torch.equal(in_c(torch.eye(depth)).T, matrix.expand())
-    assert torch.equal(expand(matrix.to(DEVICE)).cpu(), matrix.expand())
+    assert torch.equal(in_c(torch.eye(depth)).T, matrix.dequantize())
+    assert torch.equal(dequantize(matrix.to(DEVICE)).cpu(), matrix.dequantize())
 
 
 @each_layout
@@ -68,8 +68,8 @@ def test_the_c_product_has_the_bits_of_the_expanded_weights(layout, target_flags
 @each_layout
 @pytest.mark.parametrize("depth", [DEPTH, 33])
 def test_triton_expands_to_the_bits_that_torch_does(layout, depth):
-    matrix = sample_packed(Noise(DEVICE), (WIDTH, depth), HALF, **layout)
-    assert torch.equal(expand(matrix), matrix.expand())
+    matrix = sample_quantized(Noise(DEVICE), (WIDTH, depth), HALF, **layout)
+    assert torch.equal(dequantize(matrix), matrix.dequantize())
 
 
 @pytest.mark.parametrize(("element", "group_size"), [("int8", 320), ("fp8", 320), ("fp8", 128)])
@@ -88,10 +88,10 @@ def test_8_bit_products_differ_from_the_exact_one_only_by_their_rounded_inputs(e
 )
 def test_tritons_experts_equal_the_expanded_ones(name, activation):
     noise = Noise(DEVICE)
-    up, down = (sample_packed(noise, shape, HALF, **LAYOUTS[name]) for shape in [(3, 144, 136), (3, 136, 72)])
+    up, down = (sample_quantized(noise, shape, HALF, **LAYOUTS[name]) for shape in [(3, 144, 136), (3, 136, 72)])
     experts = Experts(up, down, noise(3, 144, dtype=HALF), noise(3, 136, dtype=HALF), activation)
     inputs = sample_routing(experts, top_k=2)
-    expected = torch_experts(replace(experts, up=up.expand(), down=down.expand()), *inputs)
+    expected = torch_experts(replace(experts, up=up.dequantize(), down=down.dequantize()), *inputs)
     torch.testing.assert_close(triton_experts(experts, *inputs), expected, atol=5e-2, rtol=5e-2)
     assert torch.equal(torch_experts(experts, *inputs), expected)
 
@@ -106,7 +106,7 @@ def launch_packed(architecture):
         zeros = empty(*rows, num_groups, dtype=torch.int8) if is_gptq else None
         groups = empty(*rows[:-1], depth, dtype=torch.int32) if is_gptq else None
         scales = empty(*rows, num_groups, dtype=scales)
-        return PackedMatrix(codes, scales, zeros, groups, element, depth, group_size, torch.bfloat16)
+        return QuantizedMatrix(codes, scales, zeros, groups, element, depth, group_size, torch.bfloat16)
 
     def launch_linear(*layout, rounds_inputs=False, **options):
         weights = LinearWeights.of_packed(matrix((14336, 4096), *layout, **options), None, rounds_inputs=rounds_inputs)
@@ -128,4 +128,4 @@ def launch_packed(architecture):
 @pytest.mark.parametrize("architecture", [80, 90])
 def test_they_compile_and_do_not_spill(architecture):
     compiled = check_compiles(launch_packed, architecture)
-    assert compiled.keys() >= {"expand_tiles", "multiply_tiles", "quantize_rows", "multiply_by_experts"}
+    assert compiled.keys() >= {"dequantize_tiles", "multiply_tiles", "quantize_rows", "multiply_by_experts"}

@@ -15,7 +15,7 @@ from tests.workers.models import devices
 from tests.workers.models.runners.test_graphs import Recorder, with_graphs  # noqa: F401
 from workers import loading
 from workers.kernels.gpu import TritonKernels
-from workers.kernels.reference import PortableKernels
+from workers.kernels.reference import ReferenceKernels
 from workers.models.encoders.image_cache import ImageFeatures
 from workers.models.encoders.vision import Tower
 from workers.models.matching.decoder import match_decoder
@@ -73,7 +73,7 @@ def test_deep_features_and_angles_follow_the_tokens_from_device_to_device(zoo, m
     places |= dict.fromkeys([f"{text}.layers.1", f"{text}.layers.2", f"{text}.norm", "lm_head"], last)
     devices.split_models(monkeypatch)
     monkeypatch.setattr(devices, "_device_map", lambda *_: places)
-    monkeypatch.setattr(loading, "CpuKernels", PortableKernels)
+    monkeypatch.setattr(loading, "CpuKernels", ReferenceKernels)
     with devices.StandInDevices():
         weights = replace(WITH_TOWER, device=first, num_devices=2)
         runner = loading.load_runner(Checkpoint(path), weights, pytest.fail)  # its probe is the comparison

@@ -18,7 +18,7 @@ from workers.kernels.interface import GatedMlp
 from workers.models.matching.decoder import match_decoder
 from workers.models.matching.parts import match_gated_mlp, match_rms_norm, or_none
 from workers.models.matching.swap import swap_modules
-from workers.models.runners.transformers import StockRunner
+from workers.models.runners.transformers import TransformersRunner
 
 SIZES = {"hidden_size": 40, "intermediate_size": 50, "num_attention_heads": 4}
 HALVES = [torch.bfloat16, torch.float16]
@@ -112,4 +112,4 @@ FAR_SCALING = {
 )
 def test_a_family_that_only_looks_alike_keeps_its_modules_without_a_warning(zoo, family, keys):
     runner, warnings = load(zoo.path(family, **GROUPED, **keys))
-    assert (type(runner), runner.attention, warnings) == (StockRunner, "cpu-kernel", [])
+    assert (type(runner), runner.attention, warnings) == (TransformersRunner, "cpu-kernel", [])

@@ -22,7 +22,7 @@ from workers.kernels.cpu import CpuKernels
 from workers.kernels.cpu.delta_net import CpuDeltaRule
 from workers.kernels.experts import torch_experts
 from workers.kernels.gpu import TritonKernels
-from workers.kernels.reference import PortableKernels
+from workers.kernels.reference import ReferenceKernels
 
 # Triton's interpreter takes long over each head, and over each token of the load probe.
 SHORT = {"max_position_embeddings": 16}
@@ -71,7 +71,7 @@ def triton_launches(with_graphs, monkeypatch):  # noqa: F811
             return super().record(action)
 
     for kernels in (DELTA_RULES, EXPERT_KERNELS):
-        monkeypatch.setitem(kernels, PortableKernels.name, kernels[TritonKernels.name])
+        monkeypatch.setitem(kernels, ReferenceKernels.name, kernels[TritonKernels.name])
     monkeypatch.setattr(
         GridExecutor, "__call__", lambda *call, **options: test_graphs.launch(lambda: run_kernel(*call, **options))
     )

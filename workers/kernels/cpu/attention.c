@@ -46,12 +46,12 @@ INLINE const float *head_of(const Heads *heads, int64_t token, int64_t head) {
 /* A task is a span under a key head. Its keys start with the first block that some query's window reaches. */
 static Keys keys_of(const Step *step, int64_t task) {
     const Plan *plan = step->plan;
-    const Span *span = &plan->spans[task / step->layer->key_heads];
+    const Span *span = &plan->spans[task / step->layer->num_kv_heads];
     int64_t earliest = INT64_MAX;
     for (int64_t token = span->query_start; token < span->query_end; token++)
         earliest = MIN(earliest, plan->positions[token]);
     const int64_t start = MAX(span->key_start, (earliest - step->layer->window + 1) / BLOCK * BLOCK);
-    return (Keys){plan->block_tables + span->table_start, task % step->layer->key_heads, start, span->key_end};
+    return (Keys){plan->block_tables + span->table_start, task % step->layer->num_kv_heads, start, span->key_end};
 }
 
 static Row open_row(const Step *step, int64_t token, int64_t head, int is_new) {
@@ -82,9 +82,9 @@ static void finish_row(const Step *step, const Row *row) {
 
 static void run_task(const Step *step, int64_t task, int64_t next_task, int is_last_pass) {
     const Layer *layer = step->layer;
-    const Span *span = &step->plan->spans[task / layer->key_heads];
+    const Span *span = &step->plan->spans[task / layer->num_kv_heads];
     const Keys keys = keys_of(step, task), next = keys_of(step, next_task);
-    const int64_t group = layer->heads / layer->key_heads;
+    const int64_t group = layer->heads / layer->num_kv_heads;
     Row rows[MAX_ROWS];
     int count = 0;
     for (int64_t token = span->query_start; token < span->query_end; token++) {
@@ -121,14 +121,14 @@ int paged_attention(const Plan *plan, const Layer *layer, const Heads *query, co
         }
 #pragma omp for schedule(static)
         for (int64_t token = 0; token < (key ? plan->num_slots : 0); token++) {
-            for (int64_t head = 0; head < layer->key_heads; head++) {
+            for (int64_t head = 0; head < layer->num_kv_heads; head++) {
                 write_row(&layer->keys, plan->slots[token], head, head_of(key, token, head));
                 write_row(&layer->values, plan->slots[token], head, head_of(value, token, head));
             }
         }
         for (int64_t pass = 0; pass < plan->num_passes; pass++) {
-            const int64_t first = pass ? plan->pass_ends[pass - 1] * layer->key_heads : 0;
-            const int64_t end = plan->pass_ends[pass] * layer->key_heads;
+            const int64_t first = pass ? plan->pass_ends[pass - 1] * layer->num_kv_heads : 0;
+            const int64_t end = plan->pass_ends[pass] * layer->num_kv_heads;
 #pragma omp for schedule(guided)
             for (int64_t task = first; task < end; task++)
                 run_task(&step, task, MIN(task + 1, end - 1), pass == plan->num_passes - 1);

@@ -8,7 +8,7 @@
 typedef struct {
     Slots keys, values;
     const float *sinks, *bias; /* [heads] and [heads][bias_length], or null */
-    int64_t heads, key_heads, window, bias_length;
+    int64_t heads, num_kv_heads, window, bias_length;
     float scale, softcap; /* softcap is 0 for none */
 } Layer;
 

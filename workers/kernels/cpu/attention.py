@@ -36,7 +36,7 @@ class _Layer(ctypes.Structure):
     _fields_ = (
         *((name, _Slots) for name in ("keys", "values")),
         *((name, c_void_p) for name in ("sinks", "bias")),
-        *((name, c_int64) for name in ("heads", "key_heads", "window", "bias_length")),
+        *((name, c_int64) for name in ("heads", "num_kv_heads", "window", "bias_length")),
         *((name, c_float) for name in ("scale", "softcap")),
     )
 
@@ -49,7 +49,7 @@ class _Rotary(ctypes.Structure):
     _fields_ = (
         *((name, NormStruct) for name in ("query_norm", "key_norm")),
         *((name, c_void_p) for name in ("cos", "sin")),
-        *((name, c_int64) for name in ("pairs", "heads", "key_heads", "dim")),
+        *((name, c_int64) for name in ("pairs", "heads", "num_kv_heads", "dim")),
     )
 
 
@@ -72,15 +72,15 @@ class CpuStep:
         shape, tokens, slots = layer.shape, self._plan.num_tokens, self._plan.num_slots
         inputs = [_laid_out(query, layer.heads, tokens, shape.key_dim)]
         if new:
-            inputs.append(_laid_out(new[0], shape.key_heads, slots, shape.key_dim))
-            inputs.append(_laid_out(new[1], shape.key_heads, slots, shape.value_dim))
+            inputs.append(_laid_out(new[0], shape.num_kv_heads, slots, shape.key_dim))
+            inputs.append(_laid_out(new[1], shape.num_kv_heads, slots, shape.value_dim))
         out = query.new_empty(tokens, layer.heads, shape.value_dim)
         self._attend(layer, pool, out, *(_Heads(address(heads), *heads.stride()[:2]) for heads in inputs))
         return out
 
     def attend_fused(self, layer: AttentionLayer, pool: LayerPool, qkv: torch.Tensor, rotary: Rotary) -> torch.Tensor:
-        heads, key_heads, dim = layer.heads, layer.shape.key_heads, layer.shape.key_dim
-        tokens, width = self._plan.num_tokens, (heads + 2 * key_heads) * dim
+        heads, num_kv_heads, dim = layer.heads, layer.shape.num_kv_heads, layer.shape.key_dim
+        tokens, width = self._plan.num_tokens, (heads + 2 * num_kv_heads) * dim
         context, pairs = rotary.cos.shape
         positions, last_row = (None, tokens - 1) if rotary.is_by_token else (self._plan.positions, self._last_position)
         if last_row >= context or 2 * pairs > dim or layer.shape.value_dim != dim:
@@ -89,11 +89,11 @@ class CpuStep:
         start = dense_address(qkv, tokens, width)
         norms = describe_norm(rotary.query_norm, dim), describe_norm(rotary.key_norm, dim)
         tables = dense_address(rotary.cos, context, pairs), dense_address(rotary.sin, context, pairs)
-        rotation = _Rotary(*norms, *tables, pairs, heads, key_heads, dim)
+        rotation = _Rotary(*norms, *tables, pairs, heads, num_kv_heads, dim)
         self._library.rotate_heads(byref(rotation), start, positions, tokens, width, torch.get_num_threads())
 
         out = qkv.new_empty(tokens, heads * dim)
-        first_heads = 0, heads, heads + key_heads
+        first_heads = 0, heads, heads + num_kv_heads
         self._attend(layer, pool, out, *(_Heads(start + FLOAT_BYTES * dim * head, dim, width) for head in first_heads))
         return out
 
@@ -125,7 +125,7 @@ def _describe(layer: AttentionLayer, pool: LayerPool) -> _Layer:
         None if layer.sinks is None else address(layer.sinks),
         None if layer.bias is None else address(layer.bias),
         layer.heads,
-        layer.shape.key_heads,
+        layer.shape.num_kv_heads,
         layer.window or NO_WINDOW,
         0 if layer.bias is None else layer.bias.shape[1],
         layer.scale,
@@ -134,7 +134,9 @@ def _describe(layer: AttentionLayer, pool: LayerPool) -> _Layer:
 
 
 def _locate(slots: Slots) -> _Slots:
-    rows, packing = slots.rows, slots.packing
-    if packing:
-        return _Slots(rows.data_ptr(), rows.stride(0), packing.row_bytes, packing.dim, packing.bits, packing.group)
+    rows, quantizer = slots.rows, slots.quantizer
+    if quantizer:
+        return _Slots(
+            rows.data_ptr(), rows.stride(0), quantizer.row_bytes, quantizer.dim, quantizer.bits, quantizer.group
+        )
     return _Slots(address(rows), FLOAT_BYTES * rows.stride(0), FLOAT_BYTES * rows.shape[3], rows.shape[3], 0, 0)

@@ -59,8 +59,8 @@ int grouped_linear(const Weights *layers, const int64_t *row_counts, int64_t num
     if (!rows) return 0;
     const int64_t row_words = packed_row_words(layers), num_panels = layers->num_panels;
     const int64_t max_tiles = rows / TILE_ROWS + num_layers, bytes = panel_bytes(layers);
-    const int is_packed = layers->packing.element != NOT_PACKED;
-    const int64_t expanded_bytes = is_packed ? threads * bytes : 0, tile_bytes = rows * row_words * sizeof(float);
+    const int is_quantized = layers->packing.element != NOT_PACKED;
+    const int64_t expanded_bytes = is_quantized ? threads * bytes : 0, tile_bytes = rows * row_words * sizeof(float);
     const int64_t table_bytes = max_tiles * sizeof(Group) + (max_tiles + 1) * sizeof(int64_t);
     char *memory = malloc(CACHE_LINE + expanded_bytes + tile_bytes + table_bytes);
     if (!memory) return 1;
@@ -85,7 +85,7 @@ int grouped_linear(const Weights *layers, const int64_t *row_counts, int64_t num
         for (int64_t task = 0; task < num_groups * num_panels; task++) {
             const Group *group = &groups[task / num_panels];
             const int64_t panel = task % num_panels, next_task = MIN(task + 1, num_groups * num_panels - 1);
-            if (is_packed) {
+            if (is_quantized) {
                 char *columns = expanded + omp_get_thread_num() * bytes;
                 expand_panel(&group->weights->packing, panel, layers->depth, (float *)columns);
                 multiply_group(group, panel, columns, NULL, tiles, out);

@@ -10,7 +10,7 @@ from cachelib.arrays import Ints
 from workers.kernels.cpu.library import dense_address
 from workers.kernels.interface import Activation
 from workers.kernels.linear import LinearWeights, join
-from workers.kernels.quantized import Element, PackedMatrix
+from workers.kernels.quantized import Element, QuantizedMatrix
 
 FLOAT32, BFLOAT16, INT8, FP8 = range(4)
 ACTIVATIONS: tuple[Activation | None, ...] = (None, "silu", "gelu", "gelu_tanh")  # as numbered in activations.h
@@ -45,11 +45,11 @@ class PanelLinear:
 
         if weights.packed is None:
             weight_format, packing = _format_of(weights.values), _Packing()
-            panels = _pack(weights.values.detach(), weight_format, len(parts), lanes)
+            panels = _prepack(weights.values.detach(), weight_format, len(parts), lanes)
             depth = panels.shape[1]
         else:
             weight_format, depth = FLOAT32, self._in_features
-            self._packed_arrays = _pack_checkpoint(weights.packed, len(parts), lanes)
+            self._packed_arrays = _prepack_checkpoint(weights.packed, len(parts), lanes)
             element, num_groups = ELEMENTS.index(weights.packed.element), weights.packed.scales.shape[1]
             panels, packing = self._packed_arrays[0], _Packing(element, num_groups, *_addresses(self._packed_arrays))
         bias = None if weights.bias is None else weights.bias.detach().float()
@@ -91,16 +91,16 @@ def _addresses(arrays: tuple[torch.Tensor | None, ...]) -> list[int | None]:
     return [None if array is None else array.data_ptr() for array in arrays]
 
 
-def _pack_checkpoint(
-    matrix: PackedMatrix, num_parts: int, lanes: int
+def _prepack_checkpoint(
+    matrix: QuantizedMatrix, num_parts: int, lanes: int
 ) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor, torch.Tensor]:
     """The arrays of `_Packing`."""
 
     def in_words(values: torch.Tensor) -> torch.Tensor:
-        return _pack(nn.functional.pad(values, (0, -values.shape[1] % 4)), INT8, num_parts, lanes)
+        return _prepack(nn.functional.pad(values, (0, -values.shape[1] % 4)), INT8, num_parts, lanes)
 
     zeros = None if matrix.zeros is None else in_words(matrix.zeros)
-    scales = _pack(matrix.float_scales(), FLOAT32, num_parts, lanes)
+    scales = _prepack(matrix.float_scales(), FLOAT32, num_parts, lanes)
     return in_words(matrix.codes), zeros, scales, matrix.group_of_inputs().clone()
 
 
@@ -113,7 +113,7 @@ def _format_of(values: torch.Tensor) -> int:
     return BFLOAT16 if fits_bfloat16 else FLOAT32
 
 
-def _pack(values: torch.Tensor, weight_format: int, num_parts: int, lanes: int) -> torch.Tensor:
+def _prepack(values: torch.Tensor, weight_format: int, num_parts: int, lanes: int) -> torch.Tensor:
     if weight_format in (BFLOAT16, FP8):  # [panels, depth, lanes, 2]: little-endian words, the first column low
         return _panels(values.bfloat16(), num_parts, lanes).permute(0, 3, 2, 1).contiguous()
     words = values.contiguous().view(torch.int32) if weight_format == INT8 else values.float()

@@ -5,7 +5,7 @@
 #define BLOCK 16    /* tokens in a cache block */
 #define MAX_DIM 512 /* largest head */
 
-/* Keys or values: in each page, [key_heads][BLOCK] rows. */
+/* Keys or values: in each page, [num_kv_heads][BLOCK] rows. */
 typedef struct {
     char *data;
     int64_t page_bytes, row_bytes, dim;

@@ -5,7 +5,7 @@ typedef struct {
     Norm query_norm, key_norm;
     const float *cos, *sin; /* [positions][pairs] */
     int64_t pairs;          /* feature i turns with feature pairs + i; those from 2 * pairs on stay */
-    int64_t heads, key_heads, dim;
+    int64_t heads, num_kv_heads, dim;
 } Rotary;
 
 /* Each row of qkv[tokens][width] begins with its query heads and then its key heads.
@@ -17,7 +17,7 @@ void rotate_heads(const Rotary *rotary, float *qkv, const int64_t *positions, in
     for (int64_t token = 0; token < tokens; token++) {
         const int64_t row = positions ? positions[token] : token;
         const float *cos = rotary->cos + row * pairs, *sin = rotary->sin + row * pairs;
-        for (int64_t head = 0; head < rotary->heads + rotary->key_heads; head++) {
+        for (int64_t head = 0; head < rotary->heads + rotary->num_kv_heads; head++) {
             float *x = qkv + token * width + head * dim;
             const Norm *norm = head < rotary->heads ? &rotary->query_norm : &rotary->key_norm;
             if (norm->weight) normalize(norm, x, x, dim);

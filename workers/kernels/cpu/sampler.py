@@ -3,7 +3,7 @@
 import torch
 
 from workers.kernels.cpu.library import NATIVE, address, load_library
-from workers.kernels.sampler import SamplingBatch, check_draws, pack_draws
+from workers.kernels.sampler import SamplingBatch, check_draws, stage_draws
 
 
 class CpuSampler:
@@ -14,7 +14,7 @@ class CpuSampler:
 
     def sample(self, scores: torch.Tensor, batch: SamplingBatch) -> torch.Tensor:
         check_draws(batch, scores)
-        scores, packed = scores.float(), pack_draws(batch)
+        scores, packed = scores.float(), stage_draws(batch)
         tokens = torch.empty(len(batch), dtype=torch.long)
         draws = packed.ctypes.data, len(batch), batch.masks.shape[1]
         if self._library.sample(*_located(scores), *draws, tokens.data_ptr(), torch.get_num_threads()):

@@ -38,7 +38,7 @@ class TritonKernels:
         for dim in (layer.shape.key_dim, layer.shape.value_dim):
             if dim > MAX_HEAD_DIM or dim % 4:
                 raise KernelsUnavailableError(f"they do not handle attention heads of size {dim}")
-        span_queries = max(MAX_ROWS // (layer.heads // layer.shape.key_heads), 1)
+        span_queries = max(MAX_ROWS // (layer.heads // layer.shape.num_kv_heads), 1)
         self.tiling = replace(self.tiling, span_queries=min(span_queries, self.tiling.span_queries))
 
     def prepare(self, plan: AttentionPlan, device: torch.device) -> StepAttention:

@@ -53,7 +53,7 @@ def attend(
     KEYS: tl.constexpr,
 ) -> None:
     """Grid: any number of programs, which share out the spans; key heads."""
-    key_head = tl.program_id(1)
+    kv_head = tl.program_id(1)
     for index in range(tl.program_id(0), tl.load(span_counts + pass_index), tl.num_programs(0)):
         span = spans + SPAN_COLUMNS * index
         first_query = tl.load(span + QUERY_START)
@@ -62,7 +62,7 @@ def attend(
             rows = first_row + tl.arange(0, ROWS)
             is_row = rows < num_rows
             rows = tl.minimum(rows, num_rows - 1)  # spare rows repeat the last
-            tokens, heads = (first_query + rows // SHARING).to(tl.int64), key_head * SHARING + rows % SHARING
+            tokens, heads = (first_query + rows // SHARING).to(tl.int64), kv_head * SHARING + rows % SHARING
             features, is_feature = features_of(KEY)
             query_rows = query + tokens * token_stride + heads.to(tl.int64) * head_stride
             queries = tl.load(query_rows[:, None] + features, mask=is_feature, other=0.0)
@@ -86,7 +86,7 @@ def attend(
                 key_positions = tile_start + tl.arange(0, KEYS)
                 is_stored = (key_positions >= key_start) & (key_positions < key_end)
                 pages = tl.load(table + key_positions // BLOCK, mask=is_stored, other=0).to(tl.int64) * page_stride
-                in_page = key_head * BLOCK + tl.arange(0, KEYS) % BLOCK
+                in_page = kv_head * BLOCK + tl.arange(0, KEYS) % BLOCK
                 key = read_rows(keys + pages + in_page * KEY.width, is_stored, KEY).to(queries.dtype)
                 scores = tl.dot(queries, tl.trans(key), input_precision="ieee")
                 if SOFTCAP > 0:

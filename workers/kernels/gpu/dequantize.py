@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from workers.kernels.quantized import PackedMatrix
+from workers.kernels.quantized import QuantizedMatrix
 
 TILE_ROWS, TILE_DEPTH = 16, 256
 
@@ -66,7 +66,7 @@ def load_weights(
 
 
 @triton.jit
-def expand_tiles(
+def dequantize_tiles(
     codes: tl.tensor,
     scales: tl.tensor,
     zeros: tl.tensor,
@@ -90,7 +90,7 @@ def expand_tiles(
     tl.store(out + rows[:, None] * DEPTH + features, values, mask=(rows[:, None] < WIDTH) & (features < DEPTH))
 
 
-def packing_constants(matrix: PackedMatrix, step: int) -> dict[str, int | str]:
+def packing_constants(matrix: QuantizedMatrix, step: int) -> dict[str, int | str]:
     """Those of `load_weights`."""
     return {
         "ELEMENT": matrix.element,
@@ -100,11 +100,11 @@ def packing_constants(matrix: PackedMatrix, step: int) -> dict[str, int | str]:
     }
 
 
-def expand(matrix: PackedMatrix) -> torch.Tensor:
+def dequantize(matrix: QuantizedMatrix) -> torch.Tensor:
     """Its tensors must be contiguous."""
     width, depth = matrix.shape
     out = matrix.codes.new_empty(width, depth, dtype=matrix.dtype)
-    expand_tiles[triton.cdiv(width, TILE_ROWS), triton.cdiv(depth, TILE_DEPTH)](
+    dequantize_tiles[triton.cdiv(width, TILE_ROWS), triton.cdiv(depth, TILE_DEPTH)](
         *matrix.tensors.values(),
         out,
         **packing_constants(matrix, TILE_DEPTH),

@@ -12,7 +12,7 @@ import triton.language as tl
 
 from workers.kernels.experts import Experts
 from workers.kernels.gpu.dequantize import load_weights, packing_constants
-from workers.kernels.quantized import PackedMatrix
+from workers.kernels.quantized import QuantizedMatrix
 
 SORTED_PAIRS = 1024  # at a time
 TILE_ROWS, TILE_COLUMNS = 64, 128
@@ -45,7 +45,7 @@ def triton_experts(experts: Experts, inputs: torch.Tensor, chosen: torch.Tensor,
 
 def _project(
     inputs: torch.Tensor,
-    weights: torch.Tensor | PackedMatrix,
+    weights: torch.Tensor | QuantizedMatrix,
     biases: torch.Tensor | None,
     order: torch.Tensor,
     counts: torch.Tensor,
@@ -59,14 +59,14 @@ def _project(
     out = inputs.new_empty(len(order), width)
     max_tiles = min(len(order) // TILE_ROWS + num_experts, len(order))  # each expert may have one that is not full
     step = TILE_DEPTH_BYTES // inputs.element_size()
-    if isinstance(weights, PackedMatrix):
+    if isinstance(weights, QuantizedMatrix):
         if weights.groups is not None:  # each weight then has a scale's address of its own, in a register
             step = min(step, ACT_ORDER_TILE_DEPTH)
         tensors, constants = list(weights.tensors.values()), packing_constants(weights, step)
     else:
         tensors, constants = [weights, None, None, None], {}
     # Float32 is multiplied without tensor cores, in registers, which is also where packed weights are expanded.
-    needs_registers = inputs.dtype == torch.float32 or isinstance(weights, PackedMatrix)
+    needs_registers = inputs.dtype == torch.float32 or isinstance(weights, QuantizedMatrix)
     multiply_by_experts[(max_tiles * triton.cdiv(width, columns),)](
         inputs,
         *tensors,
@@ -74,7 +74,7 @@ def _project(
         order,
         counts,
         out,
-        *(weights.codes if isinstance(weights, PackedMatrix) else weights).stride(),
+        *(weights.codes if isinstance(weights, QuantizedMatrix) else weights).stride(),
         EXPERTS=num_experts,
         EXPERTS_TILE=triton.next_power_of_2(num_experts),
         PAIRS_PER_ROW=pairs_per_row,

@@ -55,36 +55,36 @@ class PaddedArrays:
     def max_length(self) -> int:
         return self._tables_start + (MAX_TABLE_ENTRIES if self._groups else 0)
 
-    def pack(self, plans: Mapping[int, AttentionPlan], arrays: Mapping[str, Ints]) -> Ints | None:
+    def stage(self, plans: Mapping[int, AttentionPlan], arrays: Mapping[str, Ints]) -> Ints | None:
         """None if the step does not fit."""
         length = self._tables_start + sum(len(plans[group].block_tables) for group in self._groups)
         if length > self.max_length:
             return None
-        packed = np.empty(length, np.int32)
-        packed[: self._tables_start] = self._filled
+        staged = np.empty(length, np.int32)
+        staged[: self._tables_start] = self._filled
         parts: dict[Hashable, Ints] = {name: arrays[name] for name in self._names}
         table_start = 0
         for group in self._groups:
             plan = plans[group]
             if len(plan.passes) > self._num_passes:
                 return None
-            packed[self._tables_start + table_start :][: len(plan.block_tables)] = plan.block_tables
+            staged[self._tables_start + table_start :][: len(plan.block_tables)] = plan.block_tables
             parts |= self._plan_parts(group, plan, table_start)
             table_start += len(plan.block_tables)
         for key, part in parts.items():
             if len(part) > self._shapes[key][0]:
                 return None
-            packed[self._place(key)].reshape(self._shapes[key])[: len(part)] = part
-        return packed
+            staged[self._place(key)].reshape(self._shapes[key])[: len(part)] = part
+        return staged
 
-    def pack_blank(self) -> Ints:
+    def stage_blank(self) -> Ints:
         """A step whose tokens are all spare."""
         nothing = np.zeros(0, np.int32)
         plan = AttentionPlan(nothing, nothing, nothing, nothing, [self._spare_spans[:0]])
         arrays = {name: np.zeros((0, *self._shapes[name][1:]), np.int32) for name in self._names}
-        packed = self.pack(dict.fromkeys(self._groups, plan), arrays)
-        assert packed is not None
-        return packed
+        staged = self.stage(dict.fromkeys(self._groups, plan), arrays)
+        assert staged is not None
+        return staged
 
     def arrays(self, buffer: torch.Tensor) -> dict[str, torch.Tensor]:
         return {name: buffer[self._place(name)].view(self._shapes[name]) for name in self._names}

@@ -133,14 +133,14 @@ class StepGraphs:
         if not self._layouts:
             self._allocate(list(plans), hidden)
         size = SIZES[bisect_left(SIZES, num_tokens)]
-        packed = self._layouts[size].pack(plans, arrays)
-        if packed is None:
+        staged = self._layouts[size].stage(plans, arrays)
+        if staged is None:
             return None
         with torch.cuda.device_of(self._buffer):
             replay = self._replay_for(storage, size)
             if replay is None:
                 return None
-            self._load(packed, size, hidden)
+            self._load(staged, size, hidden)
             replay()
         return [output[:num_tokens] for output in self._outputs]
 
@@ -152,9 +152,9 @@ class StepGraphs:
     def _with_max_rows(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.new_zeros((SIZES[-1], *tensor.shape[1:]), device=self._device)
 
-    def _load(self, packed: Ints, size: int, hidden: Sequence[torch.Tensor]) -> None:
+    def _load(self, staged: Ints, size: int, hidden: Sequence[torch.Tensor]) -> None:
         # `upload` takes new pinned memory each time, which torch does not hand out again until the copy is done.
-        self._buffer[: len(packed)] = upload(packed, self._device)
+        self._buffer[: len(staged)] = upload(staged, self._device)
         for static, tensor in zip(self._hidden, hidden, strict=True):
             static[: len(tensor)].copy_(tensor, non_blocking=True)
             static[len(tensor) : size].zero_()
@@ -176,7 +176,7 @@ class StepGraphs:
 
     def _record(self, recorder: Recorder, storage: PagedStorage, size: int) -> Action:
         layout = self._layouts[size]
-        self._load(layout.pack_blank(), size, [static[:0] for static in self._hidden])
+        self._load(layout.stage_blank(), size, [static[:0] for static in self._hidden])
         hidden = tuple(static[:size] for static in self._hidden)
         inputs = GraphInputs(layout.steps(self._buffer), layout.arrays(self._buffer), hidden)
 

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 
 from workers.kernels import fp8
-from workers.kernels.gpu.dequantize import expand
+from workers.kernels.gpu.dequantize import dequantize
 from workers.kernels.gpu.matmul import Product, choose_product, has_product
 from workers.kernels.gpu.quantize import Inputs, inputs_for
 from workers.kernels.gpu.rowwise import add_and_norm, gate
@@ -101,7 +101,7 @@ class LayerFactory:
 
 def _expanded(weights: LinearWeights) -> LinearWeights:
     assert weights.packed is not None
-    return LinearWeights(expand(weights.packed), weights.in_features, weights.bias)
+    return LinearWeights(dequantize(weights.packed), weights.in_features, weights.bias)
 
 
 def _in_8_bits(weights: LinearWeights) -> LinearWeights:

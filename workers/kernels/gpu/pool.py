@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from cachelib.layout import BLOCK_SIZE
-from cachelib.quantization import LARGEST_ROTATION, Packing
+from cachelib.quantization import LARGEST_ROTATION, RowQuantizer
 from cachelib.storage import Slots
 from workers.kernels.gpu.hadamard import hadamard
 
@@ -38,25 +38,25 @@ class RowFormat(NamedTuple):
 
 
 @cache
-def _row_format(dim: int, packing: Packing | None) -> RowFormat:
-    if packing is None:
+def _row_format(dim: int, quantizer: RowQuantizer | None) -> RowFormat:
+    if quantizer is None:
         return RowFormat(dim, dim, max(triton.next_power_of_2(dim), MIN_TILE))
-    groups_tile = triton.next_power_of_2(dim // packing.group)
-    group_tile = max(triton.next_power_of_2(packing.group), MIN_TILE)
+    groups_tile = triton.next_power_of_2(dim // quantizer.group)
+    group_tile = max(triton.next_power_of_2(quantizer.group), MIN_TILE)
     return RowFormat(
         dim,
-        packing.row_bytes,
+        quantizer.row_bytes,
         groups_tile * group_tile,
-        packing.bits,
+        quantizer.bits,
         rotation=min(dim & -dim, LARGEST_ROTATION),
-        group=packing.group,
+        group=quantizer.group,
         groups_tile=groups_tile,
-        bytes_tile=group_tile * packing.bits // 8,
+        bytes_tile=group_tile * quantizer.bits // 8,
     )
 
 
 def row_format(slots: Slots) -> RowFormat:
-    return _row_format(slots.packing.dim if slots.packing else slots.rows.shape[-1], slots.packing)
+    return _row_format(slots.quantizer.dim if slots.quantizer else slots.rows.shape[-1], slots.quantizer)
 
 
 @triton.jit
@@ -76,7 +76,7 @@ def features_of(FORMAT: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def _packed_places(rows: tl.tensor, is_row: tl.tensor, FORMAT: tl.constexpr) -> tuple[tl.tensor, ...]:
+def _quantized_places(rows: tl.tensor, is_row: tl.tensor, FORMAT: tl.constexpr) -> tuple[tl.tensor, ...]:
     """Pointers and masks: to the codes, [rows, groups, bytes], and to the steps, [rows, groups, 1]."""
     GROUP_BYTES: tl.constexpr = FORMAT.group * FORMAT.bits // 8
     groups, within = tl.arange(0, FORMAT.groups_tile)[None, :, None], tl.arange(0, FORMAT.bytes_tile)[None, None, :]
@@ -108,7 +108,7 @@ def round_to_integer(values: tl.tensor) -> tl.tensor:
 def read_rows(rows: tl.tensor, is_row: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
     """From [rows] pointers to [rows, tile] values, which are zero where there is no row. Packed ones stay rotated."""
     if FORMAT.bits:
-        code_places, is_code, step_places, is_group = _packed_places(rows, is_row, FORMAT)
+        code_places, is_code, step_places, is_group = _quantized_places(rows, is_row, FORMAT)
         codes = tl.load(code_places, mask=is_code, other=0)
         if FORMAT.bits == 4:
             codes = tl.interleave(codes & 15, codes >> 4)
@@ -122,8 +122,8 @@ def read_rows(rows: tl.tensor, is_row: tl.tensor, FORMAT: tl.constexpr) -> tl.te
 
 
 @triton.jit
-def _pack_rows(rows: tl.tensor, is_row: tl.tensor, values: tl.tensor, FORMAT: tl.constexpr) -> None:
-    """The arithmetic of `Packing.pack`."""
+def _quantize_rows(rows: tl.tensor, is_row: tl.tensor, values: tl.tensor, FORMAT: tl.constexpr) -> None:
+    """The arithmetic of `RowQuantizer.quantize`."""
     TOP: tl.constexpr = (1 << FORMAT.bits) - 1
     GROUP_TILE: tl.constexpr = FORMAT.tile // FORMAT.groups_tile
     features, is_feature = features_of(FORMAT)
@@ -150,7 +150,7 @@ def _pack_rows(rows: tl.tensor, is_row: tl.tensor, values: tl.tensor, FORMAT: tl
         low, high = tl.split(tl.reshape(codes, [rows.shape[0], FORMAT.groups_tile, FORMAT.bytes_tile, 2]))
         codes = low | (high << 4)
 
-    code_places, is_code, step_places, is_group = _packed_places(rows, is_row, FORMAT)
+    code_places, is_code, step_places, is_group = _quantized_places(rows, is_row, FORMAT)
     tl.store(code_places, codes, mask=is_code)
     tl.store(step_places, step_bits, mask=is_group)
     tl.store(step_places + 1, lowest_bits, mask=is_group)
@@ -176,7 +176,7 @@ def write_rows(
 ) -> None:
     rows = pool + (slots // BLOCK).to(tl.int64) * page_stride + (heads * BLOCK + slots % BLOCK) * FORMAT.width
     if FORMAT.bits:
-        _pack_rows(rows, slots >= 0, values, FORMAT)
+        _quantize_rows(rows, slots >= 0, values, FORMAT)
     else:
         features, is_feature = features_of(FORMAT)
         tl.store(rows[:, None] + features, values, mask=(slots >= 0)[:, None] & is_feature)
@@ -191,19 +191,19 @@ def store_heads(
     head_stride: tl.tensor,
     token_stride: tl.tensor,
     num_tokens: tl.tensor,
-    KEY_HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
     FORMAT: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
     """Grid: groups of ROWS heads."""
-    tokens, heads, is_row = heads_of(tl.program_id(0), num_tokens, KEY_HEADS, ROWS)
+    tokens, heads, is_row = heads_of(tl.program_id(0), num_tokens, KV_HEADS, ROWS)
     rows, features = new + tokens * token_stride + heads.to(tl.int64) * head_stride, tl.arange(0, FORMAT.tile)[None, :]
     values = tl.load(rows[:, None] + features, mask=is_row[:, None] & (features < FORMAT.dim), other=0.0)
     write_rows(pool, page_stride, tl.load(slots + tokens, mask=is_row, other=-1), heads, values, FORMAT)
 
 
 def store(target: Slots, slots: torch.Tensor, new: torch.Tensor) -> None:
-    """`new` is [key_heads, slots, dim], with unit stride along the last."""
+    """`new` is [num_kv_heads, slots, dim], with unit stride along the last."""
     form = row_format(target)
     rows = STORED_FEATURES // form.tile
     store_heads[(triton.cdiv(len(slots) * len(new), rows),)](
@@ -214,7 +214,7 @@ def store(target: Slots, slots: torch.Tensor, new: torch.Tensor) -> None:
         new.stride(0),
         new.stride(1),
         len(slots),
-        KEY_HEADS=len(new),
+        KV_HEADS=len(new),
         FORMAT=form,
         ROWS=rows,
     )

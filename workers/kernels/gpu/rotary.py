@@ -68,14 +68,14 @@ def rotate_and_store_heads(
     page_stride: tl.tensor,
     num_tokens: tl.tensor,
     HEADS: tl.constexpr,
-    KEY_HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
     HALF: tl.constexpr,
     KEY: tl.constexpr,
     VALUE: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
     """Grid: groups of ROWS query heads, and then groups of ROWS key heads."""
-    WIDTH: tl.constexpr = (HEADS + KEY_HEADS) * KEY.dim + KEY_HEADS * VALUE.dim
+    WIDTH: tl.constexpr = (HEADS + KV_HEADS) * KEY.dim + KV_HEADS * VALUE.dim
     num_query_programs = tl.cdiv(num_tokens * HEADS, ROWS)
     if tl.program_id(0) < num_query_programs:
         tokens, heads, is_row = heads_of(tl.program_id(0), num_tokens, HEADS, ROWS)
@@ -87,12 +87,12 @@ def rotate_and_store_heads(
         places = (queries + (tokens * HEADS + heads) * KEY.dim)[:, None] + features
         tl.store(places, query, mask=is_row[:, None] & (features < KEY.dim))
     else:
-        tokens, heads, is_row = heads_of(tl.program_id(0) - num_query_programs, num_tokens, KEY_HEADS, ROWS)
+        tokens, heads, is_row = heads_of(tl.program_id(0) - num_query_programs, num_tokens, KV_HEADS, ROWS)
         rows, row_positions = qkv + tokens * WIDTH + HEADS * KEY.dim, _table_rows(positions, tokens, is_row)
         row_slots = tl.load(slots + tokens, mask=is_row, other=-1)
         key = _read_heads(rows + heads * KEY.dim, is_row, key_weight, key_epsilon, cos, sin, row_positions, HALF, KEY)
         write_rows(keys, page_stride, row_slots, heads, key, KEY)
-        value_rows = rows + KEY_HEADS * KEY.dim + heads * VALUE.dim
+        value_rows = rows + KV_HEADS * KEY.dim + heads * VALUE.dim
         value = _read_heads(value_rows, is_row, None, 0.0, cos, sin, row_positions, 0, VALUE)
         write_rows(values, page_stride, row_slots, heads, value, VALUE)
 
@@ -110,7 +110,9 @@ def rotate_and_store(
     query_norm, key_norm = rotary.query_norm, rotary.key_norm
     num_tokens, rows = len(qkv), STORED_FEATURES // max(key.tile, value.tile)
     queries = qkv.new_empty(num_tokens, layer.heads, key.dim)
-    num_programs = triton.cdiv(num_tokens * layer.heads, rows) + triton.cdiv(num_tokens * layer.shape.key_heads, rows)
+    num_programs = triton.cdiv(num_tokens * layer.heads, rows) + triton.cdiv(
+        num_tokens * layer.shape.num_kv_heads, rows
+    )
     rotate_and_store_heads[(num_programs,)](
         qkv.contiguous(),
         None if rotary.is_by_token else positions,
@@ -127,7 +129,7 @@ def rotate_and_store(
         pool.keys.rows.stride(0),
         num_tokens,
         HEADS=layer.heads,
-        KEY_HEADS=layer.shape.key_heads,
+        KV_HEADS=layer.shape.num_kv_heads,
         HALF=rotary.cos.shape[1],
         KEY=key,
         VALUE=value,

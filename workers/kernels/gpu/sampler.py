@@ -6,7 +6,7 @@ import torch
 
 from cachelib.transfer import upload
 from workers.kernels.interface import KernelsUnavailableError
-from workers.kernels.sampler import GROUP_SIZE, SamplingBatch, check_draws, pack_draws
+from workers.kernels.sampler import GROUP_SIZE, SamplingBatch, check_draws, stage_draws
 
 # The leading bits that a score can have set once it is widened to float32. A bisection makes a pass for each.
 SCORE_BITS = {torch.bfloat16: 16, torch.float16: 19}
@@ -35,7 +35,7 @@ class TritonSampler:
                 scores,
                 scores.stride(0),
                 vocabulary,
-                upload(pack_draws(batch), scores.device),
+                upload(stage_draws(batch), scores.device),
                 batch.masks.shape[1],
                 group_masses,
                 tokens,

@@ -177,21 +177,21 @@ def sample(
     scores: tl.tensor,
     row_stride: tl.tensor,
     vocabulary: tl.tensor,
-    packed: tl.tensor,
+    staged: tl.tensor,
     mask_words: tl.tensor,
     group_masses: tl.tensor,
     out: tl.tensor,
     SCORE_BITS: tl.constexpr,
 ) -> None:
-    """`packed` is from `pack_draws`; `group_masses` is scratch, [draws, groups].
+    """`staged` is from `stage_draws`; `group_masses` is scratch, [draws, groups].
 
     Scores that differ do so in the first SCORE_BITS bits of their float32 form.
     """
     index = tl.program_id(0).to(tl.int64)
-    draw = packed + index * DRAW_WORDS
+    draw = staged + index * DRAW_WORDS
     row = scores + tl.load(draw + ROW).to(tl.int64) * row_stride
     mask_row, temperature = tl.load(draw + MASK_ROW), _load_float(draw + TEMPERATURE)
-    mask = packed + tl.num_programs(0) * DRAW_WORDS + mask_row.to(tl.int64) * mask_words
+    mask = staged + tl.num_programs(0) * DRAW_WORDS + mask_row.to(tl.int64) * mask_words
     source = Source(row, vocabulary, mask, mask_row != NO_MASK)
 
     highest, token = _find_highest(source)

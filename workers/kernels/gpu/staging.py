@@ -20,8 +20,8 @@ def aligned_starts(lengths: Iterable[int]) -> list[int]:
 def upload_together(arrays: Sequence[Ints], device: torch.device) -> list[torch.Tensor]:
     """Each array flattened, as int32."""
     *starts, end = aligned_starts(array.size for array in arrays)
-    packed = np.empty(end, np.int32)
+    staged = np.empty(end, np.int32)
     for start, array in zip(starts, arrays, strict=True):
-        packed[start : start + array.size] = array.ravel()
-    uploaded = upload(packed, device)
+        staged[start : start + array.size] = array.ravel()
+    uploaded = upload(staged, device)
     return [uploaded[start : start + array.size] for start, array in zip(starts, arrays, strict=True)]

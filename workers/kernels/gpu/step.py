@@ -48,7 +48,7 @@ class TritonStep:
                 store(pool.keys, self.slots, _dense_rows(new[0]))
                 store(pool.values, self.slots, _dense_rows(new[1]))
             query = _dense_rows(query).transpose(0, 1)
-            if pool.keys.packing:
+            if pool.keys.quantizer:
                 query = rotate(query, row_format(pool.keys).rotation)
             return self._attend(layer, pool, query)
 
@@ -60,13 +60,13 @@ class TritonStep:
     def _attend(self, layer: AttentionLayer, pool: LayerPool, query: torch.Tensor) -> torch.Tensor:
         """`query` is [tokens, heads, dim]. Packed rows are read still rotated, so the query must be too."""
         key, value = row_format(pool.keys), row_format(pool.values)
-        tile = attention_tile(max(key.tile, value.tile), query.dtype, query.device, is_packed=bool(key.bits))
+        tile = attention_tile(max(key.tile, value.tile), query.dtype, query.device, is_quantized=bool(key.bits))
         num_carried = len(query) if len(self.passes) > 1 else 1
         carried_sums = query.new_empty(num_carried, layer.heads, value.tile, dtype=torch.float32)
         carried_totals = query.new_empty(num_carried, layer.heads, 2, dtype=torch.float32)
         out = query.new_empty(len(query), layer.heads, value.dim)
         for index, (spans, num_programs) in enumerate(self.passes):
-            attend[num_programs, layer.shape.key_heads](
+            attend[num_programs, layer.shape.num_kv_heads](
                 spans,
                 self.span_counts,
                 index,
@@ -87,7 +87,7 @@ class TritonStep:
                 out,
                 float(layer.scale),
                 HEADS=layer.heads,
-                SHARING=layer.heads // layer.shape.key_heads,
+                SHARING=layer.heads // layer.shape.num_kv_heads,
                 WINDOW=layer.window or 0,
                 SOFTCAP=layer.softcap or 0,
                 BIAS_LENGTH=0 if layer.bias is None else layer.bias.shape[1],

@@ -19,13 +19,13 @@ class AttentionTile(NamedTuple):
     num_stages: int
 
 
-def attention_tile(head_dim: int, dtype: torch.dtype, device: torch.device, *, is_packed: bool) -> AttentionTile:
+def attention_tile(head_dim: int, dtype: torch.dtype, device: torch.device, *, is_quantized: bool) -> AttentionTile:
     """As large as fits into a thread's registers and a small card's shared memory. None has been timed."""
     if dtype == torch.float32:  # without tensor cores
         if head_dim <= 32:
             return AttentionTile(64, 64, 8, 2)
         return AttentionTile(32, 32 if head_dim <= 128 else 16, 8, 2)
-    if is_packed:
+    if is_quantized:
         return AttentionTile(32 if head_dim <= 128 else 16, 32, 4, 2)
     if head_dim <= 64:
         return AttentionTile(64, 64, 4, 3)

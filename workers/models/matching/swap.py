@@ -21,12 +21,12 @@ from workers.kernels.cpu.experts import CpuExperts
 from workers.kernels.experts import Experts, swiglu
 from workers.kernels.interface import Kernels, ResidualNorm
 from workers.kernels.linear import Linear
-from workers.kernels.quantized import PackedMatrix
-from workers.kernels.reference import PortableKernels
+from workers.kernels.quantized import QuantizedMatrix
+from workers.kernels.reference import ReferenceKernels
 from workers.models.matching.parts import Inputs, is_spelled_out_gelu, match_gated_mlp, match_rms_norm, or_none, require
-from workers.models.modules import READ_NOT_CALLED, PackedWeight, linear_weights
+from workers.models.modules import READ_NOT_CALLED, QuantizedWeight, linear_weights
 
-PACKED_PREFIX = "packed_"  # of the child that holds a parameter of a quantized checkpoint
+QUANTIZED_PREFIX = "packed_"  # of the child that holds a parameter of a quantized checkpoint
 
 
 class KernelModule(nn.Module):
@@ -45,7 +45,7 @@ class KernelModule(nn.Module):
 
 def swap_modules(parent: nn.Module, kernels: Kernels, dtype: torch.dtype, device: torch.device) -> None:
     """With the torch kernels, the last resort, every module stays as it is."""
-    if isinstance(kernels, PortableKernels):
+    if isinstance(kernels, ReferenceKernels):
         return
     # By name, so that each original is released before the next is packed.
     for name in [name for name, _ in parent.named_children() if name not in READ_NOT_CALLED]:
@@ -104,8 +104,8 @@ def read_experts(module: Any) -> Experts:
     return Experts(up, down, getattr(module, f"{up_name}_bias").detach(), module.down_proj_bias.detach(), activation)
 
 
-def _matrices(module: Any, name: str) -> torch.Tensor | PackedMatrix:
-    packed: PackedWeight | None = getattr(module, PACKED_PREFIX + name, None)
+def _matrices(module: Any, name: str) -> torch.Tensor | QuantizedMatrix:
+    packed: QuantizedWeight | None = getattr(module, QUANTIZED_PREFIX + name, None)
     if packed:
         return packed.matrix
     weight: torch.Tensor = getattr(module, name).detach()
@@ -113,7 +113,7 @@ def _matrices(module: Any, name: str) -> torch.Tensor | PackedMatrix:
 
 
 def _release_weights(module: torch.nn.Module) -> None:
-    packed = [child for name, child in module.named_children() if name.startswith(PACKED_PREFIX)]
+    packed = [child for name, child in module.named_children() if name.startswith(QUANTIZED_PREFIX)]
     for holder in (module, *packed):
         holder.to_empty(device="meta", recurse=False)
 
@@ -126,6 +126,6 @@ def _match(module: Any) -> Experts:
     return replace(experts, activation=None) if is_swiglu else experts
 
 
-def _is_swiglu(activation: Callable[[torch.Tensor], torch.Tensor], up: torch.Tensor | PackedMatrix) -> bool:
+def _is_swiglu(activation: Callable[[torch.Tensor], torch.Tensor], up: torch.Tensor | QuantizedMatrix) -> bool:
     inputs = Inputs(torch.float32, up.device)(up.shape[1])[0]  # of sizes that would show a clamp
     return torch.allclose(activation(inputs).float(), swiglu(inputs), rtol=1e-4, atol=1e-12)

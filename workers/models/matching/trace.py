@@ -15,7 +15,7 @@ from workers.device import device_number
 from workers.kernels.interface import AttentionLayer
 from workers.models.hooks import WITH_MASK_RULES, MaskRule, attend_to_nothing, route_attention
 
-TRACE_TOKENS, TRACE_SOURCE = 3, 5  # unequal, which tells cross-attention from self-attention
+TRACE_TOKENS, TRACE_ENCODER_TOKENS = 3, 5  # unequal, which tells cross-attention from self-attention
 # Arguments that need nothing from an attention function; the mask already holds window and causality.
 HARMLESS_ARGUMENTS = {"dropout", "position_ids", "sliding_window", "is_causal", "use_cache", "return_dict"}
 
@@ -41,7 +41,7 @@ def trace_attention(
 ) -> list[TracedLayer]:
     """One entry for each call of attention, in order. Raises NotImplementedError for what no kernel does.
 
-    An encoder-decoder needs an `encoder_output` of TRACE_SOURCE positions.
+    An encoder-decoder needs an `encoder_output` of TRACE_ENCODER_TOKENS positions.
     """
     calls: list[_Call] = []
 
@@ -73,7 +73,7 @@ def trace_attention(
 
 
 def _describe(call: _Call, context_length: int, bias: torch.Tensor | None) -> AttentionLayer:
-    arguments, is_cross = dict(call.arguments), call.key.shape[2] == TRACE_SOURCE
+    arguments, is_cross = dict(call.arguments), call.key.shape[2] == TRACE_ENCODER_TOKENS
     scale = arguments.pop("scaling", None) or call.query.shape[-1] ** -0.5
     softcap, sinks = arguments.pop("softcap", None), arguments.pop("s_aux", None)
     if bias is not None:
@@ -82,7 +82,7 @@ def _describe(call: _Call, context_length: int, bias: torch.Tensor | None) -> At
         if name not in HARMLESS_ARGUMENTS and value is not None and value is not False:
             raise NotImplementedError(f"it uses the attention option {name}")
     window = None if is_cross else _window(call, context_length)
-    kind: AttentionType = "source" if is_cross else "window" if window else "full"
+    kind: AttentionType = "cross" if is_cross else "window" if window else "full"
     return AttentionLayer(
         shape=LayerShape(call.key.shape[1], call.key.shape[3], call.value.shape[3], kind, device_number(call.key)),
         heads=call.query.shape[1],

@@ -122,7 +122,7 @@ class FlatRunner(ModelRunner):
     def _plan(self, storage: PagedStorage, batch: Batch) -> list[AttentionPlan]:
         plans = []
         for index, group in enumerate(storage.layout.groups):
-            plan = plan_cross_attention if group.attention_type == "source" else plan_attention
+            plan = plan_cross_attention if group.attention_type == "cross" else plan_attention
             plans.append(plan(batch, index, self.kernels.tiling))
         return plans
 

@@ -27,7 +27,7 @@ from workers.models.encoders.image_cache import ImageFeatures
 from workers.models.encoders.seq2seq import Encoder
 from workers.models.hooks import route_attention
 from workers.models.matching.swap import swap_modules
-from workers.models.matching.trace import TRACE_SOURCE, TracedLayer, trace_attention
+from workers.models.matching.trace import TRACE_ENCODER_TOKENS, TracedLayer, trace_attention
 from workers.models.modules import HeadFilter, find_head
 from workers.models.recurrent.layers import RecurrentLayers
 from workers.models.runners.flat import FlatRunner, Step
@@ -40,10 +40,10 @@ class _Pass(NamedTuple):
     storage: PagedStorage
     steps: Mapping[tuple[int, int], StepAttention]  # by group of layers, and number of the device
     layers_left: Iterator[TracedLayer]
-    has_new_sources: bool = False
+    has_new_encoder_inputs: bool = False
 
 
-class StockRunner(FlatRunner):
+class TransformersRunner(FlatRunner):
     def __init__(
         self,
         model: PreTrainedModel,
@@ -58,7 +58,9 @@ class StockRunner(FlatRunner):
         self.encoder, self._model, self._stack = encoder, model, stack
         self._positions = PositionTable.install(model, self.context_length) if encoder else None
         self._recurrent = RecurrentLayers(model, kernels.name, warn)
-        self._traced = trace_attention(model, self.context_length, encoder.blank(TRACE_SOURCE) if encoder else None)
+        self._traced = trace_attention(
+            model, self.context_length, encoder.blank(TRACE_ENCODER_TOKENS) if encoder else None
+        )
         if not self._traced and not self._recurrent.state_units:
             raise NotImplementedError("its attention does not go through transformers' attention interface")
         stored = [traced.layer for traced in self._traced if traced.stores]
@@ -111,7 +113,7 @@ class StockRunner(FlatRunner):
             if self._positions:
                 self._positions.positions = positions
             # The decoder projects whatever encoder output it is given, so it gets the new sources'.
-            encoded = self.encoder.encode(list(batch.new_sources.values()))
+            encoded = self.encoder.encode(list(batch.new_encoder_inputs.values()))
             return self._logits(decoder_input_ids=token_ids, encoder_outputs=(encoded,))
 
     def _logits(self, **inputs: Any) -> torch.Tensor:
@@ -128,7 +130,7 @@ class StockRunner(FlatRunner):
             for pool, shape in zip(storage.layers, storage.layout.layers, strict=True)
         }
         steps = {place: self.kernels.prepare(step.plans[place[0]], device) for place, device in devices.items()}
-        return _Pass(storage, steps, iter(self._traced), has_new_sources=bool(batch.new_sources))
+        return _Pass(storage, steps, iter(self._traced), has_new_encoder_inputs=bool(batch.new_encoder_inputs))
 
     def _run_layers(
         self, stack: LayerStack, device: torch.device, storage: PagedStorage, inputs: GraphInputs
@@ -153,10 +155,10 @@ class StockRunner(FlatRunner):
     ) -> torch.Tensor:
         """The tensors are [1, heads, tokens, dim]. The trace has read the options already."""
         assert self._pass
-        storage, steps, layers_left, has_new_sources = self._pass
+        storage, steps, layers_left, has_new_encoder_inputs = self._pass
         layer, pool_index, stores = next(layers_left)
         pool = storage.layers[pool_index]
-        is_new = stores and (layer.shape.attention_type != "source" or has_new_sources)
+        is_new = stores and (layer.shape.attention_type != "cross" or has_new_encoder_inputs)
         attend = steps[pool.group, layer.shape.device]
         return attend(layer, pool, query[0], (key[0], value[0]) if is_new else None)[None]
 

@@ -1,4 +1,4 @@
-"""A quantized checkpoint's tensors, grouped by layer, and how each format's become a `PackedMatrix`.
+"""A quantized checkpoint's tensors, grouped by layer, and how each format's become a `QuantizedMatrix`.
 
 No code is ever rounded again. Everything is inferred from the tensors, so lists of layers to skip and settings for
 single layers need no reading.
@@ -21,7 +21,7 @@ from transformers import PreTrainedConfig
 from workers.checkpoints import hub
 from workers.checkpoints.quantization import Layout, StoredFormat, stored_format, unreadable
 from workers.kernels import fp8
-from workers.kernels.quantized import Element, PackedMatrix, split_bytes
+from workers.kernels.quantized import Element, QuantizedMatrix, split_bytes
 from workers.protocol.engine import Checkpoint, SetupError
 
 Tensors = Mapping[str, torch.Tensor]  # by suffix
@@ -53,12 +53,12 @@ NAMINGS: dict[Layout, Naming] = {
 }
 
 
-def read_matrix(tensors: Tensors, stored: StoredFormat, dtype: torch.dtype) -> PackedMatrix:
+def read_matrix(tensors: Tensors, stored: StoredFormat, dtype: torch.dtype) -> QuantizedMatrix:
     """Raises KeyError, ValueError or RuntimeError for tensors that are not what the format says."""
     return READERS[stored.layout](tensors, stored, dtype)
 
 
-def _read_scaled(tensors: Tensors, stored: StoredFormat, dtype: torch.dtype) -> PackedMatrix:
+def _read_scaled(tensors: Tensors, stored: StoredFormat, dtype: torch.dtype) -> QuantizedMatrix:
     """FP8, and compressed-tensors. Despite its name, `_scale_inv` multiplies too."""
     scales = tensors["_scale"] if "_scale" in tensors else tensors["_scale_inv"]
     zeros = tensors["_zero_point"] if stored.has_zero_points else tensors.get("_zero_point")
@@ -81,7 +81,7 @@ def _read_scaled(tensors: Tensors, stored: StoredFormat, dtype: torch.dtype) -> 
     return _matrix(codes, element, depth, scales, zeros, tensors.get("_g_idx"), stored, dtype)
 
 
-def _read_gptq(tensors: Tensors, stored: StoredFormat, dtype: torch.dtype) -> PackedMatrix:
+def _read_gptq(tensors: Tensors, stored: StoredFormat, dtype: torch.dtype) -> QuantizedMatrix:
     """`qweight` is [words, out], packed along the inputs. `qzeros` is [groups, words], packed along the outputs."""
     words, zeros, groups = tensors[".qweight"], tensors[".qzeros"], tensors.get(".g_idx")
     width = words.shape[1]
@@ -94,7 +94,7 @@ def _read_gptq(tensors: Tensors, stored: StoredFormat, dtype: torch.dtype) -> Pa
     return _matrix(codes, element, depth, tensors[".scales"].T, zeros.T, groups, stored, dtype)
 
 
-def _read_awq(tensors: Tensors, stored: StoredFormat, dtype: torch.dtype) -> PackedMatrix:
+def _read_awq(tensors: Tensors, stored: StoredFormat, dtype: torch.dtype) -> QuantizedMatrix:
     """`qweight` is [in, words] and `qzeros` [groups, words], both packed along the outputs."""
 
     def unpack(words: torch.Tensor) -> torch.Tensor:
@@ -105,16 +105,16 @@ def _read_awq(tensors: Tensors, stored: StoredFormat, dtype: torch.dtype) -> Pac
     return _matrix(codes.T, "int4", len(values), tensors[".scales"].T, zeros.T, None, stored, dtype)
 
 
-def _read_mxfp4(tensors: Tensors, stored: StoredFormat, dtype: torch.dtype) -> PackedMatrix:
+def _read_mxfp4(tensors: Tensors, stored: StoredFormat, dtype: torch.dtype) -> QuantizedMatrix:
     """`blocks` is [experts, out, groups, 16], and `scales` holds an exponent for each group."""
     blocks, scales = tensors["_blocks"].view(torch.uint8), tensors["_scales"].view(torch.uint8)
     if blocks.shape != (*scales.shape, MXFP4_GROUP // 2):
         raise ValueError(f"it has blocks of shape {[*blocks.shape]} and scales of shape {[*scales.shape]}")
     depth = scales.shape[-1] * MXFP4_GROUP
-    return PackedMatrix(blocks.flatten(-2), scales, None, None, "fp4", depth, MXFP4_GROUP, dtype)
+    return QuantizedMatrix(blocks.flatten(-2), scales, None, None, "fp4", depth, MXFP4_GROUP, dtype)
 
 
-READERS: dict[Layout, Callable[[Tensors, StoredFormat, torch.dtype], PackedMatrix]] = {
+READERS: dict[Layout, Callable[[Tensors, StoredFormat, torch.dtype], QuantizedMatrix]] = {
     "scaled": _read_scaled,
     "gptq": _read_gptq,
     "gptq_v2": _read_gptq,
@@ -132,7 +132,7 @@ def _matrix(
     groups: torch.Tensor | None,
     stored: StoredFormat,
     dtype: torch.dtype,
-) -> PackedMatrix:
+) -> QuantizedMatrix:
     """Gives every row its own scales and zeros. It checks every shape, since the kernels check none."""
     *experts, width, _ = codes.shape
     if scales.dtype == torch.float8_e8m0fnu:
@@ -152,7 +152,7 @@ def _matrix(
         zeros = by_row(zeros).to(torch.int8).expand_as(scales).contiguous()
     if groups is not None:
         groups = _act_order(groups, (*experts, depth), group_size, num_groups)
-    return PackedMatrix(codes.contiguous(), scales, zeros, groups, element, depth, group_size, dtype)
+    return QuantizedMatrix(codes.contiguous(), scales, zeros, groups, element, depth, group_size, dtype)
 
 
 def _act_order(groups: torch.Tensor, shape: tuple[int, ...], group_size: int, num_groups: int) -> torch.Tensor | None:
@@ -218,11 +218,11 @@ class StoredLayer:
         return self.stored.layout == "mxfp4"
 
     @property
-    def unpacked_shape(self) -> list[int] | None:
+    def dequantized_shape(self) -> list[int] | None:
         """That of its codes, if each has a place of its own. Only then can it be read transposed."""
         return self.tensors[""].get_shape() if "" in self.tensors else None
 
-    def read(self, device: torch.device, *, transposed: bool = False) -> PackedMatrix:
+    def read(self, device: torch.device, *, transposed: bool = False) -> QuantizedMatrix:
         tensors = {suffix: part[...].to(device) for suffix, part in self.tensors.items()}
         if transposed:
             tensors = {suffix: tensor.mT if tensor.ndim == 3 else tensor for suffix, tensor in tensors.items()}
@@ -243,7 +243,7 @@ class StoredLayer:
 
     def __getitem__(self, _: EllipsisType) -> torch.Tensor:
         """The expanded parameter. This is how transformers reads each entry of a state dict."""
-        expanded = self.read(torch.device("cpu")).expand()
+        expanded = self.read(torch.device("cpu")).dequantize()
         return expanded.mT.contiguous() if self.is_transposed else expanded
 
 

@@ -31,7 +31,7 @@ from workers.device import has_fp8_matmul, has_tensor_cores
 from workers.kernels.linear import Quantization
 from workers.models.encoders.seq2seq import Encoder
 from workers.models.modules import quantize_linears
-from workers.models.weights.quantized import load_packed
+from workers.models.weights.quantized import load_quantized
 from workers.protocol.engine import Checkpoint, SetupError
 
 LOADERS: dict[str, tuple[Any, Any]] = {  # with the classes that each picks from, by that of the config
@@ -68,13 +68,13 @@ def load_config(checkpoint: Checkpoint) -> PreTrainedConfig:
     return config
 
 
-def with_fastest_products(checkpoint: Checkpoint, weights: WeightConfig) -> WeightConfig:
+def with_fastest_matmul(checkpoint: Checkpoint, weights: WeightConfig) -> WeightConfig:
     """`auto` means 8-bit products for a checkpoint that was made for them, on a card that has them."""
     stored = stored_format(checkpoint.name, load_config(checkpoint))
     if not (stored and stored.inputs and weights.is_auto and weights.device.type == "cuda"):
         return weights
-    has_products = has_fp8_matmul(weights.device) if stored.inputs == "fp8" else has_tensor_cores(weights.device)
-    return replace(weights, quantization=stored.inputs) if has_products else weights
+    has_matmul = has_fp8_matmul(weights.device) if stored.inputs == "fp8" else has_tensor_cores(weights.device)
+    return replace(weights, quantization=stored.inputs) if has_matmul else weights
 
 
 def format_name(checkpoint: Checkpoint, weights: WeightConfig) -> str:
@@ -99,7 +99,7 @@ def model_class(checkpoint: Checkpoint, config: PreTrainedConfig, *, with_tower:
 def load_model(checkpoint: Checkpoint, weights: WeightConfig) -> tuple[PreTrainedModel, Encoder | None]:
     config = load_config(checkpoint)
     check_quantized(checkpoint.name, config, None, has_adapter=checkpoint.adapter is not None)
-    kind, is_packed = model_kind(config), stored_format(checkpoint.name, config) is not None
+    kind, is_quantized = model_kind(config), stored_format(checkpoint.name, config) is not None
     options: dict[str, Any] = {
         "dtype": weights.dtype,
         "device_map": "balanced" if weights.num_devices > 1 else weights.device,
@@ -109,9 +109,9 @@ def load_model(checkpoint: Checkpoint, weights: WeightConfig) -> tuple[PreTraine
     with _reading(checkpoint):
         hub.fetch_weights(checkpoint)
         hub.fetch_all(checkpoint, hub.FEATURE_FILES if kind == "speech" else ())
-        if is_packed:
+        if is_quantized:
             built = model_class(checkpoint, config, with_tower=weights.with_tower)
-            model, report = load_packed(built, checkpoint, config, weights.quantization, **options)
+            model, report = load_quantized(built, checkpoint, config, weights.quantization, **options)
         else:
             loader, _ = LOADERS[loader_kind(config, with_tower=weights.with_tower)]
             model, report = loader.from_pretrained(
@@ -135,7 +135,7 @@ def load_model(checkpoint: Checkpoint, weights: WeightConfig) -> tuple[PreTraine
         # An encoder has a fingerprint of its weights, so the one that is kept is made after the merge.
         _merge(model, None if kind == "decoder" else Encoder(model, features), checkpoint.adapter, checkpoint.name)
     encoder = None if kind == "decoder" else Encoder(model, features)
-    if weights.quantization and not is_packed:
+    if weights.quantization and not is_quantized:
         # With three bits of mantissa, fp8 would blur the logits themselves.
         head = model.get_output_embeddings() if weights.quantization == "fp8" else None
         quantize_linears(model, weights.quantization, [head, *tower_modules(model).values()])

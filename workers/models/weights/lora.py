@@ -22,7 +22,7 @@ from transformers import PreTrainedModel
 
 from workers.kernels.compare import TOLERANCE
 from workers.models.encoders.seq2seq import Encoder
-from workers.models.reference import FIRST_ORDINARY_TOKEN, plain_logits, sample_source
+from workers.models.reference import FIRST_ORDINARY_TOKEN, plain_logits, sample_encoder_input
 from workers.protocol.engine import SetupError
 
 NUM_PROBE_TOKENS = 24
@@ -104,7 +104,7 @@ def _untie(model: PreTrainedModel) -> None:
 def _probe_logits(model: PreTrainedModel, encoder: Encoder | None) -> torch.Tensor:
     last_token = model.config.get_text_config().vocab_size - 1  # added tokens come last
     tokens = torch.linspace(FIRST_ORDINARY_TOKEN, last_token, NUM_PROBE_TOKENS).long().tolist()
-    return plain_logits(model, tokens, encoder, sample_source(encoder, tokens))
+    return plain_logits(model, tokens, encoder, sample_encoder_input(encoder, tokens))
 
 
 def renamed(config: LoraConfig, saved: dict[str, torch.Tensor], model: torch.nn.Module) -> dict[str, torch.Tensor]:

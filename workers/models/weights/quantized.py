@@ -30,18 +30,18 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from workers.kernels.experts import torch_experts
 from workers.kernels.linear import Quantization
-from workers.kernels.quantized import PackedMatrix, can_concatenate, concatenate, stack
-from workers.models.matching.swap import PACKED_PREFIX, read_experts
-from workers.models.modules import READ_NOT_CALLED, PackedLinear, PackedWeight, stand_in
+from workers.kernels.quantized import QuantizedMatrix, can_concatenate, concatenate, stack
+from workers.models.matching.swap import QUANTIZED_PREFIX, read_experts
+from workers.models.modules import READ_NOT_CALLED, CheckpointLinear, QuantizedWeight, stand_in
 from workers.models.weights.layouts import StoredLayer, open_checkpoint
 from workers.protocol.engine import Checkpoint
 
 METHOD = "shardgen"
 
 
-Read = Callable[[torch.device], PackedMatrix | torch.Tensor]
+Read = Callable[[torch.device], QuantizedMatrix | torch.Tensor]
 Fill = Callable[[], None]
-Weights = TypeVar("Weights", bound=PackedMatrix | torch.Tensor)
+Weights = TypeVar("Weights", bound=QuantizedMatrix | torch.Tensor)
 
 
 class _Preparation(QuantizationConfigMixin):
@@ -64,7 +64,7 @@ class _Preparer(HfQuantizer):
     def param_element_size(self, model: PreTrainedModel, param_name: str, param: torch.Tensor) -> float:
         """By this, the layers are shared out over devices."""
         module = model.get_submodule(param_name.rpartition(".")[0])
-        return module.num_bytes if isinstance(module, PackedWeight) else param.element_size()
+        return module.num_bytes if isinstance(module, QuantizedWeight) else param.element_size()
 
     def is_serializable(self) -> bool:
         return False
@@ -74,7 +74,7 @@ class _Preparer(HfQuantizer):
         return False
 
 
-def load_packed(
+def load_quantized(
     model_class: Any,
     checkpoint: Checkpoint,
     config: PreTrainedConfig,
@@ -102,7 +102,7 @@ def load_packed(
     return model, report
 
 
-def load_expanded(
+def load_dequantized(
     model_class: type[PreTrainedModel],
     checkpoint: Checkpoint,
     config: PreTrainedConfig,
@@ -181,9 +181,9 @@ def _place(
     path, _, name = target.rpartition(".")
     module: Any = model.get_submodule(path)
     first, shape = parts[0][0], getattr(module, name).shape
-    packed = PackedWeight(sum(layer.num_bytes for layers in parts for layer in layers))
+    packed = QuantizedWeight(sum(layer.num_bytes for layers in parts for layer in layers))
     if type(module) is nn.Linear and not operations and path.rpartition(".")[2] not in READ_NOT_CALLED:
-        model.set_submodule(path, PackedLinear(module, packed, inputs))
+        model.set_submodule(path, CheckpointLinear(module, packed, inputs))
         return lambda: packed.fill(_checked(first.read(packed.marker.device), shape, first))
 
     # transformers' `use_experts_implementation` gives a module these attributes, and vouches for what it computes.
@@ -194,7 +194,7 @@ def _place(
     empty = stand_in(getattr(module, name))
     delattr(module, name)
     setattr(module, name, empty)
-    module.add_module(PACKED_PREFIX + name, packed)
+    module.add_module(QUANTIZED_PREFIX + name, packed)
     module.forward = partial(_run_experts, module)
     if module.is_transposed:
         shape = shape[0], shape[2], shape[1]
@@ -211,14 +211,14 @@ def _experts_reader(
     layer = parts[0][0]
     transposed = is_transposed != layer.is_transposed
     if steps == [(Transpose, None)] and {operations[0].dim0, operations[0].dim1} == {1, 2}:
-        is_skipped = operations[0].check_dims and layer.unpacked_shape == list(shape)
+        is_skipped = operations[0].check_dims and layer.dequantized_shape == list(shape)
         transposed ^= not is_skipped
     elif steps:
         return None
-    return None if transposed and not layer.unpacked_shape else partial(layer.read, transposed=transposed)
+    return None if transposed and not layer.dequantized_shape else partial(layer.read, transposed=transposed)
 
 
-def _merge_experts(parts: list[list[StoredLayer]], device: torch.device) -> PackedMatrix | torch.Tensor:
+def _merge_experts(parts: list[list[StoredLayer]], device: torch.device) -> QuantizedMatrix | torch.Tensor:
     """Experts that were not all quantized alike can only be held expanded."""
     if len({len(layers) for layers in parts}) > 1:
         raise parts[0][0].malformed("some of its layer's experts lack a projection")
@@ -232,14 +232,14 @@ def _merge_experts(parts: list[list[StoredLayer]], device: torch.device) -> Pack
         for index, matrices in enumerate(experts):
             experts[index] = [concatenate(matrices)]
         return stack([matrix for (matrix,) in experts])
-    return torch.stack([torch.cat([matrix.expand() for matrix in matrices]) for matrices in experts])
+    return torch.stack([torch.cat([matrix.dequantize() for matrix in matrices]) for matrices in experts])
 
 
-def _fill_experts(module: Any, name: str, weights: PackedMatrix | torch.Tensor) -> None:
-    if isinstance(weights, PackedMatrix):
-        module.get_submodule(PACKED_PREFIX + name).fill(weights)
+def _fill_experts(module: Any, name: str, weights: QuantizedMatrix | torch.Tensor) -> None:
+    if isinstance(weights, QuantizedMatrix):
+        module.get_submodule(QUANTIZED_PREFIX + name).fill(weights)
     else:
-        delattr(module, PACKED_PREFIX + name)
+        delattr(module, QUANTIZED_PREFIX + name)
         module.register_buffer(name, weights)
 
 

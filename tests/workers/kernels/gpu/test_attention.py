@@ -13,7 +13,7 @@ from workers.kernels.compare import Noise
 from workers.kernels.gpu import TritonKernels
 from workers.kernels.interface import AttentionLayer, KernelsUnavailableError, RmsNorm, Rotary
 from workers.kernels.plan import plan_attention, plan_cross_attention
-from workers.kernels.reference import PortableKernels
+from workers.kernels.reference import ReferenceKernels
 
 LAYERS = {
     "plain": AttentionLayer(LayerShape(2, 16, 16), 6, 0.25),
@@ -38,7 +38,7 @@ def stale_cache(shape, dtype, window=0, bits=None):
 def tree_heads(layer, dtype):
     """For each node its queries, keys and values: [heads, tokens, dim]."""
     noise, shape = Noise(torch.device("cpu")), layer.shape
-    sizes = (layer.heads, shape.key_dim), (shape.key_heads, shape.key_dim), (shape.key_heads, shape.value_dim)
+    sizes = (layer.heads, shape.key_dim), (shape.num_kv_heads, shape.key_dim), (shape.num_kv_heads, shape.value_dim)
     return [[noise(heads, count, dim, dtype=dtype) for heads, dim in sizes] for _, count in TREE]
 
 
@@ -69,10 +69,13 @@ def attend_over_tree(layer, steps, dtype, bits=None, chunk=1000):
 
 def dense_over_tree(layer, bits):
     heads, pasts, outputs = tree_heads(layer, torch.float32), [], []
-    packings = CacheLayout((layer.shape,), torch.float32, bits=bits).packings(layer.shape)
+    quantizers = CacheLayout((layer.shape,), torch.float32, bits=bits).quantizers(layer.shape)
     for (parent, _), (query, *new) in zip(TREE, heads, strict=True):
         if bits:
-            new = [packing.unpack(packing.pack(vectors)) for packing, vectors in zip(packings, new, strict=True)]
+            new = [
+                quantizer.dequantize(quantizer.quantize(vectors))
+                for quantizer, vectors in zip(quantizers, new, strict=True)
+            ]
         pasts.append(new if parent is None else [torch.cat(pair, 1) for pair in zip(pasts[parent], new, strict=True)])
         outputs.append(dense_attention(layer, query, *pasts[-1]))
     return outputs
@@ -99,7 +102,7 @@ def test_chunks_neighbours_and_shared_passes_leave_a_querys_bits_alone(name, dty
 
 
 def test_cross_attention_sees_each_sequences_whole_source():
-    layer, kernels, noise = AttentionLayer(LayerShape(2, 8, 8, "source"), 2, 0.4), TritonKernels(), Noise(DEVICE)
+    layer, kernels, noise = AttentionLayer(LayerShape(2, 8, 8, "cross"), 2, 0.4), TritonKernels(), Noise(DEVICE)
     cache = make_cache(30, CacheLayout((LayerShape(2, 8, 8), layer.shape), torch.float32), DEVICE)
     cache.storage.pages.fill_(255)
     pool, lengths = cache.storage.layers[1], [70, 5]
@@ -132,7 +135,7 @@ def test_a_fused_step_stores_and_attends_as_the_reference_does(dim, rotated, has
     norms = [RmsNorm(1 + noise(dim) / 4, 0.1) for _ in range(2)] if has_norms else []
     angles, qkv = noise(20, rotated // 2), noise(5, 12 * dim)
     rotary, results = Rotary(angles.cos(), angles.sin(), *norms), []
-    for kernels in (TritonKernels(), PortableKernels()):
+    for kernels in (TritonKernels(), ReferenceKernels()):
         cache = stale_cache(layer.shape, torch.float32, bits=bits)
         plan = plan_attention(
             cache.reserve([opened(cache, [0] * 3), opened(cache, [0] * 2)], [3, 2]), 0, kernels.tiling

@@ -22,17 +22,17 @@ CPU, BFLOAT16 = torch.device("cpu"), torch.bfloat16
 
 def launch_attention(layer, bits=None, dtype=BFLOAT16, is_fused=True):
     """Steps of several sizes, which must all be served by the same compiled kernels."""
-    kernels, dim, key_heads = TritonKernels(), layer.shape.key_dim, layer.shape.key_heads
+    kernels, dim, num_kv_heads = TritonKernels(), layer.shape.key_dim, layer.shape.num_kv_heads
     cache = make_cache(40, CacheLayout((layer.shape,), dtype, bits=bits), prefix_sharing=False)
     norm, angles = RmsNorm(torch.ones(dim), 1e-6), torch.zeros(64, dim // 2)
     for counts in ([1], [16], [3, 2, 70]):
         batch = cache.reserve([opened(cache, [0] * count) for count in counts], counts)
         step, pool = kernels.prepare(plan_attention(batch, 0, kernels.tiling), CPU), cache.storage.layers[0]
-        qkv = torch.empty(sum(counts), layer.heads + 2 * key_heads, dim, dtype=dtype)
+        qkv = torch.empty(sum(counts), layer.heads + 2 * num_kv_heads, dim, dtype=dtype)
         if is_fused:
             step.attend_fused(layer, pool, qkv.flatten(1), Rotary(angles, angles, norm, norm))
         else:
-            query, *new = qkv.transpose(0, 1).split([layer.heads, key_heads, key_heads])
+            query, *new = qkv.transpose(0, 1).split([layer.heads, num_kv_heads, num_kv_heads])
             step(layer, pool, query, new)
 
 

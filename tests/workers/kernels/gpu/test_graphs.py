@@ -119,4 +119,4 @@ def test_usual_steps_fit_their_graph(rows, shared, unshared, count):
     stem = extended(opened(cache, [0] * (shared + unshared + count)), shared)
     sequences = [extended(forked(cache, stem), unshared) for _ in range(rows)]
     plan = plan_attention(cache.reserve(sequences, [count] * rows), 0, TILING)
-    assert graph_inputs.PaddedArrays(rows * count, {}, [0], TILING).pack({0: plan}, {}) is not None
+    assert graph_inputs.PaddedArrays(rows * count, {}, [0], TILING).quantize({0: plan}, {}) is not None

@@ -9,7 +9,7 @@ from workers.kernels.gpu import TritonKernels, matmul, quantize
 from workers.kernels.interface import GatedMlp, ResidualNorm, RmsNorm
 from workers.kernels.linear import LinearWeights
 from workers.kernels.linear import quantize as quantize_weights
-from workers.kernels.reference import PortableKernels
+from workers.kernels.reference import ReferenceKernels
 
 WIDTH, INNER_WIDTH = 80, 112
 # On a card, a rare input near the middle of two codes gets the other.
@@ -37,7 +37,7 @@ def test_every_piece_equals_its_reference(activation, quantization, monkeypatch)
     noise = Noise(DEVICE)
     norm, mlp = make_block(noise, activation, quantization)
     update, inputs, results = noise(3, WIDTH), 2 * noise(3, WIDTH), []
-    for kernels in (TritonKernels(), PortableKernels()):
+    for kernels in (TritonKernels(), ReferenceKernels()):
         residuals = [inputs.clone() for _ in range(3)]
         outputs = [
             kernels.linear(mlp.up)(inputs),
@@ -96,7 +96,7 @@ def test_an_older_card_gets_torchs_product(capability, quantization, monkeypatch
     monkeypatch.delattr(matmul, "multiply_tiles")
     noise = Noise(DEVICE)
     block, inputs = make_block(noise, "silu", quantization), noise(2, WIDTH)
-    found, expected = (kernels.norm_mlp(*block)(None, inputs) for kernels in (TritonKernels(), PortableKernels()))
+    found, expected = (kernels.norm_mlp(*block)(None, inputs) for kernels in (TritonKernels(), ReferenceKernels()))
     torch.testing.assert_close(found, expected, atol=QUANTIZED_ERROR, rtol=0)
 
 
@@ -131,7 +131,7 @@ def test_the_librarys_products_equal_the_reference(quantization, num_tokens):
         found = matmul.library_fp8_product(weights, quantize.Inputs(values, *fp8.quantize_rows(values)))
     else:
         found = matmul.library_product(weights, quantize.Inputs(values))
-    torch.testing.assert_close(found, PortableKernels().linear(weights)(values), atol=0.03, rtol=0.02)
+    torch.testing.assert_close(found, ReferenceKernels().linear(weights)(values), atol=0.03, rtol=0.02)
 
 
 @pytest.mark.gpu

@@ -38,7 +38,7 @@ def test_an_encoder_decoder_gives_the_oracles_tokens(zoo):
     path, requests = zoo.path("t5"), family_requests("t5", max_new_tokens=8)
     engine = make_engine(path, device="cuda", dtype="float32")
     assert engine.runner.attention == "triton"
-    expected = [greedy(path, request.prompt, 8, source=request.sources[0]) for request in requests]
+    expected = [greedy(path, request.prompt, 8, source=request.encoder_inputs[0]) for request in requests]
     assert answers(engine, requests) == expected
 
 

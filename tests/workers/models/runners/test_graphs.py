@@ -17,7 +17,7 @@ from workers import loading
 from workers.kernels.gpu import graphs
 from workers.kernels.gpu.step import TritonStep
 from workers.kernels.plan import KEY_END, AttentionPlan
-from workers.kernels.reference import PortableKernels
+from workers.kernels.reference import ReferenceKernels
 
 WAITING = {"item", "is_nonzero", "nonzero", "_local_scalar_dense", "equal"}
 
@@ -68,7 +68,7 @@ def torch_attention(step, method, layer, pool, inputs, extra):
     if count:
         by_token = (array[:count].numpy() for array in (step.positions, step.last_keys, step.slots))
         plan = AttentionPlan(*by_token, step.block_tables.numpy(), passes)
-        portable = PortableKernels().prepare(plan, inputs.device)
+        portable = ReferenceKernels().prepare(plan, inputs.device)
         if method == "attend_fused":
             if extra.is_by_token:
                 extra = replace(extra, cos=extra.cos[:count], sin=extra.sin[:count])
@@ -81,7 +81,7 @@ def torch_attention(step, method, layer, pool, inputs, extra):
 @pytest.fixture
 def with_graphs(monkeypatch):
     for name in ("CpuKernels", "TritonKernels"):
-        monkeypatch.setattr(loading, name, PortableKernels)
+        monkeypatch.setattr(loading, name, ReferenceKernels)
     monkeypatch.setattr(loading, "CudaRecorder", Recorder)
     monkeypatch.setattr(graphs, "SIZES", (8, 32))
     monkeypatch.setattr("workers.kernels.gpu.graph_inputs.MAX_TABLE_ENTRIES", 1024)

@@ -10,7 +10,7 @@ from tests.support.oracle import all_logits
 from tests.support.running import cache_for, load, related_rows, run_in_chunks
 from tests.workers.models.devices import StandInDevices, split_models
 from workers import loading
-from workers.kernels.reference import PortableKernels
+from workers.kernels.reference import ReferenceKernels
 
 FIRST = torch.device("cpu", 0)
 THREE_LAYERS = {"num_hidden_layers": 3}
@@ -32,7 +32,7 @@ def test_only_rows_of_tokens_move_and_only_to_the_next_device(zoo, monkeypatch, 
     path, rows = zoo.path(family, **THREE_LAYERS, **keys), [random_tokens(20), random_tokens(3, 1)]
     expected = torch.cat([all_logits(path, row)[-2:] for row in rows])
     split_models(monkeypatch)
-    monkeypatch.setattr(loading, "CpuKernels", PortableKernels)  # whose every operation is watched
+    monkeypatch.setattr(loading, "CpuKernels", ReferenceKernels)  # whose every operation is watched
     if not is_fused:
         monkeypatch.setattr(loading, "match_decoder", lambda model: None)
 

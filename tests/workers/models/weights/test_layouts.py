@@ -17,4 +17,4 @@ def test_a_layer_from_the_formats_own_tool(name, method, bits):
     weight = tensors.pop("weight").float()
     config = LlamaConfig(quantization_config={"quant_method": method, "bits": bits, "group_size": 32})
     by_suffix = {f".{key}": tensor for key, tensor in tensors.items()}
-    assert torch.equal(read_matrix(by_suffix, stored_format(name, config), torch.float32).expand(), weight)
+    assert torch.equal(read_matrix(by_suffix, stored_format(name, config), torch.float32).dequantize(), weight)

@@ -25,7 +25,7 @@ from workers.kernels.gpu import TritonKernels
 from workers.models.matching.decoder import match_decoder
 from workers.models.matching.swap import swap_experts
 from workers.models.runners.fused import FusedRunner
-from workers.models.weights.load import WeightConfig, load_model, with_fastest_products
+from workers.models.weights.load import WeightConfig, load_model, with_fastest_matmul
 from workers.protocol.engine import Checkpoint, EngineSettings
 from workers.verification import verify
 
@@ -65,7 +65,7 @@ def test_a_dense_model_is_fused_and_keeps_its_bits(zoo, format_name):
 def test_other_families_give_the_oracles_tokens(zoo, family, format_name):
     path, twin = quantized(zoo.path(family, **SIZES.get(family, {})), format_name)
     requests = family_requests(family, max_new_tokens=4)
-    expected = [greedy(twin, row.prompt, 4, source=next(iter(row.sources), None)) for row in requests]
+    expected = [greedy(twin, row.prompt, 4, source=next(iter(row.encoder_inputs), None)) for row in requests]
     assert answers(make_engine(path, chunk_tokens=17), requests) == expected
 
 
@@ -200,8 +200,8 @@ def test_auto_means_8_bit_products_where_checkpoint_and_card_have_them(
     auto, named = (
         replace(Hardware(CPU).weight_config(name), device=torch.device("cuda")) for name in ("auto", "float16")
     )
-    assert with_fastest_products(checkpoint, auto).quantization == expected
-    assert with_fastest_products(checkpoint, named) == named
+    assert with_fastest_matmul(checkpoint, auto).quantization == expected
+    assert with_fastest_matmul(checkpoint, named) == named
 
 
 @pytest.mark.parametrize(("family", "format_name"), [("mixtral", "awq"), ("gpt_oss", "mxfp4")])
