@@ -84,7 +84,7 @@ def has_fp8_matmul(device: torch.device) -> bool:
 
 def has_unsplit_blas(device: torch.device) -> bool:
     """Whether cuBLASLt can be kept from split-K, whose reduction order depends on the batch size."""
-    return capability(device) >= HOPPER
+    return device.type == "cuda" and capability(device) >= HOPPER
 
 
 def has_wide_tensor_cores(device: torch.device) -> bool:

@@ -35,7 +35,7 @@ from workers.kernels.interface import (
     RmsNorm,
     Rotary,
 )
-from workers.kernels.linear import LinearWeights, Quantization, quantize
+from workers.kernels.linear import CheckpointWeights, FloatWeights, LinearWeights, Quantization, quantize
 from workers.kernels.plan import plan_attention
 from workers.kernels.quantized import Element
 from workers.kernels.reference import ReferenceKernels
@@ -112,7 +112,7 @@ class _Checks:
 
         def weights(out_features: int, in_features: int) -> LinearWeights:
             values = noise(out_features, in_features, dtype=self._dtype) / in_features**0.5
-            plain = LinearWeights(values, in_features, noise(out_features, dtype=self._dtype))
+            plain = FloatWeights(values, bias=noise(out_features, dtype=self._dtype))
             return quantize(plain, quantization) if quantization else plain
 
         gate, up, down = weights(INNER_WIDTH, WIDTH), weights(INNER_WIDTH, WIDTH), weights(WIDTH, INNER_WIDTH)
@@ -125,12 +125,12 @@ class _Checks:
     def packed_product(self, element: Element) -> None:
         options = {"has_zeros": element.startswith("int"), "is_shuffled": element == "int4"}
         packed = sample_quantized(Noise(self._device), (WIDTH, INNER_WIDTH), self._dtype, element, 32, **options)
-        self._product(LinearWeights.of_packed(packed, None, rounds_inputs=False))
+        self._product(CheckpointWeights(packed))
 
     def eight_bit_product(self, element: Quantization) -> None:
         group_size = 128 if element == "fp8" else INNER_WIDTH
         packed = sample_quantized(Noise(self._device), (WIDTH, INNER_WIDTH), self._dtype, element, group_size)
-        self._product(LinearWeights.of_packed(packed, None, rounds_inputs=True))
+        self._product(CheckpointWeights(packed, element))
 
     def _product(self, weights: LinearWeights) -> None:
         pair = self._kernels.linear(weights), ReferenceKernels().linear(weights)

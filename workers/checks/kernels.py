@@ -142,7 +142,7 @@ class CheckedKernels:
 
 
 def compare_linear(found: Linear, expected: Linear, weights: LinearWeights, dtype: torch.dtype, allowed: float) -> None:
-    inputs = Noise(weights.values.device)(NUM_TOKENS, weights.in_features, dtype=dtype)
+    inputs = Noise(weights.device)(NUM_TOKENS, weights.in_features, dtype=dtype)
     compare(found(inputs), expected(inputs), allowed)
 
 

@@ -9,7 +9,7 @@ from workers.kernels.experts import Experts
 from workers.kernels.interface import (
     KernelsUnavailableError,
 )
-from workers.kernels.linear import LinearWeights
+from workers.kernels.linear import LinearWeights, is_w8a8
 from workers.kernels.quantized import BITS, Element, QuantizedMatrix
 
 # Relative error allowed in the logits. Rounding stays far below it; a wrong position, or state
@@ -68,7 +68,7 @@ def sample_quantized(
 
 
 def tolerance(dtype: torch.dtype, *layers: LinearWeights) -> float:
-    has_8_bit_inputs = any(weights.scales is not None or weights.rounds_inputs for weights in layers)
+    has_8_bit_inputs = any(map(is_w8a8, layers))
     return QUANTIZED_TOLERANCE if has_8_bit_inputs else TOLERANCES[dtype]
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch.nn import functional
 
-from workers.kernels.linear import LinearWeights, torch_linear
+from workers.kernels.linear import CheckpointWeights, FloatWeights, LinearWeights, torch_linear
 from workers.kernels.quantized import QuantizedMatrix
 
 
@@ -19,6 +19,7 @@ class Experts:
     up_bias: torch.Tensor | None = None  # [experts, out]
     down_bias: torch.Tensor | None = None  # [experts, width]
     activation: Callable[[torch.Tensor], torch.Tensor] | None = None  # None for `swiglu`, which a kernel may fuse
+    top_k: int = 2  # experts for each token, as far as the config says: a check runs the kernel that is compiled for it
 
 
 # (inputs [tokens, width], the experts chosen and their weights, both [tokens, top_k]) -> [tokens, width]
@@ -44,6 +45,6 @@ def torch_experts(experts: Experts, inputs: torch.Tensor, chosen: torch.Tensor, 
 
 def expert_layer(matrices: torch.Tensor | QuantizedMatrix, biases: torch.Tensor | None, expert: int) -> LinearWeights:
     matrix, bias = matrices[expert], None if biases is None else biases[expert]
-    if isinstance(matrix, QuantizedMatrix):
-        return LinearWeights.of_packed(matrix, bias, rounds_inputs=False)
-    return LinearWeights(matrix, matrix.shape[1], bias)
+    return (
+        CheckpointWeights(matrix, bias=bias) if isinstance(matrix, QuantizedMatrix) else FloatWeights(matrix, bias=bias)
+    )

@@ -8,6 +8,8 @@ import torch
 
 from cachelib.layout import LayerShape
 from cachelib.storage import LayerPool
+from workers.kernels.delta_net import DeltaNet, DeltaRule
+from workers.kernels.experts import Experts, MixExperts
 from workers.kernels.linear import Linear, LinearWeights
 from workers.kernels.plan import AttentionPlan, Tiling
 
@@ -87,9 +89,17 @@ class StepAttention(Protocol):
 
 
 class Kernels(Protocol):
-    """The factories are called once, at load. They pack or join weights, and keep none that they do not need."""
+    """The factories are called once, at load. They prepack or join weights, and keep none that they do not need."""
 
     name: str
+    is_batch_invariant: bool  # whether they promise that a token's bits do not depend on the rest of its step
+    supports_graphs: bool  # whether a step's launches can be recorded as a CUDA graph
+    prepacks_weights: bool  # whether an op has its own copy of the weights, and beats torch's matmul with it
+    replaces_modules: bool  # whether they beat the modules of a transformers model
+    has_encoder_attention: bool  # whether their attention beats torch's where there is no KV cache
+
+    def has_fp8_matmul(self, device: torch.device) -> bool:
+        """Whether W8A8 in fp8 is faster there than 16 bits."""
 
     @property
     def tiling(self) -> Tiling:
@@ -110,3 +120,9 @@ class Kernels(Protocol):
     def gated_mlp(self, mlp: GatedMlp) -> Linear: ...
 
     def norm_mlp(self, norm: ResidualNorm, mlp: GatedMlp) -> ResidualOp: ...
+
+    def delta_rule(self, layer: DeltaNet, dtype: torch.dtype) -> DeltaRule | None:
+        """None leaves the layer to transformers' code. `dtype` is that of the activations."""
+
+    def experts(self, experts: Experts) -> MixExperts | None:
+        """None leaves the layer to transformers' code."""

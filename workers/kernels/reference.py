@@ -14,6 +14,8 @@ from torch.nn import functional
 from cachelib.layout import BLOCK_SIZE
 from cachelib.storage import LayerPool
 from cachelib.transfer import upload
+from workers.kernels.delta_net import DeltaNet, DeltaRule
+from workers.kernels.experts import Experts, MixExperts
 from workers.kernels.interface import (
     Activation,
     AttentionLayer,
@@ -160,6 +162,7 @@ def _pad(spans: list[Span], tables: torch.Tensor, device: torch.device) -> _Span
 class ReferenceKernels:
     name = "torch"
     tiling = Tiling()
+    is_batch_invariant = supports_graphs = prepacks_weights = replaces_modules = has_encoder_attention = False
 
     def check_attention(self, layer: AttentionLayer) -> None:
         """They handle every layer."""
@@ -188,6 +191,15 @@ class ReferenceKernels:
 
     def norm_mlp(self, norm: ResidualNorm, mlp: GatedMlp) -> ResidualOp:
         return _after_norm(norm, self.gated_mlp(mlp))
+
+    def has_fp8_matmul(self, device: torch.device) -> bool:
+        return False
+
+    def delta_rule(self, layer: DeltaNet, dtype: torch.dtype) -> DeltaRule | None:
+        return None
+
+    def experts(self, experts: Experts) -> MixExperts | None:
+        return None
 
 
 class _ReferenceStep(ReferenceAttention):

@@ -8,7 +8,16 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from workers.checkpoints.quantization import FP8_MATMUL_DEPTH
-from workers.kernels.linear import LinearWeights, Quantization, quantize, torch_linear
+from workers.kernels.linear import (
+    CheckpointWeights,
+    FloatWeights,
+    Fp8Weights,
+    Int8Weights,
+    LinearWeights,
+    Quantization,
+    quantize,
+    torch_linear,
+)
 from workers.kernels.quantized import QuantizedMatrix
 
 READ_NOT_CALLED = {"dt_proj"}  # Mamba multiplies by this layer's weight itself
@@ -37,18 +46,18 @@ class QuantizedWeight(nn.Module):
 class CheckpointLinear(nn.Module):
     """Expands its weights for each call, in plain torch: an uncached forward is the oracle for the kernels."""
 
-    def __init__(self, original: nn.Linear, packed: QuantizedWeight, inputs: Quantization | None) -> None:
+    def __init__(self, original: nn.Linear, quantized: QuantizedWeight, inputs: Quantization | None) -> None:
         """`inputs` asks for 8-bit products, which it gets if its weights are fit for them."""
         super().__init__()
         self.in_features, self.out_features = original.in_features, original.out_features
         self.weight = stand_in(original.weight)
-        self.bias, self.packed, self._inputs = original.bias, packed, inputs
+        self.bias, self.quantized, self._inputs = original.bias, quantized, inputs
 
     @property
     def weights(self) -> LinearWeights:
-        matrix, bias = self.packed.matrix, None if self.bias is None else self.bias.detach()
-        rounds_inputs = matrix.element == self._inputs and _fits_w8a8_matmul(matrix)
-        return LinearWeights.of_packed(matrix, bias, rounds_inputs=rounds_inputs)
+        matrix, bias = self.quantized.matrix, None if self.bias is None else self.bias.detach()
+        is_w8a8 = matrix.element == self._inputs and _fits_w8a8_matmul(matrix)
+        return CheckpointWeights(matrix, self._inputs if is_w8a8 else None, bias=bias)
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
         out = torch_linear(self.weights)(inputs.reshape(-1, self.in_features).to(self.weight.device))
@@ -70,18 +79,20 @@ def _fits_w8a8_matmul(matrix: QuantizedMatrix) -> bool:
 class QuantizedLinear(nn.Module):
     """Computes in plain torch, so that an uncached forward of a quantized model is the oracle for its kernels."""
 
-    def __init__(self, original: LinearWeights, quantization: Quantization) -> None:
+    def __init__(self, original: FloatWeights, quantization: Quantization) -> None:
         super().__init__()
         quantized = quantize(original, quantization)
         self.in_features, self.out_features = original.in_features, original.out_features
         self.weight = nn.Buffer(original.values.new_empty(self.out_features, 0))  # modeling code asks it for a dtype
-        self.codes = nn.Buffer(quantized.values)
-        self.scales = None if quantized.scales is None else nn.Buffer(quantized.scales)
+        self.codes = nn.Buffer(quantized.codes)
+        self.scales = nn.Buffer(quantized.scales)
         self.bias = None if quantized.bias is None else nn.Buffer(quantized.bias)
 
     @property
     def weights(self) -> LinearWeights:
-        return LinearWeights(self.codes, self.in_features, self.bias, self.scales)
+        if self.codes.dtype == torch.int8:
+            return Int8Weights(self.codes, self.scales, self.in_features, bias=self.bias)
+        return Fp8Weights(self.codes, self.scales, bias=self.bias)
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
         out = torch_linear(self.weights)(inputs.reshape(-1, self.in_features).to(self.codes.device))
@@ -98,7 +109,7 @@ def linear_weights(module: nn.Module | None) -> LinearWeights | None:
         values = module.weight.detach().T.contiguous()
     else:
         return None
-    return LinearWeights(values, values.shape[1], None if module.bias is None else module.bias.detach())
+    return FloatWeights(values, bias=None if module.bias is None else module.bias.detach())
 
 
 def quantize_linears(parent: nn.Module, quantization: Quantization, skipped: Collection[nn.Module | None] = ()) -> None:
@@ -106,7 +117,7 @@ def quantize_linears(parent: nn.Module, quantization: Quantization, skipped: Col
     for name in [
         name for name, child in parent.named_children() if name not in READ_NOT_CALLED and child not in skipped
     ]:
-        if weights := linear_weights(parent.get_submodule(name)):
+        if isinstance(weights := linear_weights(parent.get_submodule(name)), FloatWeights):
             setattr(parent, name, QuantizedLinear(weights, quantization))
         else:
             quantize_linears(parent.get_submodule(name), quantization, skipped)

@@ -6,7 +6,7 @@ from torch import nn
 
 from workers.kernels.cpu import CpuKernels
 from workers.kernels.interface import GatedMlp, ResidualNorm, RmsNorm
-from workers.kernels.linear import LinearWeights, quantize
+from workers.kernels.linear import FloatWeights, quantize
 from workers.kernels.reference import ACTIVATIONS, ReferenceKernels
 
 FORMATS = ["float32", "bfloat16", "int8", "fp8"]
@@ -25,7 +25,7 @@ def kernels(target_flags):
 def random_weights(width, depth, stored_as="float32", has_bias=True):
     values = torch.randn(width, depth) / depth**0.5
     values = values.bfloat16().float() if stored_as == "bfloat16" else values
-    weights = LinearWeights(values, depth, torch.randn(width) if has_bias else None)
+    weights = FloatWeights(values, bias=torch.randn(width) if has_bias else None)
     return quantize(weights, stored_as) if stored_as in ("int8", "fp8") else weights
 
 
@@ -66,7 +66,7 @@ def test_int8_products_are_near_the_exact_ones(kernels):
 @pytest.mark.parametrize("quantization", ["int8", "fp8"])
 def test_8_bit_sums_do_not_saturate_and_an_overflow_stays_one(kernels, quantization):
     spike = torch.eye(64)[:1]  # in int8 it rotates to equal values, so every code is the largest
-    linear = kernels.linear(quantize(LinearWeights(torch.cat([spike, -spike]), 64), quantization))
+    linear = kernels.linear(quantize(FloatWeights(torch.cat([spike, -spike])), quantization))
     torch.testing.assert_close(linear(spike), torch.tensor([[1.0, -1.0]]), atol=0.01, rtol=0)
     assert linear(torch.zeros(1, 64)).tolist() == [[0, 0]]
     for overflow in (-torch.inf, torch.nan):
@@ -75,7 +75,7 @@ def test_8_bit_sums_do_not_saturate_and_an_overflow_stays_one(kernels, quantizat
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_activations_are_exact_to_rounding(kernels, activation):
-    identity, one = LinearWeights(torch.ones(1, 1), 1), LinearWeights(torch.zeros(1, 1), 1, torch.ones(1))
+    identity, one = FloatWeights(torch.ones(1, 1)), FloatWeights(torch.zeros(1, 1), bias=torch.ones(1))
     inputs = torch.cat([torch.linspace(-12, 12, 2001), torch.tensor([-1e30, -200, 1e-20, 200, 1e30])])[:, None]
     found = kernels.gated_mlp(GatedMlp(identity, one, identity, activation))(inputs)
     torch.testing.assert_close(found, ACTIVATIONS[activation](inputs.double()).float(), atol=4e-7, rtol=5e-7)

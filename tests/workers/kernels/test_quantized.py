@@ -16,7 +16,7 @@ from workers.kernels.gpu import TritonKernels
 from workers.kernels.gpu.dequantize import dequantize
 from workers.kernels.gpu.experts import triton_experts
 from workers.kernels.interface import GatedMlp
-from workers.kernels.linear import LinearWeights, torch_linear
+from workers.kernels.linear import CheckpointWeights, FloatWeights, torch_linear
 from workers.kernels.quantized import BITS, QuantizedMatrix
 
 CPU = torch.device("cpu")
@@ -32,13 +32,13 @@ LAYOUTS = {
 each_layout = pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
 
 
-def layer(noise, shape, dtype=torch.float32, rounds_inputs=False, **layout):
-    packed = sample_quantized(noise, shape, dtype, **layout)
-    return LinearWeights.of_packed(packed, noise(shape[0], dtype=dtype), rounds_inputs=rounds_inputs)
+def layer(noise, shape, dtype=torch.float32, activation_dtype=None, **layout):
+    matrix = sample_quantized(noise, shape, dtype, **layout)
+    return CheckpointWeights(matrix, activation_dtype, bias=noise(shape[0], dtype=dtype))
 
 
 def expanded(weights):
-    return LinearWeights(weights.packed.dequantize(), weights.in_features, weights.bias)
+    return FloatWeights(weights.matrix.dequantize(), bias=weights.bias)
 
 
 @pytest.mark.parametrize("element", BITS)
@@ -48,7 +48,7 @@ def test_every_code_has_the_same_value_everywhere(element, target_flags):
         codes = codes[:, ~codes.view(fp8.DTYPE)[0].float().isnan()]
     depth = codes.numel() * 8 // BITS[element]
     matrix = QuantizedMatrix(codes, torch.ones(1, 1), None, None, element, depth, depth, torch.float32)
-    in_c = CpuKernels(target_flags).linear(LinearWeights.of_packed(matrix, None, rounds_inputs=False))
+    in_c = CpuKernels(target_flags).linear(CheckpointWeights(matrix))
     assert torch.equal(in_c(torch.eye(depth)).T, matrix.dequantize())
     assert torch.equal(dequantize(matrix.to(DEVICE)).cpu(), matrix.dequantize())
 
@@ -58,7 +58,7 @@ def test_the_c_product_has_the_bits_of_the_expanded_weights(layout, target_flags
     kernels, noise = CpuKernels(target_flags), Noise(CPU)
     gate, down = layer(noise, (WIDTH, DEPTH), **layout), layer(noise, (70, WIDTH), **layout)
     up = layer(noise, (WIDTH, DEPTH), **layout)
-    up = replace(up, packed=replace(up.packed, groups=gate.packed.groups))
+    up = replace(up, matrix=replace(up.matrix, groups=gate.matrix.groups))
     found = kernels.gated_mlp(GatedMlp(gate, up, down, "silu"))
     expected = kernels.gated_mlp(GatedMlp(*map(expanded, (gate, up, down)), "silu"))
     for inputs in (noise(count, DEPTH) for count in (0, 1, 29)):
@@ -75,7 +75,7 @@ def test_triton_expands_to_the_bits_that_torch_does(layout, depth):
 @pytest.mark.parametrize(("element", "group_size"), [("int8", 320), ("fp8", 320), ("fp8", 128)])
 def test_8_bit_products_differ_from_the_exact_one_only_by_their_rounded_inputs(element, group_size):
     noise = Noise(DEVICE)
-    weights = layer(noise, (WIDTH, 320), rounds_inputs=True, element=element, group_size=group_size)
+    weights = layer(noise, (WIDTH, 320), activation_dtype=element, element=element, group_size=group_size)
     inputs = noise(5, 320)
     rounded, exact = torch_linear(weights)(inputs), torch_linear(expanded(weights))(inputs)
     assert 1e-3 < (rounded - exact).norm() / exact.norm() < 0.05
@@ -108,8 +108,8 @@ def launch_packed(architecture):
         scales = empty(*rows, num_groups, dtype=scales)
         return QuantizedMatrix(codes, scales, zeros, groups, element, depth, group_size, torch.bfloat16)
 
-    def launch_linear(*layout, rounds_inputs=False, **options):
-        weights = LinearWeights.of_packed(matrix((14336, 4096), *layout, **options), None, rounds_inputs=rounds_inputs)
+    def launch_linear(*layout, activation_dtype=None, **options):
+        weights = CheckpointWeights(matrix((14336, 4096), *layout, **options), activation_dtype)
         TritonKernels().linear(weights)(torch.empty(2001, 4096, dtype=torch.bfloat16, device="meta"))
 
     def launch_experts(width, inner, *layout, activation=None, **options):
@@ -119,8 +119,8 @@ def launch_packed(architecture):
 
     with mock.patch("workers.device.capability", return_value=divmod(architecture, 10)):
         launch_linear("int4", 128, is_gptq=True)
-        launch_linear("fp8", 128, torch.float32, rounds_inputs=architecture >= 89)
-        launch_linear("int8", 4096, rounds_inputs=True)
+        launch_linear("fp8", 128, torch.float32, activation_dtype="fp8" if architecture >= 89 else None)
+        launch_linear("int8", 4096, activation_dtype="int8")
         launch_experts(2880, 2880, "fp4", 32, torch.uint8, activation=lambda inner: inner[:, ::2])
         launch_experts(2048, 768, "int4", 128, is_gptq=architecture == 80)
 

@@ -3,9 +3,13 @@
 import torch
 
 from workers.kernels.cpu.attention import HEAD_DIM_STEP, MAX_HEAD_DIM, CpuStep
+from workers.kernels.cpu.delta_net import CpuDeltaRule
+from workers.kernels.cpu.experts import CpuExperts
 from workers.kernels.cpu.library import NATIVE, load_library
 from workers.kernels.cpu.linear import PanelLinear
 from workers.kernels.cpu.norm import CpuResidualNorm
+from workers.kernels.delta_net import DeltaNet, DeltaRule
+from workers.kernels.experts import Experts, MixExperts
 from workers.kernels.interface import (
     AttentionLayer,
     GatedMlp,
@@ -14,15 +18,17 @@ from workers.kernels.interface import (
     ResidualOp,
     StepAttention,
 )
-from workers.kernels.linear import Linear, LinearWeights, after_rounding
+from workers.kernels.linear import Linear, LinearWeights, simulate_w8a8
 from workers.kernels.plan import AttentionPlan, Tiling
 
 
 class CpuKernels:
     name = "cpu-kernel"
+    is_batch_invariant = prepacks_weights = replaces_modules = has_encoder_attention = True
+    supports_graphs = False
 
     def __init__(self, target_flags: tuple[str, ...] = NATIVE) -> None:
-        self._library = load_library(target_flags)
+        self._target_flags, self._library = target_flags, load_library(target_flags)
         self.tiling = Tiling(key_tile=self._library.key_tile())
 
     def check_attention(self, layer: AttentionLayer) -> None:
@@ -34,7 +40,7 @@ class CpuKernels:
         return CpuStep(self._library, plan)
 
     def linear(self, weights: LinearWeights) -> Linear:
-        return after_rounding(weights, PanelLinear(self._library, [weights]))
+        return simulate_w8a8(weights, PanelLinear(self._library, [weights]))
 
     def norm(self, norm: ResidualNorm) -> ResidualOp:
         return CpuResidualNorm(self._library, norm)
@@ -43,12 +49,21 @@ class CpuKernels:
         return _chained(self.norm(norm), self.linear(weights))
 
     def gated_mlp(self, mlp: GatedMlp) -> Linear:
-        gated = after_rounding(mlp.gate, PanelLinear(self._library, [mlp.gate, mlp.up], mlp.activation))
+        gated = simulate_w8a8(mlp.gate, PanelLinear(self._library, [mlp.gate, mlp.up], mlp.activation))
         down = self.linear(mlp.down)
         return lambda inputs: down(gated(inputs))
 
     def norm_mlp(self, norm: ResidualNorm, mlp: GatedMlp) -> ResidualOp:
         return _chained(self.norm(norm), self.gated_mlp(mlp))
+
+    def has_fp8_matmul(self, device: torch.device) -> bool:
+        return False
+
+    def delta_rule(self, layer: DeltaNet, dtype: torch.dtype) -> DeltaRule | None:
+        return CpuDeltaRule(self._target_flags)
+
+    def experts(self, experts: Experts) -> MixExperts | None:
+        return CpuExperts(experts, self._target_flags)
 
 
 def _chained(norm: ResidualOp, linear: Linear) -> ResidualOp:

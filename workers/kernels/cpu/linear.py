@@ -2,6 +2,7 @@
 
 import ctypes
 from ctypes import byref, c_int64, c_void_p
+from typing import assert_never
 
 import torch
 from torch import nn
@@ -9,7 +10,7 @@ from torch import nn
 from cachelib.arrays import Ints
 from workers.kernels.cpu.library import dense_address
 from workers.kernels.interface import Activation
-from workers.kernels.linear import LinearWeights, join
+from workers.kernels.linear import CheckpointWeights, FloatWeights, Fp8Weights, Int8Weights, LinearWeights, join
 from workers.kernels.quantized import Element, QuantizedMatrix
 
 FLOAT32, BFLOAT16, INT8, FP8 = range(4)
@@ -17,7 +18,7 @@ ACTIVATIONS: tuple[Activation | None, ...] = (None, "silu", "gelu", "gelu_tanh")
 ELEMENTS: tuple[Element | None, ...] = (None, "int4", "int8", "fp4", "fp8")  # as numbered in packed.h
 
 
-class _Packing(ctypes.Structure):
+class _Checkpoint(ctypes.Structure):
     _fields_ = (
         *((name, c_int64) for name in ("element", "num_groups")),
         *((name, c_void_p) for name in ("codes", "zeros", "scales", "groups")),
@@ -28,7 +29,7 @@ class _Weights(ctypes.Structure):
     _fields_ = (
         *((name, c_void_p) for name in ("panels", "bias", "scales", "code_sums")),
         *((name, c_int64) for name in ("num_panels", "features", "depth", "width", "format", "activation")),
-        ("packing", _Packing),
+        ("checkpoint", _Checkpoint),
     )
 
 
@@ -43,22 +44,30 @@ class PanelLinear:
         def by_panel(vector: torch.Tensor | None) -> torch.Tensor | None:
             return None if vector is None else _panels(vector[:, None], len(parts), lanes).contiguous()
 
-        if weights.packed is None:
-            weight_format, packing = _format_of(weights.values), _Packing()
-            panels = _prepack(weights.values.detach(), weight_format, len(parts), lanes)
-            depth = panels.shape[1]
-        else:
-            weight_format, depth = FLOAT32, self._in_features
-            self._packed_arrays = _prepack_checkpoint(weights.packed, len(parts), lanes)
-            element, num_groups = ELEMENTS.index(weights.packed.element), weights.packed.scales.shape[1]
-            panels, packing = self._packed_arrays[0], _Packing(element, num_groups, *_addresses(self._packed_arrays))
+        checkpoint, scales, code_sums = _Checkpoint(), None, None
+        match weights:
+            case FloatWeights(values):
+                weight_format = BFLOAT16 if _fits_bfloat16(values) else FLOAT32
+                panels = _prepack(values.detach(), weight_format, len(parts), lanes)
+            case Int8Weights(codes, scales):
+                weight_format, code_sums = INT8, codes.sum(1, dtype=torch.int32)
+                panels = _prepack(codes, INT8, len(parts), lanes)
+            case Fp8Weights(codes, scales):
+                weight_format, panels = FP8, _prepack(codes, FP8, len(parts), lanes)
+            case CheckpointWeights(matrix):
+                self._checkpoint_arrays = arrays = _prepack_checkpoint(matrix, len(parts), lanes)
+                checkpoint = _Checkpoint(ELEMENTS.index(matrix.element), matrix.scales.shape[1], *_addresses(arrays))
+                weight_format, panels = FLOAT32, arrays[0]
+            case _:
+                assert_never(weights)
+        depth = self._in_features if checkpoint.element else panels.shape[1]
         bias = None if weights.bias is None else weights.bias.detach().float()
-        code_sums = weights.values.sum(1, dtype=torch.int32) if weight_format == INT8 else None
-
         # Held here because C keeps only their addresses.
-        self._arrays = panels, by_panel(bias), by_panel(weights.scales), by_panel(code_sums)
+        self._arrays = panels, by_panel(bias), by_panel(scales), by_panel(code_sums)
         sizes = len(panels), self._in_features, depth, self._out_features
-        self.struct = _Weights(*_addresses(self._arrays), *sizes, weight_format, ACTIVATIONS.index(activation), packing)
+        self.struct = _Weights(
+            *_addresses(self._arrays), *sizes, weight_format, ACTIVATIONS.index(activation), checkpoint
+        )
 
     def __call__(self, inputs: torch.Tensor) -> torch.Tensor:
         inputs, rows = inputs.contiguous(), inputs.shape[0]
@@ -94,7 +103,7 @@ def _addresses(arrays: tuple[torch.Tensor | None, ...]) -> list[int | None]:
 def _prepack_checkpoint(
     matrix: QuantizedMatrix, num_parts: int, lanes: int
 ) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor, torch.Tensor]:
-    """The arrays of `_Packing`."""
+    """The arrays of `_Checkpoint`."""
 
     def in_words(values: torch.Tensor) -> torch.Tensor:
         return _prepack(nn.functional.pad(values, (0, -values.shape[1] % 4)), INT8, num_parts, lanes)
@@ -104,13 +113,8 @@ def _prepack_checkpoint(
     return in_words(matrix.codes), zeros, scales, matrix.group_of_inputs().clone()
 
 
-def _format_of(values: torch.Tensor) -> int:
-    if values.dtype == torch.int8:
-        return INT8
-    if values.dtype == torch.float8_e4m3fn:
-        return FP8
-    fits_bfloat16 = all(torch.equal(rows, rows.bfloat16().to(rows.dtype)) for rows in values.split(1024))
-    return BFLOAT16 if fits_bfloat16 else FLOAT32
+def _fits_bfloat16(values: torch.Tensor) -> bool:
+    return all(torch.equal(rows, rows.bfloat16().to(rows.dtype)) for rows in values.split(1024))
 
 
 def _prepack(values: torch.Tensor, weight_format: int, num_parts: int, lanes: int) -> torch.Tensor:

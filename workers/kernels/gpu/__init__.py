@@ -5,9 +5,13 @@ Importing this package, or `graphs`, does not import Triton. A kernel's argument
 
 import importlib.util
 from dataclasses import replace
+from functools import partial
 
 import torch
 
+from workers.device import has_fp8_matmul
+from workers.kernels.delta_net import DeltaNet, DeltaRule
+from workers.kernels.experts import Experts, MixExperts
 from workers.kernels.gpu.tiles import MAX_HEAD_DIM, MAX_ROWS, TILING
 from workers.kernels.interface import (
     AttentionLayer,
@@ -23,6 +27,8 @@ from workers.kernels.plan import AttentionPlan
 
 class TritonKernels:
     name = "triton"
+    is_batch_invariant = supports_graphs = replaces_modules = True
+    prepacks_weights = has_encoder_attention = False
 
     def __init__(self) -> None:
         if importlib.util.find_spec("triton") is None:
@@ -58,3 +64,16 @@ class TritonKernels:
 
     def norm_mlp(self, norm: ResidualNorm, mlp: GatedMlp) -> ResidualOp:
         return self._layers.after_norm(norm, self._layers.mlp(mlp))
+
+    def has_fp8_matmul(self, device: torch.device) -> bool:
+        return has_fp8_matmul(device)
+
+    def delta_rule(self, layer: DeltaNet, dtype: torch.dtype) -> DeltaRule | None:
+        from workers.kernels.gpu.delta_net import triton_delta_rule
+
+        return triton_delta_rule
+
+    def experts(self, experts: Experts) -> MixExperts | None:
+        from workers.kernels.gpu.experts import triton_experts
+
+        return partial(triton_experts, experts)

@@ -1,39 +1,49 @@
 """A layer's linear parts, put together from launches. Triton launches on the current device, so each part sets it."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any, assert_never
 
 import torch
 
+from workers.device import has_fp8_matmul, has_tensor_cores
 from workers.kernels import fp8
 from workers.kernels.gpu.dequantize import dequantize
-from workers.kernels.gpu.matmul import Product, choose_product, has_product
-from workers.kernels.gpu.quantize import Inputs, inputs_for
+from workers.kernels.gpu.matmul import Matmul, first_invariant, float_matmuls, w8a8_matmuls
+from workers.kernels.gpu.quantize import Inputs, W8A8Weights, inputs_for
 from workers.kernels.gpu.rowwise import add_and_norm, gate
 from workers.kernels.interface import Activation, GatedMlp, ResidualNorm, ResidualOp
-from workers.kernels.linear import LinearWeights, join, torch_linear
+from workers.kernels.linear import (
+    CheckpointWeights,
+    FloatWeights,
+    Fp8Weights,
+    Int8Weights,
+    LinearWeights,
+    join,
+    torch_linear,
+)
 
 
 @dataclass(frozen=True)
 class TritonLinear:
-    weights: LinearWeights
-    product: Product
-    takes_codes: bool
+    weights: Any  # as `matmul` takes them
+    matmul: Matmul[Any]
+    out_features: int
+    in_features: int
 
     def __call__(self, values: torch.Tensor) -> torch.Tensor:
         with torch.cuda.device_of(values):
-            return self.apply(inputs_for(self.weights, values) if self.takes_codes else Inputs(values.contiguous()))
+            return self.apply(inputs_for(self.weights, values))
 
     def empty_inputs(self, like: torch.Tensor) -> Inputs:
         """For as many tokens as `like` has, and in its dtype."""
-        values = like.new_empty(len(like), self.weights.in_features)
-        return Inputs.around(values, self.weights) if self.takes_codes else Inputs(values)
+        return Inputs.around(like.new_empty(len(like), self.in_features), self.weights)
 
     def apply(self, inputs: Inputs) -> torch.Tensor:
         if not len(inputs.values):
-            return inputs.values.new_empty(0, self.weights.out_features)
-        return self.product(self.weights, inputs)
+            return inputs.values.new_empty(0, self.out_features)
+        return self.matmul(self.weights, inputs)
 
 
 @dataclass(frozen=True)
@@ -60,15 +70,19 @@ class TritonMlp:
 
 class LayerFactory:
     def __init__(self) -> None:
-        self._products: dict[Hashable, Product] = {}  # choosing one takes a trial, so layers share it
+        self._matmuls: dict[Hashable, Matmul[Any]] = {}  # choosing one takes a trial, so layers share it
 
     def linear(self, weights: LinearWeights) -> TritonLinear:
-        if weights.packed is not None:
-            return self._packed_linear(weights)
-        weights = replace(weights, values=weights.values.contiguous())
-        if not has_product(weights):
-            return TritonLinear(weights, _reference_product, takes_codes=False)
-        return TritonLinear(weights, self._product(weights), takes_codes=weights.scales is not None)
+        shape = weights.out_features, weights.in_features
+        if not has_tensor_cores(weights.device):
+            return TritonLinear(weights, _reference_matmul, *shape)
+        operand, candidates, dtype = _matmuls_for(weights)
+        if weights.kind not in self._matmuls:
+            like = torch.empty(0, dtype=dtype, device=weights.device)
+            with torch.cuda.device_of(like):
+                chosen = first_invariant(candidates, operand, shape, like) if like.is_cuda else candidates[-2:][0]
+            self._matmuls[weights.kind] = chosen
+        return TritonLinear(operand, self._matmuls[weights.kind], *shape)
 
     def mlp(self, mlp: GatedMlp) -> TritonMlp:
         return TritonMlp(self.linear(join([mlp.gate, mlp.up])), mlp.activation, self.linear(mlp.down))
@@ -82,45 +96,37 @@ class LayerFactory:
 
         return run
 
-    def _packed_linear(self, weights: LinearWeights) -> TritonLinear:
-        with torch.cuda.device_of(weights.values):
-            plain = _in_8_bits(weights) if weights.rounds_inputs else _expanded(weights)
-        if not has_product(plain):
-            return TritonLinear(weights, _reference_product, takes_codes=False)
-        if not weights.rounds_inputs:
-            return TritonLinear(weights, partial(_expanded_product, self._product(plain)), takes_codes=False)
-        if plain.values.dtype == torch.int8:
-            return TritonLinear(plain, partial(_unrotated_product, self._product(plain)), takes_codes=False)
-        return TritonLinear(plain, self._product(plain), takes_codes=True)
 
-    def _product(self, weights: LinearWeights) -> Product:
-        if weights.kind not in self._products:
-            self._products[weights.kind] = choose_product(weights)
-        return self._products[weights.kind]
-
-
-def _expanded(weights: LinearWeights) -> LinearWeights:
-    assert weights.packed is not None
-    return LinearWeights(dequantize(weights.packed), weights.in_features, weights.bias)
-
-
-def _in_8_bits(weights: LinearWeights) -> LinearWeights:
-    """The codes as they are, for an 8-bit product."""
-    packed = weights.packed
-    assert packed is not None
-    codes, scales = packed.codes.view(torch.int8 if packed.element == "int8" else fp8.DTYPE), packed.float_scales()
-    if scales.shape[1] == 1:
-        return LinearWeights(codes, weights.in_features, weights.bias, scales[:, 0])
-    return LinearWeights(codes, weights.in_features, weights.bias, scales, block_size=packed.group_size)
+def _matmuls_for(weights: LinearWeights) -> tuple[Any, Sequence[Matmul[Any]], torch.dtype]:
+    """The weights as the matmuls take them; those, fastest first; and a dtype of activations to try them with."""
+    match weights:
+        case FloatWeights(values):
+            return replace(weights, values=values.contiguous()), float_matmuls(weights.device), values.dtype
+        case CheckpointWeights(matrix, None):
+            return weights, [partial(_dequantized, one) for one in float_matmuls(weights.device)], matrix.dtype
+        case CheckpointWeights(matrix):
+            codes, scales = (
+                matrix.codes.view(torch.int8 if matrix.element == "int8" else fp8.DTYPE),
+                matrix.float_scales(),
+            )
+            if scales.shape[1] == 1:
+                w8a8 = W8A8Weights(codes, scales[:, 0], weights.bias)
+            else:
+                w8a8 = W8A8Weights(codes, scales, weights.bias, block_size=matrix.group_size)
+        case Int8Weights(codes, scales):
+            w8a8 = W8A8Weights(codes, scales, weights.bias, is_rotated=True)
+        case Fp8Weights(codes, scales):
+            w8a8 = W8A8Weights(codes, scales, weights.bias)
+        case _:
+            assert_never(weights)
+    if w8a8.codes.dtype == fp8.DTYPE and not has_fp8_matmul(weights.device):
+        return weights, [_reference_matmul], torch.bfloat16
+    return w8a8, w8a8_matmuls(w8a8), torch.bfloat16
 
 
-def _expanded_product(product: Product, weights: LinearWeights, inputs: Inputs) -> torch.Tensor:
-    return product(_expanded(weights), inputs)
+def _dequantized(matmul: Matmul[FloatWeights], weights: CheckpointWeights, inputs: Inputs) -> torch.Tensor:
+    return matmul(FloatWeights(dequantize(weights.matrix), bias=weights.bias), inputs)
 
 
-def _unrotated_product(product: Product, weights: LinearWeights, inputs: Inputs) -> torch.Tensor:
-    return product(weights, inputs_for(weights, inputs.values, may_rotate=False))
-
-
-def _reference_product(weights: LinearWeights, inputs: Inputs) -> torch.Tensor:
+def _reference_matmul(weights: LinearWeights, inputs: Inputs) -> torch.Tensor:
     return torch_linear(weights)(inputs.values)

@@ -2,23 +2,24 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 import triton
 import triton.language as tl
 from torch.nn import functional
 
-from workers.device import has_fp8_matmul, has_tensor_cores, has_unsplit_blas
+from workers.device import has_unsplit_blas
 from workers.kernels import fp8
-from workers.kernels.gpu.quantize import Inputs, inputs_for
-from workers.kernels.linear import LinearWeights
+from workers.kernels.gpu.quantize import Inputs, W8A8Weights, inputs_for
+from workers.kernels.linear import FloatWeights
 
 ROW_GROUP = tl.constexpr(8)  # tiles of rows that go through the weights together, which they find in the L2 cache
 MIN_LARGE_TILES = 96  # with fewer, they would leave part of a card idle
 
 
-Product = Callable[[LinearWeights, Inputs], torch.Tensor]
+Weights = TypeVar("Weights")
+Matmul = Callable[[Weights, Inputs], torch.Tensor]
 MIN_LIBRARY_ROWS = 16  # below this cuBLAS changes to kernels that sum in another order
 # cuBLAS chooses its kernel by the number of rows. These have every size of tile, full and not.
 CHECKED_ROWS = (1, 7, 16, 17, 32, 50, 64, 77, 128, 192, 256, 300, 384, 512, 777, 1024, 1536, 2048, 3000, 4096, 8192)
@@ -93,17 +94,21 @@ def multiply_tiles(
     tl.store(places, result, mask=is_row[:, None] & is_column[None, :])
 
 
-def matmul(weights: LinearWeights, inputs: Inputs, *, is_tile_fixed: bool = False) -> torch.Tensor:
+def matmul(weights: FloatWeights | W8A8Weights, inputs: Inputs, *, is_tile_fixed: bool = False) -> torch.Tensor:
     left = inputs.values if inputs.codes is None else inputs.codes
-    num_rows, (width, depth) = len(left), weights.values.shape
+    if isinstance(weights, FloatWeights):
+        right, scales, block_size = weights.values, None, None
+    else:
+        right, scales, block_size = weights.codes, weights.scales, weights.block_size
+    num_rows, (width, depth) = len(left), right.shape
     tile = _choose_tile(left, width, is_fixed=is_tile_fixed)
     out = inputs.values.new_empty(num_rows, width)
     multiply_tiles[(_count(tile, num_rows, width),)](
         left,
         inputs.scales,
-        weights.scales,
+        scales,
         weights.bias,
-        weights.values,
+        right,
         out,
         num_rows,
         WIDTH=width,
@@ -111,7 +116,7 @@ def matmul(weights: LinearWeights, inputs: Inputs, *, is_tile_fixed: bool = Fals
         ROWS=tile.rows,
         COLUMNS=tile.columns,
         STEP=tile.depth_bytes // left.itemsize,
-        BLOCK=weights.block_size,
+        BLOCK=block_size,
         num_warps=tile.num_warps,
         num_stages=tile.num_stages,
     )
@@ -130,65 +135,59 @@ def _count(tile: MatmulTile, num_rows: int, width: int) -> int:
     return int(triton.cdiv(num_rows, tile.rows) * triton.cdiv(width, tile.columns))
 
 
-def library_product(weights: LinearWeights, inputs: Inputs) -> torch.Tensor:
+def library_matmul(weights: FloatWeights, inputs: Inputs) -> torch.Tensor:
     rows = inputs.values
     if len(rows) < MIN_LIBRARY_ROWS:
         rows = functional.pad(rows, (0, 0, 0, MIN_LIBRARY_ROWS - len(rows)))
     return functional.linear(rows, weights.values, weights.bias)[: len(inputs.values)]
 
 
-def library_fp8_product(weights: LinearWeights, inputs: Inputs) -> torch.Tensor:
+def library_fp8_matmul(weights: W8A8Weights, inputs: Inputs) -> torch.Tensor:
     if inputs.values.dtype != torch.bfloat16:  # with a scale for each row, older torch has no other output
         return matmul(weights, inputs, is_tile_fixed=True)
     assert inputs.codes is not None
     assert inputs.scales is not None
-    assert weights.scales is not None
     scales = inputs.scales[:, None], weights.scales[None, :]
     return torch._scaled_mm(
-        inputs.codes, weights.values.T, *scales, bias=weights.bias, out_dtype=torch.bfloat16, use_fast_accum=True
+        inputs.codes, weights.codes.T, *scales, bias=weights.bias, out_dtype=torch.bfloat16, use_fast_accum=True
     )
 
 
-def has_product(weights: LinearWeights) -> bool:
-    """Triton does not use the tensor cores of cards before Ampere, and fp8 came with Ada."""
-    device = weights.values.device
-    return has_fp8_matmul(device) if weights.values.dtype == fp8.DTYPE else has_tensor_cores(device)
+def float_matmuls(device: torch.device) -> list[Matmul[FloatWeights]]:
+    """Fastest first. The last is batch invariant by construction."""
+    ours: list[Matmul[FloatWeights]] = [matmul, partial(matmul, is_tile_fixed=True)]
+    if not has_unsplit_blas(device):
+        return ours
+    _forbid_split_sums()
+    return [library_matmul, *ours]
 
 
-def choose_product(weights: LinearWeights) -> Product:
-    """The fastest that is batch invariant for this shape of weights."""
-    values = weights.values
-    if not values.is_cuda:  # Triton's interpreter
-        return matmul
-    candidates: list[Product] = [matmul]
-    if values.dtype == fp8.DTYPE and not weights.block_size:
-        candidates.insert(0, library_fp8_product)
-    elif weights.scales is None and has_unsplit_blas(values.device):
-        _forbid_split_sums()
-        candidates.insert(0, library_product)
-    with torch.cuda.device_of(values):
-        return first_invariant(candidates, weights) or partial(matmul, is_tile_fixed=True)
+def w8a8_matmuls(weights: W8A8Weights) -> list[Matmul[W8A8Weights]]:
+    """Fastest first. The last is batch invariant by construction."""
+    ours: list[Matmul[W8A8Weights]] = [matmul, partial(matmul, is_tile_fixed=True)]
+    return [library_fp8_matmul, *ours] if weights.codes.dtype == fp8.DTYPE and not weights.block_size else ours
 
 
-def first_invariant(candidates: Sequence[Product], weights: LinearWeights) -> Product | None:
-    max_rows = max(MAX_CHECKED_ENTRIES // max(weights.values.shape), 1)
-    counts = [count for count in CHECKED_ROWS if count <= max_rows]
-    device, dtype = weights.values.device, weights.values.dtype if weights.scales is None else torch.bfloat16
-    generator = torch.Generator(device).manual_seed(0)
-    rows = torch.randn(counts[-1], weights.in_features, generator=generator, dtype=dtype, device=device)
+def first_invariant(
+    candidates: Sequence[Matmul[Weights]], weights: Weights, shape: tuple[int, int], like: torch.Tensor
+) -> Matmul[Weights]:
+    """The first that gives a row equal bits at every batch size, or else the last. `like` has the inputs' dtype."""
+    counts = [count for count in CHECKED_ROWS if count == 1 or count * max(shape) <= MAX_CHECKED_ENTRIES]
+    generator = torch.Generator(like.device).manual_seed(0)
+    rows = torch.randn(counts[-1], shape[1], generator=generator, dtype=like.dtype, device=like.device)
 
-    def is_invariant(product: Product) -> bool:
+    def is_invariant(candidate: Matmul[Weights]) -> bool:
         try:
-            whole = product(weights, inputs_for(weights, rows))
+            whole = candidate(weights, inputs_for(weights, rows))
             # The last rows, so that each also moves to another place in its tile.
-            parts = (product(weights, inputs_for(weights, rows[-count:].clone())) for count in counts[:-1])
+            parts = (candidate(weights, inputs_for(weights, rows[-count:].clone())) for count in counts[:-1])
             return all(torch.equal(part, whole[-len(part) :]) for part in parts)
         except torch.OutOfMemoryError:
             raise
-        except Exception:  # a library refuses some shapes, and compilers some cards
+        except Exception:  # a library refuses some shapes, and compilers some GPUs
             return False
 
-    return next(filter(is_invariant, candidates), None)
+    return next(filter(is_invariant, candidates[:-1]), candidates[-1])
 
 
 def _forbid_split_sums() -> None:

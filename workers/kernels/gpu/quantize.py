@@ -9,7 +9,6 @@ import triton.language as tl
 from workers.kernels import fp8, int8
 from workers.kernels.gpu.hadamard import hadamard
 from workers.kernels.gpu.pool import round_to_integer
-from workers.kernels.linear import LinearWeights
 
 ROTATED = tl.constexpr(int8.ROTATED)
 INT8_MAX, INT8_MIN_MAGNITUDE = tl.constexpr(int8.LARGEST_CODE), tl.constexpr(int8.TINY)
@@ -18,19 +17,31 @@ MAX_CHUNK = 4096  # features that a program holds at a time
 FEATURES_PER_WARP = 512
 
 
+class W8A8Weights(NamedTuple):
+    """What the W8A8 matmuls take, whether the codes were made at load or come from a checkpoint."""
+
+    codes: torch.Tensor  # int8 or fp8 [out, in]
+    scales: torch.Tensor  # float32 [out], or [out, blocks]
+    bias: torch.Tensor | None
+    is_rotated: bool = False  # then `in` is padded, and the activations are rotated too
+    block_size: int | None = None  # inputs that share a scale, if not all do
+
+
 class Inputs(NamedTuple):
-    """Of a product. A kernel that makes `values` for 8-bit weights fills the other two in the same launch."""
+    """Of a matmul. A kernel that makes `values` for W8A8 fills the codes and scales in the same launch."""
 
     values: torch.Tensor  # [tokens, in]
     codes: torch.Tensor | None = None  # [tokens, the weights' `in`]
     scales: torch.Tensor | None = None  # float32 [tokens]
+    is_rotated: bool = False
 
     @classmethod
-    def around(cls, values: torch.Tensor, weights: LinearWeights) -> "Inputs":
-        if weights.scales is None:
+    def around(cls, values: torch.Tensor, weights: object) -> "Inputs":
+        """With room for codes and scales, if the weights need them."""
+        if not isinstance(weights, W8A8Weights):
             return cls(values)
-        codes = weights.values.new_empty(len(values), weights.values.shape[1])
-        return cls(values, codes, weights.scales.new_empty(len(values)))
+        codes = weights.codes.new_empty(len(values), weights.codes.shape[1])
+        return cls(values, codes, weights.scales.new_empty(len(values)), weights.is_rotated)
 
 
 def chunk_for(width: int) -> int:
@@ -66,11 +77,10 @@ def quantize_row(
     token: tl.tensor,
     WIDTH: tl.constexpr,
     CHUNK: tl.constexpr,
-    MAY_ROTATE: tl.constexpr = True,
+    IS_ROTATED: tl.constexpr,
 ) -> None:
     """Reads the row twice, the second time from a cache, so that a row of any width fits into the registers."""
     IS_INT8: tl.constexpr = codes.dtype.element_ty == tl.int8
-    IS_ROTATED: tl.constexpr = IS_INT8 and MAY_ROTATE
     NUM_CODES: tl.constexpr = (WIDTH + ROTATED - 1) // ROTATED * ROTATED if IS_ROTATED else WIDTH
     row, largest = values + token * WIDTH, tl.zeros([CHUNK], tl.float32)
     for start in range(0, WIDTH, CHUNK):
@@ -94,20 +104,17 @@ def quantize_rows(
     values: tl.tensor,
     codes: tl.tensor,
     scales: tl.tensor,
+    IS_ROTATED: tl.constexpr,
     WIDTH: tl.constexpr,
     CHUNK: tl.constexpr,
-    MAY_ROTATE: tl.constexpr,
 ) -> None:
     """Grid: tokens."""
-    quantize_row(values, codes, scales, tl.program_id(0).to(tl.int64), WIDTH, CHUNK, MAY_ROTATE)
+    quantize_row(values, codes, scales, tl.program_id(0).to(tl.int64), WIDTH, CHUNK, IS_ROTATED)
 
 
-def inputs_for(weights: LinearWeights, values: torch.Tensor, *, may_rotate: bool = True) -> Inputs:
-    """A checkpoint's int8 weights were not rotated, so its inputs may not be."""
-    inputs = Inputs.around(values.contiguous(), weights)
+def inputs_for(weights: object, values: torch.Tensor) -> Inputs:
+    inputs, (num_tokens, width) = Inputs.around(values.contiguous(), weights), values.shape
     if inputs.codes is not None:
-        chunk = chunk_for(weights.in_features)
-        quantize_rows[(len(values),)](
-            *inputs, WIDTH=weights.in_features, CHUNK=chunk, MAY_ROTATE=may_rotate, num_warps=warps_for(chunk)
-        )
+        chunk = chunk_for(width)
+        quantize_rows[(num_tokens,)](*inputs, WIDTH=width, CHUNK=chunk, num_warps=warps_for(chunk))
     return inputs

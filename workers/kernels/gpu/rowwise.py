@@ -27,6 +27,7 @@ def add_and_norm_rows(
     out: tl.tensor,
     codes: tl.tensor,  # these two may be None
     scales: tl.tensor,
+    IS_ROTATED: tl.constexpr,
     WIDTH: tl.constexpr,
     TILE: tl.constexpr,
     CHUNK: tl.constexpr,
@@ -44,7 +45,7 @@ def add_and_norm_rows(
     tl.store(out + token * WIDTH + columns, _rms_norm(hidden.to(tl.float32), weight, epsilon, WIDTH), mask=is_real)
     if codes is not None:
         tl.debug_barrier()  # other threads wrote the row
-        quantize_row(out, codes, scales, token, WIDTH, CHUNK)
+        quantize_row(out, codes, scales, token, WIDTH, CHUNK, IS_ROTATED)
 
 
 @triton.jit
@@ -53,6 +54,7 @@ def gate_rows(
     out: tl.tensor,
     codes: tl.tensor,  # these two may be None
     scales: tl.tensor,
+    IS_ROTATED: tl.constexpr,
     ACTIVATION: tl.constexpr,
     WIDTH: tl.constexpr,
     CHUNK: tl.constexpr,
@@ -74,7 +76,7 @@ def gate_rows(
         tl.store(out + token * WIDTH + columns, gate * share * up, mask=columns < WIDTH)
     if codes is not None:
         tl.debug_barrier()  # other threads wrote the row
-        quantize_row(out, codes, scales, token, WIDTH, CHUNK)
+        quantize_row(out, codes, scales, token, WIDTH, CHUNK, IS_ROTATED)
 
 
 def add_and_norm(norm: ResidualNorm, update: torch.Tensor | None, residual: torch.Tensor, out: Inputs) -> None:

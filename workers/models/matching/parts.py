@@ -136,7 +136,7 @@ def match_rms_norm(module: Any) -> RmsNorm:
 def match_gated_mlp(module: Any) -> GatedMlp:
     require(_takes_one_input(module))
     down = match_linear(module.down_proj)
-    inner, draw = down.in_features, Inputs(module.down_proj.weight.dtype, down.values.device)
+    inner, draw = down.in_features, Inputs(module.down_proj.weight.dtype, down.device)
     # Large gates meet small values and the reverse, so that no product leaves the range of float16.
     gates, values, output = draw(inner), draw(inner).flip(1), draw(down.out_features)
     if hasattr(module, "gate_up_proj"):

@@ -20,13 +20,13 @@ from workers.kernels.compare import compare, sample_routing, tolerance
 from workers.kernels.cpu.experts import CpuExperts
 from workers.kernels.experts import Experts, swiglu
 from workers.kernels.interface import Kernels, ResidualNorm
-from workers.kernels.linear import Linear
+from workers.kernels.linear import FloatWeights, Linear
 from workers.kernels.quantized import QuantizedMatrix
 from workers.kernels.reference import ReferenceKernels
 from workers.models.matching.parts import Inputs, is_spelled_out_gelu, match_gated_mlp, match_rms_norm, or_none, require
 from workers.models.modules import READ_NOT_CALLED, QuantizedWeight, linear_weights
 
-QUANTIZED_PREFIX = "packed_"  # of the child that holds a parameter of a quantized checkpoint
+QUANTIZED_PREFIX = "quantized_"  # of the child that holds a parameter of a quantized checkpoint
 
 
 class KernelModule(nn.Module):
@@ -57,9 +57,7 @@ def swap_modules(parent: nn.Module, kernels: Kernels, dtype: torch.dtype, device
 
 def _replacement(module: Any, kernels: Kernels, dtype: torch.dtype, device: torch.device) -> nn.Module | None:
     if weights := linear_weights(module):
-        is_cublas = (
-            weights.values.is_cuda and weights.scales is None and weights.packed is None
-        )  # already the fastest product there
+        is_cublas = isinstance(weights, FloatWeights) and weights.values.is_cuda  # already the fastest matmul there
         return None if is_cublas else KernelModule(kernels.linear(weights), module.weight)
     if mlp := or_none(match_gated_mlp)(module):
         return KernelModule(kernels.gated_mlp(mlp), module.down_proj.weight)
@@ -105,16 +103,16 @@ def read_experts(module: Any) -> Experts:
 
 
 def _matrices(module: Any, name: str) -> torch.Tensor | QuantizedMatrix:
-    packed: QuantizedWeight | None = getattr(module, QUANTIZED_PREFIX + name, None)
-    if packed:
-        return packed.matrix
+    quantized: QuantizedWeight | None = getattr(module, QUANTIZED_PREFIX + name, None)
+    if quantized:
+        return quantized.matrix
     weight: torch.Tensor = getattr(module, name).detach()
     return weight.mT if module.is_transposed else weight
 
 
 def _release_weights(module: torch.nn.Module) -> None:
-    packed = [child for name, child in module.named_children() if name.startswith(QUANTIZED_PREFIX)]
-    for holder in (module, *packed):
+    quantized = [child for name, child in module.named_children() if name.startswith(QUANTIZED_PREFIX)]
+    for holder in (module, *quantized):
         holder.to_empty(device="meta", recurse=False)
 
 

@@ -181,10 +181,10 @@ def _place(
     path, _, name = target.rpartition(".")
     module: Any = model.get_submodule(path)
     first, shape = parts[0][0], getattr(module, name).shape
-    packed = QuantizedWeight(sum(layer.num_bytes for layers in parts for layer in layers))
+    quantized = QuantizedWeight(sum(layer.num_bytes for layers in parts for layer in layers))
     if type(module) is nn.Linear and not operations and path.rpartition(".")[2] not in READ_NOT_CALLED:
-        model.set_submodule(path, CheckpointLinear(module, packed, inputs))
-        return lambda: packed.fill(_checked(first.read(packed.marker.device), shape, first))
+        model.set_submodule(path, CheckpointLinear(module, quantized, inputs))
+        return lambda: quantized.fill(_checked(first.read(quantized.marker.device), shape, first))
 
     # transformers' `use_experts_implementation` gives a module these attributes, and vouches for what it computes.
     is_experts = name in ("gate_up_proj", "up_proj", "down_proj") and not getattr(module, "has_post_expert_norm", True)
@@ -194,11 +194,11 @@ def _place(
     empty = stand_in(getattr(module, name))
     delattr(module, name)
     setattr(module, name, empty)
-    module.add_module(QUANTIZED_PREFIX + name, packed)
+    module.add_module(QUANTIZED_PREFIX + name, quantized)
     module.forward = partial(_run_experts, module)
     if module.is_transposed:
         shape = shape[0], shape[2], shape[1]
-    return lambda: _fill_experts(module, name, _checked(read(packed.marker.device), shape, first))
+    return lambda: _fill_experts(module, name, _checked(read(quantized.marker.device), shape, first))
 
 
 def _experts_reader(

@@ -11,7 +11,7 @@ from tests.support.compile_triton import check_compiles
 from workers.kernels import fp8
 from workers.kernels.gpu import TritonKernels
 from workers.kernels.interface import AttentionLayer, GatedMlp, ResidualNorm, RmsNorm, Rotary
-from workers.kernels.linear import LinearWeights
+from workers.kernels.linear import FloatWeights, Fp8Weights, Int8Weights
 from workers.kernels.plan import plan_attention
 
 LLAMA = AttentionLayer(LayerShape(8, 128, 128), 32, 0.1)
@@ -39,8 +39,10 @@ def launch_attention(layer, bits=None, dtype=BFLOAT16, is_fused=True):
 def launch_layer(width, inner_width, activation, weight_dtype, dtype=BFLOAT16):
     def weights(out_features, in_features):
         values = torch.empty(out_features, in_features, dtype=weight_dtype, device="meta")
-        scales = None if weight_dtype == dtype else values.new_empty(out_features, dtype=torch.float32)
-        return LinearWeights(values, in_features, values.new_empty(out_features, dtype=dtype), scales)
+        scales, bias = (values.new_empty(out_features, dtype=kind) for kind in (torch.float32, dtype))
+        if weight_dtype == torch.int8:
+            return Int8Weights(values, scales, in_features, bias=bias)
+        return FloatWeights(values, bias=bias) if weight_dtype == dtype else Fp8Weights(values, scales, bias=bias)
 
     kernels, norm = TritonKernels(), RmsNorm(torch.ones(width), 1e-6)
     mlp = GatedMlp(weights(inner_width, width), weights(inner_width, width), weights(width, inner_width), activation)

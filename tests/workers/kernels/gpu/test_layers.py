@@ -7,7 +7,7 @@ from workers.kernels import fp8
 from workers.kernels.compare import Noise
 from workers.kernels.gpu import TritonKernels, matmul, quantize
 from workers.kernels.interface import GatedMlp, ResidualNorm, RmsNorm
-from workers.kernels.linear import LinearWeights
+from workers.kernels.linear import FloatWeights
 from workers.kernels.linear import quantize as quantize_weights
 from workers.kernels.reference import ReferenceKernels
 
@@ -18,7 +18,7 @@ QUANTIZED_ERROR = 0.05 if DEVICE.type == "cuda" else 1e-4
 
 def make_weights(noise, out_features, in_features, quantization=None, dtype=torch.float32):
     values = noise(out_features, in_features, dtype=dtype) / in_features**0.5
-    weights = LinearWeights(values, in_features, noise(out_features, dtype=dtype))
+    weights = FloatWeights(values, bias=noise(out_features, dtype=dtype))
     return quantize_weights(weights, quantization) if quantization else weights
 
 
@@ -55,7 +55,7 @@ def test_every_piece_equals_its_reference(activation, quantization, monkeypatch)
 def test_the_product_fills_every_tile_of_uneven_sizes(tile, monkeypatch):
     monkeypatch.setattr(matmul, "MIN_LARGE_TILES", 1000 if tile == matmul.SMALL_TILE else 1)
     noise = Noise(DEVICE)
-    weights = LinearWeights(noise(70, tile.columns + 6, dtype=HALF).T / 8, 70)  # as GPT-2 has them
+    weights = FloatWeights(noise(70, tile.columns + 6, dtype=HALF).T / 8)  # as GPT-2 has them
     inputs = noise(9 * tile.rows + 3, 70, dtype=HALF)  # more than one group of tiles
     expected = inputs.double() @ weights.values.double().T
     torch.testing.assert_close(TritonKernels().linear(weights)(inputs), expected.to(HALF), atol=0.01, rtol=0.01)
@@ -76,7 +76,9 @@ def test_fp8_codes_are_torchs_for_every_size_of_value():
     values = values[values.abs() <= fp8.MAX_CODE][None].to(DEVICE)  # so that the scale is 1
     if not has_fp8_matmul(DEVICE):
         pytest.skip("needs a card with fp8")
-    inputs = quantize.inputs_for(make_weights(Noise(DEVICE), 1, values.shape[1], "fp8"), values)
+    inputs = quantize.inputs_for(
+        TritonKernels().linear(make_weights(Noise(DEVICE), 1, values.shape[1], "fp8")).weights, values
+    )
     assert torch.equal(inputs.codes.float(), values.to(fp8.DTYPE).float())
 
 
@@ -113,8 +115,10 @@ def test_a_product_that_splits_sums_for_some_sizes_or_fails_is_passed_over():
         raise RuntimeError("no kernel for this shape")
 
     weights = make_weights(Noise(torch.device("cpu")), 4, 32)
-    assert matmul.first_invariant([refusing, split_for_few_rows, in_order], weights) is in_order
-    assert matmul.first_invariant([split_for_few_rows], weights) is None
+    assert (
+        matmul.first_invariant([refusing, split_for_few_rows, in_order], weights, (4, 32), weights.values) is in_order
+    )
+    assert matmul.first_invariant([split_for_few_rows, refusing], weights, (4, 32), weights.values) is refusing
 
 
 @pytest.mark.parametrize("num_tokens", [1, 20])
@@ -128,9 +132,12 @@ def test_the_librarys_products_equal_the_reference(quantization, num_tokens):
     weights = make_weights(noise, 48, 32, quantization, torch.bfloat16)
     values = noise(num_tokens, 32, dtype=torch.bfloat16)
     if quantization:
-        found = matmul.library_fp8_product(weights, quantize.Inputs(values, *fp8.quantize_rows(values)))
+        found = matmul.library_fp8_matmul(
+            quantize.W8A8Weights(weights.codes, weights.scales, weights.bias),
+            quantize.Inputs(values, *fp8.quantize_rows(values)),
+        )
     else:
-        found = matmul.library_product(weights, quantize.Inputs(values))
+        found = matmul.library_matmul(weights, quantize.Inputs(values))
     torch.testing.assert_close(found, ReferenceKernels().linear(weights)(values), atol=0.03, rtol=0.02)
 
 
@@ -140,8 +147,8 @@ def test_the_librarys_products_equal_the_reference(quantization, num_tokens):
 def test_real_products_give_a_row_the_same_bits_at_sizes_that_were_not_tried(shape, quantization):
     noise = Noise(DEVICE)
     weights, inputs = make_weights(noise, *shape, quantization, HALF), noise(5000, shape[1], dtype=HALF)
-    if not matmul.has_product(weights):
-        pytest.skip("this card uses torch's product")
+    if quantization == "fp8" and not has_fp8_matmul(DEVICE):
+        pytest.skip("this GPU uses torch's matmul")
     linear = TritonKernels().linear(weights)
     whole = linear(inputs)
     assert [count for count in range(1, 5000, 37) if not torch.equal(linear(inputs[:count]), whole[:count])] == []
