@@ -140,7 +140,7 @@ def test_no_quantized_weight_is_held_expanded(zoo, family, format_name):
     num_unquantized = sum(weight.numel() for key, weight in before.items() if torch.equal(weight, after[key]))
     assert sum(weight.numel() for weight in model.parameters()) == num_unquantized
     assert not [
-        name for name, buffer in model.named_buffers() if buffer.ndim > 1 and buffer.numel() and "packed" not in name
+        name for name, buffer in model.named_buffers() if buffer.ndim > 1 and buffer.numel() and "quantized" not in name
     ]
 
 
