@@ -49,15 +49,27 @@ def build_engine(
 ) -> tuple[Engine, EngineInfo]:
     """`warnings` gets those of the info, and any that arise while the engine runs."""
     warnings = [] if warnings is None else warnings
-    weights, helper = hardware.weight_config(settings.dtype), None
+    return assemble_engine(settings, hardware, *load_runners(settings, hardware, warnings.append), warnings)
+
+
+def load_runners(
+    settings: EngineSettings, hardware: Hardware, warn: Callable[[str], None]
+) -> tuple[ModelRunner, ModelRunner | None]:
+    """The target, and the assistant if the settings use one."""
+    weights = hardware.weight_config(settings.dtype)
+    target = load_runner(settings.model, replace(weights, with_tower=settings.with_images), warn, settings.cache_bits)
+    if not settings.assistant or settings.speculation == "never":
+        return target, None
+    if target.images:
+        warn("model.assistant drafts without seeing images, which changes no answer but gains less")
+    return target, load_runner(settings.assistant, replace(weights, num_devices=1), warn, settings.cache_bits)
+
+
+def assemble_engine(
+    settings: EngineSettings, hardware: Hardware, target: ModelRunner, helper: ModelRunner | None, warnings: list[str]
+) -> tuple[Engine, EngineInfo]:
+    """Builds an engine with a KV cache of its own around runners that are loaded already."""
     tokenizer = load_tokenizer(settings.tokenizer)
-    target = load_runner(
-        settings.model, replace(weights, with_tower=settings.with_images), warnings.append, settings.cache_bits
-    )
-    if settings.assistant and settings.speculation != "never":
-        helper = load_runner(settings.assistant, replace(weights, num_devices=1), warnings.append, settings.cache_bits)
-        if target.images:
-            warnings.append("model.assistant drafts without seeing images, which changes no answer but gains less")
     cache_loss = _check_quantization(settings, target, tokenizer, warnings)
     policy = _policy(settings, target, helper)
     if helper and helper.encoder and target.encoder and helper.encoder.fingerprint == target.encoder.fingerprint:
