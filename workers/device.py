@@ -15,7 +15,22 @@ INSTALL_PAGE = "https://pytorch.org/get-started/locally/"
 
 
 AMPERE, ADA, HOPPER = (8, 0), (8, 9), (9, 0)
-
+# CUDA's own words for the errors that it calls sticky. torch and Triton both quote them.
+FATAL_CUDA_ERRORS = (
+    "illegal memory access",
+    "illegal instruction",
+    "misaligned address",
+    "device-side assert",
+    "unspecified launch failure",
+    "launch timed out",
+    "hardware stack error",
+    "invalid program counter",
+    "not supported on global/shared address space",
+    "uncorrectable ecc error",
+    "uncorrectable nvlink error",
+    "cublas_status_execution_failed",  # how cuBLAS and cuDNN report an earlier kernel's fault
+    "cudnn_status_execution_failed",
+)
 
 TRIM_THRESHOLD, TOP_PAD, MMAP_THRESHOLD = -1, -2, -3  # as numbered in malloc.h
 MEBIBYTES_WHILE_LOADING = {TRIM_THRESHOLD: 1, TOP_PAD: 0, MMAP_THRESHOLD: 1}
@@ -100,6 +115,15 @@ def is_out_of_memory(error: BaseException) -> bool:
     # The CPU's allocator, and CUDA libraries that allocate for themselves, raise a plain RuntimeError.
     signs = ("can't allocate memory", "out of memory", "ALLOC_FAILED")
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(sign in str(error) for sign in signs)
+
+
+def is_fatal(error: BaseException | None) -> bool:
+    """Whether the error, or one that led to it, broke the CUDA context. Every later call in this process then fails."""
+    while error:
+        if any(sign in str(error).lower() for sign in FATAL_CUDA_ERRORS):
+            return True
+        error = error.__cause__ or error.__context__
+    return False
 
 
 @contextmanager
