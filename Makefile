@@ -16,8 +16,11 @@ demo: install
 	$(BIN)/shardgen run examples/demo/job.yaml output.overwrite=true
 	@$(BIN)/python examples/demo/show.py
 
+# A new worker would be given the test that killed the last one, so a crash or a hang in native code ends the run.
+PYTEST := $(BIN)/pytest -q -n 2 --dist loadgroup --no-loadscope-reorder --max-worker-restart 0
+
 test: install
-	$(BIN)/pytest -q -n 2 --dist loadgroup --no-loadscope-reorder
+	$(PYTEST)
 
 lint: install
 	$(BIN)/ruff check .

@@ -1,4 +1,5 @@
 import os
+import signal
 import uuid
 from unittest import mock
 
@@ -20,6 +21,12 @@ import pytest
 import torch
 
 from tests.support.models import ModelZoo, downloaded
+
+# A shell ignores SIGINT in a background job, and every child inherits an ignored or blocked signal.
+# Tests that stop a job need both signals to act as they do in a terminal.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGTERM, signal.SIG_DFL)
+signal.pthread_sigmask(signal.SIG_SETMASK, ())
 
 torch.set_num_threads(1)
 if not torch.cuda.is_available():

@@ -203,8 +203,7 @@ def test_ctrl_c_and_job_stop_keep_the_work_and_release_everything(project, nodes
     nodes.add()
     project.write("a.jsonl", rows(range(500)))
     script = f"import pipeline.cluster.pool as p; p.ActorPool.service = {stand_in.SERVICE!r}; import shardgen.__main__"
-    # As on a terminal: tests that a shell runs in the background pass on an ignored Ctrl-C.
-    script += "; import signal; signal.signal(signal.SIGINT, signal.default_int_handler); shardgen.__main__.main()"
+    script += "; shardgen.__main__.main()"
     job = project.job_file("decoding.max_new_tokens=20")
     driver = subprocess.Popen([COMMAND[0], "-c", script, "run", job], stderr=subprocess.PIPE, text=True)
     wait_until(lambda: segments(project))
