@@ -126,6 +126,11 @@ def is_fatal(error: BaseException | None) -> bool:
     return False
 
 
+def allows_fallback(error: BaseException) -> bool:
+    """Whether a slower way may be tried after it. That would not fit either, or would meet a broken CUDA context."""
+    return not (is_out_of_memory(error) or is_fatal(error))
+
+
 @contextmanager
 def returning_freed_memory() -> Iterator[None]:
     """For loading, where scratch tensors in the heap would leave holes between the weights, as large as those.

@@ -12,10 +12,11 @@ from transformers import PreTrainedModel
 
 from workers.checkpoints.config import ModelPath, possible_paths, unsupported
 from workers.checkpoints.images import has_processor, load_processor
-from workers.checks.attention import check_long_contexts, check_quantized_cache
+from workers.checks.attention import cases_of, check_attention, check_long_context
 from workers.checks.kernels import CheckedKernels
 from workers.checks.model import ImageProbe, Probe
-from workers.device import ADA, capability, is_out_of_memory, returning_freed_memory
+from workers.device import allows_fallback, returning_freed_memory
+from workers.kernels.compare import Warn, fall_back
 from workers.kernels.cpu import CpuKernels
 from workers.kernels.gpu import TritonKernels
 from workers.kernels.gpu.graphs import CudaRecorder
@@ -41,8 +42,6 @@ from workers.models.weights.load import (
     with_fastest_matmul,
 )
 from workers.protocol.engine import Checkpoint
-
-Warn = Callable[[str], None]
 
 
 @dataclass(frozen=True)
@@ -85,7 +84,7 @@ def load_runner(
         else:
             if problems:
                 warn(f"{checkpoint.name} runs {_describe(attempt)}, because a faster way failed: {problems[-1]}")
-            if attempt.weights.quantization == "fp8" and not _has_fp8_products(attempt.make_kernels(), runner.device):
+            if attempt.weights.quantization == "fp8" and not attempt.make_kernels().has_fp8_matmul(runner.device):
                 warn(
                     f"model.dtype fp8 costs some accuracy, and is no faster on {runner.device}; "
                     "it pays with the Triton kernels on Ada, Hopper or later"
@@ -112,8 +111,9 @@ def _load_and_check(checkpoint: Checkpoint, attempt: _Attempt, cache_bits: int |
         kernels = attempt.make_kernels()
     except KernelsUnavailableError as error:
         raise _AttemptError(str(error)) from error
-    if _is_triton(kernels):  # so that one piece that a card gets wrong does not cost all the others
-        kernels = CheckedKernels(kernels, weights.dtype, warn)
+    # A prepacked matmul would be held twice to be checked, and the reference kernels need no check.
+    checks_layers = kernels.replaces_modules and not kernels.prepacks_weights
+    kernels = CheckedKernels(kernels, weights.dtype, warn, checks_layers=checks_layers)
     model, encoder = load_model(checkpoint, weights)
     processor = load_processor(checkpoint, model.config) if weights.with_tower else None
 
@@ -127,21 +127,21 @@ def _load_and_check(checkpoint: Checkpoint, attempt: _Attempt, cache_bits: int |
             take_tower(model)
         if attempt.path == "flat" and attempt.may_fuse:
             matched = match_decoder(model)
-        runner = _make_runner(model, encoder, images, matched, attempt.path, kernels, warn)
+        runner = _make_runner(model, encoder, images, matched, attempt.path, kernels)
         probe.check(runner)
         if image_probe:
             image_probe.check(runner)
-        is_invariant_far_in = isinstance(runner, FlatRunner) and check_long_contexts(runner)
-        if isinstance(runner, FlatRunner) and cache_bits:
-            check_quantized_cache(runner, cache_bits)
-        # A stock module may sum in another order at a size that the probe does not try, so it gets no such promise.
+        is_invariant_far_in = isinstance(runner, FlatRunner) and _check_attention(runner, cache_bits)
+        # A module of transformers' may sum in another order at a size that the probe does not try.
         if isinstance(runner, FusedRunner) and runner.is_dense and not images:
             runner.is_batch_invariant = is_invariant_far_in and probe.is_batch_invariant(runner, cache_bits)
     except Exception as error:  # modeling code that we have not seen can fail in any way
-        raise _AttemptError(_reason(error), was_fused=matched is not None) from error
+        if not allows_fallback(error):
+            raise
+        raise _AttemptError(str(error) or type(error).__name__, was_fused=matched is not None) from error
 
     runner.dtype, runner.weights = weights.name, format_name(checkpoint, weights)
-    if isinstance(runner, FlatRunner) and runner.stages and _is_triton(kernels):
+    if isinstance(runner, FlatRunner) and runner.stages and kernels.supports_graphs:
         _try_graphs(checkpoint.name, runner, probe, image_probe, cache_bits, warn)
     return runner
 
@@ -153,50 +153,44 @@ def _make_runner(
     matched: MatchedDecoder | None,
     path: ModelPath,
     kernels: Kernels,
-    warn: Warn,
 ) -> ModelRunner:
     # accelerate's hooks come off first, since that gives each module back the forward that it was loaded with.
     is_split, stack = len({weight.device for weight in model.parameters()}) > 1, None
     if matched:
         remove_hook_from_submodules(model)
-    elif path == "flat" and (is_split or _is_triton(kernels)) and not (images and images.tower.num_deep_layers):
+    elif path == "flat" and (is_split or kernels.supports_graphs) and not (images and images.tower.num_deep_layers):
         stack = take_layers(model)
-    swap_experts(model, kernels.name, warn)
+    swap_experts(model, kernels)
     if matched:
         return FusedRunner(model, matched, kernels, images)
     if path == "flat":
-        return TransformersRunner(model, encoder, stack, kernels, warn, images)
+        return TransformersRunner(model, encoder, stack, kernels, images)
     return PaddedRunner(model, kernels, one_at_a_time=path == "single")
 
 
-def _is_triton(kernels: Kernels) -> bool:
-    return kernels.name == TritonKernels.name
+def _check_attention(runner: FlatRunner, cache_bits: int | None) -> bool:
+    """Returns whether it is batch invariant in a long context."""
+    is_batch_invariant = True
+    for case in cases_of(runner):
+        is_batch_invariant &= check_long_context(runner.kernels, case, runner.context_length)
+        if cache_bits:
+            check_attention(runner.kernels, case, cache_bits)
+    return is_batch_invariant
 
 
 def _try_graphs(
     name: str, runner: FlatRunner, probe: Probe, image_probe: ImageProbe | None, cache_bits: int | None, warn: Warn
 ) -> None:
-    runner.use_graphs(warn, CudaRecorder)
-    try:
+    def check_graphs() -> None:
+        runner.use_graphs(warn, CudaRecorder)
         probe.check(runner)
         if image_probe:
             image_probe.check(runner)
         runner.is_batch_invariant = runner.is_batch_invariant and probe.is_batch_invariant(runner, cache_bits)
-    except Exception as error:
-        runner.drop_graphs()
-        warn(f"{name} runs without CUDA graphs, because a faster way failed: {_reason(error)}")
 
-
-def _has_fp8_products(kernels: Kernels, device: torch.device) -> bool:
-    return _is_triton(kernels) and capability(device) >= ADA
+    fall_back(f"{name} runs without CUDA graphs", check_graphs, runner.drop_graphs, warn)
 
 
 def _describe(attempt: _Attempt) -> str:
-    layers = "" if attempt.may_fuse else " and stock layers"
+    layers = "" if attempt.may_fuse else " and transformers' layers"
     return f"on the {attempt.path} path with {attempt.make_kernels().name} kernels{layers}"
-
-
-def _reason(error: Exception) -> str:
-    if is_out_of_memory(error):
-        raise error
-    return str(error) or type(error).__name__

@@ -1,10 +1,10 @@
-"""Checks the model's attention layers against the reference kernels, where a short forward pass cannot.
+"""Checks a backend's attention against the reference kernels, where a short forward pass cannot.
 
 A forward pass thousands of tokens long would take minutes on a CPU, so the long context is random numbers, written
 straight to the KV cache. A quantized KV cache is meant to move the logits, and in some models it moves them far.
 """
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -14,48 +14,114 @@ from cachelib.manager import CacheManager
 from cachelib.storage import PagedStorage
 from cachelib.tokens import TokenTable
 from cachelib.transfer import upload
-from workers.checks.model import QUANTIZED_TOLERANCE
-from workers.kernels.compare import TOLERANCE, MismatchError, Noise, relative_error
-from workers.kernels.interface import AttentionLayer, Kernels, Rotary
+from workers.kernels.compare import QUANTIZED, MismatchError, Noise, compare, op_tolerance
+from workers.kernels.interface import AttentionLayer, Kernels, RmsNorm, Rotary
 from workers.kernels.plan import plan_attention, slots_of
 from workers.kernels.reference import ReferenceKernels
 from workers.models.runners.flat import FlatRunner
 from workers.models.runners.fused import FusedRunner
 
-MAX_PAST = 4400  # beyond the widest usual window
-COUNTS = [1, 3]  # new tokens of two sequences that share the past
+PREFIX_TOKENS, BRANCH_TOKENS = 140, (1, 5, 2)  # so that the branches get cascade attention
+FIRST_CHUNK = 37
+MAX_CONTEXT = 4400  # beyond the widest usual window
+COUNTS = [1, 3]  # new tokens of two sequences that share the long context
 # Repeated, since drawing numbers would take longer than the check. A prime, so that no two tiles are alike.
 NOISE_TOKENS = 509
 
 
-CHUNKS = (70, 1)  # tokens of one sequence in each step: more than a tile of keys, and a decode
+@dataclass(frozen=True)
+class AttentionCase:
+    layer: AttentionLayer
+    dtype: torch.dtype
+    device: torch.device  # the first, where a model has several
+    is_fused: bool = True  # which of the two entries is used
+    head_norm: RmsNorm | None = None
+
+    def cache(self, num_tokens: int, bits: int | None = None) -> CacheManager:
+        layout = CacheLayout((self.layer.shape,), self.dtype, self.layer.window or 0, bits=bits)
+        storage = PagedStorage(layout, layout.pages_for(num_tokens) + 2 * len(BRANCH_TOKENS), self.device)
+        return CacheManager(storage, TokenTable(), prefix_sharing=False)
+
+    def draw(self, noise: Noise, num_tokens: int) -> list[torch.Tensor]:
+        """Queries, keys and values: [tokens, heads, dim]."""
+        heads, shape = self.layer.heads, self.layer.shape
+        sizes = (heads, shape.key_dim), (shape.num_kv_heads, shape.key_dim), (shape.num_kv_heads, shape.value_dim)
+        return [noise(num_tokens, *size, dtype=self.dtype) for size in sizes]
 
 
-def check_long_contexts(runner: FlatRunner) -> bool:
-    """Raises MismatchError, or returns whether the two sequences got the same bits together and alone."""
+def cases_of(runner: FlatRunner) -> list[AttentionCase]:
+    """One for each kind of layer. Cross-attention reads its pages with the same code."""
     layers = {
-        (layer.heads, layer.window, replace(layer.shape, device=0)): layer
+        # The model's own scale suits its own queries.
+        (layer.heads, layer.window, replace(layer.shape, device=0)): replace(layer, scale=layer.shape.key_dim**-0.5)
         for layer in reversed(runner.attention_layers)
         if layer.shape.attention_type != "cross"
     }
-    length, is_batch_invariant = min(MAX_PAST, runner.context_length - max(COUNTS)), True
-    for layer in layers.values():
-        past = _Past(runner, replace(layer, scale=layer.shape.key_dim**-0.5), length)
-        found, expected = past.attend(runner.kernels, [0, 1]), past.attend(ReferenceKernels(), [0, 1])
-        if not (error := relative_error(found, expected)) <= TOLERANCE[runner.layout.dtype]:
-            raise MismatchError(f"their attention over {length:,} keys differs from torch's by {error:.1%}")
-        alone = torch.cat([past.attend(runner.kernels, [place]) for place in (0, 1)])
-        is_batch_invariant &= torch.equal(found, alone)
-    return is_batch_invariant
+    is_fused = isinstance(runner, FusedRunner)
+    return [AttentionCase(layer, runner.layout.dtype, runner.device, is_fused) for layer in layers.values()]
 
 
-class _Past:
-    def __init__(self, runner: FlatRunner, layer: AttentionLayer, length: int) -> None:
-        shape, dtype = layer.shape, runner.layout.dtype
-        layout = CacheLayout((shape,), dtype, layer.window or 0)
-        storage = PagedStorage(layout, layout.pages_for(length) + 2 * len(COUNTS), runner.device)
-        self._layer, self._pool = layer, storage.layers[0]
-        self._cache = cache = CacheManager(storage, TokenTable(), prefix_sharing=False)
+def check_attention(kernels: Kernels, case: AttentionCase, bits: int | None = None) -> None:
+    found, expected = (_attend(each, case, bits) for each in (kernels, ReferenceKernels()))
+    subject = f"attention's outputs over an int{bits} KV cache" if bits else "attention's outputs"
+    compare(found, expected, QUANTIZED.op if bits else op_tolerance(case.dtype), subject)
+
+
+def check_batch_invariance(kernels: Kernels, case: AttentionCase) -> None:
+    if not torch.equal(_attend(kernels, case), _attend(kernels, case, is_alone=True)):
+        raise MismatchError("a token's output depends on the other tokens of its step")
+
+
+def check_long_context(kernels: Kernels, case: AttentionCase, context_length: int = MAX_CONTEXT + max(COUNTS)) -> bool:
+    """Returns whether the kernels were batch invariant there too."""
+    length = min(MAX_CONTEXT, context_length - max(COUNTS))
+    context = _LongContext(case, length)
+    found, expected = context.attend(kernels, [0, 1]), context.attend(ReferenceKernels(), [0, 1])
+    compare(found, expected, op_tolerance(case.dtype), f"attention's outputs over {length:,} keys")
+    return torch.equal(found, torch.cat([context.attend(kernels, [place]) for place in (0, 1)]))
+
+
+def _attend(kernels: Kernels, case: AttentionCase, bits: int | None = None, *, is_alone: bool = False) -> torch.Tensor:
+    """A prefix, and then its branches in one step; or the prefix in two chunks, and each branch alone."""
+    layer, num_tokens = case.layer, PREFIX_TOKENS + sum(BRANCH_TOKENS)
+    kernels.check_attention(layer)
+    cache = case.cache(num_tokens, bits)
+    pool = cache.storage.layers[0]
+    noise = Noise(pool.device)
+    angles, vectors = (
+        noise(num_tokens, layer.shape.key_dim // (4 if case.head_norm else 2)),
+        case.draw(noise, num_tokens),
+    )
+    rotary = Rotary(angles.cos(), angles.sin(), case.head_norm, case.head_norm)
+    outputs: list[torch.Tensor] = []
+
+    def run(sequences: list[int], counts: list[int]) -> None:
+        step = kernels.prepare(plan_attention(cache.reserve(sequences, counts), 0, kernels.tiling), pool.device)
+        new = [heads[sum(map(len, outputs)) :][: sum(counts)] for heads in vectors]
+        if case.is_fused:
+            outputs.append(step.attend_fused(layer, pool, torch.cat(new, dim=1).flatten(1), rotary))
+        else:
+            query, key, value = (heads.transpose(0, 1) for heads in new)
+            outputs.append(step(layer, pool, query, (key, value)))
+        cache.commit(sequences, counts)
+
+    cache.open(stem := cache.tokens.add([0] * num_tokens))
+    for count in (FIRST_CHUNK, PREFIX_TOKENS - FIRST_CHUNK) if is_alone else (PREFIX_TOKENS,):
+        run([stem], [count])
+    branches = [cache.tokens.copy(stem) for _ in BRANCH_TOKENS]
+    for branch, count in zip(branches, BRANCH_TOKENS, strict=True):
+        cache.fork(stem, branch)
+        if is_alone:
+            run([branch], [count])
+    if not is_alone:
+        run(branches, list(BRANCH_TOKENS))
+    return torch.cat(outputs)
+
+
+class _LongContext:
+    def __init__(self, case: AttentionCase, length: int) -> None:
+        self._cache = cache = case.cache(length)
+        self._layer, self._pool = case.layer, cache.storage.layers[0]
         self._sequences = np.array([cache.tokens.add([0] * (length + count)) for count in COUNTS])
         first, second = self._sequences.tolist()
 
@@ -63,59 +129,18 @@ class _Past:
         batch, noise, device = cache.reserve([first], [length]), Noise(self._pool.device), self._pool.device
         slots = upload(slots_of(batch.block_tables[:, 0], batch.owners, batch.positions), device)
         repeating = upload(batch.positions % NOISE_TOKENS, device)
-        dims = shape.key_dim, shape.value_dim
-        stored = (noise(shape.num_kv_heads, min(length, NOISE_TOKENS), dim, dtype=dtype)[:, repeating] for dim in dims)
-        self._pool.write(slots // BLOCK_SIZE, slots % BLOCK_SIZE, *stored)
+        _, *stored = case.draw(noise, min(length, NOISE_TOKENS))
+        self._pool.write(slots // BLOCK_SIZE, slots % BLOCK_SIZE, *(each[repeating].transpose(0, 1) for each in stored))
         cache.commit([first], [length])
         cache.fork(first, second)
-
-        sizes = (layer.heads, shape.key_dim), (shape.num_kv_heads, shape.key_dim), (shape.num_kv_heads, shape.value_dim)
-        self._new = [[noise(heads, count, dim, dtype=dtype) for heads, dim in sizes] for count in COUNTS]
+        self._new = [case.draw(noise, count) for count in COUNTS]
 
     def attend(self, kernels: Kernels, places: list[int]) -> torch.Tensor:
         """Runs the new tokens of these sequences, and rolls them back."""
-        sequences = self._sequences[places]
+        sequences, new = self._sequences[places], [self._new[place] for place in places]
         batch = self._cache.reserve(sequences, [COUNTS[place] for place in places])
-        query, key, value = (torch.cat(parts, dim=1) for parts in zip(*(self._new[p] for p in places), strict=True))
+        query, key, value = (torch.cat(parts).transpose(0, 1) for parts in zip(*new, strict=True))
         step = kernels.prepare(plan_attention(batch, 0, kernels.tiling), self._pool.device)
         out = step(self._layer, self._pool, query, (key, value))
         self._cache.commit(sequences, np.zeros_like(sequences))
         return out
-
-
-def check_quantized_cache(runner: FlatRunner, bits: int) -> None:
-    layers = {
-        (layer.heads, replace(layer.shape, device=0)): layer
-        for layer in reversed(runner.attention_layers)
-        if layer.shape.attention_type != "cross"  # which reads its pages with the same code
-    }
-    for layer in layers.values():
-        found, expected = (_attend(runner, kernels, layer, bits) for kernels in (runner.kernels, ReferenceKernels()))
-        if not (error := relative_error(found, expected)) <= QUANTIZED_TOLERANCE:
-            raise MismatchError(f"their attention over an int{bits} cache differs from torch's by {error:.1%}")
-
-
-def _attend(runner: FlatRunner, kernels: Kernels, layer: AttentionLayer, bits: int) -> torch.Tensor:
-    """To random queries, keys and values, through the entry that the runner uses."""
-    shape, dtype, length = layer.shape, runner.layout.dtype, sum(CHUNKS)
-    layer = replace(layer, scale=shape.key_dim**-0.5)  # the model's own suits its own queries
-    layout = CacheLayout((shape,), dtype, layer.window or 0, bits=bits)
-    cache = CacheManager(PagedStorage(layout, layout.pages_for(length), runner.device), TokenTable())
-    cache.open(sequence := cache.tokens.add([0] * length))
-    pool = cache.storage.layers[0]
-    noise = Noise(pool.device)
-    angles = noise(length, shape.key_dim // 2)
-    sizes = (layer.heads, shape.key_dim), (shape.num_kv_heads, shape.key_dim), (shape.num_kv_heads, shape.value_dim)
-
-    outputs = []
-    for count in CHUNKS:
-        step = kernels.prepare(plan_attention(cache.reserve([sequence], [count]), 0, kernels.tiling), pool.device)
-        heads = [noise(count, *size, dtype=dtype) for size in sizes]
-        if isinstance(runner, FusedRunner):
-            out = step.attend_fused(layer, pool, torch.cat(heads, dim=1).flatten(1), Rotary(angles.cos(), angles.sin()))
-        else:
-            query, key, value = (vectors.transpose(0, 1) for vectors in heads)
-            out = step(layer, pool, query, (key, value))
-        outputs.append(torch.nn.functional.normalize(out.flatten(1).float()))  # so that late tokens count as much
-        cache.commit([sequence], [count])
-    return torch.cat(outputs)

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -12,26 +12,15 @@ import torch
 from cachelib.batch import NO_PAGE, StatePages
 from cachelib.layout import STATE_UNIT_FLOATS
 from cachelib.storage import StatePool
-from workers.kernels.compare import (
-    TOLERANCES,
-    Noise,
-    agrees,
-    compare,
-    tolerance,
-)
-from workers.kernels.cpu import CpuKernels
-from workers.kernels.cpu.delta_net import CpuDeltaRule
-from workers.kernels.cpu.experts import CpuExperts
+from workers.kernels.compare import MismatchError, Noise, Warn, compare, fall_back, op_tolerance, sample_routing
 from workers.kernels.cpu.sampler import CpuSampler
 from workers.kernels.delta_net import DeltaNet, DeltaRule, torch_delta_rule, upload_tables
-from workers.kernels.experts import Experts, MixExperts
-from workers.kernels.gpu import TritonKernels
+from workers.kernels.experts import Experts, MixExperts, torch_experts
 from workers.kernels.gpu.sampler import TritonSampler
 from workers.kernels.interface import (
     AttentionLayer,
     GatedMlp,
     Kernels,
-    KernelsUnavailableError,
     ResidualNorm,
     ResidualOp,
     StepAttention,
@@ -43,9 +32,9 @@ from workers.kernels.sampler import NO_MASK, Sampler, SamplingBatch, TorchSample
 
 NUM_TOKENS = 19
 
-Piece = TypeVar("Piece")
-Check = Callable[[Piece, Piece], None]  # (ours, the reference); raises if they differ
+REFERENCE = ReferenceKernels()
 
+Op = TypeVar("Op")
 
 # A prompt's start; drafts whose first state overwrites the old one; a token after a state that must stay.
 COUNTS, NUM_AFTER = np.array([10, 3, 1]), np.array([1, 2, 1])
@@ -68,16 +57,25 @@ CHECK_DRAWS = (  # row, temperature, top-k, top-p, min-p, mask
 
 
 class CheckedKernels:
-    """One piece of each kind and shape is checked, with its real weights. Attention is left to the load probe."""
+    """One op of each kind and shape is checked, with its real weights. Attention is left to the checks of the model.
 
-    def __init__(self, kernels: Kernels, dtype: torch.dtype, warn: Callable[[str], None]) -> None:
-        self.name = kernels.name
-        self._kernels, self._dtype, self._warn = kernels, dtype, warn
+    If an op is wrong on this device, only that op falls back.
+    """
+
+    def __init__(self, kernels: Kernels, dtype: torch.dtype, warn: Warn, *, checks_layers: bool = True) -> None:
+        """Without `checks_layers`, matmuls and norms are left to the checks of the model too."""
+        self._kernels, self._dtype, self._warn, self._checks_layers = kernels, dtype, warn, checks_layers
         self._works: dict[Hashable, bool] = {}
+        self.name, self.is_batch_invariant = kernels.name, kernels.is_batch_invariant
+        self.supports_graphs, self.prepacks_weights = kernels.supports_graphs, kernels.prepacks_weights
+        self.replaces_modules, self.has_encoder_attention = kernels.replaces_modules, kernels.has_encoder_attention
 
     @property
     def tiling(self) -> Tiling:
         return self._kernels.tiling
+
+    def has_fp8_matmul(self, device: torch.device) -> bool:
+        return self._kernels.has_fp8_matmul(device)
 
     def check_attention(self, layer: AttentionLayer) -> None:
         self._kernels.check_attention(layer)
@@ -86,106 +84,116 @@ class CheckedKernels:
         return self._kernels.prepare(plan, device)
 
     def linear(self, weights: LinearWeights) -> Linear:
-        check: Check[Linear] = partial(
-            compare_linear, weights=weights, dtype=self._dtype, allowed=tolerance(self._dtype, weights)
-        )
-        return self._make("product", weights.kind, lambda kernels: kernels.linear(weights), check)
+        check = partial(check_linear, weights=weights, dtype=self._dtype)
+        return self._layer("matmul", weights.kind, lambda kernels: kernels.linear(weights), check)
 
     def norm(self, norm: ResidualNorm) -> ResidualOp:
-        return self._make_residual_op("norm", norm, [], (), lambda kernels: kernels.norm(norm))
+        check = partial(check_norm, norm=norm, dtype=self._dtype)
+        return self._layer("norm", _norm_kind(norm), lambda kernels: kernels.norm(norm), check)
 
     def norm_linear(self, norm: ResidualNorm, weights: LinearWeights) -> ResidualOp:
-        return self._make_residual_op(
-            "norm and product", norm, [weights], weights.kind, lambda kernels: kernels.norm_linear(norm, weights)
-        )
+        check = partial(check_norm_linear, norm=norm, weights=weights, dtype=self._dtype)
+        kind = _norm_kind(norm), weights.kind
+        return self._layer("norm and matmul", kind, lambda kernels: kernels.norm_linear(norm, weights), check)
 
     def gated_mlp(self, mlp: GatedMlp) -> Linear:
-        check: Check[Linear] = partial(
-            compare_linear, weights=mlp.gate, dtype=self._dtype, allowed=tolerance(self._dtype, mlp.gate, mlp.down)
-        )
-        return self._make("gated MLP", _mlp_kind(mlp), lambda kernels: kernels.gated_mlp(mlp), check)
+        check = partial(check_gated_mlp, mlp=mlp, dtype=self._dtype)
+        return self._layer("gated MLP", _mlp_kind(mlp), lambda kernels: kernels.gated_mlp(mlp), check)
 
     def norm_mlp(self, norm: ResidualNorm, mlp: GatedMlp) -> ResidualOp:
-        return self._make_residual_op(
-            "norm and gated MLP",
-            norm,
-            [mlp.gate, mlp.down],
-            _mlp_kind(mlp),
-            lambda kernels: kernels.norm_mlp(norm, mlp),
+        check = partial(check_norm_mlp, norm=norm, mlp=mlp, dtype=self._dtype)
+        kind = _norm_kind(norm), _mlp_kind(mlp)
+        return self._layer("norm and gated MLP", kind, lambda kernels: kernels.norm_mlp(norm, mlp), check)
+
+    def delta_rule(self, layer: DeltaNet, dtype: torch.dtype) -> DeltaRule | None:
+        return self._make(
+            "gated delta nets run on transformers' code",
+            (layer.taps.device, layer.taps.shape, layer.state_units),
+            lambda kernels: kernels.delta_rule(layer, dtype),
+            partial(check_delta_rule, layer=layer, dtype=dtype),
         )
 
-    def _make_residual_op(
-        self,
-        name: str,
-        norm: ResidualNorm,
-        layers: list[LinearWeights],
-        kind: Hashable,
-        make: Callable[[Kernels], ResidualOp],
-    ) -> ResidualOp:
-        check: Check[ResidualOp] = partial(
-            compare_residual_op, norm=norm, dtype=self._dtype, allowed=tolerance(self._dtype, *layers)
+    def experts(self, experts: Experts) -> MixExperts | None:
+        return self._make(
+            "experts run on transformers' code",
+            (experts.up.device, experts.up.shape, type(experts.up), type(experts.down), experts.activation is None),
+            lambda kernels: kernels.experts(experts),
+            partial(check_experts, experts=experts),
         )
-        norm_kind = norm.norm.weight.shape, norm.norm.weight.device, norm.update_norm is None
-        return self._make(name, (norm_kind, kind), make, check)
 
-    def _make(self, name: str, kind: Hashable, make: Callable[[Kernels], Piece], check: Check[Piece]) -> Piece:
-        if (name, kind) not in self._works:
-            self._works[name, kind] = True
-            try:
-                check(make(self._kernels), make(ReferenceKernels()))
-            except torch.OutOfMemoryError:
-                raise
-            except Exception as error:  # a compiler or a driver can fail in any way
-                self._works[name, kind] = False
-                self._warn(f"a layer's {name} runs in plain torch, because the {self.name} kernel failed: {error}")
-        return make(self._kernels if self._works[name, kind] else ReferenceKernels())
+    def _layer(self, name: str, kind: Hashable, make: Callable[[Kernels], Op], check: Callable[[Op], None]) -> Op:
+        if not self._checks_layers:
+            return make(self._kernels)
+        return self._make(f"a layer's {name} runs in plain torch", kind, make, check)
+
+    def _make(self, outcome: str, kind: Hashable, make: Callable[[Kernels], Op], check: Callable[[Any], None]) -> Op:
+        if (outcome, kind) in self._works:
+            return make(self._kernels if self._works[outcome, kind] else REFERENCE)
+
+        def checked() -> Op:
+            if (op := make(self._kernels)) is not None:
+                check(op)
+            self._works[outcome, kind] = True
+            return op
+
+        def reference() -> Op:
+            self._works[outcome, kind] = self.is_batch_invariant = False
+            return make(REFERENCE)
+
+        return fall_back(outcome, checked, reference, self._warn)
 
 
-def compare_linear(found: Linear, expected: Linear, weights: LinearWeights, dtype: torch.dtype, allowed: float) -> None:
-    inputs = Noise(weights.device)(NUM_TOKENS, weights.in_features, dtype=dtype)
-    compare(found(inputs), expected(inputs), allowed)
-
-
-def compare_residual_op(
-    found: ResidualOp, expected: ResidualOp, norm: ResidualNorm, dtype: torch.dtype, allowed: float
-) -> None:
-    noise, width = Noise(norm.norm.weight.device), len(norm.norm.weight)
-    for update in (noise(NUM_TOKENS, width, dtype=dtype), None):
-        residual = 3 * noise(NUM_TOKENS, width, dtype=dtype)
-        expected_residual = residual.clone()
-        compare(found(update, residual), expected(update, expected_residual), allowed)
-        compare(residual, expected_residual, TOLERANCES[dtype])
+def _norm_kind(norm: ResidualNorm) -> Hashable:
+    return norm.norm.weight.shape, norm.norm.weight.device, norm.update_norm is None
 
 
 def _mlp_kind(mlp: GatedMlp) -> Hashable:
     return mlp.gate.kind, mlp.down.kind, mlp.activation
 
 
-def _triton_delta_rule() -> DeltaRule:
-    from workers.kernels.gpu.delta_net import triton_delta_rule  # Triton may not be installed
-
-    return triton_delta_rule
+def check_linear(op: Linear, weights: LinearWeights, dtype: torch.dtype) -> None:
+    _compare_linear(op, REFERENCE.linear(weights), dtype, weights)
 
 
-def _triton_experts(experts: Experts) -> MixExperts:
-    from workers.kernels.gpu.experts import triton_experts
-
-    return partial(triton_experts, experts)
+def check_gated_mlp(op: Linear, mlp: GatedMlp, dtype: torch.dtype) -> None:
+    _compare_linear(op, REFERENCE.gated_mlp(mlp), dtype, mlp.gate, mlp.down)
 
 
-# By the name of the back end. Elsewhere transformers' code runs.
-DELTA_RULES: dict[str, Callable[[], DeltaRule]] = {
-    CpuKernels.name: CpuDeltaRule,
-    TritonKernels.name: _triton_delta_rule,
-}
-EXPERT_KERNELS: dict[str, Callable[[Experts], MixExperts]] = {
-    CpuKernels.name: CpuExperts,
-    TritonKernels.name: _triton_experts,
-}
+def check_norm(op: ResidualOp, norm: ResidualNorm, dtype: torch.dtype) -> None:
+    _compare_after_norm(op, REFERENCE.norm(norm), norm, dtype)
+
+
+def check_norm_linear(op: ResidualOp, norm: ResidualNorm, weights: LinearWeights, dtype: torch.dtype) -> None:
+    _compare_after_norm(op, REFERENCE.norm_linear(norm, weights), norm, dtype, weights)
+
+
+def check_norm_mlp(op: ResidualOp, norm: ResidualNorm, mlp: GatedMlp, dtype: torch.dtype) -> None:
+    _compare_after_norm(op, REFERENCE.norm_mlp(norm, mlp), norm, dtype, mlp.gate, mlp.down)
+
+
+def _compare_linear(op: Linear, reference: Linear, dtype: torch.dtype, *layers: LinearWeights) -> None:
+    inputs = Noise(layers[0].device)(NUM_TOKENS, layers[0].in_features, dtype=dtype)
+    compare(op(inputs), reference(inputs), op_tolerance(dtype, *layers))
+
+
+def _compare_after_norm(
+    op: ResidualOp, reference: ResidualOp, norm: ResidualNorm, dtype: torch.dtype, *layers: LinearWeights
+) -> None:
+    noise, width = Noise(norm.norm.weight.device), len(norm.norm.weight)
+    for update in (noise(NUM_TOKENS, width, dtype=dtype), None):
+        residual = 3 * noise(NUM_TOKENS, width, dtype=dtype)
+        expected_residual = residual.clone()
+        compare(op(update, residual), reference(update, expected_residual), op_tolerance(dtype, *layers))
+        compare(residual, expected_residual, op_tolerance(dtype), "its residuals")
+
+
+def check_experts(op: MixExperts, experts: Experts) -> None:
+    inputs = sample_routing(experts)
+    compare(op(*inputs), torch_experts(experts, *inputs), op_tolerance(experts.up.dtype))
 
 
 def check_delta_rule(rule: DeltaRule, layer: DeltaNet, dtype: torch.dtype) -> None:
-    """Raises KernelsUnavailableError if outputs or states are wrong for a layer of this shape, on its device."""
+    """Compares outputs and states for a layer of this shape, on its device."""
     device, heads = layer.taps.device, layer.value_heads
     noise = Noise(device)
     # A head that forgets at once would hide a wrong state.
@@ -201,24 +209,18 @@ def check_delta_rule(rule: DeltaRule, layer: DeltaNet, dtype: torch.dtype) -> No
     expected_pool = StatePool(pool.units.clone(), PAGE_UNITS)
 
     found = rule(layer, pool, FIRST_UNIT, tables, *inputs)
-    if not agrees(found, torch_delta_rule(layer, expected_pool, FIRST_UNIT, tables, *inputs), tolerance(dtype)):
-        raise KernelsUnavailableError("the kernel's outputs differ from torch's")
-    if not agrees(pool.units, expected_pool.units, tolerance(dtype)):
-        raise KernelsUnavailableError("the kernel's states differ from torch's")
+    compare(found, torch_delta_rule(layer, expected_pool, FIRST_UNIT, tables, *inputs), op_tolerance(dtype))
+    compare(pool.units, expected_pool.units, op_tolerance(dtype), "its states")
 
 
-def load_sampler(device: torch.device, warn: Callable[[str], None]) -> Sampler:
+def load_sampler(device: torch.device, warn: Warn) -> Sampler:
     if device.type not in SAMPLER_KERNELS:
         return TorchSampler()
-    found = _checked_kernel(device)
-    if isinstance(found, str):
-        warn(f"tokens are sampled in plain torch, because a faster way failed: {found}")
-        return TorchSampler()
-    return found
+    return fall_back("tokens are sampled in plain torch", partial(_checked_kernel, device), TorchSampler, warn)
 
 
 def check_sampler(sampler: Sampler, device: torch.device) -> None:
-    """Raises KernelsUnavailableError unless the sampler agrees with the reference, which runs on the CPU."""
+    """The reference runs on the CPU."""
     scores, batch = _check_inputs()
     reference = TorchSampler()
     # Triton compiles a kernel for each dtype; C reads only float32.
@@ -226,20 +228,16 @@ def check_sampler(sampler: Sampler, device: torch.device) -> None:
     for rounded in map(scores.to, dtypes):
         on_device = rounded.to(device)
         if not torch.equal(sampler.sample(on_device, batch).cpu(), reference.sample(rounded, batch)):
-            raise KernelsUnavailableError(f"the {sampler.name} sampler picks wrong tokens in {rounded.dtype}")
+            raise MismatchError(f"the {sampler.name} sampler picks wrong tokens in {rounded.dtype}")
         found, expected = torch.stack(sampler.log_totals(on_device)), torch.stack(reference.log_totals(rounded))
         if not torch.allclose(found.cpu(), expected, atol=1e-4, equal_nan=True):
-            raise KernelsUnavailableError(f"the {sampler.name} sampler sums probabilities wrongly in {rounded.dtype}")
+            raise MismatchError(f"the {sampler.name} sampler sums probabilities wrongly in {rounded.dtype}")
 
 
 @functools.cache
-def _checked_kernel(device: torch.device) -> Sampler | str:
-    """The device's sampler kernel, or what is wrong with it."""
-    try:
-        sampler = SAMPLER_KERNELS[device.type]()
-        check_sampler(sampler, device)
-    except Exception as error:  # a compiler can fail in any way
-        return str(error) or type(error).__name__
+def _checked_kernel(device: torch.device) -> Sampler:
+    sampler = SAMPLER_KERNELS[device.type]()
+    check_sampler(sampler, device)
     return sampler
 
 

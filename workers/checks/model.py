@@ -21,7 +21,7 @@ from cachelib.storage import PagedStorage
 from cachelib.tokens import TokenTable
 from workers.checkpoints.config import context_length
 from workers.checkpoints.images import grid_of, preprocess
-from workers.kernels.compare import TOLERANCE, MismatchError, relative_error
+from workers.kernels.compare import QUANTIZED, TOLERANCES, compare
 from workers.kernels.plan import MIN_SAVED_KEYS, Tiling
 from workers.models.encoders.seq2seq import Encoder
 from workers.models.modules import find_head
@@ -29,7 +29,6 @@ from workers.models.reference import FIRST_ORDINARY_TOKEN, image_inputs, plain_l
 from workers.models.runners.base import ModelRunner
 from workers.protocol.requests import ImageInput
 
-QUANTIZED_TOLERANCE = 0.2  # the slightest difference in an input moves its codes
 STEPS = np.array([(5, 1, 7), (1, 2, 2), (1, 1, 1)])  # after the stem: the tokens that each row keeps
 DRAFT_STEP, WRONG_DRAFT = 1, [4, 5]  # run after that step's tokens, and rolled back
 TAIL_TOKENS, _, SHORT_TOKENS = STEPS.sum(0).tolist()
@@ -57,7 +56,7 @@ class Probe:
         draw, vocabulary = random.Random(0), range(FIRST_ORDINARY_TOKEN, find_head(model)[1])
         self._rows = [draw.choices(vocabulary, k=length) for length in (self._stem + TAIL_TOKENS, SHORT_TOKENS)]
         self._sources = [sample_encoder_input(encoder, draw.choices(vocabulary, k=length)) for length in (21, 9)]
-        self.tolerance = QUANTIZED_TOLERANCE if is_quantized else TOLERANCE[model.dtype]
+        self.tolerance = (QUANTIZED if is_quantized else TOLERANCES[model.dtype]).logits
         self._expected = torch.cat(
             [plain_logits(model, row, encoder, source) for row, source in zip(self._rows, self._sources, strict=True)]
         ).cpu()
@@ -118,8 +117,7 @@ class Probe:
 def compare_logits(found: torch.Tensor, expected: torch.Tensor, tolerance: float, subject: str) -> None:
     # Softmax ignores a row's mean, and in GPT-2 the mean would swamp the differences.
     found, expected = (logits - logits.mean(-1, keepdim=True) for logits in (found, expected))
-    if not (error := relative_error(found, expected)) <= tolerance:
-        raise MismatchError(f"{subject} differ from an uncached forward's by {error:.1%}")
+    compare(found[None], expected[None], tolerance, subject)
 
 
 class ImageProbe:

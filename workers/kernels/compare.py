@@ -1,35 +1,71 @@
-"""Test inputs, tolerances and the error measures with which a fast path is compared with its reference."""
+"""How a fast path is compared with its reference: test inputs, the error measure, tolerances and the fallback."""
 
+from collections.abc import Callable
 from math import ceil
+from typing import NamedTuple, TypeVar
 
 import torch
 
+from workers.device import allows_fallback
 from workers.kernels import fp8
 from workers.kernels.experts import Experts
-from workers.kernels.interface import (
-    KernelsUnavailableError,
-)
 from workers.kernels.linear import LinearWeights, is_w8a8
 from workers.kernels.quantized import BITS, Element, QuantizedMatrix
 
-# Relative error allowed in the logits. Rounding stays far below it; a wrong position, or state
-# leaking between rows, goes far above.
-TOLERANCE = {torch.float32: 2e-3, torch.float16: 0.05, torch.bfloat16: 0.15}
+Warn = Callable[[str], None]
+Result = TypeVar("Result")
 
 
-# Of a token's outputs, relative to their size.
-TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 4e-2}
-QUANTIZED_TOLERANCE = 8e-2  # an input near the middle of two codes may get either
+class Tolerance(NamedTuple):
+    """Relative errors. Rounding stays well below them; a wrong position, or state that leaks, goes far above."""
+
+    formula: float  # of a few roundings, by which a module is recognised
+    op: float  # of one token's outputs
+    logits: float  # of a whole forward pass
+
+
+TOLERANCES = {
+    torch.float32: Tolerance(1e-4, 1e-4, 2e-3),
+    torch.float16: Tolerance(4e-3, 1e-2, 0.05),
+    torch.bfloat16: Tolerance(2e-2, 4e-2, 0.15),
+    # Of activations or a KV cache in 8 bits or fewer, where a value near the middle of two codes may get either.
+    torch.int8: Tolerance(0, 8e-2, 0.2),
+}
+QUANTIZED = TOLERANCES[torch.int8]
 
 ROUTED_TOKENS = 70  # more than a tile
 
 
 class MismatchError(Exception):
-    """A faster way does not give what the plain way gives."""
+    """A fast path does not give what its reference gives."""
+
+
+def op_tolerance(dtype: torch.dtype, *layers: LinearWeights) -> float:
+    return (QUANTIZED if any(map(is_w8a8, layers)) else TOLERANCES[dtype]).op
 
 
 def relative_error(found: torch.Tensor, expected: torch.Tensor) -> float:
-    return float((found.float() - expected.float()).norm() / expected.float().norm().clamp(min=1e-12))
+    """Of the worst row. One may be small because its terms cancel, so it is measured against at least a usual row."""
+    errors, sizes = (rows.flatten(1).norm(dim=1) for rows in (found.float() - expected.float(), expected.float()))
+    return float((errors / sizes.clamp(min=sizes.mean() + 1e-12)).max())
+
+
+def compare(found: torch.Tensor, expected: torch.Tensor, allowed: float, subject: str = "its outputs") -> None:
+    if (found.shape, found.dtype) != (expected.shape, expected.dtype):
+        raise MismatchError(f"{subject} are {found.dtype} {[*found.shape]}, not {expected.dtype} {[*expected.shape]}")
+    if not (error := relative_error(found, expected)) <= allowed:
+        raise MismatchError(f"{subject} differ from the reference by {error:.2%}")
+
+
+def fall_back(outcome: str, attempt: Callable[[], Result], otherwise: Callable[[], Result], warn: Warn) -> Result:
+    """`outcome` says what happens `otherwise`, for the warning."""
+    try:
+        return attempt()
+    except Exception as error:  # a compiler or a driver can fail in any way
+        if not allows_fallback(error):
+            raise
+        warn(f"{outcome}, because a faster way failed: {str(error) or type(error).__name__}")
+    return otherwise()
 
 
 class Noise:
@@ -67,34 +103,11 @@ def sample_quantized(
     return QuantizedMatrix(codes, scales, zeros, groups, element, depth, group_size, dtype)
 
 
-def tolerance(dtype: torch.dtype, *layers: LinearWeights) -> float:
-    has_8_bit_inputs = any(map(is_w8a8, layers))
-    return QUANTIZED_TOLERANCE if has_8_bit_inputs else TOLERANCES[dtype]
-
-
-def compare(found: torch.Tensor, expected: torch.Tensor, allowed: float) -> None:
-    """Both are [tokens, outputs]."""
-    if (found.shape, found.dtype) != (expected.shape, expected.dtype):
-        raise KernelsUnavailableError(
-            f"it gave {found.dtype} {[*found.shape]} for {expected.dtype} {[*expected.shape]}"
-        )
-    errors, sizes = (found.float() - expected.float()).norm(dim=1), expected.float().norm(dim=1)
-    sizes = sizes.clamp(min=sizes.mean())  # a row may be small because its terms cancel
-    if not (errors <= allowed * sizes).all():
-        raise KernelsUnavailableError(f"its outputs differ from torch's by {(errors / sizes).max():.2%}")
-
-
-def agrees(found: torch.Tensor, expected: torch.Tensor, allowed: float) -> bool:
-    """Row by row. One may be small because its terms cancel, so it is allowed the error of a usual row."""
-    errors, sizes = (rows.flatten(1).norm(dim=1) for rows in (found.float() - expected.float(), expected.float()))
-    return bool((errors <= allowed * sizes.clamp(min=sizes.mean())).all())
-
-
-def sample_routing(experts: Experts, top_k: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+def sample_routing(experts: Experts, top_k: int | None = None) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """Inputs, chosen experts and their weights. Every token takes the last expert, and none the first if it can."""
     num_experts, _, width = experts.up.shape
     noise, dtype = Noise(experts.up.device), experts.up.dtype
     scores = noise(ROUTED_TOKENS, num_experts).sigmoid()
     scores[:, 0], scores[:, -1] = 0, 1
-    weights, chosen = scores.topk(min(top_k, num_experts))
+    weights, chosen = scores.topk(min(top_k or experts.top_k, num_experts))
     return noise(ROUTED_TOKENS, width, dtype=dtype), chosen, weights.to(dtype)

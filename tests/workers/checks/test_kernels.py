@@ -9,10 +9,10 @@ from tests.support.triton_runs import DEVICE, HALF, sum_rows_alike
 from tests.workers.kernels.gpu.test_layers import WIDTH, make_block
 from workers.checks.doctor import kernel_checks
 from workers.checks.kernels import CheckedKernels
-from workers.kernels.compare import Noise
+from workers.kernels.compare import MismatchError, Noise
 from workers.kernels.cpu import CpuKernels
 from workers.kernels.gpu import TritonKernels
-from workers.kernels.interface import KernelsUnavailableError, ResidualNorm
+from workers.kernels.interface import ResidualNorm
 from workers.kernels.reference import ReferenceKernels
 
 CPU = torch.device("cpu")
@@ -23,7 +23,7 @@ def failures(kernels, device=CPU, dtype=torch.float32):
     for name, check in kernel_checks(kernels, device, dtype).items():
         try:
             check()
-        except KernelsUnavailableError:
+        except MismatchError:
             failed.append(name)
     return failed
 
@@ -61,9 +61,9 @@ def test_an_ignored_option_of_attention_is_named(option):
     assert failures(kernels) == ["attention with a window, a soft cap, sinks and a bias"]
 
 
-def test_other_rounding_in_a_shared_pass_is_named():
+def test_other_rounding_in_cascade_attention_is_named():
     kernels = ChangesLayers(lambda layer, plan: replace(layer, scale=layer.scale * (1 + 1e-6 * len(plan.passes))))
-    assert failures(kernels) == ["attention's same bits in any batch"]
+    assert failures(kernels) == ["attention's batch invariance"]
 
 
 def test_wrong_layer_kernels_are_named():
@@ -77,7 +77,7 @@ class CannotCompile(CpuKernels):
 
 
 @pytest.mark.parametrize(("make_kernels", "reason"), [(KnowsOnlySilu, "differ"), (CannotCompile, "out of registers")])
-def test_a_failing_piece_steps_down_alone_with_one_warning(make_kernels, reason):
+def test_a_failing_op_steps_down_alone_with_one_warning(make_kernels, reason):
     noise, warnings = Noise(CPU), []
     (norm, mlp), inputs = make_block(noise, "gelu"), noise(4, WIDTH)
     kernels = CheckedKernels(make_kernels(), torch.float32, warnings.append)

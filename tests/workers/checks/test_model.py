@@ -34,11 +34,11 @@ def test_it_passes_right_positions_and_rejects_wrong_ones(zoo, monkeypatch, dtyp
     monkeypatch.setattr(flat, "plan_attention", with_places_as_positions)
     runner, (warning,) = load(zoo.path(), dtype)
     assert type(runner) is TransformersRunner  # it takes its positions from the batch, not from the plan
-    assert "differ from an uncached forward" in warning
+    assert "logits differ from the reference" in warning
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
-def test_it_reaches_shared_passes(zoo, monkeypatch, family):
+def test_it_reaches_cascade_attention(zoo, monkeypatch, family):
     def without_the_first_keys(plan):
         passes = [spans.copy() for spans in plan.passes]
         for spans in passes[:-1]:
@@ -87,14 +87,14 @@ def test_it_notices_a_last_bit_that_depends_on_the_step_only_in_a_long_context(z
     assert (warnings, runner.is_batch_invariant) == ([], False)
 
 
-def test_fused_layers_that_fail_step_down_to_stock_ones_on_the_same_kernels(zoo, monkeypatch):
+def test_fused_layers_that_fail_step_down_to_those_of_transformers_on_the_same_kernels(zoo, monkeypatch):
     make = CpuKernels.norm_mlp
     monkeypatch.setattr(
         CpuKernels, "norm_mlp", lambda kernels, norm, mlp: make(kernels, norm, replace(mlp, activation="gelu"))
     )
     runner, (warning,) = load(zoo.path())
     assert (type(runner), runner.attention, runner.is_batch_invariant) == (TransformersRunner, "cpu-kernel", False)
-    assert "stock layers, because a faster way failed: its logits differ" in warning
+    assert "transformers' layers, because a faster way failed: its logits differ" in warning
     assert_logits_are_the_oracles(runner, zoo.path(), related_rows(), chunk=70)
 
 
@@ -109,7 +109,7 @@ def test_a_fault_with_a_quantized_cache_is_found_only_for_a_job_that_has_one(zoo
     assert load(zoo.path(family))[1] == []
     runner, (warning,) = load(zoo.path(family), cache_bits=4)
     assert runner.attention == "torch"
-    assert "over an int4 cache" in warning
+    assert "over an int4 KV cache" in warning
 
 
 @pytest.mark.parametrize("is_affected", [lambda plan: len(plan.passes) > 1, lambda plan: len(plan.positions) > 64])

@@ -13,11 +13,11 @@ from cachelib.layout import STATE_UNIT_FLOATS
 from cachelib.storage import StatePool
 from tests.support.families import DELTA_NET
 from workers.checks.kernels import check_delta_rule
+from workers.kernels.compare import MismatchError
 from workers.kernels.cpu.delta_net import CpuDeltaRule
 from workers.kernels.delta_net import DeltaNet, torch_delta_rule, upload_tables
 from workers.kernels.gpu import delta_net as gpu_delta_net
 from workers.kernels.gpu.delta_net import triton_delta_rule
-from workers.kernels.interface import KernelsUnavailableError
 from workers.models.recurrent.delta_net import DeltaMixer, match_delta_net
 from workers.models.recurrent.mixers import TracedMixer
 
@@ -129,7 +129,7 @@ def swaps_a_drafts_states(layer, pool, first_unit, tables, *inputs):
 
 @pytest.mark.parametrize(("rule", "part"), [(forgets_its_state, "outputs"), (swaps_a_drafts_states, "states")])
 def test_the_self_check_catches_a_wrong_kernel(rule, part):
-    with pytest.raises(KernelsUnavailableError, match=part):
+    with pytest.raises(MismatchError, match=part):
         check_delta_rule(rule, layer_of(2, 4, 8, 12), torch.bfloat16)
 
 

@@ -3,10 +3,11 @@
 import pytest
 import torch
 
-from workers.checks.doctor import state_kernel_checks
+from workers.checks.doctor import kernel_checks
 from workers.kernels.compare import sample_routing
 from workers.kernels.cpu.experts import CpuExperts
 from workers.kernels.experts import Experts, torch_experts
+from workers.kernels.gpu import TritonKernels
 from workers.kernels.gpu import experts as gpu_experts
 from workers.kernels.gpu.experts import triton_experts
 
@@ -54,7 +55,7 @@ def test_there_are_tiles_for_any_routing(counts):
 
 
 def test_it_passes_the_doctors_check():
-    state_kernel_checks("triton", torch.device(DEVICE), torch.float32)["mixture of experts"]()
+    kernel_checks(TritonKernels(), torch.device(DEVICE), torch.float32)["mixture of experts"]()
 
 
 @pytest.mark.gpu

@@ -10,9 +10,9 @@ from tests.support.compile_triton import check_compiles
 from tests.support.sampling import assert_follows, sampling_batch
 from tests.workers.kernels.conftest import TARGETS
 from workers.checks import kernels as checks
+from workers.kernels.compare import MismatchError
 from workers.kernels.cpu.sampler import CpuSampler
 from workers.kernels.gpu.sampler import TritonSampler
-from workers.kernels.interface import KernelsUnavailableError
 from workers.kernels.sampler import NO_MASK, NO_TOKEN, TorchSampler, apply_filters
 from workers.sampling.picker import noise_key
 
@@ -223,7 +223,7 @@ class Forgetful(TorchSampler):
     {"temperatures": 1, "top_ks": 0, "top_ps": 1, "min_ps": 0, "positions": 0, "mask_rows": NO_MASK}.items(),
 )
 def test_the_self_check_notices_a_setting_that_is_ignored(setting, value):
-    with pytest.raises(KernelsUnavailableError, match="wrong tokens"):
+    with pytest.raises(MismatchError, match="wrong tokens"):
         checks.check_sampler(Forgetful(setting, value), CPU)
 
 

@@ -12,12 +12,11 @@ from tests.support.engines import generate, make_engine, random_tokens
 from tests.support.no_waiting import as_the_device, forbid_waiting
 from tests.support.oracle import all_logits, greedy
 from tests.support.running import assert_logits_are_the_oracles, cache_for, load, related_rows, run_in_chunks
-from tests.workers.models import test_graphs
 from tests.workers.models.devices import StandInDevices, split_models
+from tests.workers.models.runners import test_graphs
 from tests.workers.models.runners.test_graphs import Recorder, with_graphs  # noqa: F401
 from workers import loading
-from workers.checks.doctor import state_kernel_checks
-from workers.checks.kernels import DELTA_RULES, EXPERT_KERNELS
+from workers.checks.doctor import kernel_checks
 from workers.kernels.cpu import CpuKernels
 from workers.kernels.cpu.delta_net import CpuDeltaRule
 from workers.kernels.experts import torch_experts
@@ -48,7 +47,7 @@ def remembering(zoo, tmp_path):
 @pytest.fixture
 def c_rule(monkeypatch):
     rule = mock.Mock(wraps=CpuDeltaRule())
-    monkeypatch.setitem(DELTA_RULES, CpuKernels.name, lambda: rule)
+    monkeypatch.setattr(CpuKernels, "delta_rule", lambda *_: rule)
     return rule
 
 
@@ -70,8 +69,8 @@ def triton_launches(with_graphs, monkeypatch):  # noqa: F811
                 action()
             return super().record(action)
 
-    for kernels in (DELTA_RULES, EXPERT_KERNELS):
-        monkeypatch.setitem(kernels, ReferenceKernels.name, kernels[TritonKernels.name])
+    for op in ("delta_rule", "experts"):
+        monkeypatch.setattr(ReferenceKernels, op, getattr(TritonKernels, op))
     monkeypatch.setattr(
         GridExecutor, "__call__", lambda *call, **options: test_graphs.launch(lambda: run_kernel(*call, **options))
     )
@@ -108,26 +107,26 @@ def test_a_delta_net_with_quantized_projections_keeps_its_kernel(remembering, c_
 @pytest.mark.parametrize(
     ("family", "kernels", "wrong", "subject"),
     [
-        ("qwen3_5_text", DELTA_RULES, lambda: lambda *call: CpuDeltaRule()(*call) * 1.01, "gated delta nets"),
-        ("qwen3_moe", EXPERT_KERNELS, lambda experts: lambda *call: torch_experts(experts, *call) * 1.01, "experts"),
+        ("qwen3_5_text", "delta_rule", lambda *_: lambda *call: CpuDeltaRule()(*call) * 1.01, "gated delta nets"),
+        ("qwen3_moe", "experts", lambda _, experts: lambda *call: torch_experts(experts, *call) * 1.01, "experts"),
     ],
 )
 def test_a_wrong_kernel_is_dropped_with_a_warning(remembering, monkeypatch, family, kernels, wrong, subject):
-    monkeypatch.setitem(kernels, CpuKernels.name, wrong)
+    monkeypatch.setattr(CpuKernels, kernels, wrong)
     path = remembering(family)
     runner, (warning,) = load(path)
     assert warning.startswith(f"{subject} run on transformers' code")
     assert runner.attention == "cpu-kernel"
     assert_logits_are_the_oracles(runner, path, ROWS, chunk=4)
-    checks = state_kernel_checks(CpuKernels.name, runner.device, torch.float32)
-    with pytest.raises(Exception, match="differ from torch's"):
-        checks["gated delta net" if kernels is DELTA_RULES else "mixture of experts"]()
+    checks = kernel_checks(CpuKernels(), runner.device, torch.float32)
+    with pytest.raises(Exception, match="differ from the reference"):
+        checks["gated delta net" if kernels == "delta_rule" else "mixture of experts"]()
 
 
 @pytest.mark.parametrize(("family", "is_swiglu"), [("mixtral", True), ("gpt_oss", False)])
 def test_experts_keep_their_biases_layout_and_activation(zoo, monkeypatch, family, is_swiglu):
-    kernel = mock.Mock(wraps=EXPERT_KERNELS[CpuKernels.name])
-    monkeypatch.setitem(EXPERT_KERNELS, CpuKernels.name, kernel)
+    kernel = mock.Mock(wraps=CpuKernels().experts)
+    monkeypatch.setattr(CpuKernels, "experts", kernel)
     runner, warnings = load(zoo.path(family))
     assert_logits_are_the_oracles(runner, zoo.path(family), ROWS, chunk=6)
     assert (warnings, [call.args[0].activation is None for call in kernel.call_args_list]) == ([], [is_swiglu] * 2)
@@ -200,4 +199,4 @@ def test_a_gpu_gives_the_oracles_logits_with_graphs(remembering, family):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("name", ["gated delta net", "mixture of experts"])
 def test_a_gpu_passes_the_self_checks(name, dtype):
-    state_kernel_checks(TritonKernels.name, torch.device("cuda", 0), dtype)[name]()
+    kernel_checks(TritonKernels(), torch.device("cuda", 0), dtype)[name]()

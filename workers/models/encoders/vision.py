@@ -16,7 +16,6 @@ from cachelib.layout import CacheLayout, LayerShape, blocks_for
 from cachelib.storage import PagedStorage
 from workers.checkpoints.config import tower_modules
 from workers.checkpoints.images import preprocess
-from workers.kernels.cpu import CpuKernels
 from workers.kernels.cpu.attention import HEAD_DIM_STEP
 from workers.kernels.interface import AttentionLayer, Kernels
 from workers.kernels.plan import plan_bidirectional_attention
@@ -141,7 +140,7 @@ class TowerAttention:
 
     def _attend(self, scale: float | None, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
         _, heads, num_patches, dim = query.shape
-        if not isinstance(self._kernels, CpuKernels) or dim % HEAD_DIM_STEP:
+        if not self._kernels.has_encoder_attention or dim % HEAD_DIM_STEP:
             return functional.scaled_dot_product_attention(query, key, value, scale=scale).transpose(1, 2)
         layer = AttentionLayer(LayerShape(heads, dim, dim), heads, scale or dim**-0.5)
         if self._storage is None or self._storage.num_pages < blocks_for(num_patches):

@@ -12,7 +12,8 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 from transformers.activations import NewGELUActivation
 
-from workers.device import is_out_of_memory
+from workers.device import allows_fallback
+from workers.kernels.compare import TOLERANCES
 from workers.kernels.interface import GatedMlp, RmsNorm
 from workers.kernels.linear import LinearWeights, can_join
 from workers.kernels.reference import ACTIVATIONS, rms_norm
@@ -21,8 +22,6 @@ from workers.models.modules import linear_weights
 
 # A test input has a token of each size, which tells apart an epsilon, a clamp or another activation.
 TEST_SCALES = (1e-4, 1e-2, 1.0, 100.0)
-# Relative error between two ways of computing one function: a few roundings.
-TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 2e-2}
 
 Arguments = ParamSpec("Arguments")
 Match = TypeVar("Match")
@@ -45,7 +44,7 @@ def or_none(match: Callable[Arguments, Match]) -> Callable[Arguments, Match | No
         try:
             return match(*arguments, **options)
         except Exception as error:
-            if is_out_of_memory(error):
+            if not allows_fallback(error):
                 raise
             return None
 
@@ -82,7 +81,7 @@ class Call:
 def answering(replies: Mapping[nn.Module, Any]) -> Iterator[dict[nn.Module, Call]]:
     """These modules return their reply without running. Each must be called once; yields how it was.
 
-    No product is computed, and a parent's arithmetic is tried on values that its weights might never give.
+    No matmul is computed, and a parent's arithmetic is tried on values that its weights might never give.
     """
     calls: dict[nn.Module, Call] = {}
 
@@ -105,7 +104,7 @@ def is_close(found: torch.Tensor, expected: torch.Tensor) -> bool:
     if found.shape != expected.shape:
         return False
     errors, sizes = (found.float() - expected.float()).norm(dim=-1), expected.float().norm(dim=-1)
-    return bool((errors <= TOLERANCE[found.dtype] * sizes).all())
+    return bool((errors <= TOLERANCES[found.dtype].formula * sizes).all())
 
 
 def _copied(values: Any) -> Any:
@@ -154,9 +153,9 @@ def match_gated_mlp(module: Any) -> GatedMlp:
         require(is_equal(module(inputs), output))
     require(all(calls[projection].is_just(inputs) for projection in projections))
     found = calls[module.down_proj].input
-    products = {name: activation(gates) * values for name, activation in ACTIVATIONS.items()}
-    closest = min(products, key=lambda name: _distance(found, products[name]))
-    require(is_close(found, products[closest]))
+    gated = {name: activation(gates) * values for name, activation in ACTIVATIONS.items()}
+    closest = min(gated, key=lambda name: _distance(found, gated[name]))
+    require(is_close(found, gated[closest]))
     return GatedMlp(gate, up, down, closest)
 
 

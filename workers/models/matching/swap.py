@@ -14,15 +14,11 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from workers.checks.kernels import EXPERT_KERNELS
-from workers.device import is_out_of_memory
-from workers.kernels.compare import compare, sample_routing, tolerance
-from workers.kernels.cpu.experts import CpuExperts
-from workers.kernels.experts import Experts, swiglu
+from workers.kernels.compare import op_tolerance, relative_error, sample_routing
+from workers.kernels.experts import Experts, swiglu, torch_experts
 from workers.kernels.interface import Kernels, ResidualNorm
 from workers.kernels.linear import FloatWeights, Linear
 from workers.kernels.quantized import QuantizedMatrix
-from workers.kernels.reference import ReferenceKernels
 from workers.models.matching.parts import Inputs, is_spelled_out_gelu, match_gated_mlp, match_rms_norm, or_none, require
 from workers.models.modules import READ_NOT_CALLED, QuantizedWeight, linear_weights
 
@@ -44,10 +40,9 @@ class KernelModule(nn.Module):
 
 
 def swap_modules(parent: nn.Module, kernels: Kernels, dtype: torch.dtype, device: torch.device) -> None:
-    """With the torch kernels, the last resort, every module stays as it is."""
-    if isinstance(kernels, ReferenceKernels):
+    if not kernels.replaces_modules:
         return
-    # By name, so that each original is released before the next is packed.
+    # By name, so that each original is released before the next is prepacked.
     for name in [name for name, _ in parent.named_children() if name not in READ_NOT_CALLED]:
         if replacement := _replacement(parent.get_submodule(name), kernels, dtype, device):
             setattr(parent, name, replacement)
@@ -66,30 +61,18 @@ def _replacement(module: Any, kernels: Kernels, dtype: torch.dtype, device: torc
     return nn.GELU(approximate="tanh") if is_spelled_out_gelu(module, dtype, device) else None
 
 
-def swap_experts(model: PreTrainedModel, backend: str, warn: Callable[[str], None]) -> None:
-    """`backend` is the name of the model's kernels."""
-    if backend not in EXPERT_KERNELS:
-        return
-    top_k = getattr(model.config.get_text_config(), "num_experts_per_tok", None) or 2  # Triton compiles for it
-    checked: set[object] = set()
+def swap_experts(model: PreTrainedModel, kernels: Kernels) -> None:
+    top_k = getattr(model.config.get_text_config(), "num_experts_per_tok", None) or Experts.top_k
+    is_reproduced: dict[type, bool | None] = {}
     for module in list(model.modules()):
-        if not (experts := _match(module)):
+        if not (experts := _match(module, top_k)) or not (op := kernels.experts(experts)):
             continue
-        kind = type(module), experts.up.device, experts.up.shape, type(experts.up), type(experts.down)
-        try:
-            kernel = EXPERT_KERNELS[backend](experts)
-            if kind not in checked:
-                inputs = sample_routing(experts, top_k)
-                compare(kernel(*inputs), module(*inputs), tolerance(experts.up.dtype))
-        except Exception as error:  # a compiler can fail in any way
-            if is_out_of_memory(error):
-                raise
-            warn(f"experts run on transformers' code, because a faster way failed: {error}")
-            return
-        checked.add(kind)
-        module.forward = kernel
-        if isinstance(kernel, CpuExperts):
-            _release_weights(module)
+        if type(module) not in is_reproduced:
+            is_reproduced[type(module)] = _is_reproduced(module, experts)
+        if is_reproduced[type(module)]:
+            module.forward = op
+            if kernels.prepacks_weights:
+                _release_weights(module)
 
 
 def read_experts(module: Any) -> Experts:
@@ -117,11 +100,17 @@ def _release_weights(module: torch.nn.Module) -> None:
 
 
 @or_none
-def _match(module: Any) -> Experts:
+def _match(module: Any, top_k: int) -> Experts:
     require(not module.has_post_expert_norm)
-    experts = read_experts(module)
+    experts = replace(read_experts(module), top_k=top_k)
     is_swiglu = module.has_gate and _is_swiglu(module._apply_gate, experts.up)
     return replace(experts, activation=None) if is_swiglu else experts
+
+
+@or_none
+def _is_reproduced(module: nn.Module, experts: Experts) -> bool:
+    inputs = sample_routing(experts)
+    return relative_error(torch_experts(experts, *inputs), module(*inputs)) <= op_tolerance(experts.up.dtype)
 
 
 def _is_swiglu(activation: Callable[[torch.Tensor], torch.Tensor], up: torch.Tensor | QuantizedMatrix) -> bool:

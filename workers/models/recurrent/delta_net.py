@@ -4,7 +4,7 @@ A mixer is taken over only if it is reproduced on a test input, so no class name
 and its norm stay modules, and are looked up at each call, so faster ones may be swapped in at any time.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,15 +15,14 @@ from torch import nn
 from cachelib.batch import NO_PAGE, StatePages
 from cachelib.layout import STATE_UNIT_FLOATS
 from cachelib.storage import StatePool
-from workers.checks.kernels import DELTA_RULES, check_delta_rule
-from workers.device import is_out_of_memory
-from workers.kernels.compare import Noise, agrees, tolerance
+from workers.kernels.compare import Noise, op_tolerance, relative_error
 from workers.kernels.delta_net import MAX_HEAD_DIM, DeltaNet, DeltaRule, StateTables, torch_delta_rule, upload_tables
+from workers.kernels.interface import Kernels
 from workers.models.matching.parts import or_none, require
 from workers.models.recurrent.mixers import TracedMixer
 
 TEST_TOKENS = 9  # enough to fill the convolution, and for the state to matter
-MIN_TOLERANCE = 2e-3  # on a GPU, the stock module may round float32 to TF32
+MIN_TOLERANCE = 2e-3  # on a GPU, transformers' module may round float32 to TF32
 
 
 class DeltaMixer:
@@ -40,25 +39,13 @@ class DeltaMixer:
         return out
 
 
-def load_delta_nets(
-    mixers: list[TracedMixer], backend: str, warn: Callable[[str], None]
-) -> dict[TracedMixer, tuple[DeltaNet, DeltaRule]]:
-    """The mixers that this back end has a working kernel for."""
-    layers = {mixer: layer for mixer in mixers if backend in DELTA_RULES and (layer := match_delta_net(mixer))}
-    if not layers:
-        return {}
-    # One check for each version of the kernel that is compiled.
-    samples = {(mixer.device, layer.taps.shape, layer.state_units): mixer for mixer, layer in layers.items()}
-    try:
-        rule = DELTA_RULES[backend]()
-        for mixer in samples.values():
-            check_delta_rule(rule, layers[mixer], mixer.sample_input.dtype)
-    except Exception as error:  # a compiler can fail in any way
-        if is_out_of_memory(error):
-            raise
-        warn(f"gated delta nets run on transformers' code, because a faster way failed: {error}")
-        return {}
-    return {mixer: (layer, rule) for mixer, layer in layers.items()}
+def load_delta_nets(mixers: list[TracedMixer], kernels: Kernels) -> dict[TracedMixer, tuple[DeltaNet, DeltaRule]]:
+    """The mixers that this backend has a kernel for."""
+    return {
+        mixer: (layer, rule)
+        for mixer in mixers
+        if (layer := match_delta_net(mixer)) and (rule := kernels.delta_rule(layer, mixer.sample_input.dtype))
+    }
 
 
 @or_none
@@ -81,9 +68,9 @@ def _project(module: Any, hidden: torch.Tensor) -> tuple[torch.Tensor, torch.Ten
     """qkv, the output's gate, a and b, each with a row for a token."""
     if hasattr(module, "in_proj_qkv"):
         return module.in_proj_qkv(hidden), module.in_proj_z(hidden), module.in_proj_a(hidden), module.in_proj_b(hidden)
-    # Qwen3-Next's two products are ordered by key head.
-    products = module.in_proj_qkvz(hidden)[None], module.in_proj_ba(hidden)[None]
-    query, key, value, gate, b, a = (part[0] for part in module.fix_query_key_value_ordering(*products))
+    # Qwen3-Next's two projections are ordered by key head.
+    projections = module.in_proj_qkvz(hidden)[None], module.in_proj_ba(hidden)[None]
+    query, key, value, gate, b, a = (part[0] for part in module.fix_query_key_value_ordering(*projections))
     return torch.cat([query.flatten(1), key.flatten(1), value.flatten(1)], dim=1), gate, a, b
 
 
@@ -98,14 +85,14 @@ def _is_reproduced(traced: TracedMixer, layer: DeltaNet) -> bool:
 
     with _watch(module.norm) as norms, _watch(module.out_proj) as projections:
         DeltaMixer(module, layer, torch_delta_rule, 0).mix(inputs, pool, tables)
-        stock_output = module(inputs[None])
-    (heads, gate, _), (stock_heads, stock_gate, normed) = norms
+        their_output = module(inputs[None])
+    (heads, gate, _), (their_heads, their_gate, normed) = norms
     projected, output = projections[-1]
-    links = (gate, stock_gate), (normed, projected), (output, stock_output)
+    links = (gate, their_gate), (normed, projected), (output, their_output)
     if not all(torch.equal(first.flatten(), second.flatten()) for first, second in links):
         return False
-    allowed = max(tolerance(dtype), MIN_TOLERANCE)
-    return agrees(heads.view(TEST_TOKENS, -1), stock_heads.reshape(TEST_TOKENS, -1), allowed)
+    allowed = max(op_tolerance(dtype), MIN_TOLERANCE)
+    return relative_error(heads.view(TEST_TOKENS, -1), their_heads.reshape(TEST_TOKENS, -1)) <= allowed
 
 
 @contextmanager

@@ -1,6 +1,6 @@
 """Serves a model's recurrent mixers from the paged cache. Each device holds the state of its own mixers."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -15,6 +15,7 @@ from cachelib.storage import PagedStorage, StatePool
 from cachelib.transfer import upload
 from workers.kernels.delta_net import RUN_COLUMNS, StateTables, state_arrays
 from workers.kernels.gpu.graph_inputs import ArraySpec
+from workers.kernels.interface import Kernels
 from workers.models.recurrent.delta_net import DeltaMixer, load_delta_nets
 from workers.models.recurrent.mixers import (
     GroupedMixer,
@@ -26,16 +27,16 @@ from workers.models.recurrent.mixers import (
     trace_mixers,
 )
 
-MAX_GRAPH_STATES = 1024  # more than a card holds of a real model's
+MAX_GRAPH_STATES = 1024  # more than a GPU holds of a real model's
 MAX_GROUPED_GRAPH_STATES = 64  # here spare runs cost as much as real ones, and with more the launches matter little
 ARRAY_NAMES = [f"state_{name}" for name in StateTables._fields]
 
 
 class RecurrentLayers:
-    def __init__(self, model: PreTrainedModel, backend: str, warn: Callable[[str], None]) -> None:
-        """`backend` is the name of the model's kernels. The model is left as it is until `wrap`."""
+    def __init__(self, model: PreTrainedModel, kernels: Kernels) -> None:
+        """The model is left as it is until `wrap`."""
         traced_mixers = trace_mixers(model)
-        delta_nets = load_delta_nets(traced_mixers, backend, warn)
+        delta_nets = load_delta_nets(traced_mixers, kernels)
         self._mixers: dict[TracedMixer, DeltaMixer | GroupedMixer] = {}
         units_by_device: dict[int, int] = {}
         for traced in traced_mixers:
@@ -74,7 +75,7 @@ class RecurrentLayers:
         return dict(zip(ARRAY_NAMES, [ArraySpec(shape=lambda _: (1,)), runs, pages, pages], strict=True))
 
     def can_replay(self, batch: Batch) -> bool:
-        """A stock mixer's launches depend on the lengths of the runs, so a graph holds only plain decoding."""
+        """A grouped mixer's launches depend on the lengths of the runs, so a graph holds only plain decoding."""
         return not self._has_groups or is_plain_decoding(batch)
 
     @contextmanager

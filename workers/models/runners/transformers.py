@@ -5,7 +5,7 @@ The attention function, which gets each layer's new keys and values, stores them
 past. So the modeling code has no second idea of a sequence's length.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -50,14 +50,13 @@ class TransformersRunner(FlatRunner):
         encoder: Encoder | None,
         stack: LayerStack | None,
         kernels: Kernels,
-        warn: Callable[[str], None],
         images: ImageFeatures | None = None,
     ) -> None:
         """Without a stack there are no stages: the model's own loop runs the layers."""
         super().__init__(model, kernels, images)
         self.encoder, self._model, self._stack = encoder, model, stack
         self._positions = PositionTable.install(model, self.context_length) if encoder else None
-        self._recurrent = RecurrentLayers(model, kernels.name, warn)
+        self._recurrent = RecurrentLayers(model, kernels)
         self._traced = trace_attention(
             model, self.context_length, encoder.blank(TRACE_ENCODER_TOKENS) if encoder else None
         )

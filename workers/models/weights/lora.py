@@ -20,7 +20,7 @@ from peft.utils.other import get_pattern_key
 from safetensors import SafetensorError
 from transformers import PreTrainedModel
 
-from workers.kernels.compare import TOLERANCE
+from workers.kernels.compare import TOLERANCES, relative_error
 from workers.models.encoders.seq2seq import Encoder
 from workers.models.reference import FIRST_ORDINARY_TOKEN, plain_logits, sample_encoder_input
 from workers.protocol.engine import SetupError
@@ -43,8 +43,8 @@ def merge_adapter(model: PreTrainedModel, folder: Path, encoder: Encoder | None,
             unmerged = _probe_logits(model, encoder)
             _untie(model)
             adapted.merge_and_unload(safe_merge=True)
-            error = (_probe_logits(model, encoder) - unmerged).norm() / unmerged.norm()
-        if not error <= TOLERANCE[model.dtype]:
+            error = relative_error(_probe_logits(model, encoder)[None], unmerged[None])
+        if not error <= TOLERANCES[model.dtype].logits:
             raise ValueError(f"merging it moves the logits by {error:.1%} from those of peft's unmerged model")
     except (OSError, SafetensorError, KeyError, TypeError, ValueError, RuntimeError) as error:
         reason = " ".join(str(error).split())[:300]

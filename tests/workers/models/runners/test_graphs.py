@@ -82,6 +82,7 @@ def torch_attention(step, method, layer, pool, inputs, extra):
 def with_graphs(monkeypatch):
     for name in ("CpuKernels", "TritonKernels"):
         monkeypatch.setattr(loading, name, ReferenceKernels)
+    monkeypatch.setattr(ReferenceKernels, "supports_graphs", True)
     monkeypatch.setattr(loading, "CudaRecorder", Recorder)
     monkeypatch.setattr(graphs, "SIZES", (8, 32))
     monkeypatch.setattr("workers.kernels.gpu.graph_inputs.MAX_TABLE_ENTRIES", 1024)

@@ -161,8 +161,9 @@ def test_tritons_kernels_give_the_oracles_logits(zoo):
     with torch.inference_mode():
         model, _ = load_model(Checkpoint(path), WeightConfig(DEVICE, torch.float32))
         matched = match_decoder(model)
-        swap_experts(model, TritonKernels.name, pytest.fail)
-        runner = FusedRunner(model, matched, CheckedKernels(TritonKernels(), torch.float32, pytest.fail))
+        kernels = CheckedKernels(TritonKernels(), torch.float32, pytest.fail)
+        swap_experts(model, kernels)
+        runner = FusedRunner(model, matched, kernels)
     assert_logits_are_the_oracles(runner, twin, ROWS[1:], chunk=9)
 
 
@@ -179,7 +180,7 @@ def test_an_8_bit_dtype_rounds_the_inputs_too(zoo, format_name, dtype):
     runner, _ = load(path, quantization=dtype)
     (found,) = run_in_chunks(runner, cache_for(runner), ROWS[:1], 9)
     assert (runner.dtype, runner.weights) == (dtype, FORMATS[format_name].name)
-    assert 1e-3 < relative_error(found, all_logits(twin, ROWS[0])) < 0.3
+    assert 1e-3 < relative_error(found[None], all_logits(twin, ROWS[0])[None]) < 0.3
 
 
 @pytest.mark.parametrize(
