@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Installing compiles nothing, which halves its time; what is imported must then be compiled only once.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test lint bench constraints
+.PHONY: install demo test test-fast gpu-check lint bench constraints
 
 install: .venv/installed
 
@@ -21,6 +21,13 @@ PYTEST := $(BIN)/pytest -q -n 2 --dist loadgroup --no-loadscope-reorder --max-wo
 
 test: install
 	$(PYTEST)
+
+test-fast: install
+	$(PYTEST) -m 'not (ray or download or triton or triton_compile or gpu or simulated_gpu or matrix)'
+
+# Installs only if there is no .venv and GPU_PYTHON names no other Python, so that it runs without a network.
+gpu-check: $(if $(GPU_PYTHON)$(wildcard .venv/installed),,install)
+	$(or $(GPU_PYTHON),$(BIN)/python) -m benchmarks.gpu_check $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

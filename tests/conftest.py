@@ -20,6 +20,7 @@ import fsspec
 import pytest
 import torch
 
+from tests.support.markers import derived_markers
 from tests.support.models import ModelZoo, downloaded
 
 # A shell ignores SIGINT in a background job, and every child inherits an ignored or blocked signal.
@@ -29,7 +30,8 @@ signal.signal(signal.SIGTERM, signal.SIG_DFL)
 signal.pthread_sigmask(signal.SIG_SETMASK, ())
 
 torch.set_num_threads(1)
-if not torch.cuda.is_available():
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
 
 
@@ -38,11 +40,26 @@ def pytest_collection_modifyitems(items):
     # All tests with Ray run in turn: `ray job submit` picks the newest cluster on a machine, whichever it was sent to.
     for item in items:
         item.add_marker(pytest.mark.xdist_group("ray" if item.path.parent.name == "end_to_end" else str(item.path)))
+        for name in derived_markers(item):
+            item.add_marker(name)
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+    if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs a CUDA device")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(item):
+    """After an illegal access every CUDA call of the process fails, so pytest-xdist must start a new worker."""
+    try:
+        return (yield)
+    finally:
+        if HAS_GPU and torch.cuda.is_initialized() and hasattr(item.config, "workerinput"):
+            try:
+                torch.cuda.synchronize()
+            except RuntimeError:
+                os._exit(1)
 
 
 @pytest.fixture(scope="session")

@@ -1,0 +1,34 @@
+"""Derives a test's markers from what it uses, so that a new test needs none written by hand."""
+
+import inspect
+from types import CodeType, FunctionType
+
+
+def derived_markers(item):
+    """`make test-fast` and `make gpu-check` select tests by these. pyproject.toml describes each."""
+    names, fixtures = _names_used_by(item), set(item.fixturenames)
+    words = " ".join([item.name, *names]).lower()
+    found = {
+        "ray": item.path.parent.name == "end_to_end",
+        "download": "downloaded" in names or "smollm" in fixtures,
+        "triton": "triton" in words or "DEVICE" in names or item.path.parent.match("kernels/gpu"),
+        "triton_compile": "tests.support.compile_triton" in names,
+    }
+    return [name for name, applies in found.items() if applies]
+
+
+def _names_used_by(item):
+    """The names in the test and in the functions of its module that it calls, and where imported ones are from."""
+    scope, names = vars(item.module), set()
+    pending = [inspect.unwrap(item.function).__code__]
+    while pending:
+        code = pending.pop()
+        pending += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+        new_names = set(code.co_names) - names
+        names |= new_names
+        for function in (scope.get(name) for name in new_names):
+            if isinstance(function, FunctionType) and function.__globals__ is scope:
+                pending.append(function.__code__)
+            elif isinstance(function, FunctionType):
+                names.add(function.__module__)
+    return names
