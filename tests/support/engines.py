@@ -1,6 +1,5 @@
 import functools
 import random
-from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -16,24 +15,20 @@ from workers.speculation.policy import Verdicts
 BLOCK_BYTES = 2 * 2 * 2 * 16 * 16 * 4  # of the tiny Llama: layers, keys and values, heads, tokens, size, float32
 
 
-@dataclass(frozen=True)
-class OverlappingCpu(Hardware):
-    """Keeps several steps in flight, however small they are."""
-
-    steps_ahead: int = 1
-    min_overlapped_tokens: int = 1
-
-
-def make_engine(path, assistant=None, device="cpu", in_flight=1, **settings):
+def make_engine(path, assistant=None, device="cpu", num_devices=1, in_flight=None, **settings):
     if assistant:
         settings = {"assistant": Checkpoint(assistant), "speculation": "always", **settings}
     settings = EngineSettings(
         Checkpoint(path), Checkpoint(path), **{"cache_bytes": 8 << 20, "speculation": "never", **settings}
     )
-    device = torch.device(device)
-    hardware = Hardware(device) if in_flight == 1 else OverlappingCpu(device, steps_ahead=in_flight - 1)
-    engine, info = build_engine(settings, hardware)
+    engine, info = build_engine(settings, Hardware(torch.device(device), num_devices=num_devices))
     assert "a faster way failed" not in str(info.warnings), info.warnings
+    return keep_in_flight(engine, in_flight) if in_flight else engine
+
+
+def keep_in_flight(engine, num_steps):
+    """On any device, and however small the steps are."""
+    engine.scheduler.limits.max_in_flight, engine.scheduler.limits.min_overlapped_tokens = num_steps, 1
     return engine
 
 

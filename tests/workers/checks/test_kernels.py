@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.support.triton_runs import DEVICE, HALF, sum_rows_alike
+from tests.support.triton_runs import DEVICE, HALF
 from tests.workers.kernels.gpu.test_layers import WIDTH, make_block
 from workers.checks.doctor import kernel_checks
 from workers.checks.kernels import CheckedKernels
@@ -28,8 +28,7 @@ def failures(kernels, device=CPU, dtype=torch.float32):
     return failed
 
 
-def test_tritons_kernels_pass(monkeypatch):
-    sum_rows_alike(monkeypatch)
+def test_tritons_kernels_pass():
     assert failures(TritonKernels(), DEVICE, HALF) == []
 
 

@@ -6,7 +6,7 @@ import torch
 
 from cachelib.layout import CacheLayout, LayerShape
 from tests.support.caches import forked, make_cache, opened
-from tests.support.triton_runs import DEVICE, sum_rows_alike
+from tests.support.triton_runs import DEVICE
 from workers.kernels.compare import Noise
 from workers.kernels.gpu import TritonKernels, graph_inputs, graphs
 from workers.kernels.gpu.graph_inputs import ArraySpec
@@ -36,7 +36,6 @@ def make_graphs(forward, specs=SPECS, warn=pytest.fail, tiling=TILING):
 
 
 def test_replayed_attention_has_the_bits_of_eager_attention(monkeypatch):
-    sum_rows_alike(monkeypatch)
     monkeypatch.setattr(graph_inputs, "MAX_LAST_PROGRAMS", 3)  # so that a program takes several spans
     shapes = LayerShape(1, 8, 8), LayerShape(1, 8, 8, "window")
     layers = [AttentionLayer(shapes[0], 2, 0.4), AttentionLayer(shapes[1], 2, 0.4, window=20)]

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.support.triton_runs import DEVICE, HALF, sum_rows_alike
+from tests.support.triton_runs import DEVICE, HALF
 from workers.device import has_fp8_matmul
 from workers.kernels import fp8
 from workers.kernels.compare import Noise
@@ -62,8 +62,7 @@ def test_the_product_fills_every_tile_of_uneven_sizes(tile, monkeypatch):
 
 
 @pytest.mark.parametrize("quantization", [None, "int8", "fp8"])
-def test_a_tokens_bits_do_not_depend_on_the_others(quantization, monkeypatch):
-    sum_rows_alike(monkeypatch)
+def test_a_tokens_bits_do_not_depend_on_the_others(quantization):
     noise = Noise(DEVICE)
     run = TritonKernels().norm_mlp(*make_block(noise, "silu", quantization, HALF))
     update, residual = noise(2, 7, WIDTH, dtype=HALF)

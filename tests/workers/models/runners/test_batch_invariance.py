@@ -8,7 +8,7 @@ from tests.support.caches import forked, opened
 from tests.support.engines import make_engine, outcomes, requests_for
 from tests.support.families import FUSED_DENSE
 from tests.support.running import cache_for, load, related_rows, run_in_chunks
-from tests.support.triton_runs import DEVICE, sum_rows_alike
+from tests.support.triton_runs import DEVICE
 from workers import loading
 from workers.kernels.gpu import graphs
 
@@ -80,7 +80,6 @@ def test_the_probe_finds_the_same_bits_on_tritons_kernels_with_and_without_graph
             return action
 
     if DEVICE.type == "cpu":
-        sum_rows_alike(monkeypatch)
         monkeypatch.setattr(loading, "CpuKernels", loading.TritonKernels)
         monkeypatch.setattr(loading, "CudaRecorder", Repeater)
         monkeypatch.setattr(graphs, "SIZES", (16,))
