@@ -104,7 +104,7 @@ class Stage:
         return [output.strip() if self._prints_markdown else _block(output), _block(_shortened(errors))]
 
 
-class TestStage(Stage):
+class PytestStage(Stage):
     def __init__(self, name: str, selection: list[str], workers: int, folder: Path) -> None:
         self._log = folder / f"{name}.jsonl"
         self._log.touch()
@@ -220,8 +220,8 @@ def _untimed_stages(gpu: Gpu | None, names: set[StageName], folder: Path) -> lis
         workers, tests, families = 1, ["-m", GPU_TESTS, SMALL_TESTS], ["-m", "not gpu", "tests/gpu"]
     return [
         Stage(StageName.DOCTOR, ["-m", "shardgen", "doctor"], folder),
-        TestStage(StageName.TESTS, tests, workers, folder),
-        TestStage(StageName.FAMILIES, families, workers, folder),
+        PytestStage(StageName.TESTS, tests, workers, folder),
+        PytestStage(StageName.FAMILIES, families, workers, folder),
         Stage(StageName.COUNTS, ["-m", "benchmarks.counts"], folder, prints_markdown=True),
     ]
 

@@ -19,8 +19,9 @@ from workers.protocol.engine import Checkpoint, EngineSettings
 # The zoo's usual weights are so large that they amplify the rounding of bfloat16.
 MILD = {"initializer_range": 0.1}
 DECODING = {"max_new_tokens": 8, "temperature": 1.0, "logprobs": True}
-# Limits on the mean error of a token's log-probability. A rounded router may pick another expert for a few tokens.
-MAX_ERROR, MAX_W8A8_ERROR = 0.06, 0.2
+# Limits on the mean error of a token's log-probability. On a CPU, bfloat16 gives about 0.01, or 0.03 where a rounded
+# router picks another expert. W8A8 in fp8 gives 0.06, and one wrong token at the start of the prompt 0.3.
+MAX_ERROR, MAX_W8A8_ERROR = 0.08, 0.15
 QUANTIZED = [
     *(("qwen2", name) for name in FORMATS if name != "mxfp4"),
     ("gpt_oss", "mxfp4"),
