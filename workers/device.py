@@ -1,11 +1,15 @@
 """What a device can do, whether torch can use it, and its memory."""
 
 import ctypes
+import os
 import platform
+import shutil
+import sysconfig
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
+from pathlib import Path
 
 import torch
 
@@ -55,7 +59,7 @@ def cuda_problem() -> str | None:
     """None if torch can run a kernel on the first GPU. Otherwise the cause, and the fix where it is known."""
     if not is_gpu_build():
         return f"torch {torch.__version__} is built for CPUs only; install a CUDA build from {INSTALL_PAGE}"
-    # torch gives some causes only as warnings: a card that its build has no kernels for, say.
+    # torch gives some causes only as warnings: a GPU that its build has no kernels for, say.
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
@@ -82,6 +86,42 @@ def _old_driver() -> str | None:
     )
 
 
+def triton_problem(device: torch.device) -> str | None:
+    """None if the Triton kernels suit this GPU and can be built here. Otherwise the cause, and any fix."""
+    if not has_tensor_cores(device):
+        major, minor = capability(device)
+        return f"the Triton kernels need a GPU of sm_80 (Ampere) or later, and this one is sm_{major}{minor}"
+    missing = _missing_build_tools()
+    # Triton may still have what it needs in its cache, or find it in places that are not searched here.
+    if missing and not _triton_starts():
+        return (
+            f"Triton compiles C when it starts, and this node lacks {' and '.join(missing)}; "
+            "on Debian or Ubuntu, run `apt-get install gcc libc6-dev python3-dev`"
+        )
+    return None
+
+
+def _missing_build_tools() -> list[str]:
+    """They are looked for as Triton does."""
+    missing, named = [], os.environ.get("CC")
+    if not any(map(shutil.which, [named] if named else ["gcc", "clang"])):
+        missing.append(f"the C compiler that CC names ({named})" if named else "a C compiler (gcc or clang)")
+    scheme = sysconfig.get_default_scheme().replace("posix_local", "posix_prefix")
+    if not (header := Path(sysconfig.get_path("include", scheme), "Python.h")).exists():
+        missing.append(f"Python's headers ({header})")
+    return missing
+
+
+def _triton_starts() -> bool:
+    try:
+        from triton.runtime import driver
+
+        driver.active.get_current_target()
+    except Exception:  # the compiler's failure, or Triton's own
+        return False
+    return True
+
+
 @cache
 def capability(device: torch.device) -> tuple[int, int]:
     """Triton's interpreter, on a CPU, has every feature."""
@@ -103,7 +143,7 @@ def has_unsplit_blas(device: torch.device) -> bool:
 
 
 def has_wide_tensor_cores(device: torch.device) -> bool:
-    """Those of data-centre cards since Hopper take 64 rows at a time, and read them from shared memory."""
+    """Those of data-centre GPUs since Hopper take 64 rows at a time, and read them from shared memory."""
     return capability(device)[0] in (9, 10)
 
 

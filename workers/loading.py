@@ -1,7 +1,6 @@
 """Loads a checkpoint onto the fastest path and kernels that pass the probe."""
 
 import gc
-import itertools
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -15,7 +14,7 @@ from workers.checkpoints.images import has_processor, load_processor
 from workers.checks.attention import cases_of, check_attention, check_long_context
 from workers.checks.kernels import CheckedKernels
 from workers.checks.model import ImageProbe, Probe
-from workers.device import allows_fallback, returning_freed_memory
+from workers.device import allows_fallback, returning_freed_memory, triton_problem
 from workers.kernels.compare import Warn, fall_back
 from workers.kernels.cpu import CpuKernels
 from workers.kernels.gpu import TritonKernels
@@ -41,7 +40,7 @@ from workers.models.weights.load import (
     model_class,
     with_fastest_matmul,
 )
-from workers.protocol.engine import Checkpoint
+from workers.protocol.engine import Checkpoint, KernelsName
 
 
 @dataclass(frozen=True)
@@ -49,6 +48,7 @@ class _Attempt:
     weights: WeightConfig
     path: ModelPath
     make_kernels: Callable[[], Kernels]
+    may_use_graphs: bool
     may_fuse: bool = True
 
 
@@ -60,15 +60,20 @@ class _AttemptError(Exception):
 
 @returning_freed_memory()
 def load_runner(
-    checkpoint: Checkpoint, weights: WeightConfig, warn: Warn, cache_bits: int | None = None
+    checkpoint: Checkpoint,
+    weights: WeightConfig,
+    warn: Warn,
+    cache_bits: int | None = None,
+    kernels: KernelsName = "auto",
 ) -> ModelRunner:
-    """`cache_bits` is the quantization of the cache that the runner will be given, which is then checked too."""
+    """`cache_bits` is the quantization of the KV cache that the runner will be given, which is then checked too."""
     config = load_config(checkpoint)
     paths = possible_paths(model_class(checkpoint, config), config)
     weights = replace(weights, with_tower=weights.with_tower and has_processor(checkpoint, config))
     if weights.with_tower:  # the padded paths take no images
         paths = ["flat"]
-    attempts = deque(itertools.starmap(_Attempt, itertools.product([weights], paths, _backends(weights))))
+    backends = _backends(weights, usable_kernels(kernels, weights.device, warn))
+    attempts = deque(_Attempt(weights, path, backend, kernels == "auto") for path in paths for backend in backends)
     if (faster := with_fastest_matmul(checkpoint, weights)) != weights:
         attempts.appendleft(replace(attempts[0], weights=faster))
     problems: list[str] = []
@@ -95,8 +100,17 @@ def load_runner(
     raise unsupported(checkpoint.name, config, reason)
 
 
-def _backends(weights: WeightConfig) -> list[Callable[[], Kernels]]:
+def usable_kernels(asked: KernelsName, device: torch.device, warn: Warn) -> KernelsName:
+    if asked != "torch" and device.type == "cuda" and (problem := triton_problem(device)):
+        warn(f"the model runs in plain torch, which is slower, because {problem}")
+        return "torch"
+    return asked
+
+
+def _backends(weights: WeightConfig, kernels: KernelsName) -> list[Callable[[], Kernels]]:
     """Fastest first."""
+    if kernels == "torch":
+        return [ReferenceKernels]
     if weights.device.type == "cuda":
         return [TritonKernels, ReferenceKernels]
     if weights.device.type == "cpu" and weights.dtype == torch.float32:
@@ -133,7 +147,7 @@ def _load_and_check(checkpoint: Checkpoint, attempt: _Attempt, cache_bits: int |
             image_probe.check(runner)
         is_invariant_far_in = isinstance(runner, FlatRunner) and _check_attention(runner, cache_bits)
         # A module of transformers' may sum in another order at a size that the probe does not try.
-        if isinstance(runner, FusedRunner) and runner.is_dense and not images:
+        if kernels.is_batch_invariant and isinstance(runner, FusedRunner) and runner.is_dense and not images:
             runner.is_batch_invariant = is_invariant_far_in and probe.is_batch_invariant(runner, cache_bits)
     except Exception as error:  # modeling code that we have not seen can fail in any way
         if not allows_fallback(error):
@@ -141,7 +155,7 @@ def _load_and_check(checkpoint: Checkpoint, attempt: _Attempt, cache_bits: int |
         raise _AttemptError(str(error) or type(error).__name__, was_fused=matched is not None) from error
 
     runner.dtype, runner.weights = weights.name, format_name(checkpoint, weights)
-    if isinstance(runner, FlatRunner) and runner.stages and kernels.supports_graphs:
+    if isinstance(runner, FlatRunner) and runner.stages and kernels.supports_graphs and attempt.may_use_graphs:
         _try_graphs(checkpoint.name, runner, probe, image_probe, cache_bits, warn)
     return runner
 

@@ -30,6 +30,7 @@ def run_doctor(write: Callable[[str], None]) -> bool:
         "C compiler": _compiler,
         "NVIDIA driver": _driver,
         "GPUs": _gpus,
+        "GPU kernels": _gpu_kernels,
         "CUDA_VISIBLE_DEVICES": lambda: os.environ.get("CUDA_VISIBLE_DEVICES", "not set"),
     }
     for name, find in facts.items():
@@ -109,11 +110,22 @@ def _driver() -> str:
 
 def _gpus() -> str:
     """nvidia-smi sees them even when torch cannot."""
-    if cards := _ask_nvidia_smi("name,memory.total"):
-        return "; ".join(cards)
+    if gpus := _ask_nvidia_smi("name,memory.total"):
+        return "; ".join(gpus)
     import torch
 
     return "; ".join(map(torch.cuda.get_device_name, range(torch.cuda.device_count()))) or "none"
+
+
+def _gpu_kernels() -> str:
+    import torch
+
+    from workers.device import cuda_problem, triton_problem
+
+    if cuda_problem():
+        return "none"
+    problem = triton_problem(torch.device("cuda", 0))
+    return f"plain torch, because {problem}" if problem else "Triton"
 
 
 def _ask_nvidia_smi(fields: str) -> list[str]:

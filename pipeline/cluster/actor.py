@@ -7,7 +7,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from pipeline.errors import first_line
-from workers.protocol.engine import EngineInfo, Report, SetupError, UnavailableError
+from workers.protocol.engine import EngineInfo, FatalCudaError, KernelsName, Report, SetupError, UnavailableError
 from workers.protocol.requests import Request, Result
 from workers.protocol.wire import deserialize_report, serialize_shard
 
@@ -21,6 +21,10 @@ class ActorError(Exception):
         self.would_recur = would_recur or blames_job  # on this node
 
 
+class FatalLoadError(ActorError):
+    """A fatal CUDA error at load. Slower kernels may do better."""
+
+
 class Actor:
     """Goes from requested, to placed on a node, to ready with its engine loaded. Its accounts are of one job."""
 
@@ -32,6 +36,7 @@ class Actor:
         self.was_loaded = was_loaded  # before this job
         self.placed_at = time.monotonic()
         self.ready_at: float | None = None
+        self.kernels: KernelsName = "auto"  # that it was told to load
         self.engine: EngineInfo
         self.report = Report()
         self.rows: dict[int, tuple[Request, float]] = {}  # not yet answered, and when each was sent
@@ -65,7 +70,9 @@ class Actor:
             self.handle.reset.remote()
 
     def for_next_job(self) -> "Actor":
-        return Actor(self.handle, self.location, was_loaded=not self.is_loading)
+        actor = Actor(self.handle, self.location, was_loaded=not self.is_loading)
+        actor.kernels = self.kernels
+        return actor
 
     def exchange(self, requests: list[Request]) -> None:
         now = time.monotonic()
@@ -108,6 +115,8 @@ def answer(call: Any) -> Any:
     try:
         return ray.get(call)
     except ray.exceptions.RayTaskError as error:
+        if isinstance(error.cause, FatalCudaError):
+            raise FatalLoadError(str(error.cause)) from error
         if isinstance(error.cause, SetupError):
             raise ActorError(str(error.cause), blames_job=not isinstance(error.cause, UnavailableError)) from error
         hint = ". Install the same shardgen on every node" if isinstance(error.cause, ImportError) else ""

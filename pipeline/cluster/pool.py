@@ -9,8 +9,9 @@ from typing import Any, cast
 
 import ray
 
-from pipeline.cluster.actor import Actor, ActorError, answer
+from pipeline.cluster.actor import Actor, ActorError, FatalLoadError, answer
 from pipeline.cluster.connection import Cluster
+from pipeline.cluster.kernel_steps import KernelSteps
 from pipeline.cluster.node_health import NodeHealth
 from pipeline.cluster.room import RoomWatch
 from pipeline.cluster.sizing import ActorPlan, Node, plan_with_size
@@ -50,7 +51,7 @@ class ActorPool:
         self._pending_node_checks: dict[Any, tuple[ActorFailure, float]] = {}  # by the ping of the lost actor's node
         self._warned: set[str] = set()
         self._places = dict(plan.places)
-        self._health = NodeHealth()
+        self._health, self._kernel_steps = NodeHealth(), KernelSteps(settings.kernels)
         self._avoided: set[str] = set()  # the nodes that waiting actors were told to keep off
         self._room = RoomWatch(cluster, plan, self._health, spec.wait_seconds)
         self._nodes_at_start, self._nodes_seen_at = cluster.nodes(), time.monotonic()
@@ -88,6 +89,11 @@ class ActorPool:
             if not ray.wait([call], timeout=limit)[0]:
                 raise ActorError(f"it took over {limit:g} s (cluster.load_seconds, and hang_seconds for each row)")
             found: Verification = answer(call)
+        except FatalLoadError as error:
+            if failure := self._kernel_steps.step_down(actor, error):
+                raise RunError(f"the actor failed: {failure}") from error
+            ray.kill(self._actors.pop().handle)
+            return self.verify(requests)
         except ActorError as error:
             if error.blames_job:
                 raise JobError(str(error)) from None
@@ -137,6 +143,7 @@ class ActorPool:
         pool = ActorPool(self._cluster, plan, self._settings, spec)
         pool._actors = [actor.for_next_job() for actor in self._actors]
         pool._first_engine, pool._warned = self._first_engine, self._warned
+        pool._kernel_steps = self._kernel_steps
         return pool
 
     def close(self) -> None:
@@ -194,14 +201,18 @@ class ActorPool:
             log.warning("replacing an actor on %s that was lost between jobs: %s", actor.location["node"], error)
         elif actor.location:
             self.num_lost += 1
-            self._health.record_failed_load(actor.node_id, error)
-            log.warning("an actor on %s could not load the model: %s", actor.location["node"], error)
+            self._record_failed_load(actor, error)
         # Ray may send a replacement to a node that it does not yet know is gone.
         elif not self.num_lost:
             self._room.record_failed_start(error)
         if actor.location and actor.node_id in self._health.barred.keys() - self._avoided:
             log.warning("the node at %s gets no new actor for now", actor.location["node"])
         self._request(1)
+
+    def _record_failed_load(self, actor: Actor, error: ActorError) -> None:
+        if failure := self._kernel_steps.step_down(actor, error) if isinstance(error, FatalLoadError) else error:
+            self._health.record_failed_load(actor.node_id, failure)
+            log.warning("an actor on %s could not load the model: %s", actor.location["node"], failure)
 
     def _has_alternative(self, lost: Actor) -> bool:
         """Whether the job can go on without the device that this actor had."""
@@ -263,7 +274,9 @@ class ActorPool:
         size, node_id = self.plan.size, actor.node_id
         fits = [size.count_in(node.total) for node in self._cluster.nodes() if node.id == node_id]
         neighbours = max(1, min([len(self._actors), *fits]))
-        return pickle.dumps((self._settings, Placement(max(1, int(size.cpus)), size.gpus, 1 / neighbours)))
+        actor.kernels = self._kernel_steps.on(node_id)
+        settings = replace(self._settings, kernels=actor.kernels)
+        return pickle.dumps((settings, Placement(max(1, int(size.cpus)), size.gpus, 1 / neighbours)))
 
     def _welcome(self, actor: Actor) -> None:
         # Actors that load side by side each choose for their own device. The first decides for all.
@@ -273,6 +286,7 @@ class ActorPool:
         self.served.append(actor)
         self._health.record_load(actor.node_id)
         self._warn(actor.engine.warnings)
+        self._kernel_steps.explain(self.served)
         self._settings = replace(self._settings, dtype=cast(DtypeName, actor.engine.dtype))
 
     def _warn(self, warnings: tuple[str, ...]) -> None:

@@ -103,6 +103,7 @@ class PreparedJob:
             speculation="never" if self.job.has_beams or self.job.generates_nothing else engine.speculation,
             with_images=bool(self.prompts and self.prompts.names_files) and models.kind == "decoder",
             draft_tokens=engine.draft_tokens,
+            kernels=engine.kernels,
         )
 
     def _prompts_of(self, question: Question) -> Prompts | None:

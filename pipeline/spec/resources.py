@@ -9,7 +9,7 @@ from pydantic import (
 )
 
 from pipeline.spec.section import Auto, Count, Location, Section, Text
-from workers.protocol.engine import CacheDtypeName, DtypeName, SpeculationMode
+from workers.protocol.engine import CacheDtypeName, DtypeName, KernelsName, SpeculationMode
 
 
 class ModelSpec(Section):
@@ -30,6 +30,7 @@ class EngineSpec(Section):
     prefix_sharing: bool = True
     speculation: SpeculationMode = "auto"
     draft_tokens: Annotated[int, Field(ge=1, le=256)] = 4
+    kernels: KernelsName = "auto"
 
 
 class ClusterSpec(Section):

@@ -19,7 +19,7 @@ from workers.checks.kernels import (
     check_norm_mlp,
     check_sampler,
 )
-from workers.device import cuda_problem, driver_cuda_version
+from workers.device import cuda_problem, driver_cuda_version, has_tensor_cores, triton_problem
 from workers.kernels.compare import MismatchError, Noise, sample_quantized
 from workers.kernels.cpu import CpuKernels
 from workers.kernels.delta_net import DeltaNet
@@ -50,8 +50,11 @@ def self_checks() -> dict[str, Check]:
         if driver_cuda_version():
             checks["torch on the GPU"] = partial(_fail, problem)
         return checks
-    dtype = torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float32
-    return checks | _device_checks(TritonKernels, torch.device("cuda", 0), dtype)
+    if not has_tensor_cores(gpu := torch.device("cuda", 0)):  # a job runs none of our kernels there
+        return checks
+    if problem := triton_problem(gpu):
+        return checks | {f"kernels on {gpu}": partial(_fail, problem)}
+    return checks | _device_checks(TritonKernels, gpu, torch.bfloat16)
 
 
 def _device_checks(make_kernels: Callable[[], Kernels], device: torch.device, dtype: torch.dtype) -> dict[str, Check]:

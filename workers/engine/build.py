@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import torch
 from transformers import PreTrainedTokenizerBase
@@ -14,16 +15,18 @@ from cachelib.tokens import TokenTable
 from workers.checkpoints.hub import load_tokenizer
 from workers.checks.kernels import load_sampler
 from workers.checks.quantization import PASSAGE, Text, measure_loss
+from workers.device import is_fatal
 from workers.engine.detokenizer import Detokenizer
 from workers.engine.engine import Engine
 from workers.engine.hardware import Hardware
 from workers.engine.scheduler import Scheduler
 from workers.engine.step import StepLimits
-from workers.loading import load_runner
+from workers.kernels.sampler import TorchSampler
+from workers.loading import load_runner, usable_kernels
 from workers.models.encoders.image_cache import MAX_KEPT_BYTES
 from workers.models.reference import sample_encoder_input
 from workers.models.runners.base import ModelRunner
-from workers.protocol.engine import EngineInfo, EngineSettings, SetupError
+from workers.protocol.engine import EngineInfo, EngineSettings, FatalCudaError, SetupError
 from workers.protocol.requests import Decoding, Request
 from workers.sampling.grammar import Guides
 from workers.sampling.picker import Picker
@@ -49,7 +52,12 @@ def build_engine(
 ) -> tuple[Engine, EngineInfo]:
     """`warnings` gets those of the info, and any that arise while the engine runs."""
     warnings = [] if warnings is None else warnings
-    return assemble_engine(settings, hardware, *load_runners(settings, hardware, warnings.append), warnings)
+    try:
+        return assemble_engine(settings, hardware, *load_runners(settings, hardware, warnings.append), warnings)
+    except Exception as error:
+        if is_fatal(error):
+            raise FatalCudaError(str(error).strip().partition("\n")[0]) from error
+        raise
 
 
 def load_runners(
@@ -57,12 +65,13 @@ def load_runners(
 ) -> tuple[ModelRunner, ModelRunner | None]:
     """The target, and the assistant if the settings use one."""
     weights = hardware.weight_config(settings.dtype)
-    target = load_runner(settings.model, replace(weights, with_tower=settings.with_images), warn, settings.cache_bits)
+    load = partial(load_runner, warn=warn, cache_bits=settings.cache_bits, kernels=settings.kernels)
+    target = load(settings.model, replace(weights, with_tower=settings.with_images))
     if not settings.assistant or settings.speculation == "never":
         return target, None
     if target.images:
         warn("model.assistant drafts without seeing images, which changes no answer but gains less")
-    return target, load_runner(settings.assistant, replace(weights, num_devices=1), warn, settings.cache_bits)
+    return target, load(settings.assistant, replace(weights, num_devices=1))
 
 
 def assemble_engine(
@@ -76,7 +85,9 @@ def assemble_engine(
         target.encoder.share()
         helper.encoder = target.encoder
 
-    sampler, guides = load_sampler(target.devices[-1], warnings.append), Guides(tokenizer, target.vocabulary_size)
+    is_torch = usable_kernels(settings.kernels, target.device, warnings.append) == "torch"
+    sampler = TorchSampler() if is_torch else load_sampler(target.devices[-1], warnings.append)
+    guides = Guides(tokenizer, target.vocabulary_size)
     limits = step_limits(settings, hardware, target)
     sizing = CacheSizing(settings, hardware, [target, helper] if helper else [target])
     detokenize = Detokenizer(tokenizer)
@@ -106,10 +117,11 @@ def assemble_engine(
         max_sequences=limits.max_sequences,
         cache_tokens=cache.num_pages // growth * BLOCK_SIZE if growth else None,
         cache_loss=cache_loss,
-        warnings=tuple(warnings),
+        warnings=tuple(dict.fromkeys(warnings)),
         weights=target.weights,
-        batch_invariant=target.is_batch_invariant,
+        batch_invariant=target.is_batch_invariant and not isinstance(sampler, TorchSampler),
         steps_in_flight=limits.max_in_flight,
+        kernels=settings.kernels,
     )
 
 

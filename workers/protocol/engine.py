@@ -8,6 +8,7 @@ from workers.protocol.requests import Result
 DtypeName = Literal["auto", "float32", "bfloat16", "float16", "int8", "fp8"]
 CacheDtypeName = Literal["auto", "int8", "int4"]
 SpeculationMode = Literal["auto", "always", "never"]
+KernelsName = Literal["auto", "no-graphs", "torch"]  # each is one step down from the one before
 
 
 class SetupError(Exception):
@@ -16,6 +17,10 @@ class SetupError(Exception):
 
 class UnavailableError(SetupError):
     """The job may be sound: this node's device, disk or network fails, or the Hub does."""
+
+
+class FatalCudaError(UnavailableError):
+    """Loading broke the CUDA context, so only a new process can try slower kernels."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +51,7 @@ class EngineSettings:
     prefix_sharing: bool = True
     speculation: SpeculationMode = "auto"
     draft_tokens: int = 4
+    kernels: KernelsName = "auto"
     with_images: bool = False  # whether rows may have images, so that the model needs its vision tower
 
     @property
@@ -84,9 +90,10 @@ class EngineInfo:
     cache_loss: float | None = None  # expected rise in perplexity from a quantized cache
     warnings: tuple[str, ...] = ()
     weights: str = "float32"  # their stored format
-    batch_invariant: bool = False  # whether the probe found a row's logits equal, bit for bit, in other company
+    batch_invariant: bool = False  # the kernels promise it, and the probe found it so
     steps_in_flight: int = 1
     auto_dtype: str = "float32"  # what `auto` means on this device
+    kernels: KernelsName = "auto"  # the job's, or lower after a fatal CUDA error
 
 
 @dataclass(frozen=True)

@@ -48,7 +48,9 @@ def verify(settings: EngineSettings, hardware: Hardware, requests: list[Request]
             for request, answer in answered
             for tokens in _continuations(request, answer)
         )
-        lossy = load_runner(settings.model, weights, lambda _: None) if weights.quantization else engine.runner
+        lossy = engine.runner
+        if weights.quantization:
+            lossy = load_runner(settings.model, weights, lambda _: None, kernels=settings.kernels)
         loss = measure_loss(engine.runner, lossy, settings.cache_bits, texts)
         del lossy
     context_length, detokenize, guides = engine.runner.context_length, engine.detokenize, engine.picker.guides

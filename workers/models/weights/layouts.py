@@ -20,6 +20,7 @@ from transformers import PreTrainedConfig
 
 from workers.checkpoints import hub
 from workers.checkpoints.quantization import Layout, StoredFormat, stored_format, unreadable
+from workers.device import allows_fallback
 from workers.kernels import fp8
 from workers.kernels.quantized import Element, QuantizedMatrix, split_bytes
 from workers.protocol.engine import Checkpoint, SetupError
@@ -228,11 +229,11 @@ class StoredLayer:
             tensors = {suffix: tensor.mT if tensor.ndim == 3 else tensor for suffix, tensor in tensors.items()}
         try:
             return read_matrix(tensors, self.stored, self.dtype)
-        except torch.OutOfMemoryError:
-            raise
         except KeyError as error:
             raise self.malformed(f"it lacks its tensor {error.args[0].lstrip('._') or 'of codes'}") from None
         except (ValueError, IndexError, RuntimeError) as error:
+            if not allows_fallback(error):
+                raise
             raise self.malformed(str(error)) from None
 
     def malformed(self, reason: str) -> SetupError:
@@ -242,9 +243,9 @@ class StoredLayer:
         )
 
     def __getitem__(self, _: EllipsisType) -> torch.Tensor:
-        """The expanded parameter. This is how transformers reads each entry of a state dict."""
-        expanded = self.read(torch.device("cpu")).dequantize()
-        return expanded.mT.contiguous() if self.is_transposed else expanded
+        """The dequantized parameter. This is how transformers reads each entry of a state dict."""
+        dequantized = self.read(torch.device("cpu")).dequantize()
+        return dequantized.mT.contiguous() if self.is_transposed else dequantized
 
 
 @contextmanager

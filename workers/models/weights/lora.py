@@ -20,6 +20,7 @@ from peft.utils.other import get_pattern_key
 from safetensors import SafetensorError
 from transformers import PreTrainedModel
 
+from workers.device import allows_fallback
 from workers.kernels.compare import TOLERANCES, relative_error
 from workers.models.encoders.seq2seq import Encoder
 from workers.models.reference import FIRST_ORDINARY_TOKEN, plain_logits, sample_encoder_input
@@ -47,6 +48,8 @@ def merge_adapter(model: PreTrainedModel, folder: Path, encoder: Encoder | None,
         if not error <= TOLERANCES[model.dtype].logits:
             raise ValueError(f"merging it moves the logits by {error:.1%} from those of peft's unmerged model")
     except (OSError, SafetensorError, KeyError, TypeError, ValueError, RuntimeError) as error:
+        if not allows_fallback(error):
+            raise
         reason = " ".join(str(error).split())[:300]
         raise SetupError(
             f"model.adapter: cannot merge {names[0]} into {names[1]}: {reason}\n"
