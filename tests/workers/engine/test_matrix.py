@@ -7,8 +7,9 @@ import re
 
 import pytest
 
+from tests.support.cached_engines import cached_engine
 from tests.support.commands import CHECKOUT
-from tests.support.engines import answers, family_requests, make_engine
+from tests.support.engines import answers, family_requests
 from tests.support.families import FAMILIES, PATHS, RECURRENT, WITHOUT_ATTENTION
 from tests.support.oracle import beam_search, greedy
 from tests.support.vision import VISION_FAMILIES
@@ -49,7 +50,7 @@ def requests(family, has_beams):
 def expected(path, family, has_beams, cache):
     rows = requests(family, has_beams)
     if cache != "auto":  # lossy, so it is held to itself: one row at a time, whole prompts, nothing shared
-        engine = make_engine(path, cache_dtype=cache, prefix_sharing=False)
+        engine = cached_engine(path, cache_dtype=cache, prefix_sharing=False)
         return [answer for request in rows for answer in answers(engine, [request])]
     inputs = [(request.prompt, next(iter(request.encoder_inputs), None)) for request in rows]
     if has_beams:
@@ -58,11 +59,12 @@ def expected(path, family, has_beams, cache):
     return [greedy(path, prompt, NEW_TOKENS, source=source) for prompt, source in inputs]
 
 
+@pytest.mark.matrix
 @pytest.mark.parametrize(("family", *DIMENSIONS), [case for family in FAMILIES for case in cases(family)])
 def test_features_compose(zoo, family, chunk, sharing, decoding, cache, in_flight):
     path, has_beams = zoo.path(family), decoding == "beams"
-    assistant = decoding == "assistant" and zoo.path(family, blur=0.02)
-    engine = make_engine(
+    assistant = zoo.path(family, blur=0.02) if decoding == "assistant" else None
+    engine = cached_engine(
         path, assistant, chunk_tokens=chunk, prefix_sharing=sharing, cache_dtype=cache, in_flight=in_flight
     )
     rows = requests(family, has_beams)
@@ -73,16 +75,17 @@ def test_features_compose(zoo, family, chunk, sharing, decoding, cache, in_fligh
     assert (engine.counters.prompt_tokens_computed < sum(row.num_input_tokens for row in rows)) == sharing
 
 
+@pytest.mark.matrix
 @pytest.mark.parametrize("family", sorted(REPRESENTATIVES | {"mistral", "gemma3n_text", "whisper", *RECURRENT}))
 def test_a_small_cache_and_an_often_wrong_assistant_change_no_sample(zoo, family):
     """Sampling shows a fault in state that a random model's greedy answer, often one token repeated, would hide."""
     path, rows = zoo.path(family), family_requests(family, max_new_tokens=24, temperature=1.5, n=2)
-    plain = make_engine(path, prefix_sharing=False)
+    plain = cached_engine(path, prefix_sharing=False)
     layout = plain.runner.layout
     pages = (
         layout.pages_for(66, rows[0].encoder_inputs[0].length if rows[0].encoder_inputs else 0) + 2 * layout.state_pages
     )
-    engine = make_engine(
+    engine = cached_engine(
         path, zoo.path(family, blur=0.05), chunk_tokens=20, cache_bytes=2 * pages * layout.page_bytes, draft_tokens=2
     )
     assert answers(engine, rows) == answers(plain, rows)
