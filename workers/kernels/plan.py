@@ -1,17 +1,21 @@
 """Turns a batch into the spans that attention kernels run."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from cachelib.arrays import Bools, Ints, ranges
+from cachelib.arrays import Bools, Ints, offsets_of, ranges
 from cachelib.batch import NO_PAGE, Batch
 from cachelib.layout import BLOCK_SIZE, blocks_for
 
 # The columns of a span: queries [QUERY_START, QUERY_END) of the batch against keys [KEY_START, KEY_END)
-# of the block table that begins at TABLE_START.
-QUERY_START, QUERY_END, TABLE_START, KEY_START, KEY_END = range(5)
-MIN_SAVED_KEYS = 8 * BLOCK_SIZE  # reads that a shared pass must save to be worth making
+# of the block table that begins at TABLE_START. `AttentionPlan` explains FIRST_PARTIAL.
+SPAN_COLUMNS = 6
+QUERY_START, QUERY_END, TABLE_START, KEY_START, KEY_END, FIRST_PARTIAL = range(SPAN_COLUMNS)
+NO_PARTIAL = -1
+NO_SPANS: Ints = np.zeros((0, SPAN_COLUMNS), np.int64)
+MAX_PARTIALS = 1024  # in a step, which bounds the scratch memory of split-KV attention
+MIN_SAVED_KEYS = 8 * BLOCK_SIZE  # reads that a cascade pass must save to be worth making
 AFTER_EVERY_KEY = 1 << 30
 
 
@@ -20,8 +24,10 @@ class Tiling:
     """How a set of kernels wants attention cut up."""
 
     span_queries: int = 64  # longer runs are split: bounded scratch memory, and work for every thread
-    key_tile: int = BLOCK_SIZE  # a shared pass ends at a multiple of this, which is itself one of BLOCK_SIZE
-    max_shared_passes: int = 3
+    key_tile: int = BLOCK_SIZE  # a cascade pass ends at a multiple of this, which is itself one of BLOCK_SIZE
+    max_cascade_passes: int = 3
+    split_keys: int = AFTER_EVERY_KEY  # the length of a segment in split-KV attention; a multiple of `key_tile`
+    parallel_spans: int = 1  # it takes this many spans to fill the device
 
 
 @dataclass(frozen=True)
@@ -32,13 +38,18 @@ class AttentionPlan:
     every query. Spans of one pass have no query in common. Pass after pass, a query's spans follow each other
     without a gap from key 0, so a span continues an earlier one exactly if its KEY_START is above 0.
     Under a window, kernels skip the keys that no query of a span sees: their pages may be NO_PAGE.
+
+    A span that would hold up its pass is split (split-KV attention). Each whole segment before its last is then
+    a span of `splits`, which run first, and leave a partial state for each query. A span's partial states are
+    numbered from its FIRST_PARTIAL, by segment and then by query.
     """
 
     positions: Ints  # of the queries; a window reaches back from here
     last_keys: Ints  # a query sees no key beyond this: its position, or the end of a bidirectional image
     slots: Ints  # page * BLOCK_SIZE + offset, for each key to store
     block_tables: Ints  # end to end
-    passes: list[Ints]  # [spans, 5]
+    passes: list[Ints]  # [spans, SPAN_COLUMNS]
+    splits: Ints = field(default_factory=lambda: NO_SPANS)
 
 
 def plan_attention(batch: Batch, group: int, tiling: Tiling) -> AttentionPlan:
@@ -47,21 +58,24 @@ def plan_attention(batch: Batch, group: int, tiling: Tiling) -> AttentionPlan:
     shared_keys = _shared_keys(tables) // tiling.key_tile * tiling.key_tile
     covered = np.zeros(len(tables), np.int64)  # keys that earlier passes have read, for each sequence
     passes: list[Ints] = []
-    while len(passes) < tiling.max_shared_passes:
+    while len(passes) < tiling.max_cascade_passes:
         gains = shared_keys - np.maximum(covered[:-1], covered[1:])
         if not (threshold := _best_threshold(gains)):
             break
         firsts, ends = _runs(gains >= threshold)
         key_ends = np.minimum.reduceat(np.where(gains >= threshold, shared_keys, AFTER_EVERY_KEY), firsts)
         spans = [batch.offsets[firsts], batch.offsets[ends], table_starts[firsts], covered[firsts], key_ends]
-        passes.append(_split(spans, tiling))
+        passes.append(_cut_queries(spans, tiling))
         covered[ranges(firsts, ends - firsts)] = key_ends.repeat(ends - firsts)
 
-    last = _split([batch.offsets[:-1], batch.offsets[1:], table_starts, covered, covered], tiling)
+    last = _cut_queries([batch.offsets[:-1], batch.offsets[1:], table_starts, covered, covered], tiling)
     last_keys = batch.positions if batch.last_keys is None else batch.last_keys
     last[:, KEY_END] = last_keys[last[:, QUERY_END] - 1] + 1
     slots = slots_of(tables, batch.owners, batch.positions)
-    return AttentionPlan(batch.positions, last_keys, slots, tables.ravel(), [*passes, last])
+    passes.append(last)
+    is_long = tables.shape[1] * BLOCK_SIZE > 2 * tiling.split_keys
+    splits = _split_keys(passes, tiling) if is_long else NO_SPANS
+    return AttentionPlan(batch.positions, last_keys, slots, tables.ravel(), passes, splits)
 
 
 def plan_cross_attention(batch: Batch, group: int, tiling: Tiling) -> AttentionPlan:
@@ -75,14 +89,14 @@ def plan_cross_attention(batch: Batch, group: int, tiling: Tiling) -> AttentionP
     new = np.array(list(batch.new_encoder_inputs), np.int64)
     slots = slots_of(tables, new.repeat(lengths[new]), ranges(np.zeros_like(new), lengths[new]))
     positions = np.full(len(batch.tokens), AFTER_EVERY_KEY)
-    return AttentionPlan(positions, positions, slots, tables.ravel(), [_split(spans, tiling)])
+    return AttentionPlan(positions, positions, slots, tables.ravel(), [_cut_queries(spans, tiling)])
 
 
 def plan_bidirectional_attention(num_tokens: int, tiling: Tiling) -> AttentionPlan:
-    """For one run without a past, whose tokens all see each other. It takes the first pages of a pool."""
+    """For one run without earlier tokens, whose tokens all see each other. It takes the first pages of a pool."""
     positions, spans = np.full(num_tokens, AFTER_EVERY_KEY), np.array([[0], [num_tokens], [0], [0], [num_tokens]])
     table = np.arange(blocks_for(num_tokens))
-    return AttentionPlan(positions, positions, np.arange(num_tokens), table, [_split(list(spans), tiling)])
+    return AttentionPlan(positions, positions, np.arange(num_tokens), table, [_cut_queries(list(spans), tiling)])
 
 
 def slots_of(tables: Ints, owners: Ints, positions: Ints) -> Ints:
@@ -113,11 +127,37 @@ def _runs(is_joined: Bools) -> tuple[Ints, Ints]:
     return edges[::2], edges[1::2] + 1
 
 
-def _split(columns: list[Ints], tiling: Tiling) -> Ints:
-    spans, size = np.stack(columns, axis=1), tiling.span_queries
-    pieces = -((spans[:, QUERY_START] - spans[:, QUERY_END]) // size)
-    if pieces.max() > 1:
-        spans = spans.repeat(pieces, axis=0)
-        spans[:, QUERY_START] += ranges(np.zeros_like(pieces), pieces) * size
+def _cut_queries(columns: list[Ints], tiling: Tiling) -> Ints:
+    spans, size = np.full((len(columns[0]), SPAN_COLUMNS), NO_PARTIAL), tiling.span_queries
+    spans.T[:FIRST_PARTIAL] = columns
+    counts = -((spans[:, QUERY_START] - spans[:, QUERY_END]) // size)
+    if counts.max() > 1:
+        spans = spans.repeat(counts, axis=0)
+        spans[:, QUERY_START] += ranges(np.zeros_like(counts), counts) * size
         spans[:, QUERY_END] = np.minimum(spans[:, QUERY_END], spans[:, QUERY_START] + size)
     return spans
+
+
+def _split_keys(passes: list[Ints], tiling: Tiling) -> Ints:
+    """Returns the spans of the split-KV pass, and sets FIRST_PARTIAL in those that they come from."""
+    size, splits, num_partials = tiling.split_keys, [NO_SPANS], 0
+    for spans in passes:
+        lengths = spans[:, KEY_END] - spans[:, KEY_START]
+        # A span is split if it has more than its share of the pass's keys, and at least two whole segments.
+        first_segments = -(-spans[:, KEY_START] // size)
+        num_segments = (spans[:, KEY_END] - 1) // size - first_segments
+        chosen = np.flatnonzero((num_segments > 1) & (lengths * tiling.parallel_spans > lengths.sum()))
+        num_queries = spans[chosen, QUERY_END] - spans[chosen, QUERY_START]
+        firsts = num_partials + offsets_of(num_segments[chosen] * num_queries)
+        num_fitting = np.count_nonzero(firsts[1:] <= MAX_PARTIALS)
+        if not num_fitting:
+            continue
+        chosen, num_partials = chosen[:num_fitting], firsts[num_fitting]
+        spans[chosen, FIRST_PARTIAL] = firsts[:num_fitting]
+        counts = num_segments[chosen]
+        parts, within = spans[chosen].repeat(counts, axis=0), ranges(np.zeros_like(counts), counts)
+        parts[:, KEY_START] = ranges(first_segments[chosen], counts) * size
+        parts[:, KEY_END] = parts[:, KEY_START] + size
+        parts[:, FIRST_PARTIAL] += within * (parts[:, QUERY_END] - parts[:, QUERY_START])
+        splits.append(parts)
+    return np.concatenate(splits)

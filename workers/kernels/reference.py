@@ -27,7 +27,7 @@ from workers.kernels.interface import (
     StepAttention,
 )
 from workers.kernels.linear import Linear, LinearWeights, join, torch_linear
-from workers.kernels.plan import AttentionPlan, Tiling
+from workers.kernels.plan import FIRST_PARTIAL, AttentionPlan, Tiling
 
 # Bounds on one batch of spans, which keep its scratch memory to some hundreds of megabytes.
 MAX_GATHERED_KEYS = 1 << 15
@@ -70,7 +70,7 @@ class ReferenceAttention:
         self._batches = [
             _pad(batch, tables, device)
             for spans in plan.passes
-            for batch in _similar([Span(*span) for span in spans.tolist()])
+            for batch in _similar([Span(*span) for span in spans[:, :FIRST_PARTIAL].tolist()])
         ]
 
     def __call__(

@@ -30,7 +30,7 @@ def test_a_single_shared_pass_goes_to_the_prefixes_that_save_most():
     instruction = extended(cache, opened(cache, [1] * 900), 16)
     documents = [extended(cache, forked(cache, instruction), 800) for _ in range(3)]
     batch = cache.reserve([forked(cache, document) for document in documents for _ in range(4)], [1] * 12)
-    assert keys_read(plan_attention(batch, 0, Tiling(max_shared_passes=1))) == [3 * 816, 12]
+    assert keys_read(plan_attention(batch, 0, Tiling(max_cascade_passes=1))) == [3 * 816, 12]
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -45,7 +45,7 @@ def test_each_query_reads_each_of_its_keys_once_and_in_order(seed):
     batch = cache.reserve(sequences, [draw.choice([1, 1, 3, 70]) for _ in sequences])
     plan, next_keys = plan_attention(batch, 0, tiling), np.zeros(len(batch.tokens), int)
     for spans in plan.passes:
-        for query_start, query_end, table_start, key_start, key_end in spans.tolist():
+        for query_start, query_end, table_start, key_start, key_end, _ in spans.tolist():
             assert key_start % tiling.key_tile == 0 < query_end - query_start <= tiling.span_queries
             for query in range(query_start, query_end):
                 keys = np.arange(key_start, min(key_end, batch.positions[query] + 1))
@@ -54,4 +54,4 @@ def test_each_query_reads_each_of_its_keys_once_and_in_order(seed):
                 assert next_keys[query] == key_start
                 next_keys[query] += len(keys)
     assert (next_keys == batch.positions + 1).all()
-    assert len(plan.passes) <= 1 + tiling.max_shared_passes
+    assert len(plan.passes) <= 1 + tiling.max_cascade_passes

@@ -12,6 +12,7 @@
 
 typedef struct {
     int64_t query_start, query_end, table_start, key_start, key_end;
+    int64_t first_partial; /* unused: a CPU has too few threads to gain from split-KV attention */
 } Span;
 
 typedef struct {

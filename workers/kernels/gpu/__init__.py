@@ -4,7 +4,6 @@ Importing this package, or `graphs`, does not import Triton. A kernel's argument
 """
 
 import importlib.util
-from dataclasses import replace
 from functools import partial
 
 import torch
@@ -12,7 +11,7 @@ import torch
 from workers.device import has_fp8_matmul
 from workers.kernels.delta_net import DeltaNet, DeltaRule
 from workers.kernels.experts import Experts, MixExperts
-from workers.kernels.gpu.tiles import MAX_HEAD_DIM, MAX_ROWS, TILING
+from workers.kernels.gpu.tiles import MAX_HEAD_DIM, TILING, tiling_for
 from workers.kernels.interface import (
     AttentionLayer,
     GatedMlp,
@@ -40,15 +39,14 @@ class TritonKernels:
         self._layers, self._make_step = LayerFactory(), TritonStep.of
 
     def check_attention(self, layer: AttentionLayer) -> None:
-        """It also shortens the spans of `tiling`, until one tile of rows holds a span of this layer."""
+        """It also fits `tiling` to this layer."""
         for dim in (layer.shape.key_dim, layer.shape.value_dim):
             if dim > MAX_HEAD_DIM or dim % 4:
                 raise KernelsUnavailableError(f"they do not handle attention heads of size {dim}")
-        span_queries = max(MAX_ROWS // (layer.heads // layer.shape.num_kv_heads), 1)
-        self.tiling = replace(self.tiling, span_queries=min(span_queries, self.tiling.span_queries))
+        self.tiling = tiling_for(layer, self.tiling)
 
     def prepare(self, plan: AttentionPlan, device: torch.device) -> StepAttention:
-        return self._make_step(plan, device)
+        return self._make_step(plan, device, self.tiling)
 
     def linear(self, weights: LinearWeights) -> Linear:
         return self._layers.linear(weights)

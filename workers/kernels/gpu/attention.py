@@ -1,10 +1,14 @@
-"""Attention that reads the paged pool in place, and gives a query the same bits whatever else is in the step.
+"""Batch-invariant attention that reads the paged KV cache in place.
 
-A query folds its keys into a running (peak, total, sums), in tiles that start at multiples of KEYS, always in
-order. A tile that it cannot see leaves that state exactly as it was. A shared pass stores the state, and the next
-pass goes on from there, so nothing is ever merged. One compiled kernel serves all passes, decoding and prefill.
+A context is cut into segments at multiples of SPLIT keys. Within a segment, a query folds its keys into a running
+softmax state, in tiles that start at multiples of KEYS. The segments' states are then merged, always in order. A tile
+or a segment that a query cannot see leaves its state exactly as it was.
 
-A "row" is one query under one of the query heads that share a key head. Scores are in powers of two.
+So the arithmetic is the same whether one program walks a whole context, a cascade pass stops inside a segment and the
+next goes on, or the split-KV pass computes whole segments side by side. One compiled kernel serves all of these.
+
+A "row" is one query under one of the query heads that share a KV head. Scores are in powers of two.
+A state is (peak, total, sums): each row's highest score, the sum of 2 ** (score - peak), and that sum over the values.
 """
 
 import triton
@@ -15,18 +19,55 @@ from workers.kernels.gpu.pool import BLOCK, features_of, read_rows
 
 QUERY_START, QUERY_END = tl.constexpr(plan.QUERY_START), tl.constexpr(plan.QUERY_END)
 KEY_START, KEY_END = tl.constexpr(plan.KEY_START), tl.constexpr(plan.KEY_END)
-TABLE_START, SPAN_COLUMNS = tl.constexpr(plan.TABLE_START), tl.constexpr(plan.KEY_END + 1)
+TABLE_START, FIRST_PARTIAL = tl.constexpr(plan.TABLE_START), tl.constexpr(plan.FIRST_PARTIAL)
+SPAN_COLUMNS, NO_PARTIAL = tl.constexpr(plan.SPAN_COLUMNS), tl.constexpr(plan.NO_PARTIAL)
+BLOCK_BITS = tl.constexpr(BLOCK.value.bit_length() - 1)
+SPLIT_PASS = tl.constexpr(0)
 LOG2_E = tl.constexpr(1.4426950408889634)
 # Finite, so that a row which has seen only masked keys gets a weight of zero, not NaN.
 NO_SCORE = tl.constexpr(-1e30)
 
 
-@triton.jit(do_not_specialize=["pass_index", "is_last_pass"])
+@triton.jit
+def _empty_state(ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tuple[tl.tensor, ...]:
+    return tl.full([ROWS], NO_SCORE, tl.float32), tl.zeros([ROWS], tl.float32), tl.zeros([ROWS, WIDTH], tl.float32)
+
+
+@triton.jit
+def _load_state(states: tl.tuple, first: tl.tensor, places: tl.tensor, WIDTH: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """Of the rows at the scalar `first` plus `places`."""
+    all_sums, all_totals = states[0] + first.to(tl.int64) * WIDTH, states[1] + first * 2
+    sums = tl.load(all_sums + (places[:, None] * WIDTH + tl.arange(0, WIDTH)))
+    return tl.load(all_totals + 2 * places), tl.load(all_totals + 2 * places + 1), sums
+
+
+@triton.jit
+def _store_state(states: tl.tuple, first: tl.tensor, places: tl.tensor, is_row: tl.tensor, state: tl.tuple) -> None:
+    peak, total, sums = state
+    WIDTH: tl.constexpr = sums.shape[1]
+    all_sums, all_totals = states[0] + first.to(tl.int64) * WIDTH, states[1] + first * 2
+    tl.debug_barrier()  # every thread has read what was there
+    tl.store(all_totals + 2 * places, peak, mask=is_row)
+    tl.store(all_totals + 2 * places + 1, total, mask=is_row)
+    tl.store(all_sums + (places[:, None] * WIDTH + tl.arange(0, WIDTH)), sums, mask=is_row[:, None])
+    tl.debug_barrier()  # other threads may read it next
+
+
+@triton.jit
+def _merge(earlier: tl.tuple, later: tl.tuple) -> tuple[tl.tensor, ...]:
+    peak = tl.maximum(earlier[0], later[0])
+    earlier_fade, later_fade = tl.exp2(earlier[0] - peak), tl.exp2(later[0] - peak)
+    total = tl.fma(earlier[1], earlier_fade, later[1] * later_fade)
+    return peak, total, tl.fma(earlier[2], earlier_fade[:, None], later[2] * later_fade[:, None])
+
+
+@triton.jit(do_not_specialize=["pass_index", "is_last_pass", "num_tokens"])
 def attend(
     spans: tl.tensor,
     span_counts: tl.tensor,  # of each pass
     pass_index: tl.tensor,
     is_last_pass: tl.tensor,
+    num_tokens: tl.tensor,
     tables: tl.tensor,
     positions: tl.tensor,
     last_keys: tl.tensor,
@@ -38,12 +79,13 @@ def attend(
     page_stride: tl.tensor,
     bias: tl.tensor,  # [HEADS, BIAS_LENGTH], or None
     sinks: tl.tensor,  # [HEADS], or None
-    carried_sums: tl.tensor,  # float32 [tokens, HEADS, VALUE.tile]
-    carried_totals: tl.tensor,  # float32 [tokens, HEADS, 2]: the peak and the total
+    # States: each token's of an unfinished segment, each token's of all finished ones, and the plan's partial states.
+    all_sums: tl.tensor,  # float32 [states, HEADS, VALUE.tile]
+    all_totals: tl.tensor,  # float32 [states, HEADS, 2]: the peak and the total
     out: tl.tensor,  # [tokens, HEADS, VALUE.dim]
     scale: tl.tensor,
     HEADS: tl.constexpr,
-    SHARING: tl.constexpr,  # query heads for each key head
+    SHARING: tl.constexpr,  # query heads for each KV head
     WINDOW: tl.constexpr,  # these three are 0 for none
     SOFTCAP: tl.constexpr,
     BIAS_LENGTH: tl.constexpr,
@@ -51,43 +93,57 @@ def attend(
     VALUE: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
+    SPLIT: tl.constexpr,  # under a window, so large that there is one segment
 ) -> None:
-    """Grid: any number of programs, which share out the spans; key heads."""
-    kv_head = tl.program_id(1)
-    for index in range(tl.program_id(0), tl.load(span_counts + pass_index), tl.num_programs(0)):
+    """Grid: any number of programs, which share out the spans; KV heads."""
+    kv_head, states = tl.program_id(1), (all_sums, all_totals)
+    for index in tl.range(tl.program_id(0), tl.load(span_counts + pass_index), tl.num_programs(0), disable_licm=True):
         span = spans + SPAN_COLUMNS * index
-        first_query = tl.load(span + QUERY_START)
-        num_rows = (tl.load(span + QUERY_END) - first_query) * SHARING
-        for first_row in range(0, num_rows, ROWS):
-            rows = first_row + tl.arange(0, ROWS)
+        first_query, table = tl.load(span + QUERY_START), tables + tl.load(span + TABLE_START)
+        num_queries, first_partial = tl.load(span + QUERY_END) - first_query, tl.load(span + FIRST_PARTIAL)
+        span_start, span_end = tl.load(span + KEY_START), tl.load(span + KEY_END)
+        first_segment, last_segment = span_start // SPLIT, tl.maximum(span_end - 1, 0) // SPLIT
+        # The split-KV pass may have computed the whole segments before the last.
+        is_split = (first_partial != NO_PARTIAL) & (pass_index != SPLIT_PASS)
+        num_partials = tl.where(is_split, tl.maximum(last_segment - tl.cdiv(span_start, SPLIT), 0), 0)
+        num_walked, num_rows = last_segment - first_segment + 1 - num_partials, num_queries * SHARING
+        # Where the span's rows begin, in each kind of state.
+        running = first_query * HEADS
+        merged, partials = running + num_tokens * HEADS, (2 * num_tokens + first_partial) * HEADS
+        for turn in tl.range(tl.cdiv(num_rows, ROWS) * num_walked, disable_licm=True):
+            rows, walked = turn // num_walked * ROWS + tl.arange(0, ROWS), turn % num_walked
+            segment = tl.where(walked == num_walked - 1, last_segment, first_segment + walked)
             is_row = rows < num_rows
             rows = tl.minimum(rows, num_rows - 1)  # spare rows repeat the last
-            tokens, heads = (first_query + rows // SHARING).to(tl.int64), kv_head * SHARING + rows % SHARING
+            tokens, heads = first_query + rows // SHARING, kv_head * SHARING + rows % SHARING
+            places = rows // SHARING * HEADS + heads
+
             features, is_feature = features_of(KEY)
-            query_rows = query + tokens * token_stride + heads.to(tl.int64) * head_stride
+            query_rows = query + tokens.to(tl.int64) * token_stride + heads.to(tl.int64) * head_stride
             queries = tl.load(query_rows[:, None] + features, mask=is_feature, other=0.0)
             query_positions, query_last_keys = tl.load(positions + tokens), tl.load(last_keys + tokens)
-
-            table, key_start = tables + tl.load(span + TABLE_START), tl.load(span + KEY_START)
-            places, columns = tokens * HEADS + heads, tl.arange(0, VALUE.tile)[None, :]
-            num_resumed = tl.where(key_start > 0, num_rows, 0)  # a span that starts later continues an earlier one
-            resumes = first_row + tl.arange(0, ROWS) < num_resumed
-            sums = tl.load(carried_sums + places[:, None] * VALUE.tile + columns, mask=resumes[:, None], other=0.0)
-            peak = tl.load(carried_totals + 2 * places, mask=resumes, other=NO_SCORE)
-            total = tl.load(carried_totals + 2 * places + 1, mask=resumes, other=0.0)
+            key_start, segment_end = tl.maximum(span_start, segment * SPLIT), (segment + 1) * SPLIT
+            peak, total, sums = _empty_state(ROWS, VALUE.tile)
             if sinks is not None:  # one more score, with no value
-                peak = tl.where(resumes, peak, tl.load(sinks + heads) * LOG2_E)
-                total = tl.where(resumes, total, 1.0)
+                peak = tl.where(key_start > 0, peak, tl.load(sinks + heads) * LOG2_E)
+                total = tl.where(key_start > 0, total, 1.0)
+            if key_start % SPLIT > 0:  # an earlier pass stopped inside this segment
+                peak, total, sums = _load_state(states, running, places, VALUE.tile)
+            # This changes no value. If the sums came straight from the branch, ptxas would serialize the matmuls.
+            sums = tl.where(total[:, None] != 0, sums, 0.0)
 
-            key_end = tl.minimum(tl.load(span + KEY_END), tl.max(query_last_keys) + 1)
+            key_end = tl.minimum(tl.minimum(span_end, segment_end), tl.max(query_last_keys) + 1)
+            query_last_keys = tl.minimum(query_last_keys, key_end - 1)
             if WINDOW:  # the pages of earlier keys may be gone
                 key_start = tl.maximum(key_start, tl.min(query_positions) - WINDOW + 1)
-            for tile_start in range(key_start // KEYS * KEYS, key_end, KEYS):
+            # Without a key in sight, no page is sure to be there.
+            for tile_start in range(tl.where(key_start < key_end, key_start // KEYS * KEYS, key_end), key_end, KEYS):
                 key_positions = tile_start + tl.arange(0, KEYS)
-                is_stored = (key_positions >= key_start) & (key_positions < key_end)
-                pages = tl.load(table + key_positions // BLOCK, mask=is_stored, other=0).to(tl.int64) * page_stride
-                in_page = kv_head * BLOCK + tl.arange(0, KEYS) % BLOCK
-                key = read_rows(keys + pages + in_page * KEY.width, is_stored, KEY).to(queries.dtype)
+                # Other slots may hold NaN, so the tile's spare keys repeat a stored one.
+                stored = tl.minimum(tl.maximum(key_positions, key_start) if WINDOW else key_positions, key_end - 1)
+                pages = tl.load(table + (stored >> BLOCK_BITS)).to(tl.int64) * page_stride
+                in_page = kv_head * BLOCK + (stored & (BLOCK - 1))
+                key = read_rows(keys + (pages + in_page * KEY.width), KEY).to(queries.dtype)
                 scores = tl.dot(queries, tl.trans(key), input_precision="ieee")
                 if SOFTCAP > 0:
                     scores = (2 * tl.sigmoid(scores * (2 * scale / SOFTCAP)) - 1) * (SOFTCAP * LOG2_E)
@@ -97,23 +153,35 @@ def attend(
                 if bias is not None:
                     clamped = tl.minimum(tl.maximum(distance, 0), BIAS_LENGTH - 1)
                     scores += tl.load(bias + (heads[:, None] * BIAS_LENGTH + clamped)) * LOG2_E
-                is_visible = is_stored[None, :] & (key_positions[None, :] <= query_last_keys[:, None])
+                is_visible = key_positions[None, :] <= query_last_keys[:, None]
                 if WINDOW:
                     is_visible &= distance < WINDOW
                 scores = tl.where(is_visible, scores, float("-inf"))
 
                 higher = tl.maximum(peak, tl.max(scores, 1))
                 weights, fade = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
-                value = read_rows(values + pages + in_page * VALUE.width, is_stored, VALUE).to(queries.dtype)
+                value = read_rows(values + (pages + in_page * VALUE.width), VALUE).to(queries.dtype)
                 sums = tl.dot(weights.to(queries.dtype), value, sums * fade[:, None], input_precision="ieee")
                 peak, total = higher, tl.fma(total, fade, tl.sum(weights, 1))
 
-            if is_last_pass:
+            is_final = (is_last_pass != 0) & (segment == last_segment)
+            if (segment > 0) | ~is_final:
+                target = tl.where(pass_index == SPLIT_PASS, partials, running)
+                _store_state(states, target, places, is_row, (peak, total, sums))
+                # The partial states before this segment are merged, and then the segment itself, if it is finished.
+                num_before = tl.where(segment == last_segment, num_partials, 0)
+                is_finished = (is_final | (span_end >= segment_end)) & (pass_index != SPLIT_PASS)
+                if is_finished | (num_before > 0):
+                    peak, total, sums = _empty_state(ROWS, VALUE.tile)
+                    # Number -1 is the merged state of yet earlier segments, if there are any.
+                    for number in range(tl.where(segment > num_before, -1, 0), num_before + is_finished.to(tl.int32)):
+                        first = tl.where(number < num_before, partials + number * num_queries * HEADS, running)
+                        later = _load_state(states, tl.where(number < 0, merged, first), places, VALUE.tile)
+                        peak, total, sums = _merge((peak, total, sums), later)
+                    if ~is_final:
+                        _store_state(states, merged, places, is_row, (peak, total, sums))
+            if is_final:
                 out_features, is_out_feature = features_of(VALUE)
                 attended = sums / tl.maximum(total, 1.0)[:, None]  # it is at least 1, unless the row saw no key
-                is_out = is_row[:, None] & is_out_feature
-                tl.store(out + places[:, None] * VALUE.dim + out_features, attended, mask=is_out)
-            else:
-                tl.store(carried_sums + places[:, None] * VALUE.tile + columns, sums, mask=is_row[:, None])
-                tl.store(carried_totals + 2 * places, peak, mask=is_row)
-                tl.store(carried_totals + 2 * places + 1, total, mask=is_row)
+                out_places = out + running.to(tl.int64) * VALUE.dim + (places[:, None] * VALUE.dim + out_features)
+                tl.store(out_places, attended, mask=is_row[:, None] & is_out_feature)

@@ -10,13 +10,22 @@ import torch
 from cachelib.arrays import Ints
 from workers.kernels.gpu.staging import aligned_starts
 from workers.kernels.interface import StepAttention
-from workers.kernels.plan import KEY_END, QUERY_END, QUERY_START, TABLE_START, AttentionPlan, Tiling
+from workers.kernels.plan import (
+    FIRST_PARTIAL,
+    MAX_PARTIALS,
+    NO_PARTIAL,
+    QUERY_END,
+    QUERY_START,
+    SPAN_COLUMNS,
+    TABLE_START,
+    AttentionPlan,
+    Tiling,
+)
 
 MAX_TABLE_ENTRIES = 1 << 22  # of all groups: 512 rows of 128k tokens
-# For each key head. More would mostly find no span; with fewer than there are spans, a program takes several.
-MAX_SHARED_PROGRAMS, MAX_LAST_PROGRAMS = 64, 512
+# For each KV head. More would mostly find no span; with fewer than there are spans, a program takes several.
+MAX_CASCADE_PROGRAMS, MAX_LAST_PROGRAMS = 64, 512
 NO_SLOT = -1
-SPAN_COLUMNS = KEY_END + 1
 
 
 @dataclass(frozen=True)
@@ -32,14 +41,15 @@ class PaddedArrays:
 
     def __init__(self, size: int, specs: Mapping[str, ArraySpec], groups: Sequence[int], tiling: Tiling) -> None:
         self._size, self._names, self._groups = size, list(specs), groups
-        self._num_passes = tiling.max_shared_passes + 1
+        self._tiling, self._num_passes = tiling, tiling.max_cascade_passes + 2  # with the split-KV pass and the last
         all_specs: dict[Hashable, ArraySpec] = dict(specs.items())
         for group in groups:
             all_specs[group, "positions"] = ArraySpec()
             all_specs[group, "last_keys"] = ArraySpec()
             all_specs[group, "slots"] = ArraySpec(NO_SLOT)
             all_specs[group, "span_counts"] = ArraySpec(0, lambda _: (self._num_passes,))
-            for index in range(self._num_passes):  # no query is in two spans of a pass
+            all_specs[group, 0] = ArraySpec(0, lambda _: (MAX_PARTIALS, SPAN_COLUMNS))
+            for index in range(1, self._num_passes):  # no query is in two spans of a pass
                 all_specs[group, index] = ArraySpec(0, lambda _: (size, SPAN_COLUMNS))
         self._shapes = {key: spec.shape(size) for key, spec in all_specs.items()}
         *starts, self._tables_start = aligned_starts(map(math.prod, self._shapes.values()))
@@ -50,6 +60,7 @@ class PaddedArrays:
         # A spare token attends to no keys. That gives zeros, where stale memory might give NaN.
         self._spare_spans = np.zeros((size, SPAN_COLUMNS), np.int32)
         self._spare_spans[:, QUERY_START], self._spare_spans[:, QUERY_END] = np.arange(size), np.arange(size) + 1
+        self._spare_spans[:, FIRST_PARTIAL] = NO_PARTIAL
 
     @property
     def max_length(self) -> int:
@@ -66,7 +77,7 @@ class PaddedArrays:
         table_start = 0
         for group in self._groups:
             plan = plans[group]
-            if len(plan.passes) > self._num_passes:
+            if len(plan.passes) >= self._num_passes:
                 return None
             staged[self._tables_start + table_start :][: len(plan.block_tables)] = plan.block_tables
             parts |= self._plan_parts(group, plan, table_start)
@@ -92,26 +103,26 @@ class PaddedArrays:
     def steps(self, buffer: torch.Tensor) -> dict[int, StepAttention]:
         from workers.kernels.gpu.step import Pass, TritonStep
 
-        max_programs = [MAX_SHARED_PROGRAMS] * (self._num_passes - 1) + [MAX_LAST_PROGRAMS]
+        cascade = [min(self._size, MAX_CASCADE_PROGRAMS)] * (self._num_passes - 2)
+        num_programs = [self._tiling.parallel_spans, *cascade, min(self._size, MAX_LAST_PROGRAMS)]
         steps: dict[int, StepAttention] = {}
         for group in self._groups:
-            passes = [
-                Pass(buffer[self._place((group, index))], min(self._size, limit))
-                for index, limit in enumerate(max_programs)
-            ]
+            passes = [Pass(buffer[self._place((group, index))], count) for index, count in enumerate(num_programs)]
             positions, last_keys, slots, span_counts = (
                 buffer[self._place((group, name))] for name in ("positions", "last_keys", "slots", "span_counts")
             )
-            steps[group] = TritonStep(positions, last_keys, slots, buffer[self._tables_start :], span_counts, passes)
+            steps[group] = TritonStep(
+                positions, last_keys, slots, buffer[self._tables_start :], span_counts, passes, self._tiling.split_keys
+            )
         return steps
 
     def _plan_parts(self, group: int, plan: AttentionPlan, table_start: int) -> dict[Hashable, Ints]:
-        *shared, last = plan.passes
-        passes = dict(enumerate(shared))
+        *cascade, last = plan.passes
+        passes = dict(enumerate([plan.splits, *cascade]))
         passes[self._num_passes - 1] = np.concatenate([last, self._spare_spans[len(plan.positions) :]])
         shift = np.zeros(SPAN_COLUMNS, np.int32)
         shift[TABLE_START] = table_start
-        parts: dict[Hashable, Ints] = {(group, index): spans + shift for index, spans in passes.items()}
+        parts: dict[Hashable, Ints] = {(group, index): spans + shift for index, spans in passes.items() if len(spans)}
         parts[group, "span_counts"] = np.array([len(passes.get(index, ())) for index in range(self._num_passes)])
         parts[group, "positions"], parts[group, "last_keys"] = plan.positions, plan.last_keys
         parts[group, "slots"] = plan.slots

@@ -105,10 +105,12 @@ def round_to_integer(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def read_rows(rows: tl.tensor, is_row: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
-    """From [rows] pointers to [rows, tile] values, which are zero where there is no row. Packed ones stay rotated."""
+def read_rows(rows: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+    """From [rows] pointers to [rows, tile] values. Quantized ones stay rotated."""
     if FORMAT.bits:
-        code_places, is_code, step_places, is_group = _quantized_places(rows, is_row, FORMAT)
+        code_places, is_code, step_places, is_group = _quantized_places(
+            rows, tl.full(rows.shape, True, tl.int1), FORMAT
+        )
         codes = tl.load(code_places, mask=is_code, other=0)
         if FORMAT.bits == 4:
             codes = tl.interleave(codes & 15, codes >> 4)
@@ -117,7 +119,7 @@ def read_rows(rows: tl.tensor, is_row: tl.tensor, FORMAT: tl.constexpr) -> tl.te
         values = tl.reshape(tl.fma(codes.to(tl.float32), step, lowest), [rows.shape[0], FORMAT.tile])
     else:
         features, is_feature = features_of(FORMAT)
-        values = tl.load(rows[:, None] + features, mask=is_row[:, None] & is_feature, other=0.0)
+        values = tl.load(rows[:, None] + features, mask=is_feature, other=0.0)
     return values
 
 

@@ -7,19 +7,19 @@ import numpy as np
 import torch
 
 from cachelib.storage import LayerPool
-from workers.kernels.gpu.attention import attend
+from workers.kernels.gpu.attention import SPLIT_PASS, attend
 from workers.kernels.gpu.hadamard import rotate
 from workers.kernels.gpu.pool import row_format, store
 from workers.kernels.gpu.rotary import rotate_and_store
 from workers.kernels.gpu.staging import upload_together
 from workers.kernels.gpu.tiles import attention_tile
 from workers.kernels.interface import AttentionLayer, Rotary
-from workers.kernels.plan import AttentionPlan
+from workers.kernels.plan import AFTER_EVERY_KEY, MAX_PARTIALS, AttentionPlan, Tiling
 
 
 class Pass(NamedTuple):
     spans: torch.Tensor
-    num_programs: int  # for each key head
+    num_programs: int  # for each KV head
 
 
 @dataclass(frozen=True)
@@ -31,14 +31,18 @@ class TritonStep:
     slots: torch.Tensor
     block_tables: torch.Tensor
     span_counts: torch.Tensor  # of each pass
-    passes: list[Pass]
+    passes: list[Pass]  # the split-KV pass, any cascade passes, and the last
+    split_keys: int
 
     @classmethod
-    def of(cls, plan: AttentionPlan, device: torch.device) -> "TritonStep":
-        counts = [len(spans) for spans in plan.passes]
-        arrays = [plan.positions, plan.last_keys, plan.slots, plan.block_tables, np.array(counts), *plan.passes]
+    def of(cls, plan: AttentionPlan, device: torch.device, tiling: Tiling) -> "TritonStep":
+        passes = [plan.splits, *plan.passes]
+        counts = [len(spans) for spans in passes]
+        arrays = [plan.positions, plan.last_keys, plan.slots, plan.block_tables, np.array(counts), *passes]
         positions, last_keys, slots, block_tables, span_counts, *uploaded = upload_together(arrays, device)
-        return cls(positions, last_keys, slots, block_tables, span_counts, list(map(Pass, uploaded, counts)))
+        return cls(
+            positions, last_keys, slots, block_tables, span_counts, list(map(Pass, uploaded, counts)), tiling.split_keys
+        )
 
     def __call__(
         self, layer: AttentionLayer, pool: LayerPool, query: torch.Tensor, new: tuple[torch.Tensor, torch.Tensor] | None
@@ -58,19 +62,25 @@ class TritonStep:
             return self._attend(layer, pool, query).flatten(1)
 
     def _attend(self, layer: AttentionLayer, pool: LayerPool, query: torch.Tensor) -> torch.Tensor:
-        """`query` is [tokens, heads, dim]. Packed rows are read still rotated, so the query must be too."""
+        """`query` is [tokens, heads, dim]. Quantized rows are read still rotated, so the query must be too."""
         key, value = row_format(pool.keys), row_format(pool.values)
         tile = attention_tile(max(key.tile, value.tile), query.dtype, query.device, is_quantized=bool(key.bits))
-        num_carried = len(query) if len(self.passes) > 1 else 1
-        carried_sums = query.new_empty(num_carried, layer.heads, value.tile, dtype=torch.float32)
-        carried_totals = query.new_empty(num_carried, layer.heads, 2, dtype=torch.float32)
+        # A window bounds a span's work already, so its layers are not split.
+        is_split = self.passes[SPLIT_PASS.value].num_programs > 0 and not layer.window
+        num_states = 2 * len(query) + MAX_PARTIALS * is_split
+        sums, totals = (
+            query.new_empty(num_states, layer.heads, width, dtype=torch.float32) for width in (value.tile, 2)
+        )
         out = query.new_empty(len(query), layer.heads, value.dim)
         for index, (spans, num_programs) in enumerate(self.passes):
+            if index == SPLIT_PASS.value and not is_split:
+                continue
             attend[num_programs, layer.shape.num_kv_heads](
                 spans,
                 self.span_counts,
                 index,
                 int(index == len(self.passes) - 1),
+                len(query),
                 self.block_tables,
                 self.positions,
                 self.last_keys,
@@ -82,8 +92,8 @@ class TritonStep:
                 pool.keys.rows.stride(0),
                 None if layer.bias is None else layer.bias.contiguous(),
                 layer.sinks,
-                carried_sums,
-                carried_totals,
+                sums,
+                totals,
                 out,
                 float(layer.scale),
                 HEADS=layer.heads,
@@ -95,6 +105,7 @@ class TritonStep:
                 VALUE=value,
                 ROWS=tile.rows,
                 KEYS=tile.keys,
+                SPLIT=AFTER_EVERY_KEY if layer.window else self.split_keys,
                 num_warps=tile.num_warps,
                 num_stages=tile.num_stages,
             )

@@ -1,18 +1,20 @@
 from dataclasses import replace
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
 from cachelib.batch import NO_PAGE
 from cachelib.layout import BLOCK_SIZE, CacheLayout, LayerShape
 from tests.support.caches import forked, make_cache, opened
-from tests.support.triton_runs import DEVICE, HALF, sum_rows_alike
+from tests.support.triton_runs import DEVICE, HALF
 from tests.workers.kernels.test_attention import dense_attention
+from tests.workers.kernels.test_plan import extended
 from workers.kernels.compare import Noise
 from workers.kernels.gpu import TritonKernels
 from workers.kernels.interface import AttentionLayer, KernelsUnavailableError, RmsNorm, Rotary
-from workers.kernels.plan import plan_attention, plan_cross_attention
+from workers.kernels.plan import FIRST_PARTIAL, plan_attention, plan_cross_attention
 from workers.kernels.reference import ReferenceKernels
 
 LAYERS = {
@@ -20,6 +22,7 @@ LAYERS = {
     "window": AttentionLayer(
         LayerShape(1, 12, 20, "window"), 3, 0.5, window=37, softcap=2.0, sinks=torch.tensor([-1.0, 0.5, 3.0])
     ),
+    "sinks": AttentionLayer(LayerShape(1, 16, 16), 2, 0.25, sinks=torch.tensor([-1.0, 3.0])),
     # Its window drops no page, so it has shared passes.
     "bias": AttentionLayer(LayerShape(1, 24, 8), 2, 0.3, window=150, bias=Noise(torch.device("cpu"))(2, 210)),
 }
@@ -42,10 +45,11 @@ def tree_heads(layer, dtype):
     return [[noise(heads, count, dim, dtype=dtype) for heads, dim in sizes] for _, count in TREE]
 
 
-def attend_over_tree(layer, steps, dtype, bits=None, chunk=1000):
+def attend_over_tree(layer, steps, dtype, bits=None, chunk=1000, **tiling):
     """Each node's outputs, and the plans."""
     kernels, heads = TritonKernels(), tree_heads(layer, dtype)
     kernels.check_attention(layer)
+    kernels.tiling = replace(kernels.tiling, **tiling)
     cache = stale_cache(layer.shape, dtype, layer.window if layer.shape.attention_type == "window" else 0, bits)
     tensors = {name: getattr(layer, name) for name in ("sinks", "bias")}
     layer = replace(layer, **{name: tensor.to(DEVICE) for name, tensor in tensors.items() if tensor is not None})
@@ -93,12 +97,42 @@ def test_it_equals_dense_attention(name, bits):
 
 
 @pytest.mark.parametrize(("name", "dtype"), [("plain", HALF), ("window", torch.float32), ("bias", torch.float32)])
-def test_chunks_neighbours_and_shared_passes_leave_a_querys_bits_alone(name, dtype, monkeypatch):
-    sum_rows_alike(monkeypatch)
+def test_chunks_neighbours_and_shared_passes_leave_a_querys_bits_alone(name, dtype):
     together, _ = attend_over_tree(LAYERS[name], TOGETHER, dtype)
     alone, plans = attend_over_tree(LAYERS[name], ALONE, dtype, chunk=47)
     assert {len(plan.passes) for plan in plans} == {1}
     assert all(map(torch.equal, together, alone))
+
+
+@pytest.mark.parametrize(("name", "dtype", "bits"), [("plain", HALF, None), ("sinks", torch.float32, 8)])
+def test_split_kv_attention_is_right_and_batch_invariant(name, dtype, bits):
+    layer = LAYERS[name]
+    unsplit, plans = attend_over_tree(layer, ALONE, dtype, bits, chunk=47, split_keys=64, parallel_spans=0)
+    assert not any(len(plan.splits) for plan in plans)
+    if dtype == torch.float32:
+        torch.testing.assert_close(unsplit, dense_over_tree(layer, bits), atol=3e-5, rtol=1e-4)
+    for steps in (ALONE, TOGETHER):
+        split, plans = attend_over_tree(layer, steps, dtype, bits, split_keys=64, parallel_spans=99)
+        assert any(len(plan.splits) for plan in plans)
+        assert all(map(torch.equal, split, unsplit))
+
+
+@pytest.mark.parametrize(("num_shared", "num_splits"), [(192, [0, 2]), (256, [0, 2]), (448, [1, 0])])
+def test_segments_are_split_before_and_after_a_cascade_pass_that_ends_anywhere(num_shared, num_splits):
+    """Two sequences of 530 tokens share their first ones. Segments have 128 keys."""
+    layer, kernels, noise = LAYERS["plain"], TritonKernels(), Noise(DEVICE)
+    kernels.tiling = replace(kernels.tiling, split_keys=128, parallel_spans=99)
+    cache = make_cache(80, CacheLayout((layer.shape,), torch.float32), DEVICE, prefix_sharing=False)
+    cache.storage.pages.view(torch.float32).copy_(noise(*cache.storage.pages.view(torch.float32).shape))
+    first = extended(cache, opened(cache, [0] * 540), num_shared)
+    sequences = [extended(cache, sequence, 530 - num_shared) for sequence in (first, forked(cache, first))]
+    batch, query, pool = cache.reserve(sequences, [1, 2]), noise(6, 3, 16), cache.storage.layers[0]
+    plan = plan_attention(batch, 0, kernels.tiling)
+    assert [np.count_nonzero(spans[:, FIRST_PARTIAL] >= 0) for spans in plan.passes] == num_splits
+    found = kernels.prepare(plan, DEVICE)(layer, pool, query, None)
+    torch.testing.assert_close(found, ReferenceKernels().prepare(plan, DEVICE)(layer, pool, query, None))
+    plain = plan_attention(batch, 0, replace(kernels.tiling, max_cascade_passes=0, parallel_spans=0))
+    assert torch.equal(found, kernels.prepare(plain, DEVICE)(layer, pool, query, None))
 
 
 def test_cross_attention_sees_each_sequences_whole_source():
@@ -157,7 +191,7 @@ def test_spans_are_as_long_as_one_tile_holds():
     assert kernels.tiling.span_queries == 9  # of 7 rows each
 
 
-@pytest.mark.parametrize("dim", [512, 10])
+@pytest.mark.parametrize("dim", [640, 10])
 def test_head_sizes_that_they_cannot_handle_are_refused(dim):
     with pytest.raises(KernelsUnavailableError, match=f"size {dim}"):
         TritonKernels().check_attention(AttentionLayer(LayerShape(1, 64, dim), 1, 1.0))
