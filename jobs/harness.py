@@ -52,7 +52,7 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
                     f"'{key}' is not a model argument; give pretrained=NAME, and job keys such as model.dtype=float32"
                 )
             set_key(settings, key, value)
-        # The harness's limits are meant for the answer, so the thought's comes on top.
+        # The harness's limits are meant for the answer, so the thinking budget is added.
         decoding = Job(**settings).decoding
         self._max_answer_tokens, self._max_thinking_tokens = decoding.max_new_tokens, decoding.max_thinking_tokens or 0
         set_key(settings, "decoding.max_new_tokens", self._max_answer_tokens + self._max_thinking_tokens)
@@ -134,7 +134,7 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
             decoding = decoding_of(spec, job, self._prepared.models)
             with _refusing():
                 asked.append(task.request_with(decoding, row, Prompt(prompt), b"%d" % row, 0))
-        # The text of a row that was cut off in its thought is empty.
+        # The text of a row that was cut off in its reasoning is empty.
         return [samples[0].text for samples in self._answer(asked) if isinstance(samples, list)]
 
     @cached_property
@@ -145,10 +145,10 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
 
     @cached_property
     def _choice_needs(self) -> PromptNeeds:
-        return self._chooser.thoughts.added_to(PromptNeeds(answer_room=0))
+        return self._chooser.reasoning.added_to(PromptNeeds(answer_room=0))
 
     def _score(self, pairs: list[Pair], chooser: Chooser | None = None) -> list[tuple[float, bool]]:
-        """Continuations of one context become one request, so that it is computed once. A chooser adds the thought."""
+        """Continuations of one context become one request, so it is computed once. A chooser adds the reasoning."""
         max_length = self.max_length - min(self._choice_needs.answer_room if chooser else 0, self.max_length // 2)
         by_context: dict[tuple[int, ...], list[int]] = {}
         for index, (context, continuation) in enumerate(pairs):

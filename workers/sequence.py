@@ -15,7 +15,7 @@ Outcome = Answer | RowError
 PARKED, WAITING, RUNNING, IN_FLIGHT = range(4)
 # What becomes of its logits.
 SAMPLED, BEAM, SCORED, DETECTED = range(4)
-# Where it stands in its response. It is between until its text shows whether a thought or the answer comes next.
+# The phase of its response. It is BETWEEN until its text shows whether reasoning or the answer comes next.
 ANSWERING, THINKING, BETWEEN = range(3)
 LAST_TOKEN = -1
 NEVER = 1 << 62  # a position
@@ -41,24 +41,24 @@ SETTINGS = np.dtype(
         ("has_bans", np.bool_),
         ("has_grammar", np.bool_),
         ("has_stop_strings", np.bool_),
-        ("has_thought_limit", np.bool_),
+        ("has_thinking_budget", np.bool_),
         ("wants_logprobs", np.bool_),  # of its own tokens, or the top ones
     ],
     align=True,
 )
 # Each sequence's `ReasoningState`, with positions that count the prompt too.
-THOUGHTS = np.dtype([(name, np.int64) for name in ("phase", "start", "end", "forced_end", "answer_start")])
+REASONING_STATES = np.dtype([(name, np.int64) for name in ("phase", "start", "end", "forced_end", "answer_start")])
 
 
 class ReasoningState(NamedTuple):
-    """Where a sequence's thought and answer lie among its generated tokens. The last state describes all of them."""
+    """Where the reasoning and the answer lie among a sequence's generated tokens."""
 
     phase: int
-    start: int | None = None  # None until a thought opens
-    end: int = 0  # while thinking: at the latest
+    start: int | None = None  # None until the reasoning opens
+    end: int = 0  # in the THINKING phase, the latest place at which the reasoning can end
     forced: tuple[int, ...] = ()  # the tokens from `end` on, which the model does not choose
-    answer_start: int = 0  # while between: at the earliest
-    num_skipped_characters: int = 0  # of the text from `answer_start` on
+    answer_start: int = 0  # in the BETWEEN phase, the earliest place at which the answer can start
+    num_skipped_characters: int = 0  # that precede the answer in the text at `answer_start`
 
     @property
     def forced_end(self) -> int:
@@ -95,7 +95,7 @@ class SequenceGroup:
     """The sequences that continue one prompt: that of a request, or of one window of its recording."""
 
     state: RequestState
-    request: Request  # the state's, until the model has completed its prompt, or its thought before choices
+    request: Request  # `state.request`, until a detected prefix or the reasoning before choices extends the prompt
     context_length: int
     window: int = 0
     members: dict[int, "Sequence"] = field(default_factory=dict)  # by id
@@ -103,7 +103,7 @@ class SequenceGroup:
     search: object = None  # the state of its beam search or its scoring
     outcome: Outcome | None = None
     detected_tokens: tuple[int, ...] = ()
-    thought_before_choices: Sample | None = None
+    reasoning_before_choices: Sample | None = None
 
     @property
     def decoding(self) -> Decoding:
@@ -133,7 +133,7 @@ class Sequence:
     logprobs: list[float] = field(default_factory=list)
     top_logprobs: list[TopLogprobs] = field(default_factory=list)
     guide: TokenGuide | None = None
-    thought: ReasoningState = NO_REASONING  # set through the table
+    reasoning: ReasoningState = NO_REASONING  # set through the table
 
 
 class SequenceTable:
@@ -142,7 +142,7 @@ class SequenceTable:
     def __init__(self) -> None:
         self.tokens = TokenTable()
         self.settings = np.zeros(0, SETTINGS)
-        self.thoughts = np.zeros(0, THOUGHTS)
+        self.reasoning_states = np.zeros(0, REASONING_STATES)
         self.statuses = np.zeros(0, np.int8)
         self.priorities = np.zeros(0, np.int64)  # of running sequences: the oldest has the lowest
         self.noise_keys = np.zeros(0, np.uint64)
@@ -171,7 +171,7 @@ class SequenceTable:
         child_id = self.tokens.copy(parent.id)
         child = self._register(Sequence(child_id, parent.group, parent.sample_index, list(parent.logprobs)))
         self.settings[child_id] = self.settings[parent.id]
-        child.thought, self.thoughts[child_id] = parent.thought, self.thoughts[parent.id]
+        child.reasoning, self.reasoning_states[child_id] = parent.reasoning, self.reasoning_states[parent.id]
         return child
 
     def configure(self, sequence: Sequence) -> None:
@@ -181,13 +181,13 @@ class SequenceTable:
             self.end_sets.append(end_set)
             self._end_tokens = list({*self._end_tokens, *end_set})
         self.settings[sequence.id] = _settings_of(group, self.end_sets.index(end_set))
-        self.set_thought(sequence, first_reasoning_state(group.request))
+        self.set_reasoning(sequence, first_reasoning_state(group.request))
 
-    def set_thought(self, sequence: Sequence, thought: ReasoningState) -> None:
-        sequence.thought, offset = thought, sequence.group.prompt_length
-        answer_start = thought.answer_start if thought.phase == ANSWERING else NEVER
-        positions = (thought.start or 0, thought.end, thought.forced_end, answer_start)
-        self.thoughts[sequence.id] = (thought.phase, *(offset + position for position in positions))
+    def set_reasoning(self, sequence: Sequence, reasoning: ReasoningState) -> None:
+        sequence.reasoning, offset = reasoning, sequence.group.prompt_length
+        answer_start = reasoning.answer_start if reasoning.phase == ANSWERING else NEVER
+        positions = (reasoning.start or 0, reasoning.end, reasoning.forced_end, answer_start)
+        self.reasoning_states[sequence.id] = (reasoning.phase, *(offset + position for position in positions))
 
     def remove(self, sequence: Sequence) -> None:
         del self._by_id[sequence.id], sequence.group.members[sequence.id]
@@ -214,7 +214,7 @@ class SequenceTable:
     def _register(self, sequence: Sequence) -> Sequence:
         if (size := len(self.tokens.lengths)) > len(self.settings):
             self.settings = grown(self.settings, size)
-            self.thoughts = grown(self.thoughts, size)
+            self.reasoning_states = grown(self.reasoning_states, size)
             self.statuses = grown(self.statuses, size)
             self.priorities = grown(self.priorities, size)
             self.noise_keys = grown(self.noise_keys, size)

@@ -49,12 +49,12 @@ class MultipleChoiceEval(ChoiceTask):
         super().__init__(job, models, schema, scorer, "the likelihood of choices")
         self.columns = (job.eval.choices_column,)
         scores = {"choice_logprobs": pa.list_(pa.float32())}
-        self.answer_schema = pa.schema(ANSWER_COLUMNS | self._thoughts.columns | scores)
+        self.answer_schema = pa.schema(ANSWER_COLUMNS | self._reasoning.columns | scores)
         texts = partial(_choices_of_row, job.eval.choices_column)
         needs = PromptNeeds(
             models.context_length // 8, job.eval.choice_delimiter, scorer.known_answer, continuations=texts
         )
-        self.needs = self._thoughts.added_to(needs)
+        self.needs = self._reasoning.added_to(needs)
 
     def request(self, row: int, prompt: Prompt, values: Values, identity: bytes, first_sample: int) -> Request:
         if not all(prompt.options):
@@ -64,7 +64,7 @@ class MultipleChoiceEval(ChoiceTask):
     def records(self, request: Request, answer: Answer) -> list[Record]:
         assert isinstance(answer, Scores)
         record = {"finish_reason": "stop", "num_generated_tokens": 0, "choice_logprobs": answer.logprobs}
-        return [self._with_thought(record, answer)]
+        return [self._with_reasoning(record, answer)]
 
 
 class PerplexityEval(ScoredTask):

@@ -8,7 +8,7 @@ from functools import cache
 import pyarrow as pa
 
 from jobs.structured.constraint import constraint_for, grammar_of
-from jobs.tasks.thoughts import Thoughts
+from jobs.tasks.reasoning import Reasoning
 from jobs.tools.calling import TOOL_CALLS, ToolCalling, ToolChoice
 from pipeline.errors import BadRowError, JobError, first_line
 from pipeline.models import Models
@@ -44,7 +44,8 @@ PREFERENCES = {
     "max_new_tokens": None,
 }
 TOP_LOGPROBS = pa.list_(pa.list_(pa.struct({"token": pa.string(), "logprob": pa.float32()})))
-CUT_OFF_THOUGHT = "the answer was cut off before the thought was closed; raise decoding.max_new_tokens"
+# Output folders store this text, and openai_output.py compares with it, so it must not change.
+CUT_OFF_IN_REASONING = "the answer was cut off before the thought was closed; raise decoding.max_new_tokens"
 
 
 class GenerateTask(Task):
@@ -52,9 +53,9 @@ class GenerateTask(Task):
         """`schema` is the input's."""
         spec = job.decoding
         self.decoding = decoding_of(spec, job, models)
-        self.thoughts = Thoughts(job, models, schema)
-        self.needs = self.thoughts.added_to(PromptNeeds(spec.max_new_tokens))
-        columns = ANSWER_COLUMNS | self.thoughts.columns
+        self.reasoning = Reasoning(job, models, schema)
+        self.needs = self.reasoning.added_to(PromptNeeds(spec.max_new_tokens))
+        columns = ANSWER_COLUMNS | self.reasoning.columns
         if spec.logprobs:
             columns["logprobs"] = pa.list_(pa.float32())
         if spec.top_logprobs:
@@ -91,7 +92,7 @@ class GenerateTask(Task):
         return self.request_with(decoding, row, prompt, identity, first_sample)
 
     def request_with(self, decoding: Decoding, row: int, prompt: Prompt, identity: bytes, first_sample: int) -> Request:
-        """For a row's own decoding, on which its thought depends."""
+        """For a row's own decoding, on which its reasoning depends."""
         request = Request(
             row,
             prompt.tokens,
@@ -102,9 +103,9 @@ class GenerateTask(Task):
             first_sample,
             images=prompt.images,
         )
-        request = self.thoughts.applied(request)
+        request = self.reasoning.applied(request)
         if request.thinking and decoding.format.end_tokens != self._end_tokens:
-            # A special token that is a stop string must not end the thought. It is found in the answer's text instead.
+            # A special token that is a stop string must not end the reasoning, so it is found in the answer's text.
             request.decoding = replace(decoding, format=replace(decoding.format, end_tokens=self._end_tokens))
         return request
 
@@ -124,7 +125,7 @@ class GenerateTask(Task):
         grammar, calls = decoding.grammar, None
         if sample.answer_start is None:
             if grammar:
-                raise BadRowError(CUT_OFF_THOUGHT, "invalid_output")
+                raise BadRowError(CUT_OFF_IN_REASONING, "invalid_output")
             return
         if decoding.tools:
             record["generated_text"], calls = self.calling.reader.read(sample, decoding)
@@ -141,7 +142,7 @@ class GenerateTask(Task):
             "finish_reason": sample.finish_reason,
             "num_generated_tokens": len(sample.tokens),
             "logprobs": sample.logprobs,
-            self.thoughts.column: sample.reasoning,
+            self.reasoning.column: sample.reasoning,
         }
         if sample.top_logprobs is not None:
             record["top_logprobs"] = [

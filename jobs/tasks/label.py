@@ -35,7 +35,7 @@ class LabelTask(ChoiceTask):
         self._owners: dict[Options, list[int]] = {}
         self.answer_schema = pa.schema(
             ANSWER_COLUMNS
-            | self._thoughts.columns
+            | self._reasoning.columns
             | {"predicted_label": pa.string(), "confidence": pa.float32(), "label_mass": pa.float32()}
             | {"label_probabilities": pa.struct([(label, pa.float32()) for label in self._labels])}
         )
@@ -52,7 +52,7 @@ class LabelTask(ChoiceTask):
             constants={"choices": self._labels},
             continuations=texts,
         )
-        self.needs = self._thoughts.added_to(needs)
+        self.needs = self._reasoning.added_to(needs)
 
     def request(self, row: int, prompt: Prompt, values: Values, identity: bytes, first_sample: int) -> Request:
         return self._chooser.request(row, prompt, self._choices(prompt.options), identity)
@@ -76,7 +76,7 @@ class LabelTask(ChoiceTask):
         if not self._is_greedy:
             record["label_mass"] = np.exp(best) * weights.sum()
             record["label_probabilities"] = dict(zip(self._labels, shares.tolist(), strict=True))
-        return [self._with_thought(record, answer)]
+        return [self._with_reasoning(record, answer)]
 
     def _make_choices(self, encoded: Options) -> Choices:
         """An option for each way in which each label can end."""

@@ -13,7 +13,7 @@ from jobs.structured.notices import Notices
 from jobs.tasks.generate import TOP_LOGPROBS, GenerateTask, decoding_of
 from jobs.tasks.openai_bodies import Body, decoding_keys, settings_in, tool_choice
 from jobs.tasks.openai_output import OpenAiOutput
-from jobs.tasks.thought_format import Place, thought_format
+from jobs.tasks.reasoning_format import Place, reasoning_format
 from jobs.tools.calling import TOOL_CALLS, ToolChoice
 from pipeline.errors import BadRowError, JobError
 from pipeline.models import Models
@@ -39,9 +39,9 @@ class OpenAiBatchTask(GenerateTask):
         columns = {"logprobs": pa.list_(pa.float32())}
         if job.prompt.tools_column is not False:  # as it is for an output that the first release began
             columns |= {"top_logprobs": TOP_LOGPROBS, "tool_calls": TOOL_CALLS}
-        self._thought_format = thought_format(job.prompt, models)
-        if self._thought_format:
-            columns[self.thoughts.column] = pa.string()
+        self._reasoning_format = reasoning_format(job.prompt, models)
+        if self._reasoning_format:
+            columns[self.reasoning.column] = pa.string()
         for name, kind in columns.items():
             if name not in self.answer_schema.names:
                 self.answer_schema = self.answer_schema.append(pa.field(name, kind))
@@ -96,14 +96,16 @@ class OpenAiBatchTask(GenerateTask):
         return decoding, choice
 
     def _with_effort(self, decoding: Decoding, effort: str | None) -> Decoding:
-        """A line that asks for a thought gets one before a schema or a required call too, if the model would think."""
-        form = self._thought_format
+        """A line that asks for reasoning gets it before a schema or a required call too, if the model would think."""
+        form = self._reasoning_format
         if form is None or effort is None:
             return decoding
         if effort == "none":
             return replace(decoding, max_thinking_tokens=0)
-        # Some models that never think have the markers all the same.
-        thinks = form.template_place is not Place.BEFORE_THOUGHT or form.empty_thought or form.markers.answer_header
+        # Some models that never think have the reasoning delimiters all the same.
+        thinks = (
+            form.template_place is not Place.BEFORE_REASONING or form.empty_reasoning or form.delimiters.answer_header
+        )
         if thinks and not decoding.max_thinking_tokens and decoding.num_beams == 1:
             return replace(decoding, max_thinking_tokens=decoding.max_new_tokens)
         return decoding

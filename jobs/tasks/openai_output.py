@@ -9,7 +9,7 @@ from typing import Any
 import xxhash
 
 from jobs.structured.constraint import CUT_OFF, ENDED_EARLY
-from jobs.tasks.generate import CUT_OFF_THOUGHT
+from jobs.tasks.generate import CUT_OFF_IN_REASONING
 from jobs.tools.reading import CALL_CUT_OFF
 from pipeline.output.reader import FinishedOutput
 from pipeline.spec.job import Job
@@ -94,7 +94,7 @@ class OpenAiOutput:
 
 def _finish_reason(sample: Row) -> str:
     """To OpenAI, JSON that a limit or a stop string has cut short is an answer, and not an error."""
-    if sample["error"] in (CUT_OFF, CUT_OFF_THOUGHT, CALL_CUT_OFF):
+    if sample["error"] in (CUT_OFF, CUT_OFF_IN_REASONING, CALL_CUT_OFF):
         return "length"
     if sample["error"] == ENDED_EARLY and json.loads(sample["body"]).get("stop"):
         return "stop"

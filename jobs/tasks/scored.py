@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from jobs.scoring.scorer import Scorer
 from jobs.tasks.generate import decoding_of
-from jobs.tasks.thoughts import Thoughts
+from jobs.tasks.reasoning import Reasoning
 from pipeline.errors import BadRowError, JobError
 from pipeline.models import Models
 from pipeline.output.reader import FinishedOutput
@@ -41,39 +41,39 @@ class ScoredTask(Task):
 
 
 class ChoiceTask(ScoredTask):
-    """Scores choices as the answer, after the model's thought if the job gives it one."""
+    """Scores choices as the answer, after the model's reasoning if the job allows any."""
 
     def __init__(self, job: Job, models: Models, schema: pa.Schema, scorer: Scorer, answer_kind: str) -> None:
         super().__init__(scorer, models, answer_kind)
         self._chooser = Chooser(job, models, schema)
-        self._thoughts = self._chooser.thoughts
+        self._reasoning = self._chooser.reasoning
 
     def shape(self, values: Values) -> tuple[int, bool]:
         return 1, self._chooser.decoding.temperature > 0
 
-    def _with_thought(self, record: Record, scores: Scores) -> Record:
-        if (thought := scores.thought) is None:
+    def _with_reasoning(self, record: Record, scores: Scores) -> Record:
+        if (sample := scores.reasoning_sample) is None:
             return record
-        tokens = [*thought.tokens, *record.get("generated_tokens", ())]
+        tokens = [*sample.tokens, *record.get("generated_tokens", ())]
         generated = {"generated_tokens": tokens, "num_generated_tokens": len(tokens)}
-        return record | generated | {self._thoughts.column: thought.reasoning}
+        return record | generated | {self._reasoning.column: sample.reasoning}
 
 
 class Chooser:
     """Makes the requests of a job that scores choices."""
 
     def __init__(self, job: Job, models: Models, schema: pa.Schema | None) -> None:
-        self.thoughts, self._context = Thoughts(job, models, schema, has_choices=True), models.context_length
+        self.reasoning, self._context = Reasoning(job, models, schema, has_choices=True), models.context_length
         self.decoding = NO_DECODING
         if limit := job.decoding.max_thinking_tokens:
             keys = job.decoding.model_dump(include=set(job.decoding.keys_for_choices))
             decoding = decoding_of(DecodingSpec(**keys), job, models)
-            self.decoding = replace(decoding, max_new_tokens=limit + self.thoughts.max_added_tokens)
+            self.decoding = replace(decoding, max_new_tokens=limit + self.reasoning.max_added_tokens)
 
     def request(self, row: int, prompt: Prompt, choices: Choices, identity: bytes) -> Request:
         request = with_choices(row, prompt, choices, self._context)
         request.decoding, request.identity = self.decoding, identity
-        return self.thoughts.applied(request)
+        return self.reasoning.applied(request)
 
 
 def with_choices(row: int, prompt: Prompt, choices: Choices, context_length: int) -> Request:

@@ -175,7 +175,7 @@ def _shape(message: Message) -> Hashable:
 
 
 def _marked(message: Message, number: int, marked: Callable[[str], str]) -> Message:
-    """Many templates leave out the text that goes with calls, as they do earlier thoughts, on purpose."""
+    """Many templates leave out the text that goes with calls, as they do earlier reasoning, on purpose."""
     what = f"message {number} ({message['role']})"
     if calls := message.get("tool_calls"):
         return message | {"tool_calls": [_renamed(call, marked(f"a tool call of {what}")) for call in calls]}

@@ -10,7 +10,7 @@ from pipeline.prompts.encoder import PromptEncoder, Trusted, any_of, replacers
 from pipeline.prompts.messages import INSTRUCTING_ROLES, Message, map_text
 
 # Tags that structure the text within a turn. System prompts name them, and templates look for them in earlier turns.
-THOUGHT_TAG = re.compile(r"</?(?:\w+:)?think(?:ing)?>|\[/?THINK\]|<\|channel>|<channel\|>")
+REASONING_TAG = re.compile(r"</?(?:\w+:)?think(?:ing)?>|\[/?THINK\]|<\|channel>|<channel\|>")
 TOOL_TAG = re.compile(r"</?(?:tool\w*|function\w*|arg_\w+)>")
 
 
@@ -20,7 +20,7 @@ class GuardedChat:
     def __init__(self, chat: ChatTemplate, encoder: PromptEncoder) -> None:
         self._chat, self._encoder = chat, encoder
         controls, special = set(encoder.control_tokens), encoder.special_tokens
-        thought_tags = set(filter(THOUGHT_TAG.fullmatch, controls))
+        reasoning_tags = set(filter(REASONING_TAG.fullmatch, controls))
         tool_tags = set(filter(TOOL_TAG.fullmatch, controls))
         openers = {token[0] for token in controls if not token[0].isalnum()}
         secret = f"{secrets.randbits(80):025}"  # of digits, which no filter or `repr` changes
@@ -30,14 +30,14 @@ class GuardedChat:
             return replacers({text: disguises[text] for text in texts})[0]
 
         self._reveal = replacers(disguises)[1]
-        self._hide = hider(controls - (thought_tags - special))
+        self._hide = hider(controls - (reasoning_tags - special))
         self._hide_openers = hider(openers)
         self._hide_by_role = dict.fromkeys(
-            (*INSTRUCTING_ROLES, "user"), hider(controls - ((thought_tags | tool_tags) - special))
+            (*INSTRUCTING_ROLES, "user"), hider(controls - ((reasoning_tags | tool_tags) - special))
         )
-        self._hide_by_role["assistant"] = hider(controls - thought_tags - (tool_tags - special))
+        self._hide_by_role["assistant"] = hider(controls - reasoning_tags - (tool_tags - special))
         self._has_opener = any_of(openers).search
-        self._find_turn_markers = any_of(controls - thought_tags - tool_tags).findall
+        self._find_turn_markers = any_of(controls - reasoning_tags - tool_tags).findall
 
     def render(self, values: Arguments, row_texts: list[str] | None) -> str:
         """Marked, or `Trusted`. `row_texts` are all the texts that may hold control tokens, if they are known."""

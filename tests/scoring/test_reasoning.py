@@ -79,7 +79,7 @@ def planned(zoo, folder, tokenizer, decoding, **template_args):
         ("gptoss", HARMONY, (), f"{FINAL}7</s>", (None, "7")),
     ],
 )
-def test_each_familys_thought_is_split_off(zoo, tmp_path, name, special, ordinary, response, expected):
+def test_each_familys_reasoning_is_split_off(zoo, tmp_path, name, special, ordinary, response, expected):
     tokenizer = tokenizer_with(name, special, ordinary)
     request, added = planned(zoo, tmp_path, tokenizer, {"stop": ["END", "\n\n"]})
     assert added == ""
@@ -87,11 +87,11 @@ def test_each_familys_thought_is_split_off(zoo, tmp_path, name, special, ordinar
     stops, group = Stops(detokenize, len(tokenizer)), SequenceGroup(RequestState(request), request, 4096)
     stops.watch(request)
     sequence = SequenceTable().start(group, 0)
-    thought, length, reason = sequence.thought, 0, None
+    reasoning, length, reason = sequence.reasoning, 0, None
     while reason is None:
         length += 1
-        thought, reason = stops.after(group, thought, tokens[:length])
-    sample = with_text(sample_of(sequence, tokens[:length], reason, thought), request, detokenize)
+        reasoning, reason = stops.after(group, reasoning, tokens[:length])
+    sample = with_text(sample_of(sequence, tokens[:length], reason, reasoning), request, detokenize)
     assert (sample.reasoning, None if sample.answer_start is None else sample.text) == expected
 
 
@@ -109,7 +109,7 @@ def test_each_familys_thought_is_split_off(zoo, tmp_path, name, special, ordinar
         ("gptoss", HARMONY, FINAL),
     ],
 )
-def test_a_grammar_without_a_limit_means_no_thought(zoo, tmp_path, name, special, expected):
+def test_a_grammar_without_a_thinking_budget_means_no_reasoning(zoo, tmp_path, name, special, expected):
     request, added = planned(zoo, tmp_path, tokenizer_with(name, special), {"regex": "a"})
     assert (added, request.thinking) == (expected, None)
 
@@ -136,30 +136,30 @@ def test_gpt_oss_is_led_to_its_final_channel(zoo, tmp_path):
         ({"decoding": {"stop": "</think>"}}, (None, "<think>m1")),
     ],
 )
-def test_the_thought_is_a_column(answer, thinker, sections, expected):
+def test_the_reasoning_is_a_column(answer, thinker, sections, expected):
     row = answer(thinker, **sections)
     assert (row.get("reasoning"), row["generated_text"], row["error"]) == (*expected, None)
 
 
-def test_a_row_cut_off_in_its_thought_has_no_answer(answer, thinker):
+def test_a_row_cut_off_in_its_reasoning_has_no_answer(answer, thinker):
     scoring = {"task": "eval", "eval": {"metrics": ["numeric_match"]}}
     row = answer(thinker, {"answer": "1"}, decoding={"max_new_tokens": 3}, **scoring)
     assert (row["finish_reason"], row["prediction"], row["numeric_match"]) == ("length", None, 0)
-    for length in (2, 3, 4):  # in the thought, at its marker, and at the end of the gap after that
+    for length in (2, 3, 4):  # in the reasoning, at its delimiter, and at the end of the gap after that
         row = answer(thinker, decoding={"max_new_tokens": length, "max_thinking_tokens": 9, "regex": "1*"})
         assert (row["generated_text"], row["error_kind"]) == (None, "invalid_output")
 
 
 @pytest.mark.parametrize("method", ["exact", "greedy"])
-@pytest.mark.parametrize(("limit", "thought"), [(None, None), (1, "m"), (10**9, "m1")])
-def test_labels_follow_the_thought(answer, thinker, method, limit, thought):
+@pytest.mark.parametrize(("limit", "reasoning"), [(None, None), (1, "m"), (10**9, "m1")])
+def test_labels_follow_the_reasoning(answer, thinker, method, limit, reasoning):
     label = {"choices": ["1", "7", "m"], "method": method}
     row = answer(thinker, task="label", label=label, decoding={"max_thinking_tokens": limit})
-    assert (row.get("reasoning"), row["predicted_label"]) == (thought, "7")
+    assert (row.get("reasoning"), row["predicted_label"]) == (reasoning, "7")
     assert row["confidence"] > 0.99
 
 
-def test_choices_follow_the_thought_and_the_answers_prefix(answer, zoo, tmp_path):
+def test_choices_follow_the_reasoning_and_the_answers_prefix(answer, zoo, tmp_path):
     path, tokenizer = shutil.copytree(zoo.path(), tmp_path / "model"), tokenizer_with("qwen3_5_think")
     tokenizer.save_pretrained(path)
     sections = {"eval": {"choices_column": "options"}, "prompt": {"answer_prefix": "It is"}}
@@ -179,7 +179,7 @@ def test_an_input_column_of_that_name_is_kept(answer, thinker):
     assert (row["reasoning"], row["generated_reasoning"]) == ("given", "m1")
 
 
-def test_an_output_of_the_first_release_keeps_its_thoughts_in_the_text(thinker, tmp_path, monkeypatch):
+def test_an_output_of_the_first_release_keeps_its_reasoning_in_the_text(thinker, tmp_path, monkeypatch):
     without_ray(monkeypatch, RealEngine)
     project = Project(tmp_path, thinker)
     project.write("a.jsonl", rows([0]))
@@ -229,8 +229,11 @@ def test_an_answer_keeps_its_leading_spaces(answer, tmp_path):
 @pytest.mark.parametrize(
     ("sections", "message"),
     [
-        ({"decoding": {"max_thinking_tokens": 5}}, "has markers for a thought"),
-        ({"decoding": {"max_thinking_tokens": 5}, "prompt": {"reasoning": False}}, "needs thoughts to be split off"),
+        ({"decoding": {"max_thinking_tokens": 5}}, "has reasoning delimiters"),
+        (
+            {"decoding": {"max_thinking_tokens": 5}, "prompt": {"reasoning": False}},
+            "needs the reasoning to be split off",
+        ),
         ({"decoding": {"max_thinking_tokens": 5, "num_beams": 2}}, "max_thinking_tokens does not go with num_beams"),
         ({"decoding": {"stop": "</think>"}, "prompt": {"reasoning": True}}, "remove that stop"),
         ({"decoding": {"logit_bias": {"272": 1}}}, "token ids run from 0 to 271"),

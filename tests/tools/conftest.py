@@ -25,11 +25,11 @@ class Scripted(StandIn):
         stops, group = Stops(detokenize, len(tokenizer)), SequenceGroup(RequestState(request), request, 2048)
         stops.watch(request)
         sequence = SequenceTable().start(group, 0)
-        thought, length, reason = sequence.thought, 0, None
+        reasoning, length, reason = sequence.reasoning, 0, None
         while reason is None:
             length += 1
-            thought, reason = stops.after(group, thought, tokens[:length])
-        return [with_text(sample_of(sequence, tokens[:length], reason, thought), request, detokenize)]
+            reasoning, reason = stops.after(group, reasoning, tokens[:length])
+        return [with_text(sample_of(sequence, tokens[:length], reason, reasoning), request, detokenize)]
 
 
 @pytest.fixture

@@ -45,7 +45,7 @@ def test_calls_are_a_typed_column_beside_the_text(scripted):
     assert answers(scripted, texts, tools=())[0]["tool_calls"] is None
 
 
-def test_calls_count_only_between_the_thought_and_a_stop(scripted):
+def test_calls_count_only_between_the_reasoning_and_a_stop(scripted):
     texts = [f"<think>{CALL}</think>No.", f"<think>Hm.</think>\n\n{CALL}END{CALL}", f"<think>{CALL}"]
     found = answers(scripted, texts, "decoding.stop=END")
     assert [(row["reasoning"], row["generated_text"], row["tool_calls"]) for row in found] == [
@@ -59,11 +59,11 @@ def test_calls_count_only_between_the_thought_and_a_stop(scripted):
 
 def test_gpt_oss_calls_or_answers_on_its_channels(scripted):
     use_template(scripted, "gptoss")
-    thought = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
+    reasoning = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
     call = "<|channel|>commentary to=functions.weather <|constrain|>json<|message|>" + PARSED["arguments"]
     as_the_template = " to=functions.weather<|channel|>commentary json<|message|>" + PARSED["arguments"]
     found = answers(
-        scripted, [thought + call, call, thought + as_the_template, f"{thought}<|channel|>final<|message|>No."]
+        scripted, [reasoning + call, call, reasoning + as_the_template, f"{reasoning}<|channel|>final<|message|>No."]
     )
     assert [(row["reasoning"], row["generated_text"], row["tool_calls"]) for row in found] == [
         ("Hm.", "", [PARSED]),
@@ -118,7 +118,7 @@ def test_a_checkpoints_response_template_reads_a_format_that_cannot_be_learnt(sc
 
 
 @pytest.mark.parametrize("template", ["qwen3", "qwen3_6", "gptoss"])
-def test_random_weights_make_a_required_call_after_their_thought(project, template):
+def test_random_weights_make_a_required_call_after_their_reasoning(project, template):
     use_template(project, template)
     project.write("a.jsonl", rows(range(3)))
     project.overrides += [TOOLS, "decoding.temperature=1", "decoding.max_new_tokens=450"]

@@ -76,9 +76,9 @@ class BeamSearch:
         for rank, offer in enumerate(ranked[: _num_offers(decoding)]):
             if len(survivors) == decoding.num_beams:
                 break
-            thought, sample = self._outcome_of(offer)
+            reasoning, sample = self._outcome_of(offer)
             if sample is None:
-                survivors[offer] = thought
+                survivors[offer] = reasoning
             elif rank < decoding.num_beams:
                 search.finished.append((offer.score / penalty, sample))
         search.finished = sorted(search.finished, key=lambda pair: -pair[0])[: decoding.num_beams]
@@ -95,11 +95,11 @@ class BeamSearch:
         """With a sample if the beam would end there."""
         beam = offer.beam
         tokens = np.append(self._sequences.generated(beam), offer.token)
-        thought, reason = self._stops.after(beam.group, beam.thought, tokens)
+        reasoning, reason = self._stops.after(beam.group, beam.reasoning, tokens)
         if reason is None:
-            return thought, None
+            return reasoning, None
         logprobs = [*beam.logprobs, offer.logprob] if beam.group.decoding.logprobs else None
-        return thought, replace(sample_of(beam, tokens, reason, thought), logprobs=logprobs)
+        return reasoning, replace(sample_of(beam, tokens, reason, reasoning), logprobs=logprobs)
 
     def _reorder(self, search: _Search, survivors: dict[_Offer, ReasoningState]) -> None:
         parents = {offer.beam for offer in survivors}
@@ -118,7 +118,7 @@ class BeamSearch:
             children[child] = offer
         for child, offer in children.items():
             self._sequences.tokens.extend(child.id, [offer.token])
-            self._sequences.set_thought(child, survivors[offer])
+            self._sequences.set_reasoning(child, survivors[offer])
             child.logprobs.append(offer.logprob)
         search.scores, search.offers = {child: offer.score for child, offer in children.items()}, {}
 

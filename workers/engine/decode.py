@@ -25,11 +25,13 @@ class _Ends:
     """The sequences that generate no further."""
 
     samples: dict[Sequence, Sample | None] = field(default_factory=dict)  # None where no token was valid
-    thoughts: dict[Sequence, Sample] = field(default_factory=dict)  # whose choices are scored next
+    before_choices: dict[Sequence, Sample] = field(
+        default_factory=dict
+    )  # finished reasoning, after which choices are scored
 
 
 class Decode:
-    """Works on arrays. Python sees a sequence at its first token, and where it or its thought may end."""
+    """Works on arrays. Python sees a sequence at its first token, and where it or its reasoning may end."""
 
     def __init__(
         self, scheduler: Scheduler, picker: Picker, stops: Stops, counters: Counters, speculator: Speculator | None
@@ -71,8 +73,8 @@ class Decode:
                 self._scheduler.fork(parent, child)
         for sequence, sample in ends.samples.items():
             self._finish(sequence, sample)
-        for sequence, thought in ends.thoughts.items():
-            self._turn_to_choices(sequence, thought)
+        for sequence, reasoning in ends.before_choices.items():
+            self._turn_to_choices(sequence, reasoning)
 
     def _at_first_token(self, work: ScheduledSequences) -> dict[int, Sequence]:
         """By place in `work`."""
@@ -117,31 +119,33 @@ class Decode:
         return num_kept, ends
 
     def _may_be_last(self, ids: Ints, positions: Ints, picks: Ints) -> Bools:
-        settings, thoughts = self._sequences.settings, self._sequences.thoughts
-        phases = thoughts["phase"][ids]
+        settings, reasoning_states = self._sequences.settings, self._sequences.reasoning_states
+        phases = reasoning_states["phase"][ids]
         may_end: Bools = self._sequences.is_end_token(picks) | (picks == NO_TOKEN)
-        may_end |= (positions + 1 == settings["max_length"][ids]) | (positions + 1 == thoughts["forced_end"][ids])
+        may_end |= (positions + 1 == settings["max_length"][ids]) | (
+            positions + 1 == reasoning_states["forced_end"][ids]
+        )
         may_end |= (phases == ANSWERING) & settings["has_stop_strings"][ids] & self._stops.strings.may_end(picks)
-        may_end |= (phases == BETWEEN) | ((phases == THINKING) & self._stops.thoughts.closings.may_end(picks))
+        may_end |= (phases == BETWEEN) | ((phases == THINKING) & self._stops.reasoning_reader.closings.may_end(picks))
         return may_end
 
     def _is_last(self, sequence_id: int, position: int, ends: _Ends) -> bool:
-        """Of the step's picks: the sequence ends there, or its thought changes the rules for the next."""
+        """Whether later picks must be dropped, because the sequence ends here or its reasoning state changes."""
         sequence = self._sequences[sequence_id]
-        group, before = sequence.group, sequence.thought
+        group, before = sequence.group, sequence.reasoning
         generated = self._sequences.tokens.run(sequence_id, group.prompt_length, position + 1)
         if generated[-1] == NO_TOKEN:
             ends.samples[sequence] = None
             return True
-        thought, reason = self._stops.after(group, before, generated)
-        if thought is not before:
-            self._sequences.set_thought(sequence, thought)
-        if group.request.choices and thought.phase == ANSWERING and len(generated) == thought.answer_start:
-            ends.thoughts[sequence] = sample_of(sequence, generated, "stop", thought)
+        reasoning, reason = self._stops.after(group, before, generated)
+        if reasoning is not before:
+            self._sequences.set_reasoning(sequence, reasoning)
+        if group.request.choices and reasoning.phase == ANSWERING and len(generated) == reasoning.answer_start:
+            ends.before_choices[sequence] = sample_of(sequence, generated, "stop", reasoning)
             return True
         if reason:
-            ends.samples[sequence] = sample_of(sequence, generated, reason, thought)
-        return reason is not None or thought is not before
+            ends.samples[sequence] = sample_of(sequence, generated, reason, reasoning)
+        return reason is not None or reasoning is not before
 
     def _append_logprobs(self, ids: Ints, offsets: Ints, num_kept: Ints, values: npt.NDArray[Any]) -> None:
         logprobs, (top_tokens, top_logprobs) = values[1].tolist(), np.split(values[2:], 2)
@@ -155,11 +159,11 @@ class Decode:
                 )
                 sequence.top_logprobs += (list(zip(*top, strict=True)) for top in tops)
 
-    def _turn_to_choices(self, sequence: Sequence, thought: Sample) -> None:
-        """The thought joins the prompt. Its newest token is not computed yet, so the next step has the logits."""
+    def _turn_to_choices(self, sequence: Sequence, reasoning: Sample) -> None:
+        """The reasoning joins the prompt. Its newest token is not computed yet, so the next step has the logits."""
         group = sequence.group
-        group.thought_before_choices = thought
-        group.request = replace(group.request, prompt=[*group.request.prompt, *thought.tokens], thinking=None)
+        group.reasoning_before_choices = reasoning
+        group.request = replace(group.request, prompt=[*group.request.prompt, *reasoning.tokens], thinking=None)
         self._sequences.configure(sequence)
 
     def _finish(self, sequence: Sequence, sample: Sample | None) -> None:

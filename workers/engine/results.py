@@ -19,8 +19,8 @@ class Finished:
         for _, outcome in sorted(group.state.window_outcomes.items()):
             if isinstance(outcome, list):
                 outcome = [with_text(sample, group.request, self.detokenize) for sample in outcome]
-            elif isinstance(outcome, Scores) and (thought := group.thought_before_choices):
-                outcome = replace(outcome, thought=with_text(thought, group.state.request, self.detokenize))
+            elif isinstance(outcome, Scores) and (reasoning := group.reasoning_before_choices):
+                outcome = replace(outcome, reasoning_sample=with_text(reasoning, group.state.request, self.detokenize))
             windows.append(outcome)
         return Result(group.request.row, _join(windows), group.detected_tokens)
 

@@ -21,44 +21,44 @@ NO_VALID_TOKEN = RowError(
 class Stops:
     def __init__(self, detokenize: Detokenizer, vocabulary_size: int) -> None:
         self._detokenize = detokenize
-        self.strings, self.thoughts = Endings(vocabulary_size), ReasoningReader(detokenize, vocabulary_size)
+        self.strings, self.reasoning_reader = Endings(vocabulary_size), ReasoningReader(detokenize, vocabulary_size)
 
     def watch(self, request: Request) -> None:
         self.strings.watch(request.decoding.stop)
         if request.thinking:
-            self.thoughts.closings.watch([request.thinking.markers.closing])
+            self.reasoning_reader.closings.watch([request.thinking.delimiters.closing])
 
     def after(self, group: SequenceGroup, before: ReasoningState, tokens: Ints) -> tuple[ReasoningState, Reason | None]:
-        """Given the generated tokens up to the newest: the state of the thought, and why they end there, if they do.
+        """Returns the reasoning state after the newest generated token, and the finish reason if it is the last.
 
         Ask about the tokens in order, so that nothing is kept beyond a stop.
         """
         decoding, is_last = group.decoding, group.prompt_length + len(tokens) == group.max_length
-        thought = self.thoughts.advanced(group.request.thinking, before, tokens)
+        state = self.reasoning_reader.advanced(group.request.thinking, before, tokens)
         if tokens.item(-1) in decoding.format.end_tokens:
-            return thought, "stop"
-        if decoding.stop and thought.phase == ANSWERING and len(answer := tokens[thought.answer_start :]):
+            return state, "stop"
+        if decoding.stop and state.phase == ANSWERING and len(answer := tokens[state.answer_start :]):
             decode = partial(
                 self._detokenize, continues=True, keep_special=decoding.keep_special_tokens, naming=decoding.stop
             )
             may_have_stop = (
                 is_last or before.phase != ANSWERING or self.strings.is_in_tail(decoding.stop, answer, decode)
             )
-            if may_have_stop and self.has_stop_string(group.request, thought, tokens):
-                return thought, "stop"
-        return thought, "length" if is_last else None
+            if may_have_stop and self.has_stop_string(group.request, state, tokens):
+                return state, "stop"
+        return state, "length" if is_last else None
 
-    def has_stop_string(self, request: Request, thought: ReasoningState, tokens: Ints) -> bool:
-        """Anywhere in the answer."""
-        if thought.phase != ANSWERING:
+    def has_stop_string(self, request: Request, state: ReasoningState, tokens: Ints) -> bool:
+        """Searches the whole answer, and not the reasoning."""
+        if state.phase != ANSWERING:
             return False
-        answer = tokens[thought.answer_start :].tolist()
-        text = _answer_text(request, answer, thought.num_skipped_characters, self._detokenize)
+        answer = tokens[state.answer_start :].tolist()
+        text = _answer_text(request, answer, state.num_skipped_characters, self._detokenize)
         return any(stop in text for stop in request.decoding.stop)
 
 
-def sample_of(sequence: Sequence, tokens: Ints, reason: Reason, thought: ReasoningState) -> Sample:
-    """Without text. It shares the sequence's log-probabilities, whose last may still be appended."""
+def sample_of(sequence: Sequence, tokens: Ints, reason: Reason, state: ReasoningState) -> Sample:
+    """A sample without text. It shares the sequence's lists of log-probabilities, which may get one more entry."""
     decoding = sequence.group.decoding
     return Sample(
         "",
@@ -66,8 +66,8 @@ def sample_of(sequence: Sequence, tokens: Ints, reason: Reason, thought: Reasoni
         reason,
         sequence.logprobs if decoding.logprobs else None,
         sequence.top_logprobs if decoding.top_logprobs else None,
-        answer_start=answer_start_of(thought, len(tokens), reason == "length"),
-        num_skipped_characters=thought.num_skipped_characters,
+        answer_start=answer_start_of(state, len(tokens), reason == "length"),
+        num_skipped_characters=state.num_skipped_characters,
     )
 
 

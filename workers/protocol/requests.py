@@ -82,24 +82,25 @@ class Decoding:
 
 @dataclass(frozen=True)
 class ReasoningDelimiters:
-    """The texts that set a model's thought apart from its answer."""
+    """The texts that separate a model's reasoning from its answer."""
 
     opening: str
     closing: str
-    # Where each is a message of its own: what starts the next message, and what says that it is the answer.
+    # For models that write the reasoning and the answer as separate messages: the text that starts the next
+    # message, and the header that marks it as the answer.
     separator: str = ""
     answer_header: str = ""
 
 
 @dataclass(frozen=True)
 class Thinking:
-    """A thought may come before the answer. Grammars, choices and stop strings wait for its end."""
+    """Reasoning may come before the answer. Grammars, choices and stop strings apply only after it."""
 
-    markers: ReasoningDelimiters
-    is_open: bool  # whether the prompt ends inside the thought; otherwise the model may open one
-    max_tokens: int | None = None
-    forced_closing: tuple[int, ...] = ()  # written for the model after `max_tokens`
-    # Written for the model after a closing of its own, up to the answer's first token. None leaves that to the model.
+    delimiters: ReasoningDelimiters
+    is_open: bool  # whether the prompt ends inside the reasoning; otherwise the model may open it
+    max_tokens: int | None = None  # the thinking budget
+    forced_closing: tuple[int, ...] = ()  # tokens to force once the thinking budget is spent
+    # Tokens to force between the model's own end-of-reasoning delimiter and the answer. None forces nothing.
     answer_lead: tuple[int, ...] | None = None
 
 
@@ -193,7 +194,7 @@ class Request:
 
 @dataclass(frozen=True)
 class Sample:
-    """`text` is the answer alone. Tokens and log-probabilities are those of the thought too."""
+    """`text` is the answer alone. Tokens and log-probabilities cover the reasoning too."""
 
     text: str
     tokens: list[int]  # in the driver, a NumPy array (`workers.protocol.wire`)
@@ -202,7 +203,7 @@ class Sample:
     top_logprobs: list[TopLogprobs] | None = None
     reasoning: str | None = None
     answer_start: int | None = 0  # in `tokens`; None if they end before the answer begins
-    num_skipped_characters: int = 0  # of the text from `answer_start` on: a marker's end, and the gap after it
+    num_skipped_characters: int = 0  # the end of a delimiter and white space, which precede the text at `answer_start`
 
 
 @dataclass(frozen=True)
@@ -211,7 +212,7 @@ class Scores:
 
     logprobs: list[float]
     is_likeliest: list[bool]  # whether each of its tokens is the model's first choice
-    thought: Sample | None = None  # what was generated between the prompt and the options
+    reasoning_sample: Sample | None = None  # what was generated between the prompt and the options
 
 
 Answer = list[Sample] | Scores

@@ -62,13 +62,13 @@ class Picker:
         return torch.cat([picks, top_tokens[rows].T.float(), top_logprobs[rows].T])
 
     def _with_forced(self, tokens: torch.Tensor, draws: Draws) -> torch.Tensor:
-        """Writes the end of a thought over the model's picks."""
-        thoughts = self._sequences.thoughts[draws.ids]
-        offsets = draws.positions - thoughts["end"]
-        places = np.flatnonzero((offsets >= 0) & (draws.positions < thoughts["forced_end"])).tolist()
+        """Replaces the model's picks with the forced tokens that end its reasoning."""
+        reasoning_states = self._sequences.reasoning_states[draws.ids]
+        offsets = draws.positions - reasoning_states["end"]
+        places = np.flatnonzero((offsets >= 0) & (draws.positions < reasoning_states["forced_end"])).tolist()
         if not places:
             return tokens
-        forced = [self._sequences[draws.ids.item(place)].thought.forced[offsets.item(place)] for place in places]
+        forced = [self._sequences[draws.ids.item(place)].reasoning.forced[offsets.item(place)] for place in places]
         return tokens.index_copy(0, upload(places, tokens.device), upload(forced, tokens.device))
 
     def _sampling_batch(self, draws: Draws) -> SamplingBatch:
@@ -88,7 +88,7 @@ class Picker:
 
     def _grammar_masks(self, draws: Draws) -> tuple[Ints, npt.NDArray[np.uint32]]:
         sequences, mask_rows, masks = self._sequences, np.full(len(draws.ids), NO_MASK), bytearray()
-        answer_starts = sequences.thoughts["answer_start"][draws.ids]
+        answer_starts = sequences.reasoning_states["answer_start"][draws.ids]
         is_guided = sequences.settings["has_grammar"][draws.ids] & (draws.history_lengths == draws.positions)
         is_guided &= draws.positions >= answer_starts
         num_masks = 0

@@ -28,7 +28,7 @@ class Draws(NamedTuple):
 def apply_rules(logits: torch.Tensor, draws: Draws, sequences: SequenceTable) -> torch.Tensor:
     """`logits` is [rows, vocabulary], and is left as it is."""
     ruled = np.flatnonzero(sequences.settings["has_rules"][draws.ids])
-    unfinished = _in_limited_thoughts(draws, sequences)
+    unfinished = _within_thinking_budget(draws, sequences)
     if not len(ruled) and not len(unfinished):
         return logits
     scores = logits.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
@@ -52,11 +52,11 @@ def forced_tokens(group: SequenceGroup, position: int) -> tuple[int, ...]:
     return ()
 
 
-def _in_limited_thoughts(draws: Draws, sequences: SequenceTable) -> Ints:
-    """Such a thought is always followed by an answer, so the sequence may not end in it."""
-    limited = np.flatnonzero(sequences.settings["has_thought_limit"][draws.ids])
-    thoughts, positions = sequences.thoughts[draws.ids[limited]], draws.positions[limited]
-    inside: Ints = limited[(thoughts["start"] <= positions) & (positions < thoughts["end"])]
+def _within_thinking_budget(draws: Draws, sequences: SequenceTable) -> Ints:
+    """Reasoning with a thinking budget is always followed by an answer, so the sequence may not end in it."""
+    limited = np.flatnonzero(sequences.settings["has_thinking_budget"][draws.ids])
+    reasoning_states, positions = sequences.reasoning_states[draws.ids[limited]], draws.positions[limited]
+    inside: Ints = limited[(reasoning_states["start"] <= positions) & (positions < reasoning_states["end"])]
     return inside
 
 

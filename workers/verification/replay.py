@@ -47,8 +47,8 @@ class Replay:
     def compare(self, request: Request, samples: Answer) -> Comparison:
         """The request has at most one source and no prefix to detect, and asked for log-probabilities."""
         group, differences, error = SequenceGroup(RequestState(request), request, self._context_length), [], 0.0
-        if isinstance(samples, Scores) and samples.thought:
-            return self._compare_thought_and_scores(request, samples.thought, samples)
+        if isinstance(samples, Scores) and samples.reasoning_sample:
+            return self._compare_reasoning_and_scores(request, samples.reasoning_sample, samples)
         if isinstance(samples, Scores):
             return self._compare_scores(group, samples)
         for index, sample in enumerate(samples):
@@ -66,10 +66,10 @@ class Replay:
             differences += self._compare_beams(group, samples)
         return Comparison(request.row, sum(len(sample.tokens) for sample in samples), error, differences)
 
-    def _compare_thought_and_scores(self, request: Request, thought: Sample, scores: Scores) -> Comparison:
-        first = self.compare(request, [thought])
-        after_thought = replace(request, prompt=[*request.prompt, *thought.tokens], thinking=None)
-        second = self.compare(after_thought, replace(scores, thought=None))
+    def _compare_reasoning_and_scores(self, request: Request, reasoning: Sample, scores: Scores) -> Comparison:
+        first = self.compare(request, [reasoning])
+        after_reasoning = replace(request, prompt=[*request.prompt, *reasoning.tokens], thinking=None)
+        second = self.compare(after_reasoning, replace(scores, reasoning_sample=None))
         error = max(first.logprob_error, second.logprob_error)
         return Comparison(
             request.row, first.num_tokens + second.num_tokens, error, first.differences + second.differences
@@ -150,7 +150,7 @@ class Replay:
         sequence = self._sequences.start(group, sample_index)
         self._picker.start(sequence)
         self._sequences.tokens.extend(sequence.id, answer)
-        self._sequences.set_thought(sequence, self._stops.thoughts.read(group.request, np.array(answer)))
+        self._sequences.set_reasoning(sequence, self._stops.reasoning_reader.read(group.request, np.array(answer)))
         rows = np.arange(len(answer))
         positions = group.prompt_length + rows
         return Draws(np.full(len(answer), sequence.id), rows, positions, positions)
@@ -170,8 +170,8 @@ def transformers_beam_search(
 
     def has_stopped(answer: list[int]) -> bool:
         tokens = np.array(answer)
-        thought = stops.thoughts.read(group.request, tokens)
-        return answer[-1] in output.end_tokens or stops.has_stop_string(group.request, thought, tokens)
+        reasoning = stops.reasoning_reader.read(group.request, tokens)
+        return answer[-1] in output.end_tokens or stops.has_stop_string(group.request, reasoning, tokens)
 
     def stopped(ids: torch.Tensor, *_: object, **unused: object) -> torch.Tensor:
         return torch.tensor([has_stopped(tokens[len(prompt) :]) for tokens in ids.tolist()], device=ids.device)

@@ -1,4 +1,4 @@
-"""A random model, biased towards a few characters, opens and closes thoughts at all sorts of places."""
+"""A random model, biased towards a few characters, opens and closes its reasoning at all sorts of places."""
 
 import re
 from dataclasses import replace
@@ -18,8 +18,8 @@ from workers.protocol.requests import Choices, Decoding, Grammar, OutputFormat, 
 from workers.verification import verify
 
 TOKENIZER = byte_tokenizer()
-END, MAX_THOUGHT = 1, 5
-MARKERS = ReasoningDelimiters("<", "/>")
+END, THINKING_BUDGET = 1, 5
+DELIMITERS = ReasoningDelimiters("<", "/>")
 
 
 def encode(text):
@@ -28,7 +28,7 @@ def encode(text):
 
 BIASES = tuple((token, 12.0) for token in (END, *encode("</>ab ")))
 DECODING = Decoding(20, logprobs=True, format=OutputFormat(frozenset({END})), logit_bias=BIASES)
-LIMITED = Thinking(MARKERS, True, MAX_THOUGHT, encode("./> "))
+LIMITED = Thinking(DELIMITERS, True, THINKING_BUDGET, encode("./> "))
 STEERED = replace(LIMITED, answer_lead=encode(" "))
 OPTIONS = (encode("yes"), encode("yet"), encode("no"))
 
@@ -52,10 +52,10 @@ def biased(path, tokens):
     return logits
 
 
-def plain_thought(path, prompt):
+def plain_reasoning(path, prompt):
     """Greedy, through to the answer's first token."""
     tokens = []
-    while len(tokens) < MAX_THOUGHT:
+    while len(tokens) < THINKING_BUDGET:
         logits = biased(path, [*prompt, *tokens])
         logits[END] = -torch.inf
         tokens.append(int(logits.argmax()))
@@ -73,45 +73,45 @@ def engine(zoo):
     return make_engine(zoo.path())
 
 
-def test_a_grammar_starts_after_the_thought(zoo, engine):
+def test_a_grammar_starts_after_the_reasoning(zoo, engine):
     requests = numbered(requests_with(STEERED, count=30, grammar=Grammar("regex", "[0-9]{3}"), top_logprobs=3))
     lengths = set()
     for request, (sample,) in zip(requests, outcomes(engine, requests), strict=True):
-        thought = plain_thought(zoo.path(), request.prompt)
-        assert sample.tokens[: sample.answer_start] == thought
-        assert sample.reasoning == (TOKENIZER.decode(thought).partition("/>")[0].strip() or None)
+        reasoning = plain_reasoning(zoo.path(), request.prompt)
+        assert sample.tokens[: sample.answer_start] == reasoning
+        assert sample.reasoning == (TOKENIZER.decode(reasoning).partition("/>")[0].strip() or None)
         assert re.fullmatch("[0-9]{3}", sample.text)
         expected = logprobs_of(zoo.path(), request.prompt, sample.tokens)
         assert sample.logprobs == pytest.approx(expected[range(len(expected)), sample.tokens].tolist(), abs=1e-3)
         for top, values, tokens in zip(sample.top_logprobs, *expected.topk(3), strict=True):
             assert dict(top) == pytest.approx(dict(zip(tokens.tolist(), values.tolist(), strict=True)), abs=1e-3)
-        lengths.add(len(thought))
-    assert len(lengths) > 1, "the model must close some thoughts itself"
+        lengths.add(len(reasoning))
+    assert len(lengths) > 1, "the model must close its reasoning itself in some rows"
 
 
-def test_choices_are_scored_after_the_thought(zoo, engine):
+def test_choices_are_scored_after_the_reasoning(zoo, engine):
     requests = numbered(requests_with(STEERED, Choices(OPTIONS)))
     for request, scores in zip(requests, outcomes(engine, requests), strict=True):
-        thought = plain_thought(zoo.path(), request.prompt)
-        assert scores.thought.tokens == thought
-        prompt = [*request.prompt, *thought]
+        reasoning = plain_reasoning(zoo.path(), request.prompt)
+        assert scores.reasoning_sample.tokens == reasoning
+        prompt = [*request.prompt, *reasoning]
         expected = [logprobs_of(zoo.path(), prompt, option)[range(len(option)), option].sum() for option in OPTIONS]
         assert scores.logprobs == pytest.approx(list(map(float, expected)), abs=1e-3)
 
 
-def test_a_free_thought_changes_no_token_and_hides_stops(engine):
+def test_unlimited_reasoning_changes_no_token_and_hides_stops(engine):
     keys = {"temperature": 2.0, "n": 8, "logit_bias": BIASES[1:]}
     plain = outcomes(engine, numbered(requests_with(None, **keys)))
-    split = outcomes(engine, numbered(requests_with(Thinking(MARKERS, False), stop=("b",), **keys)))
+    split = outcomes(engine, numbered(requests_with(Thinking(DELIMITERS, False), stop=("b",), **keys)))
     kinds = set()
     for whole, sample in zip(chain(*plain), chain(*split), strict=True):
         assert sample.tokens == whole.tokens[: len(sample.tokens)]
-        thoughts, answer = re.fullmatch(r"((?: *<.*?(?:/>|$))*)(.*)", whole.text, re.DOTALL).groups()
-        if thoughts and not answer.strip():
+        reasoning, answer = re.fullmatch(r"((?: *<.*?(?:/>|$))*)(.*)", whole.text, re.DOTALL).groups()
+        if reasoning and not answer.strip():
             assert (sample.answer_start, sample.finish_reason) == (None, "length")
         else:
-            assert sample.text == (answer.lstrip() if thoughts else answer).partition("b")[0]
-        kinds.add((bool(thoughts), sample.answer_start is None))
+            assert sample.text == (answer.lstrip() if reasoning else answer).partition("b")[0]
+        kinds.add((bool(reasoning), sample.answer_start is None))
     assert len(kinds) == 3
 
 
@@ -123,8 +123,8 @@ def test_beams_are_split_too(zoo, engine):
     for request, (sample,) in zip(requests, outcomes(engine, requests), strict=True):
         options = {"num_beams": 3, "max_new_tokens": 8, "sequence_bias": biases}
         assert [sample.tokens] == beam_search(zoo.path(), request.prompt, end_tokens=[END], **options)
-        thought = TOKENIZER.decode(sample.tokens, skip_special_tokens=True).partition("/")[0]
-        assert (sample.reasoning or "").startswith(thought.strip())
+        reasoning = TOKENIZER.decode(sample.tokens, skip_special_tokens=True).partition("/")[0]
+        assert (sample.reasoning or "").startswith(reasoning.strip())
 
 
 def mixed_requests():
@@ -142,7 +142,7 @@ def mixed_requests():
 def gist(outcome, scores=list):
     if isinstance(outcome, list):
         return [(sample.tokens, sample.text, sample.reasoning, len(sample.top_logprobs or ())) for sample in outcome]
-    return outcome.thought.tokens, scores(outcome.logprobs)
+    return outcome.reasoning_sample.tokens, scores(outcome.logprobs)
 
 
 @pytest.mark.parametrize(
@@ -154,7 +154,7 @@ def gist(outcome, scores=list):
         ("qwen3_next", {"assistant": 0.005}),
     ],
 )
-def test_speed_changes_no_thought_and_no_answer(zoo, family, settings):
+def test_speed_changes_neither_reasoning_nor_answer(zoo, family, settings):
     if "assistant" in settings:
         settings = settings | {"assistant": zoo.path(family, blur=settings["assistant"])}
     engine = make_engine(zoo.path(family), **settings)

@@ -1,0 +1,134 @@
+"""How a model writes its reasoning, as its chat template and its tokenizer show."""
+
+import re
+from dataclasses import dataclass, replace
+from datetime import datetime
+from enum import Enum, auto
+from typing import Any
+
+from pipeline.errors import BadRowError, JobError
+from pipeline.models import Models
+from pipeline.prompts.chat import TAG, ChatTemplate
+from pipeline.prompts.messages import Message, with_system
+from pipeline.prompts.side_files import SideFiles
+from pipeline.spec.prompt import PromptSpec
+from workers.protocol.requests import ReasoningDelimiters
+
+QUESTION, REASONING, ANSWER = "aQuestion", "aReasoning", "anAnswer"
+
+
+class Place(Enum):
+    """Where a prompt ends."""
+
+    BEFORE_REASONING = auto()
+    IN_REASONING = auto()
+    AFTER_REASONING = auto()
+
+
+@dataclass(frozen=True)
+class ReasoningFormat:
+    delimiters: ReasoningDelimiters
+    closing: str  # the closing delimiter, with what the model was trained to see on both sides of it
+    empty_reasoning: str = ""  # what the template adds to `turn_start` if it is told that the model must not think
+    turn_start: str | None = None  # the last word of the template's prompt, where the model starts to reason by itself
+    template_place: Place | None = None  # with the job's own arguments
+
+    def place_of(self, prompt_end: str) -> Place:
+        text, delimiters = prompt_end.rstrip(), self.delimiters
+        if text.endswith(delimiters.opening):
+            return Place.IN_REASONING
+        if text.endswith(delimiters.answer_header or delimiters.closing):
+            return Place.AFTER_REASONING
+        return Place.BEFORE_REASONING
+
+    def place_in(self, prefix: str) -> Place | None:
+        """Where an answer's prefix ends, if it opens or closes the reasoning itself."""
+        opened_at = prefix.rfind(self.delimiters.opening)
+        closed_at = prefix.rfind(self.delimiters.answer_header or self.delimiters.closing)
+        if opened_at == closed_at:
+            return None
+        return Place.IN_REASONING if opened_at > closed_at else Place.AFTER_REASONING
+
+    def without_reasoning(self, prompt_end: str, header: str) -> str:
+        """What to add to a prompt so that the answer comes next."""
+        place = self.place_of(prompt_end)
+        if place is Place.IN_REASONING:
+            return self.closing + header
+        if place is Place.BEFORE_REASONING and self.turn_start and prompt_end.endswith(self.turn_start):
+            return self.empty_reasoning + header
+        return ""
+
+
+THINK_TAGS = ReasoningFormat(ReasoningDelimiters("<think>", "</think>"), "\n</think>\n\n")
+FORMATS = (
+    THINK_TAGS,
+    ReasoningFormat(ReasoningDelimiters("[THINK]", "[/THINK]"), "[/THINK]"),  # Mistral
+    ReasoningFormat(ReasoningDelimiters("<|channel>thought", "<channel|>"), "\n<channel|>"),  # Gemma 4
+    ReasoningFormat(  # gpt-oss
+        ReasoningDelimiters(
+            "<|channel|>analysis<|message|>", "<|end|>", "<|start|>assistant", "<|channel|>final<|message|>"
+        ),
+        "<|end|><|start|>assistant",
+        turn_start="<|start|>assistant",
+    ),
+)
+
+
+def reasoning_format(spec: PromptSpec, models: Models) -> ReasoningFormat | None:
+    """None if the reasoning is not split off."""
+    if spec.reasoning is False:
+        return None
+    if models.kind != "decoder" or models.tokenizer.eos_token is None:
+        if spec.reasoning is True:
+            raise JobError("prompt.reasoning needs a decoder-only model with an end token; remove it")
+        return None
+    files = SideFiles(spec)
+    source = files.chat_template if spec.chat_template else str(models.tokenizer.chat_template or "")
+    added_tokens = {token.content for token in models.tokenizer.added_tokens_decoder.values()}
+    candidates = [known for known in FORMATS if _is_in_template(known.delimiters, source)]
+    candidates += [known for known in FORMATS if _are_tokens(known.delimiters, added_tokens)]
+    if spec.reasoning is True:
+        candidates.append(THINK_TAGS)
+    if not candidates:
+        return None
+    if not source:
+        return candidates[0]
+    try:
+        return _as_rendered(candidates[0], ChatTemplate(spec, models.tokenizer, datetime.now(), files), spec)
+    except (JobError, BadRowError):  # building the prompts reports it, if they use the template
+        return candidates[0]
+
+
+def _is_in_template(delimiters: ReasoningDelimiters, source: str) -> bool:
+    """Some templates name only the closing delimiter, to cut off earlier reasoning.
+
+    Where the reasoning is a message of its own, that delimiter ends every message and so proves nothing.
+    """
+    return delimiters.opening in source or (delimiters.closing in source and not delimiters.separator)
+
+
+def _are_tokens(delimiters: ReasoningDelimiters, added_tokens: set[str]) -> bool:
+    return added_tokens.issuperset(TAG.findall(delimiters.opening + delimiters.closing))
+
+
+def _as_rendered(known: ReasoningFormat, template: ChatTemplate, spec: PromptSpec) -> ReasoningFormat:
+    def after_question(*replies: Message, system: str | None = None, **arguments: Any) -> str:
+        messages = with_system([{"role": "user", "content": QUESTION}, *replies], system)
+        return template.render(messages, template_args=arguments).rpartition(QUESTION)[2]
+
+    if spec.chat is not False:
+        known = replace(known, template_place=known.place_of(after_question(system=spec.system)))
+    if known.delimiters.separator:
+        return known
+    thinking, not_thinking = after_question(enable_thinking=True), after_question(enable_thinking=False)
+    delimiter = re.escape(known.delimiters.closing)
+    reasoning = dict.fromkeys(("reasoning_content", "reasoning", "thinking"), REASONING)
+    earlier_turn = after_question({"role": "assistant", "content": ANSWER, **reasoning}, enable_thinking=True)
+    if found := re.search(rf"{REASONING}(\s*{delimiter}\s*){ANSWER}", earlier_turn) or re.search(
+        rf"(\n?{delimiter}\s*)\Z", not_thinking
+    ):
+        known = replace(known, closing=found[1])
+    last_word = re.search(r"\S+\s*\Z", thinking)
+    if last_word and last_word[0] in not_thinking and known.place_of(thinking) is Place.BEFORE_REASONING:
+        known = replace(known, empty_reasoning=not_thinking.rpartition(last_word[0])[2], turn_start=last_word[0])
+    return known
