@@ -133,9 +133,10 @@ def _load_and_check(checkpoint: Checkpoint, attempt: _Attempt, cache_bits: int |
 
     matched = images = image_probe = None
     try:
-        probe = Probe(model, encoder, kernels.tiling, is_quantized=weights.quantization is not None)
+        is_quantized = weights.quantization is not None
+        probe = Probe(model, encoder, kernels.tiling, is_quantized=is_quantized)
         if processor:
-            image_probe = ImageProbe(model, processor, probe.tolerance)
+            image_probe = ImageProbe(model, processor, is_quantized=is_quantized)
             images = ImageFeatures(Tower(model, processor, kernels))
         else:
             take_tower(model)

@@ -36,8 +36,9 @@ REFERENCE = ReferenceKernels()
 
 Op = TypeVar("Op")
 
-# A prompt's start; drafts whose first state overwrites the old one; a token after a state that must stay.
-COUNTS, NUM_AFTER = np.array([10, 3, 1]), np.array([1, 2, 1])
+# A prompt's start; drafts whose first state overwrites the old one; a run after a state that must stay. That run is one
+# token, and then long enough for the chunked form.
+STEP_COUNTS, NUM_AFTER = np.array([(10, 3, 1), (1, 3, 150)]), np.array([1, 2, 1])
 STATES_BEFORE, STATES_AFTER, NUM_STATES = [0, 1, 4], [0, 1, 2, 3], 5
 FIRST_UNIT, PAGE_UNITS = 2, 3  # so that a state starts inside a page, and its matrices cross pages
 
@@ -202,15 +203,16 @@ def check_delta_rule(rule: DeltaRule, layer: DeltaNet, dtype: torch.dtype) -> No
     pages = np.random.default_rng(0).permutation(NUM_STATES * state_pages).reshape(NUM_STATES, -1)
     states = StatePages(pages[STATES_BEFORE], NUM_AFTER, pages[STATES_AFTER])
     states.before[0] = NO_PAGE
-    tables = upload_tables(COUNTS, states, device)
-    num_tokens = int(COUNTS.sum()) + 1  # the last is spare
-    inputs = [noise(num_tokens, width, dtype=dtype) for width in (layer.taps.shape[1], heads, heads)]
-    pool = StatePool(noise(pages.size * PAGE_UNITS, STATE_UNIT_FLOATS), PAGE_UNITS)
-    expected_pool = StatePool(pool.units.clone(), PAGE_UNITS)
+    for counts in STEP_COUNTS:
+        tables = upload_tables(counts, states, device)
+        num_tokens = int(counts.sum()) + 1  # the last is spare
+        inputs = [noise(num_tokens, width, dtype=dtype) for width in (layer.taps.shape[1], heads, heads)]
+        pool = StatePool(noise(pages.size * PAGE_UNITS, STATE_UNIT_FLOATS), PAGE_UNITS)
+        expected_pool = StatePool(pool.units.clone(), PAGE_UNITS)
 
-    found = rule(layer, pool, FIRST_UNIT, tables, *inputs)
-    compare(found, torch_delta_rule(layer, expected_pool, FIRST_UNIT, tables, *inputs), op_tolerance(dtype))
-    compare(pool.units, expected_pool.units, op_tolerance(dtype), "its states")
+        found = rule(layer, pool, FIRST_UNIT, tables, *inputs)
+        compare(found, torch_delta_rule(layer, expected_pool, FIRST_UNIT, tables, *inputs), op_tolerance(dtype))
+        compare(pool.units, expected_pool.units, op_tolerance(dtype), "its states")
 
 
 def load_sampler(device: torch.device, warn: Warn) -> Sampler:

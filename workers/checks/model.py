@@ -1,12 +1,13 @@
-"""Checks, at load, that the engine's way of running a model gives an uncached forward's logits.
+"""Checks, at load, that the engine's way of running a model gives the logits of an uncached forward in float32.
 
 Three rows go through a few steps. The first starts alone, with a stem that spans several tiles of keys. The
-second forks from it inside a block, so that the two share a pass over the stem, and follows the same tokens
+second forks from it inside a block, so that the two get cascade attention over the stem, and follows the same tokens
 at another pace. The third is unrelated, and joins late.
 """
 
 import math
 import random
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -21,11 +22,11 @@ from cachelib.storage import PagedStorage
 from cachelib.tokens import TokenTable
 from workers.checkpoints.config import context_length
 from workers.checkpoints.images import grid_of, preprocess
-from workers.kernels.compare import QUANTIZED, TOLERANCES, compare
+from workers.kernels.compare import MismatchError, logit_tolerance, relative_error
 from workers.kernels.plan import MIN_SAVED_KEYS, Tiling
 from workers.models.encoders.seq2seq import Encoder
 from workers.models.modules import find_head
-from workers.models.reference import FIRST_ORDINARY_TOKEN, image_inputs, plain_logits, sample_encoder_input
+from workers.models.reference import FIRST_ORDINARY_TOKEN, image_inputs, in_float32, plain_logits, sample_encoder_input
 from workers.models.runners.base import ModelRunner
 from workers.protocol.requests import ImageInput
 
@@ -47,6 +48,33 @@ class _Logits(NamedTuple):
     values: torch.Tensor  # [places, vocabulary]
 
 
+class _Expected:
+    """The logits in float32, and a tolerance that follows from how far transformers' own rounding moves them."""
+
+    def __init__(self, model: PreTrainedModel, forward: Callable[[], torch.Tensor], *, is_quantized: bool) -> None:
+        self._dtype = model.dtype
+        self._logits = rounded = _centered(forward())
+        if model.dtype != torch.float32:
+            with in_float32(model):
+                self._logits = _centered(forward())
+        self.noise = relative_error(rounded[None], self._logits[None])
+        self.tolerance = logit_tolerance(model.dtype, self.noise, is_quantized=is_quantized)
+
+    def compare(self, found: torch.Tensor, places: list[int] | slice, subject: str) -> None:
+        if (error := relative_error(_centered(found)[None], self._logits[places][None])) <= self.tolerance:
+            return
+        reason = f"{subject} differ from an uncached forward's by {error:.1%}"
+        if not self.noise <= self.tolerance / 2:
+            reason += f", and {self._dtype} alone moves them by {self.noise:.1%}; set model.dtype to float32"
+        raise MismatchError(reason)
+
+
+def _centered(logits: torch.Tensor) -> torch.Tensor:
+    """Softmax ignores a row's mean, and in GPT-2 the mean would swamp the differences."""
+    logits = logits.float().cpu()
+    return logits - logits.mean(-1, keepdim=True)
+
+
 class Probe:
     """Holds the expected logits. Build it before the model is adapted."""
 
@@ -55,19 +83,21 @@ class Probe:
         self._stem = min(shared_keys + INTO_BLOCK, context_length(model.config) - TAIL_TOKENS - len(WRONG_DRAFT))
         draw, vocabulary = random.Random(0), range(FIRST_ORDINARY_TOKEN, find_head(model)[1])
         self._rows = [draw.choices(vocabulary, k=length) for length in (self._stem + TAIL_TOKENS, SHORT_TOKENS)]
-        self._sources = [sample_encoder_input(encoder, draw.choices(vocabulary, k=length)) for length in (21, 9)]
-        self.tolerance = (QUANTIZED if is_quantized else TOLERANCES[model.dtype]).logits
-        self._expected = torch.cat(
-            [plain_logits(model, row, encoder, source) for row, source in zip(self._rows, self._sources, strict=True)]
-        ).cpu()
+        self._encoder_inputs = [sample_encoder_input(encoder, draw.choices(vocabulary, k=length)) for length in (21, 9)]
+
+        def forward() -> torch.Tensor:
+            rows = zip(self._rows, self._encoder_inputs, strict=True)
+            return torch.cat([plain_logits(model, row, encoder, encoder_input) for row, encoder_input in rows])
+
+        self._expected = _Expected(model, forward, is_quantized=is_quantized)
         self._found: dict[int | None, list[_Logits]] = {}  # of every run so far, by the cache's bits
 
     def check(self, runner: ModelRunner) -> None:
         places, found = self._run(runner, None)
-        compare_logits(found, self._expected[places], self.tolerance, "its logits")
+        self._expected.compare(found, places, "its logits")
 
     def is_batch_invariant(self, runner: ModelRunner, cache_bits: int | None) -> bool:
-        """Whether a token's logits were always equal: in a long chunk or a short one, alone or sharing a pass.
+        """Whether a token's logits were always equal: in a long chunk or a short one, with cascade attention or without.
 
         Call it after each `check`. Runs with and without graphs are compared too.
         """
@@ -83,8 +113,8 @@ class Probe:
     def _run(self, runner: ModelRunner, cache_bits: int | None) -> _Logits:
         cache = self._make_cache(runner, cache_bits)
         long, short = (cache.tokens.add(row, len(row) + len(WRONG_DRAFT)) for row in self._rows)
-        cache.open(long, source=self._sources[0])
-        cache.open(short, source=self._sources[1])
+        cache.open(long, source=self._encoder_inputs[0])
+        cache.open(short, source=self._encoder_inputs[1])
 
         # The stem's chunk goes on to the end of the row, except where each token to undo costs a recurrent state.
         ahead = 0 if runner.layout.state_units else TAIL_TOKENS
@@ -108,23 +138,17 @@ class Probe:
 
     def _make_cache(self, runner: ModelRunner, cache_bits: int | None) -> CacheManager:
         layout = replace(runner.layout, bits=cache_bits)
-        encoder_length = max(source.length if source else 0 for source in self._sources)
+        encoder_length = max(source.length if source else 0 for source in self._encoder_inputs)
         row_pages = layout.pages_for(len(self._rows[0]) + len(WRONG_DRAFT), encoder_length)
         num_pages = STEPS.shape[1] * (row_pages + len(WRONG_DRAFT) * layout.state_pages)
         return CacheManager(PagedStorage(layout, num_pages, runner.device), TokenTable())
 
 
-def compare_logits(found: torch.Tensor, expected: torch.Tensor, tolerance: float, subject: str) -> None:
-    # Softmax ignores a row's mean, and in GPT-2 the mean would swamp the differences.
-    found, expected = (logits - logits.mean(-1, keepdim=True) for logits in (found, expected))
-    compare(found[None], expected[None], tolerance, subject)
-
-
 class ImageProbe:
     """Holds the expected logits. Build it before the model is adapted."""
 
-    def __init__(self, model: PreTrainedModel, processor: Any, tolerance: float) -> None:
-        self._tolerance, self._options = tolerance, OPTIONS.get(model.config.model_type, {})
+    def __init__(self, model: PreTrainedModel, processor: Any, *, is_quantized: bool) -> None:
+        self._options = OPTIONS.get(model.config.model_type, {})
         self._picture = Image.fromarray(np.random.default_rng(0).integers(0, 256, (HEIGHT, WIDTH, 3), dtype=np.uint8))
         alone = preprocess(processor, self._picture, **self._options)
         places = np.flatnonzero(alone["input_ids"][0] == model.config.image_token_id)
@@ -136,9 +160,13 @@ class ImageProbe:
         self._tokens = [*text[:TOKENS_BEFORE], *span, *text[TOKENS_BEFORE:]]
         self._image = ImageInput(KEY, b"", TOKENS_BEFORE, TOKENS_BEFORE + len(span), grid_of(processor, alone))
 
-        inputs = image_inputs(model, processor, self._tokens, [self._picture], **self._options)
-        ids = torch.tensor([self._tokens], device=model.device)
-        self._expected = model(input_ids=ids, **inputs, use_cache=False).logits[0].float().cpu()
+        def forward() -> torch.Tensor:
+            inputs = image_inputs(model, processor, self._tokens, [self._picture], **self._options)
+            ids = torch.tensor([self._tokens], device=model.device)
+            logits: torch.Tensor = model(input_ids=ids, **inputs, use_cache=False).logits
+            return logits[0]
+
+        self._expected = _Expected(model, forward, is_quantized=is_quantized)
         self._features: torch.Tensor | None = None
 
     def check(self, runner: ModelRunner) -> None:
@@ -158,4 +186,4 @@ class ImageProbe:
             found.append(runner.run(storage, cache.reserve([sequence], [count]), np.array([count])).float().cpu())
             cache.commit([sequence], [count])
         runner.images.clear()
-        compare_logits(torch.cat(found), self._expected, self._tolerance, "its logits for an image")
+        self._expected.compare(torch.cat(found), slice(None), "its logits for an image")

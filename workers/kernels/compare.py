@@ -21,9 +21,12 @@ class Tolerance(NamedTuple):
 
     formula: float  # of a few roundings, by which a module is recognised
     op: float  # of one token's outputs
-    logits: float  # of a whole forward pass
+    logits: float  # of a whole forward pass, at least
 
 
+# Measured on SmolLM2 and on tiny models of every family, logits are 1 to 3% from float32's in bfloat16, and 7% if a
+# token takes another expert. In float16 they are up to 2% off, and with 8-bit activations up to 17%. A right path is
+# seldom more than twice as far off as transformers' own forward; unrelated logits are 140% apart.
 TOLERANCES = {
     torch.float32: Tolerance(1e-4, 1e-4, 2e-3),
     torch.float16: Tolerance(4e-3, 1e-2, 0.05),
@@ -32,6 +35,7 @@ TOLERANCES = {
     torch.int8: Tolerance(0, 8e-2, 0.2),
 }
 QUANTIZED = TOLERANCES[torch.int8]
+NOISE_MARGIN, MAX_LOGIT_ERROR = 2, 0.5
 
 ROUTED_TOKENS = 70  # more than a tile
 
@@ -42,6 +46,12 @@ class MismatchError(Exception):
 
 def op_tolerance(dtype: torch.dtype, *layers: LinearWeights) -> float:
     return (QUANTIZED if any(map(is_w8a8, layers)) else TOLERANCES[dtype]).op
+
+
+def logit_tolerance(dtype: torch.dtype, noise: float = 0.0, *, is_quantized: bool = False) -> float:
+    """`noise` is how far transformers' own forward in this dtype is from float32, which varies with the model."""
+    least = (QUANTIZED if is_quantized else TOLERANCES[dtype]).logits
+    return min(max(least, NOISE_MARGIN * noise), MAX_LOGIT_ERROR)
 
 
 def relative_error(found: torch.Tensor, expected: torch.Tensor) -> float:

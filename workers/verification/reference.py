@@ -16,6 +16,7 @@ from workers.checkpoints import hub
 from workers.checkpoints.config import model_kind
 from workers.checkpoints.quantization import stored_format
 from workers.models.encoders.seq2seq import Encoder
+from workers.models.reference import use_float32_attention
 from workers.models.weights.load import WeightConfig, model_class
 from workers.models.weights.quantized import load_dequantized
 from workers.protocol.engine import Checkpoint, SetupError
@@ -38,6 +39,7 @@ def load_reference(checkpoint: Checkpoint, weights: WeightConfig) -> tuple[PreTr
             device_map="auto" if weights.device.type == "cuda" else weights.device,  # the host takes what does not fit
             attn_implementation="eager",
         )
+        use_float32_attention(model)
         return model, _encoder(model, checkpoint)
     for loader in _loaders(config):
         model = loader.from_pretrained(
@@ -47,6 +49,7 @@ def load_reference(checkpoint: Checkpoint, weights: WeightConfig) -> tuple[PreTr
             device_map="balanced" if weights.num_devices > 1 else weights.device,
             attn_implementation="eager",  # the others leave features out
         )
+        use_float32_attention(model)
         if checkpoint.adapter is None or _attach_unmerged(model, checkpoint.adapter):
             return model.eval(), _encoder(model, checkpoint)
         del model  # a GPU may not hold two

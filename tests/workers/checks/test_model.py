@@ -34,7 +34,7 @@ def test_it_passes_right_positions_and_rejects_wrong_ones(zoo, monkeypatch, dtyp
     monkeypatch.setattr(flat, "plan_attention", with_places_as_positions)
     runner, (warning,) = load(zoo.path(), dtype)
     assert type(runner) is TransformersRunner  # it takes its positions from the batch, not from the plan
-    assert "logits differ from the reference" in warning
+    assert "differ from an uncached forward" in warning
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])

@@ -22,7 +22,7 @@ from workers.models.matching.parts import or_none, require
 from workers.models.recurrent.mixers import TracedMixer
 
 TEST_TOKENS = 9  # enough to fill the convolution, and for the state to matter
-MIN_TOLERANCE = 2e-3  # on a GPU, transformers' module may round float32 to TF32
+MIN_TOLERANCE = 2e-3  # transformers' module uses the chunked form, whose rounding differs
 
 
 class DeltaMixer:

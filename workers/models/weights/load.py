@@ -31,6 +31,7 @@ from workers.device import has_fp8_matmul, has_tensor_cores
 from workers.kernels.linear import Quantization
 from workers.models.encoders.seq2seq import Encoder
 from workers.models.modules import quantize_linears
+from workers.models.reference import use_float32_attention
 from workers.models.weights.quantized import load_quantized
 from workers.protocol.engine import Checkpoint, SetupError
 
@@ -130,7 +131,7 @@ def load_model(checkpoint: Checkpoint, weights: WeightConfig) -> tuple[PreTraine
         )
     if any(weight.device.type != weights.device.type for weight in model.parameters()):
         raise SetupError(f"{checkpoint.name} does not fit {weights.num_devices} GPUs; raise cluster.gpus_per_actor")
-    model.eval()
+    use_float32_attention(model.eval())
     if checkpoint.adapter:
         # An encoder has a fingerprint of its weights, so the one that is kept is made after the merge.
         _merge(model, None if kind == "decoder" else Encoder(model, features), checkpoint.adapter, checkpoint.name)

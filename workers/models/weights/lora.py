@@ -21,9 +21,9 @@ from safetensors import SafetensorError
 from transformers import PreTrainedModel
 
 from workers.device import allows_fallback
-from workers.kernels.compare import TOLERANCES, relative_error
+from workers.kernels.compare import logit_tolerance, relative_error
 from workers.models.encoders.seq2seq import Encoder
-from workers.models.reference import FIRST_ORDINARY_TOKEN, plain_logits, sample_encoder_input
+from workers.models.reference import FIRST_ORDINARY_TOKEN, in_float32, plain_logits, sample_encoder_input
 from workers.protocol.engine import SetupError
 
 NUM_PROBE_TOKENS = 24
@@ -45,7 +45,7 @@ def merge_adapter(model: PreTrainedModel, folder: Path, encoder: Encoder | None,
             _untie(model)
             adapted.merge_and_unload(safe_merge=True)
             error = relative_error(_probe_logits(model, encoder)[None], unmerged[None])
-        if not error <= TOLERANCES[model.dtype].logits:
+        if not error <= logit_tolerance(model.dtype):
             raise ValueError(f"merging it moves the logits by {error:.1%} from those of peft's unmerged model")
     except (OSError, SafetensorError, KeyError, TypeError, ValueError, RuntimeError) as error:
         if not allows_fallback(error):
@@ -107,7 +107,8 @@ def _untie(model: PreTrainedModel) -> None:
 def _probe_logits(model: PreTrainedModel, encoder: Encoder | None) -> torch.Tensor:
     last_token = model.config.get_text_config().vocab_size - 1  # added tokens come last
     tokens = torch.linspace(FIRST_ORDINARY_TOKEN, last_token, NUM_PROBE_TOKENS).long().tolist()
-    return plain_logits(model, tokens, encoder, sample_encoder_input(encoder, tokens))
+    with in_float32(model):  # so that only the rounding of the merged weights shows
+        return plain_logits(model, tokens, encoder, sample_encoder_input(encoder, tokens))
 
 
 def renamed(config: LoraConfig, saved: dict[str, torch.Tensor], model: torch.nn.Module) -> dict[str, torch.Tensor]:
