@@ -11,7 +11,7 @@ INLINE floats sigmoid(floats x) {
 
 INLINE floats silu(floats x) { return x * sigmoid(x); }
 
-/* With formula 7.1.26 of Abramowitz and Stegun for the error function, which is within 1.5e-7. */
+/* The error function is formula 7.1.26 of Abramowitz and Stegun, which is accurate to 1.5e-7. */
 INLINE floats gelu(floats x) {
     const float coefficients[] = {1.061405429f, -1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f, 0};
     const floats z = absolute(x) * 0.70710678f;

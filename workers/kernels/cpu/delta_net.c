@@ -7,7 +7,7 @@
 
 #define UNIT_FLOATS 256
 #define NO_PAGE (-1)
-#define SLICE_VECTORS 4 /* columns of a matrix that a task takes: with all their rows, they fit the first cache */
+#define SLICE_VECTORS 4 /* vectors of a matrix's columns for each task, few enough to stay in L1 */
 #define SLICE (SLICE_VECTORS * LANES)
 
 typedef struct {
@@ -16,9 +16,9 @@ typedef struct {
 
 typedef struct { /* mirrored in delta_net.py */
     int64_t key_heads, value_heads, key_dim, value_dim, row_floats, num_taps, channels;
-    int64_t padded_channels; /* whole units */
+    int64_t padded_channels; /* rounded up to whole state units */
     int64_t num_runs, state_pages, page_floats;
-    int64_t history_start, matrices_start; /* floats into a state */
+    int64_t history_start, matrices_start; /* offsets into a state, in floats */
     const float *taps, *decay_rate, *decay_bias;
     const Run *runs;
     const int32_t *before, *after;

@@ -5,7 +5,7 @@
 #define ROTATED 64
 #define ROTATION_NORM 8 /* the square root of ROTATED */
 #define VECTORS (ROTATED / LANES)
-#define ZERO_CODE 128 /* inputs are unsigned, as x86's products require */
+#define ZERO_CODE 128 /* inputs are unsigned, as x86's 8-bit dot product instructions require */
 
 typedef uint8_t bytes __attribute__((vector_size(LANES)));
 

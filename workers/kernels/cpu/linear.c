@@ -1,9 +1,9 @@
-/* Matrix products: cuts the rows into tiles, and shares tiles and panels out among the threads. */
+/* Matmuls: cuts the rows into tiles, and divides tiles and panels among the threads. */
 #include <omp.h>
 #include <stdlib.h>
 
 #include "activations.h"
-#include "product.h"
+#include "matmul.h"
 
 #define GROUP_BYTES (512 * 1024) /* inputs kept in L2 while the panels stream past */
 #define MIN_GROUP_TILES 8        /* enough arithmetic to hide reading a panel */
@@ -37,7 +37,7 @@ static int64_t cut_rows(const Weights *layers, const int64_t *row_counts, int64_
     return num_groups;
 }
 
-/* Each tile fetches its share of `next`, a panel's weights, unless that is null. */
+/* Each tile prefetches its share of the next panel's weights, unless `next` is null. */
 static void multiply_group(const Group *group, int64_t panel, const char *columns, const char *next,
                            const float *tiles, float *out) {
     const Weights *weights = group->weights;
@@ -52,20 +52,21 @@ static void multiply_group(const Group *group, int64_t panel, const char *column
     }
 }
 
-/* Layers of one shape and packing, such as the experts of a mixture, each for the next `row_counts` rows of `out`.
+/* A grouped matmul, as for experts. The layers have one shape and format, and each fills `row_counts` rows of `out`.
  * Row r is made from row sources[r] of `inputs`, or from row r if `sources` is null. Returns 1 if out of memory. */
 int grouped_linear(const Weights *layers, const int64_t *row_counts, int64_t num_layers, const int64_t *sources,
                    const float *inputs, float *out, int64_t rows, int threads) {
     if (!rows) return 0;
     const int64_t row_words = packed_row_words(layers), num_panels = layers->num_panels;
     const int64_t max_tiles = rows / TILE_ROWS + num_layers, bytes = panel_bytes(layers);
-    const int is_quantized = layers->packing.element != NOT_PACKED;
-    const int64_t expanded_bytes = is_quantized ? threads * bytes : 0, tile_bytes = rows * row_words * sizeof(float);
+    const int is_quantized = layers->checkpoint.element != NOT_QUANTIZED;
+    const int64_t dequantized_bytes = is_quantized ? threads * bytes : 0;
+    const int64_t tile_bytes = rows * row_words * sizeof(float);
     const int64_t table_bytes = max_tiles * sizeof(Group) + (max_tiles + 1) * sizeof(int64_t);
-    char *memory = malloc(CACHE_LINE + expanded_bytes + tile_bytes + table_bytes);
+    char *memory = malloc(CACHE_LINE + dequantized_bytes + tile_bytes + table_bytes);
     if (!memory) return 1;
-    char *expanded = memory + -(uintptr_t)memory % CACHE_LINE;
-    float *tiles = (float *)(expanded + expanded_bytes);
+    char *dequantized = memory + -(uintptr_t)memory % CACHE_LINE;
+    float *tiles = (float *)(dequantized + dequantized_bytes);
     Group *groups = (Group *)(tiles + rows * row_words);
     int64_t *tile_starts = (int64_t *)(groups + max_tiles);
     const int64_t num_groups = cut_rows(layers, row_counts, num_layers, tile_starts, groups);
@@ -86,8 +87,8 @@ int grouped_linear(const Weights *layers, const int64_t *row_counts, int64_t num
             const Group *group = &groups[task / num_panels];
             const int64_t panel = task % num_panels, next_task = MIN(task + 1, num_groups * num_panels - 1);
             if (is_quantized) {
-                char *columns = expanded + omp_get_thread_num() * bytes;
-                expand_panel(&group->weights->packing, panel, layers->depth, (float *)columns);
+                char *columns = dequantized + omp_get_thread_num() * bytes;
+                dequantize_panel(&group->weights->checkpoint, panel, layers->depth, (float *)columns);
                 multiply_group(group, panel, columns, NULL, tiles, out);
             } else {
                 const char *next = panel_of(groups[next_task / num_panels].weights, next_task % num_panels);

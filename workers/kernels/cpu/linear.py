@@ -15,7 +15,7 @@ from workers.kernels.quantized import Element, QuantizedMatrix
 
 FLOAT32, BFLOAT16, INT8, FP8 = range(4)
 ACTIVATIONS: tuple[Activation | None, ...] = (None, "silu", "gelu", "gelu_tanh")  # as numbered in activations.h
-ELEMENTS: tuple[Element | None, ...] = (None, "int4", "int8", "fp4", "fp8")  # as numbered in packed.h
+ELEMENTS: tuple[Element | None, ...] = (None, "int4", "int8", "fp4", "fp8")  # as numbered in dequantize.h
 
 
 class _Checkpoint(ctypes.Structure):

@@ -1,4 +1,4 @@
-/* Packs and unpacks a row at a time, so that a token's bytes do not depend on what it is written with. */
+/* Quantizes and dequantizes the KV cache a row at a time, so that a token's bytes do not depend on its batch. */
 #include "pool.h"
 
 #define MAX_ROTATION 128
@@ -21,7 +21,7 @@ INLINE uint16_t to_bfloat16(float value) {
     return isnan(value) ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 
-/* The nearest of 0, 1, ..., top; 0 for NaN. */
+/* Rounds to the nearest of 0, 1, ..., top. NaN becomes 0. */
 INLINE float nearest_code(float x, float top) {
     const float clamped = x > 0 ? MIN(x, top) : 0;
     return (clamped + 0x1p23f) - 0x1p23f;

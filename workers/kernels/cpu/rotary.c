@@ -1,10 +1,10 @@
-/* Head norms and rotary positions, in place. */
+/* Applies QK norms and rotary embeddings in place. */
 #include "norm.h"
 
 typedef struct {
     Norm query_norm, key_norm;
     const float *cos, *sin; /* [positions][pairs] */
-    int64_t pairs;          /* feature i turns with feature pairs + i; those from 2 * pairs on stay */
+    int64_t pairs;          /* feature i rotates with feature pairs + i; those from 2 * pairs on do not rotate */
     int64_t heads, num_kv_heads, dim;
 } Rotary;
 

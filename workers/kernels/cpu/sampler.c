@@ -1,7 +1,7 @@
 /* The two-stage Gumbel pick of workers/kernels/sampler.py, a draw at a time.
  *
  * A token's "gap" is (highest score - its score) / temperature. Each filter is a widest gap to keep, which a
- * bisection finds without a sort. Sums have one order, so a draw's token depends on no other draw.
+ * bisection finds without a sort. Sums have a fixed order, so the pick is batch invariant.
  */
 #include <float.h>
 #include <stdlib.h>
@@ -12,7 +12,7 @@
 #define NO_TOKEN -1
 #define NO_MASK -1
 
-/* As packed by workers/kernels/sampler.py. */
+/* As staged by workers/kernels/sampler.py. */
 typedef struct {
     uint64_t noise_key;
     int32_t row, position, top_k, mask_row;
@@ -33,12 +33,12 @@ INLINE uint64_t split_mix(uint64_t state, uint64_t index) {
     return bits ^ (bits >> 31);
 }
 
-/* The numbers of workers/kernels/sampler.py. */
+/* These random numbers equal those of workers/kernels/sampler.py. */
 INLINE float gumbel(uint64_t stream, uint64_t index) {
     return -log(-log(((split_mix(stream, index) >> 12) + 0.5) * 0x1p-52));
 }
 
-/* NaN if any score is. */
+/* The result is NaN if any score is. */
 INLINE float highest_of(const float *scores, int64_t count) {
     floats highest = splat(-INFINITY);
     ints is_nan = {0};
@@ -79,7 +79,7 @@ static void find_gaps(const float *scores, float highest, float temperature, con
 
 typedef enum { COUNT, MASS } Measure;
 
-/* Of the group's tokens whose gaps are at most `widest`. */
+/* The measure of the group's tokens whose gaps are at most `widest`. */
 INLINE float measure_group(const Measure measure, const Scratch *scratch, int64_t group, float widest) {
     if (scratch->group_gaps[group] > widest) return 0; /* most groups, under most filters */
     floats sums[4] = {0};

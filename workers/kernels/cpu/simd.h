@@ -1,8 +1,8 @@
 /* The widest float vector of the CPU being compiled for, in the vector extensions of GCC and Clang.
  *
  * The sources are compiled with -ffp-contract=off, and say `multiply_add` where they want one rounding. Left to
- * itself, a compiler may fuse one inlined copy or loop tail and not another, and a token's bits then depend on
- * its place in the batch.
+ * itself, a compiler may fuse one inlined copy or loop tail and not another, which would break batch
+ * invariance.
  */
 #pragma once
 #include <math.h>
@@ -74,7 +74,7 @@ INLINE floats load_first(const float *from, int64_t count, float filler) {
     return vector;
 }
 
-/* Keeps the compiler from loading a vector again for each product that uses it. */
+/* Keeps the compiler from loading a vector again for each multiplication that uses it. */
 INLINE floats in_register(floats vector) {
 #if defined(__x86_64__)
     __asm__("" : "+v"(vector));
@@ -112,7 +112,7 @@ INLINE floats where(ints mask, floats yes, floats no) {
 
 INLINE floats absolute(floats x) { return (floats)((ints)x & INT32_MAX); }
 
-/* b if either is NaN. */
+/* The result is b if either is NaN. */
 INLINE floats maximum(floats a, floats b) {
 #if LANES == 16
     return _mm512_max_ps(a, b);

@@ -1,7 +1,7 @@
-/* The arithmetic of attention: a running softmax over keys that are read from the paged pool.
+/* The arithmetic of attention: an online softmax over keys that are read from the paged KV cache.
  *
- * A row's bits depend on its query and its keys alone, since there is one path for prefill, decoding and shared
- * prefixes. Keys are folded in order, in tiles that start at multiples of TILE. A lane holds a key (for scores) or
+ * It is batch invariant, since prefill, decoding and cascade attention all take the same path through this
+ * file. Keys are folded in order, in tiles that start at multiples of TILE. A lane holds a key (for scores) or
  * a value feature (for sums), never another row. A key that a row cannot see adds exactly zero, so it makes no
  * difference whether that key is read for a neighbour's sake.
  */
@@ -80,9 +80,9 @@ static void load_tile(const Layer *layer, const Keys *keys, Tile *tile, float *s
         const int64_t page = keys->table[(tile->start + k) / BLOCK], count = MIN(BLOCK, tile->end - k);
         const char *key_block = block_in(&layer->keys, page, keys->head);
         const char *value_block = block_in(&layer->values, page, keys->head);
-        float unpacked[BLOCK * MAX_DIM] __attribute__((aligned(CACHE_LINE))), *values = scratch + k * stride;
-        if (layer->keys.bits) read_rows(&layer->keys, key_block, BLOCK, unpacked, key_dim);
-        transpose_block(layer->keys.bits ? unpacked : (const float *)key_block, key_dim, tile->keys + k);
+        float dequantized[BLOCK * MAX_DIM] __attribute__((aligned(CACHE_LINE))), *values = scratch + k * stride;
+        if (layer->keys.bits) read_rows(&layer->keys, key_block, BLOCK, dequantized, key_dim);
+        transpose_block(layer->keys.bits ? dequantized : (const float *)key_block, key_dim, tile->keys + k);
         const int is_in_place = !layer->values.bits && stride == value_dim;
         if (!is_in_place) read_rows(&layer->values, value_block, count, values, stride);
         tile->values[k / BLOCK] = is_in_place ? (const float *)value_block : values;
@@ -117,7 +117,7 @@ static void cap_and_bias(const Layer *layer, const Tile *tile, const Row *row, f
     }
 }
 
-/* Turns scores into weights, in place, and returns the factor by which the row's earlier sums fade. */
+/* Turns scores into weights, in place, and returns the factor that rescales the row's earlier sums. */
 INLINE float weigh(const Layer *layer, const Tile *tile, const Row *row, floats scores[TILE_VECTORS]) {
     if (layer->softcap || row->bias) cap_and_bias(layer, tile, row, scores);
     const int32_t first = MAX(tile->first, row->position + 1 - tile->start - layer->window);

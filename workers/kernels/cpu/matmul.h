@@ -1,13 +1,13 @@
-/* What linear.c, which shares out the work, hands to product.c, which does the arithmetic.
+/* The interface between linear.c, which divides the work, and matmul.c, which does the arithmetic.
  *
- * Weights are packed once, at load. A panel holds two vectors of output columns for every input feature:
+ * Weights are prepacked once, at load. A panel holds two vectors of output columns for every input feature:
  * [depth][2][LANES]. Weights that bfloat16 holds exactly (fp8's codes among them) are stored as [depth][LANES]
- * words, one column in each half, and widened in registers: the same products from half the memory traffic.
- * In int8, a word of weights or of inputs holds four features. A quantized checkpoint's weights stay packed,
- * and each thread expands the panel that it is working on.
+ * words, one column in each half, and widened in registers. That halves the memory traffic and changes no result.
+ * In int8, a word of weights or of inputs holds four features. A quantized checkpoint's weights stay quantized,
+ * and each thread dequantizes the panel that it is working on.
  */
 #pragma once
-#include "packed.h"
+#include "dequantize.h"
 
 #define TILE_ROWS (REGISTERS == 32 ? 12 : 6) /* two accumulators a row, and room for the operands */
 #define PANEL_COLUMNS (2 * LANES)
@@ -17,11 +17,11 @@ enum { FLOAT32, BFLOAT16, INT8, FP8 };
 typedef struct {
     const char *panels;
     const float *bias, *scales; /* [num_panels][2][LANES], or null; scales are for int8 and fp8 */
-    const int32_t *code_sums;   /* likewise, for int8 */
+    const int32_t *code_sums;   /* the same shape, for int8 */
     int64_t num_panels, features, depth, width; /* depth is in words */
     int64_t format;
     int64_t activation; /* unless NO_GATE, a panel's two vectors are gate and up: the output is f(gate) * up */
-    Packing packing;    /* unless NOT_PACKED, it stands for `panels`, and the format is FLOAT32 */
+    Checkpoint checkpoint; /* unless NOT_QUANTIZED, it replaces `panels`, and the format is FLOAT32 */
 } Weights;
 
 /* Some rows of inputs, and one panel. */
@@ -42,7 +42,7 @@ INLINE const char *panel_of(const Weights *weights, int64_t panel) {
     return weights->panels + panel * panel_bytes(weights);
 }
 
-/* What each row of a tile adds to `Tile.inputs`. */
+/* The words that each row of a tile takes in `Tile.inputs`. */
 INLINE int64_t packed_row_words(const Weights *weights) { return (DIVIDE_UP(weights->depth, LANES) + 1) * LANES; }
 
 /* Writes `features` as one row of a tile's inputs. */

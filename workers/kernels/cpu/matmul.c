@@ -1,7 +1,5 @@
-/* The arithmetic of matrix products. Each output is summed in feature order, so a row's result does not depend on
- * its neighbours.
- */
-#include "product.h"
+/* The matmul's inner loops. Each output is summed in feature order, which makes it batch invariant. */
+#include "matmul.h"
 
 #include "activations.h"
 #include "fp8.h"
@@ -65,7 +63,7 @@ void multiply_tile(const Tile *tile, float *restrict out, int64_t out_stride) {
     const int64_t offset = tile->panel * PANEL_COLUMNS;
     const int64_t columns_left = weights->width - (weights->activation == NO_GATE ? offset : offset / 2);
     const float *input_scales = tile->inputs + scales_start(weights, tile->rows);
-    /* Another core may hold these lines, and the products hide the wait for them. */
+    /* Another core may hold these lines, and the arithmetic hides the wait for them. */
     for (int64_t row = 0; row < tile->rows; row++) {
         __builtin_prefetch(out + row * out_stride, 1);
         if (weights->activation == NO_GATE) __builtin_prefetch(out + row * out_stride + LANES, 1);

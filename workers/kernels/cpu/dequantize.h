@@ -1,16 +1,16 @@
-/* Expands one panel of a quantized checkpoint's weights to float32. ../quantized.py defines the values. */
+/* Dequantizes one panel of a quantized checkpoint's weights to float32. ../quantized.py defines the values. */
 #pragma once
 #include "simd.h"
 
-enum { NOT_PACKED, INT4_CODES, INT8_CODES, FP4_CODES, FP8_CODES };
+enum { NOT_QUANTIZED, INT4_CODES, INT8_CODES, FP4_CODES, FP8_CODES };
 
-/* Codes and zeros are in words, [words][2][LANES] for each panel. A word holds one column's, the earliest lowest. */
+/* Codes and zeros are [words][2][LANES] for each panel. A word holds values of one column, from the low bits up. */
 typedef struct {
     int64_t element, num_groups;
     const uint32_t *codes, *zeros; /* zeros may be null */
     const float *scales;           /* [num_panels][num_groups][2][LANES] */
-    const int32_t *groups;         /* of each input feature */
-} Packing;
+    const int32_t *groups;         /* the group of each input feature */
+} Checkpoint;
 
 INLINE floats to_floats(ints values) { return __builtin_convertvector(values, floats); }
 
@@ -30,13 +30,14 @@ INLINE floats small_float(ints codes, const int exponent_bits, const int mantiss
     return (floats)((ints)where(magnitudes < (1 << mantissa_bits), subnormal, normal) | (codes & INT32_MIN));
 }
 
-INLINE void expand_elements(const int element, const Packing *packing, int64_t panel, int64_t depth, float *out) {
+INLINE void dequantize_elements(const int element, const Checkpoint *checkpoint, int64_t panel, int64_t depth,
+                                float *out) {
     const int bits = element == INT4_CODES || element == FP4_CODES ? 4 : 8;
-    const int64_t num_groups = packing->num_groups;
-    const uint32_t *codes = packing->codes + panel * DIVIDE_UP(depth, 32 / bits) * 2 * LANES;
-    const uint32_t *zeros = packing->zeros ? packing->zeros + panel * DIVIDE_UP(num_groups, 4) * 2 * LANES : NULL;
-    const float *scales = packing->scales + panel * num_groups * 2 * LANES;
-    const int32_t *groups = packing->groups;
+    const int64_t num_groups = checkpoint->num_groups;
+    const uint32_t *codes = checkpoint->codes + panel * DIVIDE_UP(depth, 32 / bits) * 2 * LANES;
+    const uint32_t *zeros = checkpoint->zeros ? checkpoint->zeros + panel * DIVIDE_UP(num_groups, 4) * 2 * LANES : NULL;
+    const float *scales = checkpoint->scales + panel * num_groups * 2 * LANES;
+    const int32_t *groups = checkpoint->groups;
     for (int64_t k = 0; k < depth;) {
         const int64_t group = groups[k];
         floats scale[2], zero[2];
@@ -57,7 +58,7 @@ INLINE void expand_elements(const int element, const Packing *packing, int64_t p
 }
 
 /* `out` is [depth][2][LANES]. */
-static void expand_panel(const Packing *packing, int64_t panel, int64_t depth, float *out) {
-#define ELEMENT(element) case element: expand_elements(element, packing, panel, depth, out); break;
-    switch (packing->element) { ELEMENT(INT4_CODES) ELEMENT(INT8_CODES) ELEMENT(FP4_CODES) ELEMENT(FP8_CODES) }
+static void dequantize_panel(const Checkpoint *checkpoint, int64_t panel, int64_t depth, float *out) {
+#define ELEMENT(element) case element: dequantize_elements(element, checkpoint, panel, depth, out); break;
+    switch (checkpoint->element) { ELEMENT(INT4_CODES) ELEMENT(INT8_CODES) ELEMENT(FP4_CODES) ELEMENT(FP8_CODES) }
 }
