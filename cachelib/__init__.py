@@ -1,3 +1,3 @@
-"""shardgen's paged key/value cache. Internal: import `shardgen` instead."""
+"""shardgen's paged KV cache. Internal: import `shardgen` instead."""
 
 SHARDGEN_LAYER = True

@@ -12,14 +12,14 @@ Scalar = TypeVar("Scalar", bound=np.generic)
 
 
 def offsets_of(counts: Ints) -> Ints:
-    """Where each of several runs begins, if they lie end to end, and then where the last ends."""
+    """The start of each run when the runs are concatenated, followed by the total length."""
     offsets = np.zeros(len(counts) + 1, np.int64)
     counts.cumsum(out=offsets[1:])
     return offsets
 
 
 def ranges(starts: Ints, counts: Ints) -> Ints:
-    """`range(start, start + count)` for each pair, end to end."""
+    """`range(start, start + count)` for each pair, concatenated."""
     offsets = offsets_of(counts)
     return np.arange(offsets.item(-1)) + (starts - offsets[:-1]).repeat(counts)
 
@@ -31,7 +31,7 @@ def num_equal_leading(first: Ints, second: Ints) -> int:
 
 
 def grown(array: npt.NDArray[Scalar], *sizes: int) -> npt.NDArray[Scalar]:
-    """The array itself if its first axes have these sizes, or else a copy with zeros added, and room to spare."""
+    """Returns the array if its first axes have at least these sizes, and otherwise a larger, zero-padded copy."""
     shape = list(array.shape)
     for axis, size in enumerate(sizes):
         if size > shape[axis]:

@@ -44,7 +44,7 @@ class ImageInput(Protocol):
 
     @property
     def grid(self) -> tuple[int, int, int] | None:
-        """Its tokens along each axis, if positions have several."""
+        """The number of its tokens along each axis, for models whose positions have several axes."""
 
 
 class ImageRun(NamedTuple):
@@ -66,7 +66,7 @@ class StatePages:
 
 @dataclass(frozen=True)
 class Batch:
-    """A run of new tokens for each of some sequences, end to end. Later calls to the cache do not change it."""
+    """The new tokens of some sequences, concatenated. Later calls to the cache manager do not change it."""
 
     starts: Ints  # [sequences]: the position of the first new token
     counts: Ints  # [sequences]
@@ -74,9 +74,8 @@ class Batch:
     block_tables: Ints  # [sequences, groups of layers, blocks]: pages, and stale numbers past a sequence's last block
     states: StatePages | None = None
     encoder_lengths: Ints | None = None  # [sequences], if the model has an encoder
-    new_encoder_inputs: dict[int, EncoderInput] = field(
-        default_factory=dict
-    )  # still to be encoded, by place in the batch
+    # The inputs that the encoder must still run, by their sequence's place in the batch.
+    new_encoder_inputs: dict[int, EncoderInput] = field(default_factory=dict)
     image_runs: list[ImageRun] = field(default_factory=list)
     # Images can make these two differ from `positions`. They are None where they do not.
     axis_positions: Ints | None = None  # [axes, tokens], for rotary embeddings
@@ -99,9 +98,9 @@ class Batch:
 
     @property
     def num_encoded(self) -> int:
-        return sum(source.length for source in self.new_encoder_inputs.values())
+        return sum(each.length for each in self.new_encoder_inputs.values())
 
     def last_tokens(self, counts: Ints | Sequence[int]) -> Ints:
-        """Indices into `tokens` of this many last ones of each sequence."""
+        """The indices into `tokens` of each sequence's last `counts` tokens."""
         counts = np.asarray(counts)
         return ranges(self.offsets[1:] - counts, counts)

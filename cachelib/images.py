@@ -12,7 +12,7 @@ from cachelib.batch import Batch, ImageInput, ImageRun
 from cachelib.tokens import TokenTable
 
 NUM_AXES = 3  # time, height and width
-MAX_REMEMBERED_IMAGES = 1 << 16  # one that is forgotten is computed again
+MAX_REMEMBERED_IMAGES = 1 << 16  # a prefix with a forgotten image is computed again
 
 
 class ImageTable:
@@ -21,13 +21,13 @@ class ImageTable:
     def __init__(self, tokens: TokenTable, *, is_bidirectional: bool) -> None:
         self._tokens, self._is_bidirectional = tokens, is_bidirectional
         self._images: dict[int, Sequence[ImageInput]] = {}
-        self._ends = np.zeros(0, np.int64)  # of the last image, by id
-        self._shifts = np.zeros(0, np.int64)  # of the positions after it, by id
+        self._ends = np.zeros(0, np.int64)  # by id: where the last image ends
+        self._shifts = np.zeros(0, np.int64)  # by id: how far the images shift the positions after them
         numbers = itertools.count(-1, -1)
 
         @functools.lru_cache(MAX_REMEMBERED_IMAGES)
         def number_of(key: Hashable) -> int:
-            """Never a token, and never given to another image."""
+            """The number is negative, so it equals no token, and no other image gets it."""
             return next(numbers)
 
         self._number_of = number_of
@@ -46,7 +46,7 @@ class ImageTable:
             self._ends[sequence] = self._shifts[sequence] = 0
 
     def prefix_key(self, sequence: int, images: Sequence[ImageInput]) -> Ints:
-        """The tokens, with each image's number in place of its own, which are the same for all images."""
+        """The tokens, with an image's number in place of its placeholders, which are equal for all images."""
         if not images:
             return self._tokens[sequence]
         key = self._tokens[sequence].copy()
@@ -55,7 +55,7 @@ class ImageTable:
         return key
 
     def cut_by(self, sequence: int, end: int) -> ImageInput | None:
-        """The image that a run may not end in, because its tokens see each other both ways."""
+        """The image that a run ending at `end` would cut, if images have bidirectional attention."""
         if not self._is_bidirectional:
             return None
         return next((image for image in self[sequence] if image.start < end < image.end), None)
@@ -105,6 +105,6 @@ def _axis_positions(images: Sequence[ImageInput], start: int, end: int) -> Ints:
 
 
 def _last_of_runs(positions: Ints) -> Ints:
-    """For each position, the last of the consecutive ones that it is among: an image may come as several crops."""
+    """For each position, the last one in its consecutive run. An image with several crops has several runs."""
     lasts: Ints = positions[np.diff(positions, append=-1) != 1]
     return lasts[lasts.searchsorted(positions)]

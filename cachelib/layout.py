@@ -1,7 +1,7 @@
-"""How a model's state is laid out in pages.
+"""How a model's KV cache and recurrent state are laid out in pages.
 
 All state lives in equal pages of one pool, so one number says whether a sequence fits. A page
-holds a block of 16 tokens for a group of layers, or a piece of a recurrent state. A plain
+holds a block of 16 tokens for a group of layers, or a part of a recurrent state. A plain
 transformer has one group, so there a page is a block. If a model is split over several devices,
 each holds its own layers' part of every page, and sizes in bytes are those on one device.
 """
@@ -17,11 +17,11 @@ from cachelib.quantization import RowQuantizer, quantizers
 
 BLOCK_SIZE = 16
 ALIGNMENT = 64
-STATE_UNIT_FLOATS = 256  # recurrent state is laid out in pieces of this size, which never cross into another page
+STATE_UNIT_FLOATS = 256  # recurrent state is laid out in units of this size, which never cross a page boundary
 STATE_UNIT_BYTES = 4 * STATE_UNIT_FLOATS
 COST_OF_A_GROUP = 0.01  # as a share of memory: each group is one more table to plan at every step
 
-# Keys of every token; of the recent tokens only; of the encoder's output.
+# Full attention, sliding-window attention, and cross-attention to the encoder's output.
 AttentionType = Literal["full", "window", "cross"]
 
 
@@ -54,9 +54,9 @@ class CacheLayout:
     dtype: torch.dtype
     window: int = 0  # the most tokens that any "window" layer sees
     state_units: int = 0  # of float32 recurrent state, for one sequence, on the device that has most
-    bits: int | None = None  # keys and values are quantized to this many
+    bits: int | None = None  # for each value of a quantized KV cache
     state_devices: tuple[int, ...] = (0,)  # those with recurrent layers
-    has_bidirectional_images: bool = False  # an image's tokens see each other both ways, so one step runs them all
+    has_bidirectional_images: bool = False  # an image's tokens attend to each other, so one step must run them all
 
     def quantizers(self, layer: LayerShape) -> tuple[RowQuantizer, RowQuantizer] | tuple[None, None]:
         return quantizers(self.bits, layer.key_dim, layer.value_dim) if self.bits else (None, None)
@@ -107,11 +107,11 @@ class CacheLayout:
 
     @cached_property
     def growth_pages(self) -> int:
-        """What a sequence takes when it starts a block."""
+        """The pages that a sequence takes when it starts a block."""
         return self.pages_per_block["full"] + self.pages_per_block["window"]
 
     def pages_for(self, num_tokens: int, encoder_length: int = 0, longest_run: int | None = None) -> int:
-        """The most that one sequence holds on its way to `num_tokens`, reserving `longest_run` at a time."""
+        """The most pages that a sequence holds while it grows to `num_tokens`, by `longest_run` at a time."""
         blocks, count = blocks_for(num_tokens), self.pages_per_block
         in_window = min(blocks, blocks_for(self.window + (longest_run or num_tokens)) + 1)
         attention = count["full"] * blocks + count["window"] * in_window + count["cross"] * blocks_for(encoder_length)

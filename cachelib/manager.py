@@ -1,4 +1,4 @@
-"""The one owner of every sequence's computed length and state."""
+"""The one owner of every sequence's computed length, KV cache and recurrent state."""
 
 from collections.abc import Sequence
 
@@ -51,18 +51,18 @@ class CacheManager:
 
     @property
     def num_computed(self) -> Ints:
-        """By id; 0 for a sequence that is not open."""
+        """The number of computed tokens, by id. It is 0 for a sequence that is not open."""
         self._tables.make_room(len(self.tokens.lengths) - 1)
         return self._tables.num_computed
 
     @property
     def ends(self) -> Ints:
-        """Computed and reserved tokens: by id, for open sequences."""
+        """The number of computed and reserved tokens, by id. It is valid only for open sequences."""
         return self._tables.ends
 
     @property
     def next_snapshots(self) -> Ints:
-        """Lengths that a reservation should not pass, since a snapshot is taken between steps. By id."""
+        """By id, the length that a reservation should not pass, since snapshots are taken between steps."""
         return self._tables.next_snapshots
 
     def reset(self) -> None:
@@ -77,25 +77,26 @@ class CacheManager:
         self,
         sequence: int,
         max_reused: int = 0,
-        source: EncoderInput | None = None,
+        encoder_input: EncoderInput | None = None,
         shared: int = 0,
         images: Sequence[ImageInput] = (),
         fork_length: int = 0,
     ) -> None:
         """Starts a sequence at the longest computed prefix of its first `max_reused` tokens.
 
-        `shared` says how many of the tokens the next sequence has too: a place for a snapshot, to the
-        nearest block. Others are known to part from it at `fork_length`, and can start exactly there.
+        `shared` is the length of its common prefix with the next sequence. Recurrent state gets a snapshot at the
+        last block boundary in that prefix. Other sequences branch off at `fork_length`, and can start exactly there.
         """
         tokens = self._images.prefix_key(sequence, images)
         if not self._prefix_sharing:
             shared = fork_length = 0
-        cached, length, pages = self._index.find(tokens[:max_reused], source, shared, min(fork_length, max_reused))
+        fork_length = min(fork_length, max_reused)
+        cached, length, pages = self._index.find(tokens[:max_reused], encoder_input, shared, fork_length)
         self._hold(sequence, cached)
         self._images.add(sequence, images)
         self._tables.start(sequence, length, pages)
         self._tables.write_blocks(sequence, cached, min(cached.window_blocks, default=len(pages)))
-        self._tables.write_source(sequence, cached)
+        self._tables.write_cross_pages(sequence, cached)
         self._tables.write_next_snapshot(sequence, cached)
         if self._prefix_sharing:
             self._index.announce(cached, tokens, length)
@@ -104,13 +105,13 @@ class CacheManager:
         self,
         sequence: int,
         max_reused: int,
-        source: EncoderInput | None = None,
+        encoder_input: EncoderInput | None = None,
         images: Sequence[ImageInput] = (),
         fork_length: int = 0,
     ) -> bool:
         """Whether `open` would reuse more once another sequence has gone on."""
         tokens = self._images.prefix_key(sequence, images)[:max_reused]
-        return self._index.is_arriving(tokens, source, min(fork_length, max_reused))
+        return self._index.is_arriving(tokens, encoder_input, min(fork_length, max_reused))
 
     def num_shared(
         self, first: int, first_images: Sequence[ImageInput], second: int, second_images: Sequence[ImageInput]
@@ -120,7 +121,7 @@ class CacheManager:
         return num_equal_leading(images.prefix_key(first, first_images), images.prefix_key(second, second_images))
 
     def image_cut_by(self, sequence: int, end: int) -> ImageInput | None:
-        """A reservation may not end inside an image whose tokens see each other both ways."""
+        """A reservation may not end inside an image with bidirectional attention."""
         return self._images.cut_by(sequence, end)
 
     def num_reserved(self, sequences: Ints) -> Ints:
@@ -128,9 +129,9 @@ class CacheManager:
         return self.ends[sequences] - num_computed
 
     def num_to_encode(self, sequence: int) -> int:
-        """Positions of its source that the reservation has an encoder compute."""
+        """The number of positions that the encoder must compute for this sequence's reservation."""
         cached = self._cached(sequence)
-        return cached.source.length if cached.source and cached.is_encoding else 0
+        return cached.encoder_input.length if cached.encoder_input and cached.is_encoding else 0
 
     def pages_needed(self, sequence: int, count: int, num_guesses: int = 0) -> int:
         """How many free pages reserving `count` more tokens would use up."""
@@ -166,12 +167,12 @@ class CacheManager:
             raise ValueError("reserve at least one token")
         if cached.pages_needed(start, count, num_guesses) > self._pool.num_free:
             return False
-        is_source_new = cached.source and not cached.encoded
+        needs_encoding = cached.encoder_input and not cached.encoded
         cached.grow(start, count)
         tables.run_starts[sequence], tables.ends[sequence] = start, start + count
         tables.write_blocks(sequence, cached, start // BLOCK_SIZE)
-        if is_source_new:
-            tables.write_source(sequence, cached)
+        if needs_encoding:
+            tables.write_cross_pages(sequence, cached)
         if self.layout.state_units:
             tables.move_state(sequence, cached.state, cached.grow_states(start, count, num_guesses))
             tables.write_state(sequence, cached)
@@ -182,7 +183,7 @@ class CacheManager:
         return True
 
     def take_batch(self, sequences: Ints) -> Batch:
-        """Of each sequence's latest reservation. Run it before reserving more."""
+        """Returns the batch of each sequence's latest reservation. Run it before reserving more."""
         if copies := self._pool.copies:
             self.storage.copy_pages(list(copies.values()), list(copies))
             copies.clear()
@@ -202,7 +203,7 @@ class CacheManager:
         tables.num_computed[sequences] = lengths
 
     def fork(self, parent: int, child: int) -> None:
-        """Gives `child` the same past. Takes no page until one of them is extended."""
+        """`child` shares the parent's KV cache and recurrent state. No page is taken until one of them grows."""
         cached = self._cached(parent)
         if self.ends[parent] > self.num_computed[parent]:
             raise ValueError("commit a sequence before forking it")
@@ -242,7 +243,7 @@ class CacheManager:
             tokens = self._images.prefix_key(sequence, self._images[sequence])
             if self._index.publish(cached, tokens, length_before, length) or self.layout.window:
                 tables.write_blocks(sequence, cached, length_before // BLOCK_SIZE)
-                tables.write_source(sequence, cached)
+                tables.write_cross_pages(sequence, cached)
             self._index.announce(cached, tokens, length)
         if self.layout.window:
             tables.drop_window_blocks(sequence, cached.slide_window(length))

@@ -1,4 +1,4 @@
-"""Reference counts, and eviction of what was least recently used."""
+"""Reference counts for pages, and LRU eviction."""
 
 from collections import OrderedDict
 from collections.abc import Callable
@@ -48,7 +48,7 @@ class PagePool:
         return Extent([self._empty.pop() for _ in range(count)], parent)
 
     def writable(self, extent: Extent) -> Extent:
-        """Exchanges a hold on the extent for one on a copy, unless nobody else can read it."""
+        """Copy on write: moves the caller's hold to a copy of the extent, unless nobody else can read it."""
         if extent.is_exclusive:
             return extent
         self.hold(extent.parent)

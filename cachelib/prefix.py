@@ -1,4 +1,4 @@
-"""A tree of blocks, keyed by their tokens, that finds the longest computed prefix. Only a leaf may be partly full."""
+"""The radix tree for prefix caching. Blocks are keyed by their tokens, and only a leaf may be partly full."""
 
 from array import array
 from bisect import bisect_left, insort
@@ -19,7 +19,7 @@ BlockKey = tuple[Extent | None, bytes]
 
 class Match(NamedTuple):
     blocks: list[Extent]
-    pages: "array[int]"  # of the blocks, end to end
+    pages: "array[int]"  # those of all the blocks, concatenated
 
 
 def common_prefix_length(first: Sequence[object], second: Sequence[object]) -> int:
@@ -68,7 +68,7 @@ class PrefixTree:
         return self._last_match
 
     def closest(self, key: BlockKey) -> tuple[Extent | None, int]:
-        """Of the blocks after one parent, the one that begins with most of these tokens, and how many."""
+        """The parent's child that has the longest common prefix with these tokens, and that prefix's length."""
         parent, tokens = key
         siblings = self._children.get(parent, [])
         # In sorted order, the longest common prefix is with one of the two neighbours.

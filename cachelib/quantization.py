@@ -1,4 +1,4 @@
-"""The packed form of keys and values.
+"""The format of a quantized KV cache.
 
 Each token's vector for one head is rotated, and stored as a row of bytes: its codes, then a (step, lowest) pair in
 bfloat16 for each group of features. A row depends on no other token, so it is quantized once, when
@@ -16,14 +16,13 @@ LARGEST_ROTATION = 128
 
 
 def quantizers(bits: int, key_dim: int, value_dim: int) -> tuple["RowQuantizer", "RowQuantizer"]:
-    """For keys and for values. With scales, int8 takes at most 8.5 bits a value and int4 5.25.
+    """Returns one for keys and one for values. With scales, int8 takes at most 8.5 bits a value and int4 5.25.
 
     Nearly all of int4's loss comes from the keys, so they get the small groups.
     """
     key_group = 64 if bits == 8 else 16 if key_dim <= value_dim else 32
-    return RowQuantizer(bits, key_dim, _divisor(key_dim, key_group)), RowQuantizer(
-        bits, value_dim, _divisor(value_dim, 64)
-    )
+    keys = RowQuantizer(bits, key_dim, _divisor(key_dim, key_group))
+    return keys, RowQuantizer(bits, value_dim, _divisor(value_dim, 64))
 
 
 @dataclass(frozen=True)
@@ -41,7 +40,7 @@ class RowQuantizer:
         return self.code_bytes + SCALE_BYTES * (self.dim // self.group)
 
     def rotate(self, values: torch.Tensor) -> torch.Tensor:
-        """Spreads a few large features over all, so that they do not set a whole group's step.
+        """A Hadamard rotation spreads outliers over all features, so that they do not set a whole group's step.
 
         It keeps dot products, and is its own inverse.
         """

@@ -1,4 +1,4 @@
-"""Finds computed state for a new sequence, and makes a sequence's state findable."""
+"""Prefix caching: finds computed state for a new sequence, and makes a sequence's state findable."""
 
 from collections.abc import Hashable
 from functools import partial
@@ -24,7 +24,7 @@ class Prefix(NamedTuple):
 
 class ReuseIndex:
     """A prefix is reusable where every kind of state is there: its blocks, the window's blocks
-    before its end, a snapshot of the recurrent state at exactly its end, and the same source."""
+    before its end, a snapshot of the recurrent state at exactly its end, and the same encoder input."""
 
     def __init__(self, layout: CacheLayout, pool: PagePool) -> None:
         self._layout, self._pool = layout, pool
@@ -34,12 +34,12 @@ class ReuseIndex:
         self._encoded: dict[Hashable, Extent] = {}
         self._arriving: set[Hashable] = set()
 
-    def find(self, tokens: Ints, source: EncoderInput | None, shared: int, fork_length: int) -> Prefix:
+    def find(self, tokens: Ints, encoder_input: EncoderInput | None, shared: int, fork_length: int) -> Prefix:
         """The longest reusable prefix."""
-        layout, root = self._layout, self._encoded.get(source.key) if source else None
+        layout, root = self._layout, self._encoded.get(encoder_input.key) if encoder_input else None
         known, pages = self._tree.match(root, tokens)
         num_blocks = self._num_reusable(known)
-        found = CachedSequence(layout, self._pool, known[:num_blocks], source=source, encoded=root)
+        found = CachedSequence(layout, self._pool, known[:num_blocks], encoder_input=encoder_input, encoded=root)
         length = num_blocks * BLOCK_SIZE
         if layout.state_units:
             if fork_length > length and (block := self._block_at_fork(root, known, tokens[:fork_length])):
@@ -64,15 +64,15 @@ class ReuseIndex:
         by_block = np.frombuffer(pages, np.int32).reshape(len(known), layout.pages_per_block["full"])
         return Prefix(found, length, by_block[:num_blocks])
 
-    def is_arriving(self, tokens: Ints, source: EncoderInput | None, fork_length: int) -> bool:
-        """Whether their fork, or the first thing that these tokens would have to compute, is announced."""
+    def is_arriving(self, tokens: Ints, encoder_input: EncoderInput | None, fork_length: int) -> bool:
+        """Whether another sequence is computing these tokens' fork, next block or encoder input."""
         if not self._arriving:
             return False
-        if fork_length and _fork_key(source, tokens, fork_length) in self._arriving:
+        if fork_length and _fork_key(encoder_input, tokens, fork_length) in self._arriving:
             return True
-        root = self._encoded.get(source.key) if source else None
-        if source and root is None:
-            return source.key in self._arriving
+        root = self._encoded.get(encoder_input.key) if encoder_input else None
+        if encoder_input and root is None:
+            return encoder_input.key in self._arriving
         known = self._tree.match(root, tokens).blocks
         return block_key(root, known, tokens, self._num_reusable(known)) in self._arriving
 
@@ -80,10 +80,10 @@ class ReuseIndex:
         """Says what a sequence with `length` of its tokens computed will make findable next."""
         self.withdraw(sequence)
         if length < sequence.fork_length:
-            sequence.fork_arrival = self._claim(_fork_key(sequence.source, tokens, sequence.fork_length))
+            sequence.fork_arrival = self._claim(_fork_key(sequence.encoder_input, tokens, sequence.fork_length))
         index = length // BLOCK_SIZE
-        if sequence.source and not sequence.encoded:
-            sequence.arrival = self._claim(sequence.source.key)
+        if sequence.encoder_input and not sequence.encoded:
+            sequence.arrival = self._claim(sequence.encoder_input.key)
         elif len(tokens) // BLOCK_SIZE > index:
             sequence.arrival = self._claim(block_key(sequence.encoded, sequence.blocks, tokens, index))
 
@@ -95,9 +95,9 @@ class ReuseIndex:
     def publish(self, sequence: CachedSequence, tokens: Ints, length_before: int, length: int) -> bool:
         """Makes newly computed state findable. Returns whether some was there already, and took its place."""
         replaced = False
-        if sequence.source and sequence.encoded and length_before == 0:
+        if sequence.encoder_input and sequence.encoded and length_before == 0:
             encoded = sequence.encoded
-            sequence.encoded = self._share(self._encoded, sequence.source.key, encoded)
+            sequence.encoded = self._share(self._encoded, sequence.encoder_input.key, encoded)
             replaced = sequence.encoded is not encoded
         blocks, window_blocks = sequence.blocks, sequence.window_blocks
         is_at_fork = length_before < length == sequence.fork_length
@@ -114,7 +114,7 @@ class ReuseIndex:
         return replaced
 
     def _claim(self, arrival: Hashable) -> Hashable | None:
-        """None if another sequence has announced it."""
+        """Returns None if another sequence has announced it already."""
         if arrival in self._arriving:
             return None
         self._arriving.add(arrival)
@@ -141,7 +141,7 @@ class ReuseIndex:
         return count
 
     def _first_missing_from_window(self, known: list[Extent], count: int) -> int | None:
-        """Every shorter prefix that includes that block needs it too."""
+        """The first block of the window that is not cached. No shorter prefix that includes it is reusable."""
         if not self._layout.window:
             return None
         in_window = range(first_in_window(count * BLOCK_SIZE, self._layout.window), count)
@@ -159,5 +159,5 @@ class ReuseIndex:
         return kept
 
 
-def _fork_key(source: EncoderInput | None, tokens: Ints, fork_length: int) -> Hashable:
-    return "fork", source.key if source else None, tokens[:fork_length].tobytes()
+def _fork_key(encoder_input: EncoderInput | None, tokens: Ints, fork_length: int) -> Hashable:
+    return "fork", encoder_input.key if encoder_input else None, tokens[:fork_length].tobytes()

@@ -21,19 +21,19 @@ class CachedSequence:
     pool: PagePool
     blocks: list[Extent] = field(default_factory=list)  # for the layers that see every token
     window_blocks: dict[int, Extent] = field(default_factory=dict)  # by block number
-    state: Extent | None = None  # recurrent, after every computed and reserved token
-    earlier_states: dict[int, Extent] = field(default_factory=dict)  # that a commit may go back to, by length
+    state: Extent | None = None  # the recurrent state after all computed and reserved tokens
+    earlier_states: dict[int, Extent] = field(default_factory=dict)  # for rollback, by length
     snapshot_at: list[int] = field(default_factory=list)  # lengths where others may want the state, rising
-    fork_length: int = 0  # where others part from it. That is made findable exactly, even inside a block
-    source: EncoderInput | None = None
-    encoded: Extent | None = None  # the source's keys and values
+    fork_length: int = 0  # where others branch off; that prefix is cached exactly, even inside a block
+    encoder_input: EncoderInput | None = None
+    encoded: Extent | None = None  # the cross-attention KV cache
     is_encoding: bool = False  # `encoded` is reserved, but not committed
     arrival: Hashable | None = None  # names what it will next make findable
     fork_arrival: Hashable | None = None  # names its tokens up to the fork, while others wait for them
 
     @property
     def held(self) -> list[Extent]:
-        """In the order to release them: the source last, since the blocks are filed under it."""
+        """In the order of release. The cross-attention KV cache is last, since the blocks are keyed by it."""
         extents = [self.state, *self.earlier_states.values(), *self.window_blocks.values(), *self.blocks[-1:]]
         return [extent for extent in (*extents, self.encoded) if extent]
 
@@ -60,12 +60,12 @@ class CachedSequence:
             if self._can_overwrite_state(count, num_guesses):
                 num_new_states -= 1
             needed += num_new_states * layout.state_pages
-        if self.source and not self.encoded:
-            needed += self._source_pages(self.source)
+        if self.encoder_input and not self.encoded:
+            needed += self._num_cross_pages(self.encoder_input)
         return needed
 
     def grow(self, start: int, count: int) -> None:
-        """Makes the blocks for `count` tokens from `start` on, and any source's pages, this sequence's to write."""
+        """Makes writable the blocks for `count` tokens from `start` on, and allocates any cross-attention pages."""
         layout, pool, blocks = self.layout, self.pool, self.blocks
         if start % BLOCK_SIZE:
             blocks[-1] = pool.writable(blocks[-1])
@@ -75,8 +75,8 @@ class CachedSequence:
             blocks.append(pool.allocate(layout.pages_per_block["full"], blocks[-1] if blocks else None))
             if layout.window:
                 self.window_blocks[index] = pool.allocate(layout.pages_per_block["window"])
-        if self.source and not self.encoded:
-            self.encoded, self.is_encoding = pool.allocate(self._source_pages(self.source)), True
+        if self.encoder_input and not self.encoded:
+            self.encoded, self.is_encoding = pool.allocate(self._num_cross_pages(self.encoder_input)), True
 
     def grow_states(self, start: int, count: int, num_guesses: int) -> list[Extent]:
         """Returns a state for each length that a commit may choose."""
@@ -122,5 +122,5 @@ class CachedSequence:
     def _can_overwrite_state(self, count: int, num_guesses: int) -> bool:
         return num_guesses < count and self.state is not None and self.state.is_exclusive
 
-    def _source_pages(self, source: EncoderInput) -> int:
-        return blocks_for(source.length) * self.layout.pages_per_block["cross"]
+    def _num_cross_pages(self, encoder_input: EncoderInput) -> int:
+        return blocks_for(encoder_input.length) * self.layout.pages_per_block["cross"]

@@ -1,4 +1,4 @@
-"""The memory behind the pages, and each layer's view of it."""
+"""The memory behind the KV cache's pages, and each layer's view of it."""
 
 import contextlib
 import mmap
@@ -18,7 +18,7 @@ MAX_COPY_BYTES = 16 << 20  # of scratch memory
 class Slots:
     """One layer's keys, or its values, in every page."""
 
-    rows: torch.Tensor  # [pages, num_kv_heads, BLOCK_SIZE, dim], or [..., row_bytes] if packed
+    rows: torch.Tensor  # [pages, num_kv_heads, BLOCK_SIZE, dim], or [..., row_bytes] if quantized
     quantizer: RowQuantizer | None
     dtype: torch.dtype
 
@@ -58,7 +58,7 @@ class StatePool:
 
     @property
     def spare_page(self) -> int:
-        """In no sequence: what a step of fixed size has left over may write here."""
+        """No sequence holds this page, so the padding rows of a fixed-size step may write to it."""
         return len(self.units) // self.page_units - 1
 
     def locate(self, pages: torch.Tensor) -> torch.Tensor:
@@ -99,7 +99,7 @@ class PagedStorage:
         self.layers = [pools[index] for index in range(len(layout.layers))]
 
     def copy_pages(self, sources: Sequence[int], targets: Sequence[int]) -> None:
-        """In order, and without waiting for a device. No target is a later source."""
+        """Copies in order, without waiting for a device. No target may be a later source."""
         pages_at_once = max(MAX_COPY_BYTES // self.layout.page_bytes, 1)
         for slab in self._slabs.values():
             pairs = upload([sources, targets], slab.device)

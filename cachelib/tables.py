@@ -23,16 +23,16 @@ class SequenceTables:
         # The sequence can grow to this length within pages that are its alone. 0 while that is in doubt.
         self.writable_ends = np.zeros(0, np.int64)
         self.next_snapshots = np.zeros(0, np.int64)
-        self._source_lengths = np.zeros(0, np.int64)
+        self._encoder_lengths = np.zeros(0, np.int64)
         self._pages = np.zeros((0, len(layout.groups), 0), np.int32)  # [ids, groups, blocks]
         self._states = np.zeros((0, layout.state_pages), np.int32)
-        # For reservations that no batch has taken yet: a state that is not simply overwritten, and a new source.
+        # For reservations that no batch has taken yet: states that are not overwritten, and new encoder inputs.
         self._state_moves: dict[int, tuple[Extent | None, list[Extent]]] = {}
-        self._new_sources: dict[int, EncoderInput] = {}
+        self._new_encoder_inputs: dict[int, EncoderInput] = {}
         num_full, num_window = layout.pages_per_block["full"], layout.pages_per_block["window"]
         self._full_groups = slice(num_full)
         self._window_groups = slice(num_full, num_full + num_window)
-        self._source_groups = slice(num_full + num_window, None)
+        self._cross_groups = slice(num_full + num_window, None)
 
     def make_room(self, sequence: int, num_blocks: int = 0) -> None:
         size = sequence + 1
@@ -42,7 +42,7 @@ class SequenceTables:
             self.ends = grown(self.ends, size)
             self.writable_ends = grown(self.writable_ends, size)
             self.next_snapshots = grown(self.next_snapshots, size)
-            self._source_lengths = grown(self._source_lengths, size)
+            self._encoder_lengths = grown(self._encoder_lengths, size)
             self._states = grown(self._states, size)
         if size > len(self._pages) or num_blocks > self._pages.shape[2]:
             self._pages = grown(self._pages, size, 0, num_blocks)
@@ -59,7 +59,7 @@ class SequenceTables:
     def copy(self, parent: int, child: int) -> None:
         self.make_room(child)
         self.writable_ends[parent] = 0
-        for column in (self.num_computed, self.ends, self.writable_ends, self.next_snapshots, self._source_lengths):
+        for column in (self.num_computed, self.ends, self.writable_ends, self.next_snapshots, self._encoder_lengths):
             column[child] = column[parent]
         self._pages[child] = self._pages[parent]
 
@@ -69,10 +69,10 @@ class SequenceTables:
 
     def forget_reservation(self, sequence: int) -> None:
         self._state_moves.pop(sequence, None)
-        self._new_sources.pop(sequence, None)
+        self._new_encoder_inputs.pop(sequence, None)
 
     def write_blocks(self, sequence: int, cached: CachedSequence, first: int) -> None:
-        """From block number `first` on."""
+        """Writes the sequence's pages from block number `first` on."""
         if len(cached.blocks) > self._pages.shape[2]:
             self.make_room(sequence, len(cached.blocks))
         for index in range(first, len(cached.blocks)):
@@ -83,15 +83,15 @@ class SequenceTables:
     def drop_window_blocks(self, sequence: int, indices: list[int]) -> None:
         self._pages[sequence, self._window_groups, indices] = NO_PAGE
 
-    def write_source(self, sequence: int, cached: CachedSequence) -> None:
-        if cached.source and cached.encoded:
-            num_blocks = blocks_for(cached.source.length)
+    def write_cross_pages(self, sequence: int, cached: CachedSequence) -> None:
+        if cached.encoder_input and cached.encoded:
+            num_blocks = blocks_for(cached.encoder_input.length)
             self.make_room(sequence, num_blocks)
             by_block = np.reshape(cached.encoded.pages, (num_blocks, -1))
-            self._pages[sequence, self._source_groups, :num_blocks] = by_block.T
-            self._source_lengths[sequence] = cached.source.length
+            self._pages[sequence, self._cross_groups, :num_blocks] = by_block.T
+            self._encoder_lengths[sequence] = cached.encoder_input.length
             if cached.is_encoding:
-                self._new_sources[sequence] = cached.source
+                self._new_encoder_inputs[sequence] = cached.encoder_input
 
     def write_state(self, sequence: int, cached: CachedSequence) -> None:
         if cached.state:
@@ -108,10 +108,11 @@ class SequenceTables:
         starts, ends = self.run_starts[sequences], self.ends[sequences]
         encoder_lengths, longest = None, ends.max()
         if self._layout.pages_per_block["cross"]:
-            encoder_lengths = self._source_lengths[sequences]
+            encoder_lengths = self._encoder_lengths[sequences]
             longest = max(longest, encoder_lengths.max())
         new_encoder_inputs = {
-            place: self._new_sources.pop(sequence) for place, sequence in _among(sequences, list(self._new_sources))
+            place: self._new_encoder_inputs.pop(sequence)
+            for place, sequence in _among(sequences, list(self._new_encoder_inputs))
         }
         return Batch(
             starts=starts,

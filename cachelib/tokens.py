@@ -14,7 +14,7 @@ TOKEN_BYTES = 4
 class TokenTable:
     """Hands out the ids that caches and the engine index their arrays by. A removed sequence's id is used again.
 
-    Guesses at a sequence's next tokens may stand behind its known ones, where `make_room` has left room.
+    Draft tokens may follow a sequence's known ones, where `make_room` has left room.
     """
 
     def __init__(self) -> None:
@@ -38,11 +38,11 @@ class TokenTable:
         return self._values[offset + start : offset + end]
 
     def read(self, sequences: Ints, starts: Ints, counts: Ints) -> Ints:
-        """A run of each sequence, end to end."""
+        """Returns a run of tokens from each sequence, concatenated."""
         return self._values[ranges(self._starts[sequences] + starts, counts)]
 
     def write(self, sequences: Ints, positions: Ints, tokens: Ints) -> None:
-        """Changes no length."""
+        """Leaves the sequences' lengths unchanged."""
         self._values[self._starts[sequences] + positions] = tokens
 
     def add(self, tokens: Sequence[int] | Ints, capacity: int = 0) -> int:

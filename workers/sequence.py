@@ -13,7 +13,7 @@ Outcome = Answer | RowError
 
 # A sequence's status. A parked one is in no queue: a beam or a branch that was preempted while it had nothing to run.
 PARKED, WAITING, RUNNING, IN_FLIGHT = range(4)
-# What becomes of its logits.
+# Which `LogitsConsumer` gets its logits.
 SAMPLED, BEAM, SCORED, DETECTED = range(4)
 # The phase of its response. It is BETWEEN until its text shows whether reasoning or the answer comes next.
 ANSWERING, THINKING, BETWEEN = range(3)
@@ -81,7 +81,7 @@ def opened_reasoning(thinking: Thinking, start: int, num_generated: int) -> Reas
 
 class TokenGuide(Protocol):
     def allowed(self, answer: list[int]) -> bytes:
-        """A bit for each token."""
+        """Returns a mask with a bit for each token."""
 
 
 @dataclass(eq=False, slots=True)
@@ -110,7 +110,7 @@ class SequenceGroup:
         return self.request.decoding
 
     @property
-    def source(self) -> EncoderInput | None:
+    def encoder_input(self) -> EncoderInput | None:
         return self.request.encoder_inputs[self.window] if self.request.encoder_inputs else None
 
     @property
@@ -119,7 +119,7 @@ class SequenceGroup:
 
     @property
     def max_length(self) -> int:
-        """Of prompt and answer together."""
+        """The limit on the prompt and the answer together."""
         return min(self.prompt_length + self.decoding.max_new_tokens, self.context_length)
 
 
@@ -146,7 +146,7 @@ class SequenceTable:
         self.statuses = np.zeros(0, np.int8)
         self.priorities = np.zeros(0, np.int64)  # of running sequences: the oldest has the lowest
         self.noise_keys = np.zeros(0, np.uint64)
-        self.num_draft_tokens = np.zeros(0, np.int64)  # guesses that stand behind the known tokens, for one step
+        self.num_draft_tokens = np.zeros(0, np.int64)  # they follow the known tokens, for one step
         self.first_logit_positions = np.zeros(0, np.int64)  # LAST_TOKEN, except in a branch of options
         self.ended: list[SequenceGroup] = []  # for the engine to take
         self.end_sets: list[frozenset[int]] = []  # of all requests so far
@@ -194,20 +194,20 @@ class SequenceTable:
         self.tokens.remove(sequence.id)
 
     def end(self, group: SequenceGroup, outcome: Outcome) -> None:
-        """The first outcome stands."""
+        """A group that has ended already keeps its first outcome."""
         if group.outcome is None:
             group.outcome = outcome
             self.ended.append(group)
 
     def is_end_token(self, tokens: Ints) -> Bools:
-        """Of any request so far."""
+        """Whether each token is an end token of any request so far."""
         return np.isin(tokens, self._end_tokens)
 
     def generated(self, sequence: Sequence) -> Ints:
         return self.tokens[sequence.id][sequence.group.prompt_length :]
 
     def first_logit_position(self, ids: Ints) -> Ints:
-        """The tokens before it may come from the cache."""
+        """The first position whose logits are needed. The tokens before it may come from the prefix cache."""
         positions = self.first_logit_positions[ids]
         return np.where(positions == LAST_TOKEN, self.tokens.lengths[ids] - 1, positions)
 
@@ -235,7 +235,7 @@ def _kind_of(request: Request) -> int:
 
 
 def _settings_of(group: SequenceGroup, end_set: int) -> tuple[float, ...]:
-    """In the order of SETTINGS."""
+    """The values are in the order of SETTINGS."""
     decoding, output, thinking = group.decoding, group.decoding.format, group.request.thinking
     has_penalties = decoding.repetition_penalty != 1 or decoding.presence_penalty or decoding.frequency_penalty
     is_forced = output.forced_end or output.forced_start is not None

@@ -54,7 +54,7 @@ def _only_grew(stored: Stored, scan: InputScan) -> bool:
 
 
 def _with_states(input_keys: RowKeys, answers: pa.Table) -> RowKeys:
-    """A part does not say whether an error may pass, so each row without an answer is tried again."""
+    """A part does not say whether an error is transient, so each row without an answer is tried again."""
     has_answer = pc.equal(answers["error_kind"], "invalid_output").fill_null(True).to_numpy()
     keys = input_keys.copy()
     keys["state"] = np.where(keys["state"] == UNREADABLE, UNREADABLE, np.where(has_answer, ANSWERED, RETRY))

@@ -1,4 +1,4 @@
-"""Which storage errors may pass, and how often tenacity tries again after them."""
+"""Which storage errors are transient, and how often tenacity tries again after them."""
 
 import errno
 import io

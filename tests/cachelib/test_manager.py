@@ -50,7 +50,7 @@ def test_a_token_with_some_equal_bytes_is_not_reused():
     assert num_reused(cache, [7, 7, 7 + 256, 7]) == 2
 
 
-def test_a_block_is_reused_only_after_the_same_past():
+def test_a_block_is_reused_only_after_the_same_prefix():
     cache = make_cache(8)
     computed(cache, [1] * 16 + [2] * 16)
     assert num_reused(cache, [2] * 16) == 0
@@ -188,12 +188,12 @@ def test_recurrent_state_is_counted_and_rolls_back_over_guesses_only():
     assert reserve(cache, sequence, [8]).states.before.tolist() == [kept.tolist()]
 
 
-def test_a_source_is_encoded_once_and_a_prefix_is_shared_only_under_it():
+def test_an_encoder_input_is_encoded_once_and_a_prefix_is_reused_only_with_it():
     cache, tokens = make_cache(20, "encoder-decoder"), [1] * 20
-    source, equal, other = (EncoderInput.of_tokens([token] * 40) for token in (5, 5, 6))
-    parent = computed(cache, tokens, source=source)
+    encoder_input, equal, other = (EncoderInput.of_tokens([token] * 40) for token in (5, 5, 6))
+    parent = computed(cache, tokens, encoder_input=encoder_input)
     assert cache.num_free_pages == 20 - 3 - 2
     assert reserve(cache, forked(cache, parent), [2]).new_encoder_inputs == {}
-    assert reserve(cache, opened(cache, [9], source=equal), [9]).new_encoder_inputs == {}
-    assert reserve(cache, opened(cache, [9], source=other), [9]).new_encoder_inputs == {0: other}
-    assert (num_reused(cache, tokens, source=equal), num_reused(cache, tokens, source=other)) == (16, 0)
+    assert reserve(cache, opened(cache, [9], encoder_input=equal), [9]).new_encoder_inputs == {}
+    assert reserve(cache, opened(cache, [9], encoder_input=other), [9]).new_encoder_inputs == {0: other}
+    assert (num_reused(cache, tokens, encoder_input=equal), num_reused(cache, tokens, encoder_input=other)) == (16, 0)

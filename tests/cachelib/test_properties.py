@@ -1,4 +1,4 @@
-"""Random use of every verb, on every kind of state. Each slot stores a hash of the whole past that it
+"""Random use of every verb, on every kind of state. Each slot stores a hash of the whole prefix that it
 stands for, so a page that is shared wrongly, copied late or evicted while held reads back wrong."""
 
 import random
@@ -14,19 +14,19 @@ from cachelib.layout import BLOCK_SIZE
 from tests.support.caches import LAYOUTS, forked, make_cache, opened
 from workers.protocol.requests import EncoderInput, ImageInput
 
-SOURCES = [EncoderInput.of_tokens([token] * length) for token, length in [(1, 5), (2, 20), (3, 20)]]
+ENCODER_INPUTS = [EncoderInput.of_tokens([token] * length) for token, length in [(1, 5), (2, 20), (3, 20)]]
 
 
-def prefix_hashes(tokens, source, images):
+def prefix_hashes(tokens, encoder_input, images):
     """Entry n is for the first n tokens."""
     for image in images:
         tokens[image.start : image.end] = [1000 + image.key[0]] * len(tokens[image.start : image.end])
-    start = source.data[0] if source else 0
-    return list(accumulate(tokens, lambda past, token: (past * 31 + token + 1) % 1_000_003, initial=start))
+    start = encoder_input.data[0] if encoder_input else 0
+    return list(accumulate(tokens, lambda prefix, token: (prefix * 31 + token + 1) % 1_000_003, initial=start))
 
 
 def run_attention(cache, batch, place, hashes):
-    """Does what a model does: stores the new state, and checks the past that it is given."""
+    """Does what a model does: stores the new state, and checks the KV cache that it is given."""
     for shape, pool in zip(cache.layout.layers, cache.storage.layers, strict=True):
         table = batch.block_tables[place, pool.group].tolist()
         if shape.attention_type == "cross":
@@ -66,21 +66,23 @@ def check_accounts(cache):
 class RandomUser:
     def __init__(self, cache, seed):
         self.cache, self.draw = cache, random.Random(seed)
-        self.sources, self.images, self.min_kept = {}, {}, {}  # by open sequence
+        self.encoder_inputs, self.images, self.min_kept = {}, {}, {}  # by open sequence
         self.num_reused = self.num_in_place = 0
 
     def some_tokens(self, longest):  # mostly zeros, so that unrelated sequences often begin alike
         return self.draw.choices([0, 1], [60, 1], k=self.draw.randint(1, longest))
 
     def some_sequences(self):
-        return np.array(self.draw.sample(list(self.sources), min(self.draw.randint(1, 3), len(self.sources))))
+        return np.array(
+            self.draw.sample(list(self.encoder_inputs), min(self.draw.randint(1, 3), len(self.encoder_inputs)))
+        )
 
     def open(self):
-        source = self.draw.choice(SOURCES) if self.cache.layout.pages_per_block["cross"] else None
+        encoder_input = self.draw.choice(ENCODER_INPUTS) if self.cache.layout.pages_per_block["cross"] else None
         images = self.draw.choice([(), (), (ImageInput(b"a", b"", 14, 19),), (ImageInput(b"b", b"", 14, 19),)])
         hints = {"shared": self.draw.randint(0, 50), "fork_length": self.draw.choice([0, 3, 21, 21, 32])}
-        sequence = opened(self.cache, self.some_tokens(80), source=source, images=images, **hints)
-        self.sources[sequence], self.images[sequence] = source, images
+        sequence = opened(self.cache, self.some_tokens(80), encoder_input=encoder_input, images=images, **hints)
+        self.encoder_inputs[sequence], self.images[sequence] = encoder_input, images
         self.num_reused += self.cache.num_computed[sequence]
 
     def reserve(self):
@@ -104,7 +106,9 @@ class RandomUser:
     def run(self, sequences, num_guesses):
         cache, batch = self.cache, self.cache.take_batch(sequences)
         for place, sequence in enumerate(sequences.tolist()):
-            hashes = prefix_hashes(cache.tokens[sequence].tolist(), self.sources[sequence], self.images[sequence])
+            hashes = prefix_hashes(
+                cache.tokens[sequence].tolist(), self.encoder_inputs[sequence], self.images[sequence]
+            )
             run_attention(cache, batch, place, hashes)
             self.min_kept[sequence] = 0
             if cache.layout.state_units:
@@ -124,16 +128,16 @@ class RandomUser:
     def fork(self):
         if not self.cache.num_reserved(parent := self.some_sequences().item(0)):
             child = forked(self.cache, parent)
-            self.sources[child], self.images[child] = self.sources[parent], self.images[parent]
+            self.encoder_inputs[child], self.images[child] = self.encoder_inputs[parent], self.images[parent]
 
     def free(self):
         self.cache.free(sequence := self.some_sequences().item(0))
         self.cache.tokens.remove(sequence)
-        del self.sources[sequence]
+        del self.encoder_inputs[sequence]
 
     def reset(self):
         self.cache.reset()
-        self.sources.clear()
+        self.encoder_inputs.clear()
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -144,11 +148,11 @@ def test_no_page_leaks_or_is_shared_wrongly(layout, seed):
     user = RandomUser(cache, seed)
     verbs = {user.open: 10, user.reserve: 30, user.commit: 35, user.fork: 6, user.free: 18, user.reset: 0.3}
     for verb in user.draw.choices(list(verbs), verbs.values(), k=700):
-        (verb if user.sources else user.open)()
+        (verb if user.encoder_inputs else user.open)()
         check_accounts(cache)
 
     assert bool(user.num_reused) == sharing
     assert user.num_in_place
-    while user.sources:
+    while user.encoder_inputs:
         user.free()
     assert cache.num_free_pages == cache.num_pages

@@ -13,10 +13,10 @@ from tests.support.caches import forked, make_cache, opened
 @pytest.mark.parametrize(("bits", "gain"), [(8, 1.8), (4, 3)])
 def test_the_pool_is_really_smaller(dims, bits, gain):
     layout = CacheLayout((LayerShape(3, *dims),) * 5, torch.bfloat16)
-    plain, packed = (make_cache(4, variant).storage for variant in (layout, replace(layout, bits=bits)))
-    assert plain.pages.nbytes >= gain * packed.pages.nbytes
-    views = [slots.rows for pool in packed.layers for slots in (pool.keys, pool.values)]
-    assert {view.untyped_storage().data_ptr() for view in views} == {packed.pages.data_ptr()}
+    plain, quantized = (make_cache(4, variant).storage for variant in (layout, replace(layout, bits=bits)))
+    assert plain.pages.nbytes >= gain * quantized.pages.nbytes
+    views = [slots.rows for pool in quantized.layers for slots in (pool.keys, pool.values)]
+    assert {view.untyped_storage().data_ptr() for view in views} == {quantized.pages.data_ptr()}
 
 
 @pytest.mark.parametrize(("bits", "error"), [(8, 0.008), (4, 0.1)])
@@ -34,9 +34,9 @@ def test_reorders_and_rollbacks_keep_every_byte_in_its_beams_order(bits, monkeyp
         make_cache(60, CacheLayout((LayerShape(2, 64, 64),) * 2, torch.float32, bits=bits), prefix_sharing=False),
         random.Random(0),
     )
-    pack, packed_tokens, written = RowQuantizer.quantize, [], 0
+    quantize, quantized_tokens, written = RowQuantizer.quantize, [], 0
     monkeypatch.setattr(
-        RowQuantizer, "quantize", lambda self, values: packed_tokens.append(len(values)) or pack(self, values)
+        RowQuantizer, "quantize", lambda self, values: quantized_tokens.append(len(values)) or quantize(self, values)
     )
     slots = [store for pool in cache.storage.layers for store in (pool.keys, pool.values)]
 
@@ -48,22 +48,22 @@ def test_reorders_and_rollbacks_keep_every_byte_in_its_beams_order(bits, monkeyp
     ]
     for _ in range(25):
         for _ in range(draw.randint(1, 3)):  # several reorders in a row, with repeated indices
-            chosen = [(forked(cache, sequence), past) for sequence, past in draw.choices(beams, k=4)]
+            chosen = [(forked(cache, sequence), stored) for sequence, stored in draw.choices(beams, k=4)]
             for sequence, _ in beams:
                 cache.free(sequence)
             beams = chosen
-        for index, (sequence, past) in enumerate(beams):
+        for index, (sequence, stored) in enumerate(beams):
             batch, new = cache.reserve([sequence], [3], [2]), torch.randn(len(slots), 3, 2, 64) * (index + 1)
             for store, values in zip(slots, new, strict=True):
                 store.write(*place(batch.block_tables[0, 0], torch.tensor(batch.positions)), values)
                 written += 3
             cache.commit([sequence], [kept := draw.randint(1, 3)])
-            rows = [pack(store.quantizer, values)[:kept] for store, values in zip(slots, new, strict=True)]
-            beams[index] = sequence, [torch.cat(pair) for pair in zip(past, rows, strict=True)]
+            rows = [quantize(store.quantizer, values)[:kept] for store, values in zip(slots, new, strict=True)]
+            beams[index] = sequence, [torch.cat(pair) for pair in zip(stored, rows, strict=True)]
 
-    assert sum(packed_tokens) == written
-    for sequence, past in beams:
+    assert sum(quantized_tokens) == written
+    for sequence, stored in beams:
         batch = cache.reserve([sequence], [1])
         pages, offsets = place(batch.block_tables[0, 0], torch.arange(batch.starts[0]))
-        for store, rows in zip(slots, past, strict=True):
+        for store, rows in zip(slots, stored, strict=True):
             assert torch.equal(store.rows[pages, :, offsets], rows)

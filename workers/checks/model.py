@@ -113,8 +113,8 @@ class Probe:
     def _run(self, runner: ModelRunner, cache_bits: int | None) -> _Logits:
         cache = self._make_cache(runner, cache_bits)
         long, short = (cache.tokens.add(row, len(row) + len(WRONG_DRAFT)) for row in self._rows)
-        cache.open(long, source=self._encoder_inputs[0])
-        cache.open(short, source=self._encoder_inputs[1])
+        cache.open(long, encoder_input=self._encoder_inputs[0])
+        cache.open(short, encoder_input=self._encoder_inputs[1])
 
         # The stem's chunk goes on to the end of the row, except where each token to undo costs a recurrent state.
         ahead = 0 if runner.layout.state_units else TAIL_TOKENS

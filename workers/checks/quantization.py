@@ -60,7 +60,7 @@ def logprobs(runner: ModelRunner, bits: int | None, text: Text) -> Iterator[tupl
     pages = layout.pages_for(len(tokens), text.source.length if text.source else 0)
     cache = CacheManager(PagedStorage(layout, pages, runner.device), TokenTable(), prefix_sharing=False)
     sequence = cache.tokens.add(tokens)
-    cache.open(sequence, source=text.source, images=text.images)
+    cache.open(sequence, encoder_input=text.source, images=text.images)
     while (start := cache.ends.item(sequence)) < len(tokens) - 1:
         count = min(CHUNK_TOKENS, len(tokens) - 1 - start)
         if image := cache.image_cut_by(sequence, start + count):

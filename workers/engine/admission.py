@@ -1,4 +1,4 @@
-"""Lets waiting sequences into a step, while it has room for their tokens and the cache for their pages."""
+"""Admits waiting sequences while the step has room for their tokens and the KV cache has room for their pages."""
 
 from collections import deque
 from dataclasses import dataclass
@@ -19,13 +19,13 @@ NUM_PREFETCHED = 8  # waiting rows whose images are prepared ahead
 
 @dataclass(slots=True)
 class _Load:
-    """Of the step so far, and then of all running sequences."""
+    """The first three fields count the step so far, and the last two count all running sequences."""
 
     num_sequences: int
-    num_tokens: int  # an encoder's included
+    num_tokens: int  # including the encoder's
     num_scored: int
     num_running: int
-    num_batch_slots: int  # until its first token, a sequence stands for all its group's
+    num_batch_slots: int  # until its first token, a sequence counts for its whole group
 
 
 class Admission:
@@ -42,10 +42,10 @@ class Admission:
         while waiting and len(deferred) < MAX_DEFERRED and self._has_room(load):
             sequence = waiting[0]
             images, fork_length = sequence.group.request.images, sequence.group.request.fork_length
-            source, length = sequence.group.source, self._sequences.tokens.lengths.item(sequence.id)
-            encoder_length = source.length if source else 0
+            encoder_input, length = sequence.group.encoder_input, self._sequences.tokens.lengths.item(sequence.id)
+            encoder_length = encoder_input.length if encoder_input else 0
             num_batch_slots = 1 if length > sequence.group.prompt_length else sequence.group.request.width
-            # An encoder cannot be run in chunks, so a source may exceed the budget, alone.
+            # An encoder cannot be run in chunks, so an encoder input that runs alone may exceed the budget.
             if load.num_sequences and load.num_tokens + encoder_length >= limits.chunk_tokens:
                 break
             if load.num_batch_slots and load.num_batch_slots + num_batch_slots > limits.max_running:
@@ -55,10 +55,10 @@ class Admission:
                 break
             first_logit = self._sequences.first_logit_positions.item(sequence.id)
             max_reused = length - 1 if first_logit == LAST_TOKEN else first_logit
-            if cache.is_arriving(sequence.id, max_reused, source, images, fork_length):
+            if cache.is_arriving(sequence.id, max_reused, encoder_input, images, fork_length):
                 deferred.append(waiting.popleft())
                 continue
-            cache.open(sequence.id, max_reused, source, self._shared_with_next(waiting), images, fork_length)
+            cache.open(sequence.id, max_reused, encoder_input, self._shared_with_next(waiting), images, fork_length)
             if (images and not self._images_are_ready(waiting)) or not self._reserve(
                 sequence, length, num_batch_slots, load
             ):
@@ -69,7 +69,7 @@ class Admission:
         return admitted
 
     def reserve_alone(self, sequence: Sequence, count: int) -> bool:
-        """For the only sequence in the cache. Window layers free pages between chunks, so fewer tokens may fit."""
+        """Reserves for the only running sequence. Window layers free pages between chunks, so fewer tokens may fit."""
         while count and not self._cache.try_reserve(sequence.id, count):
             count //= 2
             start = self._cache.ends.item(sequence.id)
@@ -98,7 +98,7 @@ class Admission:
         return has_tokens and load.num_sequences < limits.max_sequences
 
     def _shared_with_next(self, waiting: deque[Sequence]) -> int:
-        """Only recurrent state needs to know."""
+        """The first two waiting sequences' common prefix length, which only recurrent state needs."""
         if not self._cache.layout.state_units or len(waiting) < 2:
             return 0
         request, next_request = waiting[0].group.request, waiting[1].group.request
@@ -106,7 +106,7 @@ class Admission:
         return 0 if 0 < request.fork_length <= shared else shared  # the fork has a snapshot anyway
 
     def _images_are_ready(self, waiting: deque[Sequence]) -> bool:
-        """Those of the first sequence, which is open. Otherwise its group is ended."""
+        """Checks the images of the first waiting sequence, which is open, and ends its group if one is unusable."""
         group = waiting[0].group
         if not self._images:
             self._sequences.end(group, RowError("worker", "the row has an image, but no vision tower is loaded"))
@@ -125,7 +125,7 @@ class Admission:
         if load.num_running and self._pages_to_admit(sequence, length, num_batch_slots, load) > cache.num_free_pages:
             return False
         end = min(length, cache.next_snapshots.item(sequence.id), start + limits.chunk_tokens - load.num_tokens)
-        if image := cache.image_cut_by(sequence.id, end):  # like a source, it may exceed the budget
+        if image := cache.image_cut_by(sequence.id, end):  # like an encoder input, it may exceed the budget
             end = image.end
         first_logit = self._sequences.first_logit_positions.item(sequence.id)
         if first_logit != LAST_TOKEN:
@@ -142,9 +142,9 @@ class Admission:
         return True
 
     def _pages_to_admit(self, sequence: Sequence, length: int, num_batch_slots: int, load: _Load) -> int:
-        cache, layout, source = self._cache, self._cache.layout, sequence.group.source
+        cache, layout, encoder_input = self._cache, self._cache.layout, sequence.group.encoder_input
         in_one_run = cache.pages_needed(sequence.id, length - cache.ends.item(sequence.id))
-        in_chunks = layout.pages_for(length, source.length if source else 0, self._limits.chunk_tokens)
+        in_chunks = layout.pages_for(length, encoder_input.length if encoder_input else 0, self._limits.chunk_tokens)
         # Watermark: every running sequence can start one more block, and every sample
         # that is not forked yet can get its recurrent state. Less would preempt at once.
         num_unforked = load.num_batch_slots + num_batch_slots - (load.num_running + 1)
@@ -152,11 +152,11 @@ class Admission:
         return min(in_one_run, in_chunks) + watermark
 
     def _end_as_too_long(self, sequence: Sequence) -> None:
-        cache, source = self._cache, sequence.group.source
+        cache, encoder_input = self._cache, sequence.group.encoder_input
         length = self._sequences.tokens.lengths.item(sequence.id)
-        needed = cache.layout.pages_for(length, source.length if source else 0, 1)
+        needed = cache.layout.pages_for(length, encoder_input.length if encoder_input else 0, 1)
         message = (
-            f"at {length} tokens the row needs {needed * cache.layout.page_bytes:,} bytes of cache, "
+            f"at {length} tokens the row needs {needed * cache.layout.page_bytes:,} bytes of KV cache, "
             f"but there are {cache.num_pages * cache.layout.page_bytes:,}; raise engine.cache_memory"
         )
         self._sequences.end(sequence.group, RowError("too_long", message, is_transient=True))

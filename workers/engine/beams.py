@@ -92,7 +92,7 @@ class BeamSearch:
         self._sequences.end(group, best[group.request.first_sample :] if len(best) == decoding.n else NO_VALID_TOKEN)
 
     def _outcome_of(self, offer: _Offer) -> tuple[ReasoningState, Sample | None]:
-        """With a sample if the beam would end there."""
+        """The reasoning state after the offered token, and a sample if the beam would end there."""
         beam = offer.beam
         tokens = np.append(self._sequences.generated(beam), offer.token)
         reasoning, reason = self._stops.after(beam.group, beam.reasoning, tokens)

@@ -25,9 +25,7 @@ class _Ends:
     """The sequences that generate no further."""
 
     samples: dict[Sequence, Sample | None] = field(default_factory=dict)  # None where no token was valid
-    before_choices: dict[Sequence, Sample] = field(
-        default_factory=dict
-    )  # finished reasoning, after which choices are scored
+    before_choices: dict[Sequence, Sample] = field(default_factory=dict)  # reasoning that choices will follow
 
 
 class Decode:
@@ -64,7 +62,7 @@ class Decode:
         num_picks = np.append(work.num_logits, np.ones(len(parents), np.int64))
         num_kept, ends = self._append_picks(ids, num_picks, values)
 
-        # Rolls back a rejected draft. The newest token is never in the cache: it is the next input.
+        # Rolls back a rejected draft. The newest token is never in the KV cache: it is the next input.
         self._scheduler.cache.commit(work.ids, sequences.tokens.lengths[work.ids] - 1 - work.starts)
         if self._speculator:
             self._speculator.settle(work.ids, work.num_logits - 1, num_kept[:num_run] - 1)
@@ -77,12 +75,12 @@ class Decode:
             self._turn_to_choices(sequence, reasoning)
 
     def _at_first_token(self, work: ScheduledSequences) -> dict[int, Sequence]:
-        """By place in `work`."""
+        """The sequences that are about to pick their first token, by their place in `work`."""
         places = np.flatnonzero(work.ends == self._sequences.settings["prompt_length"][work.ids])
         return {place: self._sequences[work.ids.item(place)] for place in places.tolist()}
 
     def _branch_other_samples(self, work: ScheduledSequences) -> dict[Sequence, Sequence]:
-        """The sequences that picked from the logits of a prompt that another ran, each with that parent."""
+        """Makes a sequence for each further sample of a prompt, and maps it to the sequence that ran the prompt."""
         parents = {}
         for parent in self._at_first_token(work).values():
             for sample_index in _other_samples(parent):
@@ -93,7 +91,7 @@ class Decode:
         return parents
 
     def _append_picks(self, ids: Ints, num_picks: Ints, values: npt.NDArray[Any]) -> tuple[Ints, _Ends]:
-        """Keeps each sequence's picks for as long as its draft foresaw them and their rules hold. Returns how many."""
+        """Keeps each sequence's picks up to a rejected draft token or a change of rules, and returns how many."""
         tokens = self._sequences.tokens
         picks, offsets = values[0].astype(np.int64), offsets_of(num_picks)
         owners = np.arange(len(ids)).repeat(num_picks)
@@ -119,12 +117,10 @@ class Decode:
         return num_kept, ends
 
     def _may_be_last(self, ids: Ints, positions: Ints, picks: Ints) -> Bools:
-        settings, reasoning_states = self._sequences.settings, self._sequences.reasoning_states
-        phases = reasoning_states["phase"][ids]
+        settings, states = self._sequences.settings, self._sequences.reasoning_states
+        phases = states["phase"][ids]
         may_end: Bools = self._sequences.is_end_token(picks) | (picks == NO_TOKEN)
-        may_end |= (positions + 1 == settings["max_length"][ids]) | (
-            positions + 1 == reasoning_states["forced_end"][ids]
-        )
+        may_end |= (positions + 1 == settings["max_length"][ids]) | (positions + 1 == states["forced_end"][ids])
         may_end |= (phases == ANSWERING) & settings["has_stop_strings"][ids] & self._stops.strings.may_end(picks)
         may_end |= (phases == BETWEEN) | ((phases == THINKING) & self._stops.reasoning_reader.closings.may_end(picks))
         return may_end

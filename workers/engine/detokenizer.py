@@ -26,7 +26,10 @@ class Detokenizer:
     def __call__(
         self, tokens: list[int], *, continues: bool = False, keep_special: bool = False, naming: tuple[str, ...] = ()
     ) -> str:
-        """Special tokens are left out, but for those that a text in `naming` holds. `continues`: text comes before."""
+        """Leaves out special tokens, except those that occur in a text in `naming`.
+
+        With `continues`, the tokens follow other text, so a leading space is kept.
+        """
         if not keep_special and naming and (named := self._named_in(naming)):
             tokens = [token for token in tokens if token in named or token not in self._special]
             keep_special = True
@@ -47,7 +50,7 @@ class Detokenizer:
 
 
 class Endings:
-    """A table by token, for all requests together, leaves few picks that `is_in_tail` has to look at."""
+    """Watches for texts such as stop strings. A table by token rules out most picks without decoding them."""
 
     def __init__(self, vocabulary_size: int) -> None:
         self._last_characters: set[str] = set()  # of all watched texts

@@ -147,7 +147,7 @@ class Engine:
         return int(np.maximum(prompt_ends - step.work.starts, 0).sum())
 
     def _finish(self, group: SequenceGroup) -> bool:
-        """Whether this was the last window of its request."""
+        """Releases the group, and returns whether it was the last window of its request."""
         assert group.outcome is not None
         for sequence in list(group.members.values()):
             self.scheduler.remove(sequence)
@@ -161,7 +161,7 @@ class Engine:
         return True
 
     def _restart_in_smaller_steps(self) -> None:
-        """A step that was cut off leaves the cache in doubt, so every request starts again."""
+        """A step that was cut off may have corrupted the KV cache, so every request starts again."""
         self._backoff.shrink(self._last_step_tokens)
         requests = [state.request for state in self._unfinished]
         self._drop_requests()

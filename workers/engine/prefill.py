@@ -18,7 +18,7 @@ class Prefill:
         self._cache = scheduler.cache
 
     def launch(self, work: ScheduledSequences, logits: torch.Tensor) -> torch.Tensor:
-        """Nothing; waiting for it keeps the host from running ahead of the device."""
+        """The result is empty, but waiting for it keeps the host from running ahead of the device."""
         return logits.new_empty(0, dtype=torch.float32)
 
     def collect(self, work: ScheduledSequences, values: npt.NDArray[Any]) -> None:

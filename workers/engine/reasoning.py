@@ -55,10 +55,8 @@ class ReasoningReader:
         message = text.lstrip().removeprefix(delimiters.separator)
         if message.startswith(delimiters.opening) and not state.forced:
             return opened_reasoning(thinking, len(tokens) if state.start is None else state.start, len(tokens))
-        if any(
-            delimiter.startswith(message)
-            for delimiter in (delimiters.separator, delimiters.opening, delimiters.answer_header)
-        ):
+        possible = delimiters.separator, delimiters.opening, delimiters.answer_header
+        if any(delimiter.startswith(message) for delimiter in possible):
             return state
         if delimiters.answer_header and message.startswith(delimiters.answer_header):
             text = message.removeprefix(delimiters.answer_header)
@@ -89,13 +87,9 @@ def answer_start_of(state: ReasoningState, num_tokens: int, is_cut_off: bool) ->
 
 def reasoning_text(thinking: Thinking, tokens: list[int], detokenize: Detokenizer, keep_special: bool) -> str | None:
     """`tokens` are those before the answer."""
-    delimiters = thinking.delimiters
-    text = detokenize(
-        tokens, continues=True, keep_special=keep_special, naming=(delimiters.opening, delimiters.closing)
-    )
+    opening, closing = thinking.delimiters.opening, thinking.delimiters.closing
+    text = detokenize(tokens, continues=True, keep_special=keep_special, naming=(opening, closing))
     if thinking.is_open:
-        text = delimiters.opening + text
-    passages = re.findall(
-        rf"{re.escape(delimiters.opening)}(.*?)(?:{re.escape(delimiters.closing)}|\Z)", text, re.DOTALL
-    )
+        text = opening + text
+    passages = re.findall(rf"{re.escape(opening)}(.*?)(?:{re.escape(closing)}|\Z)", text, re.DOTALL)
     return "\n\n".join(map(str.strip, passages)).strip() or None

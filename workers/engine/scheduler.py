@@ -2,8 +2,8 @@
 
 There are no phases: a sequence has tokens known and tokens computed, and a step spends its budget
 on closing those gaps, oldest sequence first. Steps in flight have no sequence in common, so each
-sequence sees its last step's outcome before its next is planned. When the cache is full the newest
-sequence gives up its pages, so the oldest always advances and the loop cannot deadlock.
+sequence sees its last step's outcome before its next is planned. When the KV cache is full the newest
+sequence is preempted, so the oldest always advances and the loop cannot deadlock.
 """
 
 from collections import deque
@@ -35,7 +35,7 @@ class Scheduler:
         self.waiting.append(sequence)
 
     def fork(self, parent: Sequence, child: Sequence, *, past_limit: bool = False) -> None:
-        """Starts `child` on its parent's cache. If that is gone, or the batch is full, it is admitted next."""
+        """Starts `child` on its parent's KV cache. If that is gone, or the batch is full, it is admitted next."""
         if parent.id in self.cache and (past_limit or self.num_running < self.limits.max_running):
             self.cache.fork(parent.id, child.id)
             self._start(child.id, self.sequences.priorities.item(parent.id))
@@ -56,7 +56,7 @@ class Scheduler:
         self.sequences.remove(sequence)
 
     def reset(self) -> None:
-        """Drops every sequence, without trusting the cache's accounts."""
+        """Drops every sequence, without trusting the cache manager's reference counts."""
         for sequence in self.sequences.all():
             self.sequences.remove(sequence)
         self.sequences.statuses[:] = PARKED
@@ -102,17 +102,17 @@ class Scheduler:
         return ScheduledSequences(ids, starts, ends, num_logits, num_logits.cumsum() - num_logits)
 
     def complete(self, ids: Ints) -> None:
-        """Their step has been run."""
+        """Call it once the step of these sequences has run."""
         self.sequences.statuses[ids] = RUNNING
         self.num_in_flight -= 1
 
     def _at_rest(self) -> Ints:
-        """Running but not in flight, oldest first. Forks stand beside their parents, whose pages they share."""
+        """The running sequences that are not in flight, oldest first. Forks are next to their parents."""
         ids = np.flatnonzero(self.sequences.statuses == RUNNING)
         return ids[self.sequences.priorities[ids].argsort(kind="stable")]
 
     def _continue(self, ids: Ints) -> Ints:
-        """Returns those that got tokens."""
+        """Reserves tokens for running sequences, and returns the ids of those that got any."""
         cache = self.cache
         ids, counts, num_draft_tokens = self._share_budget(ids)
         for place in np.flatnonzero(~cache.reserve_in_place(ids, counts, num_draft_tokens)).tolist():
@@ -120,7 +120,7 @@ class Scheduler:
         return ids[cache.ends[ids] > cache.num_computed[ids]]
 
     def _share_budget(self, ids: Ints) -> tuple[Ints, Ints, Ints]:
-        """Who gets tokens, how many, and how many of those are drafted."""
+        """Returns the sequences that get tokens, how many each gets, and how many of those are draft tokens."""
         sequences, starts = self.sequences, self.cache.num_computed[ids]
         ends = np.minimum(sequences.tokens.lengths[ids], self.cache.next_snapshots[ids])
         first_logits = sequences.first_logit_positions[ids]
@@ -139,7 +139,7 @@ class Scheduler:
     def _reserve_or_preempt(self, sequence_id: int, count: int, num_draft_tokens: int) -> None:
         if sequence_id not in self.cache:  # preempted for an older one
             return
-        # A guess is not worth a preemption.
+        # A draft is not worth a preemption.
         if num_draft_tokens and self.cache.try_reserve(sequence_id, count, num_draft_tokens):
             return
         while not self.cache.try_reserve(sequence_id, count - num_draft_tokens):
@@ -182,6 +182,6 @@ class Scheduler:
 
 
 def _excess(counts: Ints, limit: int) -> Ints:
-    """What each must give up, if the first are served first."""
+    """How much each count must shrink for their sum to fit the limit, when earlier ones have priority."""
     over_limit: Ints = np.maximum(counts.cumsum() - limit, 0)
     return np.minimum(over_limit, counts)

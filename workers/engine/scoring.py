@@ -22,7 +22,7 @@ from workers.kernels.sampler import Sampler
 from workers.protocol.requests import Choices, Options, Scores
 from workers.sequence import Sequence, SequenceGroup
 
-MAX_SHARE_OF_BEST = 0.5  # that skipped options may have, so that none of them can be the winner
+MAX_SHARE_OF_BEST = 0.5  # the skipped options' share of the best one's probability, so that none can win
 TokenScore = tuple[float, bool]  # its log-probability, and whether it is the model's first choice
 
 
@@ -147,7 +147,7 @@ class Scoring:
             sequence = parent  # it takes the last branch itself, once the others have forked it
             if path is not to_run[-1]:
                 sequence = self._sequences.branch(parent)
-                self._scheduler.fork(parent, sequence, past_limit=True)  # waiting would lose the parent's cache
+                self._scheduler.fork(parent, sequence, past_limit=True)  # waiting would lose the parent's KV cache
             if path.logprob < search.floor:
                 search.put_off[sequence] = path
             else:
@@ -192,7 +192,7 @@ def _search_of(sequence: Sequence) -> _Search:
 
 
 def _likeliest(path: _Path, onward: list[_Path]) -> _Path:
-    """With its probability among the tokens that are allowed here."""
+    """The likeliest branch, with its probability normalised over the tokens that are allowed here."""
     best = max(onward, key=lambda child: child.logprob)
     share = -math.log(sum(math.exp(child.logprob - best.logprob) for child in onward))
     return path.then(share, best.is_likeliest, best.branch)

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 STEPS_BEFORE_GROWING = 200
-# Each failure starts the rows in hand again, so a lasting shortage must be probed ever more seldom.
+# Each failure restarts the unfinished rows, so the wait before growing again increases exponentially.
 PATIENCE_FACTOR = 4
 
 
@@ -52,7 +52,7 @@ class ImageSupply(Protocol):
     def prefetch(self, images: Iterable[ImageInput]) -> None: ...
 
     def problem(self, image: ImageInput, prompt: Sequence[int]) -> str | None:
-        """Why no step may run this image. One that failed in a step would leave wrong state for others to reuse."""
+        """Why this image cannot be run, if so. A failure inside a step would leave a wrong prefix in the KV cache."""
 
     def clear(self) -> None: ...
 
@@ -64,7 +64,7 @@ class LogitsConsumer(Protocol):
         """Queues the device's part, without waiting for it, and returns what the host will need."""
 
     def collect(self, work: ScheduledSequences, values: npt.NDArray[Any]) -> None:
-        """Gets that on the host. Commits what was run, and extends, forks or ends the sequences."""
+        """Takes the result of `launch` on the host. Commits what was run, and extends, forks or ends the sequences."""
 
 
 class StepBackoff:

@@ -22,14 +22,14 @@ class OutputFormat:
     suppressed: tuple[int, ...] = ()
     suppressed_first: tuple[int, ...] = ()
     banned_runs: tuple[tuple[int, ...], ...] = ()
-    forced_start: int | None = None  # follows a prompt that is the start token alone
+    forced_start: int | None = None  # is forced after a prompt that is only the start token
     forced_end: tuple[int, ...] = ()  # takes the last place that `max_new_tokens` allows
 
 
 @dataclass(frozen=True)
 class Grammar:
     kind: Literal["json", "regex", "lark"]
-    source: str  # a schema as JSON, a pattern, or rules
+    encoder_input: str  # a schema as JSON, a pattern, or rules
 
 
 @dataclass(frozen=True)
@@ -159,7 +159,7 @@ class Request:
 
     @property
     def num_input_tokens(self) -> int:
-        return sum(source.length for source in self.encoder_inputs) if self.encoder_inputs else len(self.prompt)
+        return sum(each.length for each in self.encoder_inputs) if self.encoder_inputs else len(self.prompt)
 
     @property
     def num_windows(self) -> int:
@@ -173,12 +173,12 @@ class Request:
 
     @property
     def num_sequences(self) -> int:
-        """What the request weighs when work is shared out."""
+        """The request's weight when work is divided among actors."""
         return self.width * len(self.encoder_inputs) if self.encoder_inputs else self.width
 
     @property
     def max_new_tokens(self) -> int:
-        """Over all of its sequences."""
+        """The total over all of its sequences."""
         num_generated = self.decoding.max_new_tokens * self.num_sequences
         if not self.choices:
             return num_generated
@@ -186,8 +186,8 @@ class Request:
 
     @property
     def dedup_key(self) -> Hashable:
-        """Equal for requests that have one answer, unless they sample."""
-        media_keys = tuple([source.key for source in self.encoder_inputs] + [image.key for image in self.images])
+        """Requests with equal keys have the same answer, unless they sample."""
+        media_keys = tuple([each.key for each in self.encoder_inputs] + [image.key for image in self.images])
         prompt = array("i", self.prompt).tobytes()
         return prompt, id(self.decoding), self.first_sample, media_keys, self.choices, self.thinking
 
@@ -208,7 +208,7 @@ class Sample:
 
 @dataclass(frozen=True)
 class Scores:
-    """For each option. One that was skipped has minus infinity."""
+    """The lists have an entry for each option. A skipped option's log-probability is minus infinity."""
 
     logprobs: list[float]
     is_likeliest: list[bool]  # whether each of its tokens is the model's first choice
@@ -222,7 +222,7 @@ Answer = list[Sample] | Scores
 class RowError:
     kind: ErrorKind
     message: str
-    is_transient: bool = False  # it lies with the machine or a file, not with the row
+    is_transient: bool = False  # the cause is the machine or a file, and not the row
 
     @property
     def is_retryable(self) -> bool:

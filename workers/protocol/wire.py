@@ -1,4 +1,4 @@
-"""Requests and reports as they travel. The driver pays for every row of a cluster, so both are cheap for it.
+"""Serializes requests and reports. The driver handles every row of a cluster, so both formats are cheap for it.
 
 A prompt leaves out the tokens that it shares with the one before it. An answer's tokens arrive as one
 array: as Python integers, they would take a third of the driver's time.
@@ -48,8 +48,8 @@ def serialize_report(report: Report) -> bytes:
     return pickle.dumps((replace(report, results=[]), results))
 
 
-def deserialize_report(packed: bytes) -> Report:
-    unpickled: tuple[Report, list[Any]] = pickle.loads(packed)
+def deserialize_report(serialized: bytes) -> Report:
+    unpickled: tuple[Report, list[Any]] = pickle.loads(serialized)
     report, results = unpickled
     for row, outcome, detected_tokens in results:
         if isinstance(outcome, list):
@@ -79,7 +79,7 @@ def front_decode(prompts: Iterable[FrontCoded]) -> Iterator["array[int]"]:
 
 
 def prompt_bytes(request: Request) -> bytes:
-    """The tokens, and each image's key over its first ones: prompts part where their images differ."""
+    """The tokens, with each image's key in place of its first ones, so that prompts differ where their images do."""
     tokens = array("i", request.prompt).tobytes()
     for image in request.images:
         start, key = image.start * TOKEN_BYTES, image.key[: (image.end - image.start) * TOKEN_BYTES]
@@ -92,7 +92,7 @@ def num_shared_tokens(first: Sequence[int], second: Sequence[int]) -> int:
 
 
 def num_shared_bytes(first: bytes, second: bytes) -> int:
-    """Without NumPy, which would give up the GIL, and wait for it again, for every row."""
+    """It avoids NumPy, which would release the GIL and wait for it again for every row."""
     length, start = min(len(first), len(second)), 0
     while start + BLOCK_BYTES < length and first.startswith(second[start : start + BLOCK_BYTES], start):
         start += BLOCK_BYTES

@@ -23,7 +23,7 @@ def compile_grammar(grammar: Grammar) -> str:
 
 
 class Guide:
-    """Follows one sequence. Asked about any answer, it goes back to where that parts from the last."""
+    """Follows one sequence. It rolls back to the common prefix of each answer and the one it saw last."""
 
     def __init__(self, start: LLMatcher, end_tokens: frozenset[int]) -> None:
         self._start, self._end_tokens = start, end_tokens
@@ -31,7 +31,7 @@ class Guide:
         self._consumed: list[int] = []
 
     def allowed(self, answer: list[int]) -> bytes:
-        """A bit for each token. At a dead end the answer can only end, and the driver finds it incomplete."""
+        """Returns a bit for each token. At a dead end only end tokens are allowed, and the driver reports it."""
         if answer and answer[-1] in self._end_tokens:  # the end of a draft; what follows is never used
             answer = answer[:-1]
         consumed = self._consumed

@@ -56,7 +56,7 @@ class Picker:
         picks = torch.stack([tokens.float(), logprobs])  # float32 holds any token exactly
         if not with_top_logprobs:
             return picks
-        # Always as many, so that what other rows ask for cannot settle a tie.
+        # The count is fixed, so that what other rows ask for cannot change how a tie is broken.
         top_logits, top_tokens = logits.topk(min(MAX_TOP_LOGPROBS, logits.shape[1]))
         top_logprobs = top_logits.float() - highest[:, None] - log_totals[:, None]
         return torch.cat([picks, top_tokens[rows].T.float(), top_logprobs[rows].T])

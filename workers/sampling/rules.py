@@ -18,7 +18,7 @@ class Draws(NamedTuple):
     ids: Ints  # of the sequences
     rows: Ints  # of the logits, all different
     positions: Ints  # that the tokens will have
-    # The tokens before each that the table holds: all of them, but for an assistant's that are still on the device.
+    # How many earlier tokens the table holds. It lacks only an assistant's draft tokens that are still on the device.
     history_lengths: Ints
 
     def select(self, indices: Ints) -> "Draws":
@@ -43,7 +43,7 @@ def apply_rules(logits: torch.Tensor, draws: Draws, sequences: SequenceTable) ->
 
 
 def forced_tokens(group: SequenceGroup, position: int) -> tuple[int, ...]:
-    """The only tokens allowed there, whatever the other rules say; or none."""
+    """The only tokens allowed at this position, whatever the other rules say. It is empty if none is forced."""
     output = group.decoding.format
     if output.forced_end and position - group.prompt_length == group.decoding.max_new_tokens - 1:
         return output.forced_end

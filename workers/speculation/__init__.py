@@ -1,4 +1,4 @@
-"""Guesses a sequence's next tokens, so that the model can check several in one step.
+"""Speculative decoding: drafts a sequence's next tokens, so that the model can verify several in one step.
 
-A guess is kept exactly when it is the token the model picks, so drafts change speed, never output.
+A draft token is accepted exactly when the model picks it too, so drafts change the speed and never the output.
 """

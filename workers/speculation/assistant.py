@@ -15,12 +15,12 @@ from workers.sampling.picker import Picker
 from workers.sampling.rules import Draws
 from workers.sequence import SequenceGroup, SequenceTable
 
-MAX_BEHIND = 1  # the last token of a draft that came true was never fed; it runs with the next draft's first pass
+MAX_BEHIND = 1  # the last token of an accepted draft was never fed; it runs with the next draft's first pass
 
 
 @dataclass
 class _Round:
-    """The drafts in the making. Arrays have an entry for each sequence."""
+    """The drafts that are being made. Arrays have an entry for each sequence."""
 
     ids: Ints
     min_confidence: float
@@ -30,7 +30,7 @@ class _Round:
 
 
 class Assistant:
-    """Feeds only the tokens beyond what its own cache holds, so none is computed twice.
+    """Feeds only the tokens beyond what its own KV cache holds, so none is computed twice.
 
     Known tokens are committed as they are launched. Draft tokens stay reserved until `settle`.
     """
@@ -46,11 +46,11 @@ class Assistant:
         return self._sequences.tokens.lengths[ids] - 1 - self.cache.num_computed[ids]
 
     def cost_to_catch_up(self, ids: Ints) -> int:
-        """In tokens, an encoder's included."""
+        """The cost is in tokens, including the encoder's."""
         cost = int(self.num_behind(ids).sum())
         for sequence_id in ids[self.cache.num_computed[ids] == 0].tolist() if self.runner.encoder else ():
-            source = self._sequences[sequence_id].group.source
-            cost += source.length if source else 0
+            encoder_input = self._sequences[sequence_id].group.encoder_input
+            cost += encoder_input.length if encoder_input else 0
         return cost
 
     def draft(self, ids: Ints, lengths: Ints, min_confidence: float, chunk_tokens: int) -> None:
@@ -60,7 +60,7 @@ class Assistant:
         """
         known = self._sequences.tokens.lengths[ids]
         lengths = np.minimum(lengths, self.runner.context_length + 1 - known)
-        # After a draft that no step had room for, the newest token is in the cache already, and gives no logits.
+        # After a draft that no step had room for, the newest token is computed already, and gives no logits.
         is_ready = (lengths > 0) & (self.num_behind(ids) >= 0)
         is_ready[is_ready] = self._knows_tokens(ids[is_ready])
         self.settle(ids, np.zeros_like(ids))
@@ -83,7 +83,7 @@ class Assistant:
             self._take_picks(drafts)
 
     def settle(self, ids: Ints, num_accepted: Ints) -> None:
-        """Keeps the draft tokens that came true."""
+        """Commits the accepted draft tokens, and rolls back the rest."""
         cache = self.cache
         num_reserved = cache.num_reserved(ids)
         has_draft = num_reserved > 0
@@ -135,7 +135,7 @@ class Assistant:
         drafts.is_open[places] = is_sure & ~sequences.is_end_token(tokens)
 
     def _catch_up(self, ids: Ints, chunk_tokens: int) -> None:
-        """Brings the cache up to each sequence's newest tokens. A group's prompt is run once for all its samples."""
+        """Fills the KV cache up to each sequence's newest tokens. A group's prompt is run once for all its samples."""
         cache = self.cache
         behind = ids[(cache.num_computed[ids] == 0) | (self.num_behind(ids) > MAX_BEHIND)].tolist()
         behind = [sequence_id for sequence_id in behind if self._can_encode(self._sequences[sequence_id].group)]
@@ -153,23 +153,24 @@ class Assistant:
 
     def _can_encode(self, group: SequenceGroup) -> bool:
         is_speech = self.runner.encoder and self.runner.encoder.features
-        return group.source is None or bool(is_speech) or group.source.length <= self.runner.context_length
+        encoder_input = group.encoder_input
+        return encoder_input is None or bool(is_speech) or encoder_input.length <= self.runner.context_length
 
     def _feed(self, goals: dict[int, int], chunk_tokens: int) -> None:
-        """Runs each sequence up to its goal, a length, as far as the cache has room."""
+        """Runs each sequence up to its goal, a length, as far as the KV cache has room."""
         cache, tokens = self.cache, self._sequences.tokens
         while goals:
             scheduled: list[int] = []
             budget, ids = chunk_tokens, list(goals)
             for sequence_id, next_id in zip(ids, [*ids[1:], None], strict=True):
-                source, goal = self._sequences[sequence_id].group.source, goals[sequence_id]
+                encoder_input, goal = self._sequences[sequence_id].group.encoder_input, goals[sequence_id]
                 if budget <= 0:
                     break
                 if sequence_id not in cache:
-                    if scheduled and cache.is_arriving(sequence_id, goal, source):
+                    if scheduled and cache.is_arriving(sequence_id, goal, encoder_input):
                         continue
                     shared = 0 if next_id is None else num_equal_leading(tokens[sequence_id], tokens[next_id])
-                    cache.open(sequence_id, goal, source, shared)
+                    cache.open(sequence_id, goal, encoder_input, shared)
                 start = cache.ends.item(sequence_id)
                 count = min(goal, cache.next_snapshots.item(sequence_id), start + budget) - start
                 if count and cache.try_reserve(sequence_id, count):

@@ -1,4 +1,4 @@
-"""Drafts without a model: what followed the last few tokens when they occurred before."""
+"""Prompt lookup: drafts what followed the last few tokens where they occurred before. It needs no model."""
 
 from array import array
 from collections.abc import Iterable
@@ -29,10 +29,13 @@ class Lookup:
             self._earlier += array("i", [*answer, BORDER])
         del self._earlier[: -EARLIER_TOKENS * TOKEN_BYTES]
 
-    def find(self, known: Ints, source: EncoderInput | None, match_lengths: Iterable[int], count: int) -> Found | None:
+    def find(
+        self, known: Ints, encoder_input: EncoderInput | None, match_lengths: Iterable[int], count: int
+    ) -> Found | None:
         """Up to `count` tokens: from the row's own tokens, its encoder's, or earlier rows' answers."""
         history = known.tobytes()
-        texts = (history, source.key if source and isinstance(source.data, array) else b"", self._earlier)
+        encoder_tokens = encoder_input.key if encoder_input and isinstance(encoder_input.data, array) else b""
+        texts = (history, encoder_tokens, self._earlier)
         for length in match_lengths:
             for text in texts if length <= len(known) else ():
                 if tokens := _following(text, history[-length * TOKEN_BYTES :], count):
@@ -41,7 +44,7 @@ class Lookup:
 
 
 def _following(text: bytes | bytearray, ending: bytes, count: int) -> list[int]:
-    """After the last place where `ending` stands with something behind it."""
+    """The tokens after the last occurrence of `ending` that is not at the end of the text."""
     start = text.rfind(ending, 0, len(text) - TOKEN_BYTES)
     while start > 0 and start % TOKEN_BYTES:
         start = text.rfind(ending, 0, start + len(ending) - 1)

@@ -27,7 +27,7 @@ EVIDENCE_KEPT = 0.99
 
 
 class Verdicts(NamedTuple):
-    """With an entry for each draft that a step checked."""
+    """The arrays have an entry for each draft that a step verified."""
 
     kinds: Ints
     num_accepted: Ints
@@ -51,7 +51,7 @@ class Drafting(NamedTuple):
 
 class DraftPolicy(Protocol):
     def drafting(self, outlook: Outlook) -> Drafting:
-        """For the assistant."""
+        """How the assistant should draft in this step."""
 
     def lookup_lengths(self, step_tokens: int, assistant_length: int) -> dict[int, int]:
         """For each length of match that is worth looking for, longest first: how many tokens to take."""
@@ -79,7 +79,7 @@ class FixedPolicy:
         """A fixed length has nothing to learn."""
 
     def forget_verdicts(self) -> None:
-        """Nor anything to forget."""
+        """A fixed length has nothing to forget."""
 
 
 @dataclass(frozen=True)
@@ -92,12 +92,12 @@ class StepCost:
     @classmethod
     def measure(cls, runner: ModelRunner) -> "StepCost":
         sizes = tuple(sorted({min(size, runner.context_length - 1) for size in TIMED_SIZES}))
-        source = sample_encoder_input(runner.encoder, [0] * TIMED_SIZES[1])
-        pages = runner.layout.pages_for(sizes[-1] + 1, source.length if source else 0)
+        encoder_input = sample_encoder_input(runner.encoder, [0] * TIMED_SIZES[1])
+        pages = runner.layout.pages_for(sizes[-1] + 1, encoder_input.length if encoder_input else 0)
         tokens = TokenTable()
         cache = CacheManager(PagedStorage(runner.layout, 2 * pages, runner.device), tokens, prefix_sharing=False)
         started, sequence = tokens.add([0]), tokens.add([0] * (sizes[-1] + 1))
-        cache.open(started, source=source)  # runs its encoder, which later steps do not
+        cache.open(started, encoder_input=encoder_input)  # runs its encoder, which later steps do not
         runner.run(cache.storage, cache.reserve([started], [1]), np.array([0]))
         cache.commit([started], [1])
 
@@ -138,7 +138,7 @@ class MeasuredPolicy:
         rows, assistant = outlook.rows, self._assistant
         catching_up = (assistant(rows + outlook.tokens_behind) - assistant(rows)) / outlook.steps_left
         length, seconds = self._best_length(ASSISTANT, rows, outlook.longest_draft, assistant(rows), catching_up)
-        # One more guess pays if its chance of saving a token's time covers its cost.
+        # One more draft token pays if its chance of saving a token's time covers its cost.
         one_more = assistant(rows) + self._target(rows * (length + 2)) - self._target(rows * (length + 1))
         return Drafting(length, one_more / seconds)
 
@@ -163,14 +163,14 @@ class MeasuredPolicy:
         return (self._accepted[kind] + PRIOR_ACCEPTANCE[kind] * PRIOR_WEIGHT) / (self._tried[kind] + PRIOR_WEIGHT)
 
     def _best_length(
-        self, kind: int, rows: int, longest: int, guess_seconds: float, extra_seconds: float
+        self, kind: int, rows: int, longest: int, draft_seconds: float, extra_seconds: float
     ) -> tuple[int, float]:
-        """And the seconds that a token then takes."""
+        """Returns the best draft length, and the seconds that a token then takes."""
         acceptance, expected_tokens = self._acceptance(kind), 1.0
         best_length, best_seconds = 0, self._target(rows) / REQUIRED_GAIN
         for length in range(1, min(MAX_DRAFT_TOKENS, longest) + 1):
             expected_tokens += acceptance**length
-            step = self._target(rows * (length + 1)) + length * guess_seconds
+            step = self._target(rows * (length + 1)) + length * draft_seconds
             if (seconds := step / expected_tokens + extra_seconds) < best_seconds:
                 best_length, best_seconds = length, seconds
         return best_length, best_seconds

@@ -51,7 +51,7 @@ class Speculator:
             self.assistant.draft(candidates[wanted > 0], wanted[wanted > 0], drafting.min_confidence, chunk_tokens)
 
     def settle(self, ids: Ints, num_checked: Ints, num_accepted: Ints) -> None:
-        """After a step has checked these sequences' drafts, if they had any."""
+        """Call it after a step has verified these sequences' drafts, if they had any."""
         self._sequences.num_draft_tokens[ids] = 0
         has_draft = num_checked > 0
         kinds, num_accepted = self._kinds[ids[has_draft]], num_accepted[has_draft]
@@ -77,7 +77,7 @@ class Speculator:
     def _look_up(self, sequence_id: int, lookup_lengths: dict[int, int], max_length: int) -> None:
         sequences, tokens = self._sequences, self._sequences.tokens[sequence_id]
         count = min(max_length, max(lookup_lengths.values()))
-        found = self._lookup.find(tokens, sequences[sequence_id].group.source, lookup_lengths, count)
+        found = self._lookup.find(tokens, sequences[sequence_id].group.encoder_input, lookup_lengths, count)
         if found and max(found.tokens) < self._vocabulary_size:  # an encoder may have more tokens
             draft = found.tokens[: lookup_lengths[found.match_length]]
             sequences.tokens.run(sequence_id, len(tokens), len(tokens) + len(draft))[:] = draft

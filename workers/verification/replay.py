@@ -91,7 +91,7 @@ class Replay:
         """Before each token of the answer."""
         tokens = [*group.request.prompt, *answer[:-1]]
         if not group.request.images:
-            return plain_logits(self._model, tokens, self._encoder, group.source)[-len(answer) :]
+            return plain_logits(self._model, tokens, self._encoder, group.encoder_input)[-len(answer) :]
         ids = torch.tensor([tokens], device=self._model.device)
         # The model would look for features wherever the image token stands, so in an answer only its embedding does.
         masked = ids.clone()
@@ -198,8 +198,8 @@ def transformers_beam_search(
     )
     ids = torch.tensor([prompt], device=model.device)
     inputs = {"input_ids": ids, **image_inputs}
-    if encoder and group.source:
-        inputs = {"decoder_input_ids": ids, **encoder.inputs([group.source])}
+    if encoder and group.encoder_input:
+        inputs = {"decoder_input_ids": ids, **encoder.inputs([group.encoder_input])}
     if "input_ids" in inputs:
         inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
     # Not `model.generate`, which Whisper overrides to build a prompt of its own.

@@ -17,7 +17,7 @@ from tests.support.vision import VISION_FAMILIES
 NEW_TOKENS = 8
 DIMENSIONS = {
     "chunk": [3, 17, 1000],
-    "sharing": [True, False],
+    "prefix_caching": [True, False],
     "decoding": ["greedy", "assistant", "beams"],  # beams do not draft: see test_beams.py
     "cache": ["auto", "int8", "int4"],
     "in_flight": [1, 3],
@@ -61,18 +61,18 @@ def expected(path, family, has_beams, cache):
 
 @pytest.mark.matrix
 @pytest.mark.parametrize(("family", *DIMENSIONS), [case for family in FAMILIES for case in cases(family)])
-def test_features_compose(zoo, family, chunk, sharing, decoding, cache, in_flight):
+def test_features_compose(zoo, family, chunk, prefix_caching, decoding, cache, in_flight):
     path, has_beams = zoo.path(family), decoding == "beams"
     assistant = zoo.path(family, blur=0.02) if decoding == "assistant" else None
     engine = cached_engine(
-        path, assistant, chunk_tokens=chunk, prefix_sharing=sharing, cache_dtype=cache, in_flight=in_flight
+        path, assistant, chunk_tokens=chunk, prefix_sharing=prefix_caching, cache_dtype=cache, in_flight=in_flight
     )
     rows = requests(family, has_beams)
     assert answers(engine, rows) == expected(path, family, has_beams, cache)
     assert engine.runner.path == PATHS[family]
     assert engine.scheduler.cache.layout.bits == {"auto": None, "int8": 8, "int4": 4}[cache]
     assert (engine.counters.draft_tokens > 0) == bool(assistant)
-    assert (engine.counters.prompt_tokens_computed < sum(row.num_input_tokens for row in rows)) == sharing
+    assert (engine.counters.prompt_tokens_computed < sum(row.num_input_tokens for row in rows)) == prefix_caching
 
 
 @pytest.mark.matrix

@@ -98,7 +98,7 @@ def test_a_short_cache_continued_with_a_longer_run_of_new_tokens(zoo, family):
         [next(iter(row.encoder_inputs), None) for row in rows],
     )
     for sequence, source in zip(sequences, sources, strict=True):
-        cache.open(sequence, source=source)
+        cache.open(sequence, encoder_input=source)
     for counts in [(2, 5, 9), (40, 40, 11), (1, 3, 3), (7, 1, 30)]:
         batch = cache.reserve(sequences, counts)
         logits = engine.runner.run(cache.storage, batch, batch.counts).split(counts)

@@ -1,7 +1,7 @@
 from collections import Counter
 
 import pytest
-from transformers.generation import logits_process as stock
+from transformers.generation import logits_process as processors
 
 from tests.support.engines import (
     BLOCK_BYTES,
@@ -78,24 +78,27 @@ def test_rules_do_what_transformers_does(zoo, rule, with_assistant):
     free = greedy(path, prompt, 150)
     ends = [free[2]] if rule == "min" else []
     settings, processor = {
-        "penalty": ({"repetition_penalty": 1.5}, stock.RepetitionPenaltyLogitsProcessor(1.5)),
-        "ngram": ({"no_repeat_ngram_size": 2}, stock.NoRepeatNGramLogitsProcessor(2)),
-        "single": ({"no_repeat_ngram_size": 1}, stock.NoRepeatNGramLogitsProcessor(1)),
+        "penalty": ({"repetition_penalty": 1.5}, processors.RepetitionPenaltyLogitsProcessor(1.5)),
+        "ngram": ({"no_repeat_ngram_size": 2}, processors.NoRepeatNGramLogitsProcessor(2)),
+        "single": ({"no_repeat_ngram_size": 1}, processors.NoRepeatNGramLogitsProcessor(1)),
         "min": (
             {"min_new_tokens": 3, "format": OutputFormat(frozenset(ends))},
-            stock.MinNewTokensLengthLogitsProcessor(1, 3, [free[2]]),
+            processors.MinNewTokensLengthLogitsProcessor(1, 3, [free[2]]),
         ),
-        "suppress": ({"format": OutputFormat(suppressed=(free[4],))}, stock.SuppressTokensLogitsProcessor([free[4]])),
+        "suppress": (
+            {"format": OutputFormat(suppressed=(free[4],))},
+            processors.SuppressTokensLogitsProcessor([free[4]]),
+        ),
         "first": (
             {"format": OutputFormat(suppressed_first=(free[0],))},
-            stock.SuppressTokensAtBeginLogitsProcessor([free[0]], 1),
+            processors.SuppressTokensAtBeginLogitsProcessor([free[0]], 1),
         ),
         "runs": (
             {"format": OutputFormat(banned_runs=(tuple(free[3:6]),))},
-            stock.NoBadWordsLogitsProcessor([free[3:6]]),
+            processors.NoBadWordsLogitsProcessor([free[3:6]]),
         ),
-        "start": ({"format": OutputFormat(forced_start=5)}, stock.ForcedBOSTokenLogitsProcessor(5)),
-        "end": ({"format": OutputFormat(forced_end=(5,))}, stock.ForcedEOSTokenLogitsProcessor(151, 5)),
+        "start": ({"format": OutputFormat(forced_start=5)}, processors.ForcedBOSTokenLogitsProcessor(5)),
+        "end": ({"format": OutputFormat(forced_end=(5,))}, processors.ForcedEOSTokenLogitsProcessor(151, 5)),
     }[rule]
     expected = greedy(path, prompt, 150, ends, [processor])
     assert expected != greedy(path, prompt, 150, ends)

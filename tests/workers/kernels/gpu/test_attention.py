@@ -141,7 +141,7 @@ def test_cross_attention_sees_each_sequences_whole_source():
     cache.storage.pages.fill_(255)
     pool, lengths = cache.storage.layers[1], [70, 5]
     sources = [SimpleNamespace(key=length, length=length, data=None) for length in lengths]
-    sequences = [opened(cache, [0] * 9, 0, source=source) for source in sources]
+    sequences = [opened(cache, [0] * 9, 0, encoder_input=source) for source in sources]
     keys, values = noise(2, 2, sum(lengths), 8)
     for new in ((keys, values), None):
         plan = plan_cross_attention(cache.reserve(sequences, [3, 3]), pool.group, kernels.tiling)
