@@ -5,7 +5,8 @@ Each value head then keeps a matrix S [key_dim, value_dim]:
 
     S *= exp(-decay_rate * softplus(a + decay_bias));  S += outer(k, sigmoid(b) * (v - k S));  out = q S / sqrt(key_dim)
 
-Tokens are taken one at a time, so the bits do not depend on how a prompt is cut into chunks.
+The reference and the C kernel take tokens one at a time, so their bits do not depend on where a prompt is cut into
+runs. On a GPU, long runs take the chunked form: see gpu/delta_net.py.
 """
 
 from collections.abc import Callable

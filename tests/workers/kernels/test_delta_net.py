@@ -1,4 +1,4 @@
-"""Without a GPU, the Triton kernels run in its interpreter (see tests/conftest.py)."""
+"""Without a GPU, the Triton kernels run in its interpreter (see tests/support/triton_runs.py)."""
 
 import functools
 
@@ -12,6 +12,7 @@ from cachelib.batch import NO_PAGE, StatePages
 from cachelib.layout import STATE_UNIT_FLOATS
 from cachelib.storage import StatePool
 from tests.support.families import DELTA_NET
+from tests.support.triton_runs import DEVICE
 from workers.checks.kernels import check_delta_rule
 from workers.kernels.compare import MismatchError
 from workers.kernels.cpu.delta_net import CpuDeltaRule
@@ -22,11 +23,10 @@ from workers.models.recurrent.delta_net import DeltaMixer, match_delta_net
 from workers.models.recurrent.mixers import TracedMixer
 
 CPU = torch.device("cpu")
-GPU = torch.device("cuda") if torch.cuda.is_available() else CPU
 RULES = {
     "torch": lambda: (torch_delta_rule, CPU),
     "c": lambda: (CpuDeltaRule(), CPU),
-    "triton": lambda: (triton_delta_rule, GPU),
+    "triton": lambda: (triton_delta_rule, DEVICE),
 }
 WIDTH = 16
 
@@ -36,7 +36,7 @@ def layer_of(key_heads, value_heads, key_dim, value_dim, num_taps=4, device=CPU)
     return DeltaNet(key_heads, value_heads, key_dim, value_dim, taps, *torch.zeros(2, value_heads, device=device))
 
 
-def stock_mixer(device=CPU):
+def transformers_mixer(device=CPU):
     torch.manual_seed(0)
     module = Qwen3_5GatedDeltaNet(
         AutoConfig.for_model("qwen3_5_text", hidden_size=WIDTH, num_hidden_layers=2, **DELTA_NET), 0
@@ -67,31 +67,31 @@ def run_steps(rule, layer, inputs, steps):
     return torch.stack([torch.cat(found) for found in outputs])
 
 
-WHOLE, CHUNKED = [[(9, 0), (9, 0)]], [[(1, 0), (6, 1)], [(1, 3), (2, 0)], [(7, 0), (1, 1)]]
+WHOLE, CUT = [[(9, 0), (9, 0)]], [[(1, 0), (6, 1)], [(1, 3), (2, 0)], [(7, 0), (1, 1)]]
 
 
 @pytest.mark.parametrize("name", RULES)
-def test_chunks_and_undone_drafts_give_the_stock_modules_output(name):
+def test_cut_prompts_and_undone_drafts_give_the_transformers_modules_output(name):
     rule, device = RULES[name]()
-    traced = stock_mixer(device)
+    traced = transformers_mixer(device)
     layer, inputs = match_delta_net(traced), torch.randn(2, 9, WIDTH, device=device)
     mixer = DeltaMixer(traced.module, layer, rule, 0)
-    found = run_steps(lambda pool, tables, rows: mixer.mix(rows, pool, tables), layer, inputs, CHUNKED)
+    found = run_steps(lambda pool, tables, rows: mixer.mix(rows, pool, tables), layer, inputs, CUT)
     torch.testing.assert_close(found, traced.module(inputs), atol=1e-5, rtol=1e-4)
 
 
 @pytest.mark.parametrize("name", ["c", "triton"])
-def test_the_bits_do_not_depend_on_chunks_or_drafts(name, monkeypatch):
+def test_the_bits_of_short_runs_do_not_depend_on_cuts_or_drafts(name, monkeypatch):
     monkeypatch.setattr(gpu_delta_net, "MAX_RUNS_AT_ONCE", 1)  # so that a program takes several
     rule, device = RULES[name]()
-    layer = match_delta_net(stock_mixer(device))
+    layer = match_delta_net(transformers_mixer(device))
     widths = [layer.taps.shape[1], layer.value_heads, layer.value_heads]
     inputs = torch.randn(2, 9, sum(widths), device=device)
 
     def run(pool, tables, rows):
         return rule(layer, pool, 0, tables, *rows.split(widths, dim=1))
 
-    assert torch.equal(run_steps(run, layer, inputs, WHOLE), run_steps(run, layer, inputs, CHUNKED))
+    assert torch.equal(run_steps(run, layer, inputs, WHOLE), run_steps(run, layer, inputs, CUT))
 
 
 @pytest.mark.parametrize("shape", [(2, 4, 128, 128), (3, 3, 40, 72, 3), (1, 1, 256, 256)])
@@ -101,13 +101,13 @@ def test_the_c_kernel_equals_the_reference(target_flags, shape):
 
 @pytest.mark.parametrize(("shape", "dtype"), [((1, 1, 128, 32), torch.bfloat16), ((1, 2, 36, 40, 3), torch.float32)])
 def test_the_triton_kernel_equals_the_reference(shape, dtype):
-    check_delta_rule(triton_delta_rule, layer_of(*shape, device=GPU), dtype)
+    check_delta_rule(triton_delta_rule, layer_of(*shape, device=DEVICE), dtype)
 
 
 def test_a_slow_decay_keeps_its_digits_in_triton():
     """The decay is -rate * softplus(a), where `log(1 + exp(a))` would be off by a tenth."""
-    layer = DeltaNet(1, 1, 4, 4, torch.ones(4, 12, device=GPU), *torch.tensor([[1e6], [-15.0]], device=GPU))
-    inputs = torch.randn(1, 3, 14, generator=torch.Generator().manual_seed(0)).to(GPU)
+    layer = DeltaNet(1, 1, 4, 4, torch.ones(4, 12, device=DEVICE), *torch.tensor([[1e6], [-15.0]], device=DEVICE))
+    inputs = torch.randn(1, 3, 14, generator=torch.Generator().manual_seed(0)).to(DEVICE)
 
     def run(rule, pool, tables, rows):
         return rule(layer, pool, 0, tables, *rows.split([12, 1, 1], dim=1))
@@ -128,7 +128,7 @@ def swaps_a_drafts_states(layer, pool, first_unit, tables, *inputs):
 
 
 @pytest.mark.parametrize(("rule", "part"), [(forgets_its_state, "outputs"), (swaps_a_drafts_states, "states")])
-def test_the_self_check_catches_a_wrong_kernel(rule, part):
+def test_the_load_check_catches_a_wrong_kernel(rule, part):
     with pytest.raises(MismatchError, match=part):
         check_delta_rule(rule, layer_of(2, 4, 8, 12), torch.bfloat16)
 
@@ -143,7 +143,7 @@ def test_the_self_check_catches_a_wrong_kernel(rule, part):
     ],
 )
 def test_a_mixer_that_computes_something_else_is_not_matched(change):
-    traced = stock_mixer()
+    traced = transformers_mixer()
     assert match_delta_net(traced)
     change(traced.module)
     assert match_delta_net(traced) is None

@@ -1,4 +1,11 @@
-"""A gated delta net over a flat batch, in two launches. ../delta_net.py has the formula and the layout of a state.
+"""A gated delta net over a flat batch. ../delta_net.py has the formula and the layout of a state.
+
+Short runs and drafts go token by token, here. Runs of 64 tokens or more take the chunked form, in delta_net_chunks.py.
+Each program sees on the device which runs are its own, so the launches depend only on the shapes of the tensors.
+
+A run's bits never depend on the other runs in its step. They do depend on where a prompt is cut into runs, unless every
+run is shorter than 64 tokens, or none is and all cuts are at multiples of 64. To lift that, a state would have to hold
+the inputs of an unfinished chunk, and every decoded token would have to compute that chunk again.
 
 A program reads and writes only its own part of one sequence's states, and has read all of the old part before it
 writes the first new one. So a new state may take the pages of the old one.
@@ -8,39 +15,24 @@ import torch
 import triton
 import triton.language as tl
 
-from cachelib.batch import NO_PAGE
-from cachelib.layout import STATE_UNIT_FLOATS, units_for
 from cachelib.storage import StatePool
-from workers.kernels.delta_net import LENGTH_EPSILON, RUN_COLUMNS, DeltaNet, StateTables
+from workers.kernels.delta_net import DeltaNet, StateTables
+from workers.kernels.gpu.delta_net_chunks import chunked_delta_rule
+from workers.kernels.gpu.delta_net_convolution import convolve
+from workers.kernels.gpu.delta_net_runs import (
+    CHUNK_TOKENS,
+    EPSILON,
+    NO_STATE,
+    UNIT,
+    is_chunked,
+    jit_for_any_pool,
+    locate_units,
+    log_decay,
+    read_run,
+)
 
-UNIT = tl.constexpr(STATE_UNIT_FLOATS)
-NO_STATE = tl.constexpr(NO_PAGE)
-RUN_STRIDE = tl.constexpr(RUN_COLUMNS)
-
-# These differ by layer, pool and step. So one compilation serves them all, and is the one that the self-check ran.
-jit_for_any_pool = triton.jit(do_not_specialize=[*StateTables._fields, "state_pages", "page_units", "first_unit"])
-
-
-MAX_RUNS_AT_ONCE = 64  # programs for more would fill no card better, and in a graph would mostly find no run
-CONVOLVED_TOKENS = 8
+MAX_RUNS_AT_ONCE = 64  # programs for more would fill no GPU better, and in a graph would mostly find no run
 MATRIX_TILE = 2048  # floats of a matrix in one warp's registers
-
-EPSILON = tl.constexpr(LENGTH_EPSILON)
-
-
-@triton.jit
-def read_run(runs: tl.tensor, sequence: tl.tensor) -> tuple[tl.tensor, ...]:
-    run = runs + RUN_STRIDE * sequence
-    return tl.load(run).to(tl.int64), tl.load(run + 1), tl.load(run + 2), tl.load(run + 3)
-
-
-@triton.jit
-def locate_units(
-    pool: tl.tensor, page_units: tl.tensor, pages: tl.tensor, units: tl.tensor, mask: tl.tensor
-) -> tl.tensor:
-    """Pointers to some units of the state that lies in `pages`."""
-    page = tl.load(pages + units // page_units, mask=mask, other=0).to(tl.int64)
-    return pool + (page * page_units + units % page_units) * UNIT
 
 
 def triton_delta_rule(
@@ -53,29 +45,20 @@ def triton_delta_rule(
     b: torch.Tensor,
 ) -> torch.Tensor:
     qkv, a, b = qkv.contiguous(), a.contiguous(), b.contiguous()
-    mixed, out = torch.empty_like(qkv), qkv.new_zeros(len(qkv), layer.value_heads, layer.value_dim)
-    num_taps, channels = layer.taps.shape
-    states = (*tables, tables.before.shape[1], pool.units, pool.page_units)
-    runs_at_once = min(len(tables.runs), MAX_RUNS_AT_ONCE)
+    out = qkv.new_zeros(len(qkv), layer.value_heads, layer.value_dim)
+    runs_at_once, matrix_unit = min(len(tables.runs), MAX_RUNS_AT_ONCE), first_unit + layer.history_units
     key_tile = triton.next_power_of_2(layer.key_dim)
     value_tile = min(MATRIX_TILE // key_tile, layer.row_floats)
     with torch.cuda.device_of(qkv):  # Triton launches on the current device
-        convolve_runs[units_for(channels), runs_at_once](
-            *states,
-            first_unit,
-            layer.taps,
-            qkv,
-            mixed,
-            CHANNELS=channels,
-            TAPS=num_taps,
-            TAPS_TILE=triton.next_power_of_2(num_taps),
-            TOKENS=CONVOLVED_TOKENS,
-            num_warps=8,
-            maxnreg=128,  # left to itself, the assembler spills to stay within 64
-        )
+        mixed = convolve(layer, pool, first_unit, tables, qkv, runs_at_once)
+        if len(qkv) >= CHUNK_TOKENS:
+            chunked_delta_rule(layer, pool, matrix_unit, tables, mixed, a, b, out)
         apply_delta_rule[triton.cdiv(layer.value_dim, value_tile), layer.value_heads, runs_at_once](
-            *states,
-            first_unit + layer.history_units,
+            *tables,
+            tables.before.shape[1],
+            pool.units,
+            pool.page_units,
+            matrix_unit,
             layer.decay_rate,
             layer.decay_bias,
             mixed,
@@ -99,14 +82,6 @@ def triton_delta_rule(
 def _unit_length(features: tl.tensor) -> tl.tensor:
     features = features.to(tl.float32)
     return features * tl.rsqrt(tl.sum(features * features) + EPSILON)
-
-
-@triton.jit
-def _softplus(x: tl.tensor) -> tl.tensor:
-    small = tl.exp(-tl.abs(x))
-    # In float32, 1 + small would lose a small's digits, and with them a slow decay's.
-    series = small * (1 - small * (1 / 2 - small * (1 / 3 - small / 4)))
-    return tl.maximum(x, 0.0) + tl.where(small < 0.03, series, tl.log(1 + small))
 
 
 @jit_for_any_pool
@@ -146,8 +121,9 @@ def apply_delta_rule(
 
     for sequence in range(tl.program_id(2), tl.load(num_runs), tl.num_programs(2)):
         first_token, count, first_after, num_after = read_run(runs, sequence)
+        count = tl.where(is_chunked(count, num_after), 0, count)
         pages = before + sequence * state_pages
-        is_stored = rows < tl.where(tl.load(pages) == NO_STATE, 0, KEY_DIM)
+        is_stored = rows < tl.where((tl.load(pages) == NO_STATE) | (count == 0), 0, KEY_DIM)
         sources = locate_units(pool, page_units, pages, units, is_stored) + within
         matrix = tl.load(sources[:, None] + columns[None, :], mask=is_stored[:, None] & is_column[None, :], other=0.0)
         tl.debug_barrier()  # every thread has read the old state
@@ -160,7 +136,7 @@ def apply_delta_rule(
             time, strength = tl.load(a + gate).to(tl.float32), tl.load(b + gate).to(tl.float32)
 
             key = _unit_length(key)[:, None]
-            matrix *= tl.exp(-rate * _softplus(time + bias))
+            matrix *= tl.exp(log_decay(rate, time + bias))
             correction = tl.sigmoid(strength) * (value.to(tl.float32) - tl.sum(key * matrix, 0))
             matrix += key * correction[None, :]
             recalled = tl.sum(_unit_length(query)[:, None] * matrix, 0)
@@ -172,72 +148,3 @@ def apply_delta_rule(
                     locate_units(pool, page_units, after + (first_after + kept) * state_pages, units, is_row) + within
                 )
                 tl.store(targets[:, None] + columns[None, :], matrix, mask=is_row[:, None] & is_column[None, :])
-
-
-@triton.jit
-def _inputs_at(
-    indices: tl.tensor,
-    inputs: tl.tensor,
-    count: tl.tensor,
-    pool: tl.tensor,
-    page_units: tl.tensor,
-    pages: tl.tensor,
-    end_unit: tl.tensor,
-    in_width: tl.tensor,
-    CHANNELS: tl.constexpr,
-) -> tl.tensor:
-    """[indices, UNIT] of a run's inputs. A negative index counts back from `end_unit` in the old state, if any."""
-    columns = tl.arange(0, UNIT)[None, :]
-    is_new = (indices >= 0) & (indices < count)
-    is_past = (indices < 0) & (tl.load(pages) + tl.zeros_like(indices) != NO_STATE)
-    new = tl.load(inputs + indices[:, None] * CHANNELS + columns, mask=is_new[:, None] & in_width, other=0.0)
-    rows = locate_units(pool, page_units, pages, end_unit + indices * ((CHANNELS + UNIT - 1) // UNIT), is_past)
-    return new.to(tl.float32) + tl.load(rows[:, None] + columns, mask=is_past[:, None] & in_width, other=0.0)
-
-
-@jit_for_any_pool
-def convolve_runs(
-    num_runs: tl.tensor,
-    runs: tl.tensor,
-    before: tl.tensor,
-    after: tl.tensor,
-    state_pages: tl.tensor,
-    pool: tl.tensor,
-    page_units: tl.tensor,
-    first_unit: tl.tensor,
-    taps: tl.tensor,
-    qkv: tl.tensor,
-    mixed: tl.tensor,
-    CHANNELS: tl.constexpr,
-    TAPS: tl.constexpr,
-    TAPS_TILE: tl.constexpr,
-    TOKENS: tl.constexpr,
-) -> None:
-    """Grid: units of channels, runs."""
-    unit, columns = tl.program_id(0), tl.arange(0, UNIT)[None, :]
-    in_width = unit * UNIT + columns < CHANNELS
-    row_units = (CHANNELS + UNIT - 1) // UNIT
-    end_unit = first_unit + unit + (TAPS - 1) * row_units
-    for sequence in range(tl.program_id(1), tl.load(num_runs), tl.num_programs(1)):
-        first_token, count, first_after, num_after = read_run(runs, sequence)
-        start = first_token * CHANNELS + unit * UNIT
-        inputs, pages = qkv + start, before + sequence * state_pages
-        for first in range(0, count, TOKENS):
-            indices = first + tl.arange(0, TOKENS)
-            total = tl.zeros((TOKENS, UNIT), tl.float32)
-            for tap in tl.static_range(TAPS):
-                weights = tl.load(taps + tap * CHANNELS + unit * UNIT + columns, mask=in_width, other=0.0)
-                earlier = indices + (tap + 1 - TAPS)
-                tapped = _inputs_at(earlier, inputs, count, pool, page_units, pages, end_unit, in_width, CHANNELS)
-                total += weights * tapped
-            outputs = mixed + start + indices[:, None] * CHANNELS + columns
-            tl.store(outputs, total * tl.sigmoid(total), mask=(indices < count)[:, None] & in_width)
-
-        rows = tl.arange(0, TAPS_TILE) + (1 - TAPS)  # back from a state's token; the tile's spare rows are not negative
-        for undone in range(num_after):  # last state first, since the first may overwrite the old one
-            last = count - undone + rows
-            history = _inputs_at(last, inputs, count, pool, page_units, pages, end_unit, in_width, CHANNELS)
-            tl.debug_barrier()  # every thread has read the old state
-            new_pages = after + (first_after + num_after - 1 - undone) * state_pages
-            targets = locate_units(pool, page_units, new_pages, end_unit + rows * row_units, rows < 0)
-            tl.store(targets[:, None] + columns, history, mask=(rows < 0)[:, None] & in_width)

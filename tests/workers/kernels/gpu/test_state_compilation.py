@@ -19,8 +19,8 @@ def launch_at_real_sizes(architecture):
         DeltaNet(16, 32, 128, 128, torch.empty(4, 8192), torch.empty(32), torch.empty(32)),
         np.zeros((2, 9)),
     )
-    tables = upload_tables(np.array([1, 9]), StatePages(pages, np.array([1, 1]), pages), torch.device("cpu"))
-    inputs = [torch.empty(10, width, dtype=torch.bfloat16) for width in (8192, 32, 32)]
+    tables = upload_tables(np.array([1, 99]), StatePages(pages, np.array([1, 1]), pages), torch.device("cpu"))
+    inputs = [torch.empty(100, width, dtype=torch.bfloat16) for width in (8192, 32, 32)]
     for first_unit, page_units in [(0, 512), (1, 3)]:
         pool = StatePool(torch.empty(1, STATE_UNIT_FLOATS), page_units)
         triton_delta_rule(qwen3_5_4b, pool, first_unit, tables, *inputs)
@@ -34,7 +34,10 @@ def launch_at_real_sizes(architecture):
 @pytest.mark.parametrize("architecture", [80, 90])
 def test_one_version_of_each_kernel_serves_every_layer_pool_and_step(architecture):
     assert check_compiles(launch_at_real_sizes, architecture) == {
+        "convolve_chunks": 1,
         "convolve_runs": 1,
+        "solve_chunks": 1,
+        "scan_chunks": 1,
         "apply_delta_rule": 1,
         "sort_pairs": 1,
         "multiply_by_experts": 2,  # up, and down
