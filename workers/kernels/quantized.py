@@ -1,4 +1,4 @@
-"""A matrix of a quantized checkpoint, in the one layout that every format is read into; and its expansion in torch."""
+"""A matrix of a quantized checkpoint, in the one layout that every format is read into, and its dequantization."""
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
@@ -6,6 +6,7 @@ from functools import cache
 from typing import Literal
 
 import torch
+from torch.nn import functional
 
 from workers.kernels import fp8
 
@@ -31,7 +32,7 @@ class QuantizedMatrix:
     element: Element
     in_features: int
     group_size: int
-    dtype: torch.dtype  # that it expands to
+    dtype: torch.dtype  # that it is dequantized to
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -128,6 +129,22 @@ def stack(experts: Sequence[QuantizedMatrix]) -> QuantizedMatrix:
         zeros=stacked([expert.zeros for expert in experts]),
         groups=stacked([expert.groups for expert in experts]),
     )
+
+
+def sort_by_group(matrix: QuantizedMatrix) -> tuple[QuantizedMatrix, torch.Tensor | None]:
+    """Undoes act-order: the matrix with each group's inputs side by side, and the order of those inputs.
+
+    A matrix that is in order, or whose groups are not of one size, is returned as it is, with None.
+    """
+    if matrix.groups is None:
+        return matrix, None
+    (groups, order), in_order = matrix.groups.sort(stable=True), replace(matrix, groups=None)
+    if not torch.equal(groups, in_order.group_of_inputs()):
+        return matrix, None
+    if BITS[matrix.element] == 8:
+        return replace(in_order, codes=matrix.codes[:, order]), order
+    codes = functional.pad(split_bytes(matrix.codes)[:, order], (0, len(order) % 2))
+    return replace(in_order, codes=codes[:, ::2] | codes[:, 1::2] << 4), order
 
 
 def split_bytes(codes: torch.Tensor) -> torch.Tensor:

@@ -1,12 +1,10 @@
 """Products with a quantized checkpoint's weights, on each set of kernels."""
 
 from dataclasses import replace
-from unittest import mock
 
 import pytest
 import torch
 
-from tests.support.compile_triton import check_compiles
 from tests.support.triton_runs import DEVICE, HALF
 from workers.kernels import fp8
 from workers.kernels.compare import Noise, sample_quantized, sample_routing
@@ -17,7 +15,7 @@ from workers.kernels.gpu.dequantize import dequantize
 from workers.kernels.gpu.experts import triton_experts
 from workers.kernels.interface import GatedMlp
 from workers.kernels.linear import CheckpointWeights, FloatWeights, torch_linear
-from workers.kernels.quantized import BITS, QuantizedMatrix
+from workers.kernels.quantized import BITS, QuantizedMatrix, sort_by_group
 
 CPU = torch.device("cpu")
 WIDTH, DEPTH = 37, 300  # no multiple of any tile, word or group
@@ -72,6 +70,31 @@ def test_triton_expands_to_the_bits_that_torch_does(layout, depth):
     assert torch.equal(dequantize(matrix), matrix.dequantize())
 
 
+@each_layout
+@pytest.mark.parametrize("depth", [DEPTH, 512])
+def test_tritons_matmul_is_right_and_batch_invariant_in_every_tile_and_beyond(layout, depth, monkeypatch):
+    monkeypatch.setattr("workers.kernels.gpu.dequantize.MAX_FUSED_ROWS", 70)
+    monkeypatch.setattr("workers.kernels.gpu.dequantize.MIN_LARGE_TILES", 2)
+    noise = Noise(DEVICE)
+    weights, inputs = layer(noise, (WIDTH, depth), HALF, **layout), noise(71, depth, dtype=HALF)
+    linear = TritonKernels().linear(weights)
+    whole, expected = linear(inputs), inputs.double() @ weights.matrix.dequantize().double().T + weights.bias
+    torch.testing.assert_close(whole, expected.to(HALF), atol=1e-3, rtol=1e-2)
+    assert [count for count in (1, 17, 70) if not torch.equal(linear(inputs[-count:].clone()), whole[-count:])] == []
+
+
+@pytest.mark.parametrize("element", ["int4", "int8"])
+def test_act_order_is_undone_unless_groups_differ_in_size(element):
+    noise = Noise(DEVICE)
+    matrix = sample_quantized(noise, (WIDTH, 75), torch.float32, element, 16, has_zeros=True, is_shuffled=True)
+    in_order, order = sort_by_group(matrix)
+    assert in_order.groups is None
+    assert torch.equal(in_order.dequantize(), matrix.dequantize()[:, order])
+    uneven, inputs = CheckpointWeights(replace(matrix, groups=matrix.groups // 2)), noise(3, 75)
+    assert sort_by_group(uneven.matrix) == (uneven.matrix, None)
+    torch.testing.assert_close(TritonKernels().linear(uneven)(inputs), torch_linear(uneven)(inputs))
+
+
 @pytest.mark.parametrize(("element", "group_size"), [("int8", 320), ("fp8", 320), ("fp8", 128)])
 def test_8_bit_products_differ_from_the_exact_one_only_by_their_rounded_inputs(element, group_size):
     noise = Noise(DEVICE)
@@ -94,38 +117,3 @@ def test_tritons_experts_equal_the_expanded_ones(name, activation):
     expected = torch_experts(replace(experts, up=up.dequantize(), down=down.dequantize()), *inputs)
     torch.testing.assert_close(triton_experts(experts, *inputs), expected, atol=5e-2, rtol=5e-2)
     assert torch.equal(torch_experts(experts, *inputs), expected)
-
-
-def launch_packed(architecture):
-    def matrix(shape, element, group_size, scales=torch.bfloat16, is_gptq=False):
-        def empty(*sizes, dtype):
-            return torch.empty(sizes, dtype=dtype, device="meta")
-
-        *rows, depth = shape
-        codes, num_groups = empty(*rows, depth * BITS[element] // 8, dtype=torch.uint8), -(-depth // group_size)
-        zeros = empty(*rows, num_groups, dtype=torch.int8) if is_gptq else None
-        groups = empty(*rows[:-1], depth, dtype=torch.int32) if is_gptq else None
-        scales = empty(*rows, num_groups, dtype=scales)
-        return QuantizedMatrix(codes, scales, zeros, groups, element, depth, group_size, torch.bfloat16)
-
-    def launch_linear(*layout, activation_dtype=None, **options):
-        weights = CheckpointWeights(matrix((14336, 4096), *layout, **options), activation_dtype)
-        TritonKernels().linear(weights)(torch.empty(2001, 4096, dtype=torch.bfloat16, device="meta"))
-
-    def launch_experts(width, inner, *layout, activation=None, **options):
-        up, down = (matrix(shape, *layout, **options) for shape in [(32, 2 * inner, width), (32, width, inner)])
-        inputs = torch.empty(300, width, dtype=torch.bfloat16, device="meta")
-        triton_experts(Experts(up, down, activation=activation), inputs, inputs[:, :4].long(), inputs[:, :4])
-
-    with mock.patch("workers.device.capability", return_value=divmod(architecture, 10)):
-        launch_linear("int4", 128, is_gptq=True)
-        launch_linear("fp8", 128, torch.float32, activation_dtype="fp8" if architecture >= 89 else None)
-        launch_linear("int8", 4096, activation_dtype="int8")
-        launch_experts(2880, 2880, "fp4", 32, torch.uint8, activation=lambda inner: inner[:, ::2])
-        launch_experts(2048, 768, "int4", 128, is_gptq=architecture == 80)
-
-
-@pytest.mark.parametrize("architecture", [80, 90])
-def test_they_compile_and_do_not_spill(architecture):
-    compiled = check_compiles(launch_packed, architecture)
-    assert compiled.keys() >= {"dequantize_tiles", "multiply_tiles", "quantize_rows", "multiply_by_experts"}

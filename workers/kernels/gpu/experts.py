@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from workers.kernels.experts import Experts
-from workers.kernels.gpu.dequantize import load_weights, packing_constants
+from workers.kernels.gpu.dequantize import load_weights, dequantize_constants
 from workers.kernels.quantized import QuantizedMatrix
 
 SORTED_PAIRS = 1024  # at a time
@@ -62,7 +62,7 @@ def _project(
     if isinstance(weights, QuantizedMatrix):
         if weights.groups is not None:  # each weight then has a scale's address of its own, in a register
             step = min(step, ACT_ORDER_TILE_DEPTH)
-        tensors, constants = list(weights.tensors.values()), packing_constants(weights, step)
+        tensors, constants = list(weights.tensors.values()), dequantize_constants(weights, step)
     else:
         tensors, constants = [weights, None, None, None], {}
     # Float32 is multiplied without tensor cores, in registers, which is also where packed weights are expanded.

@@ -13,6 +13,7 @@ import torch
 from cachelib.arrays import Ints
 from cachelib.storage import PagedStorage
 from cachelib.transfer import upload
+from workers.device import is_fatal
 from workers.kernels.gpu.graph_inputs import ArraySpec, PaddedArrays
 from workers.kernels.interface import StepAttention
 from workers.kernels.plan import AttentionPlan, Tiling
@@ -169,6 +170,8 @@ class StepGraphs:
                 if needed not in recordings.replays:
                     recordings.replays[needed] = self._record(recordings.recorder, storage, needed)
         except Exception as error:  # running out of memory too: the step itself may still fit
+            if is_fatal(error):
+                raise
             self.has_failed = True
             self._warn(f"{self._device} runs without CUDA graphs, because recording one failed: {error}")
             return None

@@ -7,9 +7,9 @@ from typing import Any, assert_never
 
 import torch
 
-from workers.device import has_fp8_matmul, has_tensor_cores
+from workers.device import has_fp8_matmul
 from workers.kernels import fp8
-from workers.kernels.gpu.dequantize import dequantize
+from workers.kernels.gpu.dequantize import checkpoint_matmuls
 from workers.kernels.gpu.matmul import Matmul, first_invariant, float_matmuls, w8a8_matmuls
 from workers.kernels.gpu.quantize import Inputs, W8A8Weights, inputs_for
 from workers.kernels.gpu.rowwise import add_and_norm, gate
@@ -19,18 +19,23 @@ from workers.kernels.linear import (
     FloatWeights,
     Fp8Weights,
     Int8Weights,
+    Linear,
     LinearWeights,
     join,
-    torch_linear,
+    simulate_w8a8,
 )
+from workers.kernels.quantized import QuantizedMatrix, sort_by_group
+
+Operand = FloatWeights | W8A8Weights | CheckpointWeights  # weights as a matmul takes them
 
 
 @dataclass(frozen=True)
 class TritonLinear:
-    weights: Any  # as `matmul` takes them
-    matmul: Matmul[Any]
+    weights: Operand
+    matmul: Matmul[Any]  # for that kind of weights
     out_features: int
     in_features: int
+    before: Linear | None = None  # what the activations go through first
 
     def __call__(self, values: torch.Tensor) -> torch.Tensor:
         with torch.cuda.device_of(values):
@@ -43,7 +48,7 @@ class TritonLinear:
     def apply(self, inputs: Inputs) -> torch.Tensor:
         if not len(inputs.values):
             return inputs.values.new_empty(0, self.out_features)
-        return self.matmul(self.weights, inputs)
+        return self.matmul(self.weights, Inputs(self.before(inputs.values)) if self.before else inputs)
 
 
 @dataclass(frozen=True)
@@ -73,16 +78,11 @@ class LayerFactory:
         self._matmuls: dict[Hashable, Matmul[Any]] = {}  # choosing one takes a trial, so layers share it
 
     def linear(self, weights: LinearWeights) -> TritonLinear:
-        shape = weights.out_features, weights.in_features
-        if not has_tensor_cores(weights.device):
-            return TritonLinear(weights, _reference_matmul, *shape)
-        operand, candidates, dtype = _matmuls_for(weights)
-        if weights.kind not in self._matmuls:
-            like = torch.empty(0, dtype=dtype, device=weights.device)
-            with torch.cuda.device_of(like):
-                chosen = first_invariant(candidates, operand, shape, like) if like.is_cuda else candidates[-2:][0]
-            self._matmuls[weights.kind] = chosen
-        return TritonLinear(operand, self._matmuls[weights.kind], *shape)
+        shape, (operand, before) = (weights.out_features, weights.in_features), _operand(weights)
+        kind = operand.kind if isinstance(operand, CheckpointWeights) else weights.kind
+        if kind not in self._matmuls:
+            self._matmuls[kind] = _choose_matmul(operand, shape, weights.device)
+        return TritonLinear(operand, self._matmuls[kind], *shape, before)
 
     def mlp(self, mlp: GatedMlp) -> TritonMlp:
         return TritonMlp(self.linear(join([mlp.gate, mlp.up])), mlp.activation, self.linear(mlp.down))
@@ -97,36 +97,49 @@ class LayerFactory:
         return run
 
 
-def _matmuls_for(weights: LinearWeights) -> tuple[Any, Sequence[Matmul[Any]], torch.dtype]:
-    """The weights as the matmuls take them; those, fastest first; and a dtype of activations to try them with."""
+def _operand(weights: LinearWeights) -> tuple[Operand, Linear | None]:
+    """Also what the activations must go through first."""
     match weights:
         case FloatWeights(values):
-            return replace(weights, values=values.contiguous()), float_matmuls(weights.device), values.dtype
-        case CheckpointWeights(matrix, None):
-            return weights, [partial(_dequantized, one) for one in float_matmuls(weights.device)], matrix.dtype
-        case CheckpointWeights(matrix):
-            codes, scales = (
-                matrix.codes.view(torch.int8 if matrix.element == "int8" else fp8.DTYPE),
-                matrix.float_scales(),
-            )
-            if scales.shape[1] == 1:
-                w8a8 = W8A8Weights(codes, scales[:, 0], weights.bias)
-            else:
-                w8a8 = W8A8Weights(codes, scales, weights.bias, block_size=matrix.group_size)
+            return replace(weights, values=values.contiguous()), None
         case Int8Weights(codes, scales):
-            w8a8 = W8A8Weights(codes, scales, weights.bias, is_rotated=True)
+            return W8A8Weights(codes, scales, weights.bias, is_rotated=True), None
         case Fp8Weights(codes, scales):
-            w8a8 = W8A8Weights(codes, scales, weights.bias)
+            depth = weights.in_features
+            matrix = QuantizedMatrix(
+                codes.view(torch.uint8), scales[:, None], None, None, "fp8", depth, depth, torch.bfloat16
+            )
+            return _operand(CheckpointWeights(matrix, "fp8", bias=weights.bias))
+        case CheckpointWeights(matrix, None):
+            matrix, order = sort_by_group(matrix)
+            return replace(weights, matrix=matrix), None if order is None else partial(
+                torch.index_select, dim=1, index=order
+            )
+        case CheckpointWeights(matrix, "fp8") if not has_fp8_matmul(weights.device):
+            return weights, simulate_w8a8(weights, lambda values: values)
+        case CheckpointWeights():
+            return _w8a8_operand(weights), None
         case _:
             assert_never(weights)
-    if w8a8.codes.dtype == fp8.DTYPE and not has_fp8_matmul(weights.device):
-        return weights, [_reference_matmul], torch.bfloat16
-    return w8a8, w8a8_matmuls(w8a8), torch.bfloat16
 
 
-def _dequantized(matmul: Matmul[FloatWeights], weights: CheckpointWeights, inputs: Inputs) -> torch.Tensor:
-    return matmul(FloatWeights(dequantize(weights.matrix), bias=weights.bias), inputs)
+def _w8a8_operand(weights: CheckpointWeights) -> W8A8Weights:
+    matrix = weights.matrix
+    codes, scales = matrix.codes.view(torch.int8 if matrix.element == "int8" else fp8.DTYPE), matrix.float_scales()
+    if scales.shape[1] == 1:
+        return W8A8Weights(codes, scales[:, 0], weights.bias)
+    return W8A8Weights(codes, scales, weights.bias, block_size=matrix.group_size)
 
 
-def _reference_matmul(weights: LinearWeights, inputs: Inputs) -> torch.Tensor:
-    return torch_linear(weights)(inputs.values)
+def _choose_matmul(weights: Operand, shape: tuple[int, int], device: torch.device) -> Matmul[Any]:
+    candidates: Sequence[Matmul[Any]]
+    if isinstance(weights, FloatWeights):
+        candidates, dtype = float_matmuls(device), weights.values.dtype
+    elif isinstance(weights, CheckpointWeights):
+        candidates, dtype = checkpoint_matmuls(weights), weights.matrix.dtype
+    else:
+        candidates, dtype = w8a8_matmuls(weights), torch.bfloat16
+    if device.type != "cuda":  # Triton's interpreter sums every tile alike
+        return candidates[0]
+    with torch.cuda.device(device):
+        return first_invariant(candidates, weights, shape, torch.empty(0, dtype=dtype, device=device))

@@ -1,21 +1,26 @@
-"""A matrix product in which each output is summed by one program, from the first input feature to the last."""
+"""Batch-invariant matmuls, and the trial that picks the fastest for a shape of weights.
+
+Ours sum each output in one program, from the first input feature to the last. So the reduction order is the same at
+every batch size. A library's is used only where the trial finds that too.
+"""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import torch
 import triton
 import triton.language as tl
 from torch.nn import functional
 
-from workers.device import has_unsplit_blas
+from workers.device import allows_fallback, has_unsplit_blas
 from workers.kernels import fp8
 from workers.kernels.gpu.quantize import Inputs, W8A8Weights, inputs_for
 from workers.kernels.linear import FloatWeights
 
 ROW_GROUP = tl.constexpr(8)  # tiles of rows that go through the weights together, which they find in the L2 cache
-MIN_LARGE_TILES = 96  # with fewer, they would leave part of a card idle
+MIN_LARGE_TILES = 96  # with fewer, they would leave part of a GPU idle
 
 
 Weights = TypeVar("Weights")
@@ -26,18 +31,50 @@ CHECKED_ROWS = (1, 7, 16, 17, 32, 50, 64, 77, 128, 192, 256, 300, 384, 512, 777,
 MAX_CHECKED_ENTRIES = 1 << 27  # of the inputs or the outputs
 
 
-class MatmulTile(NamedTuple):
+@dataclass(frozen=True)
+class MatmulTile:
     rows: int
     columns: int
     depth_bytes: int
     num_warps: int
     num_stages: int
 
+    def count(self, num_rows: int, width: int) -> int:
+        return -(-num_rows // self.rows) * -(-width // self.columns)
 
-# These have rows enough for the same tensor-core instruction, which is what orders the sum. None has been timed.
+
+# These have rows enough for the same tensor-core instruction, which is what orders the sum.
 SMALL_TILE = MatmulTile(64, 64, 128, 4, 4)
 LARGE_TILES = {1: MatmulTile(128, 128, 128, 8, 3), 2: MatmulTile(128, 128, 64, 4, 4)}  # by the bytes of an input
 FLOAT32_TILE = MatmulTile(64, 64, 64, 8, 3)
+
+
+@triton.jit
+def output_tile(
+    num_rows: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """This program's rows and columns. Some may lie outside the output."""
+    GROUP_TILES: tl.constexpr = ROW_GROUP * ((WIDTH + COLUMNS - 1) // COLUMNS)
+    first_tile, within = tl.program_id(0) // GROUP_TILES * ROW_GROUP, tl.program_id(0) % GROUP_TILES
+    group_size = tl.minimum(tl.cdiv(num_rows, ROWS) - first_tile, ROW_GROUP)
+    rows = (first_tile + within % group_size) * ROWS + tl.arange(0, ROWS)
+    return rows, within // group_size * COLUMNS + tl.arange(0, COLUMNS)
+
+
+@triton.jit
+def store_tile(
+    out: tl.tensor,
+    result: tl.tensor,
+    bias: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    num_rows: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> None:
+    if bias is not None:
+        result += tl.load(bias + columns, mask=columns < WIDTH, other=0.0).to(tl.float32)[None, :]
+    places = out + rows.to(tl.int64)[:, None] * WIDTH + columns[None, :]
+    tl.store(places, result, mask=(rows < num_rows)[:, None] & (columns < WIDTH)[None, :])
 
 
 @triton.jit(do_not_specialize=["num_rows"])
@@ -57,11 +94,7 @@ def multiply_tiles(
     BLOCK: tl.constexpr,
 ) -> None:
     """Grid: tiles of the output. A column of weights has a scale for each BLOCK inputs, or with None just one."""
-    GROUP_TILES: tl.constexpr = ROW_GROUP * ((WIDTH + COLUMNS - 1) // COLUMNS)
-    first_tile, within = tl.program_id(0) // GROUP_TILES * ROW_GROUP, tl.program_id(0) % GROUP_TILES
-    group_size = tl.minimum(tl.cdiv(num_rows, ROWS) - first_tile, ROW_GROUP)
-    rows = (first_tile + within % group_size) * ROWS + tl.arange(0, ROWS)
-    columns = within // group_size * COLUMNS + tl.arange(0, COLUMNS)
+    rows, columns = output_tile(num_rows, WIDTH, ROWS, COLUMNS)
     is_row, is_column, features = rows < num_rows, columns < WIDTH, tl.arange(0, STEP)
     # Spare rows and columns repeat the last, so that loads need no mask for them.
     input_places = inputs + tl.minimum(rows, num_rows - 1).to(tl.int64)[:, None] * DEPTH + features[None, :]
@@ -88,10 +121,7 @@ def multiply_tiles(
         result *= tl.load(input_scales + rows, mask=is_row, other=0.0)[:, None]
         if BLOCK is None:
             result *= tl.load(weight_scales + columns, mask=is_column, other=0.0)[None, :]
-    if bias is not None:
-        result += tl.load(bias + columns, mask=is_column, other=0.0).to(tl.float32)[None, :]
-    places = out + rows.to(tl.int64)[:, None] * WIDTH + columns[None, :]
-    tl.store(places, result, mask=is_row[:, None] & is_column[None, :])
+    store_tile(out, result, bias, rows, columns, num_rows, WIDTH)
 
 
 def matmul(weights: FloatWeights | W8A8Weights, inputs: Inputs, *, is_tile_fixed: bool = False) -> torch.Tensor:
@@ -103,7 +133,7 @@ def matmul(weights: FloatWeights | W8A8Weights, inputs: Inputs, *, is_tile_fixed
     num_rows, (width, depth) = len(left), right.shape
     tile = _choose_tile(left, width, is_fixed=is_tile_fixed)
     out = inputs.values.new_empty(num_rows, width)
-    multiply_tiles[(_count(tile, num_rows, width),)](
+    multiply_tiles[(tile.count(num_rows, width),)](
         left,
         inputs.scales,
         scales,
@@ -127,12 +157,8 @@ def _choose_tile(left: torch.Tensor, width: int, *, is_fixed: bool) -> MatmulTil
     if left.dtype == torch.float32:
         return FLOAT32_TILE
     large = LARGE_TILES[left.itemsize]
-    fills_card = len(left) > SMALL_TILE.rows and _count(large, len(left), width) >= MIN_LARGE_TILES
-    return large if is_fixed or fills_card else SMALL_TILE
-
-
-def _count(tile: MatmulTile, num_rows: int, width: int) -> int:
-    return int(triton.cdiv(num_rows, tile.rows) * triton.cdiv(width, tile.columns))
+    fills_gpu = len(left) > SMALL_TILE.rows and large.count(len(left), width) >= MIN_LARGE_TILES
+    return large if is_fixed or fills_gpu else SMALL_TILE
 
 
 def library_matmul(weights: FloatWeights, inputs: Inputs) -> torch.Tensor:
@@ -165,7 +191,8 @@ def float_matmuls(device: torch.device) -> list[Matmul[FloatWeights]]:
 def w8a8_matmuls(weights: W8A8Weights) -> list[Matmul[W8A8Weights]]:
     """Fastest first. The last is batch invariant by construction."""
     ours: list[Matmul[W8A8Weights]] = [matmul, partial(matmul, is_tile_fixed=True)]
-    return [library_fp8_matmul, *ours] if weights.codes.dtype == fp8.DTYPE and not weights.block_size else ours
+    has_library = weights.codes.is_cuda and weights.codes.dtype == fp8.DTYPE and not weights.block_size
+    return [library_fp8_matmul, *ours] if has_library else ours
 
 
 def first_invariant(
@@ -182,9 +209,9 @@ def first_invariant(
             # The last rows, so that each also moves to another place in its tile.
             parts = (candidate(weights, inputs_for(weights, rows[-count:].clone())) for count in counts[:-1])
             return all(torch.equal(part, whole[-len(part) :]) for part in parts)
-        except torch.OutOfMemoryError:
-            raise
-        except Exception:  # a library refuses some shapes, and compilers some GPUs
+        except Exception as error:  # a library refuses some shapes, and compilers some GPUs
+            if not allows_fallback(error):
+                raise
             return False
 
     return next(filter(is_invariant, candidates[:-1]), candidates[-1])

@@ -91,12 +91,11 @@ def test_eight_bits_do_not_hide_a_nan_or_make_one_of_zeros(quantization):
     assert out.isfinite().sum(1).tolist() == [0, 16, 16]
 
 
-@pytest.mark.parametrize(("capability", "quantization"), [((8, 6), "fp8"), ((7, 5), "int8"), ((7, 5), None)])
-def test_an_older_card_gets_torchs_product(capability, quantization, monkeypatch):
-    monkeypatch.setattr("workers.device.capability", lambda device: capability)
+def test_fp8_weights_are_dequantized_in_the_matmul_on_a_gpu_without_fp8(monkeypatch):
+    monkeypatch.setattr("workers.device.capability", lambda device: (8, 6))
     monkeypatch.delattr(matmul, "multiply_tiles")
     noise = Noise(DEVICE)
-    block, inputs = make_block(noise, "silu", quantization), noise(2, WIDTH)
+    block, inputs = make_block(noise, "silu", "fp8"), noise(2, WIDTH)
     found, expected = (kernels.norm_mlp(*block)(None, inputs) for kernels in (TritonKernels(), ReferenceKernels()))
     torch.testing.assert_close(found, expected, atol=QUANTIZED_ERROR, rtol=0)
 
