@@ -29,7 +29,7 @@ class OutputFormat:
 @dataclass(frozen=True)
 class Grammar:
     kind: Literal["json", "regex", "lark"]
-    encoder_input: str  # a schema as JSON, a pattern, or rules
+    source: str  # a schema as JSON, a pattern, or rules
 
 
 @dataclass(frozen=True)
