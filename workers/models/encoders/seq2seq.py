@@ -9,6 +9,7 @@ import xxhash
 from transformers import PreTrainedModel
 
 from cachelib.batch import EncoderInput
+from cachelib.transfer import upload
 from workers.models.hooks import bind_attention
 
 MAX_PADDING = 0.15  # of a batch's longest source
@@ -40,10 +41,10 @@ class Encoder:
         if self.features:
             rate = self.features.sampling_rate
             batch = self.features([source.data for source in sources], sampling_rate=rate, return_tensors="pt")
-            return {"input_features": batch["input_features"].to(self._device, self._dtype)}
+            return {"input_features": upload(batch["input_features"], self._device).to(self._dtype)}
         rows = [torch.tensor(source.data, dtype=torch.long) for source in sources]
         padded = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=self._pad_token)
-        return {"input_ids": padded.to(self._device)}
+        return {"input_ids": upload(padded, self._device)}
 
     def encode(self, sources: Sequence[EncoderInput]) -> torch.Tensor:
         """The outputs end to end: [1, positions, width]. With no source, one position of zeros."""
@@ -52,7 +53,7 @@ class Encoder:
         for batch in _similar_lengths([source for source in dict.fromkeys(sources) if source not in outputs]):
             lengths = [source.length for source in batch]
             is_real = torch.arange(lengths[0]) < torch.tensor(lengths)[:, None, None, None]
-            self._is_real = is_real.to(self._device) if lengths[-1] < lengths[0] else None
+            self._is_real = upload(is_real, self._device) if lengths[-1] < lengths[0] else None
             states = self._module(**self.inputs(batch))[0]
             for source, state in zip(batch, states, strict=True):
                 outputs[source] = kept[source] = state[: source.length]

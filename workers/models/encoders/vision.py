@@ -2,11 +2,13 @@
 
 import copy
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 import torch
+from accelerate.hooks import remove_hook_from_submodules
 from PIL import Image
 from torch import nn
 from torch.nn import functional
@@ -14,11 +16,13 @@ from transformers import PreTrainedModel
 
 from cachelib.layout import CacheLayout, LayerShape, blocks_for
 from cachelib.storage import PagedStorage
+from cachelib.transfer import upload
 from workers.checkpoints.config import tower_modules
 from workers.checkpoints.images import preprocess
 from workers.kernels.cpu.attention import HEAD_DIM_STEP
 from workers.kernels.interface import AttentionLayer, Kernels
 from workers.kernels.plan import plan_bidirectional_attention
+from workers.models.encoders.host_tensors import UploadOnUse
 from workers.models.hooks import WITHOUT_MASKS, bind_attention
 from workers.models.matching.swap import swap_modules
 
@@ -54,6 +58,9 @@ class Tower:
         self._base: Any = copy.copy(model.base_model)
         self._base._modules = {**take_tower(model)}
         self._device = next(self._base.parameters()).device
+        for module in self._base.children():
+            remove_hook_from_submodules(module)  # accelerate's hooks would move the grids to the GPU
+            module.to(self._device)
         config.vision_config._attn_implementation = WITHOUT_MASKS
         bind_attention(self._base, self._attention)
         swap_modules(self._base, kernels, self._dtype, self._device)
@@ -96,13 +103,24 @@ class Tower:
         yield batch
 
     def _encode_batch(self, pieces: list[Piece]) -> torch.Tensor:
-        inputs = {name: _joined([piece.inputs[name] for piece in pieces]).to(self._device) for name in pieces[0].inputs}
-        inputs["pixel_values"] = inputs["pixel_values"].to(self._dtype)
+        inputs = {name: _joined([piece.inputs[name] for piece in pieces]) for name in pieces[0].inputs}
+        pixels = upload(inputs.pop("pixel_values"), self._device).to(self._dtype)  # grids and sizes stay on the host
+        if hasattr(self._base, "connector"):
+            return self._encode_tiles(pixels[:, 0]).flatten(0, 1)[:, None]
         # Pixtral lays its images end to end, and keeps them apart only by a mask.
         self._attention.lengths = [piece.num_patches for piece in pieces] if "image_sizes" in inputs else None
-        output = self._base.get_image_features(**inputs, return_dict=True)
+        with UploadOnUse() if pixels.is_cuda and inputs else nullcontext():
+            output = self._base.get_image_features(pixel_values=pixels, **inputs, return_dict=True)
         levels = [output.pooler_output, *getattr(output, "deepstack_features", ())]
         return torch.stack([torch.cat(list(by_piece)) for by_piece in levels], dim=1)
+
+    def _encode_tiles(self, tiles: torch.Tensor) -> torch.Tensor:
+        """For Idefics3 and SmolVLM. Their own method first searches the pixels for padding, which would wait."""
+        rows, columns = (size // self._patch_size for size in tiles.shape[2:])
+        is_real = tiles.new_ones(len(tiles), rows, columns, dtype=torch.bool)
+        output = self._base.vision_model(pixel_values=tiles, patch_attention_mask=is_real, return_dict=True)
+        features: torch.Tensor = self._base.connector(output.last_hidden_state)
+        return features
 
 
 def take_tower(model: PreTrainedModel) -> dict[str, nn.Module]:
