@@ -124,8 +124,8 @@ def apply_delta_rule(
         count = tl.where(is_chunked(count, num_after), 0, count)
         pages = before + sequence * state_pages
         is_stored = rows < tl.where((tl.load(pages) == NO_STATE) | (count == 0), 0, KEY_DIM)
-        sources = locate_units(pool, page_units, pages, units, is_stored) + within
-        matrix = tl.load(sources[:, None] + columns[None, :], mask=is_stored[:, None] & is_column[None, :], other=0.0)
+        stored = locate_units(pool, page_units, pages, units, is_stored) + within
+        matrix = tl.load(stored[:, None] + columns[None, :], mask=is_stored[:, None] & is_column[None, :], other=0.0)
         tl.debug_barrier()  # every thread has read the old state
         for index in range(count):
             features = mixed + (first_token + index) * (2 * key_width + VALUE_HEADS * VALUE_DIM)

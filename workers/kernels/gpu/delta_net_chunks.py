@@ -305,8 +305,8 @@ def scan_chunks(
 
     pages = before + sequence * state_pages
     is_stored = rows < tl.where(tl.load(pages) == NO_STATE, 0, KEY_DIM)
-    sources = locate_units(pool, page_units, pages, units, is_stored) + within
-    matrix = tl.load(sources[:, None] + columns, mask=is_stored[:, None] & is_column, other=0.0)
+    stored = locate_units(pool, page_units, pages, units, is_stored) + within
+    matrix = tl.load(stored[:, None] + columns, mask=is_stored[:, None] & is_column, other=0.0)
     tl.debug_barrier()  # every thread has read the old state
     for start in range(0, count, STEP_TOKENS):
         is_token = start + indices < count

@@ -1,4 +1,4 @@
-"""Runs an encoder-decoder model's encoder over the sources that a step brings."""
+"""Runs an encoder-decoder model's encoder over the encoder inputs that a step brings."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -12,7 +12,7 @@ from cachelib.batch import EncoderInput
 from cachelib.transfer import upload
 from workers.models.hooks import bind_attention
 
-MAX_PADDING = 0.15  # of a batch's longest source
+MAX_PADDING = 0.15  # of a batch's longest input
 
 
 class Encoder:
@@ -36,28 +36,28 @@ class Encoder:
         """From now on an output is kept for a second reader: an assistant with the same encoder."""
         self._kept = WeakKeyDictionary()
 
-    def inputs(self, sources: Sequence[EncoderInput]) -> dict[str, torch.Tensor]:
+    def inputs(self, encoder_inputs: Sequence[EncoderInput]) -> dict[str, torch.Tensor]:
         """The model's own arguments for a batch."""
         if self.features:
             rate = self.features.sampling_rate
-            batch = self.features([source.data for source in sources], sampling_rate=rate, return_tensors="pt")
+            batch = self.features([one.data for one in encoder_inputs], sampling_rate=rate, return_tensors="pt")
             return {"input_features": upload(batch["input_features"], self._device).to(self._dtype)}
-        rows = [torch.tensor(source.data, dtype=torch.long) for source in sources]
+        rows = [torch.tensor(one.data, dtype=torch.long) for one in encoder_inputs]
         padded = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=self._pad_token)
         return {"input_ids": upload(padded, self._device)}
 
-    def encode(self, sources: Sequence[EncoderInput]) -> torch.Tensor:
-        """The outputs end to end: [1, positions, width]. With no source, one position of zeros."""
+    def encode(self, encoder_inputs: Sequence[EncoderInput]) -> torch.Tensor:
+        """The outputs end to end: [1, positions, width]. With no input, one position of zeros."""
         kept = {} if self._kept is None else self._kept
-        outputs = {source: kept.pop(source) for source in set(sources) if source in kept}
-        for batch in _similar_lengths([source for source in dict.fromkeys(sources) if source not in outputs]):
-            lengths = [source.length for source in batch]
+        outputs = {one: kept.pop(one) for one in set(encoder_inputs) if one in kept}
+        for batch in _similar_lengths([one for one in dict.fromkeys(encoder_inputs) if one not in outputs]):
+            lengths = [one.length for one in batch]
             is_real = torch.arange(lengths[0]) < torch.tensor(lengths)[:, None, None, None]
             self._is_real = upload(is_real, self._device) if lengths[-1] < lengths[0] else None
             states = self._module(**self.inputs(batch))[0]
-            for source, state in zip(batch, states, strict=True):
-                outputs[source] = kept[source] = state[: source.length]
-        return torch.cat([outputs[source] for source in sources] or [self.blank(1)[0]])[None]
+            for one, state in zip(batch, states, strict=True):
+                outputs[one] = kept[one] = state[: one.length]
+        return torch.cat([outputs[one] for one in encoder_inputs] or [self.blank(1)[0]])[None]
 
     def blank(self, length: int) -> torch.Tensor:
         return torch.zeros(1, length, self._width, device=self._device, dtype=self._dtype)
@@ -79,14 +79,14 @@ class Encoder:
         return torch.nn.functional.scaled_dot_product_attention(query, key, value, added, scale=scaling).transpose(1, 2)
 
 
-def _similar_lengths(sources: list[EncoderInput]) -> Iterator[list[EncoderInput]]:
+def _similar_lengths(encoder_inputs: list[EncoderInput]) -> Iterator[list[EncoderInput]]:
     """Longest first."""
     batch: list[EncoderInput] = []
-    for source in sorted(sources, key=lambda source: -source.length):
-        if batch and source.length < batch[0].length * (1 - MAX_PADDING):
+    for one in sorted(encoder_inputs, key=lambda one: -one.length):
+        if batch and one.length < batch[0].length * (1 - MAX_PADDING):
             yield batch
             batch = []
-        batch.append(source)
+        batch.append(one)
     if batch:
         yield batch
 

@@ -26,11 +26,11 @@ from workers.models.encoders.host_tensors import UploadOnUse
 from workers.models.hooks import WITHOUT_MASKS, bind_attention
 from workers.models.matching.swap import swap_modules
 
-# In one pass, unless a piece has more. A CPU slows once activations outgrow its caches.
+# In one pass, unless a crop has more. A CPU slows once activations outgrow its caches.
 MAX_CPU_PATCHES, MAX_GPU_PATCHES = 2048, 16384
 
 
-class Piece(NamedTuple):
+class Crop(NamedTuple):
     """What attends to nothing outside itself: a tile, or else a whole image."""
 
     inputs: dict[str, npt.NDArray[Any]]  # of `get_image_features`, for a batch of one
@@ -38,7 +38,7 @@ class Piece(NamedTuple):
 
 
 class Pixels(NamedTuple):
-    pieces: list[Piece]
+    crops: list[Crop]
     num_features: int
 
 
@@ -68,51 +68,51 @@ class Tower:
     def prepare(self, image: Image.Image, **options: Any) -> Pixels:
         """Any thread may call it. Raises ImageError."""
         inputs = preprocess(self._processor, image, **options)
-        return Pixels(list(self._pieces(inputs)), int((inputs["input_ids"] == self.image_token).sum()))
+        return Pixels(list(self._crops(inputs)), int((inputs["input_ids"] == self.image_token).sum()))
 
     @torch.inference_mode()
     def encode(self, images: Sequence[Pixels]) -> list[torch.Tensor]:
         """For each image, [features, 1 + deep layers, width]."""
-        batches = self._batches([piece for image in images for piece in image.pieces])
+        batches = self._batches([crop for image in images for crop in image.crops])
         features = torch.cat([self._encode_batch(batch) for batch in batches])
         # Copies, so that each can be freed by itself.
         return [part.clone() for part in features.split([image.num_features for image in images])]
 
-    def _pieces(self, inputs: Any) -> Iterator[Piece]:
+    def _crops(self, inputs: Any) -> Iterator[Crop]:
         values = inputs["pixel_values"]
         if "image_grid_thw" in inputs:  # [patches, values of a patch]
-            yield Piece({"pixel_values": values, "image_grid_thw": inputs["image_grid_thw"]}, len(values))
+            yield Crop({"pixel_values": values, "image_grid_thw": inputs["image_grid_thw"]}, len(values))
             return
         num_patches = values.shape[-2] // self._patch_size * (values.shape[-1] // self._patch_size)
         if "image_sizes" in inputs:  # [1, channels, height, width]
-            yield Piece({"pixel_values": values, "image_sizes": np.asarray(inputs["image_sizes"])}, num_patches)
+            yield Crop({"pixel_values": values, "image_sizes": np.asarray(inputs["image_sizes"])}, num_patches)
             return
         for tile in np.split(values, values.shape[-4], axis=-4):  # [..., tiles, channels, height, width]
-            yield Piece({"pixel_values": tile}, num_patches)
+            yield Crop({"pixel_values": tile}, num_patches)
 
-    def _batches(self, pieces: list[Piece]) -> Iterator[list[Piece]]:
+    def _batches(self, crops: list[Crop]) -> Iterator[list[Crop]]:
         max_patches = MAX_CPU_PATCHES if self._device.type == "cpu" else MAX_GPU_PATCHES
-        batch: list[Piece] = []
+        batch: list[Crop] = []
         num_patches = 0
-        for piece in pieces:
-            if batch and num_patches + piece.num_patches > max_patches:
+        for crop in crops:
+            if batch and num_patches + crop.num_patches > max_patches:
                 yield batch
                 batch, num_patches = [], 0
-            batch.append(piece)
-            num_patches += piece.num_patches
+            batch.append(crop)
+            num_patches += crop.num_patches
         yield batch
 
-    def _encode_batch(self, pieces: list[Piece]) -> torch.Tensor:
-        inputs = {name: _joined([piece.inputs[name] for piece in pieces]) for name in pieces[0].inputs}
+    def _encode_batch(self, crops: list[Crop]) -> torch.Tensor:
+        inputs = {name: _joined([crop.inputs[name] for crop in crops]) for name in crops[0].inputs}
         pixels = upload(inputs.pop("pixel_values"), self._device).to(self._dtype)  # grids and sizes stay on the host
         if hasattr(self._base, "connector"):
             return self._encode_tiles(pixels[:, 0]).flatten(0, 1)[:, None]
         # Pixtral lays its images end to end, and keeps them apart only by a mask.
-        self._attention.lengths = [piece.num_patches for piece in pieces] if "image_sizes" in inputs else None
+        self._attention.lengths = [crop.num_patches for crop in crops] if "image_sizes" in inputs else None
         with UploadOnUse() if pixels.is_cuda and inputs else nullcontext():
             output = self._base.get_image_features(pixel_values=pixels, **inputs, return_dict=True)
         levels = [output.pooler_output, *getattr(output, "deepstack_features", ())]
-        return torch.stack([torch.cat(list(by_piece)) for by_piece in levels], dim=1)
+        return torch.stack([torch.cat(list(by_crop)) for by_crop in levels], dim=1)
 
     def _encode_tiles(self, tiles: torch.Tensor) -> torch.Tensor:
         """For Idefics3 and SmolVLM. Their own method first searches the pixels for padding, which would wait."""

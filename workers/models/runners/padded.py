@@ -1,6 +1,6 @@
 """The slower paths, for models that compute attention themselves.
 
-The state still lives in the paged cache. A stand-in for transformers' cache stores each layer's
+The past still lives in the paged KV cache. A stand-in for transformers' cache stores each layer's
 new keys and values, and hands back the whole past. Runs of equal length run together, with
 their pasts padded on the left, so padding never stands between a row's tokens.
 """

@@ -1,4 +1,4 @@
-"""Takes a stock decoder's layers out of its own loop, so that they can run one device after another, or as graphs.
+"""Takes a transformers decoder's layers out of its own loop, so that they can run device by device, or as graphs.
 
 The model's forward still does what comes before and after the layers. Each layer only notes its arguments
 and hands its input on, and the last runs them all. By then every argument is known, so the few tensors

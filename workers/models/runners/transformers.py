@@ -1,4 +1,4 @@
-"""A stock model over one flat batch, with attention served from the paged cache.
+"""A transformers model over one flat batch, with attention served from the paged KV cache.
 
 The model is called as if it had no cache: it sees only the step's tokens and their positions.
 The attention function, which gets each layer's new keys and values, stores them and reads the
@@ -111,7 +111,7 @@ class TransformersRunner(FlatRunner):
                 return self._logits(**inputs)
             if self._positions:
                 self._positions.positions = positions
-            # The decoder projects whatever encoder output it is given, so it gets the new sources'.
+            # The decoder projects whatever encoder output it is given, so it gets that of the new encoder inputs.
             encoded = self.encoder.encode(list(batch.new_encoder_inputs.values()))
             return self._logits(decoder_input_ids=token_ids, encoder_outputs=(encoded,))
 
