@@ -6,10 +6,11 @@ import platform
 import shutil
 import sysconfig
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
+from typing import Protocol, Self, TypeVar
 
 import torch
 
@@ -39,6 +40,14 @@ FATAL_CUDA_ERRORS = (
 TRIM_THRESHOLD, TOP_PAD, MMAP_THRESHOLD = -1, -2, -3  # as numbered in malloc.h
 MEBIBYTES_WHILE_LOADING = {TRIM_THRESHOLD: 1, TOP_PAD: 0, MMAP_THRESHOLD: 1}
 MEBIBYTES_WHILE_RUNNING = {TRIM_THRESHOLD: 512, TOP_PAD: 64, MMAP_THRESHOLD: 32}
+SEGMENT_ROUNDING = 2 << 20  # torch's CUDA allocator rounds a large segment up to a multiple of this
+
+
+class Movable(Protocol):
+    def to(self, device: torch.device) -> Self: ...
+
+
+Weights = TypeVar("Weights", bound=Movable)
 
 
 def is_gpu_build() -> bool:
@@ -142,6 +151,11 @@ def has_unsplit_blas(device: torch.device) -> bool:
     return device.type == "cuda" and capability(device) >= HOPPER
 
 
+def has_tensor_memory(device: torch.device) -> bool:
+    """Where the tensor cores of data-centre Blackwell GPUs keep their sums."""
+    return capability(device)[0] == 10
+
+
 def has_wide_tensor_cores(device: torch.device) -> bool:
     """Those of data-centre GPUs since Hopper take 64 rows at a time, and read them from shared memory."""
     return capability(device)[0] in (9, 10)
@@ -169,6 +183,33 @@ def is_fatal(error: BaseException | None) -> bool:
 def allows_fallback(error: BaseException) -> bool:
     """Whether a slower way may be tried after it. That would not fit either, or would meet a broken CUDA context."""
     return not (is_out_of_memory(error) or is_fatal(error))
+
+
+def release_cached_memory() -> None:
+    """Call it before allocating what stays on a GPU.
+
+    torch's allocator would cut that from any larger segment that is free. It can give back only whole segments, so
+    the rest would be lost to the KV cache.
+    """
+    torch.cuda.empty_cache()
+
+
+def without_stranding(make: Callable[[], Weights], device: torch.device) -> Weights:
+    """For weights that are computed on a device. If they land in a temporary's segment, they are moved out of it."""
+    if device.type != "cuda":
+        return make()
+    before = _stranded_bytes(device)
+    weights = make()
+    if _stranded_bytes(device) - before <= SEGMENT_ROUNDING:
+        return weights
+    weights = weights.to(torch.device("cpu"))
+    release_cached_memory()
+    return weights.to(device)
+
+
+def _stranded_bytes(device: torch.device) -> int:
+    release_cached_memory()
+    return torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
 
 
 @contextmanager

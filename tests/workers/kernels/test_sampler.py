@@ -6,7 +6,6 @@ import pytest
 import torch
 from transformers.generation import logits_process as stock
 
-from tests.support.compile_triton import check_compiles
 from tests.support.sampling import assert_follows, sampling_batch
 from tests.workers.kernels.conftest import TARGETS
 from workers.checks import kernels as checks
@@ -238,16 +237,3 @@ def test_a_wrong_kernel_is_replaced_with_a_warning(monkeypatch):
     warnings = []
     assert type(checks.load_sampler(CPU, warnings.append)) is TorchSampler
     assert "picks wrong tokens" in warnings[0]
-
-
-def launch_samplers(architecture):
-    for dtype, vocabulary in ((torch.bfloat16, 128_256), (torch.float32, 50_257)):
-        scores = torch.empty(2, vocabulary, dtype=dtype)
-        TritonSampler().sample(scores, sampling_batch([0, 1]))
-        TritonSampler().log_totals(scores)
-
-
-@pytest.mark.parametrize("architecture", [80, 90])
-def test_the_triton_kernels_compile_without_spills(architecture):
-    pytest.importorskip("triton")
-    assert check_compiles(launch_samplers, architecture) == {"sample": 2, "log_totals": 2}

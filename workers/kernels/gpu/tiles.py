@@ -1,11 +1,11 @@
-"""The one tile shape that a layer's attention has. It may depend on the model and the card, never on a step."""
+"""The one tile shape that a layer's attention has. It may depend on the model and the GPU, never on a step."""
 
 from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 
-from workers.device import has_wide_tensor_cores
+from workers.device import has_tensor_memory, has_wide_tensor_cores
 from workers.kernels.interface import AttentionLayer
 from workers.kernels.plan import Tiling
 
@@ -37,7 +37,7 @@ def tiling_for(layer: AttentionLayer, tiling: Tiling) -> Tiling:
 
 
 def attention_tile(head_dim: int, dtype: torch.dtype, device: torch.device, *, is_quantized: bool) -> AttentionTile:
-    """As large as fits into a thread's registers and a small card's shared memory. None has been timed."""
+    """As large as fits into a thread's registers and a small GPU's shared memory."""
     if head_dim > 256:
         return AttentionTile(16, 16, 8, 1 if dtype == torch.float32 else 2)
     if dtype == torch.float32:  # without tensor cores
@@ -45,8 +45,11 @@ def attention_tile(head_dim: int, dtype: torch.dtype, device: torch.device, *, i
             return AttentionTile(64, 64, 8, 2)
         return AttentionTile(32, 32 if head_dim <= 128 else 16, 8, 2)
     if is_quantized:
-        return AttentionTile(32 if head_dim <= 128 else 16, 32, 4, 2)
+        return AttentionTile(32, 32, 8, 2) if head_dim <= 128 else AttentionTile(16, 32, 4, 2)
     if head_dim <= 64:
         return AttentionTile(64, 64, 4, 3)
-    rows = 64 if has_wide_tensor_cores(device) else 32
-    return AttentionTile(rows, 64, 4, 3) if head_dim <= 128 else AttentionTile(rows, 32, 8, 3)
+    if not has_wide_tensor_cores(device):
+        return AttentionTile(32, 64, 4, 3) if head_dim <= 128 else AttentionTile(32, 32, 8, 3)
+    if head_dim > 128:
+        return AttentionTile(64, 32, 8, 2)
+    return AttentionTile(64, 64, 8 if has_tensor_memory(device) else 4, 3)
