@@ -1,5 +1,6 @@
 """`shardgen plan`: what a run would do. Starts no Ray, loads no weights and writes nothing."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,12 +18,12 @@ from pipeline.run.plan import RunPlan
 from pipeline.spec.job import Job
 from pipeline.spec.loading import AnyJob, as_job
 from workers.checkpoints.config import has_attention_layers
+from workers.protocol.engine import CPU_SEQUENCES, GPU_SEQUENCES
 from workers.protocol.requests import Request
 
 PROMPTS_SHOWN = 3
 MAX_CHARACTERS_SHOWN = 2000
 NOTABLE_FIXED_TOKENS = 32
-GPU_SEQUENCES, GPU_STEPS_IN_FLIGHT = 512, 2
 CACHE_BITS = {"int8": 8.5, "int4": 5.25}  # for each value, scales included
 
 
@@ -131,13 +132,13 @@ def _figures(totals: _Totals, scale: float, job: Job, models: Models) -> list[st
     if models.kind == "decoder":
         lines += _hint(job, models)
     if has_attention_layers(models.config):
-        per_token = _cache_bytes_per_token(job, models.config.get_text_config(decoder=True))
-        batch = GPU_SEQUENCES if job.engine.max_sequences == "auto" else job.engine.max_sequences
-        batch = min(GPU_STEPS_IN_FLIGHT * batch, round(totals.sequences * scale))
+        is_cpu = job.cluster.gpus_per_actor == 0
+        per_token = _cache_bytes_per_token(job, models.config.get_text_config(decoder=True), is_cpu=is_cpu)
+        batch = min(_max_running(job), round(totals.sequences * scale))
         tokens = (totals.tokens - shared + totals.max_new_tokens) / totals.sequences * batch + shared / totals.sent
         longest = totals.longest + totals.max_new_tokens / totals.sequences
         lines.append(
-            f"cache memory: about {_size(per_token * longest)} for the longest row, "
+            f"KV cache on a {'CPU' if is_cpu else 'GPU'}: about {_size(per_token * longest)} for the longest row, "
             f"and {_size(per_token * tokens)} for {batch:,} sequences at once ({_size(per_token)} a token)"
         )
     return lines
@@ -159,7 +160,14 @@ def _hint(job: Job, models: Models) -> list[str]:
     ]
 
 
-def _cache_bytes_per_token(job: Job, config: Any) -> float:
+def _max_running(job: Job) -> int:
+    """On a CPU one step is in flight. With GPUs there is one for each, and one more."""
+    gpus = 1 if job.cluster.gpus_per_actor == "auto" else math.ceil(job.cluster.gpus_per_actor)
+    usual = GPU_SEQUENCES if gpus else CPU_SEQUENCES
+    return (gpus + 1) * (usual if job.engine.max_sequences == "auto" else job.engine.max_sequences)
+
+
+def _cache_bytes_per_token(job: Job, config: Any, *, is_cpu: bool) -> float:
     """As if every attention layer saw every token."""
     heads = config.num_attention_heads
     width = (getattr(config, "num_key_value_heads", None) or heads) * (
@@ -167,7 +175,9 @@ def _cache_bytes_per_token(job: Job, config: Any) -> float:
     )
     kinds = getattr(config, "layer_types", None) or ["attention"] * config.num_hidden_layers
     layers = sum(kind.endswith("attention") and kind != "linear_attention" for kind in kinds) or len(kinds)
-    bits = CACHE_BITS.get(job.engine.cache_dtype, 16 if job.model.dtype in ("bfloat16", "float16") else 32)
+    # With auto, int8 and fp8, activations are bfloat16 on a GPU and float32 on a CPU.
+    model_bits = {"float32": 32, "bfloat16": 16, "float16": 16}.get(job.model.dtype, 32 if is_cpu else 16)
+    bits = CACHE_BITS.get(job.engine.cache_dtype, model_bits)
     return float(2 * layers * width * bits / 8)
 
 

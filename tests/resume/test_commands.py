@@ -34,8 +34,32 @@ def test_plan_shows_prompts_totals_and_what_is_done(project, asked):
         "hint: 49 tokens of fixed text come after {{ prompt }}",
     ):
         assert line in shown
-    assert "cache memory: about 42.5 KiB for the longest row" in shown
+    assert "KV cache on a GPU: about 42.5 KiB for the longest row" in shown  # in the first run's float32
     assert project.run().prompt_tokens == 222
+
+
+@pytest.mark.parametrize(
+    ("overrides", "device", "sequences", "kibibytes"),
+    [
+        ([], "GPU", "1,024", 0.25),
+        (["model.dtype=fp8", "cluster.gpus_per_actor=2"], "GPU", "1,536", 0.25),
+        (["model.dtype=float32"], "GPU", "1,024", 0.5),
+        (["model.dtype=int8", "cluster.gpus_per_actor=0"], "CPU", "128", 0.5),
+    ],
+)
+def test_plan_sizes_the_kv_cache_for_the_device(project, overrides, device, sequences, kibibytes):
+    project.write("a.jsonl", rows(range(20)))
+    shown = invoke("plan", project.job_file("decoding={n: 100, temperature: 1, max_new_tokens: 5}", *overrides)).stdout
+    assert f"KV cache on a {device}:" in shown
+    assert f"for {sequences} sequences at once ({kibibytes:.1f} KiB a token)" in shown
+
+
+def test_other_kernels_resume_the_same_output(project):
+    project.write("a.jsonl", rows(range(3)))
+    project.run()
+    project.write("b.jsonl", rows([3]))
+    summary = project.run("engine.kernels=torch")
+    assert (summary.rows_reused, summary.rows_computed) == (3, 1)
 
 
 def test_status_gives_errors_by_cause(project):

@@ -10,6 +10,8 @@ CacheDtypeName = Literal["auto", "int8", "int4"]
 SpeculationMode = Literal["auto", "always", "never"]
 KernelsName = Literal["auto", "no-graphs", "torch"]  # each is one step down from the one before
 
+CPU_SEQUENCES, GPU_SEQUENCES = 128, 512  # in a step, unless the job says otherwise
+
 
 class SetupError(Exception):
     """The model or the settings cannot work. The message is for the user, and names the fix."""
