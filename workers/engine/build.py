@@ -1,5 +1,6 @@
 """Loads the models, and sizes the KV cache and all else that the settings leave open."""
 
+import math
 import random
 from collections.abc import Callable
 from dataclasses import replace
@@ -24,10 +25,10 @@ from workers.engine.step import StepLimits
 from workers.kernels.sampler import TorchSampler
 from workers.loading import load_runner, usable_kernels
 from workers.models.encoders.image_cache import MAX_KEPT_BYTES
-from workers.models.reference import sample_encoder_input
+from workers.models.reference import FIRST_ORDINARY_TOKEN, sample_encoder_input
 from workers.models.runners.base import ModelRunner
 from workers.protocol.engine import EngineInfo, EngineSettings, FatalCudaError, SetupError
-from workers.protocol.requests import Decoding, Request
+from workers.protocol.requests import Choices, Decoding, Request
 from workers.sampling.grammar import Guides
 from workers.sampling.picker import Picker
 from workers.sequence import SequenceTable
@@ -44,6 +45,7 @@ MIB = 1 << 20
 TYPICAL_TOKENS = 512  # decides only how two models with unlike state split the memory
 SHARED_MEMORY_SHARE = 0.5
 TRIAL_SHARE = 0.25
+AUTO_DRAFT_TOKENS = 1  # for each row of a full step; longer drafts pay only in steps with fewer rows
 OWN_MEMORY_SHARE, PEAK_MARGIN = 0.95, 1.5  # the rest is for fragmentation, graphs, and steps unlike the trial's
 
 
@@ -92,7 +94,7 @@ def assemble_engine(
     sizing = CacheSizing(settings, hardware, [target, helper] if helper else [target])
     detokenize = Detokenizer(tokenizer)
 
-    def make_engine(cache_bytes: int, policy: DraftPolicy | None = None) -> Engine:
+    def make_engine(cache_bytes: int, policy: DraftPolicy | None) -> Engine:
         sequences = SequenceTable()
         cache, *others = sizing.make_caches(cache_bytes, sequences.tokens)
         picker = Picker(sampler, guides, sequences)
@@ -170,7 +172,7 @@ class CacheSizing:
         self._settings, self._hardware, self._target = settings, hardware, runners[0]
         self._layouts = [replace(runner.layout, bits=settings.cache_bits) for runner in runners]
 
-    def total_bytes(self, max_running: int, make_engine: Callable[[int], Engine]) -> int:
+    def total_bytes(self, max_running: int, make_engine: Callable[[int, DraftPolicy | None], Engine]) -> int:
         """`make_engine` takes a total, and serves for a trial."""
         hardware, free = self._hardware, self._hardware.free_bytes()
         if (asked := self._settings.cache_bytes) is not None:
@@ -186,8 +188,11 @@ class CacheSizing:
         if not hardware.is_own_memory:
             return min(int(free * SHARED_MEMORY_SHARE), usable)
         least = min(int(free * TRIAL_SHARE), usable)
-        trial = make_engine(least)
-        peak = hardware.peak_bytes(lambda: _run_fullest_steps(trial))
+        num_drafts = {"never": 0, "auto": AUTO_DRAFT_TOKENS}.get(
+            self._settings.speculation, self._settings.draft_tokens
+        )
+        trial = make_engine(least, FixedPolicy(num_drafts) if num_drafts else None)
+        peak = hardware.peak_bytes(lambda: run_fullest_steps(trial, num_drafts))
         if images := self._target.images:
             peak += hardware.peak_bytes(images.run_largest) + MAX_KEPT_BYTES
         return min(max(int(free * OWN_MEMORY_SHARE - peak * PEAK_MARGIN), least), usable)
@@ -200,7 +205,7 @@ class CacheSizing:
             if size < (least := self._row_bytes(layout, BLOCK_SIZE)):
                 is_asked = self._settings.cache_bytes is not None
                 raise SetupError(
-                    f"the cache has {total:,} bytes, but one short row needs {least * sum(shares) // share:,}; "
+                    f"the KV cache has {total:,} bytes, but one short row needs {least * sum(shares) // share:,}; "
                     + ("raise engine.cache_memory, with a unit such as 2GiB" if is_asked else "use a larger device")
                 )
             storage = PagedStorage(layout, size // layout.page_bytes, self._hardware.device)
@@ -212,16 +217,27 @@ class CacheSizing:
         return layout.pages_for(tokens, (encoder.speech_positions or tokens) if encoder else 0) * layout.page_bytes
 
 
-def _run_fullest_steps(engine: Engine) -> None:
-    """As many tokens and rows as a step may have, sampled in the costliest way."""
+def run_fullest_steps(engine: Engine, num_drafts: int) -> None:
+    """As many tokens, rows and drafts as steps may have, sampled in the costliest way; then as many scored tokens."""
     runner, limits, draw = engine.runner, engine.scheduler.limits, random.Random(0)
-    length = min(max(limits.chunk_tokens // limits.max_sequences, 1), runner.context_length - 1)
-    decoding = Decoding(max_new_tokens=2, temperature=1, top_p=0.9, presence_penalty=1, logprobs=True)
-    for row in range(limits.max_sequences):
-        tokens = draw.choices(range(runner.vocabulary_size), k=length)
-        source = sample_encoder_input(runner.encoder, tokens)
-        engine.add(
-            Request(row, tokens[:1], decoding, encoder_inputs=(source,)) if source else Request(row, tokens, decoding)
-        )
-    while engine.has_work:
-        engine.advance()
+
+    def run(prompts: list[list[int]], decoding: Decoding, choices: Choices | None = None) -> None:
+        for row, tokens in enumerate(prompts):
+            encoder_input = sample_encoder_input(runner.encoder, tokens)
+            prompt, encoder_inputs = (tokens[:1], (encoder_input,)) if encoder_input else (tokens, ())
+            engine.add(Request(row, prompt, decoding, choices=choices, encoder_inputs=encoder_inputs))
+        while engine.has_work:
+            engine.advance()
+
+    def noise(length: int) -> list[int]:
+        return draw.choices(range(runner.vocabulary_size), k=min(length, runner.context_length // 2))
+
+    # A prompt is (first, forced, ..., first), and its answer starts with `forced`. So a draft is found in the prompt.
+    forced, length = FIRST_ORDINARY_TOKEN, max(limits.chunk_tokens // limits.max_sequences - 3, num_drafts)
+    prompts = [[first, forced, *noise(length), first] for (first,) in (noise(1) for _ in range(limits.max_running))]
+    sampled = Decoding(temperature=1, top_p=0.9, presence_penalty=1, logprobs=True, top_logprobs=1)
+    run(prompts, replace(sampled, max_new_tokens=num_drafts + 2, logit_bias=((forced, 100.0),)))
+
+    option = noise(min(limits.max_scored, limits.chunk_tokens))
+    num_rows = math.ceil(min(limits.max_scored, limits.chunk_tokens) / len(option))
+    run([noise(1) for _ in range(num_rows)], Decoding(max_new_tokens=1), Choices((tuple(option),)))
