@@ -14,7 +14,7 @@ from workers.checkpoints.images import has_processor, load_processor
 from workers.checks.attention import cases_of, check_attention, check_long_context
 from workers.checks.kernels import CheckedKernels
 from workers.checks.model import ImageProbe, Probe
-from workers.device import allows_fallback, returning_freed_memory, triton_problem
+from workers.device import allows_fallback, release_cached_memory, returning_freed_memory, triton_problem
 from workers.kernels.compare import Warn, fall_back
 from workers.kernels.cpu import CpuKernels
 from workers.kernels.gpu import TritonKernels
@@ -128,7 +128,9 @@ def _load_and_check(checkpoint: Checkpoint, attempt: _Attempt, cache_bits: int |
     # A prepacked matmul would be held twice to be checked, and the reference kernels need no check.
     checks_layers = kernels.replaces_modules and not kernels.prepacks_weights
     kernels = CheckedKernels(kernels, weights.dtype, warn, checks_layers=checks_layers)
+    release_cached_memory()  # of any earlier attempt or model
     model, encoder = load_model(checkpoint, weights)
+    release_cached_memory()
     processor = load_processor(checkpoint, model.config) if weights.with_tower else None
 
     matched = images = image_probe = None
@@ -140,6 +142,7 @@ def _load_and_check(checkpoint: Checkpoint, attempt: _Attempt, cache_bits: int |
             images = ImageFeatures(Tower(model, processor, kernels))
         else:
             take_tower(model)
+        release_cached_memory()  # of the reference forward
         if attempt.path == "flat" and attempt.may_fuse:
             matched = match_decoder(model)
         runner = _make_runner(model, encoder, images, matched, attempt.path, kernels)

@@ -1,4 +1,6 @@
+import importlib
 import shutil
+import sys
 
 import pytest
 import torch
@@ -8,10 +10,14 @@ from transformers import AutoConfig
 from tests.support.engines import family_requests, generate, make_engine, mixed_prompts, outcomes
 from tests.support.oracle import all_logits, greedy
 from workers.checkpoints.config import check_supported, context_length
-from workers.engine.build import build_engine
+from workers.checks import kernels as checks
+from workers.engine.build import build_engine, run_fullest_steps
 from workers.engine.hardware import Hardware
 from workers.kernels.cpu import attention as cpu_attention
 from workers.kernels.cpu.library import load_library
+from workers.kernels.sampler import TorchSampler
+from workers.models.weights import load as weight_loading
+from workers.models.weights.load import WeightConfig, load_model, use_tested_defaults
 from workers.protocol.engine import Checkpoint, EngineSettings, SetupError
 from workers.verification import verify
 
@@ -20,7 +26,7 @@ def build(path, **settings):
     return build_engine(EngineSettings(Checkpoint(path), Checkpoint(path), **settings), Hardware(torch.device("cpu")))
 
 
-@pytest.mark.parametrize("model_type", ["led", "deepseek_v32", "vit"])
+@pytest.mark.parametrize("model_type", ["led", "deepseek_v32", "vit", "rwkv"])
 def test_uncovered_models_are_refused_from_their_config(model_type):
     with pytest.raises(SetupError, match=f"some/name .model type '{model_type}'. is not supported"):
         check_supported("some/name", AutoConfig.for_model(model_type))
@@ -47,17 +53,70 @@ def test_it_steps_down_to_torch_and_says_why(zoo, monkeypatch, fault, warning):
         monkeypatch.setenv("CC", "no-such-compiler")
         load_library.cache_clear()
     engine, info = build(zoo.path("qwen2"))
-    assert info.attention == "torch"
+    assert (info.attention, info.batch_invariant) == ("torch", False)
     assert warning in info.warnings[0]
     prompts = mixed_prompts()
     assert generate(engine, prompts, max_new_tokens=20) == [greedy(zoo.path("qwen2"), p, 20) for p in prompts]
 
 
+def test_torch_kernels_can_be_asked_for_on_a_cpu_and_promise_no_batch_invariance(zoo, monkeypatch):
+    monkeypatch.setattr("workers.checks.model.Probe.is_batch_invariant", lambda *_: True)  # as it may be, by luck
+    monkeypatch.setattr("workers.loading._check_attention", lambda *_: True)
+    monkeypatch.setattr(checks, "SAMPLER_KERNELS", None)
+    engine, info = build(zoo.path(), kernels="torch", speculation="never")
+    assert (info.attention, info.kernels, info.warnings) == ("torch", "torch", ())
+    assert not engine.runner.is_batch_invariant
+    prompts = mixed_prompts()
+    assert generate(engine, prompts, max_new_tokens=5) == [greedy(zoo.path(), prompt, 5) for prompt in prompts]
+
+
+def test_the_torch_sampler_promises_no_batch_invariance(zoo, monkeypatch):
+    assert build(zoo.path(), speculation="never")[1].batch_invariant
+    monkeypatch.setattr("workers.engine.build.load_sampler", lambda *_: TorchSampler())
+    assert not build(zoo.path(), speculation="never")[1].batch_invariant
+
+
+def test_optional_kernel_packages_and_tf32_are_kept_out(tmp_path, monkeypatch):
+    (tmp_path / "fla.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = True
+    use_tested_defaults()
+    with pytest.raises(ImportError):
+        importlib.import_module("fla")
+    del sys.modules["fla"]
+    assert (torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32) == (False, False)
+
+
+@pytest.mark.parametrize("has_assistant", [False, True])
+def test_the_trial_that_sizes_the_kv_cache_has_full_drafts_and_scores(zoo, monkeypatch, has_assistant):
+    assistant = zoo.path(blur=0.1) if has_assistant else None
+    engine = make_engine(zoo.path(), assistant, speculation="always", draft_tokens=3, max_sequences=8, chunk_tokens=64)
+    steps, run = set(), engine.runner.run
+
+    def watched(storage, batch, num_logits, *rest):
+        steps.add((len(batch.tokens), num_logits.sum()))
+        return run(storage, batch, num_logits, *rest)
+
+    monkeypatch.setattr(engine.runner, "run", watched)
+    run_fullest_steps(engine, 3)
+    assert {(64, 8), (32, 32)} <= steps  # prompts; a draft for every row
+    assert max(num_logits for _, num_logits in steps) >= 63
+
+
+@pytest.mark.parametrize("family", ["qwen2", "gpt2", "mixtral", "mamba", "bloom"])
+def test_quantizing_while_reading_gives_the_model_that_quantizing_afterwards_does(zoo, monkeypatch, family):
+    arguments = Checkpoint(zoo.path(family)), WeightConfig(torch.device("cpu"), torch.bfloat16, "int8")
+    found = load_model(*arguments)[0].state_dict()
+    monkeypatch.setattr(weight_loading, "_can_quantize_while_reading", lambda *_: False)
+    torch.testing.assert_close(found, load_model(*arguments)[0].state_dict(), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("dtype", ["auto", "int8"])
 @pytest.mark.parametrize(
     ("damage", "message"),
     [("missing", "such as lm_head.weight"), ("shape", "such as lm_head.weight"), ("cut", "cannot load the weights")],
 )
-def test_damaged_weights_are_refused(zoo, tmp_path, damage, message):
+def test_damaged_weights_are_refused(zoo, tmp_path, damage, message, dtype):
     path = shutil.copytree(zoo.path(), tmp_path / "model") / "model.safetensors"
     weights = {name: weight.clone() for name, weight in load_file(path).items()}
     head = weights.pop("lm_head.weight")
@@ -65,7 +124,7 @@ def test_damaged_weights_are_refused(zoo, tmp_path, damage, message):
     if damage == "cut":
         path.write_bytes(path.read_bytes()[:5000])
     with pytest.raises(SetupError, match=message):
-        build(str(path.parent))
+        build(str(path.parent), dtype=dtype)
 
 
 @pytest.mark.parametrize(("cache_bytes", "advice"), [(100, "raise engine.cache_memory"), (1 << 50, "lower it")])

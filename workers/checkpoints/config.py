@@ -128,6 +128,8 @@ def _reason_to_refuse(config: PreTrainedConfig) -> str | None:
     if config.is_encoder_decoder:
         is_known = config.model_type in TEXT_ENCODER_DECODERS or model_kind(config) == "speech"
         return None if is_known else "it is an encoder-decoder model of a family other than T5, BART and Whisper"
+    if config.model_type == "rwkv":  # on CUDA, merely building it fetches a kernel from the Hub
+        return "it keeps its state outside transformers' cache"
     if others := _layer_types(config) - KNOWN_LAYER_TYPES:
         return f"it has layers of type {', '.join(sorted(others))}"
     is_remote = "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
@@ -136,7 +138,7 @@ def _reason_to_refuse(config: PreTrainedConfig) -> str | None:
 
 
 def weight_bytes(config: PreTrainedConfig, value_bytes: int) -> int:
-    """An estimate, for any checkpoint that is supported. `value_bytes` is the size of a weight that is not packed."""
+    """An estimate, for any checkpoint that is supported. `value_bytes` is the size of an unquantized weight."""
     num_parameters, stored = count_parameters(config), stored_format(str(config.name_or_path), config)
     if stored is None:
         return num_parameters * value_bytes

@@ -97,7 +97,7 @@ class Probe:
         self._expected.compare(found, places, "its logits")
 
     def is_batch_invariant(self, runner: ModelRunner, cache_bits: int | None) -> bool:
-        """Whether a token's logits were always equal: in a long chunk or a short one, with cascade attention or without.
+        """Whether a token's logits were always equal: in a long chunk or a short one, alone or in a cascade.
 
         Call it after each `check`. Runs with and without graphs are compared too.
         """

@@ -8,8 +8,9 @@ from pathlib import Path
 import psutil
 import torch
 
+from workers.device import release_cached_memory
 from workers.models.weights.load import WeightConfig
-from workers.protocol.engine import DtypeName
+from workers.protocol.engine import CPU_SEQUENCES, GPU_SEQUENCES, DtypeName
 
 CGROUP = Path("/sys/fs/cgroup")
 
@@ -35,7 +36,7 @@ class Hardware:
 
     @property
     def max_sequences(self) -> int:
-        return 128 if self.device.type == "cpu" else 512
+        return CPU_SEQUENCES if self.device.type == "cpu" else GPU_SEQUENCES
 
     @property
     def steps_ahead(self) -> int:
@@ -44,7 +45,7 @@ class Hardware:
 
     @property
     def min_overlapped_tokens(self) -> int:
-        """About where a GPU's products take as long as reading their weights."""
+        """About where a GPU's matmuls take as long as reading their weights."""
         return 256
 
     @property
@@ -74,7 +75,7 @@ class Hardware:
     def release_memory(self) -> None:
         if self.device.type == "cuda":
             gc.collect()
-            torch.cuda.empty_cache()
+            release_cached_memory()
 
     def peak_bytes(self, action: Callable[[], None]) -> int:
         """The most that the action takes on any of the GPUs."""

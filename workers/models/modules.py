@@ -8,6 +8,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from workers.checkpoints.quantization import FP8_MATMUL_DEPTH
+from workers.device import without_stranding
 from workers.kernels.linear import (
     CheckpointWeights,
     FloatWeights,
@@ -44,10 +45,10 @@ class QuantizedWeight(nn.Module):
 
 
 class CheckpointLinear(nn.Module):
-    """Expands its weights for each call, in plain torch: an uncached forward is the oracle for the kernels."""
+    """Dequantizes its weights for each call, in plain torch: an uncached forward is the oracle for the kernels."""
 
     def __init__(self, original: nn.Linear, quantized: QuantizedWeight, inputs: Quantization | None) -> None:
-        """`inputs` asks for 8-bit products, which it gets if its weights are fit for them."""
+        """`inputs` asks for a W8A8 matmul, which it gets if its weights are fit for one."""
         super().__init__()
         self.in_features, self.out_features = original.in_features, original.out_features
         self.weight = stand_in(original.weight)
@@ -79,11 +80,11 @@ def _fits_w8a8_matmul(matrix: QuantizedMatrix) -> bool:
 class QuantizedLinear(nn.Module):
     """Computes in plain torch, so that an uncached forward of a quantized model is the oracle for its kernels."""
 
-    def __init__(self, original: FloatWeights, quantization: Quantization) -> None:
+    def __init__(self, original: FloatWeights, quantization: Quantization, device: torch.device) -> None:
         super().__init__()
-        quantized = quantize(original, quantization)
+        quantized = without_stranding(lambda: quantize(original.to(device), quantization), device)
         self.in_features, self.out_features = original.in_features, original.out_features
-        self.weight = nn.Buffer(original.values.new_empty(self.out_features, 0))  # modeling code asks it for a dtype
+        self.weight = nn.Buffer(stand_in(original.values).to(device))
         self.codes = nn.Buffer(quantized.codes)
         self.scales = nn.Buffer(quantized.scales)
         self.bias = None if quantized.bias is None else nn.Buffer(quantized.bias)
@@ -118,7 +119,7 @@ def quantize_linears(parent: nn.Module, quantization: Quantization, skipped: Col
         name for name, child in parent.named_children() if name not in READ_NOT_CALLED and child not in skipped
     ]:
         if isinstance(weights := linear_weights(parent.get_submodule(name)), FloatWeights):
-            setattr(parent, name, QuantizedLinear(weights, quantization))
+            setattr(parent, name, QuantizedLinear(weights, quantization, weights.device))
         else:
             quantize_linears(parent.get_submodule(name), quantization, skipped)
 

@@ -17,7 +17,7 @@ from workers.checkpoints.config import model_kind
 from workers.checkpoints.quantization import stored_format
 from workers.models.encoders.seq2seq import Encoder
 from workers.models.reference import use_float32_attention
-from workers.models.weights.load import WeightConfig, model_class
+from workers.models.weights.load import WeightConfig, model_class, use_tested_defaults
 from workers.models.weights.quantized import load_dequantized
 from workers.protocol.engine import Checkpoint, SetupError
 
@@ -29,6 +29,7 @@ AUTO_CLASSES = {
 
 
 def load_reference(checkpoint: Checkpoint, weights: WeightConfig) -> tuple[PreTrainedModel, Encoder | None]:
+    use_tested_defaults()
     config = AutoConfig.from_pretrained(checkpoint.name, **checkpoint.options)
     if stored_format(checkpoint.name, config):
         model = load_dequantized(

@@ -85,6 +85,7 @@ def test_a_failing_op_steps_down_alone_with_one_warning(make_kernels, reason):
             kernels.norm_mlp(norm, mlp)(None, inputs), ReferenceKernels().norm_mlp(norm, mlp)(None, inputs)
         )
     assert type(kernels.linear(mlp.down)) is type(CpuKernels().linear(mlp.down))
+    assert not kernels.is_batch_invariant
     (warning,) = warnings
     assert "gated MLP runs in plain torch" in warning
     assert reason in warning

@@ -14,6 +14,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
+from workers.device import release_cached_memory
 from workers.kernels.compare import op_tolerance, relative_error, sample_routing
 from workers.kernels.experts import Experts, swiglu, torch_experts
 from workers.kernels.interface import Kernels, ResidualNorm
@@ -55,6 +56,7 @@ def _replacement(module: Any, kernels: Kernels, dtype: torch.dtype, device: torc
         is_cublas = isinstance(weights, FloatWeights) and weights.values.is_cuda  # already the fastest matmul there
         return None if is_cublas else KernelModule(kernels.linear(weights), module.weight)
     if mlp := or_none(match_gated_mlp)(module):
+        release_cached_memory()  # gate and up are joined
         return KernelModule(kernels.gated_mlp(mlp), module.down_proj.weight)
     if norm := or_none(match_rms_norm)(module):
         return KernelModule(partial(kernels.norm(ResidualNorm(norm)), None), module.weight)

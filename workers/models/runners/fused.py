@@ -1,7 +1,7 @@
 """The fastest path: a forward of our own for the decoders that `matching/decoder.py` recognises.
 
-A layer is four products, with attention and one small kernel between each two. Nothing but attention
-looks at more than one token, so with kernels that keep a token's bits, the whole model does.
+A layer is four matmuls, with attention and one small kernel between each two. Nothing but attention
+looks at more than one token, so with batch invariant kernels the whole model is batch invariant.
 """
 
 from collections.abc import Sequence
@@ -16,6 +16,7 @@ from cachelib.arrays import Ints
 from cachelib.batch import Batch
 from cachelib.storage import PagedStorage
 from cachelib.transfer import upload
+from workers.device import release_cached_memory
 from workers.kernels.gpu.graphs import GraphInputs
 from workers.kernels.interface import GatedMlp, Kernels, ResidualNorm, ResidualOp, RmsNorm
 from workers.kernels.linear import join
@@ -73,6 +74,7 @@ class FusedRunner(FlatRunner):
         update_norm: RmsNorm | None = None  # of the layer before
         for index in range(len(matched.layers)):
             layer = matched.layers.pop(0)
+            release_cached_memory()  # of the layer before, whose weights are joined now
             device = layer.attention_norm.weight.device
             if isinstance(layer.mlp, nn.Module):
                 swap_modules(layer.mlp, kernels, self.layout.dtype, device)

@@ -252,14 +252,14 @@ class StoredLayer:
 def open_checkpoint(checkpoint: Checkpoint, config: PreTrainedConfig, dtype: torch.dtype) -> Iterator[dict[str, Any]]:
     """The state dict of the unquantized model, with a `StoredLayer` for each weight that is quantized."""
     stored = stored_format(checkpoint.name, config)
-    assert stored
     with ExitStack() as stack:
         state: dict[str, Any] = {}
         for path in _paths(checkpoint):
             # Not mapped: pages that were read would count as the actor's memory for as long as the file is open.
             file = stack.enter_context(safe_open(path, "pt", backend="pread"))
             state |= {key: file.get_slice(key) for key in file.offset_keys() if not key.endswith(INPUT_SCALES)}
-        _group_layers(state, checkpoint.name, stored, dtype)
+        if stored:
+            _group_layers(state, checkpoint.name, stored, dtype)
         yield state
 
 

@@ -1,13 +1,18 @@
-"""Reads a checkpoint, and merges its adapter, into a stock transformers model."""
+"""Reads a checkpoint, and merges its adapter, into a transformers model."""
 
+import os
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
+from torch import nn
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
@@ -21,6 +26,7 @@ from transformers import (
     AutoModelForSpeechSeq2Seq,
     PreTrainedConfig,
     PreTrainedModel,
+    modeling_utils,
 )
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
@@ -32,7 +38,8 @@ from workers.kernels.linear import Quantization
 from workers.models.encoders.seq2seq import Encoder
 from workers.models.modules import quantize_linears
 from workers.models.reference import use_float32_attention
-from workers.models.weights.quantized import load_quantized
+from workers.models.weights.layouts import SAFETENSORS_FILES
+from workers.models.weights.quantized import Fill, load_quantized, place_float_layers, place_stored_layers
 from workers.protocol.engine import Checkpoint, SetupError
 
 LOADERS: dict[str, tuple[Any, Any]] = {  # with the classes that each picks from, by that of the config
@@ -43,6 +50,8 @@ LOADERS: dict[str, tuple[Any, Any]] = {  # with the classes that each picks from
 }
 # A model that has no use for such a tensor would run on codes without their scales, or the like.
 QUANTIZATION_TENSOR = re.compile(r"\.(qweight|scales|SCB|absmax|weight_packed|weight_(global_)?scale\w*)$")
+# transformers hands recurrent layers to these on CUDA, if it can import them. They are not tested here.
+OPTIONAL_KERNEL_PACKAGES = ("fla", "causal_conv1d", "mamba_ssm")
 
 
 @dataclass(frozen=True)
@@ -51,7 +60,9 @@ class WeightConfig:
 
     device: torch.device
     dtype: torch.dtype
-    quantization: Quantization | None = None  # of the linear layers, or of their inputs alone, if they are packed
+    quantization: Quantization | None = (
+        None  # of the linear layers, or of their inputs alone, if the checkpoint is quantized
+    )
     num_devices: int = 1  # with more, the layers are shared out, from `device` on
     with_tower: bool = False  # for images
     is_auto: bool = False  # the job left the dtype open
@@ -61,7 +72,23 @@ class WeightConfig:
         return self.quantization or str(self.dtype).removeprefix("torch.")
 
 
+def use_tested_defaults() -> None:
+    """For the whole process. Turns off what transformers and torch do differently on CUDA."""
+    os.environ["USE_HUB_KERNELS"] = "0"  # which every way of loading reads, each time
+    for package in OPTIONAL_KERNEL_PACKAGES:
+        if package not in sys.modules and find_spec(package):
+            sys.modules[package] = None  # type: ignore[assignment]
+    # It puts all weights in one segment, where any that are joined or quantized later would leave holes.
+    modeling_utils.caching_allocator_warmup = lambda *_, **__: None
+    matmul = torch.backends.cuda.matmul
+    matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
+    if matmul.allow_bf16_reduced_precision_reduction:  # setting it again would allow split-K again
+        matmul.allow_bf16_reduced_precision_reduction = matmul.allow_fp16_reduced_precision_reduction = False
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a plan for each new length of an encoder's input
+
+
 def load_config(checkpoint: Checkpoint) -> PreTrainedConfig:
+    use_tested_defaults()  # every load starts here, before any modeling code is imported
     with _reading(checkpoint):
         hub.fetch(checkpoint, "config.json")
         config: PreTrainedConfig = AutoConfig.from_pretrained(checkpoint.name, **checkpoint.options)
@@ -70,7 +97,7 @@ def load_config(checkpoint: Checkpoint) -> PreTrainedConfig:
 
 
 def with_fastest_matmul(checkpoint: Checkpoint, weights: WeightConfig) -> WeightConfig:
-    """`auto` means 8-bit products for a checkpoint that was made for them, on a card that has them."""
+    """`auto` means W8A8 matmuls for a checkpoint that was made for them, on a GPU that has them."""
     stored = stored_format(checkpoint.name, load_config(checkpoint))
     if not (stored and stored.inputs and weights.is_auto and weights.device.type == "cuda"):
         return weights
@@ -110,9 +137,10 @@ def load_model(checkpoint: Checkpoint, weights: WeightConfig) -> tuple[PreTraine
     with _reading(checkpoint):
         hub.fetch_weights(checkpoint)
         hub.fetch_all(checkpoint, hub.FEATURE_FILES if kind == "speech" else ())
-        if is_quantized:
+        if is_quantized or _can_quantize_while_reading(checkpoint, config, weights):
             built = model_class(checkpoint, config, with_tower=weights.with_tower)
-            model, report = load_quantized(built, checkpoint, config, weights.quantization, **options)
+            place = partial(_place_layers, weights.quantization, is_quantized)
+            model, report = load_quantized(built, checkpoint, config, place, **options)
         else:
             loader, _ = LOADERS[loader_kind(config, with_tower=weights.with_tower)]
             model, report = loader.from_pretrained(
@@ -137,10 +165,27 @@ def load_model(checkpoint: Checkpoint, weights: WeightConfig) -> tuple[PreTraine
         _merge(model, None if kind == "decoder" else Encoder(model, features), checkpoint.adapter, checkpoint.name)
     encoder = None if kind == "decoder" else Encoder(model, features)
     if weights.quantization and not is_quantized:
-        # With three bits of mantissa, fp8 would blur the logits themselves.
-        head = model.get_output_embeddings() if weights.quantization == "fp8" else None
-        quantize_linears(model, weights.quantization, [head, *tower_modules(model).values()])
+        quantize_linears(model, weights.quantization, _kept_in_floats(model, weights.quantization))
     return model, encoder
+
+
+def _can_quantize_while_reading(checkpoint: Checkpoint, config: PreTrainedConfig, weights: WeightConfig) -> bool:
+    """An adapter is merged into float weights, and an encoder's fingerprint is taken from them."""
+    is_plain = not checkpoint.adapter and model_kind(config) == "decoder"
+    return bool(weights.quantization and is_plain and hub.fetch_first(checkpoint, SAFETENSORS_FILES))
+
+
+def _place_layers(
+    quantization: Quantization | None, is_quantized: bool, model: PreTrainedModel, state: dict[str, Any]
+) -> list[Fill]:
+    if quantization and not is_quantized:
+        return place_float_layers(model, state, quantization, _kept_in_floats(model, quantization))
+    return place_stored_layers(model, state, quantization)
+
+
+def _kept_in_floats(model: PreTrainedModel, quantization: Quantization) -> list[nn.Module | None]:
+    # With three bits of mantissa, fp8 would blur the logits themselves.
+    return [model.get_output_embeddings() if quantization == "fp8" else None, *tower_modules(model).values()]
 
 
 @contextmanager

@@ -3,13 +3,15 @@
 transformers' own quantizers do not serve: each dequantizes the model, or needs a GPU and kernels of its own. Its
 conversions say where a checkpoint's names go, and which are merged into a layer's experts. What has no quantized module
 here (a router, an embedding, a subclass of Linear) stays in the state dict, and is dequantized at load.
+
+A float checkpoint that is to be quantized loads the same way, a layer at a time, so it need not fit in 16 bits.
 """
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeGuard, TypeVar
 
 import torch
 from torch import nn
@@ -28,19 +30,22 @@ from transformers.quantizers.auto import register_quantizer
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from workers.device import without_stranding
 from workers.kernels.experts import torch_experts
-from workers.kernels.linear import Quantization
+from workers.kernels.linear import FloatWeights, Quantization
 from workers.kernels.quantized import QuantizedMatrix, can_concatenate, concatenate, stack
 from workers.models.matching.swap import QUANTIZED_PREFIX, read_experts
-from workers.models.modules import READ_NOT_CALLED, CheckpointLinear, QuantizedWeight, stand_in
+from workers.models.modules import READ_NOT_CALLED, CheckpointLinear, QuantizedLinear, QuantizedWeight, stand_in
 from workers.models.weights.layouts import StoredLayer, open_checkpoint
 from workers.protocol.engine import Checkpoint
 
 METHOD = "shardgen"
-
+FLOAT_DTYPES = ("F32", "F16", "BF16")  # by safetensors' names
 
 Read = Callable[[torch.device], QuantizedMatrix | torch.Tensor]
 Fill = Callable[[], None]
+# Takes the layers that it places out of the state dict. The model has no weights yet; call the results once it has.
+Place = Callable[[PreTrainedModel, dict[str, Any]], list[Fill]]
 Weights = TypeVar("Weights", bound=QuantizedMatrix | torch.Tensor)
 
 
@@ -78,12 +83,12 @@ def load_quantized(
     model_class: Any,
     checkpoint: Checkpoint,
     config: PreTrainedConfig,
-    inputs: Quantization | None,
+    place: Place,
     *,
     dtype: torch.dtype,
     **options: Any,
 ) -> tuple[PreTrainedModel, dict[str, Any]]:
-    """With the report of loading. `inputs` asks for 8-bit products, and `options` are those of `from_pretrained`."""
+    """With the report of loading. `options` are those of `from_pretrained`."""
     fills: list[Fill] = []
     with open_checkpoint(checkpoint, config, dtype) as state:
         model, report = model_class.from_pretrained(
@@ -91,8 +96,7 @@ def load_quantized(
             config=_unquantized(config, model_class),
             state_dict=state,
             dtype=dtype,
-            quantization_config=_Preparation(lambda model: fills.extend(place_layers(model, state, inputs))),
-            use_kernels=False,  # one from the Hub would read the experts' parameters
+            quantization_config=_Preparation(lambda model: fills.extend(place(model, state))),
             output_loading_info=True,
             **options,
         )
@@ -125,7 +129,7 @@ def _unquantized(config: PreTrainedConfig, model_class: type[PreTrainedModel]) -
 
 
 @dataclass
-class _Sources:
+class _StoredKeys:
     """Of one parameter."""
 
     converter: WeightConverter | None
@@ -138,36 +142,66 @@ class _Sources:
         return [self.keys[pattern] for pattern in patterns if pattern in self.keys]
 
 
-def place_layers(model: PreTrainedModel, state: dict[str, Any], inputs: Quantization | None) -> list[Fill]:
-    """Takes the layers that it places out of `state`. `model` has no weights yet; call the results once it has."""
+def place_stored_layers(model: PreTrainedModel, state: dict[str, Any], inputs: Quantization | None) -> list[Fill]:
+    """`inputs` asks for W8A8 matmuls."""
     tied = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
     fills = []
-    for target, sources in _find_sources(model, state).items():
-        parts = [[state[key] for key in keys] for keys in sources.parts]
+    for target, stored in _find_keys(model, state).items():
+        parts = [[state[key] for key in keys] for keys in stored.parts]
         if target in tied or not all(isinstance(layer, StoredLayer) for layers in parts for layer in layers):
             continue
-        operations = sources.converter.operations if sources.converter else []
+        operations = stored.converter.operations if stored.converter else []
         if fill := _place(model, target, parts, operations, inputs):
             fills.append(fill)
-            for keys in sources.parts:
+            for keys in stored.parts:
                 for key in keys:
                     del state[key]
     return fills
 
 
-def _find_sources(model: PreTrainedModel, state: dict[str, Any]) -> dict[str, _Sources]:
+def place_float_layers(
+    model: PreTrainedModel, state: dict[str, Any], quantization: Quantization, skipped: Collection[nn.Module | None]
+) -> list[Fill]:
+    """Those that are stored just as the model holds them. Any others are for `quantize_linears`."""
+    tied = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
+    kept = {inner for module in skipped if module is not None for inner in module.modules()}
+    fills: list[Fill] = []
+    for target, stored in _find_keys(model, state).items():
+        path, _, name = target.rpartition(".")
+        module, key = model.get_submodule(path), stored.parts[0][0]
+        if name != "weight" or stored.converter or target in tied or module in kept or not _is_called(module, path):
+            continue
+        if state[key].get_shape() == [*module.weight.shape] and state[key].get_dtype() in FLOAT_DTYPES:
+            model.set_submodule(path, CheckpointLinear(module, QuantizedWeight(module.weight.numel()), None))
+            fills.append(partial(_quantize_layer, model, path, state.pop(key), quantization))
+    return fills
+
+
+def _quantize_layer(model: PreTrainedModel, path: str, stored: Any, quantization: Quantization) -> None:
+    placeholder: Any = model.get_submodule(path)
+    bias = None if placeholder.bias is None else placeholder.bias.detach()
+    weights = FloatWeights(stored[...].to(placeholder.weight.dtype), bias=bias)
+    model.set_submodule(path, QuantizedLinear(weights, quantization, placeholder.quantized.marker.device))
+
+
+def _is_called(module: nn.Module, path: str) -> TypeGuard[nn.Linear]:
+    """Whether it is a linear layer whose weights nothing else reads."""
+    return type(module) is nn.Linear and path.rpartition(".")[2] not in READ_NOT_CALLED
+
+
+def _find_keys(model: PreTrainedModel, state: dict[str, Any]) -> dict[str, _StoredKeys]:
     conversions, parameters = get_model_conversion_mapping(model), model.state_dict()
     renamings = [conversion for conversion in conversions if isinstance(conversion, WeightRenaming)]
     converters = [conversion for conversion in conversions if isinstance(conversion, WeightConverter)]
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
-    found: dict[str, _Sources] = {}
+    found: dict[str, _StoredKeys] = {}
     for key in sorted(state, key=dot_natural_key):
         target, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, parameters)
         if target not in parameters:
             target, pattern = key, None
         if target in parameters:
-            sources = found.setdefault(target, _Sources(by_pattern[pattern] if pattern else None))
-            sources.keys.setdefault(pattern, []).append(key)
+            stored = found.setdefault(target, _StoredKeys(by_pattern[pattern] if pattern else None))
+            stored.keys.setdefault(pattern, []).append(key)
     return found
 
 
@@ -182,9 +216,9 @@ def _place(
     module: Any = model.get_submodule(path)
     first, shape = parts[0][0], getattr(module, name).shape
     quantized = QuantizedWeight(sum(layer.num_bytes for layers in parts for layer in layers))
-    if type(module) is nn.Linear and not operations and path.rpartition(".")[2] not in READ_NOT_CALLED:
+    if not operations and _is_called(module, path):
         model.set_submodule(path, CheckpointLinear(module, quantized, inputs))
-        return lambda: quantized.fill(_checked(first.read(quantized.marker.device), shape, first))
+        return lambda: quantized.fill(_checked(_read_to(first.read, quantized.marker.device), shape, first))
 
     # transformers' `use_experts_implementation` gives a module these attributes, and vouches for what it computes.
     is_experts = name in ("gate_up_proj", "up_proj", "down_proj") and not getattr(module, "has_post_expert_norm", True)
@@ -198,7 +232,7 @@ def _place(
     module.forward = partial(_run_experts, module)
     if module.is_transposed:
         shape = shape[0], shape[2], shape[1]
-    return lambda: _fill_experts(module, name, _checked(read(quantized.marker.device), shape, first))
+    return lambda: _fill_experts(module, name, _checked(_read_to(read, quantized.marker.device), shape, first))
 
 
 def _experts_reader(
@@ -219,7 +253,7 @@ def _experts_reader(
 
 
 def _merge_experts(parts: list[list[StoredLayer]], device: torch.device) -> QuantizedMatrix | torch.Tensor:
-    """Experts that were not all quantized alike can only be held expanded."""
+    """Experts that were not all quantized alike can only be held dequantized."""
     if len({len(layers) for layers in parts}) > 1:
         raise parts[0][0].malformed("some of its layer's experts lack a projection")
     experts = [[layer.read(device) for layer in layers] for layers in zip(*parts, strict=True)]
@@ -247,6 +281,10 @@ def _run_experts(
     module: nn.Module, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
 ) -> torch.Tensor:
     return torch_experts(read_experts(module), hidden_states, top_k_index, top_k_weights)
+
+
+def _read_to(read: Callable[[torch.device], Weights], device: torch.device) -> Weights:
+    return without_stranding(partial(read, device), device)
 
 
 def _checked(weights: Weights, shape: tuple[int, ...], layer: StoredLayer) -> Weights:

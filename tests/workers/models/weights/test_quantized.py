@@ -14,14 +14,15 @@ from tests.support.engines import answers, family_requests, make_engine, outcome
 from tests.support.oracle import all_logits, greedy
 from tests.support.quantized import FORMATS, copy_with, quantized
 from tests.support.running import CPU, assert_logits_are_the_oracles, cache_for, load, run_in_chunks
+from tests.support.simulated_gpu import simulated_gpu
 from tests.support.triton_runs import DEVICE
 from tests.support.vision import assert_greedy, image_file, image_request, vision_model
-from tests.workers.models.devices import StandInDevices, split_models
 from workers.checks.kernels import CheckedKernels
 from workers.device import ADA, AMPERE, HOPPER
 from workers.engine.hardware import Hardware
 from workers.kernels.compare import relative_error
 from workers.kernels.gpu import TritonKernels
+from workers.loading import load_runner
 from workers.models.matching.decoder import match_decoder
 from workers.models.matching.swap import swap_experts
 from workers.models.runners.fused import FusedRunner
@@ -144,14 +145,15 @@ def test_no_quantized_weight_is_held_expanded(zoo, family, format_name):
     ]
 
 
+@pytest.mark.simulated_gpu
 @pytest.mark.parametrize(("family", "format_name"), [("llama", "gptq in act-order"), ("gpt_oss", "mxfp4")])
-def test_a_split_model_gives_the_oracles_logits(zoo, monkeypatch, family, format_name):
+def test_a_split_model_gives_the_oracles_logits(zoo, family, format_name):
     path, twin = quantized(zoo.path(family, **SIZES.get(family, {})), format_name)
-    split_models(monkeypatch)
-    with StandInDevices():
-        runner, warnings = load(path, device=torch.device("cpu", 0), num_devices=2)
+    with simulated_gpu(num_devices=2):
+        weights = WeightConfig(torch.device("cuda", 0), torch.float32, num_devices=2)
+        runner = load_runner(Checkpoint(path), weights, pytest.fail, kernels="torch")
         (found,) = run_in_chunks(runner, cache_for(runner), ROWS[:1], 9)
-    assert (runner.num_devices, warnings) == (2, [])
+    assert runner.num_devices == 2
     torch.testing.assert_close(found, all_logits(twin, ROWS[0]), atol=1e-3, rtol=1e-3)
 
 
