@@ -128,7 +128,7 @@ def _figures(totals: _Totals, scale: float, job: Job, models: Models) -> list[st
     if not totals.sent:
         return lines
     shared = totals.shared_tokens if job.engine.prefix_sharing else 0
-    lines.append(f"prefix reuse saves {shared / totals.tokens:.0%} of the prompt tokens")
+    lines.append(f"prefix caching saves {shared / totals.tokens:.0%} of the prompt tokens")
     if models.kind == "decoder":
         lines += _hint(job, models)
     if has_attention_layers(models.config):

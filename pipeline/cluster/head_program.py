@@ -35,9 +35,9 @@ def main() -> None:
     from ray._private import node
     from ray._raylet import DASHBOARD_AGENT_LISTEN_PORT_NAME, persist_port  # type: ignore[attr-defined]
 
-    stock_node: Any = node.Node
+    ray_node: Any = node.Node
 
-    class LeanNode(stock_node):  # type: ignore[misc]
+    class LeanNode(ray_node):  # type: ignore[misc]
         def __init__(self, ray_params: Any, **options: Any) -> None:
             # A raylet dies if its agents take over 15 s to report their ports, but does not wait for ports it is told.
             ray_params.update(**dict(zip(AGENT_PORTS, free_ports(), strict=False)))

@@ -19,7 +19,7 @@ class ShardQueue:
         self.size = 0
 
     def extend(self, requests: list[Request]) -> None:
-        """Sorting makes neighbours of the prompts that share most, and of sources that need least padding."""
+        """Sorting makes neighbours of the prompts that share most, and of encoder inputs that need least padding."""
         self._requests.extend(sorted(requests, key=_order))
         self.size += sum(request.num_sequences for request in requests)
 
@@ -51,6 +51,6 @@ class ShardQueue:
 def _order(request: Request) -> bytes:
     """Bytes compare fastest, and put equal beginnings side by side as tokens would."""
     key = prompt_bytes(request)
-    for source in reversed(request.encoder_inputs):
-        key = (2**32 - 1 - source.length).to_bytes(4) + source.key + key
+    for encoder_input in reversed(request.encoder_inputs):
+        key = (2**32 - 1 - encoder_input.length).to_bytes(4) + encoder_input.key + key
     return key

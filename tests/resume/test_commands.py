@@ -30,7 +30,7 @@ def test_plan_shows_prompts_totals_and_what_is_done(project, asked):
         "computed once: 1",
         "prompt tokens: 222 (the longest prompt has 75; the context is 256); new tokens: at most 30",
         "rows too long: 1;",
-        "prefix reuse saves 9%",
+        "prefix caching saves 9%",
         "hint: 49 tokens of fixed text come after {{ prompt }}",
     ):
         assert line in shown

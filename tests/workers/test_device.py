@@ -1,4 +1,4 @@
-"""A GPU that torch cannot use. torch's build, the driver and the card are stand-ins."""
+"""A GPU that torch cannot use. torch's build, the driver and the GPU are stand-ins."""
 
 import subprocess
 import warnings
@@ -44,8 +44,8 @@ def test_a_driver_that_is_too_old_is_an_error_that_names_both_versions(machine, 
 
 @pytest.mark.parametrize("driver", [None, (12, 2), (13, 0)])
 def test_other_causes_are_given_in_torchs_words(machine, driver):
-    machine("12.8", driver, "no kernel image is available\nhints for debugging", "This card\n  is sm_60.")
-    assert device.cuda_problem() == "This card is sm_60. no kernel image is available"
+    machine("12.8", driver, "no kernel image is available\nhints for debugging", "This GPU\n  is sm_60.")
+    assert device.cuda_problem() == "This GPU is sm_60. no kernel image is available"
 
 
 def test_a_gpu_that_runs_a_kernel_is_usable_whatever_the_versions(machine, claim):

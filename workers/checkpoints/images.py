@@ -75,8 +75,8 @@ def load_processor(checkpoint: Checkpoint, config: PreTrainedConfig) -> Any:
     It always resizes with Pillow, so that no answer depends on whether a node has torchvision.
     """
     hub.fetch_all(checkpoint, PROCESSOR_FILES)
-    stock = _processor_class(PROCESSORS[config.model_type])
-    processor_class: Any = type(stock.__name__, (_WithoutVideo, stock), {})
+    original = _processor_class(PROCESSORS[config.model_type])
+    processor_class: Any = type(original.__name__, (_WithoutVideo, original), {})
     pixels = transformers.AutoImageProcessor.from_pretrained(checkpoint.name, **checkpoint.options, backend="pil")
     return processor_class.from_pretrained(checkpoint.name, **checkpoint.options, image_processor=pixels)
 

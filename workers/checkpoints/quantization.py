@@ -13,7 +13,7 @@ Settings = Mapping[str, Any]
 
 READABLE = "FP8, compressed-tensors (FP8, W8A8, W8A16, W4A16), AWQ, GPTQ or MXFP4"
 COMPRESSED_FORMATS = {"float-quantized", "int-quantized", "naive-quantized", "pack-quantized", "mixed-precision"}
-FP8_MATMUL_DEPTH = 128  # an 8-bit product can change its scale only after this many inputs
+FP8_MATMUL_DEPTH = 128  # a W8A8 matmul can change its scale only after this many inputs
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class StoredFormat:
     layout: Layout
     bits: int  # of the widest layers
     block_sizes: frozenset[int] = frozenset()  # how many rows or columns may share a scale, besides one and all
-    inputs: Literal["int8", "fp8"] | None = None  # what it was made to multiply by, if 8-bit products can
+    inputs: Literal["int8", "fp8"] | None = None  # what it was made to multiply by, if a W8A8 matmul can
     has_zero_points: bool = False  # whether compressed-tensors saves them for every layer
 
 
@@ -55,7 +55,7 @@ def check_quantized(name: str, config: PreTrainedConfig, dtype: str | None, *, h
         return
     if has_adapter:
         raise SetupError(
-            f"{name} is quantized as {stored.name}, and an adapter cannot be merged into packed weights. "
+            f"{name} is quantized as {stored.name}, and an adapter cannot be merged into quantized weights. "
             "Use the unquantized model, or quantize it after merging the adapter."
         )
     if dtype in ("int8", "fp8") and dtype != stored.inputs:
@@ -110,7 +110,7 @@ def _compressed_tensors(settings: Settings) -> StoredFormat:
         if _element(weights) not in ("int4", "int8", "fp8") or weights.get("strategy") == "tensor_group":
             raise _UnreadableError(f"compressed-tensors {_element(weights)}, by {weights.get('strategy')}")
         sizes.update(weights.get("block_structure") or [weights.get("group_size") or -1])
-    inputs = {_product_inputs(group) for group in groups if group["weights"]["num_bits"] == 8}
+    inputs = {_matmul_inputs(group) for group in groups if group["weights"]["num_bits"] == 8}
     return StoredFormat(
         name="compressed-tensors-" + "+".join(sorted(set(map(_scheme_name, groups)))),
         layout="scaled",
@@ -132,7 +132,7 @@ def _scheme_name(group: Settings) -> str:
     return f"fp8-{scheme}" if _element(weights) == "fp8" else scheme
 
 
-def _product_inputs(group: Settings) -> Literal["int8", "fp8"] | None:
+def _matmul_inputs(group: Settings) -> Literal["int8", "fp8"] | None:
     weights, inputs = group["weights"], group.get("input_activations")
     if not inputs or _element(inputs) != _element(weights):
         return None

@@ -138,7 +138,7 @@ class Probe:
 
     def _make_cache(self, runner: ModelRunner, cache_bits: int | None) -> CacheManager:
         layout = replace(runner.layout, bits=cache_bits)
-        encoder_length = max(source.length if source else 0 for source in self._encoder_inputs)
+        encoder_length = max(each.length if each else 0 for each in self._encoder_inputs)
         row_pages = layout.pages_for(len(self._rows[0]) + len(WRONG_DRAFT), encoder_length)
         num_pages = STEPS.shape[1] * (row_pages + len(WRONG_DRAFT) * layout.state_pages)
         return CacheManager(PagedStorage(layout, num_pages, runner.device), TokenTable())

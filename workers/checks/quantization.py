@@ -32,7 +32,7 @@ PASSAGE = (
 class Text:
     tokens: Sequence[int]
     scored_from: int = 1  # the tokens before this are only context
-    source: EncoderInput | None = None
+    encoder_input: EncoderInput | None = None
     images: Sequence[ImageInput] = ()
 
 
@@ -57,10 +57,10 @@ def measure_loss(
 def logprobs(runner: ModelRunner, bits: int | None, text: Text) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
     """For each chunk, the distribution before each scored token, and those tokens as a column."""
     layout, tokens = replace(runner.layout, bits=bits), list(text.tokens)
-    pages = layout.pages_for(len(tokens), text.source.length if text.source else 0)
+    pages = layout.pages_for(len(tokens), text.encoder_input.length if text.encoder_input else 0)
     cache = CacheManager(PagedStorage(layout, pages, runner.device), TokenTable(), prefix_sharing=False)
     sequence = cache.tokens.add(tokens)
-    cache.open(sequence, encoder_input=text.source, images=text.images)
+    cache.open(sequence, encoder_input=text.encoder_input, images=text.images)
     while (start := cache.ends.item(sequence)) < len(tokens) - 1:
         count = min(CHUNK_TOKENS, len(tokens) - 1 - start)
         if image := cache.image_cut_by(sequence, start + count):

@@ -77,28 +77,39 @@ def load_runners(
 
 
 def assemble_engine(
-    settings: EngineSettings, hardware: Hardware, target: ModelRunner, helper: ModelRunner | None, warnings: list[str]
+    settings: EngineSettings,
+    hardware: Hardware,
+    target: ModelRunner,
+    draft_model: ModelRunner | None,
+    warnings: list[str],
 ) -> tuple[Engine, EngineInfo]:
     """Builds an engine with a KV cache of its own around runners that are loaded already."""
     tokenizer = load_tokenizer(settings.tokenizer)
     cache_loss = _check_quantization(settings, target, tokenizer, warnings)
-    policy = _policy(settings, target, helper)
-    if helper and helper.encoder and target.encoder and helper.encoder.fingerprint == target.encoder.fingerprint:
+    policy = _policy(settings, target, draft_model)
+    if (
+        draft_model
+        and draft_model.encoder
+        and target.encoder
+        and draft_model.encoder.fingerprint == target.encoder.fingerprint
+    ):
         target.encoder.share()
-        helper.encoder = target.encoder
+        draft_model.encoder = target.encoder
 
     is_torch = usable_kernels(settings.kernels, target.device, warnings.append) == "torch"
     sampler = TorchSampler() if is_torch else load_sampler(target.devices[-1], warnings.append)
     guides = Guides(tokenizer, target.vocabulary_size)
     limits = step_limits(settings, hardware, target)
-    sizing = CacheSizing(settings, hardware, [target, helper] if helper else [target])
+    sizing = CacheSizing(settings, hardware, [target, draft_model] if draft_model else [target])
     detokenize = Detokenizer(tokenizer)
 
     def make_engine(cache_bytes: int, policy: DraftPolicy | None) -> Engine:
         sequences = SequenceTable()
         cache, *others = sizing.make_caches(cache_bytes, sequences.tokens)
         picker = Picker(sampler, guides, sequences)
-        assistant = Assistant(helper, others[0], sequences, picker, target.vocabulary_size) if helper else None
+        assistant = (
+            Assistant(draft_model, others[0], sequences, picker, target.vocabulary_size) if draft_model else None
+        )
         speculator = Speculator(assistant, policy, sequences, target.vocabulary_size) if policy else None
         return Engine(
             target, Scheduler(cache, sequences, replace(limits), target.images), picker, detokenize, speculator
@@ -149,7 +160,7 @@ def _check_quantization(
         return None
     tokens = tokenizer.encode(PASSAGE, verbose=False)[: runner.context_length]
     loss = measure_loss(
-        runner, runner, settings.cache_bits, [Text(tokens, source=sample_encoder_input(runner.encoder, tokens))]
+        runner, runner, settings.cache_bits, [Text(tokens, encoder_input=sample_encoder_input(runner.encoder, tokens))]
     )
     if not loss.expected_rise <= NOTABLE_LOSS:
         warnings.append(

@@ -89,11 +89,15 @@ def _linear_in_float32(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.T
 
 
 def plain_logits(
-    model: PreTrainedModel, tokens: Sequence[int], encoder: Encoder | None, source: EncoderInput | None
+    model: PreTrainedModel, tokens: Sequence[int], encoder: Encoder | None, encoder_input: EncoderInput | None
 ) -> torch.Tensor:
     """The oracle: an uncached forward of one sequence. Float32 [tokens, vocabulary]."""
     ids = torch.tensor([list(tokens)], device=model.device)
-    inputs = {"decoder_input_ids": ids, **encoder.inputs([source])} if encoder and source else {"input_ids": ids}
+    inputs = (
+        {"decoder_input_ids": ids, **encoder.inputs([encoder_input])}
+        if encoder and encoder_input
+        else {"input_ids": ids}
+    )
     logits: torch.Tensor = model(**inputs, use_cache=False).logits
     return logits[0].float()
 

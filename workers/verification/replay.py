@@ -45,7 +45,7 @@ class Replay:
 
     @torch.inference_mode()
     def compare(self, request: Request, samples: Answer) -> Comparison:
-        """The request has at most one source and no prefix to detect, and asked for log-probabilities."""
+        """The request has at most one encoder input and no prefix to detect, and asked for log-probabilities."""
         group, differences, error = SequenceGroup(RequestState(request), request, self._context_length), [], 0.0
         if isinstance(samples, Scores) and samples.reasoning_sample:
             return self._compare_reasoning_and_scores(request, samples.reasoning_sample, samples)
@@ -130,10 +130,10 @@ class Replay:
 
     def _compare_beams(self, group: SequenceGroup, samples: list[Sample]) -> list[Difference]:
         differences = []
-        stock = transformers_beam_search(
+        expected = transformers_beam_search(
             self._model, self._encoder, group, self._stops, self._image_inputs(group, group.request.prompt)
         )
-        for index, (sample, theirs) in enumerate(zip(samples, stock, strict=True)):
+        for index, (sample, theirs) in enumerate(zip(samples, expected, strict=True)):
             if sample.tokens != theirs:
                 position = next((i for i, (a, b) in enumerate(zip(sample.tokens, theirs, strict=False)) if a != b), 0)
                 gap = self._beam_score(group, theirs) - self._beam_score(group, sample.tokens)

@@ -23,7 +23,7 @@ class ModelRunner(ABC):
     # Set at load.
     dtype: str  # as a job's model.dtype would name it
     weights: str  # the name of their format
-    is_batch_invariant = False  # a token's logits have the same bits, whatever else is in its step
+    is_batch_invariant = False  # a token's logits do not depend on the rest of its step, bit for bit
 
     def __init__(self, model: PreTrainedModel) -> None:
         self.devices: list[torch.device] = [model.device]  # those that can work on different steps at once, in order

@@ -81,7 +81,7 @@ def test_the_last_layer_is_finished_only_for_tokens_whose_logits_are_read(zoo, m
 
 
 @pytest.mark.parametrize("quantization", [None, "int8"])
-def test_each_layers_originals_are_released_before_the_next_is_packed(zoo, monkeypatch, quantization):
+def test_each_layers_originals_are_released_before_the_next_is_prepacked(zoo, monkeypatch, quantization):
     originals, alive, load_model, make = [], [], loading.load_model, CpuKernels.norm_mlp
 
     def watched_model(*arguments):

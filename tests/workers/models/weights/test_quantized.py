@@ -93,7 +93,7 @@ def test_a_model_that_takes_images_answers_with_and_without_its_tower(zoo, famil
         pytest.param("llama", r"0\.self_attn\.v_proj|1\.mlp\.up_proj", None, id="layers that cannot be joined"),
         pytest.param("llama", None, "lm_head", id="the head"),
         pytest.param(
-            "qwen3_moe", r"0\.mlp\.experts\.2\.up", r"mlp\.gate\.|embed_tokens", id="what is expanded at load"
+            "qwen3_moe", r"0\.mlp\.experts\.2\.up", r"mlp\.gate\.|embed_tokens", id="what is dequantized at load"
         ),
     ],
 )
@@ -104,7 +104,7 @@ def test_any_choice_of_layers_may_be_quantized(zoo, family, skipped, also):
     assert_logits_are_the_oracles(runner, twin, ROWS, chunk=9)
 
 
-def test_experts_that_were_quantized_in_different_ways_are_expanded(zoo, tmp_path):
+def test_experts_that_were_quantized_in_different_ways_are_dequantized(zoo, tmp_path):
     first, second = (quantized(zoo.path("qwen3_moe"), name) for name in ("compressed w4a16", "compressed w8a8"))
     config, expert = FORMATS["compressed mixed"].config, "experts.1."
 
@@ -133,7 +133,7 @@ def test_a_checkpoint_may_be_in_several_files(zoo, tmp_path):
     ("family", "format_name"),
     [("llama", "gptq"), ("qwen3_moe", "gptq in act-order"), ("gpt_oss", "mxfp4"), ("qwen3_vl_moe", "fp8 by block")],
 )
-def test_no_quantized_weight_is_held_expanded(zoo, family, format_name):
+def test_no_quantized_weight_is_held_dequantized(zoo, family, format_name):
     plain = vision_model(zoo, family) if "_vl" in family else zoo.path(family, **SIZES.get(family, {}))
     path, twin = quantized(plain, format_name)
     model, _ = load_model(Checkpoint(path), WeightConfig(CPU, torch.float32))
@@ -169,7 +169,7 @@ def test_tritons_kernels_give_the_oracles_logits(zoo):
     assert_logits_are_the_oracles(runner, twin, ROWS[1:], chunk=9)
 
 
-def test_a_16_bit_dtype_is_what_the_weights_expand_to(zoo):
+def test_a_16_bit_dtype_is_what_the_weights_dequantize_to(zoo):
     path, twin = quantized(zoo.path("qwen2"), "awq")
     found, expected = (load(folder, torch.bfloat16)[0] for folder in (path, twin))
     assert (found.dtype, found.weights) == ("bfloat16", "awq-w4a16")
@@ -195,7 +195,7 @@ def test_an_8_bit_dtype_rounds_the_inputs_too(zoo, format_name, dtype):
         ("compressed w8a16 with zeros", HOPPER, None),
     ],
 )
-def test_auto_means_8_bit_products_where_checkpoint_and_card_have_them(
+def test_auto_means_w8a8_matmuls_where_checkpoint_and_gpu_have_them(
     zoo, monkeypatch, format_name, capability, expected
 ):
     checkpoint = Checkpoint(quantized(zoo.path("qwen2"), format_name)[0])

@@ -64,11 +64,11 @@ def test_the_driver_refuses_keys_that_do_not_apply(zoo, format_name, keys, messa
         resolve_models(ModelSpec(name=quantized(zoo.path("qwen2"), format_name)[0], **keys))
 
 
-def test_actors_are_sized_by_the_packed_weights(zoo):
+def test_actors_are_sized_by_the_quantized_weights(zoo):
     path, twin = quantized(zoo.path("qwen2"), "gptq")
-    estimate, unpacked = (resolve_models(ModelSpec(name=name)).weight_bytes for name in (path, twin))
+    estimate, unquantized = (resolve_models(ModelSpec(name=name)).weight_bytes for name in (path, twin))
     assert estimate == pytest.approx(Path(path, "model.safetensors").stat().st_size, rel=0.1)
-    assert estimate < unpacked / 2
+    assert estimate < unquantized / 2
 
 
 @pytest.mark.parametrize(
