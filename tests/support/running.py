@@ -1,9 +1,13 @@
 """Runs a model through its runner and a cache, with no engine around them."""
 
+import functools
+import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import torch
+from safetensors.torch import load_file, save_file
 
 from tests.support.caches import make_cache, opened
 from tests.support.engines import random_tokens
@@ -12,13 +16,23 @@ from workers.loading import load_runner
 from workers.models.weights.load import WeightConfig
 from workers.protocol.engine import Checkpoint
 
-CPU = torch.device("cpu")
+CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
 
 
-def load(path, dtype=torch.float32, quantization=None, cache_bits=None, device=CPU, num_devices=1):
+def load(path, dtype=torch.float32, quantization=None, cache_bits=None, device=CPU, num_devices=1, kernels="auto"):
     """The runner, and the warnings."""
     warnings, weights = [], WeightConfig(device, dtype, quantization, num_devices)
-    return load_runner(Checkpoint(path), weights, warnings.append, cache_bits), warnings
+    return load_runner(Checkpoint(path), weights, warnings.append, cache_bits, kernels), warnings
+
+
+@functools.cache
+def with_slow_decay(path):
+    """A copy of a checkpoint. The states of a new delta net are all but gone after one token, which hides faults."""
+    file = Path(shutil.copytree(path, f"{path}-slow-decay"), "model.safetensors")
+    weights = load_file(file)
+    slower = {name: weight - 5 for name, weight in weights.items() if name.endswith("A_log")}
+    save_file(weights | slower, file, {"format": "pt"})
+    return str(file.parent)
 
 
 def related_rows():

@@ -64,6 +64,19 @@ class StrictBuilder(InterpreterBuilder):
     def create_barrier(self):
         self.sanitizer.barrier()
 
+    def create_broadcast(self, operand, shape):
+        """This and the next two are Triton's own, in less time."""
+        data = np.empty(shape, operand.data.dtype)
+        data[...] = operand.data
+        return TensorHandle(data, operand.dtype.scalar)
+
+    def create_splat(self, block_type, scalar):
+        return self.create_broadcast(scalar, block_type.shape)
+
+    def create_addptr(self, pointers, offsets):
+        size = max(pointers.dtype.element_ty.primitive_bitwidth // 8, 1)
+        return TensorHandle(pointers.data + size * offsets.data.astype(np.uint64), pointers.dtype)
+
     def get_bf16(self, value):
         return handle_of(np.array([value]), tl.bfloat16)
 
@@ -75,10 +88,12 @@ class StrictBuilder(InterpreterBuilder):
         return self.cast_impl(source, target)
 
     def binary_op(self, left, right, operation):
-        result = operation(values_of(left), values_of(right))
-        if result.dtype == bool:
+        dtype = left.dtype.scalar
+        is_narrow = dtype.name in NARROW
+        result = operation(values_of(left), values_of(right)) if is_narrow else operation(left.data, right.data)
+        if result.dtype.kind == "b":
             return TensorHandle(result, tl.int1)
-        return handle_of(result, left.dtype.scalar)
+        return TensorHandle(result, dtype) if result.dtype is left.data.dtype else handle_of(result, dtype)
 
     def unary_op(self, operand, operation):
         return handle_of(operation(values_of(operand)), operand.dtype.scalar)

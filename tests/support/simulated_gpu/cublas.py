@@ -3,13 +3,10 @@
 import torch
 from torch.nn import functional
 
-MAX_EXACT_WEIGHTS = 1 << 18  # larger matmuls are too slow in float64
-
 
 def linear(gpu, input, weight, bias=None):
     _require(input.dtype == weight.dtype, "expected mat1 and mat2 to have the same dtype")
-    wide = torch.float64 if weight.numel() <= MAX_EXACT_WEIGHTS else torch.float32
-    return functional.linear(input.to(wide), weight.to(wide), None if bias is None else bias.to(wide)).to(input.dtype)
+    return functional.linear(input.double(), weight.double(), None if bias is None else bias.double()).to(input.dtype)
 
 
 def int_mm(gpu, left, right):

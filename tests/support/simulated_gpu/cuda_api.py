@@ -9,19 +9,14 @@ from tests.support.simulated_gpu.graph import Graph
 
 
 class Event:
-    """The device is always late: its work is done only when the host waits, or asks a second time."""
+    """The device is always late: its work is done only when the host waits for it."""
 
-    def __init__(self, gpu, **options):
-        self._gpu, self._downloads, self._was_queried = gpu, [], False
-
-    def record(self, stream=None):
-        self._downloads = list(self._gpu.downloads[stream.number if stream else self._gpu.thread.device])
+    def __init__(self, gpu, stream):
+        self._gpu, self._downloads = gpu, list(gpu.downloads[stream.number])
+        gpu.events.append("record")
 
     def query(self):
-        is_done, self._was_queried = self._was_queried, True
-        if is_done:
-            self._gpu.finish_downloads(self._downloads)
-        return is_done
+        return not any(storage.is_downloading for storage in self._downloads)
 
     def synchronize(self):
         self._gpu.wait_for_event()
@@ -33,9 +28,7 @@ class Stream:
         self._gpu, self.number = gpu, gpu.number_of("cuda" if device is None else device)
 
     def record_event(self):
-        event = Event(self._gpu)
-        event.record(self)
-        return event
+        return Event(self._gpu, self)
 
     def synchronize(self):
         self._gpu.wait("synchronize")

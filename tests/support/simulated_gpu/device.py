@@ -42,7 +42,7 @@ class SimulatedGpu:
     matmuls: Counter = field(default_factory=Counter, init=False)  # torch's, by name; not those in replays
     waits: list[Wait] = field(default_factory=list, init=False, repr=False)  # all but those for an event
     transfers: list = field(default_factory=list, init=False, repr=False)  # between GPUs: (from, to, shape)
-    num_event_waits: int = field(default=0, init=False)
+    events: list[str] = field(default_factory=list, init=False, repr=False)  # "record" and "wait", in their order
     num_captures: int = field(default=0, init=False)
     num_replays: int = field(default=0, init=False)
 
@@ -64,9 +64,9 @@ class SimulatedGpu:
 
     def forget(self):
         """Starts the records again, as after loading."""
-        for record in (self.launches, self.matmuls, self.waits, self.transfers):
+        for record in (self.launches, self.matmuls, self.waits, self.transfers, self.events):
             record.clear()
-        self.num_event_waits = self.num_captures = self.num_replays = 0
+        self.num_captures = self.num_replays = 0
 
     def number_of(self, device):
         """None for a device that is no GPU."""
@@ -91,7 +91,7 @@ class SimulatedGpu:
 
     def wait_for_event(self):
         self._check_wait("an event")
-        self.num_event_waits += 1
+        self.events.append("wait")
 
     def _check_wait(self, reason):
         self.raise_if_broken()

@@ -1,5 +1,6 @@
 """Puts a simulated GPU into torch and Triton, and takes it out again."""
 
+import gc
 import importlib
 import os
 import threading
@@ -30,6 +31,8 @@ def simulated_gpu(**options):
             stack.enter_context(patch)
         _forget_the_machine()
         stack.callback(_forget_the_machine)
+        gc.freeze()  # loading collects several times, and each would walk the libraries' million objects
+        stack.callback(gc.unfreeze)
         stack.enter_context(CudaTensors(gpu))
         yield gpu
 

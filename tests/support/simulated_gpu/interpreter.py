@@ -94,7 +94,7 @@ def _patch_language():
     ]
     for owner, name, member in builtins:
         setattr(owner, name, memoized(member, _builder))
-    interpreter._get_np_dtype = numpy_type
+    interpreter._get_np_dtype, interpreter.TensorHandle.__init__ = numpy_type, _init_handle
     scope = interpreter._LangPatchScope()
     interpreter._patch_lang_tensor(tl.tensor, scope)
     for language in (tl, tl.core):
@@ -102,6 +102,11 @@ def _patch_language():
         for name in ("reduce", "associative_scan"):
             setattr(language, name, _in_float32(getattr(language, name)))
     tl.tensor.__index__ = lambda tensor: int(tensor.handle.data.item())  # Triton 3.6's fails with NumPy 2.5
+
+
+def _init_handle(handle, data, dtype):
+    """Without Triton's check of the two against each other, which takes a sixth of the time."""
+    handle.data, handle.dtype, handle.attr = data, dtype, {}
 
 
 def _in_float32(reduce):

@@ -8,6 +8,7 @@ import triton.language as tl
 from triton.language.semantic import TritonSemantic
 from triton.runtime.interpreter import TensorHandle
 
+SEQUENCES = list, tuple, tl.tuple
 IMPURE = {"create_get_program_id", "create_get_num_programs", "create_barrier"}
 
 
@@ -18,7 +19,9 @@ def memoized(builtin, builder):
         if "_semantic" in options:  # from another builtin
             return builtin(*arguments, **options)
         handles = []
-        key = _key(arguments, handles), (options and _key(tuple(options.items()), handles)) or None
+        key = _key(arguments, handles)
+        if options:
+            key = key, *options, _key(options.values(), handles)
         if recipe := recipes.get(key):
             return recipe.repeat(handles)
         if key in recipes:
@@ -43,7 +46,9 @@ def _key(values, handles):
             key.append(value.__dict__.get("type_key") or _type_key(value))
         elif kind is int or kind is str or value is None:
             key.append(value)
-        elif isinstance(value, list | tuple | tl.tuple):
+        elif kind is tl.constexpr and type(value.value) is int:
+            key.append((kind, value.value))
+        elif isinstance(value, SEQUENCES):
             key.append((kind, _key(value, handles)))
         else:
             key.append((kind, repr(value)))
@@ -103,7 +108,7 @@ class _Recipe:
                 arguments[index] = handles[place]
             handles.append(method(*arguments))
         result = object.__new__(tl.tensor)
-        result.__dict__.update(self._result)
+        result.__dict__ = self._result.copy()
         if self._result_place is not None:
             result.handle = handles[self._result_place]
         return result

@@ -72,7 +72,7 @@ class Sanitizer:
 
     def _accesses(self, pointers, mask):
         """Checks the addresses, and returns those that the race checks need, by region."""
-        addresses = pointers.data.ravel() if mask.data.all() else pointers.data[mask.data.astype(bool, copy=False)]
+        addresses = pointers.data[mask.data.astype(bool, copy=False)]
         if not addresses.size:
             return []
         size = max(pointers.get_element_ty().primitive_bitwidth // 8, 1)
@@ -82,7 +82,7 @@ class Sanitizer:
         return accesses if self._checks_races else []
 
     def _by_region(self, addresses, size):
-        low, high = int(addresses.min()), int(addresses.max())
+        low, high = addresses.item(addresses.argmin()), addresses.item(addresses.argmax())  # faster than min and max
         region = bisect_right(self._starts, low) - 1
         if region < 0 or low + size > self._ends[region]:
             raise Violation(f"{self._name}: illegal memory access")

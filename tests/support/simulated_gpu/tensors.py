@@ -3,10 +3,11 @@
 from functools import partial
 
 import torch
+from torch._C._functorch import is_batchedtensor
 from torch.overrides import TorchFunctionMode
 
 from tests.support.simulated_gpu.cublas import MATMULS
-from tests.support.simulated_gpu.memory import fill_bytes, gpu_of, is_downloading, is_pinned, tensors_in
+from tests.support.simulated_gpu.memory import fill_bytes, gpu_of, is_downloading, is_pinned, storage_of, tensors_in
 from tests.support.simulated_gpu.violation import Violation, caller
 
 METADATA = {
@@ -31,7 +32,7 @@ class CudaTensors(TorchFunctionMode):
     def __torch_function__(self, function, types, arguments=(), options=None):
         name, options = getattr(function, "__name__", ""), dict(options or {})
         inputs = tensors_in((arguments, options))
-        if not self._gpu.is_installed or any(map(_has_no_storage, inputs)):
+        if not self._gpu.is_installed:
             return function(*arguments, **options)
         if name in METADATA:
             attribute = getattr(function.__self__, "__name__", "") if name == "__get__" else ""
@@ -144,10 +145,10 @@ class CudaTensors(TorchFunctionMode):
         result = function(*arguments, **options)
         if name in FROM_PYTHON:
             result = result.clone()  # it may be an array's memory
-        known = {id(tensor.untyped_storage()) for tensor in inputs}
-        fresh = [tensor for tensor in tensors_in(result) if id(tensor.untyped_storage()) not in known]
+        known = {id(storage_of(tensor)) for tensor in inputs}
+        fresh = [tensor for tensor in tensors_in(result) if id(storage_of(tensor)) not in known]
         for tensor in fresh:
-            tensor.untyped_storage().gpu = number
+            storage_of(tensor).gpu = number
         if "empty" in name and fresh:  # a replay finds stale memory there too
             function, arguments, options = fill_bytes, (result, self._gpu.stale_byte), {}
             fill_bytes(*arguments)
@@ -157,11 +158,6 @@ class CudaTensors(TorchFunctionMode):
                 raise Violation(f"{name} on cuda:{number} escapes the capture on cuda:{thread.device}, at {caller()}")
             thread.graph.add(function, arguments, options, fresh)
         return result
-
-
-def _has_no_storage(tensor):
-    """As under vmap, which goes unchecked."""
-    return torch._C._functorch.is_batchedtensor(tensor)
 
 
 def _pinned(tensor):
@@ -187,7 +183,7 @@ def _reason_to_wait(name, arguments, options, inputs):
         for index in arguments[1] if type(arguments[1]) is tuple else (arguments[1],):
             is_tensor = isinstance(index, torch.Tensor)
             if is_tensor and gpu_of(index) is not None:
-                if index.dtype == torch.bool or not index.ndim:
+                if index.dtype == torch.bool or not (index.ndim or is_batchedtensor(index)):
                     return "a mask or a scalar as an index"
             elif isinstance(index, list | range) or getattr(index, "ndim", 0):
                 return "an index from the host"

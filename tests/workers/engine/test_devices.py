@@ -1,4 +1,4 @@
-"""What the engine does for GPUs, as far as a CPU can show it, and then on GPUs."""
+"""What the engine does for GPUs, on simulated ones and on real ones."""
 
 import statistics
 from dataclasses import replace
@@ -8,8 +8,8 @@ import torch
 
 from tests.support.engines import answers, generate, make_engine, mixed_prompts, outcomes
 from tests.support.oracle import greedy
+from tests.support.simulated_gpu import simulated_gpu
 from tests.workers.engine.test_overlap import unlike_requests
-from tests.workers.models.devices import StandInDevices, split_models
 from workers.engine.build import build_engine
 from workers.engine.hardware import Hardware
 from workers.protocol.engine import Checkpoint, EngineSettings
@@ -26,19 +26,18 @@ def test_a_step_waits_for_a_gpu_only_through_its_downloads(zoo):
         torch.cuda.set_sync_debug_mode("default")
 
 
+@pytest.mark.simulated_gpu
 @pytest.mark.parametrize("family", ["llama", "qwen3_5_text"])
-def test_a_split_model_has_a_step_in_flight_for_each_device_and_gives_the_same_answers(zoo, monkeypatch, family):
+def test_a_split_model_has_a_step_in_flight_for_each_device_and_gives_the_same_answers(zoo, family):
     path, requests = zoo.path(family), unlike_requests()[:-1]
     expected = answers(make_engine(path), requests)
-    model, assistant = Checkpoint(path), Checkpoint(zoo.path(family, blur=0.01))
-    settings = EngineSettings(model, model, assistant, cache_bytes=8 << 20, speculation="always")
-    split_models(monkeypatch)
-    with StandInDevices():
-        engine, info = build_engine(settings, Hardware(torch.device("cpu", 0), num_devices=2))
+    assistant = zoo.path(family, blur=0.01)
+    with simulated_gpu(num_devices=2):
+        engine = make_engine(path, assistant, device="cuda:0", num_devices=2, dtype="float32", kernels="torch")
         complete, in_flight = engine.scheduler.complete, []
         engine.scheduler.complete = lambda ids: in_flight.append(engine.scheduler.num_in_flight) or complete(ids)
         assert answers(engine, requests) == expected
-    assert (info.steps_in_flight, info.warnings, statistics.median(in_flight)) == (2, (), 2)
+    assert (engine.scheduler.limits.max_in_flight, statistics.median(in_flight)) == (3, 2)
 
 
 @pytest.mark.gpu
@@ -53,7 +52,7 @@ def test_a_model_is_split_over_two_gpus(zoo):
 
 @pytest.mark.parametrize("family", ["llama", "t5", "whisper"])
 def test_a_device_of_its_own_is_filled_up_to_the_peak_of_a_trial(zoo, family):
-    class Card(Hardware):
+    class Gpu(Hardware):
         is_own_memory = True
 
         def free_bytes(self):
@@ -64,7 +63,7 @@ def test_a_device_of_its_own_is_filled_up_to_the_peak_of_a_trial(zoo, family):
             return 400_000
 
     settings = EngineSettings(Checkpoint(zoo.path(family)), Checkpoint(zoo.path(family)), max_sequences=8)
-    engine, _ = build_engine(replace(settings, chunk_tokens=64), Card(torch.device("cpu")))
+    engine, _ = build_engine(replace(settings, chunk_tokens=64), Gpu(torch.device("cpu")))
     cache = engine.scheduler.cache
     assert cache.num_pages == cache.num_free_pages == 1_300_000 // cache.layout.page_bytes
     assert engine.counters.generated_tokens == 0

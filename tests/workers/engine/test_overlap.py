@@ -3,9 +3,7 @@
 from dataclasses import replace
 
 import pytest
-from torch.overrides import TorchFunctionMode
 
-from cachelib.transfer import Download
 from tests.support.counting import count_python_calls
 from tests.support.engines import (
     BLOCK_BYTES,
@@ -15,11 +13,10 @@ from tests.support.engines import (
     mixed_prompts,
     outcomes,
     random_tokens,
-    requests_for,
 )
 from tests.support.oracle import greedy
+from tests.support.simulated_gpu import simulated_gpu
 from workers.protocol.requests import Choices, Decoding, Grammar, OutputFormat, Request, RowError
-from workers.speculation import assistant
 
 ENDS = OutputFormat(frozenset([1]))
 UNLIKE_ROWS = [
@@ -39,38 +36,37 @@ def unlike_requests(decodings=UNLIKE_ROWS):
     return [*requests, Request(len(requests), prompts[0], Decoding(), choices=choices)]
 
 
-def late_download(events):
-    """Like a GPU's, it has never arrived until it is waited for."""
-
-    class LateDownload(Download):
-        has_arrived = False
-
-        def __init__(self, tensor):
-            super().__init__(tensor)
-            events.append("launch")
-
-        def wait(self):
-            events.append("wait")
-            return super().wait()
-
-    return LateDownload
+def make_gpu_engine(path, assistant=None, **settings):
+    """On a simulated GPU a download never arrives until it is waited for."""
+    return make_engine(path, assistant, device="cuda:0", dtype="float32", kernels="torch", **settings)
 
 
 @pytest.mark.parametrize("in_flight", [2, 5])
 @pytest.mark.parametrize("settings", [{}, {"chunk_tokens": 9}, {"cache_bytes": 24 * BLOCK_BYTES}])
 @pytest.mark.parametrize("drafts", ["none", "looked up", "assistant"])
-def test_every_way_of_decoding_gives_the_same_with_steps_in_flight(zoo, monkeypatch, in_flight, settings, drafts):
-    monkeypatch.setattr(assistant, "Download", late_download([]))
+def test_every_way_of_decoding_gives_the_same_with_steps_in_flight(zoo, in_flight, settings, drafts):
     speculation = {"none": {}, "looked up": {"speculation": "always"}, "assistant": {"assistant": zoo.path(blur=0.01)}}
     engine = make_engine(zoo.path(), in_flight=in_flight, **settings, **speculation[drafts])
     assert outcomes(engine, unlike_requests()) == outcomes(make_engine(zoo.path()), unlike_requests())
 
 
+@pytest.mark.simulated_gpu
+@pytest.mark.parametrize(("in_flight", "settings"), [(2, {"chunk_tokens": 9}), (5, {"cache_bytes": 24 * BLOCK_BYTES})])
+def test_drafts_that_arrive_late_change_no_answer(zoo, in_flight, settings):
+    path, assistant, requests = zoo.path(), zoo.path(blur=0.01), unlike_requests()[:-1]
+    with simulated_gpu():
+        found = answers(make_gpu_engine(path, assistant, in_flight=in_flight, **settings), requests)
+    assert found == answers(make_engine(path), requests)
+
+
+@pytest.mark.simulated_gpu
 def test_the_next_step_is_launched_before_the_last_is_waited_for(zoo):
-    engine, events = make_engine(zoo.path(), in_flight=2, max_sequences=2), []
-    engine._download = late_download(events)
-    generate(engine, [random_tokens(5, seed) for seed in range(4)], max_new_tokens=3)
-    assert events == ["launch", *["launch", "wait"] * 5, "wait"]
+    path = zoo.path()
+    with simulated_gpu() as gpu:
+        engine = make_gpu_engine(path, in_flight=2, max_sequences=2)
+        gpu.forget()
+        generate(engine, [random_tokens(5, seed) for seed in range(4)], max_new_tokens=3)
+    assert gpu.events == ["record", *["record", "wait"] * 5, "wait"]
 
 
 def test_a_row_that_fails_while_its_other_samples_are_in_flight_fails_alone(zoo):
@@ -83,28 +79,27 @@ def test_a_row_that_fails_while_its_other_samples_are_in_flight_fails_alone(zoo)
     assert sample.tokens == greedy(zoo.path(), [9], 9)
 
 
-def test_an_assistant_waits_only_when_its_whole_draft_is_launched(zoo, monkeypatch):
-    monkeypatch.setattr(assistant, "Download", late_download(events := []))
-    engine, requests = make_engine(zoo.path(), zoo.path(), draft_tokens=4), requests_for([[9]], max_new_tokens=11)
-    assert answers(engine, requests) == [greedy(zoo.path(), [9], 11)]
-    assert events == (["launch"] * 4 + ["wait"] * 4) * 2
+@pytest.mark.simulated_gpu
+def test_an_assistant_waits_only_when_its_whole_draft_is_launched(zoo):
+    path = zoo.path()
+    with simulated_gpu() as gpu:
+        engine = make_gpu_engine(path, path, draft_tokens=4)
+        gpu.forget()
+        found = generate(engine, [[9]], max_new_tokens=11)
+    assert found == [greedy(path, [9], 11)]
+    draft, target = ["record"] * 4 + ["wait"] * 4, ["record", "wait"]
+    assert gpu.events == target + (draft + target) * 2
     assert engine.counters.draft_tokens_accepted == 8
 
 
-def test_nothing_but_a_download_reads_from_the_device(zoo):
-    engine, reads, events = make_engine(zoo.path(), zoo.path(blur=0.01)), [], []
-    engine._download = late_download(events)
-
-    class Watch(TorchFunctionMode):
-        def __torch_function__(self, function, types, arguments=(), options=None):
-            if function.__name__ in ("tolist", "item", "numpy", "cpu", "nonzero", "__bool__", "__int__", "__float__"):
-                reads.append(function.__name__)
-            return function(*arguments, **options or {})
-
-    with pytest.MonkeyPatch.context() as patch, Watch():
-        patch.setattr(assistant, "Download", engine._download)
-        outcomes(engine, unlike_requests())
-    assert reads == ["numpy"] * events.count("wait")
+@pytest.mark.simulated_gpu
+def test_nothing_but_a_download_waits_for_the_device(zoo):
+    path, assistant = zoo.path(), zoo.path(blur=0.01)
+    with simulated_gpu(runs_kernels=False) as gpu:
+        engine = make_engine(path, assistant, device="cuda:0", kernels="no-graphs")
+        gpu.forget()
+        outcomes(engine, unlike_requests([replace(row, max_new_tokens=5) for row in UNLIKE_ROWS]))
+    assert (gpu.waits, "sample" in gpu.kernels) == ([], True)
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "qwen3_5_text"])

@@ -8,14 +8,12 @@ import torch
 
 from cachelib import images
 from tests.support.caches import opened
-from tests.support.running import CPU, cache_for
+from tests.support.running import CPU, CUDA, cache_for
+from tests.support.simulated_gpu import simulated_gpu
 from tests.support.triton_runs import DEVICE
 from tests.support.vision import image_file, image_request, plain_logprobs, processor_of, vision_model
-from tests.workers.models import devices
-from tests.workers.models.runners.test_graphs import Recorder, with_graphs  # noqa: F401
 from workers import loading
-from workers.kernels.gpu import TritonKernels
-from workers.kernels.reference import ReferenceKernels
+from workers.kernels.gpu import TritonKernels, graphs
 from workers.models.encoders.image_cache import ImageFeatures
 from workers.models.encoders.vision import Tower
 from workers.models.matching.decoder import match_decoder
@@ -36,19 +34,20 @@ def assert_logits_are_the_oracles(runner, path):
     torch.testing.assert_close(torch.cat(found).log_softmax(-1), plain_logprobs(path, PARTS, ANSWER), atol=1e-3, rtol=0)
 
 
-@pytest.mark.usefixtures("with_graphs")
-@pytest.mark.parametrize(("family", "num_replays"), [("gemma3", 2), ("qwen3_vl", 2), ("qwen3_5", 1)])
-def test_graphs_replay_steps_with_images(zoo, family, num_replays):
-    """Without its kernel, a delta net has graphs only for decoding."""
-    path = vision_model(zoo, family)
-    runner = loading.load_runner(Checkpoint(path), WITH_TOWER, pytest.fail)
-    Recorder.num_replays = 0
-    assert_logits_are_the_oracles(runner, path)
-    assert Recorder.num_replays == num_replays
+@pytest.mark.simulated_gpu
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_vl", "qwen3_5"])
+def test_graphs_replay_steps_with_images(zoo, monkeypatch, family):
+    path = vision_model(zoo, family, max_position_embeddings=48)
+    with simulated_gpu() as gpu, monkeypatch.context() as patch:
+        patch.setattr(graphs, "SIZES", (48,))  # which holds the whole prompt
+        runner = loading.load_runner(Checkpoint(path), replace(WITH_TOWER, device=CUDA), pytest.fail)
+        gpu.forget()
+        assert_logits_are_the_oracles(runner, path)
+    assert gpu.num_replays == 2
 
 
 @pytest.mark.parametrize("family", ["gemma3", "qwen3_vl"])
-def test_stock_layers_take_images(zoo, monkeypatch, family):
+def test_transformers_layers_take_images(zoo, monkeypatch, family):
     monkeypatch.setattr(loading, "match_decoder", lambda model: None)
     path = vision_model(zoo, family)
     assert_logits_are_the_oracles(loading.load_runner(Checkpoint(path), WITH_TOWER, pytest.fail), path)
@@ -63,21 +62,13 @@ def test_tritons_kernels_look_ahead_and_rotate_by_axes(zoo, family):
     assert_logits_are_the_oracles(FusedRunner(model, match_decoder(model), kernels, features), path)
 
 
-def test_deep_features_and_angles_follow_the_tokens_from_device_to_device(zoo, monkeypatch):
-    path, text, first, last = (
-        vision_model(zoo, "qwen3_vl"),
-        "model.language_model",
-        *(torch.device("cpu", n) for n in (0, 1)),
-    )
-    places = dict.fromkeys(["model.visual", f"{text}.embed_tokens", f"{text}.rotary_emb", f"{text}.layers.0"], first)
-    places |= dict.fromkeys([f"{text}.layers.1", f"{text}.layers.2", f"{text}.norm", "lm_head"], last)
-    devices.split_models(monkeypatch)
-    monkeypatch.setattr(devices, "_device_map", lambda *_: places)
-    monkeypatch.setattr(loading, "CpuKernels", ReferenceKernels)
-    with devices.StandInDevices():
-        weights = replace(WITH_TOWER, device=first, num_devices=2)
-        runner = loading.load_runner(Checkpoint(path), weights, pytest.fail)  # its probe is the comparison
-    assert (type(runner), runner.num_devices) == (FusedRunner, 2)
+@pytest.mark.simulated_gpu
+def test_deep_features_and_angles_follow_the_tokens_from_device_to_device(zoo):
+    path, weights = vision_model(zoo, "qwen3_vl"), replace(WITH_TOWER, device=CUDA, num_devices=3)
+    with simulated_gpu(num_devices=3):
+        runner = loading.load_runner(Checkpoint(path), weights, pytest.fail, kernels="torch")
+        assert_logits_are_the_oracles(runner, path)
+    assert (type(runner), runner.num_devices) == (FusedRunner, 3)
 
 
 def test_the_probe_refuses_a_model_whose_images_come_out_wrong(zoo, monkeypatch):

@@ -1,47 +1,37 @@
 """Recurrent layers and experts, through the runners."""
 
-import shutil
-from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
 from tests.support.engines import generate, make_engine, random_tokens
-from tests.support.no_waiting import as_the_device, forbid_waiting
 from tests.support.oracle import all_logits, greedy
-from tests.support.running import assert_logits_are_the_oracles, cache_for, load, related_rows, run_in_chunks
-from tests.workers.models.devices import StandInDevices, split_models
-from tests.workers.models.runners import test_graphs
-from tests.workers.models.runners.test_graphs import Recorder, with_graphs  # noqa: F401
-from workers import loading
+from tests.support.running import (
+    CUDA,
+    assert_logits_are_the_oracles,
+    cache_for,
+    load,
+    related_rows,
+    run_in_chunks,
+    with_slow_decay,
+)
+from tests.support.simulated_gpu import simulated_gpu
 from workers.checks.doctor import kernel_checks
 from workers.kernels.cpu import CpuKernels
 from workers.kernels.cpu.delta_net import CpuDeltaRule
 from workers.kernels.experts import torch_experts
 from workers.kernels.gpu import TritonKernels
-from workers.kernels.reference import ReferenceKernels
 
 # Triton's interpreter takes long over each head, and over each token of the load probe.
 SHORT = {"max_position_embeddings": 16}
 ONE_HEAD = SHORT | {"linear_num_key_heads": 1, "linear_num_value_heads": 1}
 ROWS = [random_tokens(length, length) for length in (6, 5, 3)]
-in_the_interpreter = pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, Triton does not interpret")
 
 
 @pytest.fixture
-def remembering(zoo, tmp_path):
-    """A checkpoint whose states decay slowly. Those of a new delta net are all but gone after one token."""
-
-    def make(family, **keys):
-        path = Path(shutil.copytree(zoo.path(family, **keys), tmp_path / family))
-        weights = load_file(path / "model.safetensors")
-        slower = {name: weight - 5 for name, weight in weights.items() if name.endswith("A_log")}
-        save_file(weights | slower, path / "model.safetensors", {"format": "pt"})
-        return str(path)
-
-    return make
+def remembering(zoo):
+    return lambda family, **keys: with_slow_decay(zoo.path(family, **keys))
 
 
 @pytest.fixture
@@ -49,35 +39,6 @@ def c_rule(monkeypatch):
     rule = mock.Mock(wraps=CpuDeltaRule())
     monkeypatch.setattr(CpuKernels, "delta_rule", lambda *_: rule)
     return rule
-
-
-@pytest.fixture
-def triton_launches(with_graphs, monkeypatch):  # noqa: F811
-    """The names of the kernels run, in graphs that may not wait for the device. Attention is left to torch."""
-    from triton.runtime.interpreter import GridExecutor
-
-    names, interpret = [], GridExecutor.__call__
-
-    @as_the_device
-    def run_kernel(executor, *arguments, **options):
-        names.append(executor.fn.__name__)
-        interpret(executor, *arguments, **options)
-
-    class StrictRecorder(Recorder):
-        def record(self, action):
-            with forbid_waiting():
-                action()
-            return super().record(action)
-
-    for op in ("delta_rule", "experts"):
-        monkeypatch.setattr(ReferenceKernels, op, getattr(TritonKernels, op))
-    monkeypatch.setattr(
-        GridExecutor, "__call__", lambda *call, **options: test_graphs.launch(lambda: run_kernel(*call, **options))
-    )
-    monkeypatch.setattr(test_graphs, "torch_attention", as_the_device(test_graphs.torch_attention))
-    monkeypatch.setattr(loading, "CudaRecorder", StrictRecorder)
-    monkeypatch.setattr("workers.kernels.gpu.graphs.SIZES", (12,))
-    return names
 
 
 @pytest.mark.parametrize("family", ["qwen3_5_text", "qwen3_next"])
@@ -132,52 +93,55 @@ def test_experts_keep_their_biases_layout_and_activation(zoo, monkeypatch, famil
     assert (warnings, [call.args[0].activation is None for call in kernel.call_args_list]) == ([], [is_swiglu] * 2)
 
 
-@in_the_interpreter
+@pytest.mark.simulated_gpu
 @pytest.mark.parametrize(
     ("family", "keys", "kernel"),
     [("qwen3_5_text", ONE_HEAD, "apply_delta_rule"), ("qwen3_moe", SHORT | {"num_experts": 3}, "multiply_by_experts")],
 )
-def test_graphs_replay_the_kernels_for_any_step(remembering, triton_launches, family, keys, kernel):
+def test_graphs_replay_the_kernels_for_any_step(remembering, family, keys, kernel):
     path = remembering(family, **keys)
-    runner, warnings = load(path)
-    assert (runner.attention, warnings) == ("torch+graphs", [])
-    Recorder.num_replays, triton_launches[:] = 0, []
-    assert_logits_are_the_oracles(runner, path, ROWS, chunk=4)
-    assert (Recorder.num_replays, kernel in triton_launches) == (2, True)
+    with simulated_gpu() as gpu:
+        runner, warnings = load(path, device=CUDA)
+        gpu.forget()
+        assert_logits_are_the_oracles(runner, path, ROWS, chunk=4)
+    assert (runner.attention, warnings) == ("triton+graphs", [])
+    assert (gpu.num_replays, kernel in gpu.kernels) == (2, True)
 
 
-@in_the_interpreter
-def test_a_delta_net_runs_in_bfloat16_with_a_quantized_cache(remembering, triton_launches):
+@pytest.mark.simulated_gpu
+def test_a_delta_net_runs_in_bfloat16_with_a_quantized_cache(remembering):
     path = remembering("qwen3_5_text", **ONE_HEAD, linear_key_head_dim=32, linear_value_head_dim=32)
-    runner, warnings = load(path, torch.bfloat16)
-    cache = cache_for(runner, bits=4)
+    with simulated_gpu() as gpu:
+        runner, warnings = load(path, torch.bfloat16, device=CUDA)
+        cache = cache_for(runner, bits=4)
+        gpu.forget()
+        (found,), expected = run_in_chunks(runner, cache, ROWS[:1], chunk=4), all_logits(path, ROWS[0])
     assert cache.layout.state_pages != runner.layout.state_pages  # which the graphs of the load probe were made for
-    Recorder.num_replays, triton_launches[:] = 0, []
-    (found,), expected = run_in_chunks(runner, cache, ROWS[:1], chunk=4), all_logits(path, ROWS[0])
-    assert (warnings, Recorder.num_replays, "apply_delta_rule" in triton_launches) == ([], 2, True)
+    assert (warnings, gpu.num_replays, "apply_delta_rule" in gpu.kernels) == ([], 2, True)
     assert (found - expected).norm() < 0.2 * expected.norm()
 
 
-@pytest.mark.usefixtures("triton_launches")
+@pytest.mark.simulated_gpu
 @pytest.mark.parametrize("family", ["mamba2", "lfm2", "falcon_h1"])
 def test_graphs_replay_other_mixers_for_plain_decoding_alone(remembering, family):
-    path = remembering(family)
-    runner, warnings = load(path)
-    assert (runner.attention, warnings) == ("torch+graphs", [])
-    for chunk, num_replays in [(1, 5), (4, 0)]:  # the first token of a sequence has no state to read
-        Recorder.num_replays = 0
-        assert_logits_are_the_oracles(runner, path, ROWS, chunk)
-        assert Recorder.num_replays == num_replays
+    path = remembering(family, **SHORT)
+    with simulated_gpu() as gpu:
+        runner, warnings = load(path, device=CUDA)
+        assert (runner.attention, warnings) == ("triton+graphs", [])
+        for chunk, num_replays in [(1, 5), (4, 0)]:  # the first token of a sequence has no state to read
+            gpu.forget()
+            assert_logits_are_the_oracles(runner, path, ROWS, chunk)
+            assert gpu.num_replays == num_replays
 
 
+@pytest.mark.simulated_gpu
 @pytest.mark.parametrize(("family", "mixer"), [("qwen3_5_text", "linear_attention"), ("lfm2", "conv")])
-def test_each_device_holds_the_state_of_its_own_mixers(remembering, monkeypatch, family, mixer):
+def test_each_device_holds_the_state_of_its_own_mixers(remembering, family, mixer):
     layer_types = [mixer, "full_attention", "full_attention", "full_attention", mixer, mixer]
     path, rows = remembering(family, num_hidden_layers=6, layer_types=layer_types), related_rows()[2:]
-    expected, whole = [all_logits(path, row) for row in rows], load(path)[0].layout
-    split_models(monkeypatch)
-    with StandInDevices():
-        runner, warnings = load(path, device=torch.device("cpu", 0), num_devices=3)
+    expected, whole = [all_logits(path, row) for row in rows], load(path, kernels="torch")[0].layout
+    with simulated_gpu(num_devices=3):
+        runner, warnings = load(path, device=CUDA, num_devices=3, kernels="torch")
         cache = cache_for(runner)
         places = {number: pool.units.device.index for number, pool in cache.storage.states.items()}
         found = run_in_chunks(runner, cache, rows, chunk=100)
@@ -189,7 +153,7 @@ def test_each_device_holds_the_state_of_its_own_mixers(remembering, monkeypatch,
 @pytest.mark.parametrize("family", ["qwen3_5_text", "qwen3_next", "qwen3_moe", "gpt_oss", "mamba2", "lfm2"])
 def test_a_gpu_gives_the_oracles_logits_with_graphs(remembering, family):
     path = remembering(family)
-    runner, warnings = load(path, device=torch.device("cuda", 0))
+    runner, warnings = load(path, device=CUDA)
     assert (runner.attention, warnings) == ("triton+graphs", [])
     assert_logits_are_the_oracles(runner, path, related_rows(), chunk=70)
     assert_logits_are_the_oracles(runner, path, ROWS, chunk=1)
@@ -199,4 +163,4 @@ def test_a_gpu_gives_the_oracles_logits_with_graphs(remembering, family):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("name", ["gated delta net", "mixture of experts"])
 def test_a_gpu_passes_the_self_checks(name, dtype):
-    kernel_checks(TritonKernels(), torch.device("cuda", 0), dtype)[name]()
+    kernel_checks(TritonKernels(), CUDA, dtype)[name]()

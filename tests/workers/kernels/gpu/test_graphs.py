@@ -1,4 +1,7 @@
-"""Without a GPU, a stand-in records. tests/models/test_graphs.py has the runners' use of graphs."""
+"""On a GPU, or else on a simulated one. tests/workers/models/runners/test_graphs.py has the runners' use of graphs."""
+
+from contextlib import nullcontext
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -6,11 +9,12 @@ import torch
 
 from cachelib.layout import CacheLayout, LayerShape
 from tests.support.caches import forked, make_cache, opened
-from tests.support.triton_runs import DEVICE
+from tests.support.running import CUDA
+from tests.support.simulated_gpu import simulated_gpu
 from workers.kernels.compare import Noise
 from workers.kernels.gpu import TritonKernels, graph_inputs, graphs
 from workers.kernels.gpu.graph_inputs import ArraySpec
-from workers.kernels.gpu.graphs import CudaRecorder, GraphInputs, StepGraphs
+from workers.kernels.gpu.graphs import GraphInputs, StepGraphs
 from workers.kernels.gpu.tiles import TILING
 from workers.kernels.interface import AttentionLayer, Rotary
 from workers.kernels.plan import plan_attention
@@ -18,28 +22,22 @@ from workers.kernels.plan import plan_attention
 SPECS = {"tokens": ArraySpec(), "table": ArraySpec(-1, lambda size: (size // 2, 2))}
 
 
-class StandInRecorder:
-    """Like a CUDA graph, it repeats an action that was given its tensors and sizes once."""
-
-    def record(self, action):
-        action()
-        return action
-
-
 @pytest.fixture(autouse=True)
-def small_sizes(monkeypatch):
-    monkeypatch.setattr(graphs, "SIZES", (4, 8))
+def gpu_with_small_graphs():
+    gpu = nullcontext() if torch.cuda.is_available() else simulated_gpu(runs_warm_ups=True)
+    with gpu, mock.patch.object(graphs, "SIZES", (4, 8)):
+        yield
 
 
 def make_graphs(forward, specs=SPECS, warn=pytest.fail, tiling=TILING):
-    return StepGraphs(forward, DEVICE, tiling, specs, warn, CudaRecorder if DEVICE.type == "cuda" else StandInRecorder)
+    return StepGraphs(forward, CUDA, tiling, specs, warn)
 
 
 def test_replayed_attention_has_the_bits_of_eager_attention(monkeypatch):
     monkeypatch.setattr(graph_inputs, "MAX_LAST_PROGRAMS", 3)  # so that a program takes several spans
     shapes = LayerShape(1, 8, 8), LayerShape(1, 8, 8, "window")
     layers = [AttentionLayer(shapes[0], 2, 0.4), AttentionLayer(shapes[1], 2, 0.4, window=20)]
-    kernels, noise = TritonKernels(), Noise(DEVICE)
+    kernels, noise = TritonKernels(), Noise(CUDA)
     rotary = Rotary(noise(200, 4), noise(200, 4))
 
     def forward(storage, inputs):
@@ -47,7 +45,7 @@ def test_replayed_attention_has_the_bits_of_eager_attention(monkeypatch):
         return [inputs.steps[pool.group].attend_fused(layer, pool, inputs.hidden[0], rotary) for layer, pool in pairs]
 
     def run_eagerly(plans, qkv):
-        steps = {group: kernels.prepare(plan, DEVICE) for group, plan in plans.items()}
+        steps = {group: kernels.prepare(plan, CUDA) for group, plan in plans.items()}
         return forward(cache.storage, GraphInputs(steps, {}, (qkv,)))
 
     def plans_for(sequences, counts):
@@ -55,7 +53,7 @@ def test_replayed_attention_has_the_bits_of_eager_attention(monkeypatch):
         cache.commit(sequences, counts)  # nothing else takes the pages before the step runs
         return {group: plan_attention(batch, group, kernels.tiling) for group in range(2)}
 
-    cache = make_cache(40, CacheLayout(shapes, torch.float32, window=20), DEVICE, prefix_sharing=False)
+    cache = make_cache(40, CacheLayout(shapes, torch.float32, window=20), CUDA, prefix_sharing=False)
     cache.storage.pages.fill_(255)
     stem, step_graphs = opened(cache, [0] * 200), make_graphs(forward, {})
     run_eagerly(plans_for([stem], [130]), noise(130, 32))
@@ -70,7 +68,7 @@ def test_replayed_attention_has_the_bits_of_eager_attention(monkeypatch):
 
 
 def test_spare_rows_are_filled_and_recording_sees_only_those():
-    totals, storage = torch.zeros(2, dtype=torch.long, device=DEVICE), make_cache(1).storage
+    totals, storage = torch.zeros(2, dtype=torch.long, device=CUDA), make_cache(1).storage
 
     def forward(storage, inputs):
         table, (hidden,) = inputs.arrays["table"], inputs.hidden
@@ -80,7 +78,7 @@ def test_spare_rows_are_filled_and_recording_sees_only_those():
     step_graphs = make_graphs(forward)
     for count in (7, 2, 5):
         arrays = {"tokens": np.full(count, 3), "table": np.tile([0, 9], (count // 2, 1))}
-        sums, tokens = step_graphs.run(storage, count, {}, arrays, [torch.ones(count, 5, device=DEVICE)])
+        sums, tokens = step_graphs.run(storage, count, {}, arrays, [torch.ones(count, 5, device=CUDA)])
         assert sums.tolist() == [10 * count] * count
         num_spare = -count % 4
         assert tokens.tolist() == ([0] * num_spare + list(range(3, 30, 3)))[:count]
@@ -118,4 +116,4 @@ def test_usual_steps_fit_their_graph(rows, shared, unshared, count):
     stem = extended(opened(cache, [0] * (shared + unshared + count)), shared)
     sequences = [extended(forked(cache, stem), unshared) for _ in range(rows)]
     plan = plan_attention(cache.reserve(sequences, [count] * rows), 0, TILING)
-    assert graph_inputs.PaddedArrays(rows * count, {}, [0], TILING).quantize({0: plan}, {}) is not None
+    assert graph_inputs.PaddedArrays(rows * count, {}, [0], TILING).stage({0: plan}, {}) is not None

@@ -8,9 +8,6 @@ from tests.support.caches import forked, opened
 from tests.support.engines import make_engine, outcomes, requests_for
 from tests.support.families import FUSED_DENSE
 from tests.support.running import cache_for, load, related_rows, run_in_chunks
-from tests.support.triton_runs import DEVICE
-from workers import loading
-from workers.kernels.gpu import graphs
 
 CASES = [  # with the quantization of the weights, and the bits of the cache
     *((family, None, None) for family in FUSED_DENSE),
@@ -71,17 +68,3 @@ def test_an_engine_gives_the_same_samples_and_logprobs_whatever_its_settings(zoo
     assert outcomes(crowded, requests) == expected
     assert crowded.counters.preemptions > 0
     assert 0 < crowded.counters.draft_tokens_accepted < crowded.counters.draft_tokens
-
-
-def test_the_probe_finds_the_same_bits_on_tritons_kernels_with_and_without_graphs(zoo, monkeypatch):
-    class Repeater:
-        def record(self, action):
-            action()
-            return action
-
-    if DEVICE.type == "cpu":
-        monkeypatch.setattr(loading, "CpuKernels", loading.TritonKernels)
-        monkeypatch.setattr(loading, "CudaRecorder", Repeater)
-        monkeypatch.setattr(graphs, "SIZES", (16,))
-    runner, warnings = load(zoo.path(num_hidden_layers=1), device=DEVICE)
-    assert (runner.attention, runner.is_batch_invariant, warnings) == ("triton+graphs", True, [])
