@@ -27,6 +27,7 @@ from workers.kernels.interface import (
 )
 from workers.kernels.linear import Linear, LinearWeights
 from workers.kernels.plan import AttentionPlan, Tiling
+from workers.kernels.quantized import QuantizedMatrix
 from workers.kernels.reference import ReferenceKernels
 from workers.kernels.sampler import NO_MASK, Sampler, SamplingBatch, TorchSampler
 
@@ -35,6 +36,7 @@ NUM_TOKENS = 19
 REFERENCE = ReferenceKernels()
 
 Op = TypeVar("Op")
+Check = Callable[[Any], None]  # of an op; raises MismatchError, or the kernel's own error
 
 # A prompt's start; drafts whose first state overwrites the old one; a run after a state that must stay. That run is one
 # token, and then long enough for the chunked form.
@@ -117,17 +119,17 @@ class CheckedKernels:
     def experts(self, experts: Experts) -> MixExperts | None:
         return self._make(
             "experts run on transformers' code",
-            (experts.up.device, experts.up.shape, type(experts.up), type(experts.down), experts.activation is None),
+            _experts_kind(experts),
             lambda kernels: kernels.experts(experts),
             partial(check_experts, experts=experts),
         )
 
-    def _layer(self, name: str, kind: Hashable, make: Callable[[Kernels], Op], check: Callable[[Op], None]) -> Op:
+    def _layer(self, name: str, kind: Hashable, make: Callable[[Kernels], Op], check: Check) -> Op:
         if not self._checks_layers:
             return make(self._kernels)
         return self._make(f"a layer's {name} runs in plain torch", kind, make, check)
 
-    def _make(self, outcome: str, kind: Hashable, make: Callable[[Kernels], Op], check: Callable[[Any], None]) -> Op:
+    def _make(self, outcome: str, kind: Hashable, make: Callable[[Kernels], Op], check: Check) -> Op:
         if (outcome, kind) in self._works:
             return make(self._kernels if self._works[outcome, kind] else REFERENCE)
 
@@ -150,6 +152,11 @@ def _norm_kind(norm: ResidualNorm) -> Hashable:
 
 def _mlp_kind(mlp: GatedMlp) -> Hashable:
     return mlp.gate.kind, mlp.down.kind, mlp.activation
+
+
+def _experts_kind(experts: Experts) -> Hashable:
+    is_quantized = tuple(isinstance(matrices, QuantizedMatrix) for matrices in (experts.up, experts.down))
+    return experts.up.device, experts.up.shape, is_quantized, experts.activation is None
 
 
 def check_linear(op: Linear, weights: LinearWeights, dtype: torch.dtype) -> None:
