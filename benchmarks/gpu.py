@@ -4,6 +4,8 @@ It needs no Ray and no download. No token ends an answer, so every engine does t
 """
 
 import multiprocessing
+import os
+import statistics
 import tempfile
 import time
 import timeit
@@ -36,9 +38,10 @@ from workers.protocol.requests import Decoding, Request
 SHAPE_KEYS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
 SHAPES = {"8b": (4096, 14336, 32, 32, 8), "1b": (2048, 8192, 16, 32, 8), "tiny": (64, 128, 2, 4, 2)}
 GREEDY_WORKLOADS = [name for name, workload in WORKLOADS.items() if not workload.temperature]
+TIMED_RUNS = 2
 HARDWARE = Hardware(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
 DTYPE = HARDWARE.weight_config("auto").dtype
-Run = Callable[[list[Tokens]], list[Tokens]]
+Run = Callable[[Trial], list[Tokens]]
 
 
 def main(
@@ -46,24 +49,29 @@ def main(
     engine: Annotated[list[str] | None, typer.Option(help="shardgen, generate, generate_batch or vllm.")] = None,
     scale: Annotated[float, typer.Option(help="Multiplies the number of rows.")] = 1,
 ) -> None:
-    """Greedy, in bfloat16 where the card has it. Each engine warms up on other prompts."""
+    """Greedy, in bfloat16 where the GPU has it."""
     names = engine or [name for name in ENGINES if name != "vllm" or find_spec("vllm")]
-    rate, bandwidth = _alone(_card_rates)
-    card = torch.cuda.get_device_name() if HARDWARE.device.type == "cuda" else "no GPU, so a CPU"
-    print(f"{card}, {DTYPE}: {rate / 1e12:.1f} TFLOP/s, {bandwidth / 1e9:.0f} GB/s")
+    rate, bandwidth = _alone(_device_rates)
+    gpu = torch.cuda.get_device_name() if HARDWARE.device.type == "cuda" else "no GPU, so a CPU"
+    print(f"{gpu}, {DTYPE}: {rate / 1e12:.1f} TFLOP/s, {bandwidth / 1e9:.0f} GB/s")
     with tempfile.TemporaryDirectory() as folder:
         _alone(_save_model, shape, folder)
-        for workload in GREEDY_WORKLOADS:
-            trial = _trial(folder, workload, scale, seed=0)
-            roofline = _roofline(trial, rate, bandwidth)
-            print(f"\n{workload}: {len(trial.prompts)} rows; roofline {roofline:.2f} s")
-            for name in names:
-                seconds = _alone(_time, name, _trial(folder, workload, scale / 2, seed=1), trial)
-                print(f"{name}: {seconds:.2f} s, {seconds / roofline:.2f} times the roofline", flush=True)
+        trials = {
+            name: [_trial(folder, name, scale, seed) for seed in range(1 + TIMED_RUNS)] for name in GREEDY_WORKLOADS
+        }
+        seconds = {name: _alone(_time, name, folder, trials) for name in names}
+        for workload, (_, *timed) in trials.items():
+            roofline = statistics.mean(_roofline(trial, rate, bandwidth) for trial in timed)
+            print(f"\n{workload}: {len(timed[0].prompts)} rows; roofline {roofline:.2f} s")
+            for name, times in seconds.items():
+                line = f"{name}: {times[workload]:.2f} s, {times[workload] / roofline:.2f} times the roofline"
+                if name != "shardgen" and "shardgen" in seconds:
+                    line += f"; shardgen is {times[workload] / seconds['shardgen'][workload]:.2f} times as fast"
+                print(line)
 
 
 def _alone(function: Callable[..., Any], *arguments: Any) -> Any:
-    """In a process of its own, which has the whole card."""
+    """In a process of its own, which has the whole GPU."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         return process.submit(function, *arguments).result()
 
@@ -81,8 +89,8 @@ def _trial(folder: str, workload: str, scale: float, seed: int) -> Trial:
     return Trial(folder, prompts, new, end_token=-1, batch=128, scratch=Path(folder))
 
 
-def _card_rates() -> tuple[float, float]:
-    """Operations a second in a matrix product, and bytes a second in a copy."""
+def _device_rates() -> tuple[float, float]:
+    """Operations a second in a matmul, and bytes a second in a copy."""
     side = 8192 if HARDWARE.device.type == "cuda" else 1024
     left, right = torch.randn(2, side, side, dtype=DTYPE, device=HARDWARE.device)
     large = left.repeat(16, 1)
@@ -105,27 +113,32 @@ def _roofline(trial: Trial, rate: float, bandwidth: float) -> float:
     )
 
 
-def _time(name: str, warm_up: Trial, trial: Trial) -> float:
-    generate = ENGINES[name](trial)
-    generate(warm_up.prompts)
-    start = time.perf_counter()
-    answers = generate(trial.prompts)
-    seconds = time.perf_counter() - start
-    if [len(answer) for answer in answers] != [trial.max_new_tokens] * len(trial.prompts):
-        raise RuntimeError(f"{name} did not give every row its {trial.max_new_tokens} tokens")
+def _time(name: str, folder: str, trials: dict[str, list[Trial]]) -> dict[str, float]:
+    """The mean seconds for each workload. Its first trial is a warm-up, and each has prompts of its own."""
+    generate, seconds = ENGINES[name](folder), {}
+    for workload, its_trials in trials.items():
+        times = []
+        for trial in its_trials:
+            start = time.perf_counter()
+            answers = generate(trial)
+            times.append(time.perf_counter() - start)
+            if [len(answer) for answer in answers] != [trial.max_new_tokens] * len(trial.prompts):
+                raise RuntimeError(f"{name} did not give every row its {trial.max_new_tokens} tokens")
+        seconds[workload] = statistics.mean(times[1:])
+        print(f"{name}, {workload}: {', '.join(f'{one:.2f}' for one in times)} s", flush=True)
     return seconds
 
 
-def _shardgen(trial: Trial) -> Run:
+def _shardgen(folder: str) -> Run:
     # Random weights soon repeat themselves, which would flatter looked-up drafts.
-    model = Checkpoint(trial.model)
+    model = Checkpoint(folder)
     engine, info = build_engine(EngineSettings(model, model, speculation="never"), HARDWARE)
-    print(f"attention: {info.attention}; cache of {info.cache_tokens:,} tokens")
+    print(f"attention: {info.attention}; KV cache of {info.cache_tokens:,} tokens")
     print(f"batch_invariant: {info.batch_invariant}", *info.warnings, sep="\n")
-    decoding = Decoding(max_new_tokens=trial.max_new_tokens)
 
-    def generate(prompts: list[Tokens]) -> list[Tokens]:
-        for row, prompt in enumerate(prompts):
+    def generate(trial: Trial) -> list[Tokens]:
+        decoding = Decoding(max_new_tokens=trial.max_new_tokens)
+        for row, prompt in enumerate(trial.prompts):
             engine.add(Request(row, prompt, decoding))
         answers = []
         while engine.has_work:
@@ -135,32 +148,40 @@ def _shardgen(trial: Trial) -> Run:
     return generate
 
 
-def _generate(trial: Trial) -> Run:
-    model, decoding = _stock(trial)
-    return lambda prompts: generate_padded(model, decoding, prompts, trial.batch)
+def _generate(folder: str) -> Run:
+    model = _transformers_model(folder)
+    return lambda trial: generate_padded(model, _greedy(trial), trial.prompts, trial.batch)
 
 
-def _generate_batch(trial: Trial) -> Run:
-    model, decoding = _stock(trial)
-    decoding.eos_token_id = -1
-    # On a GPU it sizes its own cache.
+def _generate_batch(folder: str) -> Run:
+    model = _transformers_model(folder)
+    # On a GPU it sizes its own KV cache.
     sizes = None if HARDWARE.is_own_memory else ContinuousBatchingConfig(num_blocks=256, max_batch_tokens=256)
-    return lambda prompts: [out.generated_tokens for out in model.generate_batch(prompts, decoding, sizes).values()]
+
+    def generate(trial: Trial) -> list[Tokens]:
+        results = model.generate_batch(trial.prompts, _greedy(trial, eos_token_id=-1), sizes)
+        return [result.generated_tokens for result in results.values()]
+
+    return generate
 
 
-def _stock(trial: Trial) -> tuple[Any, GenerationConfig]:
-    model = AutoModelForCausalLM.from_pretrained(trial.model, dtype=DTYPE).to(HARDWARE.device)
-    return model, GenerationConfig(do_sample=False, max_new_tokens=trial.max_new_tokens, pad_token_id=0)
+def _transformers_model(folder: str) -> Any:
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=DTYPE, use_kernels=False).to(HARDWARE.device)
 
 
-def _vllm(trial: Trial) -> Run:
+def _greedy(trial: Trial, **options: int) -> GenerationConfig:
+    return GenerationConfig(do_sample=False, max_new_tokens=trial.max_new_tokens, pad_token_id=0, **options)
+
+
+def _vllm(folder: str) -> Run:
+    os.environ.update(VLLM_HOST_IP="127.0.0.1", VLLM_NO_USAGE_STATS="1")  # or it looks outside the machine
     from vllm import LLM, SamplingParams
 
-    model = LLM(trial.model, enable_prefix_caching=True)
-    decoding = SamplingParams(temperature=0, max_tokens=trial.max_new_tokens, ignore_eos=True)
+    model = LLM(folder, enable_prefix_caching=True)
 
-    def generate(prompts: list[Tokens]) -> list[Tokens]:
-        results = model.generate([{"prompt_token_ids": prompt} for prompt in prompts], decoding, use_tqdm=False)
+    def generate(trial: Trial) -> list[Tokens]:
+        decoding = SamplingParams(temperature=0, max_tokens=trial.max_new_tokens, ignore_eos=True)
+        results = model.generate([{"prompt_token_ids": prompt} for prompt in trial.prompts], decoding, use_tqdm=False)
         return [list(result.outputs[0].token_ids) for result in results]
 
     return generate
