@@ -92,6 +92,7 @@ class ActorPool:
         except FatalLoadError as error:
             if failure := self._kernel_steps.step_down(actor, error):
                 raise RunError(f"the actor failed: {failure}") from error
+            self._room.check(1, [actor], [])  # it had room until now
             ray.kill(self._actors.pop().handle)
             return self.verify(requests)
         except ActorError as error:
