@@ -17,6 +17,7 @@ import triton
 import triton.language as tl
 
 from cachelib.storage import StatePool
+from workers.device import capability, has_wide_tensor_cores
 from workers.kernels.delta_net import DeltaNet, StateTables
 from workers.kernels.gpu.delta_net_runs import (
     CHUNK,
@@ -38,7 +39,7 @@ DECAY, QUERY_FACTOR, KEY_FACTOR, U_FACTOR, W_FACTOR, NUM_FACTORS = map(tl.conste
 
 
 class ChunkTiles(NamedTuple):
-    """They depend on the dtype alone, so that a run's bits do not depend on its step."""
+    """They may depend on the dtype and the GPU, never on a step. None has been timed."""
 
     solve_features: int  # of keys or values, in one matmul
     solve_warps: int
@@ -47,11 +48,18 @@ class ChunkTiles(NamedTuple):
     scan_stages: int
 
 
-TILES = {
+TILES = {  # on Hopper
     torch.bfloat16: ChunkTiles(32, 4, 32, 4, 1),
     torch.float16: ChunkTiles(32, 8, 16, 8, 1),
     torch.float32: ChunkTiles(32, 8, 16, 8, 1),
 }
+
+
+def _tiles_for(dtype: torch.dtype, device: torch.device) -> ChunkTiles:
+    """The inversion takes nearly every register, so with Hopper's tiles other GPUs would spill."""
+    if not has_wide_tensor_cores(device):
+        return TILES[dtype]._replace(solve_features=MIN_TILE)
+    return TILES[dtype]._replace(solve_warps=8) if capability(device)[0] == 10 else TILES[dtype]
 
 
 def chunked_delta_rule(
@@ -65,7 +73,7 @@ def chunked_delta_rule(
     out: torch.Tensor,
 ) -> None:
     """Writes the outputs and the new matrices of the chunked runs. The matrices begin at `first_unit` of a state."""
-    tiles, num_anchors = TILES[mixed.dtype], triton.cdiv(len(mixed), CHUNK_TOKENS)
+    tiles, num_anchors = _tiles_for(mixed.dtype, mixed.device), triton.cdiv(len(mixed), CHUNK_TOKENS)
     dtype = torch.bfloat16 if mixed.dtype == torch.bfloat16 else torch.float32  # float16 has too little range
     widths = layer.key_dim, layer.value_dim, CHUNK_TOKENS
     w, u, p = (mixed.new_empty(len(mixed), layer.value_heads, width, dtype=dtype) for width in widths)
