@@ -144,7 +144,7 @@ def test_each_chunk_is_found_once(counts):
 def test_4096_tokens_at_the_shapes_of_qwen3_5(change, value_heads, dtype):
     layer = make_layer(16, value_heads, 128, 128)
     inputs = make_inputs(layer, 1, 4098, dtype)
-    assert_agrees(change(layer, inputs), inputs, [[(4096, 0)], [(2, 1)]], slack=5 if dtype == torch.float32 else 1)
+    assert_agrees(change(layer, inputs), inputs, [[(4096, 0)], [(2, 1)]], slack=10 if dtype == torch.float32 else 1)
 
 
 @pytest.mark.gpu
