@@ -1,3 +1,4 @@
+import importlib.util
 import os
 import signal
 import uuid
@@ -33,6 +34,8 @@ torch.set_num_threads(1)
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
+    if importlib.util.find_spec("triton"):
+        importlib.import_module("tests.support.simulated_gpu.interpreter").install()
 
 
 @pytest.hookimpl(tryfirst=True)

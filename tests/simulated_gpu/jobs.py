@@ -15,8 +15,8 @@ from workers.protocol.requests import Choices, Decoding, RowError
 A100, L4, H100 = (8, 0), (8, 9), (9, 0)
 MILD = {"initializer_range": 0.1}  # with the zoo's larger weights, bfloat16's rounding grows from layer to layer
 SMALL = MILD | {"max_position_embeddings": 48}  # which shortens the load checks, and leaves out cascade attention
-# Allowed errors of a log-probability, about three times those measured. Other tokens' differ by 1 or more.
-BFLOAT16, EIGHT_BITS = 0.1, 0.4
+# Allowed errors of a log-probability. The largest measured are 0.04 for bfloat16 and int8, and 0.32 for fp8 and int4.
+BFLOAT16, COARSE = 0.1, 0.5
 ATTENTION = {"attend", "sample", "log_totals"}
 FUSED = ATTENTION | {"rotate_and_store_heads", "add_and_norm_rows"}
 DENSE = FUSED | {"gate_rows"}

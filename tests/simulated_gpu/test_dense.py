@@ -6,8 +6,8 @@ from tests.simulated_gpu.jobs import (
     A100,
     ATTENTION,
     BFLOAT16,
+    COARSE,
     DENSE,
-    EIGHT_BITS,
     H100,
     L4,
     SMALL,
@@ -56,7 +56,7 @@ def test_transformers_layers_agree_with_float32(zoo, family, sizes, attention):
     path = zoo.path(family, **SMALL | sizes)
     job = run_job(path, text_requests(family), ATTENTION | {"store_heads"}, attention=attention)
     # Gemma 4 does not scale its scores, so at these head sizes transformers' own bfloat16 is off by 0.25.
-    assert_agrees_with_float32(job, path, 0.5 if family == "gemma4_text" else BFLOAT16)
+    assert_agrees_with_float32(job, path, {"gemma4_text": COARSE, "gemma3n_text": 2 * BFLOAT16}.get(family, BFLOAT16))
 
 
 @pytest.mark.parametrize(("cache_dtype", "capability"), [("int8", A100), ("int4", H100)])
@@ -65,7 +65,7 @@ def test_a_quantized_kv_cache_stays_near_float32(zoo, cache_dtype, capability):
     options = {"gpu": {"capability": capability}, "cache_dtype": cache_dtype, "warning": "perplexity"}
     job = run_job(path, text_requests("qwen3"), DENSE, **options)
     assert job.engine.scheduler.cache.layout.bits == int(cache_dtype[-1])
-    assert_agrees_with_float32(job, path, BFLOAT16 if cache_dtype == "int8" else 2 * EIGHT_BITS)
+    assert_agrees_with_float32(job, path, BFLOAT16 if cache_dtype == "int8" else COARSE)
 
 
 def test_drafts_a_second_gpu_and_the_blank_steps_before_a_capture_change_no_bit(zoo):

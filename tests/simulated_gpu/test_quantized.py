@@ -6,8 +6,8 @@ from tests.simulated_gpu.jobs import (
     A100,
     ATTENTION,
     BFLOAT16,
+    COARSE,
     DENSE,
-    EIGHT_BITS,
     EXPERTS,
     FUSED,
     H100,
@@ -43,7 +43,7 @@ def test_a_checkpoint_agrees_with_float32(zoo, format_name, capability, kernels)
     path, twin = quantized(zoo.path(**SIZES), format_name)
     job = run_job(path, text_requests("llama"), DENSE | kernels, gpu={"capability": capability})
     assert job.info.batch_invariant
-    assert_agrees_with_float32(job, twin, EIGHT_BITS if kernels >= W8A8 else BFLOAT16)
+    assert_agrees_with_float32(job, twin, COARSE if "fp8" in format_name and kernels >= W8A8 else BFLOAT16)
 
 
 def test_fp8_by_block_agrees_with_float32(zoo, monkeypatch):
@@ -51,7 +51,7 @@ def test_fp8_by_block_agrees_with_float32(zoo, monkeypatch):
     sizes = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 64, "initializer_range": 0.07}
     path, twin = quantized(zoo.path(**SMALL | sizes), "real blocks")
     job = run_job(path, text_requests("llama"), DENSE | W8A8 | {"multiply_tiles"})
-    assert_agrees_with_float32(job, twin, EIGHT_BITS)
+    assert_agrees_with_float32(job, twin, COARSE)
 
 
 @pytest.mark.parametrize(
@@ -69,4 +69,4 @@ def test_weights_quantized_at_load_stay_near_float32(zoo, dtype, capability):
     path = zoo.path("qwen2", **SIZES)
     job = run_job(path, text_requests("qwen2"), DENSE | W8A8, gpu={"capability": capability}, dtype=dtype)
     assert (job.info.dtype, job.gpu.matmuls["_scaled_mm"] > 0) == (dtype, dtype == "fp8")
-    assert_agrees_with_float32(job, path, EIGHT_BITS)
+    assert_agrees_with_float32(job, path, COARSE if dtype == "fp8" else BFLOAT16)

@@ -2,9 +2,5 @@
 
 import torch
 
-from tests.support.simulated_gpu import interpreter
-
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 HALF = torch.bfloat16
-
-interpreter.install()
