@@ -14,7 +14,7 @@ def verify(job: Job, num_rows: int) -> tuple[str, bool]:
 
     dtypes = {"dtype": job.model.dtype, "cache_dtype": job.engine.cache_dtype}
     lossy = " and ".join(f"{key} {value}" for key, value in dtypes.items() if value.startswith(("int", "fp8")))
-    return describe(verify_sample(job, make_task, num_rows), lossy or "8-bit products")
+    return describe(verify_sample(job, make_task, num_rows), lossy or "W8A8 matmuls")
 
 
 def describe(verification: Verification, lossy_settings: str) -> tuple[str, bool]:

@@ -42,7 +42,7 @@ class _Weights:
     def kind(self) -> Hashable:
         """Layers of one kind run the same code."""
         layouts = tuple((array.shape, array.dtype) for array in self.arrays.values())
-        return type(self), layouts, self.device, self.bias is None
+        return type(self).__name__, layouts, self.device, self.bias is None
 
     def outputs(self, start: int, end: int) -> Self:
         """A view of the layer that gives only these outputs."""

@@ -112,8 +112,10 @@ class ReferenceAttention:
         if layer.window is not None:
             hidden |= distance >= layer.window
 
-        queries = (grouped[batch.queries] * layer.scale).to(keys.dtype)
-        scores = torch.einsum("sqhgd,skhd->sqhgk", queries, keys).float()
+        queries = (
+            grouped[batch.queries].float() * layer.scale
+        )  # 16 bits would round large scores by more than they differ
+        scores = torch.einsum("sqhgd,skhd->sqhgk", queries, keys.float())
         if layer.softcap is not None:
             scores = torch.tanh(scores / layer.softcap) * layer.softcap
         if layer.bias is not None:

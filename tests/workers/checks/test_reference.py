@@ -59,9 +59,7 @@ def test_the_padded_path_is_near_float32(large_biases, monkeypatch):
     assert runner_error(runner, large_biases) < NEAR
 
 
-def test_kernels_with_float32_scores_are_accepted(large_biases, monkeypatch):
-    einsum = torch.einsum
-    monkeypatch.setattr(torch, "einsum", lambda formula, *tensors: einsum(formula, *(one.float() for one in tensors)))
+def test_kernels_with_float32_scores_are_accepted(large_biases):
     runner, warnings = load(large_biases, torch.bfloat16)
     assert (type(runner), warnings) == (FusedRunner, [])
     assert runner_error(runner, large_biases) < NEAR

@@ -49,11 +49,11 @@ class PanelLinear:
             case FloatWeights(values):
                 weight_format = BFLOAT16 if _fits_bfloat16(values) else FLOAT32
                 panels = _prepack(values.detach(), weight_format, len(parts), lanes)
-            case Int8Weights(codes, scales):
-                weight_format, code_sums = INT8, codes.sum(1, dtype=torch.int32)
+            case Int8Weights(codes):
+                weight_format, scales, code_sums = INT8, weights.scales, codes.sum(1, dtype=torch.int32)
                 panels = _prepack(codes, INT8, len(parts), lanes)
-            case Fp8Weights(codes, scales):
-                weight_format, panels = FP8, _prepack(codes, FP8, len(parts), lanes)
+            case Fp8Weights(codes):
+                weight_format, scales, panels = FP8, weights.scales, _prepack(codes, FP8, len(parts), lanes)
             case CheckpointWeights(matrix):
                 self._checkpoint_arrays = arrays = _prepack_checkpoint(matrix, len(parts), lanes)
                 checkpoint = _Checkpoint(ELEMENTS.index(matrix.element), matrix.scales.shape[1], *_addresses(arrays))

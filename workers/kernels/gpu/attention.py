@@ -107,9 +107,6 @@ def attend(
         is_split = (first_partial != NO_PARTIAL) & (pass_index != SPLIT_PASS)
         num_partials = tl.where(is_split, tl.maximum(last_segment - tl.cdiv(span_start, SPLIT), 0), 0)
         num_walked, num_rows = last_segment - first_segment + 1 - num_partials, num_queries * SHARING
-        # Where the span's rows begin, in each kind of state.
-        running = first_query * HEADS
-        merged, partials = running + num_tokens * HEADS, (2 * num_tokens + first_partial) * HEADS
         for turn in tl.range(tl.cdiv(num_rows, ROWS) * num_walked, disable_licm=True):
             rows, walked = turn // num_walked * ROWS + tl.arange(0, ROWS), turn % num_walked
             segment = tl.where(walked == num_walked - 1, last_segment, first_segment + walked)
@@ -128,7 +125,7 @@ def attend(
                 peak = tl.where(key_start > 0, peak, tl.load(sinks + heads) * LOG2_E)
                 total = tl.where(key_start > 0, total, 1.0)
             if key_start % SPLIT > 0:  # an earlier pass stopped inside this segment
-                peak, total, sums = _load_state(states, running, places, VALUE.tile)
+                peak, total, sums = _load_state(states, first_query * HEADS, places, VALUE.tile)
             # This changes no value. If the sums came straight from the branch, ptxas would serialize the matmuls.
             sums = tl.where(total[:, None] != 0, sums, 0.0)
 
@@ -164,6 +161,9 @@ def attend(
                 sums = tl.dot(weights.to(queries.dtype), value, sums * fade[:, None], input_precision="ieee")
                 peak, total = higher, tl.fma(total, fade, tl.sum(weights, 1))
 
+            # Where the span's rows begin, in each kind of state. They come late, to leave the loop its registers.
+            running, merged = first_query * HEADS, (num_tokens + first_query) * HEADS
+            partials = (2 * num_tokens + first_partial) * HEADS
             is_final = (is_last_pass != 0) & (segment == last_segment)
             if (segment > 0) | ~is_final:
                 target = tl.where(pass_index == SPLIT_PASS, partials, running)

@@ -41,6 +41,7 @@ class TritonSampler:
                 tokens,
                 SCORE_BITS=SCORE_BITS.get(scores.dtype, 32),
                 num_warps=NUM_WARPS,
+                maxnreg=168,  # left to itself, the assembler may spill to stay within 128
             )
         return tokens
 

@@ -48,8 +48,8 @@ def attention_tile(head_dim: int, dtype: torch.dtype, device: torch.device, *, i
         return AttentionTile(32, 32, 8, 2) if head_dim <= 128 else AttentionTile(16, 32, 4, 2)
     if head_dim <= 64:
         return AttentionTile(64, 64, 4, 3)
-    if not has_wide_tensor_cores(device):
-        return AttentionTile(32, 64, 4, 3) if head_dim <= 128 else AttentionTile(32, 32, 8, 3)
     if head_dim > 128:
-        return AttentionTile(64, 32, 8, 2)
+        return AttentionTile(32, 32, 4 if has_wide_tensor_cores(device) else 8, 3)
+    if not has_wide_tensor_cores(device):
+        return AttentionTile(32, 64, 4, 3)
     return AttentionTile(64, 64, 8 if has_tensor_memory(device) else 4, 3)
