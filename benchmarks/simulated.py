@@ -1,6 +1,6 @@
 """The real engine, with a GPU's settings, over devices that only keep time.
 
-All that the host does in a step runs: scheduling, the cache, attention plans, packing for CUDA graphs or for
+All that the host does in a step runs: scheduling, the cache, attention plans, staging for CUDA graphs or for
 single launches, the sampler's settings, and the handling of picks. What is left out is CUDA's own calls.
 """
 
@@ -48,7 +48,7 @@ class Model:
     num_devices: int
 
     def seconds(self, num_weights: float, num_tokens: int) -> float:
-        """Of the products alone: the longer of their arithmetic and of reading the weights."""
+        """Of the matmuls alone: the longer of their arithmetic and of reading the weights."""
         if not num_tokens:
             return 0
         return 2 * num_weights * max(num_tokens / OPERATIONS_A_SECOND, 1 / BYTES_A_SECOND)

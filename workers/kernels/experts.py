@@ -12,7 +12,7 @@ from workers.kernels.quantized import QuantizedMatrix
 
 @dataclass(frozen=True, eq=False)
 class Experts:
-    """Weights that are not packed may have any strides."""
+    """Weights that are not quantized may have any strides."""
 
     up: torch.Tensor | QuantizedMatrix  # [experts, out, width]; if it is gated, `out` is twice the inner width
     down: torch.Tensor | QuantizedMatrix  # [experts, width, inner]

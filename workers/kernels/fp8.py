@@ -1,4 +1,4 @@
-"""Products of 8-bit floats (e4m3), in plain torch. It rounds as a card's fp8 product does, but is no faster."""
+"""W8A8 matmuls in fp8 (e4m3), in plain torch. It rounds as a GPU's fp8 matmul does, but is no faster."""
 
 import torch
 

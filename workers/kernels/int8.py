@@ -1,7 +1,7 @@
-"""Products of 8-bit weights and inputs, in plain torch: for any device, and the C kernel's reference.
+"""W8A8 matmuls in int8, in plain torch: for any device, and the C kernel's reference.
 
 A few features of a transformer's activations are far larger than the rest. Inputs and weights are
-both rotated, which spreads those features and keeps the product, so one scale serves a whole row.
+both rotated, which spreads those features and keeps their dot products, so one scale serves a whole row.
 """
 
 import torch
@@ -12,7 +12,7 @@ from cachelib.quantization import hadamard
 ROTATED = 64  # features at a time; the depth is padded to a multiple
 LARGEST_CODE = 127
 TINY = 1e-30
-MIN_ROWS, WIDTH_STEP = 24, 8  # what cuBLAS asks of an integer product
+MIN_ROWS, WIDTH_STEP = 24, 8  # what cuBLAS asks of an integer matmul
 
 
 def quantize_weights(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

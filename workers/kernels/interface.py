@@ -84,7 +84,7 @@ class StepAttention(Protocol):
     def attend_fused(self, layer: AttentionLayer, pool: LayerPool, qkv: torch.Tensor, rotary: Rotary) -> torch.Tensor:
         """Norms and rotates at the plan's positions, stores keys and values, and attends: [tokens, heads * dim].
 
-        `qkv` is [tokens, (heads + 2 * num_kv_heads) * dim], straight from the product, and may be overwritten.
+        `qkv` is [tokens, (heads + 2 * num_kv_heads) * dim], straight from the matmul, and may be overwritten.
         """
 
 

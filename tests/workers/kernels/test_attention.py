@@ -117,7 +117,7 @@ def attend_to_own_tokens(kernels, layer, cache, sequences, counts, heads):
 
 @pytest.mark.parametrize("bits", [None, 8, 4])
 @pytest.mark.parametrize("layer", LAYERS)
-def test_a_query_gets_the_same_bits_however_it_is_batched(layer, bits, target_flags):
+def test_a_query_gets_equal_bits_however_it_is_batched(layer, bits, target_flags):
     torch.manual_seed(0)
     kernels, shape, draw = CpuKernels(target_flags), layer.shape, random.Random(0)
     sizes = (layer.heads, shape.key_dim), (shape.num_kv_heads, shape.key_dim), (shape.num_kv_heads, shape.value_dim)

@@ -1,4 +1,4 @@
-"""Without a GPU, the Triton kernel runs in Triton's interpreter, whose products cannot take bfloat16."""
+"""The kernels for a mixture of experts."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""The C kernels around attention: products, norms and gated MLPs."""
+"""The C kernels around attention: matmuls, norms and gated MLPs."""
 
 import pytest
 import torch
@@ -45,7 +45,7 @@ def relative_error(found, expected):
 
 @pytest.mark.parametrize("stored_as", FORMATS)
 @pytest.mark.parametrize(("depth", "width", "has_bias"), [(64, 96, False), (37, 45, True), (1500, 9, True)])
-def test_products_equal_their_reference(kernels, stored_as, depth, width, has_bias):
+def test_matmuls_equal_their_reference(kernels, stored_as, depth, width, has_bias):
     weights = random_weights(width, depth, stored_as, has_bias)
     linear, reference = kernels.linear(weights), ReferenceKernels().linear(weights)
     for rows in (*range(15), 25, 211):
@@ -56,7 +56,7 @@ def test_products_equal_their_reference(kernels, stored_as, depth, width, has_bi
         assert relative_error(linear(inputs), reference(inputs)) < (2e-3 if stored_as == "int8" else 3e-6)
 
 
-def test_int8_products_are_near_the_exact_ones(kernels):
+def test_int8_matmuls_are_near_the_exact_ones(kernels):
     exact, inputs = random_weights(45, 300), torch.randn(50, 300)
     inputs[:, 5] *= 30
     found = kernels.linear(quantize(exact, "int8"))(inputs)
@@ -97,7 +97,7 @@ def test_fused_steps_equal_their_reference(kernels, stored_as, has_update_norm):
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 @pytest.mark.parametrize("stored_as", FORMATS)
-def test_a_token_gets_the_same_bits_with_any_neighbours_and_threads(kernels, stored_as, activation):
+def test_a_token_gets_equal_bits_with_any_neighbours_and_threads(kernels, stored_as, activation):
     step = kernels.norm_mlp(random_norm(301), random_mlp(301, stored_as, activation))
     update, residual, counts = torch.randn(91, 301), torch.randn(91, 301), list(range(1, 14))
     together = step(update, residual.clone())

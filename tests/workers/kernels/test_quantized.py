@@ -1,6 +1,7 @@
-"""Products with a quantized checkpoint's weights, on each set of kernels."""
+"""Matmuls with a quantized checkpoint's weights, on each set of kernels."""
 
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -35,7 +36,7 @@ def layer(noise, shape, dtype=torch.float32, activation_dtype=None, **layout):
     return CheckpointWeights(matrix, activation_dtype, bias=noise(shape[0], dtype=dtype))
 
 
-def expanded(weights):
+def dequantized(weights):
     return FloatWeights(weights.matrix.dequantize(), bias=weights.bias)
 
 
@@ -52,20 +53,20 @@ def test_every_code_has_the_same_value_everywhere(element, target_flags):
 
 
 @each_layout
-def test_the_c_product_has_the_bits_of_the_expanded_weights(layout, target_flags):
+def test_the_c_matmul_has_the_bits_of_the_dequantized_weights(layout, target_flags):
     kernels, noise = CpuKernels(target_flags), Noise(CPU)
     gate, down = layer(noise, (WIDTH, DEPTH), **layout), layer(noise, (70, WIDTH), **layout)
     up = layer(noise, (WIDTH, DEPTH), **layout)
     up = replace(up, matrix=replace(up.matrix, groups=gate.matrix.groups))
     found = kernels.gated_mlp(GatedMlp(gate, up, down, "silu"))
-    expected = kernels.gated_mlp(GatedMlp(*map(expanded, (gate, up, down)), "silu"))
+    expected = kernels.gated_mlp(GatedMlp(*map(dequantized, (gate, up, down)), "silu"))
     for inputs in (noise(count, DEPTH) for count in (0, 1, 29)):
         assert torch.equal(found(inputs), expected(inputs))
 
 
 @each_layout
 @pytest.mark.parametrize("depth", [DEPTH, 33])
-def test_triton_expands_to_the_bits_that_torch_does(layout, depth):
+def test_triton_dequantizes_to_the_bits_that_torch_does(layout, depth):
     matrix = sample_quantized(Noise(DEVICE), (WIDTH, depth), HALF, **layout)
     assert torch.equal(dequantize(matrix), matrix.dequantize())
 
@@ -96,11 +97,11 @@ def test_act_order_is_undone_unless_groups_differ_in_size(element):
 
 
 @pytest.mark.parametrize(("element", "group_size"), [("int8", 320), ("fp8", 320), ("fp8", 128)])
-def test_8_bit_products_differ_from_the_exact_one_only_by_their_rounded_inputs(element, group_size):
+def test_8_bit_matmuls_differ_from_the_exact_one_only_by_their_rounded_inputs(element, group_size):
     noise = Noise(DEVICE)
     weights = layer(noise, (WIDTH, 320), activation_dtype=element, element=element, group_size=group_size)
     inputs = noise(5, 320)
-    rounded, exact = torch_linear(weights)(inputs), torch_linear(expanded(weights))(inputs)
+    rounded, exact = torch_linear(weights)(inputs), torch_linear(dequantized(weights))(inputs)
     assert 1e-3 < (rounded - exact).norm() / exact.norm() < 0.05
     torch.testing.assert_close(TritonKernels().linear(weights)(inputs), rounded, atol=2e-3, rtol=1e-3)
     torch.testing.assert_close(CpuKernels().linear(weights.to(CPU))(inputs.cpu()), rounded.cpu(), atol=1e-4, rtol=1e-4)
@@ -109,7 +110,7 @@ def test_8_bit_products_differ_from_the_exact_one_only_by_their_rounded_inputs(e
 @pytest.mark.parametrize(
     ("name", "activation"), [("int4 in act-order", None), ("fp8", None), ("fp4", lambda inner: inner[:, ::2].tanh())]
 )
-def test_tritons_experts_equal_the_expanded_ones(name, activation):
+def test_tritons_experts_equal_the_dequantized_ones(name, activation):
     noise = Noise(DEVICE)
     up, down = (sample_quantized(noise, shape, HALF, **LAYOUTS[name]) for shape in [(3, 144, 136), (3, 136, 72)])
     experts = Experts(up, down, noise(3, 144, dtype=HALF), noise(3, 136, dtype=HALF), activation)
@@ -117,3 +118,16 @@ def test_tritons_experts_equal_the_expanded_ones(name, activation):
     expected = torch_experts(replace(experts, up=up.dequantize(), down=down.dequantize()), *inputs)
     torch.testing.assert_close(triton_experts(experts, *inputs), expected, atol=5e-2, rtol=5e-2)
     assert torch.equal(torch_experts(experts, *inputs), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("element", "has_zeros"), [("int4", True), ("int8", False), ("fp8", False)])
+@pytest.mark.parametrize("shape", [(6144, 4096), (4096, 14336)])
+def test_real_layers_dequantize_in_the_matmul_and_are_batch_invariant(shape, element, has_zeros):
+    noise = Noise(DEVICE)
+    weights = layer(noise, shape, HALF, element=element, group_size=128, has_zeros=has_zeros)
+    linear, inputs = TritonKernels().linear(weights), noise(600, shape[1], dtype=HALF)
+    whole = linear(inputs)
+    torch.testing.assert_close(whole, torch_linear(weights)(inputs), atol=0.05, rtol=0.02)
+    with mock.patch("workers.kernels.gpu.dequantize.dequantize", side_effect=AssertionError("not fused")):
+        assert [count for count in range(1, 256, 5) if not torch.equal(linear(inputs[:count]), whole[:count])] == []

@@ -4,7 +4,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from transformers.generation import logits_process as stock
+from transformers.generation import logits_process
 
 from tests.support.sampling import assert_follows, sampling_batch
 from tests.workers.kernels.conftest import TARGETS
@@ -80,7 +80,11 @@ def test_draws_follow_the_distribution_across_groups_of_tokens():
 @pytest.mark.parametrize("spread", [0.3, 4])
 def test_filters_keep_what_transformers_keeps(spread):
     settings = [{"top_k": 7}, {"top_p": 0.9}, {}, {"min_p": 0.4}, {"top_k": 900, "top_p": 0.7, "min_p": 0.05}]
-    warpers = {"top_k": stock.TopKLogitsWarper, "top_p": stock.TopPLogitsWarper, "min_p": stock.MinPLogitsWarper}
+    warpers = {
+        "top_k": logits_process.TopKLogitsWarper,
+        "top_p": logits_process.TopPLogitsWarper,
+        "min_p": logits_process.MinPLogitsWarper,
+    }
     scores = random_scores(len(settings), 5000, spread).double()
     columns = [
         np.array([row.get(name, off) for row in settings]) for name, off in zip(warpers, (0, 1.0, 0.0), strict=True)

@@ -44,7 +44,7 @@ INLINE const float *head_of(const Heads *heads, int64_t token, int64_t head) {
     return heads->data + token * heads->token_stride + head * heads->head_stride;
 }
 
-/* A task is a span under a key head. Its keys start with the first block that some query's window reaches. */
+/* A task is a span under a KV head. Its keys start with the first block that some query's window reaches. */
 static Keys keys_of(const Step *step, int64_t task) {
     const Plan *plan = step->plan;
     const Span *span = &plan->spans[task / step->layer->num_kv_heads];
@@ -108,7 +108,7 @@ int paged_attention(const Plan *plan, const Layer *layer, const Heads *query, co
     const int64_t rotated_size = layer->keys.bits ? states * key_dim : 0;
     float *padded = malloc((padded_size + rotated_size) * sizeof(float) + states * sizeof(Softmax));
     if (!padded) return 1;
-    /* Packed rows are read as they are stored, so queries are rotated like the keys, and outputs back. */
+    /* Quantized rows are read as they are stored, so queries are rotated like the keys, and outputs back. */
     float *rotated = padded + padded_size;
     const Step step = {plan, layer, rotated_size ? (Heads){rotated, key_dim, layer->heads * key_dim} : *query,
                        (Softmax *)(rotated + rotated_size), padded_size ? padded : out, out, sums_stride};

@@ -16,7 +16,7 @@ typedef struct {
     float peak, total; /* the highest score so far, and the sum of exp(score - peak) */
 } Softmax;
 
-/* One query token under one of the query heads that share a key head. */
+/* One query token under one of the query heads that share a KV head. */
 typedef struct {
     const float *query, *bias;
     float *sums; /* of exp(score - peak) * value; whole tiles long */

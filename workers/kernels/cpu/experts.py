@@ -1,4 +1,4 @@
-"""A mixture's experts as two grouped products: tokens are sorted by expert, so each one's weights are read once."""
+"""A mixture's experts as two grouped matmuls: tokens are sorted by expert, so each one's weights are read once."""
 
 import numpy as np
 import torch

@@ -34,7 +34,7 @@ class _Weights(ctypes.Structure):
 
 
 class PanelLinear:
-    """With one part, its product. With a gate, an up part and an activation: `activation(gate(x)) * up(x)`."""
+    """With one part, its matmul. With a gate, an up part and an activation: `activation(gate(x)) * up(x)`."""
 
     def __init__(self, library: ctypes.CDLL, parts: list[LinearWeights], activation: Activation | None = None) -> None:
         self._library = library
@@ -74,7 +74,7 @@ class PanelLinear:
         address = dense_address(inputs, rows, self._in_features)
         out = inputs.new_empty(rows, self._out_features)
         if self._library.linear(byref(self.struct), address, out.data_ptr(), rows, torch.get_num_threads()):
-            raise MemoryError("no memory for a matrix product")
+            raise MemoryError("no memory for a matmul")
         return out
 
 
@@ -92,7 +92,7 @@ class GroupedLinear:
         out = inputs.new_empty(rows, first.width)
         tables = counts.ctypes.data, len(self._layers), None if sources is None else sources.ctypes.data
         if self._library.grouped_linear(self._structs, *tables, address, out.data_ptr(), rows, torch.get_num_threads()):
-            raise MemoryError("no memory for a matrix product")
+            raise MemoryError("no memory for a matmul")
         return out
 
 

@@ -14,9 +14,9 @@ class CpuSampler:
 
     def sample(self, scores: torch.Tensor, batch: SamplingBatch) -> torch.Tensor:
         check_draws(batch, scores)
-        scores, packed = scores.float(), stage_draws(batch)
+        scores, staged = scores.float(), stage_draws(batch)
         tokens = torch.empty(len(batch), dtype=torch.long)
-        draws = packed.ctypes.data, len(batch), batch.masks.shape[1]
+        draws = staged.ctypes.data, len(batch), batch.masks.shape[1]
         if self._library.sample(*_located(scores), *draws, tokens.data_ptr(), torch.get_num_threads()):
             raise MemoryError("no memory for sampling")
         return tokens

@@ -3,7 +3,7 @@
 A pair is a token and one of its experts, numbered token * top_k + rank. The pairs are sorted by expert on the device,
 and each expert's are cut into tiles of rows. There are programs for as many tiles as any routing could need, and the
 spare ones return at once. Tiles have one shape and sums one order, so a token's bits do not depend on its neighbours.
-Packed weights are expanded a tile at a time, in registers: a layer's experts are too large to expand for each step.
+Quantized weights are dequantized a tile at a time, since a layer's experts are too large to write out for each step.
 """
 
 import torch
@@ -11,12 +11,12 @@ import triton
 import triton.language as tl
 
 from workers.kernels.experts import Experts
-from workers.kernels.gpu.dequantize import load_weights, dequantize_constants
+from workers.kernels.gpu.dequantize import dequantize_constants, load_weights
 from workers.kernels.quantized import QuantizedMatrix
 
 SORTED_PAIRS = 1024  # at a time
 TILE_ROWS, TILE_COLUMNS = 64, 128
-TILE_DEPTH_BYTES = 128  # with three stages, the tiles fit every card's shared memory
+TILE_DEPTH_BYTES = 128  # with three stages, the tiles fit every GPU's shared memory
 ACT_ORDER_TILE_DEPTH = 32
 SUMMED_COLUMNS = 1024
 NEIGHBOURING_TILES = tl.constexpr(8)  # of rows, which run side by side and so read the same weights from the cache
@@ -65,7 +65,7 @@ def _project(
         tensors, constants = list(weights.tensors.values()), dequantize_constants(weights, step)
     else:
         tensors, constants = [weights, None, None, None], {}
-    # Float32 is multiplied without tensor cores, in registers, which is also where packed weights are expanded.
+    # Float32 is multiplied without tensor cores, in registers, which is also where quantized weights are dequantized.
     needs_registers = inputs.dtype == torch.float32 or isinstance(weights, QuantizedMatrix)
     multiply_by_experts[(max_tiles * triton.cdiv(width, columns),)](
         inputs,
@@ -130,7 +130,7 @@ def _find_tile(
 def multiply_by_experts(
     inputs: tl.tensor,
     weights: tl.tensor,
-    scales: tl.tensor,  # these three are None unless the weights are packed
+    scales: tl.tensor,  # these three are None unless the weights are quantized
     zeros: tl.tensor,
     groups: tl.tensor,
     biases: tl.tensor,

@@ -16,7 +16,7 @@ from cachelib.quantization import LARGEST_ROTATION, RowQuantizer
 from cachelib.storage import Slots
 from workers.kernels.gpu.hadamard import hadamard
 
-MIN_TILE = 16  # that a matrix product takes
+MIN_TILE = 16  # that a matmul takes
 
 
 BLOCK = tl.constexpr(BLOCK_SIZE)
@@ -30,7 +30,7 @@ class RowFormat(NamedTuple):
     dim: int
     width: int  # of a stored row, in the pool's elements
     tile: int
-    bits: int = 0  # 0 if not packed, and then the rest is unused
+    bits: int = 0  # 0 if not quantized, and then the rest is unused
     rotation: int = 0
     group: int = 0
     groups_tile: int = 0

@@ -1,4 +1,4 @@
-"""Gives a product with 8-bit weights its inputs: codes, and one scale for each token. See ../int8.py and ../fp8.py."""
+"""Quantizes the activations of a W8A8 matmul: codes, and one scale for each token. See ../int8.py and ../fp8.py."""
 
 from typing import NamedTuple
 

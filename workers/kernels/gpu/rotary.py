@@ -1,4 +1,4 @@
-"""Between a fused layer's first product and its attention: head norms, rotary and the cache write, in one launch."""
+"""Between a fused layer's first matmul and its attention: head norms, rotary and the cache write, in one launch."""
 
 import torch
 import triton
@@ -105,7 +105,7 @@ def rotate_and_store(
     positions: torch.Tensor,
     slots: torch.Tensor,
 ) -> torch.Tensor:
-    """Returns the queries, [tokens, heads, dim]. For a packed pool they have the keys' Hadamard rotation too."""
+    """Returns the queries, [tokens, heads, dim]. For a quantized KV cache they have the keys' Hadamard rotation too."""
     key, value = row_format(pool.keys), row_format(pool.values)
     query_norm, key_norm = rotary.query_norm, rotary.key_norm
     num_tokens, rows = len(qkv), STORED_FEATURES // max(key.tile, value.tile)

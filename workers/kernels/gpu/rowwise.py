@@ -1,4 +1,4 @@
-"""The work between a layer's products. One program takes one token, so its bits depend on no other."""
+"""The work between a layer's matmuls. One program takes one token, so its bits depend on no other."""
 
 import torch
 import triton

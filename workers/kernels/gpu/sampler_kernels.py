@@ -26,7 +26,7 @@ TEMPERATURE, TOP_K = tl.constexpr(sampler.TEMPERATURE), tl.constexpr(sampler.TOP
 TOP_P, MIN_P = tl.constexpr(sampler.TOP_P), tl.constexpr(sampler.MIN_P)
 
 
-class Source(NamedTuple):
+class Scores(NamedTuple):
     """Where a draw's scores are read."""
 
     row: tl.tensor
@@ -69,27 +69,27 @@ def _load_scores(row: tl.tensor, vocabulary: tl.tensor, tokens: tl.tensor) -> tl
 
 
 @triton.jit
-def _allowed_scores(source: Source, tokens: tl.tensor) -> tl.tensor:
+def _allowed_scores(scored: Scores, tokens: tl.tensor) -> tl.tensor:
     """Float32, and minus infinity for tokens that are forbidden or do not exist."""
-    scores = _load_scores(source.row, source.vocabulary, tokens)
-    if source.has_mask:
-        words = tl.load(source.mask + (tokens >> 5), mask=tokens < source.vocabulary, other=0)
+    scores = _load_scores(scored.row, scored.vocabulary, tokens)
+    if scored.has_mask:
+        words = tl.load(scored.mask + (tokens >> 5), mask=tokens < scored.vocabulary, other=0)
         scores = tl.where(((words >> (tokens & 31)) & 1) != 0, scores, -INFINITY)
     return scores
 
 
 @triton.jit
-def _find_highest(source: Source) -> tuple[tl.tensor, tl.tensor]:
+def _find_highest(scored: Scores) -> tuple[tl.tensor, tl.tensor]:
     """The highest allowed score, with NaN counted as infinity, and the first token that has it."""
     lanes = tl.arange(0, TILE)
     lane_highest, lane_tokens = tl.full([TILE], -INFINITY, tl.float32), lanes
-    for start in range(0, source.vocabulary, TILE):
-        scores = _allowed_scores(source, start + lanes)
+    for start in range(0, scored.vocabulary, TILE):
+        scores = _allowed_scores(scored, start + lanes)
         scores = tl.where(scores == scores, scores, INFINITY)
         lane_tokens = tl.where(scores > lane_highest, start + lanes, lane_tokens)
         lane_highest = tl.maximum(scores, lane_highest)
     highest = tl.max(lane_highest, 0)
-    return highest, tl.min(tl.where(lane_highest == highest, lane_tokens, source.vocabulary), 0)
+    return highest, tl.min(tl.where(lane_highest == highest, lane_tokens, scored.vocabulary), 0)
 
 
 @triton.jit
@@ -99,10 +99,10 @@ def _weights(scores: tl.tensor, highest: tl.tensor, coldness: tl.tensor, floor: 
 
 
 @triton.jit
-def _total_weight(source: Source, highest: tl.tensor, coldness: tl.tensor, floor: tl.tensor) -> tl.tensor:
+def _total_weight(scored: Scores, highest: tl.tensor, coldness: tl.tensor, floor: tl.tensor) -> tl.tensor:
     sums = tl.zeros([TILE], tl.float32)
-    for start in range(0, source.vocabulary, TILE):
-        scores = _allowed_scores(source, start + tl.arange(0, TILE))
+    for start in range(0, scored.vocabulary, TILE):
+        scores = _allowed_scores(scored, start + tl.arange(0, TILE))
         sums += _weights(scores, highest, coldness, floor)
     return tl.sum(sums, 0)
 
@@ -116,7 +116,7 @@ def _score_of(rank: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _raise_floor(
-    source: Source,
+    scored: Scores,
     highest: tl.tensor,
     coldness: tl.tensor,
     floor: tl.tensor,
@@ -129,7 +129,7 @@ def _raise_floor(
         candidate = _score_of(rank + step)
         is_enough = candidate <= floor
         if (candidate > floor) & (candidate <= highest):
-            is_enough = _total_weight(source, highest, coldness, candidate) >= needed
+            is_enough = _total_weight(scored, highest, coldness, candidate) >= needed
         rank = tl.where(is_enough, rank + step, rank)
         step = step >> 1
     return tl.maximum(floor, _score_of(rank))
@@ -137,15 +137,15 @@ def _raise_floor(
 
 @triton.jit
 def _find_floor(
-    draw: tl.tensor, source: Source, highest: tl.tensor, temperature: tl.tensor, SCORE_BITS: tl.constexpr
+    draw: tl.tensor, scored: Scores, highest: tl.tensor, temperature: tl.tensor, SCORE_BITS: tl.constexpr
 ) -> tl.tensor:
     top_k, top_p, min_p = tl.load(draw + TOP_K), _load_float(draw + TOP_P), _load_float(draw + MIN_P)
     floor, coldness = tl.full([], LOWEST_SCORE, tl.float32), 1 / temperature
-    if (top_k > 0) & (top_k < source.vocabulary):
-        floor = _raise_floor(source, highest, 0.0, floor, top_k.to(tl.float32), SCORE_BITS)
+    if (top_k > 0) & (top_k < scored.vocabulary):
+        floor = _raise_floor(scored, highest, 0.0, floor, top_k.to(tl.float32), SCORE_BITS)
     if top_p < 1:
-        needed = top_p * _total_weight(source, highest, coldness, floor)
-        floor = _raise_floor(source, highest, coldness, floor, needed, SCORE_BITS)
+        needed = top_p * _total_weight(scored, highest, coldness, floor)
+        floor = _raise_floor(scored, highest, coldness, floor, needed, SCORE_BITS)
     if min_p > 0:
         floor = tl.maximum(floor, highest + temperature * tl.log(min_p))
     return floor
@@ -153,14 +153,14 @@ def _find_floor(
 
 @triton.jit
 def _pick_group(
-    source: Source, highest: tl.tensor, coldness: tl.tensor, floor: tl.tensor, stream: tl.tensor, masses: tl.tensor
+    scored: Scores, highest: tl.tensor, coldness: tl.tensor, floor: tl.tensor, stream: tl.tensor, masses: tl.tensor
 ) -> tl.tensor:
     """Group masses pass through memory, so that each group's noise is made by one thread, and not by a whole warp."""
-    num_groups = tl.cdiv(source.vocabulary, GROUP)
+    num_groups = tl.cdiv(scored.vocabulary, GROUP)
     for first in range(0, num_groups, TILE_GROUPS):
         tile_groups = first + tl.arange(0, TILE_GROUPS)
         tokens = tile_groups[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
-        weights = _weights(_allowed_scores(source, tokens), highest, coldness, floor)
+        weights = _weights(_allowed_scores(scored, tokens), highest, coldness, floor)
         tl.store(masses + tile_groups, tl.sum(weights, 1), mask=tile_groups < num_groups)
     tl.debug_barrier()
     best, best_group = tl.full([], -INFINITY, tl.float32), tl.full([], 0, tl.int32)
@@ -192,16 +192,16 @@ def sample(
     row = scores + tl.load(draw + ROW).to(tl.int64) * row_stride
     mask_row, temperature = tl.load(draw + MASK_ROW), _load_float(draw + TEMPERATURE)
     mask = staged + tl.num_programs(0) * DRAW_WORDS + mask_row.to(tl.int64) * mask_words
-    source = Source(row, vocabulary, mask, mask_row != NO_MASK)
+    scored = Scores(row, vocabulary, mask, mask_row != NO_MASK)
 
-    highest, token = _find_highest(source)
+    highest, token = _find_highest(scored)
     is_valid = tl.abs(highest) < INFINITY
     if is_valid & (temperature > 0):
-        floor = _find_floor(draw, source, highest, temperature, SCORE_BITS)
+        floor = _find_floor(draw, scored, highest, temperature, SCORE_BITS)
         stream, masses = _noise_stream(draw), group_masses + index * tl.cdiv(vocabulary, GROUP)
-        group = _pick_group(source, highest, 1 / temperature, floor, stream, masses)
+        group = _pick_group(scored, highest, 1 / temperature, floor, stream, masses)
         members = tl.arange(0, GROUP)
-        finalists = _allowed_scores(source, group * GROUP + members)
+        finalists = _allowed_scores(scored, group * GROUP + members)
         scaled = tl.where(finalists >= floor, (finalists - highest) / temperature, -INFINITY)
         token = group * GROUP + tl.argmax(scaled + _gumbel(stream, members), 0)
     tl.store(out + index, tl.where(is_valid, token, NO_TOKEN).to(tl.int64))

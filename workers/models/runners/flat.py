@@ -1,4 +1,4 @@
-"""What the fused and the stock runner share: one flat batch, attention from the paged cache, and stages.
+"""What the fused and the transformers runner share: one flat batch, attention from the paged KV cache, and stages.
 
 A stage is one device's run of layers. It gets its step's metadata straight from the host, and from the stage
 before it only tensors with a row for each token. So with several steps in flight, all devices work at once.

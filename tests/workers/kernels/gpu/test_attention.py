@@ -23,10 +23,10 @@ LAYERS = {
         LayerShape(1, 12, 20, "window"), 3, 0.5, window=37, softcap=2.0, sinks=torch.tensor([-1.0, 0.5, 3.0])
     ),
     "sinks": AttentionLayer(LayerShape(1, 16, 16), 2, 0.25, sinks=torch.tensor([-1.0, 3.0])),
-    # Its window drops no page, so it has shared passes.
+    # Its window drops no page, so it has cascade passes.
     "bias": AttentionLayer(LayerShape(1, 24, 8), 2, 0.3, window=150, bias=Noise(torch.device("cpu"))(2, 210)),
 }
-# (parent, tokens): a stem, two boughs, and twigs. The last six can run in one step, with two shared passes.
+# (parent, tokens): a stem, two boughs, and twigs. The last six can run in one step, with two cascade passes.
 TREE = [(None, 130), (0, 66), (0, 3), (1, 1), (1, 4), (1, 1), (2, 2), (2, 1), (None, 5)]
 TOGETHER, ALONE = [[0], [1, 2], [3, 4, 5, 6, 7, 8]], [[node] for node in range(len(TREE))]
 
@@ -97,7 +97,7 @@ def test_it_equals_dense_attention(name, bits):
 
 
 @pytest.mark.parametrize(("name", "dtype"), [("plain", HALF), ("window", torch.float32), ("bias", torch.float32)])
-def test_chunks_neighbours_and_shared_passes_leave_a_querys_bits_alone(name, dtype):
+def test_chunks_neighbours_and_cascade_passes_leave_a_querys_bits_alone(name, dtype):
     together, _ = attend_over_tree(LAYERS[name], TOGETHER, dtype)
     alone, plans = attend_over_tree(LAYERS[name], ALONE, dtype, chunk=47)
     assert {len(plan.passes) for plan in plans} == {1}
@@ -162,6 +162,7 @@ def test_cross_attention_sees_each_sequences_whole_source():
         (128, 128, True, 4),
         (72, 24, False, 4),
         (160, 160, False, 8),
+        (512, 128, True, None),
     ],
 )
 def test_a_fused_step_stores_and_attends_as_the_reference_does(dim, rotated, has_norms, bits):
@@ -179,7 +180,7 @@ def test_a_fused_step_stores_and_attends_as_the_reference_does(dim, rotated, has
         places = torch.tensor(plan.slots // BLOCK_SIZE), torch.tensor(plan.slots % BLOCK_SIZE)
         is_written = (cache.storage.pages != 255).any(1)
         results.append([out, pool.keys.read(*places), pool.values.read(*places), is_written])
-    # On a card, a rare value near the middle of two codes gets the other.
+    # On a GPU, a rare value near the middle of two codes gets the other.
     allowed = 0.1 if bits and DEVICE.type == "cuda" else 2e-5
     torch.testing.assert_close(*results, atol=allowed, rtol=0)
 
@@ -195,3 +196,25 @@ def test_spans_are_as_long_as_one_tile_holds():
 def test_head_sizes_that_they_cannot_handle_are_refused(dim):
     with pytest.raises(KernelsUnavailableError, match=f"size {dim}"):
         TritonKernels().check_attention(AttentionLayer(LayerShape(1, 64, dim), 1, 1.0))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("num_kv_heads", "dim"), [(8, 128), (4, 256), (2, 512)])
+def test_a_long_context_has_equal_bits_in_prefill_and_in_split_decoding(num_kv_heads, dim):
+    layer, kernels = AttentionLayer(LayerShape(num_kv_heads, dim, dim), 16, dim**-0.5), TritonKernels()
+    kernels.check_attention(layer)
+    cache = make_cache(2100, CacheLayout((layer.shape,), HALF), DEVICE, prefix_sharing=False)
+    cache.storage.pages.view(HALF).normal_()
+    sequence, pool = extended(cache, opened(cache, [0] * 33_000), 32_000), cache.storage.layers[0]
+    query, prefill = 3 * Noise(DEVICE)(16, 900, dim, dtype=HALF), cache.reserve([sequence], [900])
+    whole = kernels.prepare(plan_attention(prefill, 0, replace(kernels.tiling, parallel_spans=0)), DEVICE)(
+        layer, pool, query, None
+    )
+    cache.commit([sequence], [899])
+    plan = plan_attention(cache.reserve([sequence], [1]), 0, kernels.tiling)
+    found, expected = (
+        one.prepare(plan, DEVICE)(layer, pool, query[:, -1:], None) for one in (kernels, ReferenceKernels())
+    )
+    assert len(plan.splits) * num_kv_heads >= 128
+    assert torch.equal(found, whole[-1:])
+    torch.testing.assert_close(found, expected, atol=0.01, rtol=0.02)

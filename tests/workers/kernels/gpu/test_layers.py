@@ -12,7 +12,7 @@ from workers.kernels.linear import quantize as quantize_weights
 from workers.kernels.reference import ReferenceKernels
 
 WIDTH, INNER_WIDTH = 80, 112
-# On a card, a rare input near the middle of two codes gets the other.
+# On a GPU, a rare input near the middle of two codes gets the other.
 QUANTIZED_ERROR = 0.05 if DEVICE.type == "cuda" else 1e-4
 
 
@@ -32,7 +32,7 @@ def make_block(noise, activation, quantization=None, dtype=torch.float32):
     ("activation", "quantization"),
     [("silu", None), ("gelu", None), ("gelu_tanh", None), ("silu", "int8"), ("gelu", "fp8")],
 )
-def test_every_piece_equals_its_reference(activation, quantization, monkeypatch):
+def test_every_op_equals_its_reference(activation, quantization, monkeypatch):
     monkeypatch.setattr(quantize, "MAX_CHUNK", 64)  # so that rows take several
     noise = Noise(DEVICE)
     norm, mlp = make_block(noise, activation, quantization)
@@ -52,7 +52,7 @@ def test_every_piece_equals_its_reference(activation, quantization, monkeypatch)
 
 
 @pytest.mark.parametrize("tile", [matmul.SMALL_TILE, matmul.LARGE_TILES[2]])
-def test_the_product_fills_every_tile_of_uneven_sizes(tile, monkeypatch):
+def test_the_matmul_fills_every_tile_of_uneven_sizes(tile, monkeypatch):
     monkeypatch.setattr(matmul, "MIN_LARGE_TILES", 1000 if tile == matmul.SMALL_TILE else 1)
     noise = Noise(DEVICE)
     weights = FloatWeights(noise(70, tile.columns + 6, dtype=HALF).T / 8)  # as GPT-2 has them
@@ -74,7 +74,7 @@ def test_fp8_codes_are_torchs_for_every_size_of_value():
     values = torch.arange(1 << 16, dtype=torch.int32).to(torch.int16).view(torch.float16)
     values = values[values.abs() <= fp8.MAX_CODE][None].to(DEVICE)  # so that the scale is 1
     if not has_fp8_matmul(DEVICE):
-        pytest.skip("needs a card with fp8")
+        pytest.skip("needs a GPU with fp8")
     inputs = quantize.inputs_for(
         TritonKernels().linear(make_weights(Noise(DEVICE), 1, values.shape[1], "fp8")).weights, values
     )
@@ -100,7 +100,7 @@ def test_fp8_weights_are_dequantized_in_the_matmul_on_a_gpu_without_fp8(monkeypa
     torch.testing.assert_close(found, expected, atol=QUANTIZED_ERROR, rtol=0)
 
 
-def test_a_product_that_splits_sums_for_some_sizes_or_fails_is_passed_over():
+def test_a_matmul_that_splits_sums_for_some_sizes_or_fails_is_passed_over():
     def in_order(weights, inputs):
         return (inputs.values[:, None] * weights.values).cumsum(2)[..., -1]
 
@@ -121,11 +121,11 @@ def test_a_product_that_splits_sums_for_some_sizes_or_fails_is_passed_over():
 
 @pytest.mark.parametrize("num_tokens", [1, 20])
 @pytest.mark.parametrize("quantization", [None, "fp8"])
-def test_the_librarys_products_equal_the_reference(quantization, num_tokens):
+def test_the_librarys_matmuls_equal_the_reference(quantization, num_tokens):
     if quantization and not has_fp8_matmul(DEVICE):
-        pytest.skip("needs a card with fp8")
+        pytest.skip("needs a GPU with fp8")
     if quantization and DEVICE.type == "cpu" and torch.__version__ < "2.13":
-        pytest.skip("on a CPU, older torch has no fp8 product with a scale for each row")
+        pytest.skip("on a CPU, older torch has no fp8 matmul with a scale for each row")
     noise = Noise(DEVICE)
     weights = make_weights(noise, 48, 32, quantization, torch.bfloat16)
     values = noise(num_tokens, 32, dtype=torch.bfloat16)
@@ -142,7 +142,7 @@ def test_the_librarys_products_equal_the_reference(quantization, num_tokens):
 @pytest.mark.gpu
 @pytest.mark.parametrize("quantization", [None, "int8", "fp8"])
 @pytest.mark.parametrize("shape", [(6144, 4096), (4096, 14336), (576, 1536)])
-def test_real_products_give_a_row_the_same_bits_at_sizes_that_were_not_tried(shape, quantization):
+def test_real_matmuls_give_a_row_equal_bits_at_sizes_that_were_not_tried(shape, quantization):
     noise = Noise(DEVICE)
     weights, inputs = make_weights(noise, *shape, quantization, HALF), noise(5000, shape[1], dtype=HALF)
     if quantization == "fp8" and not has_fp8_matmul(DEVICE):
