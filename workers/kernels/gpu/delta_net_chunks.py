@@ -16,8 +16,8 @@ import torch
 import triton
 import triton.language as tl
 
+import workers.device
 from cachelib.storage import StatePool
-from workers.device import capability, has_wide_tensor_cores
 from workers.kernels.delta_net import DeltaNet, StateTables
 from workers.kernels.gpu.delta_net_runs import (
     CHUNK,
@@ -57,9 +57,13 @@ TILES = {  # on Hopper
 
 def _tiles_for(dtype: torch.dtype, device: torch.device) -> ChunkTiles:
     """The inversion takes nearly every register, so with Hopper's tiles other GPUs would spill."""
-    if not has_wide_tensor_cores(device):
-        return TILES[dtype]._replace(solve_features=MIN_TILE)
-    return TILES[dtype]._replace(solve_warps=8) if capability(device)[0] == 10 else TILES[dtype]
+    match workers.device.capability(device)[0]:
+        case 9:
+            return TILES[dtype]
+        case 10:
+            return TILES[dtype]._replace(solve_warps=8)
+        case _:
+            return TILES[dtype]._replace(solve_features=MIN_TILE)
 
 
 def chunked_delta_rule(
