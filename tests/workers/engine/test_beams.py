@@ -1,5 +1,6 @@
 import pytest
 
+from tests.support.cached_engines import cached_engine
 from tests.support.engines import (
     BLOCK_BYTES,
     answers,
@@ -31,7 +32,7 @@ ENDS = tuple(range(10, 270, 9))  # many, so that beams finish at different lengt
 @pytest.mark.parametrize(("num_beams", "n"), [(2, 1), (5, 5)])
 def test_it_returns_what_transformers_returns(zoo, options, num_beams, n):
     prompts, options = mixed_prompts()[:6], {"max_new_tokens": 14, "num_beams": num_beams, **options}
-    found = generate(make_engine(zoo.path()), prompts, n=n, format=OutputFormat(frozenset(ENDS)), **options)
+    found = generate(cached_engine(zoo.path()), prompts, n=n, format=OutputFormat(frozenset(ENDS)), **options)
     assert found == [
         a for p in prompts for a in beam_search(zoo.path(), p, None, ENDS, num_return_sequences=n, **options)
     ]
@@ -50,16 +51,16 @@ def test_it_returns_what_transformers_returns(zoo, options, num_beams, n):
 @pytest.mark.parametrize("prefix_sharing", [True, False])
 def test_beams_need_not_fit_in_the_batch_or_the_cache_together(zoo, settings, prefix_sharing):
     prompts, decoding = mixed_prompts()[1:4], {"max_new_tokens": 12, "num_beams": 4, "n": 4}
-    engine = make_engine(zoo.path(), prefix_sharing=prefix_sharing, **settings)
-    assert generate(engine, prompts, **decoding) == generate(make_engine(zoo.path()), prompts, **decoding)
+    engine = cached_engine(zoo.path(), prefix_sharing=prefix_sharing, **settings)
+    assert generate(engine, prompts, **decoding) == generate(cached_engine(zoo.path()), prompts, **decoding)
     assert engine.counters.preemptions > 0
 
 
 def test_recurrent_beams_in_the_smallest_cache(zoo):
     path, rows = zoo.path("qwen3_5_text"), family_requests("qwen3_5_text", max_new_tokens=6, num_beams=3, n=3)
-    roomy = make_engine(path)
+    roomy = cached_engine(path)
     layout = roomy.runner.layout
-    assert answers(make_engine(path, cache_bytes=layout.pages_for(48) * layout.page_bytes), rows) == answers(
+    assert answers(cached_engine(path, cache_bytes=layout.pages_for(48) * layout.page_bytes), rows) == answers(
         roomy, rows
     )
 
@@ -72,7 +73,7 @@ def test_beams_share_the_prompts_blocks_and_run_together(zoo):
 
 
 def test_with_an_assistant_they_are_plain_beams(zoo):
-    engine = make_engine(zoo.path(), zoo.path())
+    engine = cached_engine(zoo.path(), zoo.path())
     assert generate(engine, [[9]], max_new_tokens=9, num_beams=3) == beam_search(
         zoo.path(), [9], max_new_tokens=9, num_beams=3
     )
@@ -81,7 +82,7 @@ def test_with_an_assistant_they_are_plain_beams(zoo):
 
 def test_logprobs_follow_their_beam(zoo):
     (samples,) = outcomes(
-        make_engine(zoo.path()), requests_for([[9]], max_new_tokens=9, num_beams=3, n=3, logprobs=True)
+        cached_engine(zoo.path()), requests_for([[9]], max_new_tokens=9, num_beams=3, n=3, logprobs=True)
     )
     for sample in samples:
         logprobs = all_logits(zoo.path(), [9, *sample.tokens]).log_softmax(-1)

@@ -3,7 +3,8 @@
 import pytest
 
 from pipeline.cluster.shard_queue import ShardQueue
-from tests.support.engines import answers, make_engine, random_tokens
+from tests.support.cached_engines import cached_engine
+from tests.support.engines import answers, random_tokens
 from tests.support.oracle import greedy
 from workers.protocol.requests import Decoding, ImageInput, Request
 
@@ -22,7 +23,7 @@ def questions_about(prompts):
 @pytest.mark.parametrize(("chunk_tokens", "in_flight"), [(1000, 1), (18, 3)])
 def test_the_prompt_is_computed_exactly_once(zoo, family, chunk_tokens, in_flight):
     path, prompts = zoo.path(family), [[length, *random_tokens(length - 1, length)] for length in (5, 32, 53)]
-    engine, requests = make_engine(path, chunk_tokens=chunk_tokens, in_flight=in_flight), questions_about(prompts)
+    engine, requests = cached_engine(path, chunk_tokens=chunk_tokens, in_flight=in_flight), questions_about(prompts)
     assert answers(engine, requests) == [greedy(path, request.prompt, 4) for request in requests]
     assert engine.counters.prompt_tokens_computed == sum(map(len, prompts)) + len(requests) * QUESTION_TOKENS
 

@@ -3,6 +3,7 @@
 import pytest
 from transformers import AutoTokenizer
 
+from tests.support.cached_engines import cached_engine
 from tests.support.engines import (
     BLOCK_BYTES,
     count_fed_tokens,
@@ -38,8 +39,8 @@ def test_every_chunk_size_gives_the_same_tokens(zoo, family, chunk_tokens):
 @pytest.mark.parametrize("family", ["llama", "qwen2"])
 def test_preemption_and_speculation_together(zoo, family, prefix_sharing, in_flight):
     path = zoo.path(family)
-    layout = make_engine(path).runner.layout
-    engine = make_engine(
+    layout = cached_engine(path).runner.layout
+    engine = cached_engine(
         path,
         zoo.path(family, blur=0.01),
         chunk_tokens=40,
@@ -55,19 +56,19 @@ def test_preemption_and_speculation_together(zoo, family, prefix_sharing, in_fli
 @pytest.mark.parametrize(("chunk_tokens", "in_flight"), [(1, 1), (24, 1), (24, 3), (1000, 1), (1000, 3)])
 def test_rows_admitted_together_compute_their_common_prefix_once(zoo, chunk_tokens, in_flight):
     prompts = [[*random_tokens(41), 3 + row, *random_tokens(9, row)] for row in range(8)]
-    engine = make_engine(zoo.path(), chunk_tokens=chunk_tokens, in_flight=in_flight)
+    engine = cached_engine(zoo.path(), chunk_tokens=chunk_tokens, in_flight=in_flight)
     assert generate(engine, prompts, max_new_tokens=4) == [greedy(zoo.path(), prompt, 4) for prompt in prompts]
     assert engine.counters.prompt_tokens_computed == 41 + 8 * 10
 
 
 def test_without_prefix_sharing_every_prompt_token_is_computed(zoo):
-    engine = make_engine(zoo.path(), prefix_sharing=False)
+    engine = cached_engine(zoo.path(), prefix_sharing=False)
     assert generate(engine, PROMPTS, max_new_tokens=20) == expected(zoo.path())
     assert engine.counters.prompt_tokens_computed == sum(map(len, PROMPTS))
 
 
 def test_a_warm_cache_gives_the_same_tokens(zoo):
-    engine = make_engine(zoo.path(), max_sequences=3)
+    engine = cached_engine(zoo.path(), max_sequences=3)
     assert generate(engine, PROMPTS, max_new_tokens=20) == expected(zoo.path())
     computed_when_cold = engine.counters.prompt_tokens_computed
     assert generate(engine, PROMPTS, max_new_tokens=20) == expected(zoo.path())
@@ -78,7 +79,7 @@ def test_a_warm_cache_gives_the_same_tokens(zoo):
 @pytest.mark.parametrize("in_flight", [1, 2])
 def test_a_row_too_long_for_the_cache_fails_alone(zoo, in_flight):
     prompts = [random_tokens(length, length) for length in (49, 45, 38, 5)]
-    engine = make_engine(zoo.path(), cache_bytes=3 * BLOCK_BYTES, in_flight=in_flight)
+    engine = cached_engine(zoo.path(), cache_bytes=3 * BLOCK_BYTES, in_flight=in_flight)
     at_once, midway, *others = outcomes(engine, requests_for(prompts, max_new_tokens=11))
     for error in (at_once, midway):
         assert isinstance(error, RowError)
@@ -88,7 +89,7 @@ def test_a_row_too_long_for_the_cache_fails_alone(zoo, in_flight):
 
 def test_a_learned_position_table_ends_the_answer(zoo):
     path, prompt = zoo.path("gpt2"), random_tokens(250)
-    ((sample,),) = outcomes(make_engine(path, path), requests_for([prompt], max_new_tokens=50))
+    ((sample,),) = outcomes(cached_engine(path, path), requests_for([prompt], max_new_tokens=50))
     assert (sample.tokens, sample.finish_reason) == (greedy(path, prompt, 6), "length")
 
 

@@ -9,7 +9,8 @@ import pytest
 import torch
 
 from jobs.commands.verify import describe
-from tests.support.engines import BLOCK_BYTES, make_engine, outcomes, random_tokens
+from tests.support.cached_engines import cached_engine
+from tests.support.engines import BLOCK_BYTES, outcomes, random_tokens
 from tests.support.models import byte_tokenizer
 from tests.support.oracle import all_logits, beam_search
 from workers.engine.hardware import Hardware
@@ -70,7 +71,7 @@ def logprobs_of(path, prompt, tokens):
 
 @pytest.fixture(scope="module")
 def engine(zoo):
-    return make_engine(zoo.path())
+    return cached_engine(zoo.path())
 
 
 def test_a_grammar_starts_after_the_reasoning(zoo, engine):
@@ -157,8 +158,8 @@ def gist(outcome, scores=list):
 def test_speed_changes_neither_reasoning_nor_answer(zoo, family, settings):
     if "assistant" in settings:
         settings = settings | {"assistant": zoo.path(family, blur=settings["assistant"])}
-    engine = make_engine(zoo.path(family), **settings)
-    expected = outcomes(make_engine(zoo.path(family)), mixed_requests())
+    engine = cached_engine(zoo.path(family), **settings)
+    expected = outcomes(cached_engine(zoo.path(family)), mixed_requests())
     assert list(map(gist, outcomes(engine, mixed_requests()))) == [
         gist(outcome, partial(pytest.approx, abs=1e-3)) for outcome in expected
     ]

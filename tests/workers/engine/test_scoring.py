@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from tests.support.cached_engines import cached_engine
 from tests.support.engines import BLOCK_BYTES, count_fed_tokens, family_requests, make_engine, outcomes, random_tokens
 from tests.support.oracle import all_logits
 from workers.protocol.requests import Choices, Decoding, Request
@@ -39,7 +40,7 @@ def test_scores_equal_an_uncached_forward(zoo, family, settings):
     for request in family_requests(family):
         likeliest = int(all_logits(path, request.prompt, next(iter(request.encoder_inputs), None))[-1].argmax())
         requests.append(replace(request, choices=Choices((*random_options(request.row), (likeliest,)))))
-    for request, scores in zip(requests, outcomes(make_engine(path, **settings), requests), strict=True):
+    for request, scores in zip(requests, outcomes(cached_engine(path, **settings), requests), strict=True):
         expected, is_likeliest = zip(
             *(brute_force(path, request, option) for option in request.choices.options), strict=True
         )
@@ -77,7 +78,7 @@ def test_pruning_keeps_the_winner_and_every_probability_within_its_tolerance(zoo
         for ending in ((), (9,))
     )
     request = Request(0, prompt, Decoding(), choices=Choices(options, tolerance))
-    (scores,) = outcomes(make_engine(path, cache_bytes=cache_blocks * BLOCK_BYTES), [request])
+    (scores,) = outcomes(cached_engine(path, cache_bytes=cache_blocks * BLOCK_BYTES), [request])
     ours, exact = (
         torch.tensor(scores.logprobs),
         torch.tensor([brute_force(path, request, option)[0] for option in options]),

@@ -3,10 +3,10 @@ from collections import Counter
 import pytest
 from transformers.generation import logits_process as processors
 
+from tests.support.cached_engines import cached_engine
 from tests.support.engines import (
     BLOCK_BYTES,
     generate,
-    make_engine,
     mixed_prompts,
     outcomes,
     random_tokens,
@@ -30,7 +30,7 @@ def test_sampled_sequences_follow_the_models_distribution(zoo, blur):
                 for t, q in zip(best.indices, (best.values / 0.8).softmax(-1), strict=True)
             }
         probabilities = longer
-    engine = make_engine(path, blur and zoo.path(blur=blur))
+    engine = cached_engine(path, blur and zoo.path(blur=blur))
     answers = generate(engine, [prompt] * 30, max_new_tokens=3, temperature=0.8, top_k=4, n=100)
     assert_follows(Counter(map(tuple, answers)), probabilities)
     assert blur is None or 0 < engine.counters.draft_tokens_accepted < engine.counters.draft_tokens
@@ -51,13 +51,13 @@ SAMPLED = {"max_new_tokens": 24, "temperature": 0.9, "top_p": 0.95, "repetition_
 )
 @pytest.mark.parametrize("blur", [None, 0.01])
 def test_engine_settings_do_not_change_samples(zoo, settings, blur):
-    expected = generate(make_engine(zoo.path()), mixed_prompts(), **SAMPLED)
-    engine = make_engine(zoo.path(), blur and zoo.path(blur=blur), **settings)
+    expected = generate(cached_engine(zoo.path()), mixed_prompts(), **SAMPLED)
+    engine = cached_engine(zoo.path(), blur and zoo.path(blur=blur), **settings)
     assert generate(engine, mixed_prompts(), **SAMPLED) == expected
 
 
 def test_samples_depend_on_seed_identity_and_index_alone(zoo):
-    engine, prompt = make_engine(zoo.path()), random_tokens(5)
+    engine, prompt = cached_engine(zoo.path()), random_tokens(5)
 
     def samples(*requests):
         answered = outcomes(engine, [Request(row, prompt, *request) for row, request in enumerate(requests)])
@@ -102,24 +102,26 @@ def test_rules_do_what_transformers_does(zoo, rule, with_assistant):
     }[rule]
     expected = greedy(path, prompt, 150, ends, [processor])
     assert expected != greedy(path, prompt, 150, ends)
-    assert generate(make_engine(path, with_assistant and path), [prompt], max_new_tokens=150, **settings) == [expected]
+    engine = cached_engine(path, path if with_assistant else None)
+    assert generate(engine, [prompt], max_new_tokens=150, **settings) == [expected]
 
 
 def test_logprobs_are_the_models_own(zoo):
     prompt = random_tokens(20)
     requests = requests_for([prompt], logprobs=True, **SAMPLED)
-    (samples,) = outcomes(make_engine(zoo.path(), zoo.path(blur=0.01)), requests)
+    (samples,) = outcomes(cached_engine(zoo.path(), zoo.path(blur=0.01)), requests)
     for sample in samples:
         logprobs = all_logits(zoo.path(), prompt + sample.tokens)[len(prompt) - 1 :].log_softmax(-1)
         assert sample.logprobs == pytest.approx([float(logprobs[i, t]) for i, t in enumerate(sample.tokens)], abs=1e-4)
 
 
 def test_a_tiny_temperature_is_greedy(zoo):
-    assert generate(make_engine(zoo.path()), [[9]], max_new_tokens=9, temperature=1e-60) == [greedy(zoo.path(), [9], 9)]
+    engine = cached_engine(zoo.path())
+    assert generate(engine, [[9]], max_new_tokens=9, temperature=1e-60) == [greedy(zoo.path(), [9], 9)]
 
 
 def test_a_row_with_no_possible_token_is_an_error(zoo):
     nothing = Decoding(n=3, temperature=1, logprobs=True, format=OutputFormat(suppressed=tuple(range(1000))))
-    failed, (sample,) = outcomes(make_engine(zoo.path()), [Request(0, [9], nothing), Request(1, [9], Decoding(4))])
+    failed, (sample,) = outcomes(cached_engine(zoo.path()), [Request(0, [9], nothing), Request(1, [9], Decoding(4))])
     assert isinstance(failed, RowError)
     assert sample.tokens == greedy(zoo.path(), [9], 4)

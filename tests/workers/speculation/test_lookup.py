@@ -2,6 +2,7 @@ from dataclasses import replace
 
 import pytest
 
+from tests.support.cached_engines import cached_engine
 from tests.support.engines import (
     all_missed,
     answers,
@@ -21,8 +22,8 @@ from workers.speculation.policy import MeasuredPolicy, StepCost
 def test_looked_up_drafts_change_no_token(zoo, family, temperature):
     requests = family_requests(family, max_new_tokens=16, temperature=temperature)
     expected, engine = (
-        answers(make_engine(zoo.path(family)), requests),
-        make_engine(zoo.path(family), speculation="always"),
+        answers(cached_engine(zoo.path(family)), requests),
+        cached_engine(zoo.path(family), speculation="always"),
     )
     assert [answers(engine, requests) for _ in range(2)] == [expected] * 2
     assert engine.counters.draft_tokens_accepted > 0
@@ -31,8 +32,8 @@ def test_looked_up_drafts_change_no_token(zoo, family, temperature):
 @pytest.mark.parametrize("family", ["bloom", "mamba2", "whisper", "bart"])
 def test_auto_times_any_kind_of_model_and_changes_no_token(zoo, family):
     requests = family_requests(family, max_new_tokens=12)
-    assert answers(make_engine(zoo.path(family), speculation="auto"), requests) == answers(
-        make_engine(zoo.path(family)), requests
+    assert answers(cached_engine(zoo.path(family), speculation="auto"), requests) == answers(
+        cached_engine(zoo.path(family)), requests
     )
 
 
@@ -49,8 +50,8 @@ def test_a_draft_that_breaks_the_grammar_does_no_harm(zoo):
     (request,) = requests_for(
         [random_tokens(9)], temperature=1, format=ends, grammar=Grammar("regex", "abc[a-z]ab[0-9]{5}")
     )
-    requests, engine = [replace(request, row=row) for row in range(2)], make_engine(zoo.path(), speculation="always")
-    assert answers(engine, requests) == answers(make_engine(zoo.path()), requests)
+    requests, engine = [replace(request, row=row) for row in range(2)], cached_engine(zoo.path(), speculation="always")
+    assert answers(engine, requests) == answers(cached_engine(zoo.path()), requests)
     assert engine.counters.draft_tokens > engine.counters.draft_tokens_accepted
 
 

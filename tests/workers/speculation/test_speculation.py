@@ -1,5 +1,6 @@
 import pytest
 
+from tests.support.cached_engines import cached_engine
 from tests.support.engines import (
     all_missed,
     count_fed_tokens,
@@ -53,13 +54,13 @@ def test_after_a_rejection_only_the_rejected_tokens_are_lost(zoo):
 @pytest.mark.parametrize("vocab_size", [VOCABULARY - 12, VOCABULARY + 40])
 def test_vocabularies_may_be_padded_differently(zoo, vocab_size):
     prompts, settings = mixed_prompts(), {"max_new_tokens": 30, "temperature": 1.5}
-    engine = make_engine(zoo.path(), zoo.path(vocab_size=vocab_size))
-    assert generate(engine, prompts, **settings) == generate(make_engine(zoo.path()), prompts, **settings)
+    engine = cached_engine(zoo.path(), zoo.path(vocab_size=vocab_size))
+    assert generate(engine, prompts, **settings) == generate(cached_engine(zoo.path()), prompts, **settings)
     assert engine.counters.draft_tokens > 0
 
 
 def test_drafts_stop_at_the_assistants_context(zoo):
-    engine = make_engine(zoo.path(), zoo.path("gpt2", max_position_embeddings=48))
+    engine = cached_engine(zoo.path(), zoo.path("gpt2", max_position_embeddings=48))
     assert generate(engine, [random_tokens(40)], max_new_tokens=20) == [greedy(zoo.path(), random_tokens(40), 20)]
     assert engine.counters.draft_tokens > 0
 
@@ -70,7 +71,7 @@ def test_nothing_follows_a_stop_inside_an_accepted_draft(zoo, max_new_tokens):
     answer = greedy(zoo.path(), prompt, 3)
     ends = OutputFormat(end_tokens=frozenset({answer[-1]}))
     requests = requests_for([prompt], max_new_tokens=max_new_tokens, logprobs=True, format=ends)
-    ((sample,),) = outcomes(make_engine(zoo.path(), zoo.path()), requests)
+    ((sample,),) = outcomes(cached_engine(zoo.path(), zoo.path()), requests)
     assert (sample.tokens, sample.finish_reason, len(sample.logprobs)) == (answer, "stop", 3)
 
 
