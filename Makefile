@@ -23,7 +23,7 @@ test: install
 	$(PYTEST)
 
 test-fast: install
-	$(PYTEST) -m 'not (ray or download or triton or triton_compile or gpu or simulated_gpu or matrix)'
+	$(PYTEST) -m 'not slow'
 
 # Installs only if there is no .venv and GPU_PYTHON names no other Python, so that it runs without a network.
 gpu-check: $(if $(GPU_PYTHON)$(wildcard .venv/installed),,install)

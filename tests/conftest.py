@@ -21,7 +21,7 @@ import fsspec
 import pytest
 import torch
 
-from tests.support.markers import derived_markers
+from tests.support.markers import add_markers
 from tests.support.models import ModelZoo, downloaded
 
 # A shell ignores SIGINT in a background job, and every child inherits an ignored or blocked signal.
@@ -43,8 +43,7 @@ def pytest_collection_modifyitems(items):
     # All tests with Ray run in turn: `ray job submit` picks the newest cluster on a machine, whichever it was sent to.
     for item in items:
         item.add_marker(pytest.mark.xdist_group("ray" if item.path.parent.name == "end_to_end" else str(item.path)))
-        for name in derived_markers(item):
-            item.add_marker(name)
+    add_markers(items)
 
 
 def pytest_runtest_setup(item):

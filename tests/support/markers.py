@@ -3,9 +3,25 @@
 import inspect
 from types import CodeType, FunctionType
 
+SLOW_MARKERS = {"ray", "download", "triton", "triton_compile", "gpu", "simulated_gpu", "matrix"}
+# Each case of a test here runs a model or a whole job.
+COSTLY_PATHS = ("tests/workers/", "tests/cachelib/", "tests/resume/", "tests/scoring/test_docs.py")
 
-def derived_markers(item):
+
+def add_markers(items):
     """`make test-fast` and `make gpu-check` select tests by these. pyproject.toml describes each."""
+    has_fast_case = set()
+    for item in items:
+        for name in _derived_markers(item):
+            item.add_marker(name)
+        test = item.path, item.originalname
+        if test in has_fast_case or any(marker.name in SLOW_MARKERS for marker in item.iter_markers()):
+            item.add_marker("slow")
+        elif item.nodeid.startswith(COSTLY_PATHS):
+            has_fast_case.add(test)
+
+
+def _derived_markers(item):
     names, fixtures = _names_used_by(item), set(item.fixturenames)
     words = " ".join([item.name, *names]).lower()
     found = {
