@@ -30,12 +30,12 @@ def copy_four(source, target, READ_STEP: tl.constexpr, WRITE_STEP: tl.constexpr,
 
 
 @triton.jit
-def round_and_multiply(values, rounded, products, SIZE: tl.constexpr):
+def round_and_cube(values, rounded, cubes, SIZE: tl.constexpr):
     places = tl.arange(0, SIZE)
     narrow = tl.load(values + places).to(rounded.dtype.element_ty)
     tl.store(rounded + places, narrow)
     halves = narrow.to(tl.bfloat16)
-    tl.store(products + places, halves * halves * halves)
+    tl.store(cubes + places, halves * halves * halves)
 
 
 def captured(action):
@@ -84,7 +84,7 @@ def test_it_refuses_what_would_go_wrong_on_a_gpu(gpu, fault, message):
         fault(torch.ones(8, device=CUDA))
 
 
-def test_it_notes_each_wait_and_none_for_the_products_transfers(gpu):
+def test_it_notes_each_wait_and_none_for_upload_and_download(gpu):
     values = upload([1.0, 2.0], CUDA)
     assert (Download(values * 2).wait().tolist(), gpu.waits) == ([2, 4], [])
     for wait in (values.cpu, values.tolist, values.nonzero, lambda: values[values > 1], lambda: values[[0]]):
@@ -107,8 +107,8 @@ def test_a_replay_reads_new_values_and_runs_no_python(gpu):
 def test_kernels_round_as_torch_does(gpu, dtype):
     for seed in range(2):  # the second launch repeats the instructions that the first noted
         values = torch.randn(1024, generator=torch.Generator().manual_seed(seed)).half().float().to(CUDA)  # with ties
-        rounded, products = torch.empty_like(values, dtype=dtype), torch.empty_like(values, dtype=torch.bfloat16)
-        round_and_multiply[(1,)](values, rounded, products, 1024)
+        rounded, cubes = torch.empty_like(values, dtype=dtype), torch.empty_like(values, dtype=torch.bfloat16)
+        round_and_cube[(1,)](values, rounded, cubes, 1024)
         halves = values.to(dtype).bfloat16()
         assert torch.equal(rounded.float(), values.to(dtype).float())
-        assert torch.equal(products, halves * halves * halves)
+        assert torch.equal(cubes, halves * halves * halves)

@@ -63,7 +63,7 @@ def answers(engine, requests):
 
 
 @functools.cache
-def source_for(family, seed, length=21):
+def encoder_input_for(family, seed, length=21):
     if family == "whisper":
         noise = np.random.default_rng(seed).normal(size=600 * length) * np.sin(
             np.arange(600 * length) / (50 + 300 * seed)
@@ -73,13 +73,13 @@ def source_for(family, seed, length=21):
 
 
 def family_requests(family, **decoding):
-    """Rows that share prefixes and sources, and rows that do not."""
+    """Rows that share prefixes and encoder inputs, and rows that do not."""
     stem = [0, *random_tokens(35)]
     prompts = [stem + random_tokens(6, 1), stem + random_tokens(2, 2), stem[:17], [0], stem[:20]]
-    sources = [source_for(family, *shape) for shape in [(0, 21), (0, 21), (1, 19), (2, 3), (0, 21)]]
+    inputs = [encoder_input_for(family, *shape) for shape in [(0, 21), (0, 21), (1, 19), (2, 3), (0, 21)]]
     return [
-        Request(row, prompt, Decoding(**decoding), b"row %d" % row, (source,) * (family in ENCODER_DECODER))
-        for row, (prompt, source) in enumerate(zip(prompts, sources, strict=True))
+        Request(row, prompt, Decoding(**decoding), b"row %d" % row, (encoder_input,) * (family in ENCODER_DECODER))
+        for row, (prompt, encoder_input) in enumerate(zip(prompts, inputs, strict=True))
     ]
 
 

@@ -36,7 +36,7 @@ def with_slow_decay(path):
 
 
 def related_rows():
-    """Long enough for several tiles of keys and for shared passes, at two depths."""
+    """Long enough for several tiles of keys and for cascade attention, at two depths."""
     stem = random_tokens(200)
     return [
         stem + random_tokens(9, 1),

@@ -1,4 +1,4 @@
-"""CUDA GPUs that are not there. The product runs unchanged, down its CUDA branches and through its real graph recorder.
+"""CUDA GPUs that are not there. shardgen runs unchanged, down its CUDA branches and through its real graph recorder.
 
     @pytest.mark.simulated_gpu
     def test_something(zoo):
@@ -22,7 +22,7 @@ A `Violation` is raised for:
 Fresh memory is NaN, and torch's matmuls refuse what cuBLAS refuses.
 
 Time, concurrent streams, the caching allocator and cuBLAS's order of summation are not simulated. shortcuts.py has the
-few values of the product that are changed.
+few values of shardgen's that are changed.
 """
 
 from tests.support.simulated_gpu.install import simulated_gpu

@@ -1,4 +1,4 @@
-"""The product's values that are changed for a simulated GPU, whose models are tiny and whose kernels are slow."""
+"""shardgen's values that are changed for a simulated GPU, whose models are tiny and whose kernels are slow."""
 
 from contextlib import contextmanager
 from unittest import mock

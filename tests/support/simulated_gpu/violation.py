@@ -9,7 +9,7 @@ _NOT_CALLERS = str(Path(torch.__file__).parent), str(Path(__file__).parent)
 
 
 class Violation(BaseException):
-    """What would crash or give wrong results on a GPU. It is no Exception, so no fallback of the product hides it."""
+    """What would crash or give wrong results on a GPU. It is no Exception, so that no fallback hides it."""
 
 
 def caller():

@@ -9,12 +9,12 @@ import torch
 from tests.support.engines import (
     answers,
     count_fed_tokens,
+    encoder_input_for,
     family_requests,
     make_engine,
     outcomes,
     random_tokens,
     requests_for,
-    source_for,
 )
 from tests.support.families import FAMILIES, RECURRENT
 from tests.support.oracle import all_logits, greedy
@@ -63,7 +63,7 @@ def test_an_assistant_is_fed_each_token_once_up_to_the_last_position(zoo, family
     target, assistant = count_fed_tokens(engine.runner), count_fed_tokens(engine.speculator.assistant.runner)
     length = 448 if family == "whisper" else 256
     decoding = Decoding(max_new_tokens=1000, temperature=1, logprobs=True)
-    rows = [Request(row, [0], decoding, b"%d" % row, (source_for(family, row),)) for row in range(2)]
+    rows = [Request(row, [0], decoding, b"%d" % row, (encoder_input_for(family, row),)) for row in range(2)]
     results = outcomes(engine, rows)
     assert [(len(samples[0].tokens), samples[0].finish_reason) for samples in results] == [(length - 1, "length")] * 2
     assert sum(target) == 2 * (length - 1)
@@ -80,7 +80,7 @@ def test_a_shared_encoder_runs_once_and_in_one_batch(zoo, family, same_encoder, 
     for encoder in {engine.runner.encoder, engine.speculator.assistant.runner.encoder}:
         encoder._module.register_forward_hook(lambda _, __, output: batches.append(len(output[0])))
     rows = [
-        Request(row, [0], Decoding(12, temperature=1, n=3), b"%d" % row, (source_for(family, row, 20 + row),))
+        Request(row, [0], Decoding(12, temperature=1, n=3), b"%d" % row, (encoder_input_for(family, row, 20 + row),))
         for row in range(3)
     ]
     assert answers(engine, rows) == answers(make_engine(zoo.path(family)), rows)
@@ -121,7 +121,11 @@ def test_recurrent_state_stays_with_its_row_as_the_batch_changes(zoo, family):
 
 
 def test_a_prefix_is_detected_by_the_model_and_windows_are_joined(zoo):
-    path, choices, sources = zoo.path("whisper"), (20, 30, 40, 50), (source_for("whisper", 0), source_for("whisper", 1))
+    path, choices, sources = (
+        zoo.path("whisper"),
+        (20, 30, 40, 50),
+        (encoder_input_for("whisper", 0), encoder_input_for("whisper", 1)),
+    )
     ((sample,),) = outcomes(
         make_engine(path), [Request(0, [0], Decoding(5), b"", sources, DetectedPrefix(choices, (7, 8)))]
     )

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from jobs.commands.verify import describe
-from tests.support.engines import family_requests, source_for
+from tests.support.engines import encoder_input_for, family_requests
 from workers.engine import beams
 from workers.engine.build import build_engine
 from workers.engine.decode import Decode
@@ -38,7 +38,7 @@ def test_a_right_engine_agrees(zoo, family, decoding):
 
 @pytest.mark.parametrize("num_beams", [1, 2])
 def test_a_long_recording_with_a_detected_language(zoo, num_beams):
-    sources = source_for("whisper", 0), source_for("whisper", 1)
+    sources = encoder_input_for("whisper", 0), encoder_input_for("whisper", 1)
     text, agrees = report(
         zoo.path("whisper"),
         [Request(0, [0], Decoding(5, num_beams=num_beams), b"", sources, DetectedPrefix((20, 30), (7,)))],

@@ -33,7 +33,7 @@ def make_graphs(forward, specs=SPECS, warn=pytest.fail, tiling=TILING):
     return StepGraphs(forward, CUDA, tiling, specs, warn)
 
 
-def test_replayed_attention_has_the_bits_of_eager_attention(monkeypatch):
+def test_replayed_attention_equals_eager_attention_bit_for_bit(monkeypatch):
     monkeypatch.setattr(graph_inputs, "MAX_LAST_PROGRAMS", 3)  # so that a program takes several spans
     shapes = LayerShape(1, 8, 8), LayerShape(1, 8, 8, "window")
     layers = [AttentionLayer(shapes[0], 2, 0.4), AttentionLayer(shapes[1], 2, 0.4, window=20)]

@@ -70,7 +70,7 @@ class Launches(TorchDispatchMode):
         ("qwen3", None, 4, 12),
     ],
 )
-def test_a_layer_has_at_most_twelve_launches_with_two_shared_passes(
+def test_a_layer_has_at_most_twelve_launches_with_two_levels_of_cascade_attention(
     zoo, monkeypatch, family, quantization, bits, expected
 ):
     kernels = TritonKernels()
