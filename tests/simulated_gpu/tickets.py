@@ -10,8 +10,7 @@ from pathlib import Path
 from tests.support.simulated_gpu.command import run_command
 
 JOB, MODEL = "examples/tickets/job.yaml", "HuggingFaceTB/SmolLM2-135M-Instruct"
-# A logit near 20 is rounded to a multiple of 1/8 in bfloat16, which alone can move a probability by 0.03.
-ALLOWED = 0.06
+ALLOWED = 0.1  # on these rows, transformers' own bfloat16 moves a probability by up to 0.05
 # The trial that sizes the KV cache would run a step of 8,192 tokens.
 SETTINGS = f"model.name={MODEL}", "engine.cache_memory=128MiB", "engine.speculation=never"
 
