@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# That of the oldest supported torch. The tests compile the kernels with it too.
+OLDEST_TRITON := triton==3.6.*
 # Installing compiles nothing, which halves its time; what is imported must then be compiled only once.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -10,6 +12,7 @@ install: .venv/installed
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile --upgrade --target .venv/oldest-triton "$(OLDEST_TRITON); sys_platform == 'linux'"
 	touch $@
 
 demo: install
