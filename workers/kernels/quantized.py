@@ -131,20 +131,20 @@ def stack(experts: Sequence[QuantizedMatrix]) -> QuantizedMatrix:
     )
 
 
-def sort_by_group(matrix: QuantizedMatrix) -> tuple[QuantizedMatrix, torch.Tensor | None]:
-    """Undoes act-order: the matrix with each group's inputs side by side, and the order of those inputs.
-
-    A matrix that is in order, or whose groups are not of one size, is returned as it is, with None.
-    """
+def group_order(matrix: QuantizedMatrix) -> torch.Tensor | None:
+    """For act-order, the inputs sorted by group. None if they are in order, or if groups are not of one size."""
     if matrix.groups is None:
-        return matrix, None
-    (groups, order), in_order = matrix.groups.sort(stable=True), replace(matrix, groups=None)
-    if not torch.equal(groups, in_order.group_of_inputs()):
-        return matrix, None
+        return None
+    groups, order = matrix.groups.sort(stable=True)
+    return order if torch.equal(groups, replace(matrix, groups=None).group_of_inputs()) else None
+
+
+def in_group_order(matrix: QuantizedMatrix, order: torch.Tensor) -> QuantizedMatrix:
+    """The matrix for inputs in that `group_order`."""
     if BITS[matrix.element] == 8:
-        return replace(in_order, codes=matrix.codes[:, order]), order
+        return replace(matrix, codes=matrix.codes[:, order], groups=None)
     codes = functional.pad(split_bytes(matrix.codes)[:, order], (0, len(order) % 2))
-    return replace(in_order, codes=codes[:, ::2] | codes[:, 1::2] << 4), order
+    return replace(matrix, codes=codes[:, ::2] | codes[:, 1::2] << 4, groups=None)
 
 
 def split_bytes(codes: torch.Tensor) -> torch.Tensor:

@@ -16,7 +16,7 @@ from workers.kernels.gpu.dequantize import dequantize
 from workers.kernels.gpu.experts import triton_experts
 from workers.kernels.interface import GatedMlp
 from workers.kernels.linear import CheckpointWeights, FloatWeights, torch_linear
-from workers.kernels.quantized import BITS, QuantizedMatrix, sort_by_group
+from workers.kernels.quantized import BITS, QuantizedMatrix, group_order, in_group_order
 
 CPU = torch.device("cpu")
 WIDTH, DEPTH = 37, 300  # no multiple of any tile, word or group
@@ -88,11 +88,12 @@ def test_tritons_matmul_is_right_and_batch_invariant_in_every_tile_and_beyond(la
 def test_act_order_is_undone_unless_groups_differ_in_size(element):
     noise = Noise(DEVICE)
     matrix = sample_quantized(noise, (WIDTH, 75), torch.float32, element, 16, has_zeros=True, is_shuffled=True)
-    in_order, order = sort_by_group(matrix)
+    order = group_order(matrix)
+    in_order = in_group_order(matrix, order)
     assert in_order.groups is None
     assert torch.equal(in_order.dequantize(), matrix.dequantize()[:, order])
     uneven, inputs = CheckpointWeights(replace(matrix, groups=matrix.groups // 2)), noise(3, 75)
-    assert sort_by_group(uneven.matrix) == (uneven.matrix, None)
+    assert group_order(uneven.matrix) is None
     torch.testing.assert_close(TritonKernels().linear(uneven)(inputs), torch_linear(uneven)(inputs))
 
 

@@ -7,7 +7,7 @@ from typing import Any, assert_never
 
 import torch
 
-from workers.device import has_fp8_matmul
+from workers.device import has_fp8_matmul, without_stranding
 from workers.kernels import fp8
 from workers.kernels.gpu.dequantize import checkpoint_matmuls
 from workers.kernels.gpu.matmul import Matmul, first_invariant, float_matmuls, w8a8_matmuls
@@ -24,7 +24,7 @@ from workers.kernels.linear import (
     join,
     simulate_w8a8,
 )
-from workers.kernels.quantized import QuantizedMatrix, sort_by_group
+from workers.kernels.quantized import QuantizedMatrix, group_order, in_group_order
 
 Operand = FloatWeights | W8A8Weights | CheckpointWeights  # weights as a matmul takes them
 
@@ -111,10 +111,10 @@ def _operand(weights: LinearWeights) -> tuple[Operand, Linear | None]:
             )
             return _operand(CheckpointWeights(matrix, "fp8", bias=weights.bias))
         case CheckpointWeights(matrix, None):
-            matrix, order = sort_by_group(matrix)
-            return replace(weights, matrix=matrix), None if order is None else partial(
-                torch.index_select, dim=1, index=order
-            )
+            if (order := group_order(matrix)) is None:
+                return weights, None
+            matrix = without_stranding(partial(in_group_order, matrix, order), weights.device)
+            return replace(weights, matrix=matrix), partial(torch.index_select, dim=1, index=order)
         case CheckpointWeights(matrix, "fp8") if not has_fp8_matmul(weights.device):
             return weights, simulate_w8a8(weights, lambda values: values)
         case CheckpointWeights():
