@@ -8,6 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
+from workers.device import has_tensor_memory
 from workers.kernels.gpu.matmul import MIN_LARGE_TILES, Matmul, MatmulTile, float_matmuls, output_tile, store_tile
 from workers.kernels.gpu.quantize import Inputs
 from workers.kernels.linear import CheckpointWeights, FloatWeights
@@ -231,5 +232,6 @@ def _fused_matmul(
         STEP=step,
         STAGES=tile.num_stages,
         num_warps=tile.num_warps,
+        maxnreg=192 if has_tensor_memory(values.device) else None,  # or ptxas may spill to stay within 72
     )
     return out

@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 from torch.nn import functional
 
-from workers.device import allows_fallback, has_unsplit_blas
+from workers.device import allows_fallback, has_tensor_memory, has_unsplit_blas
 from workers.kernels import fp8
 from workers.kernels.gpu.quantize import Inputs, W8A8Weights, inputs_for
 from workers.kernels.linear import FloatWeights
@@ -46,6 +46,8 @@ class MatmulTile:
 # These have rows enough for the same tensor-core instruction, which is what orders the sum.
 SMALL_TILE = MatmulTile(64, 64, 128, 4, 4)
 LARGE_TILES = {1: MatmulTile(128, 128, 128, 8, 3), 2: MatmulTile(128, 128, 64, 4, 4)}  # by the bytes of an input
+# Scales by block need a second set of sums in registers. On Blackwell, those of a large tile would spill.
+BLACKWELL_BLOCK_TILE = MatmulTile(128, 64, 128, 8, 3)
 FLOAT32_TILE = MatmulTile(64, 64, 64, 8, 3)
 
 
@@ -131,7 +133,7 @@ def matmul(weights: FloatWeights | W8A8Weights, inputs: Inputs, *, is_tile_fixed
     else:
         right, scales, block_size = weights.codes, weights.scales, weights.block_size
     num_rows, (width, depth) = len(left), right.shape
-    tile = _choose_tile(left, width, is_fixed=is_tile_fixed)
+    tile = _choose_tile(left, width, has_blocks=block_size is not None, is_fixed=is_tile_fixed)
     out = inputs.values.new_empty(num_rows, width)
     multiply_tiles[(tile.count(num_rows, width),)](
         left,
@@ -153,10 +155,10 @@ def matmul(weights: FloatWeights | W8A8Weights, inputs: Inputs, *, is_tile_fixed
     return out
 
 
-def _choose_tile(left: torch.Tensor, width: int, *, is_fixed: bool) -> MatmulTile:
+def _choose_tile(left: torch.Tensor, width: int, *, has_blocks: bool, is_fixed: bool) -> MatmulTile:
     if left.dtype == torch.float32:
         return FLOAT32_TILE
-    large = LARGE_TILES[left.itemsize]
+    large = BLACKWELL_BLOCK_TILE if has_blocks and has_tensor_memory(left.device) else LARGE_TILES[left.itemsize]
     fills_gpu = len(left) > SMALL_TILE.rows and large.count(len(left), width) >= MIN_LARGE_TILES
     return large if is_fixed or fills_gpu else SMALL_TILE
 

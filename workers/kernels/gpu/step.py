@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from cachelib.storage import LayerPool
+from workers.device import has_wide_tensor_cores
 from workers.kernels.gpu.attention import SPLIT_PASS, attend
 from workers.kernels.gpu.hadamard import rotate
 from workers.kernels.gpu.pool import row_format, store
@@ -108,6 +109,7 @@ class TritonStep:
                 SPLIT=AFTER_EVERY_KEY if layer.window else self.split_keys,
                 num_warps=tile.num_warps,
                 num_stages=tile.num_stages,
+                maxnreg=None if has_wide_tensor_cores(query.device) else 255,  # or ptxas may spill to stay within 168
             )
         return rotate(out, value.rotation) if value.bits else out
 
