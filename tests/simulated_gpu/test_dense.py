@@ -1,5 +1,7 @@
 """Dense decoders in bfloat16, with the head sizes of real models."""
 
+from unittest import mock
+
 import pytest
 
 from tests.simulated_gpu.jobs import (
@@ -10,12 +12,14 @@ from tests.simulated_gpu.jobs import (
     DENSE,
     H100,
     L4,
+    MILD,
     SMALL,
     assert_agrees_with_float32,
     run_job,
     run_without_arithmetic,
     text_requests,
 )
+from tests.support.engines import random_tokens, requests_for
 from workers.protocol.engine import Checkpoint
 
 pytestmark = pytest.mark.simulated_gpu
@@ -78,6 +82,19 @@ def test_drafts_a_second_gpu_and_the_blank_steps_before_a_capture_change_no_bit(
     plain = run_job(path, requests, DENSE, gpu={"runs_warm_ups": True}, cache_bytes=None)
     assert drafted.outcomes == plain.outcomes
     assert_agrees_with_float32(drafted, path)
+
+
+def test_long_contexts_are_split_in_graphs_and_change_no_bit(zoo):
+    """With one KV head a segment has 256 keys. The rows share 704 keys, and the first goes on for another segment."""
+    path = zoo.path(**MILD, num_attention_heads=2, num_key_value_heads=1, max_position_embeddings=832)
+    stem = random_tokens(710)
+    requests = requests_for([stem + random_tokens(90, 1), stem], max_new_tokens=4, logprobs=True)
+    split = run_job(path, requests, DENSE, chunk_tokens=270)
+    with mock.patch("workers.kernels.plan.MAX_PARTIALS", 0):
+        unsplit = run_job(path, requests, DENSE, chunk_tokens=900)
+    assert split.info.batch_invariant
+    assert split.outcomes == unsplit.outcomes
+    assert_agrees_with_float32(split, path)
 
 
 def test_the_default_speculation_times_steps_and_then_never_waits(zoo):

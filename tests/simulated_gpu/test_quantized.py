@@ -22,7 +22,7 @@ from tests.support.quantized import FORMATS, fp8_format, quantized
 pytestmark = pytest.mark.simulated_gpu
 
 SIZES = SMALL | {"intermediate_size": 96}  # whole groups, and a multiple of 16 as cuBLAS needs for fp8
-WEIGHT_ONLY = {"multiply_quantized"}
+WEIGHT_ONLY = {"multiply_quantized", "dequantize_tiles"}  # for few rows, and for many
 W8A8 = {"quantize_rows"}
 
 
@@ -70,3 +70,10 @@ def test_weights_quantized_at_load_stay_near_float32(zoo, dtype, capability):
     job = run_job(path, text_requests("qwen2"), DENSE | W8A8, gpu={"capability": capability}, dtype=dtype)
     assert (job.info.dtype, job.gpu.matmuls["_scaled_mm"] > 0) == (dtype, dtype == "fp8")
     assert_agrees_with_float32(job, path, COARSE if dtype == "fp8" else BFLOAT16)
+
+
+def test_fp8_at_load_is_dequantized_in_the_matmul_where_a_gpu_has_no_fp8(zoo):
+    path, options = zoo.path(**SIZES), {"gpu": {"capability": A100}, "dtype": "fp8", "warning": "is no faster"}
+    job = run_job(path, text_requests("llama"), DENSE | WEIGHT_ONLY, **options)
+    assert job.info.batch_invariant
+    assert_agrees_with_float32(job, path, COARSE)

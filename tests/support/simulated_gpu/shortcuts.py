@@ -10,6 +10,7 @@ from workers.kernels.compare import relative_error
 SMALLER_SIZES = {
     "workers.kernels.gpu.graphs.SIZES": (8, 16),
     "workers.kernels.gpu.matmul.CHECKED_ROWS": (1, 17, 70),
+    "workers.kernels.gpu.dequantize.MAX_FUSED_ROWS": 32,
     "workers.speculation.policy.TIMED_SIZES": (1, 8),
 }
 
