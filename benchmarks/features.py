@@ -20,7 +20,7 @@ from transformers import (
 from benchmarks.command import run_shardgen, seconds_to_start
 from benchmarks.peers import Measurement, Tokens
 from benchmarks.workloads import read_rows
-from pipeline.prompts.audio import read_waveform
+from pipeline.prompts.media.audio import read_waveform
 from workers.checks.quantization import Text, measure_loss
 from workers.loading import load_runner
 from workers.models.weights.load import WeightConfig

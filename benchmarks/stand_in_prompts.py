@@ -3,8 +3,7 @@
 from array import array
 
 from pipeline.prompts.prompt import BuiltPrompt, Prompt
-from pipeline.prompts.recipe import PromptRecipe
-from pipeline.prompts.service import pack_prompts
+from pipeline.prompts.recipe import PromptRecipe, pack_prompts
 from pipeline.sources.source import Values
 from workers.protocol.wire import num_shared_tokens
 

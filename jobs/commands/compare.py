@@ -18,7 +18,7 @@ from jobs.scoring.labels import LabelScorer
 from jobs.scoring.perplexity import PerplexityScorer
 from jobs.scoring.scorer import Scorer
 from jobs.scoring.statistics import Measure, describe, paired_difference
-from jobs.tasks.schema_fields import field_kinds
+from jobs.structured.constraint import field_kinds
 from pipeline.errors import JobError
 from pipeline.output.job_record import JobRecord
 from pipeline.output.manifest import Manifest

@@ -11,9 +11,9 @@ from pipeline.process import overriding
 from pipeline.run.driver import open_output, run_job
 from pipeline.run.plan import RunPlan
 from pipeline.run.session import Session
-from pipeline.spec.export import ExportSpec
 from pipeline.spec.inlining import with_files_inlined
 from pipeline.spec.job import Job
+from pipeline.spec.output import ExportSpec
 from pipeline.storage.store import Store
 
 log = logging.getLogger("shardgen")

@@ -10,7 +10,7 @@ GAP_NAMES = {"token": "their logits are", "beam": "their scores are", "log-proba
 def verify(job: Job, num_rows: int) -> tuple[str, bool]:
     """The report, and whether it found no real mismatch."""
     from jobs.tasks.registry import make_task
-    from pipeline.run.verification import verify_sample
+    from pipeline.run.one_off import verify_sample
 
     dtypes = {"dtype": job.model.dtype, "cache_dtype": job.engine.cache_dtype}
     lossy = " and ".join(f"{key} {value}" for key, value in dtypes.items() if value.startswith(("int", "fp8")))

@@ -1,19 +1,20 @@
-"""Scores generated answers, or picked choices, against a reference column."""
+"""Finds the answer in a generated text or a picked choice, and scores it against a reference column."""
 
 import json
 import math
 import re
 from collections import Counter
+from collections.abc import Iterable
 from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from jobs.scoring.extraction import extract_all
 from jobs.scoring.metrics import BUILT_IN, Metric, built_in, last_number, users_metric
 from jobs.scoring.scorer import Scorer
 from jobs.scoring.statistics import Measure
+from jobs.timed import MAX_SECONDS, TimeLimitError, map_timed
 from pipeline.errors import BadRowError, JobError, suggestion
 from pipeline.sources.features import ClassLabel
 from pipeline.spec.job import Job
@@ -21,6 +22,28 @@ from pipeline.spec.scoring import DEFAULT_REFERENCE
 
 OF_CHOICES = ("accuracy", "accuracy_norm")
 PASS_AT = re.compile(r"pass@([1-9]\d{0,17})")
+
+
+def extract_all(pattern: str | None, texts: Iterable[str]) -> dict[str, str | None]:
+    """Each text's answer, or None if it has no match."""
+    distinct = list(dict.fromkeys(texts))
+    if pattern is None:
+        return {text: text.strip() for text in distinct}
+    try:
+        return dict(zip(distinct, map_timed(_last_match, pattern, distinct), strict=True))
+    except TimeLimitError as error:
+        raise JobError(
+            f"eval.extract: the pattern '{pattern}' takes longer than the limit of {MAX_SECONDS} s on "
+            f"{error.args[0][:80]!r}. A repeat inside a repeat, as in (\\d+,?)+, is the usual cause. "
+            "Mend it and run again, which generates nothing twice"
+        ) from None
+
+
+def _last_match(pattern: str, text: str) -> str | None:
+    if not (matches := list(re.finditer(pattern, text))):
+        return None
+    last = next((match for match in reversed(matches) if match[0]), matches[-1])
+    return str(next((group for group in last.groups() if group is not None), last[0])).strip()
 
 
 class AnswerScorer(Scorer):

@@ -12,7 +12,7 @@ from jobs.scoring.statistics import Measure, Numbers, Sums
 from pipeline.errors import JobError, missing_column
 from pipeline.output.reader import FinishedOutput
 from pipeline.sources.features import label_names, labelled_values
-from pipeline.sources.json_values import python_values
+from pipeline.sources.values import python_values
 from pipeline.spec.job import Job
 
 log = logging.getLogger("shardgen")

@@ -1,25 +1,58 @@
 """Checks a constraint before the job, and every answer against it afterwards."""
 
 import json
+import logging
 import re
+from collections.abc import Iterable, Iterator
 from functools import cached_property, lru_cache
 from typing import Any
 
 import jsonschema
+import referencing
 from llguidance import LLMatcher, LLTokenizer
 
-from jobs.structured.keywords import check_keywords, patterns_in
-from jobs.structured.shapes import Shape, shape_of
-from jobs.structured.validation import schema_fault
+from jobs.structured.schema import ANY, Shape, check_keywords, patterns_in, shape_of
 from jobs.timed import MAX_SECONDS, TimeLimitError, map_timed
 from pipeline.errors import BadRowError, JobError, first_line
 from pipeline.spec.decoding import DecodingSpec
 from workers.protocol.requests import Grammar, Sample
 from workers.sampling.grammar import compile_grammar
 
+log = logging.getLogger("shardgen")
+
+MAX_NOTICES = 10  # every row may have a schema of its own
+
+
 CUT_OFF = "the answer was cut off before it was complete; raise decoding.max_new_tokens"
 ENDED_EARLY = "the answer ended before it was complete: at a stop string, or where its grammar had no way to go on"
 MAX_UNTIMED_REFERENCES = 16  # a check's time can double with every two
+
+
+@lru_cache(1024)
+def _validator(source: str) -> Any:
+    schema = json.loads(source)
+    kind = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
+    # With a registry of its own, the validator fetches nothing.
+    return kind(schema, format_checker=jsonschema.FormatChecker(), registry=referencing.Registry())
+
+
+def schema_fault(source: str, text: str) -> str | None:
+    if wrong := jsonschema.exceptions.best_match(_validator(source).iter_errors(json.loads(text))):
+        return f"the answer breaks '{wrong.validator}' at {wrong.json_path}: {wrong.message[:200]}"
+    return None
+
+
+class Notices:
+    """Shows each once."""
+
+    def __init__(self) -> None:
+        self._shown: set[str] = set()
+
+    def show(self, notices: Iterable[str]) -> None:
+        for notice in notices:
+            if notice not in self._shown and len(self._shown) < MAX_NOTICES:
+                self._shown.add(notice)
+                log.warning("%s", notice)
 
 
 def grammar_of(spec: DecodingSpec) -> Grammar | None:
@@ -121,3 +154,18 @@ def _check_schema(schema: Any) -> list[str]:
 def _is_of_ignored_format(warning: str, ignored: list[str]) -> bool:
     found = re.match(r"Unknown format: (\S+)", warning)
     return found is not None and f"the unknown format '{found[1]}'" in ignored
+
+
+def field_kinds(spec: DecodingSpec) -> dict[tuple[str, ...], str]:
+    """The JSON type of all that is not an object, by its path through those."""
+    grammar = grammar_of(spec)
+    assert grammar
+    return dict(_fields(constraint_for(grammar).shape or ANY, ()))
+
+
+def _fields(shape: Shape, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], str]]:
+    if shape.kind != "object":
+        yield path, shape.kind
+        return
+    for name, member in shape.parts:
+        yield from _fields(member, (*path, name))

@@ -12,9 +12,9 @@ from jobs.tasks.reasoning import Reasoning
 from jobs.tools.calling import TOOL_CALLS, ToolCalling, ToolChoice
 from pipeline.errors import BadRowError, JobError, first_line
 from pipeline.models import Models
-from pipeline.prompts.languages import opening
+from pipeline.prompts.media.speech import has_no_sound
 from pipeline.prompts.prompt import Prompt, PromptNeeds
-from pipeline.prompts.speech import has_no_sound
+from pipeline.prompts.text import opening
 from pipeline.sources.source import Values
 from pipeline.spec.decoding import DecodingSpec
 from pipeline.spec.job import Job

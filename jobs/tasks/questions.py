@@ -8,8 +8,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from jobs.scoring.fields import FieldScorer
+from jobs.structured.constraint import field_kinds
 from jobs.tasks.evaluate import GenerativeEval
-from jobs.tasks.schema_fields import field_kinds
 from pipeline.errors import JobError
 from pipeline.models import Models
 from pipeline.output.reader import FinishedOutput

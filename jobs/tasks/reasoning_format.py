@@ -8,9 +8,9 @@ from typing import Any
 
 from pipeline.errors import BadRowError, JobError
 from pipeline.models import Models
-from pipeline.prompts.chat import TAG, ChatTemplate
-from pipeline.prompts.messages import Message, with_system
-from pipeline.prompts.side_files import SideFiles
+from pipeline.prompts.chat.messages import Message, with_system
+from pipeline.prompts.chat.template import TAG, ChatTemplate
+from pipeline.prompts.few_shot import SideFiles
 from pipeline.spec.prompt import PromptSpec
 from workers.protocol.requests import ReasoningDelimiters
 

@@ -1,15 +1,105 @@
 """The two ways in which a call's arguments are written: as a JSON object, or one by one."""
 
+import ast
+import json
 import re
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from jobs.tools.lark import LarkWriter
-from jobs.tools.markup import loosely, unexpected
-from jobs.tools.parameters import Schema, alternatives, properties_of, resolved, standing_alone, type_of
-from jobs.tools.values import read_json, read_literal
+from jobs.structured.schema import resolve_reference
+from jobs.tools.grammar import LarkWriter, loosely, unexpected
+
+WORDS = {"True": "true", "False": "false", "None": "null"}
+DEPTHS = {"[": 1, "{": 1, "]": -1, "}": -1}
+TOKENS = r"""(?P<python>'(?:\\.|[^'\\])*')|"(?:\\.|[^"\\])*"|(?P<key>[\w.$-]+)(?=\s*:)|[\w.+-]+|\S"""
+_DECODER = json.JSONDecoder(strict=False)  # a line break inside a string can mean only one thing
+
+
+Schema = dict[str, Any]
+
+TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array", dict: "object"}
+MAX_DEPTH = 4
+
 
 TEXT_TYPES = ("string", "str")  # datasets of tools often give Python's names
+
+
+def read_json(text: str, start: int) -> tuple[Any, int]:
+    return _DECODER.raw_decode(text, len(text) - len(text[start:].lstrip()))
+
+
+def read_literal(text: str, start: int, quote: str = "") -> tuple[Any, int]:
+    """JSON, or what templates write in its place: Python's literals, bare keys, and raw strings within `quote`."""
+    raw_string = rf"{re.escape(quote)}(?P<raw>.*?){re.escape(quote)}" if quote else "(?P<raw>(?!))"
+    parts, depth = [], 0
+    for token in re.compile(f"{raw_string}|{TOKENS}", re.DOTALL).finditer(text, start):
+        parts.append(_as_json(token))
+        depth += DEPTHS.get(token[0], 0)
+        if depth <= 0:
+            return _DECODER.decode(" ".join(parts)), token.end()
+    raise ValueError("a value is not complete")
+
+
+def _as_json(token: re.Match[str]) -> str:
+    if token.lastgroup in ("raw", "key"):
+        return json.dumps(token[token.lastgroup])
+    if token.lastgroup == "python":
+        try:
+            return json.dumps(ast.literal_eval(token[0].replace("\n", "\\n")))
+        except SyntaxError as error:
+            raise ValueError(error.msg) from None
+    return WORDS.get(token[0], token[0])
+
+
+def properties_of(parameters: Schema) -> dict[str, Any]:
+    properties = resolved(parameters, parameters).get("properties")
+    return properties if isinstance(properties, dict) else {}
+
+
+def resolved(schema: Any, root: Schema) -> Schema:
+    for _ in range(MAX_DEPTH):
+        if not isinstance(schema, dict) or "$ref" not in schema:
+            break
+        schema = resolve_reference(root, str(schema["$ref"]))
+    return schema if isinstance(schema, dict) else {}
+
+
+def alternatives(schema: Any, root: Schema, depth: int = 0) -> list[Schema]:
+    """Schemas of one type each, or of none if any will do. A value follows one of them."""
+    schema = resolved(schema, root)
+    if "enum" in schema or "const" in schema:
+        values = [schema["const"]] if "const" in schema else schema["enum"]
+        return [{"type": type_of(value), "const": value} for value in values] if isinstance(values, list) else [{}]
+    options = schema.get("anyOf") or schema.get("oneOf") or schema.get("allOf")
+    if isinstance(options, list) and "type" not in schema and depth < MAX_DEPTH:
+        return [inner for option in options for inner in alternatives(option, root, depth + 1)]
+    if isinstance(types := schema.get("type"), list):
+        return [schema | {"type": name} for name in types]
+    return [schema]
+
+
+def type_of(value: Any) -> str:
+    return TYPES.get(type(value), "null")
+
+
+def standing_alone(schema: Schema, root: Schema) -> Schema:
+    """A part of `root` as a schema of its own, whose references still lead where they did."""
+    moved: Schema = _with_references_moved(schema)
+    if moved == schema:
+        return schema
+    without_id = {key: value for key, value in root.items() if key != "$id"}  # "#" would mean `root` inside it
+    return moved | {"$defs": {"root": _with_references_moved(without_id)}}
+
+
+def _with_references_moved(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_with_references_moved, value))
+    if not isinstance(value, dict):
+        return value
+    moved = {key: _with_references_moved(item) for key, item in value.items()}
+    if isinstance(pointer := value.get("$ref"), str):
+        moved["$ref"] = "#/$defs/root" + pointer.removeprefix("#")
+    return moved
 
 
 class JsonArguments:

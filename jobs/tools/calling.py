@@ -8,15 +8,14 @@ from typing import Literal, Self
 
 import pyarrow as pa
 
-from jobs.structured.notices import Notices
+from jobs.structured.constraint import Notices
 from jobs.tools.formats import CallFormat, HarmonyFormat
-from jobs.tools.lark import LarkWriter
-from jobs.tools.reading import CallReader
-from jobs.tools.toolbox import toolbox_for
+from jobs.tools.grammar import LarkWriter
+from jobs.tools.reading import CallReader, toolbox_for
 from pipeline.errors import BadRowError, JobError, suggestion
 from pipeline.models import Models
+from pipeline.prompts.content import RowTools, function_of
 from pipeline.prompts.prompt import Tool
-from pipeline.prompts.tools import RowTools, function_of
 from pipeline.spec.decoding import DecodingSpec
 from pipeline.spec.job import Job
 from pipeline.spec.section import refuse_keys

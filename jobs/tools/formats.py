@@ -5,11 +5,8 @@ import re
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from jobs.tools.arguments import JsonArguments, ListedArguments
-from jobs.tools.lark import LarkWriter
-from jobs.tools.markup import TAG, loosely, skip, unexpected
-from jobs.tools.parameters import Schema
-from jobs.tools.values import read_json
+from jobs.tools.arguments import JsonArguments, ListedArguments, Schema, read_json
+from jobs.tools.grammar import TAG, LarkWriter, loosely, skip, unexpected
 
 Signatures = dict[str, Schema]  # each tool's parameters, by its name
 

@@ -5,10 +5,9 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from typing import Any
 
-from jobs.tools.arguments import JsonArguments, ListedArguments, Marks
+from jobs.tools.arguments import JsonArguments, ListedArguments, Marks, read_json
 from jobs.tools.formats import Call, CallFormat, HarmonyFormat, NamedCall, ObjectCall
-from jobs.tools.markup import PIECE, common_end, common_start
-from jobs.tools.values import read_json
+from jobs.tools.grammar import PIECE, common_end, common_start
 from pipeline.errors import BadRowError
 
 # Messages and tools to text, with no generation prompt. Raises `BadRowError`.

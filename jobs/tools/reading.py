@@ -1,24 +1,102 @@
 """Finds the calls in an answer, and says whether they are good ones."""
 
+import json
 import re
 from collections.abc import Collection
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, lru_cache
+from typing import Any
 
 from transformers import PreTrainedTokenizerBase
+from transformers.utils.chat_parsing import parse_response
+from transformers.utils.chat_parsing.response_templates import load_response_template
 
-from jobs.tools.formats import CallFormat, HarmonyFormat, Reply
+from jobs.structured.constraint import Constraint, constraint_for
+from jobs.tools.formats import Call, CallFormat, HarmonyFormat, Reply, Signatures
+from jobs.tools.grammar import any_of
 from jobs.tools.learning import learn_format
-from jobs.tools.markup import any_of
-from jobs.tools.response_template import ResponseTemplateReader
-from jobs.tools.toolbox import toolbox_for
 from pipeline.errors import BadRowError, JobError, first_line
-from pipeline.prompts.chat import ChatTemplate
-from pipeline.prompts.side_files import SideFiles
+from pipeline.prompts.chat.template import ChatTemplate
+from pipeline.prompts.few_shot import SideFiles
 from pipeline.spec.prompt import PromptSpec
-from workers.protocol.requests import Decoding, Sample, Tools
+from workers.protocol.requests import Decoding, Grammar, Sample, Tools
+
+NO_PARAMETERS: dict[str, Any] = {"properties": {}, "additionalProperties": False}
+
 
 CALL_CUT_OFF = "the answer was cut off before its tool calls were complete; raise decoding.max_new_tokens"
+
+
+class ResponseTemplateReader:
+    def __init__(self, template: dict[str, Any]) -> None:
+        self._template = load_response_template(template)
+        self._calls = self._template.fields["tool_calls"]
+
+    def read(self, text: str, tools: Signatures, max_calls: int | None) -> Reply:
+        """`text` includes its end token, which may be what closes a call. Raises `ValueError`."""
+        self._check_is_closed(text)
+        functions = [{"name": name, "parameters": parameters} for name, parameters in tools.items()]
+        try:
+            message = parse_response(text, self._template, prefix="", tools=list(functions))
+            calls = [Call(call["name"], call.get("arguments", {})) for call in _functions(message.get("tool_calls"))]
+        except (KeyError, TypeError) as error:
+            raise ValueError(f"it has no name, or no arguments ({error})") from None
+        return Reply(str(message.get("content") or ""), calls[:max_calls])
+
+    def _check_is_closed(self, text: str) -> None:
+        """transformers closes an open call at the end of the text, with whatever arguments it has so far."""
+        opening, closing = self._calls.open_re, self._calls.close_re
+        begun = list(opening.finditer(text)) if opening and closing else []
+        if begun and not closing.search(text, begun[-1].end()):
+            raise ValueError("it is not closed")
+
+
+def _functions(value: Any) -> list[dict[str, Any]]:
+    if isinstance(value, list):
+        return [function for item in value for function in _functions(item)]
+    if value is not None and not isinstance(value, dict):
+        raise ValueError("it is not an object")
+    return [] if value is None else [value.get("function", value)]
+
+
+class Toolbox:
+    def __init__(self, definitions: str) -> None:
+        """From a JSON list of functions. Raises `BadRowError`."""
+        self.signatures: Signatures = {}
+        self.strict_names: list[str] = []
+        for function in json.loads(definitions):
+            name, parameters = function["name"], function.get("parameters") or NO_PARAMETERS
+            if not isinstance(parameters, dict):
+                raise BadRowError(f"the parameters of the tool '{name}' should be a JSON schema")
+            self.signatures[name] = {"type": "object", **parameters}
+            if function.get("strict"):
+                self.strict_names.append(name)
+
+    def constraint(self, name: str) -> Constraint:
+        """Raises `BadRowError` if the tool's schema is not valid, or cannot be enforced."""
+        try:
+            schema = Grammar("json", json.dumps(self.signatures[name]))
+            return constraint_for(schema, f"the parameters of the tool '{name}'")
+        except JobError as error:
+            raise BadRowError(str(error)) from None
+
+    def checked(self, call: Call, is_enforced: bool) -> dict[str, str]:
+        """As the output has it. Raises `ValueError` if it is malformed, and `BadRowError` if it is not allowed."""
+        name, arguments = call
+        if isinstance(arguments, str):  # as OpenAI's API has them, which some models have learnt
+            arguments = json.loads(arguments)
+        if not isinstance(name, str) or not isinstance(arguments, dict):
+            raise ValueError("its name is not text, or its arguments are not an object")
+        text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
+        text.encode()  # half of a surrogate pair cannot be stored
+        if name not in self.signatures:
+            raise BadRowError(f"the model called {name!r}, which is not among the tools it may call", "invalid_output")
+        if (is_enforced or name in self.strict_names) and (fault := self.constraint(name).schema_fault(text)):
+            raise BadRowError(f"in the call of '{name}', {fault}", "invalid_output")
+        return {"name": name, "arguments": text}
+
+
+toolbox_for = lru_cache(1024)(Toolbox)
 
 
 class CallReader:

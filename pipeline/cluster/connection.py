@@ -15,8 +15,7 @@ from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-d
 from ray.util import client
 
 from pipeline.cluster.head import TOKEN_VARIABLE, Head, named_cluster, private_head
-from pipeline.cluster.released_room import ReleasedRoom
-from pipeline.cluster.sizing import Node
+from pipeline.cluster.sizing import Node, ReleasedRoom
 from pipeline.errors import JobError, RunError
 from pipeline.process import keeping_sigterm_handler, overriding
 

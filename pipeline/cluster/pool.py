@@ -12,8 +12,7 @@ import ray
 from pipeline.cluster.actor import Actor, ActorError, FatalLoadError, answer
 from pipeline.cluster.connection import Cluster
 from pipeline.cluster.kernel_steps import KernelSteps
-from pipeline.cluster.node_health import NodeHealth
-from pipeline.cluster.room import RoomWatch
+from pipeline.cluster.room import NodeHealth, RoomWatch
 from pipeline.cluster.sizing import ActorPlan, Node, plan_with_size
 from pipeline.errors import JobError, RunError
 from pipeline.spec.resources import ClusterSpec

@@ -11,25 +11,15 @@ import pyarrow as pa
 from transformers import PreTrainedTokenizerBase
 
 from pipeline.errors import BadRowError, JobError
-from pipeline.prompts.chat import ChatTemplate
+from pipeline.prompts.chat.messages import INSTRUCTING_ROLES, Message, image_parts, texts_if_simple, with_system
+from pipeline.prompts.chat.template import ChatTemplate, GuardedChat
 from pipeline.prompts.columns import ColumnKind, choose_column, column_kind, uses_chat
-from pipeline.prompts.content import Row, RowContent
-from pipeline.prompts.encoder import PromptEncoder, Trusted
-from pipeline.prompts.few_shot import as_recorded, naming_example
-from pipeline.prompts.guard import GuardedChat
-from pipeline.prompts.images import ImageReader, Picture
-from pipeline.prompts.messages import (
-    INSTRUCTING_ROLES,
-    Message,
-    image_parts,
-    texts_if_simple,
-    with_system,
-)
-from pipeline.prompts.options import OptionEncoder
+from pipeline.prompts.content import DEFAULT_COLUMN, Row, RowContent, RowTools
+from pipeline.prompts.few_shot import SideFiles, as_recorded, naming_example
+from pipeline.prompts.media.images import ImageReader, Picture
 from pipeline.prompts.prompt import ROW_TEMPLATE_ARGS, PromptNeeds, Tool
-from pipeline.prompts.side_files import SideFiles
 from pipeline.prompts.template import RowTemplate
-from pipeline.prompts.tools import DEFAULT_COLUMN, RowTools
+from pipeline.prompts.tokens import OptionEncoder, PromptEncoder, Trusted
 from pipeline.spec.prompt import PromptSpec
 from workers.protocol.requests import Options
 

@@ -6,7 +6,7 @@ import pyarrow as pa
 from transformers import PreTrainedTokenizerBase
 
 from pipeline.errors import JobError, missing_column
-from pipeline.sources.json_values import is_json
+from pipeline.sources.values import is_json
 from pipeline.spec.prompt import PromptSpec
 
 DEFAULT_COLUMNS = ("prompt", "messages")

@@ -1,19 +1,21 @@
-"""Worked examples, from a file, to put before every row."""
+"""The files that a job's prompts are made with: its worked examples and its chat template."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from pipeline.errors import BadRowError, JobError, missing_column
-from pipeline.prompts.media import with_media
-from pipeline.prompts.messages import Message, parts_of
+from pipeline.prompts.chat.messages import Message, parts_of
+from pipeline.prompts.media.files import with_media
 from pipeline.prompts.template import RowTemplate
 from pipeline.sources.discovery import open_input
 from pipeline.sources.features import label_names, labelled
-from pipeline.sources.source import Rows
+from pipeline.sources.source import Rows, Values
 from pipeline.sources.values import values_as_written
 from pipeline.spec.input import InputSpec
-from pipeline.spec.prompt import FewShotSpec
+from pipeline.spec.prompt import FewShotSpec, PromptSpec
+from pipeline.storage.files import read_text
 
 Row = dict[str, Any]
 
@@ -22,6 +24,38 @@ class Example(NamedTuple):
     place: str  # such as "row 2 of worked.csv"
     row: Row
     answer: str
+
+
+class SideFiles:
+    """Reads each once, and keeps it. So a copy works on a node that cannot reach the files."""
+
+    def __init__(self, spec: PromptSpec) -> None:
+        self._spec = spec
+        self._examples: list[Example] | None = None
+        self._by_question: dict[str, SideFiles] = {}
+
+    @cached_property
+    def chat_template(self) -> str:
+        assert self._spec.chat_template
+        return read_text(self._spec.chat_template, "prompt.chat_template")
+
+    def of_question(self, name: str, example_answer: str | None) -> "SideFiles":
+        """Each question has its own answers to the examples."""
+        spec = self._spec
+        if spec.few_shot and example_answer:
+            spec = spec.model_copy(update={"few_shot": spec.few_shot.model_copy(update={"answer": example_answer})})
+        return self._by_question.setdefault(name, SideFiles(spec))
+
+    def examples(
+        self,
+        columns: list[str],
+        known_answer: Callable[[Values], str] | None,
+        media_references: Callable[[Values], list[str]],
+    ) -> list[Example]:
+        if self._examples is None:
+            spec = self._spec.few_shot
+            self._examples = read_examples(spec, columns, known_answer, media_references) if spec else []
+        return self._examples
 
 
 def read_examples(

@@ -10,8 +10,8 @@ import pyarrow as pa
 
 from pipeline.errors import JobError
 from pipeline.models import Models
+from pipeline.prompts.few_shot import SideFiles
 from pipeline.prompts.prompt import ROW_FILES, ROW_TEMPLATE_ARGS, ROW_TOOLS, BuiltPrompt, PromptNeeds
-from pipeline.prompts.side_files import SideFiles
 from pipeline.prompts.text import TextPrompts
 from pipeline.spec.prompt import PromptSpec
 from pipeline.spec.section import refuse_keys

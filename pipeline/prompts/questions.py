@@ -9,9 +9,9 @@ import pyarrow as pa
 from pipeline.errors import JobError
 from pipeline.models import Models
 from pipeline.prompts.builder import ASK_KEY
-from pipeline.prompts.images import ImageReader
+from pipeline.prompts.few_shot import SideFiles
+from pipeline.prompts.media.images import ImageReader
 from pipeline.prompts.prompt import ROW_QUESTIONS, BuiltPrompt, PromptNeeds
-from pipeline.prompts.side_files import SideFiles
 from pipeline.prompts.text import TextPrompts
 from pipeline.spec.prompt import PromptSpec
 

@@ -9,8 +9,8 @@ from pipeline.output.causes import Causes
 from pipeline.resume.keys import Mask, RowKeys, input_row_of
 from pipeline.resume.stored import AnswerFile
 from pipeline.sources.features import features_metadata, features_of
-from pipeline.sources.frames import index_metadata
 from pipeline.sources.source import Rows, take_rows
+from pipeline.sources.tables import index_metadata
 from pipeline.sources.unification import conform
 from pipeline.spec.job import Job
 from pipeline.storage.store import Store

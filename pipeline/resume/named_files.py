@@ -13,7 +13,7 @@ import numpy.typing as npt
 import xxhash
 
 from pipeline.errors import RunError
-from pipeline.prompts.media import locate_media
+from pipeline.prompts.media.files import locate_media
 from pipeline.resume.keys import positions_in
 from pipeline.sources.source import Values
 from pipeline.storage.files import File

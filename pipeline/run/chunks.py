@@ -8,11 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from pipeline.errors import RunError
-from pipeline.prompts.media import with_media
+from pipeline.prompts.media.files import with_media
 from pipeline.prompts.prompt import ROW_QUESTIONS
-from pipeline.resume.assembly import OpenPart
 from pipeline.resume.diff import ResumePlan
-from pipeline.resume.journal import Destination
+from pipeline.resume.journal import Destination, OpenPart
 from pipeline.resume.keys import identities
 from pipeline.resume.scan import Slice, checksum_of
 from pipeline.run.prepare import PreparedJob

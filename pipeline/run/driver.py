@@ -23,10 +23,9 @@ from pipeline.run.finish import conclude
 from pipeline.run.loop import RunLoop
 from pipeline.run.passed_data import as_table_or_frame
 from pipeline.run.plan import RunPlan
-from pipeline.run.progress import Progress
+from pipeline.run.progress import Progress, RunStats
 from pipeline.run.session import Session
-from pipeline.run.stats import RunStats
-from pipeline.sources.frames import is_frame
+from pipeline.sources.tables import is_frame
 from pipeline.spec.job import Job
 from pipeline.storage.store import Store
 from pipeline.task import TaskFactory

@@ -20,7 +20,7 @@ from pipeline.sources.combined import Input
 from pipeline.sources.source import Rows, Source, regroup
 from pipeline.sources.sql.query import Query, check_query, run_query
 from pipeline.sources.values import values_as_written
-from pipeline.spec.export import ExportSpec
+from pipeline.spec.output import ExportSpec
 from pipeline.storage.files import File, locate
 from pipeline.storage.store import Store
 

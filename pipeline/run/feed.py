@@ -1,28 +1,58 @@
 """Makes requests for the rows without an answer. In a large job, prompt workers build their prompts."""
 
 from collections import deque
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass, field, replace
 from itertools import groupby
+from typing import Generic, TypeVar
 
 from pipeline.cluster.prompt_workers import Call, PromptWorkers
 from pipeline.errors import BadRowError
 from pipeline.prompts.prompt import BuiltPrompt, Prompt
-from pipeline.prompts.service import unpack_prompts
-from pipeline.resume.assembly import OpenPart
+from pipeline.prompts.recipe import unpack_prompts
 from pipeline.resume.diff import ResumePlan
-from pipeline.resume.journal import Destination
+from pipeline.resume.journal import Destination, OpenPart
 from pipeline.run.chunks import Chunk, read_chunks
 from pipeline.run.prepare import PreparedJob
 from pipeline.task import Task
 from workers.protocol.requests import Request, RowError
 from workers.protocol.wire import num_shared_tokens
 
+Item = TypeVar("Item")
+
+
 BATCH_ROWS = 4096  # rows are sorted by prefix within a batch
 BATCH_BYTES = 32 << 20
 MIN_TOKENS_FOR_WORKERS = 4_000_000  # the driver builds fewer in about the time that a worker takes to start
 TOKENS_PER_IMAGE = 20_000  # what decoding one costs the driver
 PROBE_ROWS = 8
+
+
+class Prefetcher(Generic[Item]):
+    """Stays one item ahead, and no more."""
+
+    def __init__(self, items: Iterable[Item]) -> None:
+        self._items = iter(items)
+        self._thread = ThreadPoolExecutor(1, "shardgen-input")
+        self._next = self._thread.submit(self._read)
+        self.has_ended = False
+
+    def take(self, timeout: float) -> Item | None:
+        """The next item, if there is one in time. Raises what reading it raised."""
+        if not wait([self._next], timeout).done:
+            return None
+        item = self._next.result()
+        self.has_ended = item is None
+        if not self.has_ended:
+            self._next = self._thread.submit(self._read)
+        return item
+
+    def close(self) -> None:
+        self._thread.shutdown(wait=False, cancel_futures=True)
+
+    def _read(self) -> Item | None:
+        return next(self._items, None)
 
 
 @dataclass

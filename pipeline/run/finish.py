@@ -14,8 +14,8 @@ from pipeline.output.reader import FinishedOutput
 from pipeline.output.summary import Summary, summary_record
 from pipeline.resume.writer import OutputWriter
 from pipeline.run.plan import RunPlan
+from pipeline.run.progress import RunStats
 from pipeline.run.report import render_report
-from pipeline.run.stats import RunStats
 from pipeline.storage.store import json_bytes
 
 log = logging.getLogger("shardgen")

@@ -11,10 +11,9 @@ from pipeline.errors import RunError
 from pipeline.resume.journal import Destination, Journal
 from pipeline.resume.keys import ANSWERED, FAILED, RETRY
 from pipeline.resume.writer import OutputWriter
-from pipeline.run.feed import Batch, read_batches
+from pipeline.run.feed import Batch, Prefetcher, read_batches
 from pipeline.run.plan import RunPlan
-from pipeline.run.prefetch import Prefetcher
-from pipeline.run.stats import RunStats
+from pipeline.run.progress import RunStats
 from workers.protocol.requests import Request, Result, RowError
 
 

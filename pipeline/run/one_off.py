@@ -1,13 +1,28 @@
-"""Answers a list of requests on actors, with no output folder."""
+"""Runs requests on actors with no output folder: to answer them, or to check them against plain transformers."""
 
+import random
 import time
 from contextlib import closing
+from dataclasses import replace
+from datetime import datetime
 
 from pipeline.cluster.dispatcher import Dispatcher
-from pipeline.run.display import ProgressDisplay
+from pipeline.errors import JobError
+from pipeline.resume.diff import ResumePlan
+from pipeline.resume.keys import input_row_of
+from pipeline.resume.scan import scan_input
+from pipeline.resume.stored import Stored
+from pipeline.run.feed import read_batches
 from pipeline.run.prepare import PreparedJob
+from pipeline.run.progress import ProgressDisplay
 from pipeline.run.session import Session
+from pipeline.sources.discovery import open_input
+from pipeline.spec.job import Job
+from pipeline.task import TaskFactory
+from workers.protocol.engine import Verification
 from workers.protocol.requests import Answer, Request, RowError
+
+CANDIDATES_PER_ROW = 16  # the sample is drawn from the input's start, so that little is read
 
 
 def answer_all(
@@ -28,3 +43,21 @@ def answer_all(
             left = seconds * (len(requests) / len(outcomes) - 1) if outcomes else None
             display.update(len(outcomes), 0, tokens / seconds, left)
     return [outcomes[request.row] for request in requests]
+
+
+def verify_sample(job: Job, make_task: TaskFactory, num_rows: int) -> Verification:
+    limit = num_rows * CANDIDATES_PER_ROW
+    if job.input.limit is not None:
+        limit = min(limit, job.input.limit)
+    prepared = PreparedJob(job, make_task, open_input(job.input.model_copy(update={"limit": limit})), datetime.now())
+    scan = scan_input(prepared.input, prepared.reader, Stored(), "")
+    row_at = input_row_of(scan.keys)
+    batches = read_batches(prepared, ResumePlan(scan, Stored(), ""))
+    candidates = [replace(request, row=int(row_at[request.row])) for batch in batches for request in batch.requests]
+    if not candidates:
+        raise JobError("the input has no usable row to verify")
+    rows = list(dict.fromkeys(request.row for request in candidates))
+    chosen = set(random.Random(0).sample(rows, min(num_rows, len(rows))))
+    sample = [request for request in candidates if request.row in chosen]  # with all of a row's questions
+    with Session() as session:
+        return session.verify(prepared, sample)

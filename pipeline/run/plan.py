@@ -16,7 +16,7 @@ from pipeline.resume.diff import ResumePlan
 from pipeline.resume.lost_keys import recover_keys
 from pipeline.resume.named_files import NamedFiles
 from pipeline.resume.removed import check_kept_columns, settle_removed_rows
-from pipeline.resume.sampling import draw_sample
+from pipeline.resume.sample import draw_sample
 from pipeline.resume.scan import scan_input
 from pipeline.resume.stored import Stored
 from pipeline.run.export import Export

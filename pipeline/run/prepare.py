@@ -9,10 +9,10 @@ from pipeline.cluster.sizing import ActorPlan, Node, plan_actors
 from pipeline.errors import JobError, missing_column
 from pipeline.models import Models, resolve_models
 from pipeline.output.job_record import QuestionRecord
+from pipeline.prompts.few_shot import SideFiles
 from pipeline.prompts.prompt import BuiltPrompt, Prompts
 from pipeline.prompts.questions import QuestionPrompts
 from pipeline.prompts.recipe import PromptRecipe
-from pipeline.prompts.side_files import SideFiles
 from pipeline.resume.columns import OutputColumns
 from pipeline.resume.question_columns import QuestionColumns
 from pipeline.resume.question_keys import KeyedQuestion, QuestionKeys

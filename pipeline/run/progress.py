@@ -1,15 +1,115 @@
-"""How far a run is, for the terminal and for `shardgen status`."""
+"""Counts what a run has done, and shows it in the terminal and to `shardgen status`."""
 
+import logging
+import sys
 import time
+from dataclasses import dataclass, field
+from datetime import timedelta
 from typing import Any, Self
 
+from rich.console import Console
+from rich.progress import BarColumn, TextColumn
+from rich.progress import Progress as ProgressBar
+
 from pipeline.cluster.actor import Actor
+from pipeline.errors import JobError, RunError
 from pipeline.output.causes import Causes
 from pipeline.output.lease import Lease
 from pipeline.output.summary import Summary
 from pipeline.resume.diff import ResumePlan
-from pipeline.run.display import ProgressDisplay
-from pipeline.run.stats import RunStats
+from workers.protocol.requests import RowError
+
+MIN_FAILURES = 100
+ABORT_ERROR_RATE = 0.9
+
+
+log = logging.getLogger("shardgen")
+
+LINE_SECONDS = 10
+
+
+@dataclass
+class RunStats:
+    rows: int  # of the input
+    rows_to_request: int
+    rows_read: int = 0
+    rows_refused: int = 0  # by the driver, which takes no time
+    rows_answered: int = 0  # by actors, well or not
+    causes: Causes = field(default_factory=Causes)
+    last_error: RowError | None = None
+    prompt_tokens: int = 0
+    generated_tokens: int = 0
+    timeline: list[tuple[float, int, int]] = field(default_factory=list)  # seconds, rows and tokens so far
+    last_result_at: float = field(default_factory=time.monotonic)
+
+    @property
+    def rows_settled(self) -> int:
+        return self.rows_refused + self.rows_answered
+
+    def count_failure(self, error: RowError) -> None:
+        self.causes.add(error.kind, error.message)
+        self.last_error = error
+
+    def abort_if_failing(self, max_error_rate: float) -> None:
+        """Raises once the run cannot succeed, nearly all its rows fail, and most are still to come."""
+        failed = self.causes.total
+        can_still_succeed = failed <= max_error_rate * self.rows
+        is_past_halfway = 2 * self.rows_settled > self.rows_to_request
+        if failed < MIN_FAILURES or can_still_succeed or is_past_halfway:
+            return
+        # Refusals come long before answers, so each has a rate of its own.
+        driver_pass_rate = 1 - self.rows_refused / self.rows_read
+        actor_pass_rate = 1 - (failed - self.rows_refused) / max(self.rows_answered, MIN_FAILURES)
+        if driver_pass_rate * actor_pass_rate > 1 - ABORT_ERROR_RATE:
+            return
+        assert self.last_error
+        error_type = RunError if self.last_error.kind == "worker" else JobError
+        raise error_type(
+            f"stopped early, because {failed:,} of the first {self.rows_settled:,} rows failed. "
+            f"The last: {self.last_error.message}. Mend that, or set output.max_error_rate=1 to go on"
+        )
+
+
+class ProgressDisplay:
+    def __init__(self, total_rows: int) -> None:
+        self._total = total_rows
+        self._last_line = time.monotonic()
+        self._text = ""
+        # Redrawn from `update` only: a refresh thread would take time from actors on this machine.
+        self._bar = ProgressBar(
+            BarColumn(bar_width=20), TextColumn("{task.description}"), console=Console(stderr=True), auto_refresh=False
+        )
+        self._task = self._bar.add_task("", total=total_rows)
+        self._on_terminal = sys.stderr.isatty()
+
+    def update(self, rows: int, rows_failed: int, tokens_per_second: float, seconds_left: float | None) -> None:
+        now = time.monotonic()
+        if self._on_terminal and not self._text:
+            self._bar.start()
+        self._text = describe(rows, rows_failed, self._total, tokens_per_second, seconds_left)
+        is_due = now - self._last_line >= (0.2 if self._on_terminal else LINE_SECONDS)
+        if self._on_terminal:
+            self._bar.update(self._task, completed=rows, description=self._text, refresh=is_due)
+        elif is_due:
+            log.info("%s", self._text)
+        if is_due:
+            self._last_line = now
+
+    def close(self) -> None:
+        if self._text and self._on_terminal:
+            self._bar.stop()
+        elif self._text:
+            log.info("%s", self._text)
+
+
+def describe(rows: int, rows_failed: int, total: int, tokens_per_second: float, seconds_left: float | None) -> str:
+    parts = [f"{rows:,}/{total:,} rows"]
+    if rows_failed:
+        parts.append(f"{rows_failed:,} failed")
+    parts.append(f"{tokens_per_second:,.0f} tokens/s")
+    if seconds_left is not None:
+        parts.append(f"{timedelta(seconds=round(seconds_left))} left")
+    return ", ".join(parts)
 
 
 class Progress:

@@ -2,10 +2,13 @@
 
 import gc
 import logging
+import os
 import threading
 from collections.abc import Hashable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
+from functools import lru_cache
+from pathlib import Path
 from typing import Self
 from weakref import WeakSet
 
@@ -13,16 +16,46 @@ from pipeline.cluster.connection import Cluster, connect
 from pipeline.cluster.pool import ActorPool
 from pipeline.cluster.prompt_workers import PromptWorkers
 from pipeline.cluster.sizing import ActorPlan
-from pipeline.run.model_cache import ModelCache, files_stamp
+from pipeline.models import Models, resolve_models
 from pipeline.run.prepare import PreparedJob
-from pipeline.spec.resources import ClusterSpec
+from pipeline.spec.resources import ClusterSpec, ModelSpec
 from workers.protocol.engine import EngineSettings, Verification
 from workers.protocol.requests import Request
+
+MAX_MODELS = 4
+CHECKPOINT_FILES = ("*", "additional_chat_templates/*")  # not deeper: outputs and other checkpoints may lie there
+
 
 log = logging.getLogger("shardgen")
 
 SIZING_KEYS = {"actors", "min_actors", "accelerator_type", "gpus_per_actor", "cpus_per_actor"}
 _sessions: WeakSet["Session"] = WeakSet()
+
+
+class ModelCache:
+    """A Hub name stays at the revision that it first had. A folder is read again once it has changed."""
+
+    def __init__(self) -> None:
+        self._resolve = lru_cache(MAX_MODELS)(lambda spec, stamp: resolve_models(spec))
+
+    def resolve(self, spec: ModelSpec) -> Models:
+        models = self._resolve(spec, files_stamp(spec))
+        if hasattr(models.tokenizer, "src_lang"):  # a job sets its source language there
+            self._resolve.cache_clear()
+        return models
+
+
+def files_stamp(spec: ModelSpec) -> Hashable:
+    """Changes whenever a file does in one of the local folders that the spec names."""
+    stamps = []
+    for name in filter(None, (spec.name, spec.tokenizer, spec.assistant, spec.adapter)):
+        folder = Path(os.path.abspath(os.path.expanduser(name)))
+        for path in sorted(path for pattern in CHECKPOINT_FILES for path in folder.glob(pattern)):
+            with suppress(OSError):  # a trainer may be replacing it
+                if path.is_file():
+                    status = path.stat()  # a copy can keep the time of modification, but not that of change
+                    stamps.append((path, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+    return tuple(stamps)
 
 
 class Session:

@@ -1,5 +1,10 @@
-"""Finds what `input.path` names, and opens it."""
+"""Finds what `input.path` names, and opens it.
 
+On a local disk, links to folders are followed. A folder named `day=2026-01-31` is a Hive partition, and gives its
+files' rows that column, as text.
+"""
+
+import glob
 import json
 import logging
 import os
@@ -8,26 +13,108 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
+from urllib.parse import unquote
 
+import pyarrow as pa
 import xxhash
+from fsspec.implementations.local import LocalFileSystem
+from fsspec.utils import glob_translate
 
 from pipeline.errors import JobError, RunError, without_credentials
 from pipeline.sources.combined import Input, first_rows
-from pipeline.sources.frames import index_metadata
-from pipeline.sources.listing import files_matching, files_under
 from pipeline.sources.opening import FORMATS, READING_KEYS, open_file, reading
-from pipeline.sources.partitions import Partition, partition_of, with_partition
 from pipeline.sources.source import Rows, Source, schema_from_text
-from pipeline.sources.tables import choose_split, open_hub, open_in_memory
+from pipeline.sources.tables import choose_split, index_metadata, open_hub, open_in_memory
 from pipeline.spec.input import InputSpec
 from pipeline.spec.section import refuse_keys
 from pipeline.storage.files import File, full_url, locate
 
 log = logging.getLogger("shardgen")
 
+
+HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
+Partition = dict[str, str | None]
+
+
 READER_VERSION = 2  # raise it when a file would give other rows, so that unchanged files are read once more
 HIDDEN = re.compile(r"/([._]|~\$)")  # the last is Excel's lock on an open workbook
 HUB_NAME = re.compile(r"(?P<scheme>hf://datasets/)?(?P<name>\w[\w.-]*/\w[\w.-]*(@[^/]+)?)(?(scheme)/?)")
+
+
+def files_under(filesystem: Any, folder: str) -> list[str]:
+    if not isinstance(filesystem, LocalFileSystem):
+        return list(filesystem.find(folder))
+    return _walk([folder])
+
+
+def files_matching(filesystem: Any, pattern: str) -> list[str]:
+    """A folder that matches stands for its files."""
+    if not glob.has_magic(pattern):
+        return []
+    if not isinstance(filesystem, LocalFileSystem):
+        matches = filesystem.glob(pattern, detail=True).items()
+        return [f for path, info in matches for f in (filesystem.find(path) if info["type"] == "directory" else [path])]
+    if "**" in pattern:  # Python's own would follow links in circles
+        tops = filter(os.path.isdir, glob.glob(os.path.dirname(pattern.partition("**")[0]), include_hidden=True))
+        matcher = re.compile(f"{glob_translate(pattern)}|{glob_translate(f'{pattern}/**')}")
+        return list(filter(matcher.match, _walk(sorted(tops, key=_real_first))))
+    matched = sorted(glob.glob(pattern, include_hidden=True), key=_real_first)
+    files = [*(path for path in matched if not os.path.isdir(path)), *_walk(list(filter(os.path.isdir, matched)))]
+    by_place: dict[tuple[str, str], str] = {}
+    for path in files:
+        folder, name = os.path.split(path)
+        by_place.setdefault((os.path.realpath(folder), name), path)
+    return list(by_place.values())
+
+
+def _walk(folders: list[str]) -> list[str]:
+    """A folder is read once, by its own name if it has one here: `latest -> monday` repeats no row."""
+    pending, seen = list(folders), set()
+    files: list[str] = []
+    for top in pending:
+        for folder, subfolders, names in os.walk(top, onerror=_warn):
+            if (real := os.path.realpath(folder)) in seen:
+                subfolders.clear()
+                continue
+            seen.add(real)
+            subfolders[:] = sorted(name for name in subfolders if not name.startswith((".", "_")))
+            pending += filter(os.path.islink, (os.path.join(folder, name) for name in subfolders))
+            files += (os.path.join(folder, name) for name in names)
+    return files
+
+
+def _real_first(path: str) -> tuple[bool, int, str]:
+    folder = path if os.path.isdir(path) else os.path.dirname(path)
+    return os.path.realpath(folder) != folder.rstrip("/"), path.count("/"), path
+
+
+def _warn(error: OSError) -> None:
+    log.warning("not reading the folder %s: %s", error.filename, error.strerror)
+
+
+def partition_of(path: str, root: str) -> Partition:
+    """Only the folders below `root` count."""
+    folders = (folder.partition("=") for folder in path.removeprefix(root).split("/")[:-1])
+    return {
+        unquote(key): None if text == HIVE_NULL else unquote(text) for key, equals, text in folders if key and equals
+    }
+
+
+def with_partition(source: Source, partition: Partition) -> Source:
+    added = {name: value for name, value in partition.items() if name not in source.schema.names}
+    if not added:
+        return source
+    schema = pa.schema([*source.schema, *((name, pa.string()) for name in added)], source.schema.metadata)
+
+    def read() -> Iterator[Rows]:
+        for rows in source.read():
+            table = rows.table
+            for name, value in added.items():
+                table = table.append_column(name, pa.repeat(pa.scalar(value, pa.string()), len(rows)))
+            records = [row | added for row in rows.written] if isinstance(rows.written, list) else None
+            yield Rows(table, rows.faults, records)
+
+    return replace(source, schema=schema, read=read)
 
 
 class KnownFile(NamedTuple):

@@ -5,7 +5,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from pipeline.sources.json_values import python_values
+from pipeline.sources.values import python_values
 
 METADATA_KEY = b"huggingface"
 Features = dict[str, Any]  # by column, as `datasets` writes them

@@ -9,9 +9,9 @@ import pyarrow.parquet as pq
 
 from pipeline.errors import JobError, first_line
 from pipeline.sources.features import Features, features_metadata, features_of, label_names, labelled_values
-from pipeline.sources.json_values import JSON, is_json, json_array, nested_types, python_values
 from pipeline.sources.limits import MAX_DEPTH, MAX_FIELDS, too_many_columns
 from pipeline.sources.source import Rows, Source, folded, renamed
+from pipeline.sources.values import JSON, is_json, json_array, nested_types, python_values
 
 log = logging.getLogger("shardgen")
 

@@ -8,10 +8,9 @@ from pipeline.errors import JobError
 from pipeline.spec.asking import check_keys_beside_questions, sections_asking
 from pipeline.spec.decoding import DecodingSpec
 from pipeline.spec.explain import explain
-from pipeline.spec.export import ExportSpec
 from pipeline.spec.input import DEFAULT_QUERY_MEMORY, InputSpec
-from pipeline.spec.limits import check_size
-from pipeline.spec.output import OutputSpec
+from pipeline.spec.output import ExportSpec, OutputSpec
+from pipeline.spec.parsing import check_size
 from pipeline.spec.prompt import PromptSpec
 from pipeline.spec.questions import (
     QuestionSpec,

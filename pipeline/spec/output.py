@@ -1,11 +1,29 @@
-"""The keys that say where results go, and which."""
+"""The keys that say where results go, which are kept, and how they are exported."""
 
 from collections import Counter
 from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from pipeline.spec.input import DEFAULT_QUERY_MEMORY, QueryMemory
 from pipeline.spec.section import Location, Section, Text, as_list
+
+EXPORT_EXTENSIONS = (".parquet", ".jsonl", ".csv")
+WHOLE_OUTPUT = "SELECT * FROM output"
+
+
+class ExportSpec(Section):
+    path: Location | None = None
+    query: Text = WHOLE_OUTPUT
+    query_memory: QueryMemory = DEFAULT_QUERY_MEMORY
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.path is not None and not self.path.lower().endswith(EXPORT_EXTENSIONS):
+            raise ValueError(f"path names a file, and must end in one of {', '.join(EXPORT_EXTENSIONS)}")
+        if self.path is None and (self.query, self.query_memory) != (WHOLE_OUTPUT, DEFAULT_QUERY_MEMORY):
+            raise ValueError("give a path, for the file to write")
+        return self
 
 
 class OutputSpec(Section):

@@ -4,12 +4,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from pipeline.cluster.dispatcher import Dispatcher
+from pipeline.cluster.dispatcher import Dispatcher, ShardQueue
 from pipeline.cluster.pool import Replies
-from pipeline.cluster.shard_queue import ShardQueue
 from pipeline.cluster.sizing import Node, plan_actors
 from pipeline.resume.keys import digest, id_digest
-from pipeline.run.display import describe
+from pipeline.run.progress import describe
 from pipeline.spec.resources import ClusterSpec
 from workers.protocol.engine import Report
 from workers.protocol.requests import Decoding, Request, Result, RowError, Sample, Scores

@@ -11,7 +11,7 @@ from transformers import M2M100Tokenizer, MarianTokenizer, MBart50Tokenizer, MBa
 
 from jobs.tasks.registry import make_task
 from pipeline.errors import JobError
-from pipeline.prompts.audio import split_at_pauses
+from pipeline.prompts.media.audio import split_at_pauses
 from pipeline.run.feed import read_batches
 from pipeline.run.plan import RunPlan
 from pipeline.storage.store import Store

@@ -9,9 +9,9 @@ import pytest
 from PIL import Image
 
 from pipeline.errors import JobError
-from pipeline.prompts import images
+from pipeline.prompts.media import images
 from pipeline.prompts.prompt import PromptNeeds
-from pipeline.prompts.service import pack_prompts, unpack_prompts
+from pipeline.prompts.recipe import pack_prompts, unpack_prompts
 from tests.support.prompts import built, models_of, real_template
 from tests.support.vision import image_file, processor_of, vision_model
 

@@ -2,10 +2,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from pipeline.cluster import node_health
+from pipeline.cluster import room
 from pipeline.cluster.actor import ActorError
-from pipeline.cluster.node_health import NodeHealth
-from pipeline.cluster.room import RoomWatch
+from pipeline.cluster.room import NodeHealth, RoomWatch
 from pipeline.cluster.sizing import Node, plan_actors
 from pipeline.spec.resources import ClusterSpec
 from shardgen import JobError, RunError
@@ -24,7 +23,7 @@ def test_a_node_is_barred_by_failed_loads_in_a_row_and_tried_again_later(monkeyp
     health.record_failed_load("a", FAULT)
     health.lift_old_bars()
     assert "a" in health.barred
-    monkeypatch.setattr(node_health, "BAR_SECONDS", -1)
+    monkeypatch.setattr(room, "BAR_SECONDS", -1)
     health.lift_old_bars()
     assert not health.barred
 

@@ -9,7 +9,7 @@ import soundfile
 
 from jobs.tasks.registry import make_task
 from pipeline.cluster.prompt_workers import PromptWorkers
-from pipeline.prompts.service import PromptService
+from pipeline.prompts.recipe import PromptService
 from pipeline.run.feed import read_batches
 from pipeline.run.plan import RunPlan
 from pipeline.storage.store import Store

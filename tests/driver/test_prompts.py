@@ -7,8 +7,8 @@ from transformers import AutoTokenizer
 
 from pipeline.errors import BadRowError, JobError
 from pipeline.prompts.builder import PromptBuilder
+from pipeline.prompts.few_shot import SideFiles
 from pipeline.prompts.prompt import PromptNeeds
-from pipeline.prompts.side_files import SideFiles
 from pipeline.spec.prompt import PromptSpec
 from tests.support.models import SPECIAL_TOKENS, VOCABULARY, byte_tokenizer
 

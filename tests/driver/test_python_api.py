@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 import shardgen
-from pipeline.run import model_cache
+from pipeline.run import session as session_module
 from shardgen import Job, JobError, Session, run
 from tests.driver.test_encoder_prompts import translation_model
 from tests.support.commands import invoke, job_file
@@ -93,8 +93,8 @@ def test_a_sample_lines_up_with_its_frame(job):
 
 
 def test_a_session_resolves_a_model_once(job, asked, monkeypatch):
-    resolved, resolve = [], model_cache.resolve_models
-    monkeypatch.setattr(model_cache, "resolve_models", lambda spec: resolved.append(spec) or resolve(spec))
+    resolved, resolve = [], session_module.resolve_models
+    monkeypatch.setattr(session_module, "resolve_models", lambda spec: resolved.append(spec) or resolve(spec))
     with Session() as session:
         session.run(job | {"prompt": {"system": "Be brief."}}, ["a"])
         session.run(job, ["a"])

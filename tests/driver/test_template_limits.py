@@ -8,8 +8,8 @@ import pytest
 
 from pipeline.errors import BadRowError, JobError
 from pipeline.prompts import budget
-from pipeline.prompts.chat import ChatTemplate
-from pipeline.prompts.side_files import SideFiles
+from pipeline.prompts.chat.template import ChatTemplate
+from pipeline.prompts.few_shot import SideFiles
 from pipeline.prompts.template import RowTemplate
 from pipeline.spec.prompt import PromptSpec
 from tests.support.models import byte_tokenizer

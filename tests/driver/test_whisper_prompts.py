@@ -8,7 +8,7 @@ import pytest
 from transformers import GenerationConfig, WhisperConfig, WhisperForConditionalGeneration
 from transformers.utils import cached_file
 
-from pipeline.prompts.audio import is_silent
+from pipeline.prompts.media.audio import is_silent
 from tests.driver.test_encoder_prompts import RATE, encoded, prepare, tone
 from tests.support.models import downloaded
 

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pydantic
 import pytest
 
-from jobs.structured.shapes import shape_of
+from jobs.structured.schema import shape_of
 from shardgen import Job, JobError, run
 from tests.resume.test_commands import line
 from tests.support.models import byte_tokenizer

@@ -9,10 +9,10 @@ from pathlib import Path
 import pyarrow as pa
 
 from pipeline.models import resolve_models
-from pipeline.prompts.media import with_media
+from pipeline.prompts.few_shot import SideFiles
+from pipeline.prompts.media.files import with_media
 from pipeline.prompts.prompt import PromptNeeds
 from pipeline.prompts.recipe import PromptRecipe
-from pipeline.prompts.side_files import SideFiles
 from pipeline.spec.prompt import PromptSpec
 from pipeline.spec.resources import ModelSpec
 from tests.support.models import byte_tokenizer

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from jobs.tools.formats import Call
-from jobs.tools.lark import LarkWriter
+from jobs.tools.grammar import LarkWriter
 from jobs.tools.learning import learn_format
 from pipeline.errors import BadRowError
 from tests.support.models import byte_tokenizer

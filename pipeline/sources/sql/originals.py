@@ -11,9 +11,8 @@ import weakref
 import pyarrow as pa
 import xxhash
 
-from pipeline.sources.json_values import JSON, nested_types
 from pipeline.sources.source import Rows
-from pipeline.sources.values import values_as_written
+from pipeline.sources.values import JSON, nested_types, values_as_written
 
 log = logging.getLogger("shardgen")
 

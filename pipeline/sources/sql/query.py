@@ -2,26 +2,26 @@
 
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from tempfile import TemporaryDirectory, TemporaryFile
 from typing import Any
 
 import duckdb
+import numpy as np
 import pyarrow as pa
 from fsspec.implementations.local import LocalFileSystem
 
 from pipeline.errors import JobError, RunError
 from pipeline.sources.combined import Input
 from pipeline.sources.features import features_metadata, features_of
-from pipeline.sources.frames import UNNAMED_INDEX, index_metadata
 from pipeline.sources.openai_batch import is_openai_batch
 from pipeline.sources.source import BATCH_BYTES, BATCH_ROWS, Rows, Source, regroup
 from pipeline.sources.sql.originals import Originals
 from pipeline.sources.sql.statement import Statement
-from pipeline.sources.sql.table import StreamedTable
-from pipeline.sources.sql.types import cast_exactly, computed_type, passed_on_type
+from pipeline.sources.sql.types import cast_exactly, computed_type, for_duckdb, passed_on_type
+from pipeline.sources.tables import UNNAMED_INDEX, index_metadata
 from pipeline.storage.files import locate
 
 FETCH_ROWS = 256  # few, since a row may hold an image
@@ -38,6 +38,34 @@ SETUP = (
     # Makes a sort merge 2,048 rows at a time. The usual 122,880 do not fit in memory when rows are documents.
     "PRAGMA verify_parallelism",
 )
+
+
+class StreamedTable:
+    def __init__(self, data: Input) -> None:
+        self._data = data
+        self._schema = pa.schema([(column.name, for_duckdb(column.type)) for column in data.schema])
+        self.on_rows: Callable[[Rows], None] = lambda rows: None
+        self.faults: dict[str, None] = {}  # of malformed rows, which SQL does not see; once each, in order
+        self.error: BaseException | None = None  # DuckDB would keep only its text
+
+    def __arrow_c_schema__(self) -> Any:
+        return self._schema.__arrow_c_schema__()
+
+    def __arrow_c_stream__(self, requested_schema: Any = None) -> Any:
+        return pa.RecordBatchReader.from_batches(self._schema, self._batches()).__arrow_c_stream__(requested_schema)
+
+    def _batches(self) -> Iterator[pa.RecordBatch]:
+        try:
+            for source in self._data.sources:
+                for rows in regroup(self._data.read(source), itertools.repeat(BATCH_ROWS), BATCH_BYTES):
+                    if rows.faults:
+                        self.faults |= dict.fromkeys(rows.faults.values())
+                        rows = rows.take(np.delete(np.arange(len(rows)), list(rows.faults)))
+                    self.on_rows(rows)
+                    yield from rows.table.cast(self._schema).to_batches()
+        except (Exception, KeyboardInterrupt) as error:
+            self.error = error
+            raise
 
 
 @dataclass(frozen=True)

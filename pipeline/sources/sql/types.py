@@ -6,7 +6,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from pipeline.sources.json_values import JSON
+from pipeline.sources.values import JSON
 
 
 def for_duckdb(kind: pa.DataType) -> pa.DataType:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from pipeline.cluster.shard_queue import ShardQueue
+from pipeline.cluster.dispatcher import ShardQueue
 from tests.support.cached_engines import cached_engine
 from tests.support.engines import answers, random_tokens
 from tests.support.oracle import greedy

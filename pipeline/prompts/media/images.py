@@ -11,9 +11,9 @@ import xxhash
 from pipeline.errors import BadRowError, JobError, RunError, first_line, missing_column
 from pipeline.models import Models
 from pipeline.prompts.columns import is_text
-from pipeline.prompts.encoder import PromptEncoder
-from pipeline.prompts.media import MediaFile, fetched
-from pipeline.sources.json_values import is_json
+from pipeline.prompts.media.files import MediaFile, fetched
+from pipeline.prompts.tokens import PromptEncoder
+from pipeline.sources.values import is_json
 from workers.checkpoints import hub
 from workers.checkpoints.images import (
     PROCESSORS,

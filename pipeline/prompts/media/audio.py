@@ -10,7 +10,7 @@ import soundfile
 import soxr
 
 from pipeline.errors import BadRowError
-from pipeline.prompts.media import MediaFile
+from pipeline.prompts.media.files import MediaFile
 from workers.protocol.requests import RowError
 
 Waveform = npt.NDArray[np.float32]

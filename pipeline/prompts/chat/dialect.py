@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from transformers.utils.chat_template_utils import _alias_reasoning_fields, _plain_template_data
 
 from pipeline.errors import BadRowError
-from pipeline.prompts.messages import Message, parts_of, text_part
+from pipeline.prompts.chat.messages import Message, parts_of, text_part
 from pipeline.prompts.template import Render
 
 MARK = "7305816492"  # digits survive any change of case or escaping

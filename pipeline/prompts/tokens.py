@@ -1,23 +1,30 @@
-"""Tokenises prompts so that a row's text cannot become a control token.
+"""Tokenises prompts and their continuations, so that a row's text cannot become a control token.
 
 Prompts arrive *marked*: each control token that a template wrote has been replaced by a private
 alias. Whatever still looks like a control token came from a row, and is encoded as ordinary text.
+
+A token may span the join, as " yes" does after "Answer: ". So each continuation is tokenised together with
+the prompt's end, and the prompt gives up the tokens that any of them changes.
 """
 
 import json
 import re
 import secrets
 from array import array
-from collections.abc import Callable, Iterable
-from functools import cached_property
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property, lru_cache
 
 from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerBase, TokenizersBackend
 
 from cachelib.prefix import common_prefix_length
 from pipeline.errors import BadRowError
+from workers.protocol.requests import Options
 
 ALIAS_START = "\ue000"
+
+
+TAIL_CHARACTERS = 32
 
 
 class Trusted(str):
@@ -131,3 +138,35 @@ def replacers(mapping: dict[str, str]) -> tuple[Callable[[str], str], Callable[[
         return lambda text: pattern.sub(lambda match: table[match[0]], text)
 
     return replacer(mapping), replacer({new: old for old, new in mapping.items()})
+
+
+class OptionEncoder:
+    def __init__(self, encoder: PromptEncoder) -> None:
+        self._encoder = encoder
+        self._split_tail = lru_cache(64)(self._split)
+
+    def encode(self, marked: str, tokens: Sequence[int], texts: tuple[str, ...]) -> tuple[Sequence[int], Options]:
+        """The prompt's tokens that stand, and what follows them for each text."""
+        # No token spans a control token, so the last one is the best place to start.
+        last_control = marked.rfind(ALIAS_START, -3 * TAIL_CHARACTERS)
+        head, kept, options = self._split_tail(
+            marked[last_control if last_control >= 0 else -TAIL_CHARACTERS :], texts, False
+        )
+        if kept and list(tokens[kept - len(head) - 1 :]) == head[kept - 1 :]:
+            return tokens[: len(tokens) - len(head) + kept], options
+        head, kept, options = self._split(marked, texts, True)
+        if not kept:
+            raise BadRowError("the prompt is so short that a choice's first token takes all of it")
+        return head[:kept], options
+
+    def alone(self, texts: tuple[str, ...]) -> Options:
+        """After a prompt whose text is not known."""
+        return self._split_tail("", texts, False)[2]
+
+    def _split(self, marked: str, texts: tuple[str, ...], is_whole: bool) -> tuple[list[int], int, Options]:
+        encoded = self._encoder.encode([marked + text for text in ("", *texts)], start=is_whole, end=False)
+        if errors := [tokens for tokens in encoded if isinstance(tokens, BadRowError)]:
+            raise errors[0]
+        head, *wholes = (list(tokens) for tokens in encoded if not isinstance(tokens, BadRowError))
+        kept = min(common_prefix_length(head, whole) for whole in wholes)
+        return head, kept, tuple(tuple(whole[kept:]) for whole in wholes)
