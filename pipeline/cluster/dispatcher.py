@@ -2,9 +2,6 @@
 
 Actors pull: each holds a batch of rows for each step in flight and one more that waits, and gets more as
 it reports results. A row may run twice; its answer is the same, and only the first counts.
-
-To find a row that kills actors, the rows that a dead actor held are split into groups, each of which runs alone on an
-actor. A group that kills is split again. Only a row that keeps killing when alone is given up.
 """
 
 import math
@@ -20,76 +17,11 @@ from pipeline.errors import RunError
 from workers.protocol.requests import Request, Result, RowError
 from workers.protocol.wire import num_shared_bytes, prompt_bytes
 
-INSEPARABLE = 64  # more doublings than any prompt has
-
-
-GROUPS = 8
-DEATHS_ALONE = 2
-
-
 IDLE_SECONDS = 3.0  # after this, an actor helps with rows that others are slow with
 MAX_FAILURES_IN_A_ROW = 10  # beyond two for each actor
-
-
-class ShardQueue:
-    """Sizes count sequences: a row's samples or beams, for each window of a recording."""
-
-    def __init__(self) -> None:
-        self._requests: deque[Request] = deque()
-        self.size = 0
-
-    def extend(self, requests: list[Request]) -> None:
-        """Sorting makes neighbours of the prompts that share most, and of encoder inputs that need least padding."""
-        self._requests.extend(sorted(requests, key=_order))
-        self.size += sum(request.num_sequences for request in requests)
-
-    def put_back(self, requests: list[Request]) -> None:
-        self._requests.extendleft(reversed(requests))
-        self.size += sum(request.num_sequences for request in requests)
-
-    def take(self, size: int) -> list[Request]:
-        """Requests of about this size in all. The cut moves by up to a quarter, to where the least is shared."""
-        queue = self._requests
-        count = bisect_left(list(accumulate(request.num_sequences for request in islice(queue, size))), size) + 1
-        if count < len(queue):
-            first, last = count - count // 4, min(count + count // 4, len(queue) - 1)
-            # In sorted order, no two neighbours share less than the two ends do.
-            least = self._shared(first - 1, last)
-            ends = sorted(range(first, last + 1), key=lambda end: abs(end - count))
-            count = next((end for end in ends if self._shared(end - 1, end) <= least), count)
-        shard = [queue.popleft() for _ in range(min(count, len(queue)))]
-        self.size -= sum(request.num_sequences for request in shard)
-        return shard
-
-    def _shared(self, first: int, second: int) -> int:
-        """In doublings: a few more shared tokens are not worth an uneven cut. Keeping a row's questions together is."""
-        request = self._requests[first]
-        num_shared = num_shared_bytes(prompt_bytes(request), prompt_bytes(self._requests[second])) // TOKEN_BYTES
-        return INSEPARABLE if 0 < request.fork_length <= num_shared else num_shared.bit_length()
-
-
-def _order(request: Request) -> bytes:
-    """Bytes compare fastest, and put equal beginnings side by side as tokens would."""
-    key = prompt_bytes(request)
-    for encoder_input in reversed(request.encoder_inputs):
-        key = (2**32 - 1 - encoder_input.length).to_bytes(4) + encoder_input.key + key
-    return key
-
-
-class PoisonRowSearch:
-    def __init__(self) -> None:
-        self.groups: deque[list[Request]] = deque()
-        self._deaths_alone: Counter[int] = Counter()
-
-    def bisect(self, requests: list[Request], reason: str, was_alone: bool) -> list[Result]:
-        """The error, if this convicts a row."""
-        if was_alone and len(requests) == 1:
-            row = requests[0].row
-            self._deaths_alone[row] += 1
-            if self._deaths_alone[row] >= DEATHS_ALONE:
-                return [Result(row, RowError("worker", f"every actor that ran this row was lost: {reason}"))]
-        self.groups.extendleft(requests[start::GROUPS] for start in range(min(GROUPS, len(requests))))
-        return []
+POISON_GROUPS = 8  # that a dead actor's rows are split into
+MAX_DEATHS_ALONE = 2  # before a row is given up
+INSEPARABLE = 64  # more doublings of shared tokens than any prompt has
 
 
 class Dispatcher:
@@ -183,3 +115,70 @@ class Dispatcher:
 
 def _capacity(actor: Actor) -> int:
     return (actor.engine.steps_in_flight + 1) * actor.engine.max_sequences
+
+
+class ShardQueue:
+    """Sizes count sequences: a row's samples or beams, for each window of a recording."""
+
+    def __init__(self) -> None:
+        self._requests: deque[Request] = deque()
+        self.size = 0
+
+    def extend(self, requests: list[Request]) -> None:
+        """Sorting makes neighbours of the prompts that share most, and of encoder inputs that need least padding."""
+        self._requests.extend(sorted(requests, key=_order))
+        self.size += sum(request.num_sequences for request in requests)
+
+    def put_back(self, requests: list[Request]) -> None:
+        self._requests.extendleft(reversed(requests))
+        self.size += sum(request.num_sequences for request in requests)
+
+    def take(self, size: int) -> list[Request]:
+        """Requests of about this size in all. The cut moves by up to a quarter, to where the least is shared."""
+        queue = self._requests
+        count = bisect_left(list(accumulate(request.num_sequences for request in islice(queue, size))), size) + 1
+        if count < len(queue):
+            first, last = count - count // 4, min(count + count // 4, len(queue) - 1)
+            # In sorted order, no two neighbours share less than the two ends do.
+            least = self._shared(first - 1, last)
+            ends = sorted(range(first, last + 1), key=lambda end: abs(end - count))
+            count = next((end for end in ends if self._shared(end - 1, end) <= least), count)
+        shard = [queue.popleft() for _ in range(min(count, len(queue)))]
+        self.size -= sum(request.num_sequences for request in shard)
+        return shard
+
+    def _shared(self, first: int, second: int) -> int:
+        """In doublings: a few more shared tokens are not worth an uneven cut. Keeping a row's questions together is."""
+        request = self._requests[first]
+        num_shared = num_shared_bytes(prompt_bytes(request), prompt_bytes(self._requests[second])) // TOKEN_BYTES
+        return INSEPARABLE if 0 < request.fork_length <= num_shared else num_shared.bit_length()
+
+
+def _order(request: Request) -> bytes:
+    """Bytes compare fastest, and put equal beginnings side by side as tokens would."""
+    key = prompt_bytes(request)
+    for encoder_input in reversed(request.encoder_inputs):
+        key = (2**32 - 1 - encoder_input.length).to_bytes(4) + encoder_input.key + key
+    return key
+
+
+class PoisonRowSearch:
+    """Finds a row that kills actors.
+
+    The rows that a dead actor held are split into groups, each of which runs alone on an actor. A group that kills is
+    split again. Only a row that keeps killing when alone is given up.
+    """
+
+    def __init__(self) -> None:
+        self.groups: deque[list[Request]] = deque()
+        self._deaths_alone: Counter[int] = Counter()
+
+    def bisect(self, requests: list[Request], reason: str, was_alone: bool) -> list[Result]:
+        """Returns the row's error, if this death gives one up."""
+        if was_alone and len(requests) == 1:
+            row = requests[0].row
+            self._deaths_alone[row] += 1
+            if self._deaths_alone[row] >= MAX_DEATHS_ALONE:
+                return [Result(row, RowError("worker", f"every actor that ran this row was lost: {reason}"))]
+        self.groups.extendleft(requests[start::POISON_GROUPS] for start in range(min(POISON_GROUPS, len(requests))))
+        return []

@@ -11,15 +11,13 @@ from pipeline.cluster.connection import Cluster
 from pipeline.cluster.sizing import ActorPlan
 from pipeline.errors import JobError, RunError
 
-MAX_FAILED_LOADS = 3  # in a row, on one node
-MAX_DEATHS = 3  # in a row, on one device, with no row answered
-BAR_SECONDS = 600
+log = logging.getLogger("shardgen")
 
 Device = tuple[str, tuple[str, ...]]  # a node, and the GPUs that the actor had there
 
-
-log = logging.getLogger("shardgen")
-
+MAX_FAILED_LOADS = 3  # in a row, on one node
+MAX_DEATHS = 3  # in a row, on one device, with no row answered
+BAR_SECONDS = 600
 NOTICE_SECONDS = 15
 MAX_NODES_TRIED = 3  # beyond one for each actor, while the model has loaded nowhere
 # Ray does not say where an actor failed to start, so a sound node gets some time to show itself.

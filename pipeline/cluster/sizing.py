@@ -1,4 +1,4 @@
-"""How many actors to ask for, and with what."""
+"""How many actors to ask for, with what resources, and how many of those the nodes have free."""
 
 import time
 from collections.abc import Mapping
@@ -6,13 +6,11 @@ from dataclasses import dataclass, replace
 
 from pipeline.spec.resources import ClusterSpec
 
-RELEASE_SECONDS = 30  # a process that holds a GPU's memory takes some seconds to end
-
-
 # Beyond this, more threads on one step are taken to gain less than another actor would.
 MAX_CPUS_PER_ACTOR = 16
 MAX_CPUS_PER_GPU_ACTOR = 4
-PROCESS_BYTES = 2 << 30  # torch, activations and a small cache
+PROCESS_BYTES = 2 << 30  # torch, activations and a small KV cache
+RELEASE_SECONDS = 30  # a process that holds a GPU's memory takes some seconds to end
 
 
 @dataclass(frozen=True)
@@ -20,30 +18,6 @@ class Node:
     total: Mapping[str, float]
     free: Mapping[str, float]
     id: str = ""
-
-
-class ReleasedRoom:
-    def __init__(self) -> None:
-        self._expected: dict[str, Node] = {}
-        self._until = 0.0
-
-    def expect(self, nodes: list[Node]) -> None:
-        """`nodes` are as they will be once the released actors have ended."""
-        self._expected, self._until = {node.id: node for node in nodes}, time.monotonic() + RELEASE_SECONDS
-
-    def forget(self) -> None:
-        """New actors take the room."""
-        self._expected = {}
-
-    def added_to(self, nodes: list[Node]) -> list[Node]:
-        if time.monotonic() > self._until:
-            return nodes
-        return [_with_more_free(node, self._expected.get(node.id, node)) for node in nodes]
-
-
-def _with_more_free(node: Node, expected: Node) -> Node:
-    more = {name: amount for name, amount in expected.free.items() if amount > node.free.get(name, 0)}
-    return replace(node, free={**node.free, **more})
 
 
 @dataclass(frozen=True)
@@ -145,3 +119,29 @@ def _places(size: ActorSize, node: Node, weight_bytes: int) -> int:
 
 def _whole(quotient: float) -> int:
     return int(quotient + 1e-6)  # 1 / 0.1 must count as 10
+
+
+class ReleasedRoom:
+    """Counts the resources of released actors as free before Ray does."""
+
+    def __init__(self) -> None:
+        self._expected: dict[str, Node] = {}
+        self._until = 0.0
+
+    def expect(self, nodes: list[Node]) -> None:
+        """`nodes` are as they will be once the released actors have ended."""
+        self._expected, self._until = {node.id: node for node in nodes}, time.monotonic() + RELEASE_SECONDS
+
+    def forget(self) -> None:
+        """New actors take the room."""
+        self._expected = {}
+
+    def added_to(self, nodes: list[Node]) -> list[Node]:
+        if time.monotonic() > self._until:
+            return nodes
+        return [_with_more_free(node, self._expected.get(node.id, node)) for node in nodes]
+
+
+def _with_more_free(node: Node, expected: Node) -> Node:
+    more = {name: amount for name, amount in expected.free.items() if amount > node.free.get(name, 0)}
+    return replace(node, free={**node.free, **more})
