@@ -25,17 +25,15 @@ from pipeline.sources.source import Source
 from pipeline.spec.input import InputSpec
 from pipeline.storage.files import File
 
+log = logging.getLogger("shardgen")
+
+DELIMITERS = ",;\t|"
+QUOTING_SAMPLE_ROWS = 1000
 EXCEL_DELIMITER_LINE = re.compile(r'"?sep=(.)"?\s*')
 QUOTING_ADVICE = (
     'A field that starts with a quote must end with one, and quotes inside it must be doubled (""). '
     "If quotes in this file are only text, set input.quoting=false."
 )
-
-
-log = logging.getLogger("shardgen")
-
-DELIMITERS = ",;\t|"
-QUOTING_SAMPLE_ROWS = 1000
 
 
 class Row(NamedTuple):

@@ -31,90 +31,12 @@ from pipeline.storage.files import File, full_url, locate
 
 log = logging.getLogger("shardgen")
 
-
 HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
-Partition = dict[str, str | None]
-
-
 READER_VERSION = 2  # raise it when a file would give other rows, so that unchanged files are read once more
 HIDDEN = re.compile(r"/([._]|~\$)")  # the last is Excel's lock on an open workbook
 HUB_NAME = re.compile(r"(?P<scheme>hf://datasets/)?(?P<name>\w[\w.-]*/\w[\w.-]*(@[^/]+)?)(?(scheme)/?)")
 
-
-def files_under(filesystem: Any, folder: str) -> list[str]:
-    if not isinstance(filesystem, LocalFileSystem):
-        return list(filesystem.find(folder))
-    return _walk([folder])
-
-
-def files_matching(filesystem: Any, pattern: str) -> list[str]:
-    """A folder that matches stands for its files."""
-    if not glob.has_magic(pattern):
-        return []
-    if not isinstance(filesystem, LocalFileSystem):
-        matches = filesystem.glob(pattern, detail=True).items()
-        return [f for path, info in matches for f in (filesystem.find(path) if info["type"] == "directory" else [path])]
-    if "**" in pattern:  # Python's own would follow links in circles
-        tops = filter(os.path.isdir, glob.glob(os.path.dirname(pattern.partition("**")[0]), include_hidden=True))
-        matcher = re.compile(f"{glob_translate(pattern)}|{glob_translate(f'{pattern}/**')}")
-        return list(filter(matcher.match, _walk(sorted(tops, key=_real_first))))
-    matched = sorted(glob.glob(pattern, include_hidden=True), key=_real_first)
-    files = [*(path for path in matched if not os.path.isdir(path)), *_walk(list(filter(os.path.isdir, matched)))]
-    by_place: dict[tuple[str, str], str] = {}
-    for path in files:
-        folder, name = os.path.split(path)
-        by_place.setdefault((os.path.realpath(folder), name), path)
-    return list(by_place.values())
-
-
-def _walk(folders: list[str]) -> list[str]:
-    """A folder is read once, by its own name if it has one here: `latest -> monday` repeats no row."""
-    pending, seen = list(folders), set()
-    files: list[str] = []
-    for top in pending:
-        for folder, subfolders, names in os.walk(top, onerror=_warn):
-            if (real := os.path.realpath(folder)) in seen:
-                subfolders.clear()
-                continue
-            seen.add(real)
-            subfolders[:] = sorted(name for name in subfolders if not name.startswith((".", "_")))
-            pending += filter(os.path.islink, (os.path.join(folder, name) for name in subfolders))
-            files += (os.path.join(folder, name) for name in names)
-    return files
-
-
-def _real_first(path: str) -> tuple[bool, int, str]:
-    folder = path if os.path.isdir(path) else os.path.dirname(path)
-    return os.path.realpath(folder) != folder.rstrip("/"), path.count("/"), path
-
-
-def _warn(error: OSError) -> None:
-    log.warning("not reading the folder %s: %s", error.filename, error.strerror)
-
-
-def partition_of(path: str, root: str) -> Partition:
-    """Only the folders below `root` count."""
-    folders = (folder.partition("=") for folder in path.removeprefix(root).split("/")[:-1])
-    return {
-        unquote(key): None if text == HIVE_NULL else unquote(text) for key, equals, text in folders if key and equals
-    }
-
-
-def with_partition(source: Source, partition: Partition) -> Source:
-    added = {name: value for name, value in partition.items() if name not in source.schema.names}
-    if not added:
-        return source
-    schema = pa.schema([*source.schema, *((name, pa.string()) for name in added)], source.schema.metadata)
-
-    def read() -> Iterator[Rows]:
-        for rows in source.read():
-            table = rows.table
-            for name, value in added.items():
-                table = table.append_column(name, pa.repeat(pa.scalar(value, pa.string()), len(rows)))
-            records = [row | added for row in rows.written] if isinstance(rows.written, list) else None
-            yield Rows(table, rows.faults, records)
-
-    return replace(source, schema=schema, read=read)
+Partition = dict[str, str | None]
 
 
 class KnownFile(NamedTuple):
@@ -182,7 +104,7 @@ def _open(
     stamp = version and xxhash.xxh3_128_hexdigest(repr((version, settings)).encode())
 
     def open_now(limit: int | None) -> Source:
-        return with_partition(open_file(file, spec, limit), partition)
+        return _with_partition(open_file(file, spec, limit), partition)
 
     if stamp and (earlier := known.get(str(file))) and earlier.stamp == stamp:
         source = Source(str(file), schema_from_text(earlier.columns), earlier.num_rows, lambda: open_now(None).read())
@@ -233,13 +155,13 @@ def _find(url: str, spec: InputSpec) -> dict[File, Partition]:
         state = json.loads(filesystem.cat_file(f"{path}/state.json"))  # from `save_to_disk`
         return {File(filesystem, f"{path}/{entry['filename']}"): {} for entry in state["_data_files"]}
     if File(filesystem, path).is_folder():
-        root, matches = path, files_under(filesystem, path)
+        root, matches = path, _files_under(filesystem, path)
     else:
         root = re.split(r"[*?\[]", path)[0].rpartition("/")[0]
-        matches = files_matching(filesystem, path)
+        matches = _files_matching(filesystem, path)
         if not matches:
             raise JobError(f"input.path: there is nothing at {full_url(filesystem, path)}; check the path")
-    return {file: partition_of(file.path, root) for file in _data_files(filesystem, root, matches, spec)}
+    return {file: _partition_of(file.path, root) for file in _data_files(filesystem, root, matches, spec)}
 
 
 def _data_files(filesystem: Any, root: str, paths: list[str], spec: InputSpec) -> list[File]:
@@ -264,3 +186,79 @@ def _data_files(filesystem: Any, root: str, paths: list[str], spec: InputSpec) -
     if others := sorted(map(str, set(visible) - set(files))):
         log.warning("not reading %d files of other formats, such as %s", len(others), others[0])
     return files
+
+
+def _files_under(filesystem: Any, folder: str) -> list[str]:
+    if not isinstance(filesystem, LocalFileSystem):
+        return list(filesystem.find(folder))
+    return _walk([folder])
+
+
+def _files_matching(filesystem: Any, pattern: str) -> list[str]:
+    """A folder that matches stands for its files."""
+    if not glob.has_magic(pattern):
+        return []
+    if not isinstance(filesystem, LocalFileSystem):
+        matches = filesystem.glob(pattern, detail=True).items()
+        return [f for path, info in matches for f in (filesystem.find(path) if info["type"] == "directory" else [path])]
+    if "**" in pattern:  # Python's own would follow links in circles
+        tops = filter(os.path.isdir, glob.glob(os.path.dirname(pattern.partition("**")[0]), include_hidden=True))
+        matcher = re.compile(f"{glob_translate(pattern)}|{glob_translate(f'{pattern}/**')}")
+        return list(filter(matcher.match, _walk(sorted(tops, key=_real_first))))
+    matched = sorted(glob.glob(pattern, include_hidden=True), key=_real_first)
+    files = [*(path for path in matched if not os.path.isdir(path)), *_walk(list(filter(os.path.isdir, matched)))]
+    by_place: dict[tuple[str, str], str] = {}
+    for path in files:
+        folder, name = os.path.split(path)
+        by_place.setdefault((os.path.realpath(folder), name), path)
+    return list(by_place.values())
+
+
+def _walk(folders: list[str]) -> list[str]:
+    """A folder is read once, by its own name if it has one here: `latest -> monday` repeats no row."""
+    pending, seen = list(folders), set()
+    files: list[str] = []
+    for top in pending:
+        for folder, subfolders, names in os.walk(top, onerror=_warn):
+            if (real := os.path.realpath(folder)) in seen:
+                subfolders.clear()
+                continue
+            seen.add(real)
+            subfolders[:] = sorted(name for name in subfolders if not name.startswith((".", "_")))
+            pending += filter(os.path.islink, (os.path.join(folder, name) for name in subfolders))
+            files += (os.path.join(folder, name) for name in names)
+    return files
+
+
+def _real_first(path: str) -> tuple[bool, int, str]:
+    folder = path if os.path.isdir(path) else os.path.dirname(path)
+    return os.path.realpath(folder) != folder.rstrip("/"), path.count("/"), path
+
+
+def _warn(error: OSError) -> None:
+    log.warning("not reading the folder %s: %s", error.filename, error.strerror)
+
+
+def _partition_of(path: str, root: str) -> Partition:
+    """Only the folders below `root` count."""
+    folders = (folder.partition("=") for folder in path.removeprefix(root).split("/")[:-1])
+    return {
+        unquote(key): None if text == HIVE_NULL else unquote(text) for key, equals, text in folders if key and equals
+    }
+
+
+def _with_partition(source: Source, partition: Partition) -> Source:
+    added = {name: value for name, value in partition.items() if name not in source.schema.names}
+    if not added:
+        return source
+    schema = pa.schema([*source.schema, *((name, pa.string()) for name in added)], source.schema.metadata)
+
+    def read() -> Iterator[Rows]:
+        for rows in source.read():
+            table = rows.table
+            for name, value in added.items():
+                table = table.append_column(name, pa.repeat(pa.scalar(value, pa.string()), len(rows)))
+            records = [row | added for row in rows.written] if isinstance(rows.written, list) else None
+            yield Rows(table, rows.faults, records)
+
+    return replace(source, schema=schema, read=read)

@@ -79,8 +79,8 @@ def _joined(group: list[Rows]) -> Rows:
     for rows in group:
         faults |= {start + row: fault for row, fault in rows.faults.items()}
         start += len(rows)
-    pieces = [rows.written for rows in group]
-    written = list(chain.from_iterable(pieces)) if isinstance(pieces[0], list) else pa.concat_tables(pieces)
+    parts = [rows.written for rows in group]
+    written = list(chain.from_iterable(parts)) if isinstance(parts[0], list) else pa.concat_tables(parts)
     return Rows(pa.concat_tables([rows.table for rows in group]), faults, written)
 
 

@@ -15,6 +15,20 @@ METADATA_KEY = b"pandas"
 UNNAMED_INDEX = "__index_level_"
 
 
+def open_in_memory(data: Any, keeps_index: bool = False) -> Source:
+    datasets = sys.modules.get("datasets")  # whoever made a data set has imported it; others need not wait for that
+    if datasets and isinstance(data, datasets.Dataset):
+        return _open_dataset("the data set", data.with_format("arrow"), len(data))
+    if is_frame(data):
+        return open_frame(data, keeps_index)
+    if not isinstance(data, pa.Table):
+        raise JobError(
+            "data should be a list, a pandas frame, a pyarrow.Table, a datasets.Dataset or a ray.data.Dataset, "
+            f"not {type(data).__name__}"
+        )
+    return Source("the table", data.schema, data.num_rows, lambda: iter([Rows(data)]))
+
+
 def is_frame(data: Any) -> bool:
     pandas = sys.modules.get("pandas")  # whoever made a frame has imported it; others need not wait for that
     return pandas is not None and isinstance(data, pandas.DataFrame)
@@ -67,20 +81,6 @@ def _is_json(values: list[Any]) -> bool:
         return bool(json.loads(json.dumps(values)) == values)
     except (TypeError, ValueError):
         return False
-
-
-def open_in_memory(data: Any, keeps_index: bool = False) -> Source:
-    datasets = sys.modules.get("datasets")  # whoever made a data set has imported it; others need not wait for that
-    if datasets and isinstance(data, datasets.Dataset):
-        return _open_dataset("the data set", data.with_format("arrow"), len(data))
-    if is_frame(data):
-        return open_frame(data, keeps_index)
-    if not isinstance(data, pa.Table):
-        raise JobError(
-            "data should be a list, a pandas frame, a pyarrow.Table, a datasets.Dataset or a ray.data.Dataset, "
-            f"not {type(data).__name__}"
-        )
-    return Source("the table", data.schema, data.num_rows, lambda: iter([Rows(data)]))
 
 
 def open_hub(name: str, subset: str | None, split: str | None) -> Source:

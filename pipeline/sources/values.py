@@ -1,7 +1,7 @@
 """A row's values as its source has them, and columns of JSON text, which hold what has no one Arrow type."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import pyarrow as pa
@@ -18,6 +18,17 @@ def is_json(kind: pa.DataType) -> bool:
 
 def nested_types(kind: pa.DataType) -> list[pa.DataType]:
     return [kind.field(index).type for index in range(kind.num_fields)]
+
+
+def with_leaves(kind: pa.DataType, change: Callable[[pa.DataType], pa.DataType]) -> pa.DataType:
+    if pa.types.is_struct(kind):
+        return pa.struct([field.with_type(with_leaves(field.type, change)) for field in kind])
+    if pa.types.is_map(kind):
+        return pa.map_(with_leaves(kind.key_type, change), with_leaves(kind.item_type, change))
+    if kind.num_fields == 1 and hasattr(kind, "value_field"):
+        item = with_leaves(kind.value_type, change)
+        return kind if item == kind.value_type else pa.list_(item)
+    return change(kind)
 
 
 def holds_json(kind: pa.DataType) -> bool:

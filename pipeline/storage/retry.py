@@ -15,18 +15,18 @@ log = logging.getLogger("shardgen")
 Value = TypeVar("Value")
 MAX_ATTEMPTS = 7
 FIRST_PAUSE_SECONDS = 0.5  # it doubles, so the pauses add up to 32 seconds
-LASTING = (FileExistsError, IsADirectoryError, NotADirectoryError, PermissionError, NotImplementedError, ValueError)
+PERMANENT = (FileExistsError, IsADirectoryError, NotADirectoryError, PermissionError, NotImplementedError, ValueError)
 DISK_FAULTS = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.ENOMEM, errno.EMFILE)
 
 
 def retried(what: str, call: Callable[[], Value]) -> Value:
-    """Raises what lasts as it is, and `RunError` for an outage. `what` reads like "read s3://a/b"."""
+    """Raises a permanent error as it is, and `RunError` for an outage. `what` reads like "read s3://a/b"."""
 
     def warn(state: Any) -> None:
         log.warning("cannot %s (%s); trying again", what, _describe(state.outcome.exception()))
 
     attempts = tenacity.Retrying(
-        retry=tenacity.retry_if_exception(lambda error: _may_pass(error) and not _lacks_credentials(error)),
+        retry=tenacity.retry_if_exception(lambda error: is_retryable(error) and not _lacks_credentials(error)),
         wait=tenacity.wait_exponential(FIRST_PAUSE_SECONDS),
         stop=tenacity.stop_after_attempt(MAX_ATTEMPTS),
         before_sleep=warn,
@@ -35,9 +35,22 @@ def retried(what: str, call: Callable[[], Value]) -> Value:
     try:
         return attempts(call)
     except Exception as error:
-        if not _may_pass(error):
+        if not is_retryable(error):
             raise
         raise RunError(f"cannot {what}: {_describe(error)}; check the storage and its credentials") from None
+
+
+def is_retryable(error: BaseException) -> bool:
+    """Every storage client has errors of its own, so the permanent ones are listed, not the transient ones."""
+    if isinstance(error, FileNotFoundError):
+        # Over HTTP, fsspec calls every failure "not found".
+        from aiohttp import ClientConnectionError  # slow to import, and seldom needed
+
+        cause = error.__cause__
+        if isinstance(status := getattr(cause, "status", None), int):
+            return status in (408, 429) or status >= 500
+        return isinstance(cause, ClientConnectionError | TimeoutError)
+    return isinstance(error, Exception) and not isinstance(error, (*PERMANENT, RunError))
 
 
 def is_disk_fault(error: BaseException) -> bool:
@@ -74,19 +87,6 @@ class RetryingReader(io.RawIOBase):
         if hasattr(self, "_file"):  # it is also called after a failed open
             self._file.close()
         super().close()
-
-
-def _may_pass(error: BaseException) -> bool:
-    """Every storage client has errors of its own, so those that last are listed instead."""
-    if isinstance(error, FileNotFoundError):
-        # Over HTTP, fsspec calls every failure "not found".
-        from aiohttp import ClientConnectionError  # slow to import, and seldom needed
-
-        cause = error.__cause__
-        if isinstance(status := getattr(cause, "status", None), int):
-            return status in (408, 429) or status >= 500
-        return isinstance(cause, ClientConnectionError | TimeoutError)
-    return isinstance(error, Exception) and not isinstance(error, (*LASTING, RunError))
 
 
 def _lacks_credentials(error: BaseException) -> bool:

@@ -1,12 +1,11 @@
 """Arrow has types that DuckDB lacks, or tells apart what DuckDB does not. This takes them there and back."""
 
 import uuid
-from collections.abc import Callable
 from typing import Any
 
 import pyarrow as pa
 
-from pipeline.sources.values import JSON
+from pipeline.sources.values import JSON, with_leaves
 
 
 def for_duckdb(kind: pa.DataType) -> pa.DataType:
@@ -19,12 +18,12 @@ def for_duckdb(kind: pa.DataType) -> pa.DataType:
             return pa.float32()
         return pa.string() if pa.types.is_decimal256(kind) else kind
 
-    return _with_leaves(kind, leaf)
+    return with_leaves(kind, leaf)
 
 
 def passed_on_type(original: pa.DataType) -> pa.DataType:
     """Categories come back as their values: DuckDB does not say in which order they stood."""
-    return _with_leaves(original, lambda kind: kind.value_type if pa.types.is_dictionary(kind) else kind)
+    return with_leaves(original, lambda kind: kind.value_type if pa.types.is_dictionary(kind) else kind)
 
 
 def computed_type(kind: pa.DataType, sql_type: Any) -> pa.DataType:
@@ -56,14 +55,3 @@ def _named_like(kind: pa.DataType, model: pa.DataType) -> pa.DataType:
     if pa.types.is_list(kind) and hasattr(model, "value_field"):
         return pa.list_(_named_like(kind.value_type, model.value_type))
     return kind
-
-
-def _with_leaves(kind: pa.DataType, change: Callable[[pa.DataType], pa.DataType]) -> pa.DataType:
-    if pa.types.is_struct(kind):
-        return pa.struct([field.with_type(_with_leaves(field.type, change)) for field in kind])
-    if pa.types.is_map(kind):
-        return pa.map_(_with_leaves(kind.key_type, change), _with_leaves(kind.item_type, change))
-    if kind.num_fields == 1 and hasattr(kind, "value_field"):
-        item = _with_leaves(kind.value_type, change)
-        return kind if item == kind.value_type else pa.list_(item)
-    return change(kind)
