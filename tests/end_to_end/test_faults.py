@@ -113,7 +113,7 @@ def test_rows_that_kill_or_hang_actors_become_errors_and_no_others(project, node
 
 
 def test_nodes_that_come_late_get_work_and_lost_ones_count_against_no_row(project, nodes, monkeypatch):
-    monkeypatch.setattr("pipeline.cluster.dispatcher.DEATHS_ALONE", 1)
+    monkeypatch.setattr("pipeline.cluster.dispatcher.MAX_DEATHS_ALONE", 1)
     project.write("a.jsonl", rows([0]))
 
     def come_and_go():
