@@ -5,7 +5,13 @@ from types import CodeType, FunctionType
 
 SLOW_MARKERS = {"ray", "download", "triton", "triton_compile", "gpu", "simulated_gpu", "matrix"}
 # Each case of a test here runs a model or a whole job.
-COSTLY_PATHS = ("tests/workers/", "tests/cachelib/", "tests/resume/", "tests/scoring/test_docs.py")
+COSTLY_PATHS = (
+    "tests/workers/",
+    "tests/cachelib/",
+    "tests/resume/",
+    "tests/pipeline/run/",
+    "tests/scoring/test_docs.py",
+)
 
 
 def add_markers(items):

@@ -11,7 +11,20 @@ import pytest
 import shardgen
 from shardgen import JobError
 from tests.support.commands import invoke
-from tests.support.projects import rows
+from tests.support.projects import Project, rows
+from tests.support.stand_in import without_ray
+
+
+@pytest.fixture
+def asked(monkeypatch):
+    return without_ray(monkeypatch)
+
+
+@pytest.fixture
+def project(zoo, tmp_path, monkeypatch, asked):
+    monkeypatch.setattr("pipeline.resume.scan.PART_ROWS", 8)
+    monkeypatch.chdir(tmp_path)
+    return Project(tmp_path, zoo.path())
 
 
 def test_a_rerun_computes_only_the_rows_that_are_new_to_the_result(project, asked):
@@ -57,8 +70,7 @@ def test_an_export_follows_the_output_and_needs_no_model(project, asked, bucket)
         (["export.query=FROM output"], "give a path"),
     ],
 )
-def test_a_wrong_export_is_refused_before_any_row_is_computed(project, asked, monkeypatch, keys, message):
-    monkeypatch.chdir(project.folder)
+def test_a_wrong_export_is_refused_before_any_row_is_computed(project, asked, keys, message):
     project.write("a.jsonl", rows(range(3)))
     with pytest.raises(JobError, match=message):
         project.run(*keys)
