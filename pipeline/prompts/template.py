@@ -8,14 +8,22 @@ from typing import Any
 import jinja2
 from jinja2 import meta, nodes
 from jinja2.runtime import Context
+from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from pipeline.errors import BadRowError, JobError, first_line, missing_column
-from pipeline.prompts.budget import TooSlowError
-from pipeline.prompts.sandbox import Sandbox, budget
 
 WHOLE_ROW = "row"  # row["order date"] reaches a column whose name is not an identifier
+DICT_ATTRIBUTES = frozenset(dir(dict))
 
 Render = Callable[[dict[str, Any]], str]
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """Jinja finds a dict's item only after an exception, which is most of a loop's time."""
+        if type(obj) is dict and attribute in obj and attribute not in DICT_ATTRIBUTES:
+            return obj[attribute]
+        return super().getattr(obj, attribute)
 
 
 class _Null(jinja2.StrictUndefined):
@@ -55,41 +63,27 @@ def _json_encoder(indent: int | None) -> json.JSONEncoder:
     )
 
 
-def _environment() -> Sandbox:
-    environment = Sandbox({"tojson": _to_json}, undefined=jinja2.StrictUndefined, keep_trailing_newline=True)
+def _environment() -> _Sandbox:
+    environment = _Sandbox(undefined=jinja2.StrictUndefined, keep_trailing_newline=True)
+    environment.filters["tojson"] = _to_json
     environment.tests["none"] = lambda value: value is None or isinstance(value, _Null)
     return environment
 
 
-def renderer(template: jinja2.Template, constants: dict[str, Any]) -> Render:
-    """Like `template.render`, which spends most of its time gathering the same globals again."""
-    known, environment = {**template.globals, **constants}, template.environment
-    return lambda values: "".join(
-        template.root_render_func(Context(environment, known | values, None, template.blocks))
-    )
-
-
-def checked_renderer(key: str, sandbox: Sandbox, source: str, constants: dict[str, Any]) -> Render:
-    """For a job's own template. A slow one ends the job, since every further row might be as slow."""
+def renderer(key: str, compiled: Callable[[str], jinja2.Template], source: str, constants: dict[str, Any]) -> Render:
+    """Like `Template.render`, which spends most of its time gathering the same globals again."""
     try:
-        template, repeats = sandbox.compile_checked(source)
+        template = compiled(source)
     except (RecursionError, SyntaxError, MemoryError):  # the limits of Jinja's parser, and of Python's
         raise JobError(
             f"{key} is nested too deeply: the limits are 20 loops, and about 50 levels of anything else"
         ) from None
     except ValueError as error:
         raise JobError(f"{key}: {first_line(error).partition(';')[0]}") from None
-    known = {**template.globals, **constants}
-    join = sandbox.concat if repeats else "".join
-
-    def checked(values: dict[str, Any]) -> str:
-        budget.start()
-        try:
-            return join(template.root_render_func(Context(sandbox, known | values, None, template.blocks)))
-        except TooSlowError as error:
-            raise JobError(f"{key} {error}") from None
-
-    return checked
+    known, environment = {**template.globals, **constants}, template.environment
+    return lambda values: "".join(
+        template.root_render_func(Context(environment, known | values, None, template.blocks))
+    )
 
 
 class RowTemplate:
@@ -99,7 +93,7 @@ class RowTemplate:
         environment = _environment()
         environment.globals |= constants or {}
         try:
-            self._render = checked_renderer(key, environment, source, {})
+            self._render = renderer(key, environment.from_string, source, {})
         except jinja2.TemplateSyntaxError as error:
             raise JobError(
                 f"{key}, line {error.lineno}: {error.message}. Write a column as {{{{ name }}}}, "
@@ -118,8 +112,6 @@ class RowTemplate:
             values = {name: _with_nulls(row[name], name) for name in self.columns}
         try:
             return self._render(values)
-        except JobError:
-            raise
         except Exception as error:  # an expression can fail in any way
             raise BadRowError(f"{self._key} failed: {first_line(error)}") from None
 

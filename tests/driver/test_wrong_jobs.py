@@ -166,13 +166,6 @@ def test_a_schema_whose_references_multiply_is_refused():
     assert_refused("limit of 100,000 parts", "run", "job.yaml", f"decoding.json_schema={json.dumps(schema)}")
 
 
-def test_a_template_that_does_not_end_is_refused(tmp_path):
-    slow = "{% for i in range(99999) %}{% for j in range(99999) %}{% endfor %}{% endfor %}"
-    (tmp_path / "chat.jinja").write_text(slow)
-    assert_refused("prompt.chat_template takes longer than", "run", "job.yaml", "prompt.chat_template=chat.jinja")
-    assert_refused("prompt.template takes longer than", "run", "job.yaml", "prompt.template={{ Body }}" + slow)
-
-
 def test_wrong_models(zoo, tmp_path):
     ViTConfig().save_pretrained("vit")
     assert_refused("(model type 'vit') is not supported", "run", "job.yaml", "model.name=vit")

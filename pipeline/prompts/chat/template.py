@@ -16,8 +16,7 @@ from pipeline.prompts.chat.dialect import TOOL_PROBE, Dialect, probe_with
 from pipeline.prompts.chat.messages import INSTRUCTING_ROLES, Message, map_text, with_system
 from pipeline.prompts.few_shot import SideFiles
 from pipeline.prompts.prompt import Tool
-from pipeline.prompts.sandbox import Sandbox
-from pipeline.prompts.template import Render, checked_renderer, renderer
+from pipeline.prompts.template import Render, renderer
 from pipeline.prompts.tokens import PromptEncoder, Trusted, any_of, replacers
 from pipeline.spec.prompt import PromptSpec
 
@@ -41,7 +40,7 @@ class ChatTemplate:
         defaults: Arguments | None = None,
     ) -> None:
         """`defaults` are arguments that the job's own replace."""
-        self._is_from_job = bool(spec.chat_template)
+        self._key = "prompt.chat_template" if spec.chat_template else "the model's chat template"
         if spec.chat_template:
             self.source = self.tool_source = files.chat_template
         elif isinstance(tokenizer.chat_template, dict) and "default" not in tokenizer.chat_template:
@@ -128,11 +127,7 @@ class ChatTemplate:
         return self._compiled(self.tool_source, tools=[TOOL_PROBE])
 
     def _compiled(self, source: str, **probe_values: Any) -> Dialect:
-        if self._is_from_job:
-            sandbox = Sandbox.like(_compile_jinja_template("").environment)
-            render = checked_renderer("prompt.chat_template", sandbox, source, self._arguments)
-        else:
-            render = renderer(_compile_jinja_template(source), self._arguments)
+        render = renderer(self._key, _compile_jinja_template, source, self._arguments)
         has_developer = bool(re.search(r"""["']developer["']""", source))
         return Dialect(_failing_by_row(render), has_developer, probe_values)
 
@@ -190,8 +185,6 @@ def _failing_by_row(render: Render) -> Render:
     def guarded(values: Arguments) -> str:
         try:
             return render(values)
-        except JobError:
-            raise
         except Exception as error:  # a template can raise anything
             raise BadRowError(f"the chat template failed: {first_line(error)}") from None
 
