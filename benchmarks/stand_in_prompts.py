@@ -3,7 +3,7 @@
 from array import array
 
 from pipeline.prompts.prompt import BuiltPrompt, Prompt
-from pipeline.prompts.recipe import PromptRecipe, pack_prompts
+from pipeline.prompts.recipe import AskedRow, PromptRecipe, pack_prompts
 from pipeline.sources.source import Values
 from workers.protocol.wire import num_shared_tokens
 
@@ -14,13 +14,13 @@ class ReplayedPrompts:
     So the driver sends and gets as much as with a real worker, and no two prompts are equal.
     """
 
-    def __init__(self, recipe: PromptRecipe, *_: object) -> None:
-        self._prompts = recipe.make()
+    def __init__(self, recipes: list[PromptRecipe], *_: object) -> None:
+        self._prompts = recipes[0].make()
         self._by_text: dict[str, array[int]] = {}
         self._number_at = num_shared_tokens(self._tokens(1, "a"), self._tokens(2, "a"))
 
-    def build(self, rows: list[Values]) -> bytes:
-        return pack_prompts(map(self._replay, rows))
+    def build(self, rows: list[AskedRow]) -> bytes:
+        return pack_prompts(self._replay(row) for _, row in rows)
 
     def _replay(self, row: Values) -> BuiltPrompt:
         if (text := row["text"]) not in self._by_text:

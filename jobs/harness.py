@@ -117,7 +117,7 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         return [sum(next(found)[0] for _ in text_windows) for text_windows in windows]
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
-        job, task, asked = self._prepared.job, self._prepared.task, []
+        job, task, asked = self._prepared.job, self._prepared.asks[0].task, []
         assert isinstance(task, GenerateTask)
         for row, request in enumerate(requests):
             options = dict(normalize_gen_kwargs(request.args[1], self._max_answer_tokens))

@@ -1,4 +1,4 @@
-"""What the driver needs from a kind of job."""
+"""What the driver needs from a kind of job, and the questions that a job asks of each row."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -10,10 +10,11 @@ import pyarrow as pa
 
 from pipeline.models import Models
 from pipeline.output.reader import FinishedOutput
-from pipeline.prompts.prompt import Prompt, PromptNeeds
+from pipeline.prompts.prompt import Prompt, PromptNeeds, Prompts
 from pipeline.sources.combined import Input
 from pipeline.sources.source import Values
 from pipeline.spec.job import Job
+from pipeline.spec.questions import QuestionSpec
 from workers.protocol.requests import Answer, ErrorKind, Request
 
 Record = dict[str, Any]
@@ -52,7 +53,6 @@ class Task(ABC):
     columns: tuple[str, ...] = ()  # that an answer depends on, besides the prompt's
     derived_schema: pa.Schema = pa.schema([])
     derivation = ""  # changes when derived columns would
-    questions: tuple["Question", ...] = ()
 
     @abstractmethod
     def shape(self, values: Values) -> tuple[int, bool]:
@@ -75,8 +75,8 @@ class Task(ABC):
 
 
 @dataclass(frozen=True, eq=False)
-class Question:
-    """One of a job's questions.
+class Ask:
+    """One question that a job asks of each row. A job without `questions` has one, with no name, id or columns.
 
     On their way to a part, the answers to all questions are mixed in one table: they share `ANSWER_COLUMNS`,
     and each other column is one question's.
@@ -85,6 +85,9 @@ class Question:
     name: str
     job: Job  # that asks it alone
     task: Task
+    prompts: Prompts | None  # None for an empty input file, which has no columns
+    id: int = 0  # changes when its answers would
+    columns: tuple[str, ...] = ()  # that its `ask` reads, and the row's prompt does not
 
     @cached_property
     def num_samples(self) -> int:
@@ -100,7 +103,7 @@ class Question:
         return [column.with_name(self._mixed_name(column.name)) for column in columns]
 
     def mixed_record(self, record: Record) -> Record:
-        return {self._mixed_name(name): value for name, value in record.items()}
+        return {self._mixed_name(name): value for name, value in record.items()} if self.name else record
 
     def mixed(self, samples: pa.Table, schema: pa.Schema) -> pa.Table:
         return with_schema(samples.rename_columns(list(map(self._mixed_name, samples.column_names))), schema)
@@ -110,7 +113,7 @@ class Question:
         return with_schema(answers, schema, list(map(self._mixed_name, schema.names)))
 
     def _mixed_name(self, column: str) -> str:
-        return column if column in ANSWER_COLUMNS else f"{self.name}.{column}"
+        return f"{self.name}.{column}" if self.name and column not in ANSWER_COLUMNS else column
 
 
-TaskFactory = Callable[[Job, Models, Input], Task]
+TaskFactory = Callable[[Job, Models, Input, QuestionSpec | None], Task]

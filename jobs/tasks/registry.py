@@ -1,21 +1,25 @@
 """Chooses the task that a job names."""
 
+from jobs.scoring.fields import FieldScorer
+from jobs.structured.constraint import field_kinds
 from jobs.tasks.evaluate import GenerativeEval, MultipleChoiceEval, PerplexityEval
 from jobs.tasks.generate import GenerateTask
 from jobs.tasks.label import LabelTask
 from jobs.tasks.openai_batch import OpenAiBatchTask
-from jobs.tasks.questions import QuestionsTask
 from pipeline.errors import JobError
 from pipeline.models import Models
 from pipeline.sources.combined import Input
 from pipeline.spec.job import Job
+from pipeline.spec.questions import QuestionSpec
 from pipeline.spec.section import refuse_keys
 from pipeline.task import Task
 
 
-def make_task(job: Job, models: Models, data: Input) -> Task:
-    if job.questions:
-        return QuestionsTask(job, models, data, make_task)
+def make_task(job: Job, models: Models, data: Input, question: QuestionSpec | None) -> Task:
+    """With a `question`, `job` is the one that asks it alone."""
+    if question and job.decoding.json_schema is not None:
+        fields = FieldScorer(job, data.schema, field_kinds(job.decoding), question.reference_column)
+        return GenerativeEval(job, models, data.schema, fields)
     if data.is_openai_batch:
         if job.task != "generate":
             raise JobError(f"an OpenAI batch file is for task 'generate', not '{job.task}'")

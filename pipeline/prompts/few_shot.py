@@ -29,22 +29,17 @@ class Example(NamedTuple):
 class SideFiles:
     """Reads each once, and keeps it. So a copy works on a node that cannot reach the files."""
 
-    def __init__(self, spec: PromptSpec) -> None:
+    def __init__(self, spec: PromptSpec, example_answer: str | None = None) -> None:
+        """Each question has its own `example_answer`, in place of `prompt.few_shot.answer`."""
+        if spec.few_shot and example_answer:
+            spec = spec.model_copy(update={"few_shot": spec.few_shot.model_copy(update={"answer": example_answer})})
         self._spec = spec
         self._examples: list[Example] | None = None
-        self._by_question: dict[str, SideFiles] = {}
 
     @cached_property
     def chat_template(self) -> str:
         assert self._spec.chat_template
         return read_text(self._spec.chat_template, "prompt.chat_template")
-
-    def of_question(self, name: str, example_answer: str | None) -> "SideFiles":
-        """Each question has its own answers to the examples."""
-        spec = self._spec
-        if spec.few_shot and example_answer:
-            spec = spec.model_copy(update={"few_shot": spec.few_shot.model_copy(update={"answer": example_answer})})
-        return self._by_question.setdefault(name, SideFiles(spec))
 
     def examples(
         self,

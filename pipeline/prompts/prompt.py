@@ -10,7 +10,6 @@ from workers.protocol.requests import DetectedPrefix, EncoderInput, ImageInput, 
 ROW_FILES = "\0files"  # by path or URL: the file, or why it could not be read
 ROW_TOOLS = "\0tools"  # in place of the job's
 ROW_TEMPLATE_ARGS = "\0template_args"  # over the job's
-ROW_QUESTIONS = "\0questions"  # the names of those to ask, if not all
 
 Tool = dict[str, Any]
 
@@ -36,7 +35,6 @@ class PromptNeeds:
     answer_room: int = 1  # tokens that a truncated prompt must leave
     delimiter: str | None = None  # between a plain prompt and its answer; by default a space, unless there is one
     known_answer: Callable[[dict[str, Any]], str] | None = None  # of a worked example
-    example_answer: str | None = None  # in place of `prompt.few_shot.answer`
     constants: dict[str, Any] = field(default_factory=dict)  # for templates
     is_whole_text: bool = False  # plain, and of any length
     # Texts to score after the prompt, or a function of the row that gives them and may raise `BadRowError`.
@@ -45,7 +43,6 @@ class PromptNeeds:
     # From the end of a rendered prompt, what to write between it and `prompt.answer_prefix`. May hold control tokens.
     answer_opening: Callable[[str], str] | None = None
     ask: str | None = None  # a template, whose text ends the last user turn
-    questions: dict[str, "PromptNeeds"] = field(default_factory=dict)  # by name; a row then has a prompt for each
 
 
 class Prompts(Protocol):

@@ -1,7 +1,8 @@
 """What it takes to build a job's prompts on another node, and the prompt worker's service that does so."""
 
 import pickle
-from collections.abc import Hashable, Iterable
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from datetime import datetime
 from operator import attrgetter
@@ -9,23 +10,28 @@ from typing import Self
 
 import pyarrow as pa
 
+from pipeline.errors import JobError
 from pipeline.models import Models
+from pipeline.prompts.builder import ASK_KEY
 from pipeline.prompts.few_shot import SideFiles
+from pipeline.prompts.media.images import ImageReader
 from pipeline.prompts.media.speech import SpeechPrompts
 from pipeline.prompts.openai_batch import OpenAiPrompts
 from pipeline.prompts.prompt import BuiltPrompt, Prompt, PromptNeeds, Prompts
-from pipeline.prompts.questions import QuestionPrompts
 from pipeline.prompts.text import TextPrompts
 from pipeline.sources.source import Values
 from pipeline.spec.prompt import PromptSpec
 from workers.protocol.requests import RowError
 from workers.protocol.wire import front_code, front_decode
 
+AskedRow = tuple[int, Values]  # the index of a question among the job's, and the row that it is about
 _fields_after_tokens = attrgetter(*(field.name for field in fields(Prompt)[1:]))
 
 
 @dataclass(frozen=True)
 class PromptRecipe:
+    """For one of a job's questions."""
+
     spec: PromptSpec
     schema: pa.Schema
     is_openai_batch: bool
@@ -33,31 +39,50 @@ class PromptRecipe:
     now: datetime  # the date that templates see
     needs: PromptNeeds
     files: SideFiles
+    name: str = ""  # of the question
 
-    def make(self) -> Prompts:
+    def make(self, images: ImageReader | None = None) -> Prompts:
         if self.models.kind == "speech":
             return SpeechPrompts(self.spec, self.schema, self.models)
-        if self.needs.questions:
-            return QuestionPrompts(self.spec, self.schema, self.models, self.now, self.needs, self.files)
         if self.is_openai_batch:
             return OpenAiPrompts(self.spec, self.models, self.now, self.files)
-        return TextPrompts(self.spec, self.schema, self.models, self.now, self.needs, self.files)
+        try:
+            return TextPrompts(self.spec, self.schema, self.models, self.now, self.needs, self.files, images)
+        except JobError as error:
+            if not self.name:
+                raise
+            key = f"questions.{self.name}"
+            message = str(error).replace(ASK_KEY, f"{key}.ask")
+            raise JobError(message.replace("prompt.few_shot.answer", f"{key}.few_shot_answer")) from None
 
     def portable(self) -> Self:
         """Call after `make`: `files` then holds the examples' answers, and the task's scorer can stay behind."""
-        questions = {name: replace(needs, known_answer=None) for name, needs in self.needs.questions.items()}
-        return replace(self, needs=replace(self.needs, known_answer=None, questions=questions))
+        return replace(self, needs=replace(self.needs, known_answer=None))
+
+
+def make_prompts(recipes: Sequence[PromptRecipe]) -> list[Prompts]:
+    images = ImageReader(recipes[0].models)  # shared, so that a row's image is decoded once
+    return [recipe.make(images) for recipe in recipes]
+
+
+def build_prompts(prompts: Sequence[Prompts], rows: list[AskedRow]) -> Iterator[BuiltPrompt]:
+    """`prompts` has an entry for each question."""
+    by_question = defaultdict(list)
+    for index, values in rows:
+        by_question[index].append(values)
+    built = {index: prompts[index].build(values) for index, values in by_question.items()}
+    return (next(built[index]) for index, _ in rows)
 
 
 class PromptService:
-    def __init__(self, recipe: PromptRecipe, probe_rows: list[Values], expected: list[BuiltPrompt]) -> None:
+    def __init__(self, recipes: list[PromptRecipe], probe_rows: list[AskedRow], expected: list[BuiltPrompt]) -> None:
         """Refuses to serve unless it builds the probe's rows as the driver did."""
-        self._prompts = recipe.make()
-        if list(map(_comparable, self._prompts.build(probe_rows))) != list(map(_comparable, expected)):
+        self._prompts = make_prompts(recipes)
+        if list(map(_comparable, build_prompts(self._prompts, probe_rows))) != list(map(_comparable, expected)):
             raise ValueError("it builds other prompts than the driver. Install the same libraries on every node")
 
-    def build(self, rows: list[Values]) -> bytes:
-        return pack_prompts(self._prompts.build(rows))
+    def build(self, rows: list[AskedRow]) -> bytes:
+        return pack_prompts(build_prompts(self._prompts, rows))
 
 
 def pack_prompts(built: Iterable[BuiltPrompt]) -> bytes:

@@ -1,27 +1,49 @@
-"""The one schema of a run's parts: the input's columns, the answers', then those derived from both."""
+"""The one schema of a run's parts: the input's columns, the answers', then those derived from both.
+
+A plain job's part has a row for each sample. With questions, it has one for each input row.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
+import numpy.typing as npt
 import pyarrow as pa
+import pyarrow.compute as pc
 import xxhash
 
 from pipeline.errors import JobError, suggestion
 from pipeline.output.causes import Causes
-from pipeline.resume.keys import Mask, RowKeys, input_row_of
+from pipeline.output.reader import FinishedOutput
+from pipeline.resume.keys import Mask, RowKeys, adopt, input_row_of, places_of, row_starts
 from pipeline.resume.stored import AnswerFile
 from pipeline.sources.features import features_metadata, features_of
 from pipeline.sources.source import Rows, take_rows
 from pipeline.sources.tables import index_metadata
 from pipeline.sources.unification import conform
 from pipeline.spec.job import Job
+from pipeline.spec.questions import ALONE_PREFIX
 from pipeline.storage.store import Store
-from pipeline.task import Task, with_schema
+from pipeline.task import ANSWER_COLUMNS, Ask, error_record, with_schema
+
+ANSWERS = ("predicted_label", "parsed", "generated_text")  # the first of these that a question has is its answer
+SUFFIXES = {"label_probabilities": "probabilities", "label_mass": "mass"}
+# Written only if `output.columns` lists them.
+DETAILS = (
+    *("generated_text", "generated_tokens", "finish_reason", "num_input_tokens", "num_generated_tokens"),
+    *("error_kind", "label_mass", "truncated"),
+)
+NOT_ASKED = "the row was kept from an earlier run, and has not been asked this"
 
 
 class OutputColumns:
     """A whole table has every column. Its part holds those of `schema`, and hides the rest in `_state`."""
 
-    def __init__(self, inputs: pa.Schema, task: Task, job: Job) -> None:
-        self.inputs, self.answer_schema, self._task, self._prefix = inputs, task.answer_schema, task, job.output.prefix
+    def __init__(self, inputs: pa.Schema, asks: tuple[Ask, ...], job: Job) -> None:
+        self.inputs, self._asks, self._prefix = inputs, asks, job.output.prefix
+        self.answer_schema = pa.schema(
+            [*pa.schema(ANSWER_COLUMNS), *(field for ask in asks for field in ask.mixed_fields)]
+        )
         added, usual = self._added(job)
         self._whole = pa.schema([*inputs, *added], features_metadata(features_of(inputs)))
         names = self._chosen(job.output.columns) if job.output.columns else [*inputs.names, *usual]
@@ -37,7 +59,7 @@ class OutputColumns:
         described += map(bytes.decode, metadata.values())
         described += (f"hidden {column.name}: {column.type}" for column in hidden)
         # Parts with equal layouts may stand side by side.
-        self.layout = xxhash.xxh3_64_hexdigest(repr((described, self._row_shape(), task.derivation)).encode())
+        self.layout = xxhash.xxh3_64_hexdigest(repr((described, *self._rules())).encode())
 
     @property
     def error_columns(self) -> list[str]:
@@ -77,8 +99,8 @@ class OutputColumns:
 
     def _added(self, job: Job) -> tuple[list[pa.Field], list[str]]:
         """The columns that follow the input's, and the names of those that are written unless the job lists others."""
-        task, prefix = self._task, self._prefix
-        added = [column.with_name(prefix + column.name) for column in [*task.answer_schema, *task.derived_schema]]
+        prefix = self._prefix
+        added = [column.with_name(prefix + column.name) for column in self._asks[0].schema]
         if clashes := [column.name for column in added if column.name in self.inputs.names]:
             raise JobError(
                 f"the input already has the column '{clashes[0]}', which the job would add; "
@@ -88,8 +110,9 @@ class OutputColumns:
             raise JobError("eval.metrics: a function has the name of one of the output's own columns; rename it")
         return added, [column.name for column in added]
 
-    def _row_shape(self) -> object:
-        return self._task.shape({})[0]
+    def _rules(self) -> tuple[object, str]:
+        """How many samples a row has, and how columns are derived from them."""
+        return self._asks[0].num_samples, self._asks[0].task.derivation
 
     def _offered(self) -> list[str]:
         return list(self._whole.names)
@@ -106,7 +129,7 @@ class OutputColumns:
         return [name for name in dict.fromkeys([*wanted, *index]) if name not in unknown]
 
     def _joined(self, inputs: pa.Table, answers: pa.Table) -> pa.Table:
-        derived = self._task.derive(inputs, answers)
+        derived = self._asks[0].task.derive(inputs, answers)
         return pa.Table.from_arrays([*inputs.columns, *answers.columns, *derived], schema=self._whole)
 
     def _conformed(self, table: pa.Table, name: str) -> pa.Table:
@@ -124,3 +147,162 @@ def count_errors(messages: pa.ChunkedArray, kinds: pa.ChunkedArray, keys: RowKey
     for kind, message in zip(kinds.take(failed).to_pylist(), texts, strict=True):
         causes.add(kind, message)
     return causes.counts, next(iter(texts), None)
+
+
+class QuestionColumns(OutputColumns):
+    """A question's answers are stored whole in one hidden column. Its written columns are copied from that."""
+
+    def __init__(self, inputs: pa.Schema, asks: tuple[Ask, ...], job: Job) -> None:
+        self._copies, self._scored_columns = _copies(asks, job), job.scored_columns
+        super().__init__(inputs, asks, job)
+
+    @property
+    def error_columns(self) -> list[str]:
+        return [f"{self._prefix}{ask.name}_error" for ask in self._asks]
+
+    def table(self, inputs: pa.Table, answers: pa.Table, keys: RowKeys) -> pa.Table:
+        columns = dict(zip(inputs.column_names, inputs.columns, strict=True))
+        scored = inputs.select([name for name in inputs.column_names if name in self._scored_columns])
+        for ask in self._asks:
+            samples = ask.unmixed(answers.take(places_of(ask, keys)))
+            rows = np.arange(len(inputs)).repeat(ask.num_samples)
+            derived = ask.task.derive(take_rows(scored, rows), samples)
+            samples = pa.Table.from_arrays([*samples.columns, *derived], schema=ask.schema)
+            columns[stored_column(ask.name)] = _by_row(samples.to_struct_array(), ask.num_samples)
+            for name, source in self._copies[ask.name].items():
+                if name in self._whole.names:
+                    columns[name] = _copy(samples, source, ask, is_answer=name == self._prefix + ask.name)
+        return pa.Table.from_arrays([columns[name] for name in self._whole.names], schema=self._whole)
+
+    def read_answers(self, store: Store, answer_file: AnswerFile) -> pa.Table:
+        return self._answers_at(store, answer_file, np.arange(len(answer_file.keys)))
+
+    def rebuild(self, store: Store, answer_file: AnswerFile, is_kept: Mask) -> tuple[pa.Table, RowKeys]:
+        kept_rows = np.flatnonzero(is_kept[row_starts(answer_file.keys)])
+        inputs = self._conformed(take_rows(answer_file.read(store), kept_rows), answer_file.name)
+        keys, sources = adopt(answer_file.keys[is_kept], self._asks)
+        answers = self._answers_at(store, answer_file, np.where(sources < 0, -1, np.flatnonzero(is_kept)[sources]))
+        answers = answers.set_column(0, "sample_index", pa.array(keys["sample"], pa.int32()))
+        return self.table(inputs, answers, keys), keys
+
+    def errors(self, whole: pa.Table, keys: RowKeys) -> tuple[dict[str, int], str | None]:
+        if not len(keys):
+            return {}, None
+        messages, kinds, places = [], [], []
+        for ask in self._asks:
+            samples = stored_samples(whole, ask.name)
+            messages += pc.binary_join_element_wise(ask.name, samples["error"], ": ").chunks
+            kinds += samples["error_kind"].chunks
+            places.append(places_of(ask, keys))
+        order = np.argsort(np.concatenate(places))
+        all_messages, all_kinds = (pa.chunked_array(chunks, pa.string()).take(order) for chunks in (messages, kinds))
+        return count_errors(all_messages, all_kinds, keys)
+
+    def _added(self, job: Job) -> tuple[list[pa.Field], list[str]]:
+        added, usual = [], []
+        taken = dict.fromkeys(self.inputs.names, "the input")
+        for ask in self._asks:
+            for name, source in self._copies[ask.name].items():
+                is_answer = name == self._prefix + ask.name
+                is_usual = is_answer or source not in DETAILS or (source == "truncated" and job.prompt.truncate)
+                # An input's column may have the name of a detail, and is then the one that the list means.
+                if not is_usual and (name in self.inputs.names or name not in (job.output.columns or ())):
+                    continue
+                if name in taken:
+                    raise JobError(
+                        f"questions.{ask.name} would add the column '{name}', which {taken[name]} has already; "
+                        "rename the question" + (", or set output.prefix" if name in self.inputs.names else "")
+                    )
+                taken[name] = f"questions.{ask.name}"
+                added.append(pa.field(name, _type_of_copy(source, ask)))
+                if is_usual:
+                    usual.append(name)
+            added.append(pa.field(stored_column(ask.name), pa.list_(pa.struct(ask.schema))))
+        return added, usual
+
+    def _rules(self) -> tuple[object, str]:
+        return [(ask.id, ask.num_samples) for ask in self._asks], repr([ask.task.derivation for ask in self._asks])
+
+    def _offered(self) -> list[str]:
+        return [*self.inputs.names, *(name for copies in self._copies.values() for name in copies)]
+
+    def _answers_at(self, store: Store, answer_file: AnswerFile, wanted: npt.NDArray[np.intp]) -> pa.Table:
+        """`wanted` are places among the file's keys. At -1, or at another job's question, there is an error."""
+        keys = answer_file.keys
+        asked = [ask for ask in self._asks if len(places_of(ask, keys))]
+        table = answer_file.read(store, [stored_column(ask.name) for ask in asked]) if asked else None
+        tables = [pa.Table.from_pylist([error_record("input", NOT_ASKED)], self.answer_schema)]
+        row_of = np.zeros(len(keys) + 1, np.intp)  # the last is for -1
+        for ask in asked:
+            assert table is not None
+            rows = places_of(ask, keys)
+            samples = stored_samples(table, ask.name) if answer_file.part else ask.unmixed(table.take(rows))
+            row_of[rows] = sum(map(len, tables)) + np.arange(len(rows))
+            tables.append(ask.mixed(samples, self.answer_schema))
+        return pa.concat_tables(tables).take(row_of[wanted])
+
+
+def _copies(asks: tuple[Ask, ...], job: Job) -> dict[str, dict[str, str]]:
+    """For each question, the columns that it offers, and what each is called in a job that asks it alone."""
+    copies = {}
+    for ask in asks:
+        names, stem = ask.schema.names, job.output.prefix + ask.name
+        others = [name for name in names if name not in ("sample_index", "predicted_label", "parsed", "error")]
+        copies[ask.name] = {
+            stem: next(name for name in ANSWERS if name in names),
+            **{f"{stem}_{SUFFIXES.get(name, name)}": name for name in [*others, "error"]},
+        }
+    return copies
+
+
+def _type_of_copy(source: str, ask: Ask) -> pa.DataType:
+    kind = ask.schema.field(source).type
+    return kind if ask.num_samples == 1 or source == "error" else pa.list_(kind)
+
+
+def _copy(samples: pa.Table, source: str, ask: Ask, is_answer: bool) -> pa.Array | pa.ChunkedArray:
+    values, count = samples[source], ask.num_samples
+    if is_answer and source == "generated_text":  # an answer that broke its pattern has both a text and an error
+        values = pc.if_else(samples["error"].is_null(), values, None)
+    if count == 1:
+        return values
+    if source == "error":  # of the first sample that has one
+        return pc.coalesce(*(values.take(np.arange(sample, len(values), count)) for sample in range(count)))
+    return _by_row(values, count)
+
+
+def _by_row(samples: pa.ChunkedArray, num_samples: int) -> pa.Array:
+    offsets = np.arange(0, len(samples) + 1, num_samples, dtype=np.int32)
+    return pa.ListArray.from_arrays(offsets, samples.combine_chunks())
+
+
+def stored_column(question: str) -> str:
+    return f"_answers.{question}"
+
+
+def stored_samples(part: pa.Table, question: str) -> pa.Table:
+    return pa.Table.from_struct_array(pc.list_flatten(part[stored_column(question)]))
+
+
+@dataclass(frozen=True, kw_only=True)
+class QuestionOutput(FinishedOutput):
+    """What a job that asked one question alone would have written: a row for each sample."""
+
+    question: str
+
+    def read(self, columns: list[str]) -> Iterator[pa.Table]:
+        inputs, stored = [name for name in columns if not name.startswith(ALONE_PREFIX)], stored_column(self.question)
+        for part in super().read([*inputs, stored]):
+            samples = stored_samples(part, self.question)
+            rows = take_rows(part.select(inputs), pc.list_parent_indices(part[stored]).to_numpy())
+            found = {
+                name: rows[name] if name in inputs else samples[name.removeprefix(ALONE_PREFIX)] for name in columns
+            }
+            yield pa.table(found)
+
+
+def answers_to(question: str, finished: FinishedOutput) -> FinishedOutput:
+    """With a row for each sample of this question."""
+    if not question:
+        return finished
+    return QuestionOutput(finished.store, finished.parts, finished.new_rows, question=question)

@@ -5,12 +5,15 @@ the output format.
 """
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 import xxhash
+
+from pipeline.sources.source import Values
+from pipeline.task import Ask
 
 # One for each output row.
 ROW_KEY = np.dtype(
@@ -57,6 +60,48 @@ def id_digest(value: Any) -> bytes:
 
 def as_words(digests: list[bytes]) -> npt.NDArray[np.uint64]:
     return np.frombuffer(b"".join(digests), "<u8").reshape(-1, 2)
+
+
+def spread(row_keys: RowKeys, asks: Sequence[Ask], rows: list[Values | str]) -> RowKeys:
+    """From one key for each row, to one for each sample of each question. A row that is a string could not be read."""
+    keys = np.zeros((len(rows), len(asks)), QUESTION_KEY if asks[0].name else ROW_KEY)
+    counts = np.empty(keys.shape, np.int64)
+    for name in ("content", "identity", "state"):
+        keys[name] = row_keys[name][:, None]
+    for index, ask in enumerate(asks):
+        shapes = [ask.task.shape({} if isinstance(row, str) else row) for row in rows]
+        counts[:, index], keys["is_sampled"][:, index] = np.array(shapes, np.int64).reshape(-1, 2).T
+        if ask.name:
+            digests = [digest({}, []) if isinstance(row, str) else digest(row, ask.columns) for row in rows]
+            keys["ask_content"][:, index] = as_words(digests)[:, 0]
+            keys["question"][:, index], keys["question_index"][:, index] = ask.id, index
+    repeats = counts.reshape(-1)
+    spread_keys = keys.reshape(-1).repeat(repeats)
+    spread_keys["sample"] = np.arange(len(spread_keys)) - (np.cumsum(repeats) - repeats).repeat(repeats)
+    return spread_keys
+
+
+def adopt(earlier: RowKeys, asks: Sequence[Ask]) -> tuple[RowKeys, npt.NDArray[np.intp]]:
+    """This job's keys for rows that another set of questions was asked of, and where each was, or -1."""
+    starts = row_starts(earlier)
+    earlier_row = earlier[: len(earlier) // len(starts)]
+    offsets = {pair: offset for offset, pair in enumerate(earlier_row[["question", "sample"]].tolist())}
+    keys = np.tile(spread(earlier[:1], asks, [""]), (len(starts), 1))  # [rows, keys of a row]
+    for name in ("content", "identity"):
+        keys[name] = earlier[name][starts, None]
+    keys["state"] = np.where(earlier["state"][starts, None] == UNREADABLE, UNREADABLE, RETRY)
+    keys["ask_content"] = 0
+    places = np.full(keys.shape, -1)
+    for offset, pair in enumerate(keys[0][["question", "sample"]].tolist()):
+        if pair in offsets:
+            places[:, offset] = starts + offsets[pair]
+            for name in ("ask_content", "state"):
+                keys[name][:, offset] = earlier[name][places[:, offset]]
+    return keys.reshape(-1), places.reshape(-1)
+
+
+def places_of(ask: Ask, keys: RowKeys) -> npt.NDArray[np.intp]:
+    return np.flatnonzero(keys["question"] == ask.id) if keys.dtype == QUESTION_KEY else np.arange(len(keys))
 
 
 def identities(keys: RowKeys) -> Digests:

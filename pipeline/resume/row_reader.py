@@ -6,20 +6,19 @@ from dataclasses import dataclass, replace
 import numpy as np
 import xxhash
 
-from pipeline.resume.keys import ROW_KEY, UNREADABLE, RowKeys, as_words, digest, id_digest
+from pipeline.resume.keys import ROW_KEY, UNREADABLE, RowKeys, as_words, digest, id_digest, spread
 from pipeline.resume.named_files import NamedFiles
-from pipeline.resume.question_keys import QuestionKeys
 from pipeline.sources.source import Rows, Values
 from pipeline.sources.values import values_as_written
 from pipeline.spec.section import as_list
+from pipeline.task import Ask
 
 
 @dataclass(frozen=True)
 class RowReader:
-    columns: list[str]  # that an answer depends on
+    columns: list[str]  # that every question's answer depends on
     id_column: str | list[str] | None
-    shape: Callable[[Values], tuple[int, bool]]  # a row's number of samples, and whether they are random
-    questions: QuestionKeys | None = None
+    asks: tuple[Ask, ...]
     files: NamedFiles | None = None  # if rows may name images or recordings
 
     @property
@@ -30,7 +29,7 @@ class RowReader:
         self, rows: Rows, read: Callable[[Rows, list[str]], list[Values | str]] = values_as_written
     ) -> list[Values | str]:
         """Each row's values, or why it has none."""
-        asked = self.questions.columns if self.questions else []
+        asked = (name for ask in self.asks for name in ask.columns)
         values = read(rows, sorted({*self.columns, *self.id_columns, *asked}))
         for name in self.id_columns:
             values = [f"its id, '{name}', is null" if isinstance(v, dict) and v[name] is None else v for v in values]
@@ -47,18 +46,12 @@ class RowReader:
         if self.files:  # not the identity: the row stays the same row, with the same noise
             keys["content"][:, 0] ^= self.files.changes(rows)
         keys["state"][[isinstance(row, str) for row in rows]] = UNREADABLE
-        if self.questions:
-            return self.questions.spread(keys, rows)
-        shapes = np.array([self.shape({} if isinstance(row, str) else row) for row in rows], np.int64).reshape(-1, 2)
-        counts, keys["is_sampled"] = shapes[:, 0], shapes[:, 1]
-        keys = keys.repeat(counts)
-        keys["sample"] = np.arange(len(keys)) - (np.cumsum(counts) - counts).repeat(counts)
-        return keys
+        return spread(keys, self.asks, rows)
 
     def identities(self, rows: Rows) -> list[bytes]:
         """One for each row, before its copies are numbered."""
         if self.id_column:
-            return self._ids(replace(self, columns=[], questions=None).values(rows))
+            return self._ids(replace(self, columns=[], asks=()).values(rows))
         return self._contents(self.values(rows))
 
     def _contents(self, rows: list[Values | str]) -> list[bytes]:

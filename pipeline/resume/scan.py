@@ -124,7 +124,7 @@ def scan_input(data: Input, reader: RowReader, stored: Stored, layout: str) -> I
 def _read_keys(
     data: Input, source: Source, reader: RowReader, stored_contents: Digests | None
 ) -> Iterator[tuple[str, RowKeys]]:
-    samples, _ = reader.shape({})
+    samples = sum(ask.num_samples for ask in reader.asks)
     for rows in regroup(data.read(source), itertools.repeat(max(PART_ROWS // samples, 1)), PART_BYTES // samples):
         keys = reader.keys(reader.values(rows))
         if stored_contents is not None:

@@ -9,13 +9,14 @@ import numpy as np
 
 from pipeline.errors import RunError
 from pipeline.prompts.media.files import with_media
-from pipeline.prompts.prompt import ROW_QUESTIONS
+from pipeline.prompts.recipe import AskedRow
 from pipeline.resume.diff import ResumePlan
 from pipeline.resume.journal import Destination, OpenPart
 from pipeline.resume.keys import identities
 from pipeline.resume.scan import Slice, checksum_of
 from pipeline.run.prepare import PreparedJob
 from pipeline.sources.source import Rows, Values, regroup
+from pipeline.task import Ask
 from workers.protocol.requests import RowError
 
 # At most about a second's work for a prompt worker, and far more than a call to it costs.
@@ -27,7 +28,8 @@ class WantedRow(NamedTuple):
     position: int
     samples: range
     identity: bytes  # empty for a row that does not sample
-    question: str | None
+    ask: Ask
+    ask_index: int
 
 
 @dataclass
@@ -36,7 +38,7 @@ class Chunk:
 
     opened: list[OpenPart] = field(default_factory=list)  # the parts that begin here
     rows: list[WantedRow] = field(default_factory=list)
-    values: list[Values] = field(default_factory=list)  # of each of `rows`
+    values: list[AskedRow] = field(default_factory=list)  # of each of `rows`
     failures: list[tuple[Destination, RowError]] = field(default_factory=list)
     # Of the input that the chunk covers, with the rows that need no request.
     num_rows: int = 0
@@ -60,7 +62,7 @@ def read_chunks(prepared: PreparedJob, resume: ResumePlan) -> Iterator[Chunk]:
             else:
                 complete = _with_media(values, prepared, chunk) if has_media else values
                 chunk.rows += wanted
-                chunk.values += [_asking(row.question, complete) for row in wanted]
+                chunk.values += [(row.ask_index, complete) for row in wanted]
             chunk.num_rows += len(wanted)
             chunk.num_bytes += row_bytes
             num_unwanted -= 1
@@ -73,10 +75,6 @@ def read_chunks(prepared: PreparedJob, resume: ResumePlan) -> Iterator[Chunk]:
             yield chunk
             chunk = Chunk()
     yield chunk
-
-
-def _asking(question: str | None, values: Values) -> Values:
-    return values if question is None else values | {ROW_QUESTIONS: (question,)}
 
 
 def _with_media(values: Values, prepared: PreparedJob, chunk: Chunk) -> Values:
@@ -124,14 +122,14 @@ def _wanted_rows(
     is_sampled = keys["is_sampled"][first_missing].tolist()
     # As raw bytes: NumPy would strip the zeros from a digest's end.
     row_identities = identities(keys[first_missing]).view("V16").tolist()
-    questions: list[str | None] = [*prepared.questions] or [None]
-    ends_row = (np.diff(numbers // len(questions), append=-1) != 0).tolist()
+    asks = prepared.asks
+    ends_row = (np.diff(numbers // len(asks), append=-1) != 0).tolist()
     wanted = []
     for index, number in enumerate(numbers.tolist()):
-        row, question = divmod(number, len(questions))
+        row, ask_index = divmod(number, len(asks))
         samples = range(first_samples[index], num_samples[index])
         identity = row_identities[index] if is_sampled[index] else b""
-        wanted.append(WantedRow(positions[index], samples, identity, questions[question]))
+        wanted.append(WantedRow(positions[index], samples, identity, asks[ask_index], ask_index))
         if ends_row[index]:
             yield wanted, values[row]
             wanted = []

@@ -15,7 +15,7 @@ from pipeline.resume.diff import ResumePlan
 from pipeline.resume.journal import Destination, OpenPart
 from pipeline.run.chunks import Chunk, read_chunks
 from pipeline.run.prepare import PreparedJob
-from pipeline.task import Task
+from pipeline.task import Ask
 from workers.protocol.requests import Request, RowError
 from workers.protocol.wire import num_shared_tokens
 
@@ -60,8 +60,9 @@ class Batch:
     opened: list[OpenPart] = field(default_factory=list)
     requests: list[Request] = field(default_factory=list)
     destinations: dict[int, list[Destination]] = field(default_factory=dict)  # by request: its row, then its equals
+    asks: dict[int, Ask] = field(default_factory=dict)  # by request
     failures: list[tuple[Destination, RowError]] = field(default_factory=list)
-    _by_question: dict[Hashable, int] = field(default_factory=dict)
+    _by_prompt: dict[Hashable, int] = field(default_factory=dict)
     _num_rows: int = 0
     _num_bytes: int = 0
 
@@ -69,41 +70,39 @@ class Batch:
     def is_full(self) -> bool:
         return self._num_rows >= BATCH_ROWS or self._num_bytes >= BATCH_BYTES
 
-    def add(self, chunk: Chunk, prompts: list[BuiltPrompt], task: Task) -> None:
+    def add(self, chunk: Chunk, prompts: list[BuiltPrompt], asks: tuple[Ask, ...]) -> None:
         self.opened += chunk.opened
         self.failures += chunk.failures
         self._num_rows += chunk.num_rows
         self._num_bytes += chunk.num_bytes
         num_earlier = len(self.requests)
-        for row, values, (prompt, num_tokens) in zip(chunk.rows, chunk.values, prompts, strict=True):
-            position, samples, identity, question = row
+        for row, (_, values), (prompt, num_tokens) in zip(chunk.rows, chunk.values, prompts, strict=True):
+            position, samples, identity, ask, _ = row
             if isinstance(prompt, RowError):
                 self.failures.append((Destination(position, samples, num_tokens), prompt))
                 continue
             destination = Destination(position, samples, num_tokens, prompt.is_truncated)
             try:
-                self._add_request(
-                    task.request(position, prompt, values, identity, samples.start), destination, question
-                )
+                self._add_request(ask.task.request(position, prompt, values, identity, samples.start), destination, ask)
             except BadRowError as error:
                 self.failures.append((destination, error.row_error()))
-        if len(task.questions) > 1:
-            width, _ = task.shape({})
+        if len(asks) > 1:
+            width = sum(ask.num_samples for ask in asks)
             by_row = groupby(self.requests[num_earlier:], key=lambda request: request.row // width)
             self.requests[num_earlier:] = [fork for _, requests in by_row for fork in _as_forks(list(requests))]
 
-    def _add_request(self, request: Request, destination: Destination, question: str | None) -> None:
+    def _add_request(self, request: Request, destination: Destination, ask: Ask) -> None:
         # Rows with equal values were merged by their keys; these differ, but give one prompt.
         first = request.row
         if not request.identity:
-            first = self._by_question.setdefault((question, request.dedup_key), request.row)
+            first = self._by_prompt.setdefault((ask.name, request.dedup_key), request.row)
         if first != request.row:
             self.destinations[first].append(destination)
             return
         self.requests.append(request)
-        self.destinations[first] = [destination]
-        for source in request.encoder_inputs:  # a small file can hold an hour of audio
-            self._num_bytes += memoryview(source.data).nbytes
+        self.destinations[first], self.asks[first] = [destination], ask
+        for encoder_input in request.encoder_inputs:  # a small file can hold an hour of audio
+            self._num_bytes += memoryview(encoder_input.data).nbytes
 
 
 def _as_forks(requests: list[Request]) -> list[Request]:
@@ -119,7 +118,7 @@ def read_batches(prepared: PreparedJob, resume: ResumePlan, workers: PromptWorke
     """The driver builds the first prompts itself, so that a job whose rows all fail never starts an actor."""
     batch, has_chosen = Batch(), False
     for chunk, prompts in _with_prompts(read_chunks(prepared, resume), prepared, workers or PromptWorkers()):
-        batch.add(chunk, prompts, prepared.task)
+        batch.add(chunk, prompts, prepared.asks)
         needs_actors_now = False
         if workers and batch.requests and not has_chosen:
             has_chosen = True
@@ -163,4 +162,4 @@ def _is_worth_workers(prepared: PreparedJob, first_prompts: list[BuiltPrompt], n
 def _enable(workers: PromptWorkers, prepared: PreparedJob, chunk: Chunk, prompts: list[BuiltPrompt]) -> None:
     probe = [index for index, (prompt, _) in enumerate(prompts) if isinstance(prompt, Prompt)][:PROBE_ROWS]
     rows, expected = [chunk.values[index] for index in probe], [prompts[index] for index in probe]
-    workers.enable(prepared.prompt_recipe.portable(), rows, expected)
+    workers.enable([recipe.portable() for recipe in prepared.recipes], rows, expected)

@@ -3,8 +3,10 @@
 import logging
 import tempfile
 import time
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
+
+import pyarrow.compute as pc
 
 from pipeline.cluster.actor import Actor
 from pipeline.cluster.pool import ActorPool
@@ -12,11 +14,15 @@ from pipeline.output.causes import Causes
 from pipeline.output.names import REPORT
 from pipeline.output.reader import FinishedOutput
 from pipeline.output.summary import Summary, summary_record
+from pipeline.resume.columns import answers_to
+from pipeline.resume.keys import places_of
 from pipeline.resume.writer import OutputWriter
 from pipeline.run.plan import RunPlan
 from pipeline.run.progress import RunStats
 from pipeline.run.report import render_report
+from pipeline.spec.questions import naming_question
 from pipeline.storage.store import json_bytes
+from pipeline.task import Ask
 
 log = logging.getLogger("shardgen")
 
@@ -27,8 +33,9 @@ def conclude(plan: RunPlan, writer: OutputWriter, stats: RunStats, pool: ActorPo
     writer.complete()
     slices = plan.resume.scan.slices
     parts, causes = [writer.parts[input_slice] for input_slice in slices], Causes()
-    finished = FinishedOutput(plan.store, parts, [plan.resume.is_new[input_slice.positions] for input_slice in slices])
-    figures = plan.prepared.task.conclude(finished)
+    finished = FinishedOutput(plan.store, parts, [])
+    by_ask = {ask.name: _figures(ask, plan, finished) for ask in plan.prepared.asks}
+    figures = by_ask.get("", {"questions": by_ask})
     for name, blocks in finished.files.items():
         with tempfile.TemporaryFile() as file:
             file.writelines(blocks)
@@ -67,6 +74,25 @@ def conclude(plan: RunPlan, writer: OutputWriter, stats: RunStats, pool: ActorPo
     if summary.rows_failed:
         log.warning("%d of %d rows failed. The first: %s", summary.rows_failed, summary.rows, summary.first_error)
     return summary
+
+
+def _figures(ask: Ask, plan: RunPlan, finished: FinishedOutput) -> dict[str, Any]:
+    resume = plan.resume
+    positions = (input_slice.positions for input_slice in resume.scan.slices)
+    new_rows = [resume.is_new[rows][places_of(ask, resume.scan.keys[rows])] for rows in positions]
+    alone = answers_to(ask.name, replace(finished, new_rows=new_rows))
+    with naming_question(ask.name):
+        figures = ask.task.conclude(alone)
+    return _counts(ask, alone) | {"labels": {}, "metrics": {}} | figures if ask.name else figures
+
+
+def _counts(ask: Ask, alone: FinishedOutput) -> dict[str, int]:
+    counts = dict.fromkeys(("rows_computed", "rows_failed", "rows_cut_off"), 0)
+    for part, is_new in zip(alone.read([f"{ask.job.output.prefix}finish_reason"]), alone.new_rows, strict=True):
+        has_failed, is_cut_off = (pc.equal(part.column(0), reason).to_numpy() for reason in ("error", "length"))
+        for name, is_counted in zip(counts, (is_new, has_failed, is_cut_off), strict=True):
+            counts[name] += int(is_counted.reshape(-1, ask.num_samples).any(1).sum())
+    return counts
 
 
 def _describe(actor: Actor) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from pipeline.resume.writer import OutputWriter
 from pipeline.run.feed import Batch, Prefetcher, read_batches
 from pipeline.run.plan import RunPlan
 from pipeline.run.progress import RunStats
+from pipeline.task import Ask, error_record
 from workers.protocol.requests import Request, Result, RowError
 
 
@@ -26,6 +27,7 @@ class RunLoop:
         self._journal = Journal(plan.resume, plan.columns, writer)
         self._dispatcher: Dispatcher | None = None
         self._destinations: dict[int, list[Destination]] = {}
+        self._asks: dict[int, Ask] = {}
 
     def run(self, prompt_workers: PromptWorkers, on_progress: Callable[[], None]) -> None:
         """Returns with every part written."""
@@ -63,6 +65,7 @@ class RunLoop:
         if self._dispatcher:
             self._dispatcher.add(batch.requests)
         self._destinations |= batch.destinations
+        self._asks |= batch.asks
         stats.rows_read += len(batch.failures) + sum(map(len, batch.destinations.values()))
         stats.rows_refused += len(batch.failures)
         stats.prompt_tokens += sum(request.num_input_tokens for request in batch.requests)
@@ -70,14 +73,14 @@ class RunLoop:
             self._record_error(destination, error)
 
     def _settle(self, request: Request, result: Result) -> None:
-        stats, destinations = self._stats, self._destinations.pop(result.row)
+        stats, destinations, ask = self._stats, self._destinations.pop(result.row), self._asks.pop(result.row)
         stats.rows_answered += len(destinations)
         stats.last_result_at = time.monotonic()
         if isinstance(result.outcome, RowError):
             for destination in destinations:
                 self._record_error(destination, result.outcome)
             return
-        records = self._plan.prepared.task.records(request, result.outcome)
+        records = list(map(ask.mixed_record, ask.task.records(request, result.outcome)))
         failure = None
         for record in records:
             stats.generated_tokens += record["num_generated_tokens"]
@@ -90,5 +93,5 @@ class RunLoop:
 
     def _record_error(self, destination: Destination, error: RowError) -> None:
         self._stats.count_failure(error)
-        record = {"finish_reason": "error", "num_generated_tokens": 0, "error": error.message, "error_kind": error.kind}
+        record = error_record(error.kind, error.message)
         self._journal.add(destination, [record] * len(destination.samples), RETRY if error.is_retryable else FAILED)

@@ -3,6 +3,7 @@
 import hashlib
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from datetime import datetime
 
 from pipeline.cluster.sizing import ActorPlan, Node, plan_actors
@@ -11,19 +12,17 @@ from pipeline.models import Models, resolve_models
 from pipeline.output.job_record import QuestionRecord
 from pipeline.prompts.few_shot import SideFiles
 from pipeline.prompts.prompt import BuiltPrompt, Prompts
-from pipeline.prompts.questions import QuestionPrompts
-from pipeline.prompts.recipe import PromptRecipe
-from pipeline.resume.columns import OutputColumns
-from pipeline.resume.question_columns import QuestionColumns
-from pipeline.resume.question_keys import KeyedQuestion, QuestionKeys
+from pipeline.prompts.recipe import AskedRow, PromptRecipe, build_prompts, make_prompts
+from pipeline.prompts.text import TextPrompts
+from pipeline.resume.columns import OutputColumns, QuestionColumns
 from pipeline.resume.row_reader import RowReader
 from pipeline.sources.combined import Input
 from pipeline.sources.openai_batch import ID_COLUMN
-from pipeline.sources.source import Values
 from pipeline.spec.inlining import with_files_inlined
 from pipeline.spec.job import Job
+from pipeline.spec.questions import naming_question
 from pipeline.spec.resources import ClusterSpec, ModelSpec
-from pipeline.task import Question, TaskFactory
+from pipeline.task import Ask, Task, TaskFactory
 from workers.checkpoints.config import has_attention_layers
 from workers.protocol.engine import EngineSettings
 
@@ -50,30 +49,32 @@ class PreparedJob:
         is_layer_split = job.cluster.gpus_per_actor != "auto" and job.cluster.gpus_per_actor > 1
         if is_layer_split and self.models.kind != "decoder":
             raise JobError("an encoder-decoder model runs on one GPU; set cluster.gpus_per_actor to 1")
-        self.task = make_task(job, self.models, data)
-        self.prompt_recipe = PromptRecipe(
-            job.prompt, data.schema, data.is_openai_batch, self.models, now, self.task.needs, SideFiles(job.prompt)
-        )
-        self.prompts: Prompts | None = None
-        id_column = job.input.id_column or (ID_COLUMN if data.is_openai_batch else None)
+        if job.questions and data.is_openai_batch:
+            raise JobError("an OpenAI batch file brings its own requests; remove questions")
+        if job.questions and self.models.kind == "speech":
+            raise JobError("a speech model cannot answer questions; transcribe first, and run this job on that output")
+        jobs, tasks = job.plain_jobs, {}
+        for name, alone in jobs.items():
+            with naming_question(name):
+                tasks[name] = make_task(alone, self.models, data, job.questions.get(name))
+        self.recipes = [self._recipe(name, task, now) for name, task in tasks.items()]
+        self._prompts: list[Prompts] = []
         if data.schema.names or data.num_rows:  # an empty file has no columns to check
-            self.prompts = self.prompt_recipe.make()
+            self._prompts = make_prompts(self.recipes)
             if lacking := [name for name in job.input.id_columns if name not in data.schema.names]:
                 raise missing_column("input.id_column", lacking[0], data.schema.names)
-        self.questions = {question.name: self._record_of(question) for question in self.task.questions}
-        columns = sorted({*(self.prompts.columns if self.prompts else ()), *self.task.columns})
-        if isinstance(self.prompts, QuestionPrompts):
-            columns = self.prompts.row_columns
-        self.question_keys = self._question_keys(columns)
-        self.reader = RowReader(columns, id_column, self.task.shape, self.question_keys)
+        self.prompts = next(iter(self._prompts), None)  # all questions have the same chat template and media
+        self.questions: dict[str, QuestionRecord] = {}  # the unnamed one's record is the job's own
+        self.asks = tuple(map(self._ask, jobs, jobs.values(), tasks.values(), self._prompts or [None] * len(jobs)))
+        columns = {*_row_columns(self.prompts), *self.asks[0].task.columns}
+        id_column = job.input.id_column or (ID_COLUMN if data.is_openai_batch else None)
+        self.reader = RowReader(sorted(columns), id_column, self.asks)
 
     def output_columns(self) -> OutputColumns:
-        if self.question_keys:
-            return QuestionColumns(self.input.schema, self.task, self.job, self.question_keys)
-        return OutputColumns(self.input.schema, self.task, self.job)
+        return (QuestionColumns if self.questions else OutputColumns)(self.input.schema, self.asks, self.job)
 
-    def build_prompts(self, rows: list[Values]) -> list[BuiltPrompt]:
-        return list(self.prompts.build(rows)) if self.prompts else []
+    def build_prompts(self, rows: list[AskedRow]) -> list[BuiltPrompt]:
+        return list(build_prompts(self._prompts, rows))
 
     def resolved_job(self, output: str) -> Job:
         job, target = self.job, self.models.target
@@ -82,8 +83,11 @@ class PreparedJob:
 
     def fingerprints(self) -> dict[str, str | None]:
         source = self.prompts.chat_template if self.prompts else None
-        digests = {"chat_template": _digest(source), "set_of_examples": _digest_of_examples(self.prompts)}
-        return {**self.models.fingerprints(), **digests, "kind_of_answer": self.task.answer_kind}
+        examples, kind = _digest_of_examples(self.prompts), self.asks[0].task.answer_kind
+        if self.questions:  # each has its examples in its own record
+            examples, kind = None, "answers to questions"
+        digests = {"chat_template": _digest(source), "set_of_examples": examples}
+        return {**self.models.fingerprints(), **digests, "kind_of_answer": kind}
 
     def plan_actors(self, spec: ClusterSpec, nodes: list[Node], num_rows: int) -> ActorPlan:
         return plan_actors(spec, nodes, self.models.weight_bytes, num_rows)
@@ -106,20 +110,27 @@ class PreparedJob:
             kernels=engine.kernels,
         )
 
-    def _prompts_of(self, question: Question) -> Prompts | None:
-        return self.prompts.by_question[question.name] if isinstance(self.prompts, QuestionPrompts) else None
+    def _recipe(self, name: str, task: Task, now: datetime) -> PromptRecipe:
+        spec, data, question = self.job.prompt, self.input, self.job.questions.get(name)
+        needs = replace(task.needs, ask=question.ask) if question else task.needs
+        files = SideFiles(spec, question.few_shot_answer if question else None)
+        return PromptRecipe(spec, data.schema, data.is_openai_batch, self.models, now, needs, files, name)
 
-    def _record_of(self, question: Question) -> QuestionRecord:
-        examples = _digest_of_examples(self._prompts_of(question))
-        return QuestionRecord.of(self.job.questions[question.name].ask, question.job, examples)
+    def _ask(self, name: str, alone: Job, task: Task, prompts: Prompts | None) -> Ask:
+        if not name:
+            return Ask(name, alone, task, prompts)
+        record = self.questions[name] = QuestionRecord.of(
+            self.job.questions[name].ask, alone, _digest_of_examples(prompts)
+        )
+        columns = sorted({*(prompts.columns if prompts else ())} - {*_row_columns(prompts)})
+        return Ask(name, alone, task, prompts, record.id_as(name), tuple(columns))
 
-    def _question_keys(self, row_columns: list[str]) -> QuestionKeys | None:
-        keyed = []
-        for question in self.task.questions:
-            name, prompts = question.name, self._prompts_of(question)
-            columns = [column for column in prompts.columns if column not in row_columns] if prompts else []
-            keyed.append(KeyedQuestion(name, self.questions[name].id_as(name), columns, *question.task.shape({})))
-        return QuestionKeys(keyed) if keyed else None
+
+def _row_columns(prompts: Prompts | None) -> list[str]:
+    """Without those that only a question's `ask` reads, which only text can have."""
+    if isinstance(prompts, TextPrompts):
+        return prompts.row_columns
+    return prompts.columns if prompts else []
 
 
 def _digest_of_examples(prompts: Prompts | None) -> str | None:

@@ -12,8 +12,7 @@ import pyarrow as pa
 import yaml
 
 from pipeline.output.reader import FinishedOutput
-from pipeline.resume.columns import OutputColumns
-from pipeline.resume.question_answers import QuestionOutput
+from pipeline.resume.columns import OutputColumns, answers_to
 from pipeline.sources.source import take_rows
 from pipeline.spec.explain import sections_of
 from pipeline.spec.job import Job
@@ -52,7 +51,9 @@ def render_report(
         job=job,
         settings=yaml.safe_dump(_changed(job), allow_unicode=True, sort_keys=False, width=100),
         histograms={} if summary["questions"] else _histograms(finished, prefix),
-        question_histograms={name: _histograms(_alone(finished, name), ALONE_PREFIX) for name in summary["questions"]},
+        question_histograms={
+            name: _histograms(answers_to(name, finished), ALONE_PREFIX) for name in summary["questions"]
+        },
         rates=_rates(timeline),
         samples=_samples(finished, shown, columns.error_columns, summary["rows_failed"] > 0),
         max_labels=MAX_LABELS_IN_A_MATRIX,
@@ -74,10 +75,6 @@ def _changed(job: dict[str, Any]) -> dict[str, Any]:
     }
     task = {"questions": job["questions"]} if job["questions"] else {"task": job["task"]}
     return {**task, **{name: keys for name, keys in sections.items() if keys}}
-
-
-def _alone(finished: FinishedOutput, question: str) -> FinishedOutput:
-    return QuestionOutput(finished.store, finished.parts, [], question=question)
 
 
 def _histograms(finished: FinishedOutput, prefix: str) -> dict[str, list[tuple[str, int]]]:

@@ -4,19 +4,14 @@ from typing import Any, Literal, Self
 
 from pydantic import ValidationError, model_validator
 
-from pipeline.errors import JobError
-from pipeline.spec.asking import check_keys_beside_questions, sections_asking
+from pipeline.errors import JobError, suggestion
 from pipeline.spec.decoding import DecodingSpec
 from pipeline.spec.explain import explain
 from pipeline.spec.input import DEFAULT_QUERY_MEMORY, InputSpec
 from pipeline.spec.output import ExportSpec, OutputSpec
 from pipeline.spec.parsing import check_size
 from pipeline.spec.prompt import PromptSpec
-from pipeline.spec.questions import (
-    QuestionSpec,
-    about_question,
-    naming_question,
-)
+from pipeline.spec.questions import QUESTION_NAME, QuestionSpec, about_question, naming_question
 from pipeline.spec.resources import ClusterSpec, EngineSpec, ModelSpec
 from pipeline.spec.scoring import DEFAULT_REFERENCE, EvalSpec, LabelSpec
 from pipeline.spec.section import Section, refuse_keys
@@ -54,9 +49,7 @@ class Job(Section):
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.questions:
-            check_keys_beside_questions(self)
-            for name in self.questions:
-                self.asking(name)
+            self._check_questions()
         else:
             refuse_keys("output", self.output, "a job without questions", "redo")
             self._check_task()
@@ -64,13 +57,16 @@ class Job(Section):
 
     def asking(self, name: str) -> "Job":
         """The job of a plain task that answers this question, given its prompt."""
+        if not name:
+            return self
         with naming_question(name):
-            return Job(**sections_asking(self, self.questions[name]))
+            sections = self.questions[name].sections(self.decoding, self.eval.group_column)
+            return Job(**self.model_dump(exclude={"questions"}) | sections)
 
     @property
-    def plain_jobs(self) -> list["Job"]:
-        """One for each question, or the job itself."""
-        return [self.asking(name) for name in self.questions] or [self]
+    def plain_jobs(self) -> dict[str, "Job"]:
+        """By the name of its question. A job without `questions` is one question whose name is empty."""
+        return {name: self.asking(name) for name in self.questions or [""]}
 
     @property
     def is_by_likelihood(self) -> bool:
@@ -78,11 +74,11 @@ class Job(Section):
 
     @property
     def generates_nothing(self) -> bool:
-        return all(job.is_by_likelihood and not job.decoding.max_thinking_tokens for job in self.plain_jobs)
+        return all(job.is_by_likelihood and not job.decoding.max_thinking_tokens for job in self.plain_jobs.values())
 
     @property
     def has_beams(self) -> bool:
-        return any(job.decoding.num_beams > 1 for job in self.plain_jobs)
+        return any(job.decoding.num_beams > 1 for job in self.plain_jobs.values())
 
     @property
     def keeps_removed_rows(self) -> bool:
@@ -97,6 +93,33 @@ class Job(Section):
             names += [scoring.reference_column or DEFAULT_REFERENCE, scoring.choices_column]
         names += (name for question in self.questions.values() for name in question.reference_columns)
         return [name for name in names if name]
+
+    def _check_questions(self) -> None:
+        what, few_shot = "a job with questions", self.prompt.few_shot
+        if self.task != "generate":
+            raise JobError("questions stand in place of task; remove task")
+        if unknown := [name for name in self.output.redo if name not in self.questions]:
+            raise JobError(f"output.redo: there is no question '{unknown[0]}'{suggestion(unknown[0], self.questions)}")
+        if few_shot and few_shot.answer:
+            raise JobError("prompt.few_shot.answer would answer every question; give each its own few_shot_answer")
+        for name, question in self.questions.items():
+            if not QUESTION_NAME.fullmatch(name):
+                raise JobError(
+                    f"questions: {name!r} names columns, so use letters and digits, with _ or - between them"
+                )
+            if question.few_shot_answer and not few_shot:
+                raise JobError(f"questions.{name}.few_shot_answer needs prompt.few_shot")
+        refuse_keys("label", self.label, f"{what}, each of which has its own", *LabelSpec.model_fields)
+        refuse_keys("output", self.output, what, "openai_jsonl")
+        keys = (key for key in EvalSpec.model_fields if key != "group_column")
+        refuse_keys("eval", self.eval, f"{what}, each of which has its own reference and metrics", *keys)
+        if not any(question.reference_column for question in self.questions.values()):
+            refuse_keys("eval", self.eval, "questions without a reference_column", "group_column")
+        taken = {key for question in self.questions.values() for key in question.defaults_from(self.decoding)}
+        keys = (key for key in DecodingSpec.model_fields if key not in taken)
+        refuse_keys("decoding", self.decoding, "questions with choices, which generate nothing", *keys)
+        for name in self.questions:
+            self.asking(name)
 
     def _check_task(self) -> None:
         what, scoring = f"task '{self.task}'", self.eval
@@ -124,9 +147,7 @@ class Job(Section):
 
     def idle_settings(self) -> list[str]:
         """Notes on keys that are valid, but that the rest of the job leaves without effect."""
-        notes = [] if self.questions else self._idle_decoding()
-        for name in self.questions:
-            notes += (about_question(name, note) for note in self.asking(name)._idle_decoding())
+        notes = [about_question(name, note) for name, job in self.plain_jobs.items() for note in job._idle_decoding()]
         return notes + self._idle_resources()
 
     def _idle_decoding(self) -> list[str]:
@@ -142,7 +163,7 @@ class Job(Section):
         if not self.is_by_likelihood and (decoding.max_thinking_tokens or 0) >= decoding.max_new_tokens:
             notes.append(
                 "decoding.max_thinking_tokens: no effect unless decoding.max_new_tokens, "
-                "which counts the thought too, is larger"
+                "which counts the reasoning too, is larger"
             )
         return notes
 

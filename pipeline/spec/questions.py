@@ -1,8 +1,8 @@
-"""The keys of one of `questions`."""
+"""The keys of one of `questions`, and the plain job that they amount to."""
 
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Annotated, Any, Self
 
@@ -53,10 +53,43 @@ class QuestionSpec(DecodingSpec, LabelSpec, _OwnKeys):
             return list(self.reference_column.values())
         return [self.reference_column] if self.reference_column else []
 
+    def defaults_from(self, decoding: DecodingSpec) -> dict[str, Any]:
+        """A label takes only those of the job's `decoding` keys that apply to it."""
+        defaults = decoding.model_dump(exclude_defaults=True)
+        if self.choices is None:
+            return defaults
+        keys = (self if "max_thinking_tokens" in self.model_fields_set else decoding).keys_for_choices
+        return {key: value for key, value in defaults.items() if key in ("stop", *keys)}
+
+    def sections(self, defaults: DecodingSpec, group_column: str | None) -> dict[str, Any]:
+        """Those that differ in the job that asks it alone."""
+        given, reference = self.model_dump(), self.reference_column
+
+        def given_of(keys: Iterable[str]) -> dict[str, Any]:
+            return {key: given[key] for key in keys if key in given}
+
+        decoding = self.defaults_from(defaults) | given_of(DecodingSpec.model_fields)
+        has_schema, text_scoring = decoding.get("json_schema") is not None, given_of(TEXT_SCORING_KEYS)
+        if isinstance(reference, dict) and not has_schema:
+            raise JobError("a reference_column for each field needs a json_schema; name one column")
+        if text_scoring and (has_schema or self.choices is not None or not reference):
+            raise JobError(f"{next(iter(text_scoring))} applies only to free text with a reference_column")
+        scoring = {"group_column": group_column} if reference else {}
+        sections = {"decoding": decoding, "output": {"prefix": ALONE_PREFIX}, "eval": scoring}
+        if self.choices is not None:
+            return sections | {"task": "label", "label": given_of(LabelSpec.model_fields)}
+        if reference:
+            scoring |= text_scoring | {"reference_column": self.reference_columns[0]}
+            return sections | {"task": "eval"}
+        return sections
+
 
 @contextmanager
 def naming_question(name: str) -> Iterator[None]:
     """What is said of the job that asks a question alone is said of that question."""
+    if not name:
+        yield
+        return
 
     def reword(record: logging.LogRecord) -> bool:
         record.msg, record.args = about_question(name, record.getMessage()), ()
@@ -72,6 +105,8 @@ def naming_question(name: str) -> Iterator[None]:
 
 
 def about_question(name: str, message: str) -> str:
+    if not name:
+        return message
     keys = "|".join(QuestionSpec.model_fields)
     message = re.sub(rf"(?<![\w'/])(?:label|decoding|eval)\.({keys})\b", rf"questions.{name}.\1", message)
     message = re.sub(r"^(label|decoding|eval): ", "", message).replace("task 'label'", "a label")

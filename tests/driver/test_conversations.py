@@ -7,7 +7,8 @@ from dataclasses import replace
 import pytest
 
 from pipeline.errors import JobError
-from pipeline.prompts.prompt import ROW_QUESTIONS, PromptNeeds
+from pipeline.prompts.prompt import PromptNeeds
+from pipeline.prompts.recipe import build_prompts, make_prompts
 from tests.support.models import byte_tokenizer
 from tests.support.prompts import built, models_of, real_template, real_tokenizer, recipe_of
 from workers.protocol.requests import RowError
@@ -191,15 +192,17 @@ def test_each_question_ends_the_last_user_turn(chat_model):
     }
     chats = [[say("user", "Help")], [say("user", "Help"), say("assistant", "No")]]
     rows = [{"messages": chat, "to": "Gist?"} for chat in chats]
-    prompts = recipe_of(models, rows, PromptNeeds(questions=asks)).make()
-    assert (prompts.row_columns, prompts.columns) == (["messages"], ["messages", "to"])
-    assert [list(prompt.tokens) for prompt, _ in prompts.build([rows[0], rows[1] | {ROW_QUESTIONS: ("gist",)}])] == [
+    prompts = make_prompts([recipe_of(models, rows, needs) for needs in asks.values()])
+    assert (prompts[1].row_columns, prompts[1].columns) == (["messages"], ["messages", "to"])
+    assert [
+        list(prompt.tokens) for prompt, _ in build_prompts(prompts, [(0, rows[0]), (1, rows[0]), (1, rows[1])])
+    ] == [
         stock(models, [say("user", "Help\n\nOne of a/b?")]),
         stock(models, [say("user", "Help\n\nGist?")]),
         stock(models, [*chats[1], say("user", "Gist?")]),
     ]
     with pytest.raises(JobError, match=r"questions\.gist\.ask names the column 'to'"):
-        recipe_of(models, [{"prompt": "a"}], PromptNeeds(questions=asks)).make()
+        replace(recipe_of(models, [{"prompt": "a"}], asks["gist"]), name="gist").make()
 
 
 def test_truncation_keeps_the_ask(chat_model):

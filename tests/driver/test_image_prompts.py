@@ -11,8 +11,8 @@ from PIL import Image
 from pipeline.errors import JobError
 from pipeline.prompts.media import images
 from pipeline.prompts.prompt import PromptNeeds
-from pipeline.prompts.recipe import pack_prompts, unpack_prompts
-from tests.support.prompts import built, models_of, real_template
+from pipeline.prompts.recipe import build_prompts, make_prompts, pack_prompts, unpack_prompts
+from tests.support.prompts import built, models_of, real_template, recipe_of
 from tests.support.vision import image_file, processor_of, vision_model
 
 WIDE, TALL = image_file(0), image_file(1, 24, 48, "JPEG")
@@ -136,9 +136,12 @@ def test_truncation_spares_the_image_and_questions_share_its_decoding(zoo, monke
         images, "open_image", lambda content: decoded.append(content) or Image.open(io.BytesIO(content))
     )
     models = replace(vision(zoo), context_length=120)
-    needs = PromptNeeds(questions={"a": PromptNeeds(ask="Why?"), "b": PromptNeeds(ask="Where?", continuations=("x",))})
-    prompts = built(models, [{"prompt": "x" * 500, "photo": WIDE}], needs, image_column="photo", truncate="prompt")
-    for prompt, ask in zip(prompts, ("Why?", "Where?"), strict=True):
+    row, asks = (
+        {"prompt": "x" * 500, "photo": WIDE},
+        [PromptNeeds(ask="Why?"), PromptNeeds(ask="Where?", continuations=("x",))],
+    )
+    prompts = make_prompts([recipe_of(models, [row], needs, image_column="photo", truncate="prompt") for needs in asks])
+    for (prompt, _), ask in zip(build_prompts(prompts, [(0, row), (1, row)]), ("Why?", "Where?"), strict=True):
         room = 119 - len(stock(models, turn(WIDE, f"\n\n{ask}")))
         assert list(prompt.tokens) == stock(models, turn(WIDE, f"{'x' * room}\n\n{ask}"))
     assert decoded == [WIDE]

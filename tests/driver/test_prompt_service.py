@@ -118,4 +118,4 @@ def test_a_worker_that_builds_other_prompts_than_the_driver_refuses_to_serve(pro
     project.write("a.jsonl", [{"prompt": "a"}])
     prepared = plan_of(project).prepared
     with pytest.raises(ValueError, match="other prompts than the driver"):
-        PromptService(prepared.prompt_recipe, [{"prompt": "a"}], prepared.build_prompts([{"prompt": "b"}]))
+        PromptService(prepared.recipes, [(0, {"prompt": "a"})], prepared.build_prompts([(0, {"prompt": "b"})]))

@@ -31,7 +31,7 @@ def test_workers_build_the_prompts_and_one_that_is_lost_costs_no_row(zoo, cluste
     faults = {5: signal.SIGKILL, 14: signal.SIGSTOP}
 
     def count_and_build(prepared, values):
-        built_by_driver.extend(row["prompt"] for row in values)
+        built_by_driver.extend(row["prompt"] for _, row in values)
         return build(prepared, values)
 
     def submit_after_fault(workers, values):
