@@ -32,7 +32,7 @@ from pipeline.storage.files import File, full_url, locate
 log = logging.getLogger("shardgen")
 
 HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
-READER_VERSION = 2  # raise it when a file would give other rows, so that unchanged files are read once more
+READER_VERSION = 3  # raise it when a file would give other rows, so that unchanged files are read once more
 HIDDEN = re.compile(r"/([._]|~\$)")  # the last is Excel's lock on an open workbook
 HUB_NAME = re.compile(r"(?P<scheme>hf://datasets/)?(?P<name>\w[\w.-]*/\w[\w.-]*(@[^/]+)?)(?(scheme)/?)")
 

@@ -1,6 +1,7 @@
 """Opens any fsspec URL, as bytes or as text."""
 
 import io
+import json
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,7 +15,6 @@ import xxhash
 from fsspec.implementations.local import LocalFileSystem
 
 from pipeline.errors import JobError, RunError, first_line, require_extra, url_without_credentials
-from pipeline.storage.decoding import encoding_of, undecodable
 from pipeline.storage.retry import RetryingReader, is_disk_fault, retried
 
 Value = TypeVar("Value")
@@ -120,7 +120,20 @@ class File:
             try:
                 yield io.TextIOWrapper(raw, encoding, newline=newline)
             except UnicodeError:
-                raise undecodable(self.open_bytes, self, encoding) from None
+                raise JobError(
+                    f"{self}, line {self._undecodable_line()}: a byte is not valid {encoding}. Save the file as UTF-8, "
+                    "or set input.encoding to the codec of a data file (cp1252 for most that Excel saved in the West)"
+                ) from None
+
+    def _undecodable_line(self) -> int:
+        """Python decodes in blocks, and so does not say which line is at fault."""
+        with self.open_bytes() as first, self.open_bytes() as second:
+            marked = io.TextIOWrapper(first, self._encoding, errors="replace")
+            dropped = io.TextIOWrapper(second, self._encoding, errors="ignore")
+            try:
+                return next((number for number, line in enumerate(marked, 1) if line != dropped.readline()), 1)
+            except UnicodeError:  # UTF-16 without its byte-order mark
+                return 1
 
     @cached_property
     def _suffixes(self) -> list[str]:
@@ -129,7 +142,10 @@ class File:
 
     @cached_property
     def _encoding(self) -> str:
-        return self.encoding or encoding_of(self.open_bytes, self)
+        if self.encoding:
+            return self.encoding
+        with self.open_bytes() as raw:
+            return json.detect_encoding(raw.read(4))  # by its byte-order mark or zero bytes, so for any text
 
 
 def read_text(url: str, what: str) -> str:

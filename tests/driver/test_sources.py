@@ -30,8 +30,6 @@ JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
         ("rows.csv", CSV.encode("utf-16-le")),
         ("rows.csv", CSV.encode("utf-16-be")),
         ("rows.csv", CSV.encode("utf-32")),
-        ("rows.csv", CSV.encode("cp1252")),
-        ("rows.csv.gz", gzip.compress(CSV.encode("cp1252"))),
         ("rows.csv", 'sep=;\r\n id ; text\r\n\r\n007;"café; ""a, b""\nnext"\r\n;\r\nNA;2024-01-31'.encode()),
         ("rows.tsv", 'id\ttext\n007\t"café; ""a, b""\nnext"\nNA\t2024-01-31\n'.encode()),
         ("rows.csv", 'id, "text"\n007, "café; ""a, b""\nnext"\nNA, 2024-01-31\n'.encode()),
@@ -205,7 +203,16 @@ def test_a_stray_byte_is_named_by_its_line_wherever_the_utf8_is(tmp_path):
     for content, line in ((b"it\x92s\n" + plain + "é\n".encode(), 1), ("é\n".encode() + plain + b"it\x92s", 100_002)):
         with pytest.raises(JobError, match=rf"line {line}: a byte is not valid utf-8.*input\.encoding"):
             read(saved(tmp_path / "rows.txt", content))
-    assert read(saved(tmp_path / "rows.txt", plain + b"it\x92s"))[-1] == {"text": "it\u2019s"}
+
+
+@pytest.mark.parametrize(
+    ("text", "codec"), [("café", "cp1252"), ("Привет", "cp1251"), ("Zażółć", "cp1250"), ("你好", "gbk")]
+)
+def test_a_code_page_is_never_guessed(tmp_path, text, codec):
+    path = saved(tmp_path / "a.csv.gz", gzip.compress(f"id,text\n1,{text}\n".encode(codec)))
+    with pytest.raises(JobError, match=r"line 2: a byte is not valid utf-8.*input\.encoding.*cp1252"):
+        read(path)
+    assert read(path, encoding=codec) == [{"id": "1", "text": text}]
 
 
 @pytest.mark.parametrize(("text", "codec"), [("Привет", "cp1251"), ("こんにちは", "shift_jis"), ("Ã©", "latin-1")])

@@ -83,11 +83,19 @@ class _Bound:
     origins: dict[str, pa.Field]  # for each column that is only passed on, the input's
 
 
-def check_query(query: Query, schema: pa.Schema) -> None:
-    """Reads no row."""
+def paths_named_by(query: Query) -> list[str]:
+    """Opens none of them."""
+    with _connected(query, StreamedTable(Input([], pa.schema([]), None))) as connection:
+        return Statement(connection, query.text, query.key, query.table).paths
+
+
+def check_query(query: Query, schema: pa.Schema) -> pa.Schema:
+    """Reads no row. Returns the schema of the result."""
     table = StreamedTable(Input([], schema, None))
     with _connected(query, table) as connection:
-        _bind(connection, query, table, schema)
+        bound = _bind(connection, query, table, schema)
+        with bound.relation.limit(0).to_arrow_reader() as result:
+            return _schema_of(bound, result.schema, schema)
 
 
 def run_query(query: Query, data: Input, limit: int | None = None) -> Source:

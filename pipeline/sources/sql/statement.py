@@ -40,6 +40,14 @@ class Statement:
                 self._definitions[name.lower()].append(expression)
 
     @property
+    def paths(self) -> list[str]:
+        """The text that may name a file: tables' names, and the arguments of table functions."""
+        nodes = list(_nodes_in(self._other_tables))
+        names = [".".join(node["qualified_name"]["path"]) for node in nodes if node.get("type") == "BASE_TABLE"]
+        columns = [".".join(node["column_names"]) for node in nodes if node.get("class") == "COLUMN_REF"]  # "a.csv"
+        return [*names, *columns, *(node["text"] for node in nodes if node.get("kind") == "STRING")]
+
+    @property
     def urls(self) -> list[str]:
         values = (value for node in _nodes_in(self._other_tables) for value in node.values())
         return [value for value in values if isinstance(value, str) and "://" in value]
