@@ -37,7 +37,7 @@ class PromptEncoder:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, markup: str | None, image_id: int | None = None) -> None:
         """`markup` is the chat template's, or None if prompts are plain text."""
         self._tokenizer = tokenizer
-        # Some tokenizers do not flag their turn markers as special; the chat template gives them away.
+        # Some tokenizers do not flag their turn delimiters as special; the chat template gives them away.
         added = tokenizer.added_tokens_decoder
         self.special_tokens = {token.content for number, token in added.items() if token.special or number == image_id}
         self._control_ids = {

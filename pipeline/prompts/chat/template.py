@@ -155,7 +155,7 @@ class GuardedChat:
         )
         self._hide_by_role["assistant"] = hider(controls - reasoning_tags - (tool_tags - special))
         self._has_opener = any_of(openers).search
-        self._find_turn_markers = any_of(controls - reasoning_tags - tool_tags).findall
+        self._find_turn_delimiters = any_of(controls - reasoning_tags - tool_tags).findall
 
     def render(self, values: Arguments, row_texts: list[str] | None) -> str:
         """Marked, or `Trusted`. `row_texts` are all the texts that may hold control tokens, if they are known."""
@@ -170,7 +170,7 @@ class GuardedChat:
         inert: Any = map_text(hidden, self._hide_openers)
         if inert != hidden:
             inert_text = self._chat.render_values(inert)
-            if len(self._find_turn_markers(text)) > len(self._find_turn_markers(inert_text)):
+            if len(self._find_turn_delimiters(text)) > len(self._find_turn_delimiters(inert_text)):
                 text = inert_text
         return self._reveal(self._encoder.mark(text))
 

@@ -40,10 +40,10 @@ def read_waveform(value: Any, rate: int) -> Waveform:
 
 
 def split_at_pauses(waveform: Waveform, window: int, rate: int) -> Iterator[Waveform]:
-    """Every sample is in exactly one piece. Each cut is at the quietest moment, so as not to split a word."""
+    """Every sample is in exactly one segment. Each cut is at the quietest moment, so as not to split a word."""
     pause, earliest = max(1, int(PAUSE_SECONDS * rate)), int(window * (1 - CUT_WITHIN))
     while len(waveform) > window:
-        # A very short last piece would invite the model to invent words.
+        # A very short last segment would invite the model to invent words.
         latest = min(window, max(len(waveform) - window // 10, earliest + 2 * pause))
         energy = np.cumsum(np.square(waveform[earliest:latest], dtype=np.float64))
         cut = earliest + int(np.argmin(energy[pause:] - energy[:-pause])) + pause // 2

@@ -104,9 +104,11 @@ class SpeechPrompts:
             except BadRowError as error:
                 yield error.row_error(), 0
             else:
-                pieces = [piece for piece in split_at_pauses(waveform, window, rate) if not is_silent(piece, rate)]
+                segments = [
+                    segment for segment in split_at_pauses(waveform, window, rate) if not is_silent(segment, rate)
+                ]
                 encoder_inputs = tuple(
-                    EncoderInput.of_speech(piece, self._positions) for piece in pieces or [waveform[:0]]
+                    EncoderInput.of_speech(segment, self._positions) for segment in segments or [waveform[:0]]
                 )
                 yield Prompt(self._start, encoder_inputs, self._detected_prefix), len(encoder_inputs) * self._positions
 
