@@ -77,7 +77,7 @@ def resolve_models(spec: ModelSpec) -> Models:
     vocabulary_size = config.get_text_config().vocab_size
     if target.adapter:
         if not spec.tokenizer:
-            source, tokenizer = _tokenizer_with_adapter(target.adapter, source, tokenizer, vocabulary_size)
+            source, tokenizer = _tokenizer_with_adapter(target.adapter, source, tokenizer)
         vocabulary_size = max(vocabulary_size, len(tokenizer))
 
     assistant = None
@@ -138,23 +138,16 @@ def _resolve_adapter(name: str) -> Checkpoint:
 
 
 def _tokenizer_with_adapter(
-    adapter: Checkpoint, source: Checkpoint, tokenizer: PreTrainedTokenizerBase, vocabulary_size: int
+    adapter: Checkpoint, source: Checkpoint, tokenizer: PreTrainedTokenizerBase
 ) -> tuple[Checkpoint, PreTrainedTokenizerBase]:
-    """The adapter's own, if it has grown the vocabulary; otherwise the model's."""
+    """The adapter's own, if it was trained with more tokens or another chat template; otherwise the model's."""
     with _loading("model.adapter", adapter.name):
         has_tokenizer = hub.fetch(adapter, "tokenizer_config.json")
     trained = _load_tokenizer(adapter) if has_tokenizer else None
     if trained is None:
         return source, tokenizer
-    if len(trained) > max(vocabulary_size, len(tokenizer)):
-        return adapter, trained
-    if (len(trained), trained.chat_template) != (len(tokenizer), tokenizer.chat_template):
-        log.warning(
-            "the adapter was saved with other tokens or another chat template than the model's; "
-            "to use them, set model.tokenizer to %s",
-            adapter.name,
-        )
-    return source, tokenizer
+    is_own = len(trained) > len(tokenizer) or trained.chat_template not in (None, tokenizer.chat_template)
+    return (adapter, trained) if is_own else (source, tokenizer)
 
 
 def _pin(key: str, name: str, revision: str | None, trust: bool, marker: str) -> Checkpoint:

@@ -1,6 +1,7 @@
 """Sandboxed Jinja over a row's columns. A row's text is only ever a value, never a template."""
 
 import json
+import re
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
@@ -13,6 +14,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from pipeline.errors import BadRowError, JobError, first_line, missing_column
 
 WHOLE_ROW = "row"  # row["order date"] reaches a column whose name is not an identifier
+FORMAT_FIELD = re.compile(r"(\\[A-Za-z]+)?\{([^{}]+)\}")  # the first group is of LaTeX, as in \boxed{answer}
 DICT_ATTRIBUTES = frozenset(dir(dict))
 
 Render = Callable[[dict[str, Any]], str]
@@ -101,8 +103,7 @@ class RowTemplate:
             ) from None
         self.columns = _columns_read(key, environment, source, columns)
         self._reads_whole_row = WHOLE_ROW in source
-        if not self.columns and (meant := [name for name in columns if f"{{{name}}}" in source]):
-            raise JobError(f"{key} is Jinja: write {{{{ {meant[0]} }}}}, with two braces, to insert that column")
+        _refuse_format_fields(key, environment.parse(source), set(columns) - set(self.columns))
 
     def render(self, row: dict[str, Any]) -> str:
         if self._reads_whole_row:
@@ -132,6 +133,18 @@ def _columns_read(key: str, environment: jinja2.Environment, source: str, column
     if unknown := sorted(names - set(columns)):
         raise missing_column(key, unknown[0], columns)
     return sorted(names)
+
+
+def _refuse_format_fields(key: str, tree: nodes.Template, unread_columns: set[str]) -> None:
+    """`{name}` is how Python's `str.format` inserts a value. Jinja would show it to the model as it is."""
+    for text in tree.find_all(nodes.TemplateData):
+        for command, name in FORMAT_FIELD.findall(text.data):
+            if not command and name in unread_columns:
+                column = name if name.isidentifier() else f"row[{name!r}]"
+                raise JobError(
+                    f"{key} is Jinja: write {{{{ {column} }}}}, with two braces, to insert that column, "
+                    f"or {{{{ '{{{name}}}' }}}} to keep the text as it is"
+                )
 
 
 def _with_nulls(value: Any, name: str) -> Any:

@@ -47,3 +47,13 @@ def test_a_chat_template_file_renders_as_in_transformers(tmp_path):
     expected = tokenizer.apply_chat_template(messages, chat_template=source, tokenize=False, add_generation_prompt=True)
     spec = PromptSpec(chat_template=path)
     assert ChatTemplate(spec, tokenizer, datetime.now(), SideFiles(spec)).render(messages) == expected
+
+
+@pytest.mark.parametrize("source", ["{text}", "{{ number }}: {text}", "{% if number %}'{text}'{% endif %}"])
+def test_a_column_in_single_braces_is_refused(source):
+    with pytest.raises(JobError, match=r"write \{\{ text \}\}, with two braces"):
+        render(source)
+
+
+def test_braces_that_are_meant_stay():
+    assert render(r"{{ '{text}' }} \boxed{text} {other} {{items[0]}}") == r"{text} \boxed{text} {other} x"

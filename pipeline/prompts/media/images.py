@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import xxhash
 
-from pipeline.errors import BadRowError, JobError, RunError, first_line, missing_column
+from pipeline.errors import BadRowError, JobError, RunError, first_line, missing_column, require_extra
 from pipeline.models import Models
 from pipeline.prompts.columns import is_text
 from pipeline.prompts.media.files import MediaFile, fetched
@@ -74,7 +74,7 @@ class ImageReader:
 
     @property
     def plain_placeholder(self) -> str:
-        """With the markers around it that Qwen's processors leave to the chat template."""
+        """With the delimiters that Qwen's processors leave to the chat template."""
         config, token = self._models.config, self._models.tokenizer.convert_ids_to_tokens
         if getattr(config, "vision_start_token_id", None) is None:
             return self.placeholder
@@ -123,6 +123,8 @@ class ImageReader:
     def _processor(self) -> Any:
         """Loaded for the first image, since a checkpoint that is used for text may have lost its files."""
         target = self._models.target
+        if self._models.config.model_type == "smolvlm":
+            require_extra("smolvlm", "SmolVLM's images", "num2words")
         try:
             return load_processor(target, self._models.config)
         except Exception as error:  # transformers raises many unrelated types
