@@ -2,7 +2,6 @@
 
 import json
 import uuid
-from collections.abc import Iterator
 from datetime import datetime
 from importlib import metadata
 from typing import Any
@@ -18,7 +17,7 @@ from pipeline.spec.job import Job
 from pipeline.spec.questions import QuestionSpec
 from pipeline.storage.store import Store, damaged
 
-FORMAT_VERSION = 2  # only for a job with questions or `output.columns`, so that release 0.1 refuses just those
+FORMAT_VERSION = 2
 LIBRARIES = ("shardgen", "torch", "transformers", "tokenizers", "ray", "pyarrow")
 LOCATIONS = ("input.path", "output.path", "export.path", "prompt.chat_template", "prompt.few_shot")
 # These decide a row's answer, or where it is found. Files count by their fingerprint, not their path.
@@ -27,8 +26,6 @@ DECISIVE = (
     *("label.choices", "label.method", "eval.choices_column", "eval.choice_delimiter", "eval.window_tokens"),
 )
 FINGERPRINTED = ("prompt.chat_template", "prompt.few_shot")
-# Keys with their defaults. The releases that lack one behaved as if it were false.
-LATER_SWITCHES = {"prompt.tools_column": None, "prompt.reasoning": "auto", "decoding.leading_space": "auto"}
 MAX_CHARACTERS_SHOWN = 200
 
 
@@ -61,7 +58,7 @@ class QuestionRecord(BaseModel):
 
 
 class JobRecord(BaseModel):
-    format_version: int = 1
+    format_version: int
     results_id: str = Field(default_factory=lambda: uuid.uuid4().hex)  # new whenever an output starts afresh
     first_run_at: datetime  # local time, and the date that templates see
     job: dict[str, Any]
@@ -80,7 +77,7 @@ class JobRecord(BaseModel):
             keys["query"] = keys["query"] and without_credentials(keys["query"])
         versions = {name: _version(name) for name in LIBRARIES}
         return cls(
-            format_version=FORMAT_VERSION if job.questions or job.output.columns else 1,
+            format_version=FORMAT_VERSION,
             first_run_at=now,
             job=settings,
             fingerprint=fingerprint,
@@ -107,19 +104,11 @@ class JobRecord(BaseModel):
             raise damaged(store, JOB, error) from None
 
     def pin(self, job: Job) -> Job:
-        """The job with the revision, dtype and switches that it leaves open taken from this record."""
+        """The job with the revision and dtype that it leaves open taken from this record."""
         model, recorded = job.model, self.job["model"]
         revision = model.revision or (recorded["revision"] if recorded["name"] == model.name else None)
         dtype = recorded["dtype"] if model.dtype == "auto" else model.dtype
-        job = job.model_copy(update={"model": model.model_copy(update={"revision": revision, "dtype": dtype})})
-        settings = _flat(self.job)
-        for name, default in LATER_SWITCHES.items():
-            section, _, key = name.partition(".")
-            keys = getattr(job, section)
-            applies = section != "decoding" or not (job.is_by_likelihood or job.questions)
-            if applies and settings[name] is False and getattr(keys, key) == default:
-                job = job.model_copy(update={section: keys.model_copy(update={key: False})})
-        return job
+        return job.model_copy(update={"model": model.model_copy(update={"revision": revision, "dtype": dtype})})
 
     def differences(self, later: "JobRecord") -> list[str]:
         """A line for each change that would make `later` answer a row differently. Questions have their own."""
@@ -130,8 +119,6 @@ class JobRecord(BaseModel):
             before |= {key: value for key, value in after.items() if key.startswith("decoding.")}
         if after["decoding.n"] > before["decoding.n"]:
             before["decoding.n"] = after["decoding.n"]
-        # `pin` has set the others to false, so one at its default does not apply to this job.
-        before |= {key: value for key, value in LATER_SWITCHES.items() if before[key] is False and after[key] == value}
         lines = [
             f"{key}: {_change(before[key], value)}"
             for key, value in after.items()
@@ -146,14 +133,11 @@ class JobRecord(BaseModel):
 
 def _flat(settings: dict[str, Any]) -> dict[str, Any]:
     """By dotted key. A key that an earlier release did not have takes its default."""
-
-    def keys() -> Iterator[tuple[str, Any]]:
-        for name, section in sections_of(Job).items():
-            for key, field in section.model_fields.items():
-                default = False if f"{name}.{key}" in LATER_SWITCHES else field.default
-                yield f"{name}.{key}", (settings.get(name) or {}).get(key, default)
-
-    return dict(keys())
+    return {
+        f"{name}.{key}": (settings.get(name) or {}).get(key, field.default)
+        for name, section in sections_of(Job).items()
+        for key, field in section.model_fields.items()
+    }
 
 
 def _differ(key: str, before: Any, after: Any) -> bool:

@@ -26,7 +26,7 @@ class PartEntry(BaseModel, frozen=True):
     layout: str  # names its schema, and the settings of columns that are derived from answers
     errors: dict[str, int] = {}  # failed input rows by cause
     first_error: str | None = None
-    # The first release wrote none of these three.
+    # The earliest folders have none of these three.
     digest: str | None = None  # of its bytes
     keys_digest: str | None = None
     stamp: str | None = None  # changes when the file does; while it has not, the digest is not checked
@@ -43,7 +43,7 @@ class FileEntry(BaseModel, frozen=True):
     rows: int
     columns: str  # its own schema
     checksums: list[str]  # of the rows for each of its parts
-    may_have_widened_keys: bool = True  # in a folder that 0.1.0 began; see `scan._keep_widened_keys`
+    may_have_widened_keys: bool = True  # see `resume/version_1.py`
 
 
 class Manifest(BaseModel, frozen=True):

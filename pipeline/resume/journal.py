@@ -20,8 +20,6 @@ from pipeline.resume.stored import AnswerFile, segment_bytes
 from pipeline.resume.writer import OutputWriter
 
 MAX_FILES_IN_MEMORY = 4
-
-
 FLUSH_SECONDS = 2.0
 FLUSH_ROWS = 8192
 # Answered parts may wait for a slow row before them, or for storage. Past this, reading stops.
@@ -60,22 +58,22 @@ class Assembler:
         input_slice, resume = part.slice, self._resume
         origins = resume.origin[input_slice.positions]
         part_origin = resume.num_stored + input_slice.start  # origins from here on are rows of this part
-        pieces = list(part.fresh)
+        found = list(part.fresh)
         elsewhere = np.flatnonzero((origins != REQUEST) & (origins < part_origin))
         file_numbers = np.searchsorted(self._starts, origins[elsewhere], "right") - 1
         for number in np.unique(file_numbers).tolist():
             rows = elsewhere[file_numbers == number]
-            pieces.append(self._answers_in(number).take(origins[rows] - self._starts[number], rows + input_slice.start))
+            found.append(self._answers_in(number).take(origins[rows] - self._starts[number], rows + input_slice.start))
 
         row_at = np.empty(len(origins), np.int64)
-        positions = np.concatenate([piece.positions for piece in pieces]) - input_slice.start
+        positions = np.concatenate([answers.positions for answers in found]) - input_slice.start
         row_at[positions] = np.arange(len(positions))
         repeats = origins >= part_origin
         row_at[repeats] = row_at[origins[repeats] - part_origin]
         keys = resume.scan.keys[input_slice.positions].copy()
-        states = np.concatenate([piece.states for piece in pieces])[row_at]
+        states = np.concatenate([answers.states for answers in found])[row_at]
         keys["state"] = np.where(keys["state"] == UNREADABLE, UNREADABLE, states)
-        answers = pa.concat_tables([piece.table for piece in pieces])
+        answers = pa.concat_tables([answers.table for answers in found])
         if not np.array_equal(row_at, np.arange(len(answers))):
             answers = answers.take(row_at)
         table = self._columns.table(part.inputs, answers, keys)

@@ -18,20 +18,18 @@ from pipeline.resume.keys import (
     UNREADABLE,
     Digests,
     RowKeys,
-    contents,
     identities,
     joined,
     number_copies,
-    positions_in,
     row_starts,
     starts_a_row,
     starts_a_run,
 )
 from pipeline.resume.row_reader import RowReader
 from pipeline.resume.stored import Stored
+from pipeline.resume.version_1 import contents_if_widened, keep_widened_keys
 from pipeline.sources.combined import Input
 from pipeline.sources.source import Rows, Source, regroup, schema_to_text
-from pipeline.sources.values import values_in_table
 
 log = logging.getLogger("shardgen")
 
@@ -78,19 +76,16 @@ def scan_input(data: Input, reader: RowReader, stored: Stored, layout: str) -> I
     keys: list[RowKeys] = []
     files: list[FileEntry] = []
     noticed = time.monotonic()
-    may_have_widened_keys = any(file.may_have_widened_keys for file in manifest.files)
-    stored_contents = None
-    if may_have_widened_keys:
-        stored_contents = np.sort(contents(joined([answer_file.keys for answer_file in stored.answer_files])))
+    stored_contents = contents_if_widened(stored)
     for source in data.sources:
         entry = known.pop(source.name, None)
         slot = entry.slot if entry else next(new_slots)
-        pieces, first = _read_keys(data, source, reader, stored_contents), len(slices)
+        groups, first = _read_keys(data, source, reader, stored_contents), len(slices)
         if entry and source.stamp and entry.stamp == source.stamp and not reader.files:
             places = [(slot, index, checksum) for index, checksum in enumerate(entry.checksums)]
             if all(place in parts for place in places):
-                pieces = ((place[2], parts[place].keys) for place in places)
-        for index, (checksum, slice_keys) in enumerate(pieces):
+                groups = ((place[2], parts[place].keys) for place in places)
+        for index, (checksum, slice_keys) in enumerate(groups):
             start = slices[-1].end if slices else 0
             num_rows = len(row_starts(slice_keys))
             slices.append(Slice(source, slot, index, checksum, num_rows, start, start + len(slice_keys)))
@@ -107,7 +102,7 @@ def scan_input(data: Input, reader: RowReader, stored: Stored, layout: str) -> I
                 rows=sum(input_slice.num_rows for input_slice in slices[first:]),
                 columns=schema_to_text(source.schema),
                 checksums=[input_slice.checksum for input_slice in slices[first:]],
-                may_have_widened_keys=may_have_widened_keys,
+                may_have_widened_keys=stored_contents is not None,
             )
         )
     if data.limit is not None:  # a file beyond the limit or the sample keeps its entry, and so its slot and its parts
@@ -128,17 +123,8 @@ def _read_keys(
     for rows in regroup(data.read(source), itertools.repeat(max(PART_ROWS // samples, 1)), PART_BYTES // samples):
         keys = reader.keys(reader.values(rows))
         if stored_contents is not None:
-            _keep_widened_keys(keys, rows, reader, stored_contents)
+            keep_widened_keys(keys, rows, reader, stored_contents)
         yield checksum_of(rows), keys
-
-
-def _keep_widened_keys(keys: RowKeys, rows: Rows, reader: RowReader, stored_contents: Digests) -> None:
-    """Release 0.1.0 took a row's key from the table, where 1 may be 1.0. A row that it answered keeps that key."""
-    is_unknown = positions_in(stored_contents, contents(keys)) < 0
-    if is_unknown.any():
-        widened = reader.keys(reader.values(rows, values_in_table))
-        is_answered = is_unknown & (positions_in(stored_contents, contents(widened)) >= 0)
-        keys[is_answered] = widened[is_answered]
 
 
 def checksum_of(rows: Rows) -> str:

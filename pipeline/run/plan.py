@@ -19,6 +19,7 @@ from pipeline.resume.removed import check_kept_columns, settle_removed_rows
 from pipeline.resume.sample import draw_sample
 from pipeline.resume.scan import scan_input
 from pipeline.resume.stored import Stored
+from pipeline.resume.version_1 import upgraded, with_old_switches
 from pipeline.run.export import Export
 from pipeline.run.prepare import PreparedJob
 from pipeline.sources.discovery import KnownFile, open_input
@@ -62,10 +63,9 @@ class RunPlan:
         if earlier:
             self._check_questions(earlier, stored)
             self.record.results_id = earlier.results_id
-            self.record.format_version = max(self.record.format_version, earlier.format_version)
         prepared = self.prepared
         self.columns = prepared.output_columns()
-        self.export = Export(job.export, store, self.columns.schema, prepared.input.files) if job.export.path else None
+        self.export = Export(job, store, self.columns.schema, prepared.input.files) if job.export.path else None
         if job.input.sample is not None:
             prepared.input = draw_sample(prepared.input, prepared.reader, job.input.sample, job.input.sample_seed)
         if prepared.prompts and prepared.prompts.names_files:
@@ -111,7 +111,7 @@ class RunPlan:
                 return None, Stored()
             if not manifest.results_id:
                 self._refuse_parts_without(names.MANIFEST)
-            return record, Stored.read(self.store, manifest, record.results_id)
+            return upgraded(record, job), Stored.read(self.store, manifest, record.results_id)
         except JobError:
             if job.output.overwrite:
                 return None, Stored()
@@ -129,8 +129,10 @@ class RunPlan:
         columns = schema_from_text(manifest.columns) if manifest.columns else None
         if columns and data.num_rows == 0:  # an empty export says nothing about the columns
             data = data.with_columns(columns, replace_current=True)
-        now = earlier.first_run_at if earlier else datetime.now()
-        self.prepared = PreparedJob(earlier.pin(job) if earlier else job, self._make_task, data, now, self._resolve)
+        now = datetime.now()
+        if earlier:
+            job, now = with_old_switches(earlier.pin(job), earlier), earlier.first_run_at
+        self.prepared = PreparedJob(job, self._make_task, data, now, self._resolve)
         if columns and job.keeps_removed_rows:
             self.prepared.input = data.with_columns(columns)
         resolved = self.prepared.resolved_job(str(self.store))

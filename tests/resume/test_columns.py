@@ -1,6 +1,5 @@
 """`output.columns`: a folder holds only those, and reruns stay exact."""
 
-import json
 import shutil
 
 import pandas as pd
@@ -41,9 +40,6 @@ def test_input_that_is_left_out_is_copied_nowhere(project):
     (hidden,) = (project.out / "_state/hidden").iterdir()
     assert "prompt" not in pq.read_schema(hidden).names
     assert "text 1" not in (project.out / "_report.html").read_text()
-    for columns in ("id", "null"):  # release 0.1.0 refuses any other version than 1
-        project.run(f"output.columns={columns}")
-        assert json.loads((project.out / "_job.json").read_text())["format_version"] == 2
 
 
 def test_scores_need_no_written_column(project):

@@ -1,5 +1,6 @@
 """Folders of each format version must open and resume in every later release. Never regenerate them."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -39,6 +40,8 @@ def test_it_resumes_to_the_rows_that_version_1_wrote(tmp_path, monkeypatch, name
     assert (summary.rows, summary.rows_computed, summary.succeeded) == (10, num_left, True)
     assert summary.table().equals(pq.read_table(FOLDER / "finished"))
     assert pq.read_table(name).equals(summary.table())
+    assert json.loads(Path(name, "_job.json").read_text())["format_version"] == 2
+    assert run(Job(**JOB | {"output": JOB["output"] | {"path": name}})).rows_computed == 0
 
 
 @pytest.mark.parametrize(("name", "num_left"), [("finished", 0), ("half_finished", 4)])
