@@ -101,13 +101,15 @@ class _Run:
             log.info("%s rows are done already; %s to do", f"{reused:,}", f"{resume.rows_to_compute:,}")
         if removed.num_dropped:
             log.info("dropping %s rows that are gone from the input", f"{removed.num_dropped:,}")
+        if self._plan.export:
+            self._plan.export.begin(self._lease, resume.scan.num_rows)
         with self._session.computing() as prompt_workers, self._progress:
             loop = RunLoop(self._plan, self._writer, self._stats, lambda: self._start_pool(prompt_workers))
             loop.run(prompt_workers, lambda: self._progress.update(self._pool.served if self._pool else []))
         summary = conclude(self._plan, self._writer, self._stats, self._pool, self._started)
         self._progress.conclude(summary)
         if self._plan.export:
-            self._plan.export.conclude(summary.succeeded)
+            self._plan.export.conclude(self._lease, summary.succeeded)
         return summary
 
     def _start_pool(self, prompt_workers: PromptWorkers) -> ActorPool:

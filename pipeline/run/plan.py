@@ -13,7 +13,7 @@ from pipeline.output.folder import check_inputs_are_outside, check_is_ours
 from pipeline.output.job_record import JobRecord
 from pipeline.output.manifest import Manifest
 from pipeline.resume.diff import ResumePlan
-from pipeline.resume.lost_keys import recover_keys
+from pipeline.resume.lost_keys import check_damaged_parts, recover_keys
 from pipeline.resume.named_files import NamedFiles
 from pipeline.resume.removed import check_kept_columns, settle_removed_rows
 from pipeline.resume.sample import draw_sample
@@ -72,6 +72,7 @@ class RunPlan:
             files = NamedFiles(store, prepared.prompts.media_references, next(iter(prepared.input.files), None))
             prepared.reader = replace(prepared.reader, files=files)
         scan = scan_input(prepared.input, prepared.reader, stored, self.columns.layout)
+        check_damaged_parts(store, stored, scan, job)
         if stored.keyless:
             stored = recover_keys(store, stored, scan, self.columns, job)
         self.resume = ResumePlan(scan, stored, self.columns.layout)

@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from pipeline.spec.input import DEFAULT_QUERY_MEMORY, QueryMemory
 from pipeline.spec.section import Location, Section, Text, as_list
 
-EXPORT_EXTENSIONS = (".parquet", ".jsonl", ".csv")
+EXPORT_EXTENSIONS = (".parquet", ".jsonl", ".csv", ".xlsx")
 WHOLE_OUTPUT = "SELECT * FROM output"
 
 
@@ -16,13 +16,17 @@ class ExportSpec(Section):
     path: Location | None = None
     query: Text = WHOLE_OUTPUT
     query_memory: QueryMemory = DEFAULT_QUERY_MEMORY
+    overwrite: bool = False
+    escape_formulas: bool = True
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.path is not None and not self.path.lower().endswith(EXPORT_EXTENSIONS):
             raise ValueError(f"path names a file, and must end in one of {', '.join(EXPORT_EXTENSIONS)}")
-        if self.path is None and (self.query, self.query_memory) != (WHOLE_OUTPUT, DEFAULT_QUERY_MEMORY):
+        if self.path is None and self.model_dump(exclude_defaults=True):
             raise ValueError("give a path, for the file to write")
+        if self.path and not self.escape_formulas and not self.path.lower().endswith(".csv"):
+            raise ValueError("escape_formulas applies only to a .csv file; remove it")
         return self
 
 

@@ -2,14 +2,21 @@
 
 import csv
 import json
+import os
+import shutil
+from datetime import date
+from pathlib import Path
 
 import fsspec
+import openpyxl
 import pandas as pd
 import pyarrow.parquet as pq
 import pytest
 
 import shardgen
-from shardgen import JobError
+from pipeline.run.export import Export
+from pipeline.run.export.target import Target
+from shardgen import JobError, RunError
 from tests.support.commands import invoke
 from tests.support.projects import Project, rows
 from tests.support.stand_in import without_ray
@@ -66,15 +73,31 @@ def test_an_export_follows_the_output_and_needs_no_model(project, asked, bucket)
         (["export.path=x.jsonl", "export.query=SELECT answer FROM output"], 'export.query: Binder Error.*"answer"'),
         (["export.path=out/x.parquet"], "inside output.path"),
         (["export.path=data/a.jsonl"], "among the input's files"),
+        (["export.path=data/new/b.csv"], "input.path names"),
+        (["export.path=link/b.jsonl"], "input.path names"),
+        (["export.path=data/b.jsonl", "input.path=d*/*.jsonl"], "input.path names"),
+        (["export.path=side.csv", "input.query=FROM input SEMI JOIN 'side.csv' USING (id)"], "input.query names"),
+        (["export.path=side.csv", "input.query=FROM input SEMI JOIN side.csv USING (id)"], "input.query names"),
+        (["export.path=side2.csv", "export.query=FROM read_csv(['side*.csv'])"], "export.query names"),
+        (["export.path=side.csv", "prompt.few_shot.path=shots.csv", "prompt.few_shot.answer=a"], "few_shot.path names"),
+        (["export.path=side.csv", "task=label", "label.choices=side.csv"], "label.choices names"),
+        (["export.path=side.csv/x.csv"], "side.csv is not a folder"),
+        (["export.path=folder.csv"], "not a regular file"),
+        (["export.path=x.parquet", "export.query=SELECT INTERVAL 1 MONTH AS i FROM output"], "cannot hold"),
+        (["export.path=x.xlsx", "export.escape_formulas=false"], "only to a .csv"),
         (["export.path=folder"], "must end in one of"),
         (["export.query=FROM output"], "give a path"),
     ],
 )
 def test_a_wrong_export_is_refused_before_any_row_is_computed(project, asked, keys, message):
     project.write("a.jsonl", rows(range(3)))
+    Path("side.csv").write_text(side := "id,prompt,a\n0,b,c\n")
+    Path("shots.csv").symlink_to("side.csv")
+    Path("link").symlink_to("data")
+    Path("folder.csv").mkdir()
     with pytest.raises(JobError, match=message):
-        project.run(*keys)
-    assert not asked
+        project.run(*keys, "export.overwrite=true")
+    assert (asked, Path("side.csv").read_text()) == ([], side)
 
 
 def test_a_run_that_does_not_succeed_leaves_the_last_export(project):
@@ -83,7 +106,168 @@ def test_a_run_that_does_not_succeed_leaves_the_last_export(project):
     project.write("a.jsonl", rows(range(3)))
     project.run()
     before = path.read_text()
-    with pytest.raises(JobError, match="'generated_tokens' holds lists"):
-        project.run("export.query=FROM output")
     project.write("b.jsonl", [{"id": 3, "prompt": None}])
     assert (invoke("run", project.job_file()).exit_code, path.read_text()) == (3, before)
+
+
+def read_csv(path):
+    with open(path, encoding="utf-8", newline="") as file:
+        return list(csv.reader(file))
+
+
+def exported_ids(path="all.csv"):
+    return [int(row[0]) for row in read_csv(path)[1:]]
+
+
+def test_a_file_that_is_anothers_or_was_edited_is_replaced_only_on_request(project, asked):
+    project.overrides, path = ["export.path=all.csv"], Path("all.csv")
+    project.write("a.jsonl", rows(range(3)))
+    path.write_text("mine")
+    with pytest.raises(JobError, match=r"no record of writing it.*export\.overwrite=true"):
+        project.run("output.overwrite=true")
+    assert (asked, path.read_text()) == ([], "mine")
+    project.run("export.overwrite=true")
+    path.touch()
+    project.run("output.overwrite=true")
+
+    project.write("b.jsonl", rows([3]))
+    path.write_text(edited := path.read_text().replace("text 1", "text 7"))
+    with pytest.raises(JobError, match="was changed after this job wrote it"):
+        project.run()
+    assert (len(asked), path.read_text()) == (6, edited)
+    path.unlink()
+    project.run()
+    assert exported_ids() == [0, 1, 2, 3]
+
+
+def test_a_file_that_is_edited_during_the_run_stays(project, monkeypatch):
+    project.write("a.jsonl", rows(range(3)))
+    begin = Export.begin
+    monkeypatch.setattr(Export, "begin", lambda *arguments: (begin(*arguments), Path("all.csv").write_text("mine")))
+    with pytest.raises(JobError, match="no record"):
+        project.run("export.path=all.csv")
+    assert Path("all.csv").read_text() == "mine"
+
+
+def test_an_export_on_object_storage_is_checked_too(project, asked, bucket):
+    project.write("a.jsonl", rows(range(3)))
+    with pytest.raises(RunError, match=r"cannot create export\.path"):
+        project.run(f"export.path=s3://absent-{bucket.removeprefix('s3://')}/all.csv")
+    assert not asked
+    project.overrides = [f"export.path={bucket}/all.csv"]
+    project.run()
+    project.run("export.query=SELECT id FROM output")
+    fsspec.filesystem("s3").pipe(f"{bucket}/all.csv", b"mine")
+    with pytest.raises(JobError, match="was changed"):
+        project.run()
+
+
+def test_a_replaced_file_keeps_its_mode_and_a_link_is_followed(project):
+    project.write("a.jsonl", rows(range(2)))
+    Path("private").touch()
+    os.chmod("private", 0o640)
+    Path("all.csv").symlink_to("private")
+    project.run("export.path=all.csv", "export.overwrite=true")
+    assert (exported_ids("private"), os.stat("private").st_mode & 0o777) == ([0, 1], 0o640)
+    assert Path("all.csv").is_symlink()
+
+
+def test_the_job_knows_its_file_after_a_kill_and_after_a_move(project, monkeypatch):
+    project.write("a.jsonl", rows(range(2)))
+    project.run("export.path=old/all.csv")
+    project.write("b.jsonl", rows([2]))
+    with monkeypatch.context() as patch:
+        patch.setattr(Target, "replace", lambda *_: os.stat("the disk fails"))
+        with pytest.raises(FileNotFoundError):
+            project.run("export.path=old/all.csv")
+    shutil.copytree("old", "new")
+    for path in ("old/all.csv", "new/all.csv"):
+        project.run(f"export.path={path}")
+        assert exported_ids(path) == [0, 1, 2]
+
+
+@pytest.mark.parametrize("name", ["all.csv", "all.jsonl", "all.parquet"])
+def test_an_export_without_a_record_is_known_by_its_rows(project, name):
+    """As in a folder from before exports were recorded, or formulas escaped."""
+    project.overrides = [f"export.path={name}", "export.query=SELECT id, '=' || prompt AS text FROM output"]
+    project.write("a.jsonl", rows(range(10)))
+    project.run(*(["export.escape_formulas=false"] if name == "all.csv" else []))
+    (project.out / "_state/exports.json").unlink()
+    own = Path(name).read_bytes()
+    if name == "all.parquet":
+        pq.write_table(pq.read_table(name).slice(1), name)
+    else:
+        Path(name).write_bytes(own.replace(b"text 1", b"text 7"))
+    with pytest.raises(JobError, match="no record"):
+        project.run()
+
+    Path(name).write_bytes(own)
+    project.write("b.jsonl", [{"id": 10, "prompt": None}])  # this run changes the output, and exports nothing
+    assert invoke("run", project.job_file("export.query=SELECT id FROM output")).exit_code == 3
+    project.write("b.jsonl", rows([10]))
+    project.run()
+    assert Path(name).read_bytes() != own
+
+
+def test_a_trial_replaces_only_a_trials_export(project):
+    project.overrides = ["export.path=all.csv"]
+    project.write("a.jsonl", rows(range(4)))
+    for limit in (1, 2):
+        project.run(f"input.limit={limit}")
+        assert exported_ids() == list(range(limit))
+    project.run()
+    project.run("input.limit=1", "export.query=SELECT id FROM output LIMIT 1")
+    assert exported_ids() == [0, 1, 2, 3]
+
+
+def test_text_stays_text_in_csv(project):
+    formulas, others = ["=1+1", "+1+1", "-1+1", "@SUM(1,1)", "\t=1", " =1", "-1\n=2"], ["a=b", "-5", "+1.5e3", "'x"]
+    project.write("a.jsonl", [{"id": -n, "prompt": "a", "=text": text} for n, text in enumerate(formulas + others)])
+    project.overrides = ["export.path=all.csv"]
+    tokens = project.run().table()["generated_tokens"].to_pylist()
+    columns = {name: values for name, *values in zip(*read_csv("all.csv"), strict=True)}
+    assert columns["'=text"] == [f"'{text}" for text in formulas] + others
+    assert columns["id"] == [str(-number) for number in range(11)]
+    assert list(map(json.loads, columns["generated_tokens"])) == tokens
+    project.run("export.escape_formulas=false")
+    assert [row[2] for row in read_csv("all.csv")] == ["=text", *formulas, *others]
+
+
+def test_values_that_a_format_lacks_become_text(project):
+    project.write("a.jsonl", rows([0]))
+    values = {
+        "'=1+1'": "=1+1",
+        "'#N/A'": "#N/A",
+        "'007'": "007",
+        "-2.5": -2.5,
+        "true": True,
+        "9007199254740993": "9007199254740993",
+        "'a' || chr(27) || '_x0041_'": "a_x001B__x005F_x0041_",  # which Excel decodes, and openpyxl does not
+        "TIMESTAMPTZ '2026-01-31 08:00:00+01'": "2026-01-31T07:00:00+00:00",
+        "DATE '1850-01-01'": "1850-01-01",
+        "'abc'::BLOB": "YWJj",
+        "{'a': ['nan'::DOUBLE, '-inf'::DOUBLE]}": '{"a": [null, "-Infinity"]}',
+    }
+    selected = ", ".join(f"{value} AS c{index}" for index, value in enumerate(values))
+    project.overrides = [f"export.query=SELECT {selected}, DATE '2026-01-31' AS \"=day\" FROM output"]
+    for extension in ("xlsx", "jsonl", "csv"):
+        project.run(f"export.path=all.{extension}")
+    header, (*cells, day) = openpyxl.load_workbook("all.xlsx").active.rows
+    assert [cell.value for cell in cells] == list(values.values())
+    assert {cell.data_type for cell in [*header, *cells] if isinstance(cell.value, str)} == {"s"}
+    assert day.value.date() == date(2026, 1, 31)
+    line = json.loads(Path("all.jsonl").read_text())
+    assert (line["c9"], line["c10"]) == ("YWJj", {"a": [None, "-Infinity"]})
+    assert read_csv("all.csv")[1][9:] == ["YWJj", '{"a": [null, "-Infinity"]}', "2026-01-31"]
+
+
+def test_a_workbook_cuts_nothing_off(project, asked, monkeypatch):
+    project.write("a.jsonl", rows(range(3)))
+    with monkeypatch.context() as patch:
+        patch.setattr("pipeline.run.export.formats.MAX_SHEET_ROWS", 3)
+        with pytest.raises(JobError, match="it has 3 rows, and a sheet holds 2"):
+            project.run("export.path=all.xlsx")
+        assert not asked
+    with pytest.raises(JobError, match="'text' is longer than a cell's 32,767"):
+        project.run("export.path=all.xlsx", "export.query=SELECT repeat('a', 32768) AS text FROM output")
+    assert not Path("all.xlsx").exists()

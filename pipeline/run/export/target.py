@@ -1,0 +1,170 @@
+"""The file that `export.path` names: where it may be, what it holds now, and how it is replaced."""
+
+import io
+import os
+import posixpath
+import re
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import IO
+
+from fsspec.implementations.local import LocalFileSystem
+from fsspec.utils import glob_translate
+
+from pipeline.errors import JobError, RunError, first_line
+from pipeline.run.export.record import digest_of
+from pipeline.sources.sql.query import Query, paths_named_by
+from pipeline.spec.job import Job
+from pipeline.storage.files import File, locate
+from pipeline.storage.store import Store
+
+
+class Target:
+    def __init__(self, url: str) -> None:
+        if url.lower().startswith(("http://", "https://")):
+            raise JobError(f"export.path ({url}) cannot be written over HTTP; give a path, or a URL such as s3://")
+        self._named = named = File(*locate(url))
+        self.extension = "." + url.rpartition(".")[2].lower()
+        self._is_local = isinstance(named.filesystem, LocalFileSystem)
+        # A symbolic link stays, and the file that it points to is replaced.
+        self.file = File(named.filesystem, os.path.realpath(named.path)) if self._is_local else named
+        parent, slash, self._name = (self.file.path if self._is_local else url).rpartition("/")
+        self._folder = Store(parent + slash)
+        self._digests: dict[str | None, str] = {}  # by the file's version
+
+    def __str__(self) -> str:
+        return str(self._named)
+
+    def has_name_of(self, url: str) -> bool:
+        return posixpath.basename(url) == posixpath.basename(self._named.path)
+
+    def check_is_apart(self, job: Job, output: Store, inputs: list[File]) -> None:
+        """From the output, and from all that this run or a later one reads. `export.overwrite` does not lift this."""
+        place, folder = str(self.file), _real(output.file(""))
+        if f"{place}/".startswith(f"{folder}/") or folder.startswith(f"{place}/"):
+            raise JobError(f"export.path ({self}) is inside output.path; put it beside that folder")
+        if place in map(_real, inputs):
+            raise JobError(f"export.path ({self}) is among the input's files; name one elsewhere")
+        # The input may reach the export's folder through a link.
+        folders = {File(file.filesystem, posixpath.dirname(file.path)) for file in inputs}
+        linked = (f"{folder}/{self._name}" for folder in folders if _real(folder) == posixpath.dirname(place))
+        spellings = {place, str(self), *linked}
+        for key, location in _locations_read(job):
+            if any(_reads(location, path, with_folders=not key.endswith(".query")) for path in spellings):
+                raise JobError(
+                    f"export.path ({self}) is where the job reads: {key} names {location}. Put the export elsewhere"
+                )
+
+    def check_is_writable(self) -> None:
+        if self.file.is_folder() or (self._is_local and os.path.lexists(self.file.path) and not self.file.is_file()):
+            raise JobError(f"export.path ({self}) exists and is not a regular file; name another")
+        if not self._is_local:
+            return
+        nearest = self._folder.path
+        while not os.path.lexists(nearest):
+            nearest = os.path.dirname(nearest)
+        if not os.path.isdir(nearest) or not os.access(nearest, os.W_OK | os.X_OK):
+            raise JobError(f"cannot create export.path ({self}): {nearest} is not a folder that you can write to")
+
+    def try_remote_write(self) -> None:
+        """Only an attempt shows whether a bucket exists and takes files."""
+        if not self._is_local:
+            try:
+                with self._staging() as staged:
+                    self._folder.put(staged, io.BytesIO())
+            except (FileNotFoundError, RunError) as error:
+                raise RunError(f"cannot create export.path ({self}): {first_line(error)}") from None
+
+    def digest(self) -> str | None:
+        """None if there is no file."""
+        self.file.filesystem.invalidate_cache()
+        try:
+            version = self.file.version()
+            if version is None or version not in self._digests:
+                with self.file.open_bytes() as content:
+                    self._digests[version] = digest_of(content)
+        except FileNotFoundError:
+            return None
+        except OSError as error:
+            raise JobError(f"cannot read export.path ({self}): {first_line(error)}; check its permissions") from None
+        return self._digests[version]
+
+    def replace(self, content: IO[bytes]) -> None:
+        size = content.seek(0, os.SEEK_END)
+        with self._staging() as staged:
+            path, keeps_access = self._folder.file(staged).path, self._is_local and self.file.is_file()
+            if keeps_access:  # so that a private file's new rows are never readable by others
+                self._folder.put(staged, io.BytesIO())
+                with suppress(PermissionError):  # some mounts have no modes
+                    os.chmod(path, 0o600)
+            self._folder.put(staged, content)
+            if keeps_access:
+                _copy_access(self.file.path, path)
+            self._folder.promote(staged, self._name, size)
+
+    @contextmanager
+    def _staging(self) -> Iterator[str]:
+        staged = f".shardgen-{uuid.uuid4().hex}"
+        self._folder.make_folder("")
+        try:
+            yield staged
+        finally:
+            self._folder.remove(staged)
+
+
+def _copy_access(old: str, new: str) -> None:
+    status = os.stat(old)
+    with suppress(OSError):
+        os.chown(new, -1, status.st_gid)
+        os.chown(new, status.st_uid, -1)  # only root may
+    with suppress(PermissionError):
+        shutil.copymode(old, new)
+
+
+def _locations_read(job: Job) -> Iterator[tuple[str, str]]:
+    """Each with its key."""
+    prompt = job.prompt
+    values = [
+        *(("input.path", path) for path in (job.input.path if isinstance(job.input.path, list) else [job.input.path])),
+        ("prompt.few_shot.path", prompt.few_shot and prompt.few_shot.path),
+        ("prompt.chat_template", prompt.chat_template),
+        ("prompt.tools", prompt.tools),
+        ("label.choices", job.label.choices),
+        ("decoding.json_schema", job.decoding.json_schema),
+    ]
+    for name, question in job.questions.items():
+        values += ((f"questions.{name}.{key}", getattr(question, key)) for key in ("choices", "json_schema"))
+    for key, table, keys in (("input.query", "input", job.input), ("export.query", "output", job.export)):
+        if keys.query:
+            values += ((key, path) for path in paths_named_by(Query(keys.query, key, table, keys.query_memory)))
+    # Some of these keys take a value in place of a path.
+    return ((key, value) for key, value in values if isinstance(value, str) and value and not value.startswith("{"))
+
+
+def _reads(location: str, path: str, with_folders: bool) -> bool:
+    """Whether a path or pattern takes in this file, also if the file is yet to be written."""
+    if "://" not in location:
+        location = os.path.abspath(os.path.expanduser(location))
+        patterns = {location, os.path.realpath(location)}
+    elif location.lower().startswith(("http://", "https://", "hf://")):
+        return False
+    else:
+        file = File(*locate(location))
+        patterns = {str(file).rstrip("/"), _real(file)}
+    candidates = [path]
+    while with_folders and "/" in candidates[-1]:
+        candidates.append(candidates[-1].rpartition("/")[0])
+    return any(name == pattern or _matches(pattern, name) for pattern in patterns for name in candidates)
+
+
+def _matches(pattern: str, path: str) -> bool:
+    try:
+        return bool(re.match(glob_translate(pattern), path))
+    except (ValueError, re.error):  # it is no pattern
+        return False
+
+
+def _real(file: File) -> str:
+    return os.path.realpath(file.path) if isinstance(file.filesystem, LocalFileSystem) else str(file)
