@@ -4,6 +4,7 @@ import sys
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from datetime import datetime
 from functools import cached_property
 from typing import Any
@@ -141,7 +142,8 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
     def _chooser(self) -> Chooser:
         job = self._prepared.job
         rendered = job.prompt.model_copy(update={"chat": False})  # by the harness, if at all
-        return Chooser(job.model_copy(update={"prompt": rendered}), self._prepared.models, None)
+        chat = replace(self._prepared.chat, spec=rendered)
+        return Chooser(job.model_copy(update={"prompt": rendered}), self._prepared.models, chat, None)
 
     @cached_property
     def _choice_needs(self) -> PromptNeeds:

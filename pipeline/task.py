@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from pipeline.models import Models
 from pipeline.output.reader import FinishedOutput
+from pipeline.prompts.chat.format import ChatFormat
 from pipeline.prompts.prompt import Prompt, PromptNeeds, Prompts
 from pipeline.sources.combined import Input
 from pipeline.sources.source import Values
@@ -116,4 +117,4 @@ class Ask:
         return f"{self.name}.{column}" if self.name and column not in ANSWER_COLUMNS else column
 
 
-TaskFactory = Callable[[Job, Models, Input, QuestionSpec | None], Task]
+TaskFactory = Callable[[Job, Models, ChatFormat, Input, QuestionSpec | None], Task]

@@ -13,6 +13,7 @@ from jobs.tasks.generate import GenerateTask
 from jobs.tasks.scored import ChoiceTask, ScoredTask, with_choices
 from pipeline.errors import BadRowError, JobError
 from pipeline.models import Models
+from pipeline.prompts.chat.format import ChatFormat
 from pipeline.prompts.prompt import Prompt, PromptNeeds
 from pipeline.sources.source import Values
 from pipeline.spec.job import Job
@@ -24,11 +25,13 @@ MAX_WINDOW_TOKENS = 8192
 
 
 class GenerativeEval(ScoredTask):
-    def __init__(self, job: Job, models: Models, schema: pa.Schema, fields: FieldScorer | None = None) -> None:
+    def __init__(
+        self, job: Job, models: Models, chat: ChatFormat, schema: pa.Schema, fields: FieldScorer | None = None
+    ) -> None:
         """With `fields`, a schema's answers are scored by field, not as text."""
         scorer = fields or AnswerScorer(job, schema)
         super().__init__(scorer, models, None)
-        self._generate = GenerateTask(job, models, schema)
+        self._generate = GenerateTask(job, models, chat, schema)
         self.answer_schema = self._generate.answer_schema
         self.needs = replace(self._generate.needs, known_answer=scorer.known_answer)
 
@@ -43,10 +46,10 @@ class GenerativeEval(ScoredTask):
 
 
 class MultipleChoiceEval(ChoiceTask):
-    def __init__(self, job: Job, models: Models, schema: pa.Schema) -> None:
+    def __init__(self, job: Job, models: Models, chat: ChatFormat, schema: pa.Schema) -> None:
         assert job.eval.choices_column
         scorer = AnswerScorer(job, schema)
-        super().__init__(job, models, schema, scorer, "the likelihood of choices")
+        super().__init__(job, models, chat, schema, scorer, "the likelihood of choices")
         self.columns = (job.eval.choices_column,)
         scores = {"choice_logprobs": pa.list_(pa.float32())}
         self.answer_schema = pa.schema(ANSWER_COLUMNS | self._reasoning.columns | scores)
@@ -70,7 +73,7 @@ class MultipleChoiceEval(ChoiceTask):
 class PerplexityEval(ScoredTask):
     """A long text is cut into windows, each of which follows the start token alone."""
 
-    def __init__(self, job: Job, models: Models, schema: pa.Schema) -> None:
+    def __init__(self, job: Job, models: Models, chat: ChatFormat, schema: pa.Schema) -> None:
         if models.kind != "decoder":
             raise JobError("perplexity needs a decoder-only model")
         keys = ["system", "chat_template", "template_args", "answer_prefix", "few_shot", "truncate"]

@@ -12,6 +12,7 @@ from jobs.tasks.reasoning import Reasoning
 from jobs.tools.calling import TOOL_CALLS, ToolCalling, ToolChoice
 from pipeline.errors import BadRowError, JobError, first_line
 from pipeline.models import Models
+from pipeline.prompts.chat.format import ChatFormat
 from pipeline.prompts.media.speech import has_no_sound
 from pipeline.prompts.prompt import Prompt, PromptNeeds
 from pipeline.prompts.text import opening
@@ -49,11 +50,11 @@ CUT_OFF_IN_REASONING = "the answer was cut off before the thought was closed; ra
 
 
 class GenerateTask(Task):
-    def __init__(self, job: Job, models: Models, schema: pa.Schema | None = None) -> None:
+    def __init__(self, job: Job, models: Models, chat: ChatFormat, schema: pa.Schema | None = None) -> None:
         """`schema` is the input's."""
         spec = job.decoding
         self.decoding = decoding_of(spec, job, models)
-        self.reasoning = Reasoning(job, models, schema)
+        self.reasoning = Reasoning(job, models, chat, schema)
         self.needs = self.reasoning.added_to(PromptNeeds(spec.max_new_tokens))
         columns = ANSWER_COLUMNS | self.reasoning.columns
         if spec.logprobs:
@@ -61,7 +62,7 @@ class GenerateTask(Task):
         if spec.top_logprobs:
             columns["top_logprobs"] = TOP_LOGPROBS
         self._end_tokens, detokenize = frozenset(end_tokens(models)), Detokenizer(models.tokenizer)
-        self.calling, self._tool_choice = ToolCalling(job, models, self._end_tokens), ToolChoice.of(spec)
+        self.calling, self._tool_choice = ToolCalling(job, models, chat, self._end_tokens), ToolChoice.of(spec)
         if self.calling.has_tools(schema, self.decoding):
             columns["tool_calls"] = TOOL_CALLS
         self.answer_schema = pa.schema(columns)

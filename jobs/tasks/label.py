@@ -11,6 +11,7 @@ from jobs.tasks.generate import end_tokens
 from jobs.tasks.scored import ChoiceTask
 from pipeline.errors import BadRowError, JobError
 from pipeline.models import Models
+from pipeline.prompts.chat.format import ChatFormat
 from pipeline.prompts.prompt import Prompt, PromptNeeds
 from pipeline.sources.source import Values
 from pipeline.spec.job import Job
@@ -22,11 +23,11 @@ TOLERANCE = 5e-4
 
 
 class LabelTask(ChoiceTask):
-    def __init__(self, job: Job, models: Models, schema: pa.Schema) -> None:
+    def __init__(self, job: Job, models: Models, chat: ChatFormat, schema: pa.Schema) -> None:
         assert isinstance(job.label.choices, list)
         self._labels, self._is_greedy = job.label.choices, job.label.method == "greedy"
         scorer = LabelScorer(job, schema)
-        super().__init__(job, models, schema, scorer, "labels")
+        super().__init__(job, models, chat, schema, scorer, "labels")
         self._end_tokens, self._stops = sorted(end_tokens(models)), job.decoding.stop
         if not self._end_tokens and not self._stops:
             raise JobError("the model has no end token; set decoding.stop to the text that follows a label")

@@ -11,17 +11,21 @@ import pyarrow as pa
 from jobs.structured.constraint import Notices, constraint_for
 from jobs.tasks.generate import TOP_LOGPROBS, GenerateTask, decoding_of
 from jobs.tasks.openai_output import OpenAiOutput
-from jobs.tasks.reasoning_format import Place, reasoning_format
+from jobs.tasks.reasoning import reasoning_format
 from jobs.tools.calling import TOOL_CALLS, ToolChoice
 from pipeline.errors import BadRowError, JobError
 from pipeline.models import Models
 from pipeline.output.names import OPENAI_OUTPUT
 from pipeline.output.reader import FinishedOutput
+from pipeline.prompts.chat.format import ChatFormat
+from pipeline.prompts.chat.reasoning import Place
 from pipeline.prompts.openai_batch import THINKING_SWITCHES
 from pipeline.prompts.prompt import Prompt
 from pipeline.sources.source import Values
 from pipeline.spec.job import Job
 from workers.protocol.requests import Decoding, Request
+
+log = logging.getLogger("shardgen")
 
 Body = dict[str, Any]
 
@@ -50,10 +54,6 @@ NEUTRAL_VALUES = {
     **dict.fromkeys(("add_generation_prompt", "spaces_between_special_tokens", "include_reasoning"), True),
     **dict.fromkeys(("add_special_tokens", "enable_thinking", "thinking", "do_sample", "web_search_options")),
 }
-
-
-log = logging.getLogger("shardgen")
-
 MAX_SAMPLES = 128  # OpenAI's own limit
 
 
@@ -121,8 +121,8 @@ def _schema(response_format: Any) -> dict[str, Any] | None:
 
 
 class OpenAiBatchTask(GenerateTask):
-    def __init__(self, job: Job, models: Models) -> None:
-        super().__init__(job, models)
+    def __init__(self, job: Job, models: Models, chat: ChatFormat) -> None:
+        super().__init__(job, models, chat)
         self._job, self._models, self._has_named_model = job, models, False
         self._settings_for = lru_cache(1024)(self._parse_settings)
         self._notices = Notices()
@@ -130,7 +130,7 @@ class OpenAiBatchTask(GenerateTask):
         columns = {"logprobs": pa.list_(pa.float32())}
         if job.prompt.tools_column is not False:  # as it is for an output that the first release began
             columns |= {"top_logprobs": TOP_LOGPROBS, "tool_calls": TOOL_CALLS}
-        self._reasoning_format = reasoning_format(job.prompt, models)
+        self._reasoning_format = reasoning_format(models, chat)
         if self._reasoning_format:
             columns[self.reasoning.column] = pa.string()
         for name, kind in columns.items():

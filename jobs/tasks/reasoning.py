@@ -7,9 +7,10 @@ from functools import lru_cache, partial
 
 import pyarrow as pa
 
-from jobs.tasks.reasoning_format import Place, ReasoningFormat, reasoning_format
 from pipeline.errors import BadRowError, JobError
 from pipeline.models import Models
+from pipeline.prompts.chat.format import ChatFormat
+from pipeline.prompts.chat.reasoning import Place, ReasoningFormat
 from pipeline.prompts.prompt import PromptNeeds
 from pipeline.spec.job import Job
 from workers.protocol.requests import Request, Thinking
@@ -26,11 +27,13 @@ PREFIX_WITH_BEAMS = (
 
 
 class Reasoning:
-    def __init__(self, job: Job, models: Models, schema: pa.Schema | None, *, has_choices: bool = False) -> None:
+    def __init__(
+        self, job: Job, models: Models, chat: ChatFormat, schema: pa.Schema | None, *, has_choices: bool = False
+    ) -> None:
         """`schema` is the input's."""
         has_grammar = job.decoding.json_schema is not None or job.decoding.regex is not None
         is_constrained = has_choices or has_grammar or job.decoding.tool_choice not in ("auto", "none")
-        self._format = reasoning_format(job.prompt, models)
+        self._format = reasoning_format(models, chat)
         self._tokenizer, self._context = models.tokenizer, models.context_length
         self._prefix, self._has_choices = job.prompt.answer_prefix or "", has_choices
         self._budget = _budget(job.decoding.max_thinking_tokens, is_constrained)
@@ -185,6 +188,15 @@ class Reasoning:
                 "decoding.max_thinking_tokens: no effect, because the prompt closes the reasoning; "
                 "prompt.template_args may open it, as with enable_thinking: true"
             )
+
+
+def reasoning_format(models: Models, chat: ChatFormat) -> ReasoningFormat | None:
+    """None if the reasoning is not split off."""
+    if models.kind == "decoder" and models.tokenizer.eos_token is not None:
+        return chat.reasoning
+    if chat.spec.reasoning is True:
+        raise JobError("prompt.reasoning needs a decoder-only model with an end token; remove it")
+    return None
 
 
 def _budget(max_thinking_tokens: int | None, is_constrained: bool) -> int | None:

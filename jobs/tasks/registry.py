@@ -8,6 +8,7 @@ from jobs.tasks.label import LabelTask
 from jobs.tasks.openai_batch import OpenAiBatchTask
 from pipeline.errors import JobError
 from pipeline.models import Models
+from pipeline.prompts.chat.format import ChatFormat
 from pipeline.sources.combined import Input
 from pipeline.spec.job import Job
 from pipeline.spec.questions import QuestionSpec
@@ -15,23 +16,23 @@ from pipeline.spec.section import refuse_keys
 from pipeline.task import Task
 
 
-def make_task(job: Job, models: Models, data: Input, question: QuestionSpec | None) -> Task:
+def make_task(job: Job, models: Models, chat: ChatFormat, data: Input, question: QuestionSpec | None) -> Task:
     """With a `question`, `job` is the one that asks it alone."""
     if question and job.decoding.json_schema is not None:
         fields = FieldScorer(job, data.schema, field_kinds(job.decoding), question.reference_column)
-        return GenerativeEval(job, models, data.schema, fields)
+        return GenerativeEval(job, models, chat, data.schema, fields)
     if data.is_openai_batch:
         if job.task != "generate":
             raise JobError(f"an OpenAI batch file is for task 'generate', not '{job.task}'")
-        return OpenAiBatchTask(job, models)
+        return OpenAiBatchTask(job, models, chat)
     if data.schema.names:
         refuse_keys("output", job.output, "an input that is not an OpenAI batch file", "openai_jsonl")
     if job.task == "generate":
-        return GenerateTask(job, models, data.schema)
+        return GenerateTask(job, models, chat, data.schema)
     if job.task == "label":
-        return LabelTask(job, models, data.schema)
+        return LabelTask(job, models, chat, data.schema)
     if job.eval.is_perplexity:
-        return PerplexityEval(job, models, data.schema)
+        return PerplexityEval(job, models, chat, data.schema)
     if job.eval.choices_column:
-        return MultipleChoiceEval(job, models, data.schema)
-    return GenerativeEval(job, models, data.schema)
+        return MultipleChoiceEval(job, models, chat, data.schema)
+    return GenerativeEval(job, models, chat, data.schema)

@@ -11,6 +11,7 @@ from jobs.tasks.reasoning import Reasoning
 from pipeline.errors import BadRowError, JobError
 from pipeline.models import Models
 from pipeline.output.reader import FinishedOutput
+from pipeline.prompts.chat.format import ChatFormat
 from pipeline.prompts.prompt import Prompt
 from pipeline.sources.source import Values
 from pipeline.spec.decoding import DecodingSpec
@@ -43,9 +44,11 @@ class ScoredTask(Task):
 class ChoiceTask(ScoredTask):
     """Scores choices as the answer, after the model's reasoning if the job allows any."""
 
-    def __init__(self, job: Job, models: Models, schema: pa.Schema, scorer: Scorer, answer_kind: str) -> None:
+    def __init__(
+        self, job: Job, models: Models, chat: ChatFormat, schema: pa.Schema, scorer: Scorer, answer_kind: str
+    ) -> None:
         super().__init__(scorer, models, answer_kind)
-        self._chooser = Chooser(job, models, schema)
+        self._chooser = Chooser(job, models, chat, schema)
         self._reasoning = self._chooser.reasoning
 
     def shape(self, values: Values) -> tuple[int, bool]:
@@ -62,8 +65,8 @@ class ChoiceTask(ScoredTask):
 class Chooser:
     """Makes the requests of a job that scores choices."""
 
-    def __init__(self, job: Job, models: Models, schema: pa.Schema | None) -> None:
-        self.reasoning, self._context = Reasoning(job, models, schema, has_choices=True), models.context_length
+    def __init__(self, job: Job, models: Models, chat: ChatFormat, schema: pa.Schema | None) -> None:
+        self.reasoning, self._context = Reasoning(job, models, chat, schema, has_choices=True), models.context_length
         self.decoding = NO_DECODING
         if limit := job.decoding.max_thinking_tokens:
             keys = job.decoding.model_dump(include=set(job.decoding.keys_for_choices))

@@ -14,6 +14,7 @@ from jobs.tools.grammar import LarkWriter
 from jobs.tools.reading import CallReader, toolbox_for
 from pipeline.errors import BadRowError, JobError, suggestion
 from pipeline.models import Models
+from pipeline.prompts.chat.format import ChatFormat
 from pipeline.prompts.content import RowTools, function_of
 from pipeline.prompts.prompt import Tool
 from pipeline.spec.decoding import DecodingSpec
@@ -40,10 +41,10 @@ class ToolChoice:
 
 
 class ToolCalling:
-    def __init__(self, job: Job, models: Models, end_tokens: Collection[int]) -> None:
+    def __init__(self, job: Job, models: Models, chat: ChatFormat, end_tokens: Collection[int]) -> None:
         self._job, self._models, self._tokenizer = job, models, models.tokenizer
-        self._end_tokens = end_tokens
-        self.reader = CallReader(job.prompt, models.tokenizer, end_tokens)
+        self._chat, self._end_tokens = chat, end_tokens
+        self.reader = CallReader(chat, end_tokens)
         self._notices = Notices()
         # Rows with the same tools share one `Decoding`, by which the driver finds equal requests.
         self._decoding_for = lru_cache(1024)(self._make_decoding)
@@ -53,7 +54,7 @@ class ToolCalling:
         prompt, choice = self._job.prompt, ToolChoice.of(self._job.decoding)
         if not schema:  # an empty file, or lines that bring their own
             return bool(prompt.tools or prompt.tools_column)
-        given = RowTools(prompt, schema, self._tokenizer)
+        given = RowTools(prompt, schema, self._chat)
         if not given.is_given:
             refuse_keys("decoding", self._job.decoding, "a job without tools", "tool_choice", "parallel_tool_calls")
             return False

@@ -3,11 +3,9 @@
 import json
 import re
 from collections.abc import Collection
-from datetime import datetime
 from functools import cached_property, lru_cache
 from typing import Any
 
-from transformers import PreTrainedTokenizerBase
 from transformers.utils.chat_parsing import parse_response
 from transformers.utils.chat_parsing.response_templates import load_response_template
 
@@ -16,9 +14,7 @@ from jobs.tools.formats import Call, CallFormat, HarmonyFormat, Reply, Signature
 from jobs.tools.grammar import any_of
 from jobs.tools.learning import learn_format
 from pipeline.errors import BadRowError, JobError, first_line
-from pipeline.prompts.chat.template import ChatTemplate
-from pipeline.prompts.few_shot import SideFiles
-from pipeline.spec.prompt import PromptSpec
+from pipeline.prompts.chat.format import ChatFormat
 from workers.protocol.requests import Decoding, Grammar, Sample, Tools
 
 NO_PARAMETERS: dict[str, Any] = {"properties": {}, "additionalProperties": False}
@@ -102,8 +98,8 @@ toolbox_for = lru_cache(1024)(Toolbox)
 class CallReader:
     """Looks at the checkpoint only once a row has tools."""
 
-    def __init__(self, spec: PromptSpec, tokenizer: PreTrainedTokenizerBase, end_tokens: Collection[int]) -> None:
-        self._spec, self._tokenizer, self._end_tokens = spec, tokenizer, end_tokens
+    def __init__(self, chat: ChatFormat, end_tokens: Collection[int]) -> None:
+        self._chat, self._spec, self._tokenizer, self._end_tokens = chat, chat.spec, chat.tokenizer, end_tokens
 
     @property
     def can_read(self) -> bool:
@@ -154,10 +150,9 @@ class CallReader:
 
     @cached_property
     def format(self) -> CallFormat | HarmonyFormat | None:
-        chat = ChatTemplate(self._spec, self._tokenizer, datetime.now(), SideFiles(self._spec))
         arguments = {"add_generation_prompt": False}
         end_markers = [marker for token in self._end_tokens if (marker := self._decode([token]))]
-        return learn_format(lambda messages, tools: chat.render(messages, tools, arguments), end_markers)
+        return learn_format(lambda messages, tools: self._chat.render(messages, tools, arguments), end_markers)
 
     @cached_property
     def _response_template(self) -> ResponseTemplateReader | None:

@@ -4,15 +4,14 @@ import logging
 import re
 from array import array
 from collections.abc import Sequence
-from datetime import datetime
 from typing import Any, NamedTuple
 
 import pyarrow as pa
-from transformers import PreTrainedTokenizerBase
 
 from pipeline.errors import BadRowError, JobError
+from pipeline.prompts.chat.format import ChatFormat
 from pipeline.prompts.chat.messages import INSTRUCTING_ROLES, Message, image_parts, texts_if_simple, with_system
-from pipeline.prompts.chat.template import ChatTemplate, GuardedChat
+from pipeline.prompts.chat.template import GuardedChat
 from pipeline.prompts.columns import ColumnKind, choose_column, column_kind, uses_chat
 from pipeline.prompts.content import DEFAULT_COLUMN, Row, RowContent, RowTools
 from pipeline.prompts.few_shot import SideFiles, as_recorded, naming_example
@@ -43,9 +42,8 @@ class PromptBuilder:
         self,
         spec: PromptSpec,
         schema: pa.Schema,
-        tokenizer: PreTrainedTokenizerBase,
+        chat: ChatFormat,
         vocabulary_size: int,
-        now: datetime,
         max_characters: float,
         needs: PromptNeeds,
         files: SideFiles,
@@ -53,16 +51,17 @@ class PromptBuilder:
     ) -> None:
         self._vocabulary_size, self._max_characters = vocabulary_size, max_characters
         self._answer_prefix, self._needs, self._images = spec.answer_prefix or "", needs, images
+        self._format, tokenizer = chat, chat.tokenizer
         column = choose_column(spec, schema.names, has_ask=needs.ask is not None)
         self.kind = column_kind(schema.field(column)) if column else "text"
         _check_needs(needs, spec, self.kind)
         has_chat = not needs.is_whole_text and uses_chat(spec, self.kind, tokenizer)
-        self.chat = ChatTemplate(spec, tokenizer, now, files, needs.template_args) if has_chat else None
+        self.chat = chat.template if has_chat else None
         written = self.chat.markup if self.chat else None
         self._encoder = PromptEncoder(tokenizer, written, images.token_id if images else None)
         self._guarded = GuardedChat(self.chat, self._encoder) if self.chat else None
         self._options = OptionEncoder(self._encoder)
-        self.tools = RowTools(spec, schema, tokenizer, files)
+        self.tools = RowTools(spec, schema, chat)
 
         def template(key: str, source: str | None) -> RowTemplate | None:
             if source is None:
@@ -121,7 +120,7 @@ class PromptBuilder:
 
     def _gap_after(self, prompt: str) -> str:
         if self.chat and not self._answer_prefix:
-            return "" if prompt[-1:].isspace() else self.chat.answer_gap
+            return "" if prompt[-1:].isspace() else self._format.answer_gap
         delimiter = self._needs.delimiter
         return delimiter if delimiter is not None else "" if prompt[-1:].isspace() else " "
 

@@ -4,13 +4,12 @@ import json
 import re
 from array import array
 from dataclasses import dataclass
-from datetime import datetime
 from typing import Any
 
 import pyarrow as pa
-from transformers import PreTrainedTokenizerBase
 
 from pipeline.errors import BadRowError, JobError, missing_column
+from pipeline.prompts.chat.format import ChatFormat
 from pipeline.prompts.chat.messages import (
     Message,
     clean_messages,
@@ -19,9 +18,7 @@ from pipeline.prompts.chat.messages import (
     with_column_images,
     without_nulls,
 )
-from pipeline.prompts.chat.template import ChatTemplate
 from pipeline.prompts.columns import ColumnKind, is_text
-from pipeline.prompts.few_shot import SideFiles
 from pipeline.prompts.media.files import references_in
 from pipeline.prompts.media.images import ImageReader, Picture, images_in
 from pipeline.prompts.prompt import ROW_TOOLS, Tool
@@ -125,9 +122,7 @@ class RowContent:
 
 
 class RowTools:
-    def __init__(
-        self, spec: PromptSpec, schema: pa.Schema, tokenizer: PreTrainedTokenizerBase, files: SideFiles | None = None
-    ) -> None:
+    def __init__(self, spec: PromptSpec, schema: pa.Schema, chat: ChatFormat) -> None:
         assert not isinstance(spec.tools, str), "the file has been inlined"
         try:
             self.of_job = clean_tools(spec.tools)
@@ -139,8 +134,7 @@ class RowTools:
         self._is_guessed = spec.tools_column is None and _may_hold_tools(schema) and not _shows_tools_itself(spec)
         self.is_left_out = False  # whether the input's tools go unused
         if self.is_given or self._is_guessed:
-            has_chat = spec.chat is not False and bool(spec.chat_template or tokenizer.chat_template)
-            if has_chat and ChatTemplate(spec, tokenizer, datetime.now(), files or SideFiles(spec)).takes_tools:
+            if chat.takes_tools:
                 self.column = DEFAULT_COLUMN if self._is_guessed else self.column
             elif self.is_given:
                 raise JobError(

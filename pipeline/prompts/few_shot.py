@@ -1,8 +1,7 @@
-"""The files that a job's prompts are made with: its worked examples and its chat template."""
+"""A job's few-shot examples."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cached_property
 from typing import Any, NamedTuple
 
 from pipeline.errors import BadRowError, JobError, missing_column
@@ -15,7 +14,6 @@ from pipeline.sources.source import Rows, Values
 from pipeline.sources.values import values_as_written
 from pipeline.spec.input import InputSpec
 from pipeline.spec.prompt import FewShotSpec, PromptSpec
-from pipeline.storage.files import read_text
 
 Row = dict[str, Any]
 
@@ -27,7 +25,7 @@ class Example(NamedTuple):
 
 
 class SideFiles:
-    """Reads each once, and keeps it. So a copy works on a node that cannot reach the files."""
+    """Reads the examples once, and keeps them. So a copy works on a node that cannot reach their file."""
 
     def __init__(self, spec: PromptSpec, example_answer: str | None = None) -> None:
         """Each question has its own `example_answer`, in place of `prompt.few_shot.answer`."""
@@ -35,11 +33,6 @@ class SideFiles:
             spec = spec.model_copy(update={"few_shot": spec.few_shot.model_copy(update={"answer": example_answer})})
         self._spec = spec
         self._examples: list[Example] | None = None
-
-    @cached_property
-    def chat_template(self) -> str:
-        assert self._spec.chat_template
-        return read_text(self._spec.chat_template, "prompt.chat_template")
 
     def examples(
         self,

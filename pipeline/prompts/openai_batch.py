@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterator
-from datetime import datetime
 from functools import cached_property
 from typing import Any
 
@@ -10,6 +9,7 @@ import pyarrow as pa
 
 from pipeline.errors import JobError
 from pipeline.models import Models
+from pipeline.prompts.chat.format import ChatFormat
 from pipeline.prompts.few_shot import SideFiles
 from pipeline.prompts.prompt import ROW_FILES, ROW_TEMPLATE_ARGS, ROW_TOOLS, BuiltPrompt, PromptNeeds
 from pipeline.prompts.text import TextPrompts
@@ -22,7 +22,7 @@ THINKING_SWITCHES = ("enable_thinking", "thinking")
 
 
 class OpenAiPrompts:
-    def __init__(self, spec: PromptSpec, models: Models, now: datetime, files: SideFiles) -> None:
+    def __init__(self, spec: PromptSpec, models: Models, chat: ChatFormat, files: SideFiles) -> None:
         refuse_keys(
             "prompt",
             spec,
@@ -35,12 +35,11 @@ class OpenAiPrompts:
         )
         if spec.tools_column:
             raise JobError("prompt.tools_column does not apply to an OpenAI batch file, whose lines have their tools")
-        self._spec, self._models, self._now, self._files = spec, models, now, files
+        self._spec, self._models, self._format, self._files = spec, models, chat, files
         self.columns = ["body", "url"]
         self.examples: list[tuple[Any, str]] = []
-        has_chat = spec.chat is not False and bool(spec.chat_template or models.tokenizer.chat_template)
-        self.chat_template = self._chat.chat_template if has_chat else None
-        self.names_files = has_chat and self._chat.names_files
+        self.chat_template = self._chat.chat_template if chat.has_template else None
+        self.names_files = chat.has_template and self._chat.names_files
 
     def media_references(self, row: dict[str, Any]) -> list[str]:
         question = self._question(row)
@@ -71,7 +70,9 @@ class OpenAiPrompts:
         return self._prompts_from("prompt", spec)
 
     def _prompts_from(self, column: str, spec: PromptSpec) -> TextPrompts:
-        return TextPrompts(spec, pa.schema({column: pa.string()}), self._models, self._now, PromptNeeds(), self._files)
+        return TextPrompts(
+            spec, pa.schema({column: pa.string()}), self._models, self._format, PromptNeeds(), self._files
+        )
 
     def _question(self, row: dict[str, Any]) -> dict[str, Any] | RowError:
         if (field := ENDPOINTS.get(row["url"])) is None:

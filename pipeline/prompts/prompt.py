@@ -39,7 +39,6 @@ class PromptNeeds:
     is_whole_text: bool = False  # plain, and of any length
     # Texts to score after the prompt, or a function of the row that gives them and may raise `BadRowError`.
     continuations: tuple[str, ...] | Callable[[dict[str, Any]], tuple[str, ...]] = ()
-    template_args: dict[str, Any] = field(default_factory=dict)  # for the chat template, unless the job has its own
     # From the end of a rendered prompt, what to write between it and `prompt.answer_prefix`. May hold control tokens.
     answer_opening: Callable[[str], str] | None = None
     ask: str | None = None  # a template, whose text ends the last user turn

@@ -4,7 +4,6 @@ import pickle
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
-from datetime import datetime
 from operator import attrgetter
 from typing import Self
 
@@ -13,6 +12,7 @@ import pyarrow as pa
 from pipeline.errors import JobError
 from pipeline.models import Models
 from pipeline.prompts.builder import ASK_KEY
+from pipeline.prompts.chat.format import ChatFormat
 from pipeline.prompts.few_shot import SideFiles
 from pipeline.prompts.media.images import ImageReader
 from pipeline.prompts.media.speech import SpeechPrompts
@@ -36,7 +36,7 @@ class PromptRecipe:
     schema: pa.Schema
     is_openai_batch: bool
     models: Models
-    now: datetime  # the date that templates see
+    chat: ChatFormat
     needs: PromptNeeds
     files: SideFiles
     name: str = ""  # of the question
@@ -45,9 +45,9 @@ class PromptRecipe:
         if self.models.kind == "speech":
             return SpeechPrompts(self.spec, self.schema, self.models)
         if self.is_openai_batch:
-            return OpenAiPrompts(self.spec, self.models, self.now, self.files)
+            return OpenAiPrompts(self.spec, self.models, self.chat, self.files)
         try:
-            return TextPrompts(self.spec, self.schema, self.models, self.now, self.needs, self.files, images)
+            return TextPrompts(self.spec, self.schema, self.models, self.chat, self.needs, self.files, images)
         except JobError as error:
             if not self.name:
                 raise

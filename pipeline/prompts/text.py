@@ -4,7 +4,6 @@ import re
 import sys
 from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
-from datetime import datetime
 from functools import lru_cache, partial
 from typing import Any
 
@@ -13,6 +12,7 @@ import pyarrow as pa
 from pipeline.errors import BadRowError, JobError, missing_column, suggestion
 from pipeline.models import Models
 from pipeline.prompts.builder import Draft, PromptBuilder
+from pipeline.prompts.chat.format import ChatFormat
 from pipeline.prompts.columns import is_text
 from pipeline.prompts.few_shot import SideFiles
 from pipeline.prompts.media.images import ImageReader
@@ -118,7 +118,7 @@ class TextPrompts:
         spec: PromptSpec,
         schema: pa.Schema,
         models: Models,
-        now: datetime,
+        chat: ChatFormat,
         needs: PromptNeeds,
         files: SideFiles,
         images: ImageReader | None = None,
@@ -154,15 +154,15 @@ class TextPrompts:
             self._budget = self._context - min(needs.answer_room, self._context // 2)
         max_characters = max(self._context * MAX_CHARACTERS_PER_TOKEN, MIN_CHARACTERS_REFUSED)
         self._builder = PromptBuilder(
-            spec, schema, models.tokenizer, models.vocabulary_size, now, max_characters, needs, files, self._images
+            spec, schema, chat, models.vocabulary_size, max_characters, needs, files, self._images
         )
         self.columns, self.examples = self._builder.columns, self._builder.examples
         self.row_columns = self._builder.row_columns
-        self.chat = chat = self._builder.chat
-        self.chat_template = chat.source if chat else None
-        if chat and self._builder.tools.is_given and chat.tool_source != chat.source:
-            self.chat_template = chat.source + chat.tool_source
-        has_parts = chat is not None and self._builder.kind != "text"
+        self.chat = template = self._builder.chat
+        self.chat_template = template.source if template else None
+        if template and self._builder.tools.is_given and template.tool_source != template.source:
+            self.chat_template = template.source + template.tool_source
+        has_parts = template is not None and self._builder.kind != "text"
         self.names_files = self._images.takes_images and (has_parts or bool(spec.image_column))
         spared = (spec.image_column, self._builder.tools.column)
         self._to_shorten = spec.truncate and self._check_column(spec.truncate, schema, spared)

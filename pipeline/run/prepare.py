@@ -10,6 +10,7 @@ from pipeline.cluster.sizing import ActorPlan, Node, plan_actors
 from pipeline.errors import JobError, missing_column
 from pipeline.models import Models, resolve_models
 from pipeline.output.job_record import QuestionRecord
+from pipeline.prompts.chat.format import ChatFormat
 from pipeline.prompts.few_shot import SideFiles
 from pipeline.prompts.prompt import BuiltPrompt, Prompts
 from pipeline.prompts.recipe import AskedRow, PromptRecipe, build_prompts, make_prompts
@@ -53,11 +54,12 @@ class PreparedJob:
             raise JobError("an OpenAI batch file brings its own requests; remove questions")
         if job.questions and self.models.kind == "speech":
             raise JobError("a speech model cannot answer questions; transcribe first, and run this job on that output")
+        self.chat = ChatFormat(job.prompt, self.models.tokenizer, now)
         jobs, tasks = job.plain_jobs, {}
         for name, alone in jobs.items():
             with naming_question(name):
-                tasks[name] = make_task(alone, self.models, data, job.questions.get(name))
-        self.recipes = [self._recipe(name, task, now) for name, task in tasks.items()]
+                tasks[name] = make_task(alone, self.models, self.chat, data, job.questions.get(name))
+        self.recipes = [self._recipe(name, task) for name, task in tasks.items()]
         self._prompts: list[Prompts] = []
         if data.schema.names or data.num_rows:  # an empty file has no columns to check
             self._prompts = make_prompts(self.recipes)
@@ -110,11 +112,11 @@ class PreparedJob:
             kernels=engine.kernels,
         )
 
-    def _recipe(self, name: str, task: Task, now: datetime) -> PromptRecipe:
+    def _recipe(self, name: str, task: Task) -> PromptRecipe:
         spec, data, question = self.job.prompt, self.input, self.job.questions.get(name)
         needs = replace(task.needs, ask=question.ask) if question else task.needs
         files = SideFiles(spec, question.few_shot_answer if question else None)
-        return PromptRecipe(spec, data.schema, data.is_openai_batch, self.models, now, needs, files, name)
+        return PromptRecipe(spec, data.schema, data.is_openai_batch, self.models, self.chat, needs, files, name)
 
     def _ask(self, name: str, alone: Job, task: Task, prompts: Prompts | None) -> Ask:
         if not name:

@@ -7,6 +7,7 @@ from transformers import AutoTokenizer
 
 from pipeline.errors import BadRowError, JobError
 from pipeline.prompts.builder import PromptBuilder
+from pipeline.prompts.chat.format import ChatFormat
 from pipeline.prompts.few_shot import SideFiles
 from pipeline.prompts.prompt import PromptNeeds
 from pipeline.spec.prompt import PromptSpec
@@ -17,7 +18,7 @@ def build(rows, tokenizer=None, **keys):
     table = pa.Table.from_pylist(rows)
     spec, tokenizer = PromptSpec(**keys), tokenizer or byte_tokenizer()
     builder = PromptBuilder(
-        spec, table.schema, tokenizer, VOCABULARY, datetime.now(), 999, PromptNeeds(), SideFiles(spec)
+        spec, table.schema, ChatFormat(spec, tokenizer, datetime.now()), VOCABULARY, 999, PromptNeeds(), SideFiles(spec)
     )
     return builder.build(table.select(builder.columns).to_pylist())
 

@@ -5,8 +5,7 @@ from datetime import datetime
 import pytest
 
 from pipeline.errors import BadRowError, JobError
-from pipeline.prompts.chat.template import ChatTemplate
-from pipeline.prompts.few_shot import SideFiles
+from pipeline.prompts.chat.format import ChatFormat
 from pipeline.prompts.template import RowTemplate
 from pipeline.spec.prompt import PromptSpec
 from tests.support.models import byte_tokenizer
@@ -46,7 +45,7 @@ def test_a_chat_template_file_renders_as_in_transformers(tmp_path):
     messages = [{"role": role, "content": "café"} for role in ("user", "assistant", "user")]
     expected = tokenizer.apply_chat_template(messages, chat_template=source, tokenize=False, add_generation_prompt=True)
     spec = PromptSpec(chat_template=path)
-    assert ChatTemplate(spec, tokenizer, datetime.now(), SideFiles(spec)).render(messages) == expected
+    assert ChatFormat(spec, tokenizer, datetime.now()).render(messages) == expected
 
 
 @pytest.mark.parametrize("source", ["{text}", "{{ number }}: {text}", "{% if number %}'{text}'{% endif %}"])

@@ -8,13 +8,12 @@ import numpy as np
 import pytest
 from transformers import LlamaTokenizer
 
-from jobs.tasks.generate import GenerateTask
 from pipeline.errors import JobError
-from pipeline.models import resolve_models
 from pipeline.prompts.prompt import Prompt
 from shardgen import Job, harness_model, run
 from tests.support.oracle import all_logits
 from tests.support.projects import Project, rows
+from tests.support.prompts import generate_task
 from tests.support.scripted import scripted, tokenizer_with
 from tests.support.stand_in import RealEngine, without_ray
 from workers.engine.detokenizer import Detokenizer
@@ -57,7 +56,7 @@ def planned(zoo, folder, tokenizer, decoding, **template_args):
     text = tokenizer.apply_chat_template(
         [{"role": "user", "content": "<think>"}], tokenize=False, add_generation_prompt=True, **template_args
     )
-    request = GenerateTask(job, resolve_models(job.model)).request(0, Prompt(tokenizer.encode(text)), {}, b"", 0)
+    request = generate_task(job).request(0, Prompt(tokenizer.encode(text)), {}, b"", 0)
     return request, tokenizer.decode(request.prompt).removeprefix(text)
 
 

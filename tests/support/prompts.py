@@ -8,7 +8,9 @@ from pathlib import Path
 
 import pyarrow as pa
 
+from jobs.tasks.generate import GenerateTask
 from pipeline.models import resolve_models
+from pipeline.prompts.chat.format import ChatFormat
 from pipeline.prompts.few_shot import SideFiles
 from pipeline.prompts.media.files import with_media
 from pipeline.prompts.prompt import PromptNeeds
@@ -40,10 +42,16 @@ def models_of(path):
     return resolve_models(ModelSpec(name=path))
 
 
+def generate_task(job):
+    models = resolve_models(job.model)
+    return GenerateTask(job, models, ChatFormat(job.prompt, models.tokenizer, datetime.now()))
+
+
 def recipe_of(models, rows, needs=None, is_batch=False, **keys):
     spec = PromptSpec(**keys)
     schema = pa.Table.from_pylist(rows).schema
-    return PromptRecipe(spec, schema, is_batch, models, datetime.now(), needs or PromptNeeds(), SideFiles(spec))
+    chat = ChatFormat(spec, models.tokenizer, datetime.now())
+    return PromptRecipe(spec, schema, is_batch, models, chat, needs or PromptNeeds(), SideFiles(spec))
 
 
 def built(models, rows, needs=None, is_batch=False, **keys):

@@ -14,7 +14,6 @@ from transformers.utils.chat_template_utils import _compile_jinja_template, _pla
 from pipeline.errors import BadRowError, JobError, first_line
 from pipeline.prompts.chat.dialect import TOOL_PROBE, Dialect, probe_with
 from pipeline.prompts.chat.messages import INSTRUCTING_ROLES, Message, map_text, with_system
-from pipeline.prompts.few_shot import SideFiles
 from pipeline.prompts.prompt import Tool
 from pipeline.prompts.template import Render, renderer
 from pipeline.prompts.tokens import PromptEncoder, Trusted, any_of, replacers
@@ -31,18 +30,11 @@ Arguments = dict[str, Any]
 
 
 class ChatTemplate:
-    def __init__(
-        self,
-        spec: PromptSpec,
-        tokenizer: PreTrainedTokenizerBase,
-        now: datetime,
-        files: SideFiles,
-        defaults: Arguments | None = None,
-    ) -> None:
-        """`defaults` are arguments that the job's own replace."""
+    def __init__(self, spec: PromptSpec, tokenizer: PreTrainedTokenizerBase, source: str | None, now: datetime) -> None:
+        """`source` is the job's own template, in place of the tokenizer's."""
         self._key = "prompt.chat_template" if spec.chat_template else "the model's chat template"
-        if spec.chat_template:
-            self.source = self.tool_source = files.chat_template
+        if source is not None:
+            self.source = self.tool_source = source
         elif isinstance(tokenizer.chat_template, dict) and "default" not in tokenizer.chat_template:
             raise JobError("the model has several chat templates and no default; set prompt.chat_template")
         else:  # a checkpoint may keep another template for conversations with tools
@@ -56,7 +48,6 @@ class ChatTemplate:
             "documents": None,
             "add_generation_prompt": True,
             "strftime_now": now.strftime,
-            **(defaults or {}),
             **spec.template_args,
         }
         try:
@@ -74,26 +65,6 @@ class ChatTemplate:
     def markup(self) -> str:
         """Holds every token that the template writes. The sample has those that it puts together."""
         return "\n".join([self.sample, *TAG.findall(self.source + self.tool_source)])
-
-    @cached_property
-    def takes_tools(self) -> bool:
-        try:
-            self.check_shows_all(self.values(probe_with("user", "Hello"), [TOOL_PROBE]))
-        except BadRowError:
-            return False
-        return True
-
-    @cached_property
-    def answer_gap(self) -> str:
-        """White space that the template puts before an answer, and leaves for the model to write: "Assistant: Hi"."""
-        question: list[Message] = [{"role": "user", "content": "Hello"}]
-        turns = [*question, {"role": "assistant", "content": "Hi"}]
-        try:
-            opening, whole = self.render(question), self.render(turns, None, {"add_generation_prompt": False})
-        except BadRowError:
-            return ""
-        gap = re.match(rf"{re.escape(opening)}(\s*)Hi", whole)
-        return gap[1] if gap else ""
 
     def render(
         self, messages: list[Message], tools: list[Tool] | None = None, template_args: Arguments | None = None

@@ -2,15 +2,13 @@
 
 import re
 from dataclasses import dataclass, replace
-from datetime import datetime
 from enum import Enum, auto
 from typing import Any
 
-from pipeline.errors import BadRowError, JobError
-from pipeline.models import Models
+from transformers import PreTrainedTokenizerBase
+
 from pipeline.prompts.chat.messages import Message, with_system
 from pipeline.prompts.chat.template import TAG, ChatTemplate
-from pipeline.prompts.few_shot import SideFiles
 from pipeline.spec.prompt import PromptSpec
 from workers.protocol.requests import ReasoningDelimiters
 
@@ -74,29 +72,12 @@ FORMATS = (
 )
 
 
-def reasoning_format(spec: PromptSpec, models: Models) -> ReasoningFormat | None:
-    """None if the reasoning is not split off."""
-    if spec.reasoning is False:
-        return None
-    if models.kind != "decoder" or models.tokenizer.eos_token is None:
-        if spec.reasoning is True:
-            raise JobError("prompt.reasoning needs a decoder-only model with an end token; remove it")
-        return None
-    files = SideFiles(spec)
-    source = files.chat_template if spec.chat_template else str(models.tokenizer.chat_template or "")
-    added_tokens = {token.content for token in models.tokenizer.added_tokens_decoder.values()}
+def known_format(source: str, tokenizer: PreTrainedTokenizerBase) -> ReasoningFormat | None:
+    """The first whose delimiters are in the chat template's `source`, or else among the tokenizer's added tokens."""
+    added_tokens = {token.content for token in tokenizer.added_tokens_decoder.values()}
     candidates = [known for known in FORMATS if _is_in_template(known.delimiters, source)]
     candidates += [known for known in FORMATS if _are_tokens(known.delimiters, added_tokens)]
-    if spec.reasoning is True:
-        candidates.append(THINK_TAGS)
-    if not candidates:
-        return None
-    if not source:
-        return candidates[0]
-    try:
-        return _as_rendered(candidates[0], ChatTemplate(spec, models.tokenizer, datetime.now(), files), spec)
-    except (JobError, BadRowError):  # building the prompts reports it, if they use the template
-        return candidates[0]
+    return next(iter(candidates), None)
 
 
 def _is_in_template(delimiters: ReasoningDelimiters, source: str) -> bool:
@@ -111,7 +92,9 @@ def _are_tokens(delimiters: ReasoningDelimiters, added_tokens: set[str]) -> bool
     return added_tokens.issuperset(TAG.findall(delimiters.opening + delimiters.closing))
 
 
-def _as_rendered(known: ReasoningFormat, template: ChatTemplate, spec: PromptSpec) -> ReasoningFormat:
+def as_rendered(known: ReasoningFormat, template: ChatTemplate, spec: PromptSpec) -> ReasoningFormat:
+    """With the white space and the empty reasoning that this template writes."""
+
     def after_question(*replies: Message, system: str | None = None, **arguments: Any) -> str:
         messages = with_system([{"role": "user", "content": QUESTION}, *replies], system)
         return template.render(messages, template_args=arguments).rpartition(QUESTION)[2]
