@@ -10,37 +10,36 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import regex
 
 from jobs.scoring.metrics import BUILT_IN, Metric, built_in, last_number, users_metric
 from jobs.scoring.scorer import Scorer
 from jobs.scoring.statistics import Measure
-from jobs.timed import MAX_SECONDS, TimeLimitError, map_timed
 from pipeline.errors import BadRowError, JobError, suggestion
 from pipeline.sources.features import ClassLabel
+from pipeline.spec import scoring
 from pipeline.spec.job import Job
-from pipeline.spec.scoring import DEFAULT_REFERENCE
 
+RULES = 2  # raise it when a score's definition changes, so that stored answers are scored again
 OF_CHOICES = ("accuracy", "accuracy_norm")
 PASS_AT = re.compile(r"pass@([1-9]\d{0,17})")
 
 
 def extract_all(pattern: str | None, texts: Iterable[str]) -> dict[str, str | None]:
     """Each text's answer, or None if it has no match."""
-    distinct = list(dict.fromkeys(texts))
-    if pattern is None:
-        return {text: text.strip() for text in distinct}
-    try:
-        return dict(zip(distinct, map_timed(_last_match, pattern, distinct), strict=True))
-    except TimeLimitError as error:
-        raise JobError(
-            f"eval.extract: the pattern '{pattern}' takes longer than the limit of {MAX_SECONDS} s on "
-            f"{error.args[0][:80]!r}. A repeat inside a repeat, as in (\\d+,?)+, is the usual cause. "
-            "Mend it and run again, which generates nothing twice"
-        ) from None
+    return {text: text.strip() if pattern is None else _last_match(pattern, text) for text in dict.fromkeys(texts)}
 
 
 def _last_match(pattern: str, text: str) -> str | None:
-    if not (matches := list(re.finditer(pattern, text))):
+    try:
+        matches = list(regex.finditer(pattern, text, timeout=scoring.MAX_PATTERN_SECONDS))
+    except TimeoutError:
+        raise JobError(
+            f"eval.extract: the pattern '{pattern}' takes longer than the limit of {scoring.MAX_PATTERN_SECONDS} s on "
+            f"{text[:80]!r}. A repeat inside a repeat, as in (\\d+,?)+, is the usual cause. "
+            "Mend it and run again, which generates nothing twice"
+        ) from None
+    if not matches:
         return None
     last = next((match for match in reversed(matches) if match[0]), matches[-1])
     return str(next((group for group in last.groups() if group is not None), last[0])).strip()
@@ -50,7 +49,7 @@ class AnswerScorer(Scorer):
     def __init__(self, job: Job, schema: pa.Schema, *, to_derive: bool = True) -> None:
         super().__init__(job, schema)
         spec = job.eval
-        self._reference = self.input_column("eval.reference_column", spec.reference_column or DEFAULT_REFERENCE)
+        self._reference = self.input_column("eval.reference_column", spec.reference_column or scoring.DEFAULT_REFERENCE)
         self._choices = self.input_column("eval.choices_column", spec.choices_column)
         self._pattern = spec.extract
         self._metrics: dict[str, Metric | None] = {}  # None for those that need more than a row's text
@@ -63,7 +62,7 @@ class AnswerScorer(Scorer):
         self._match_name, self._match = next(iter(matches.items()), ("exact_match", built_in("exact_match")))
         self.derived_schema = pa.schema({"prediction": pa.string(), **dict.fromkeys(self._metrics, pa.float64())})
         versions = [metric.version for metric in self._metrics.values() if metric]
-        self.derivation = repr((self._reference, spec.extract, spec.metrics, versions))
+        self.derivation = repr((RULES, self._reference, spec.extract, spec.metrics, versions))
         self.prediction_column = f"{self.prefix}prediction"
         self.reads = [
             *filter(None, (self._reference, self._choices)),

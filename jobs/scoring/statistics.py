@@ -14,11 +14,9 @@ import numpy.typing as npt
 RESAMPLES = 1000
 Z = 1.959964
 BISECTIONS = 50
+BUCKETS = 2000
 Numbers = npt.NDArray[np.float64]
 Bounds = tuple[float, float]
-
-
-BUCKETS = 2000
 Interval = dict[str, float | None]
 
 

@@ -8,11 +8,10 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 import jsonschema
-import referencing
 from llguidance import LLMatcher, LLTokenizer
 
-from jobs.structured.schema import ANY, Shape, check_keywords, patterns_in, shape_of
-from jobs.timed import MAX_SECONDS, TimeLimitError, map_timed
+from jobs.structured.schema import ANY, Shape, check_keywords, shape_of
+from jobs.structured.validation import schema_fault
 from pipeline.errors import BadRowError, JobError, first_line
 from pipeline.spec.decoding import DecodingSpec
 from workers.protocol.requests import Grammar, Sample
@@ -21,29 +20,12 @@ from workers.sampling.grammar import compile_grammar
 log = logging.getLogger("shardgen")
 
 MAX_NOTICES = 10  # every row may have a schema of its own
-
-
 CUT_OFF = "the answer was cut off before it was complete; raise decoding.max_new_tokens"
 ENDED_EARLY = "the answer ended before it was complete: at a stop string, or where its grammar had no way to go on"
-MAX_UNTIMED_REFERENCES = 16  # a check's time can double with every two
-
-
-@lru_cache(1024)
-def _validator(source: str) -> Any:
-    schema = json.loads(source)
-    kind = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
-    # With a registry of its own, the validator fetches nothing.
-    return kind(schema, format_checker=jsonschema.FormatChecker(), registry=referencing.Registry())
-
-
-def schema_fault(source: str, text: str) -> str | None:
-    if wrong := jsonschema.exceptions.best_match(_validator(source).iter_errors(json.loads(text))):
-        return f"the answer breaks '{wrong.validator}' at {wrong.json_path}: {wrong.message[:200]}"
-    return None
 
 
 class Notices:
-    """Shows each once."""
+    """Logs each notice once."""
 
     def __init__(self) -> None:
         self._shown: set[str] = set()
@@ -68,14 +50,13 @@ class Constraint:
         """Raises `JobError` if it is not valid, or cannot be enforced. Messages call it `key`."""
         self._grammar = grammar
         self.shape: Shape | None = None
-        self._patterns: list[str] = []
         key = key or ("decoding.regex" if grammar.kind == "regex" else "decoding.json_schema")
         ignored = []
         try:
             if grammar.kind == "json":
                 schema = json.loads(grammar.source)
                 ignored = _check_schema(schema)
-                self.shape, self._patterns = shape_of(schema), patterns_in(schema)
+                self.shape = shape_of(schema)
             is_wrong, messages = LLMatcher.validate_grammar_with_warnings(compile_grammar(grammar))
         except (ValueError, OverflowError, RecursionError) as error:
             raise JobError(f"{key}: {first_line(error)}") from None
@@ -112,17 +93,7 @@ class Constraint:
 
     def schema_fault(self, text: str) -> str | None:
         """How some JSON breaks the schema. Raises `BadRowError` if that takes too long to tell."""
-        source = self._grammar.source
-        if not self._patterns and source.count('"$ref"') <= MAX_UNTIMED_REFERENCES:
-            return schema_fault(source, text)
-        try:
-            return map_timed(schema_fault, source, [text])[0]
-        except TimeLimitError:
-            patterns = " or ".join(f"the pattern '{pattern}'" for pattern in self._patterns) or "the schema"
-            raise BadRowError(
-                f"checking the answer takes longer than the limit of {MAX_SECONDS} s; simplify {patterns}",
-                "invalid_output",
-            ) from None
+        return schema_fault(self._grammar.source, text)
 
     def _matches(self, text: str) -> bool:
         """By llguidance, as in the engine: Python reads some patterns differently, and may take for ever."""

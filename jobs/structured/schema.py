@@ -30,8 +30,6 @@ GUIDED_FORMATS = {"date-time", "time", "date", "duration", "email", "hostname", 
 # Under any draft. One of these, or a slip of the pen for one, was meant to constrain the answer.
 CONSTRAINTS = {*jsonschema.Draft4Validator.VALIDATORS, *jsonschema.Draft202012Validator.VALIDATORS}
 MIN_SIMILARITY_OF_A_SLIP = 0.85
-
-
 SCALARS = {"string": pa.string(), "integer": pa.int64(), "number": pa.float64(), "boolean": pa.bool_()}
 KINDS = {str: "string", int: "integer", float: "number", bool: "boolean", type(None): "null"}
 MAX_DEPTH = 24
@@ -43,7 +41,7 @@ def check_keywords(schema: dict[str, Any], validated: Collection[str]) -> list[s
     known = {*validated, *ANNOTATIONS, *READ_BY_OTHERS}
     formats = GUIDED_FORMATS | set(jsonschema.FormatChecker.checkers)
     ignored = []
-    for subschema in _schemas_in(schema):
+    for subschema in schemas_in(schema):
         for name in subschema:
             if name == "x-guidance":
                 raise JobError("the keyword 'x-guidance' cannot be enforced; remove it")
@@ -68,16 +66,7 @@ def _refuse_constraint(name: str) -> None:
         )
 
 
-def patterns_in(schema: dict[str, Any]) -> list[str]:
-    patterns = []
-    for subschema in _schemas_in(schema):
-        patterns += subschema.get("patternProperties", ())
-        if "pattern" in subschema:
-            patterns.append(subschema["pattern"])
-    return list(dict.fromkeys(patterns))
-
-
-def _schemas_in(root: dict[str, Any]) -> Iterator[dict[str, Any]]:
+def schemas_in(root: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """Each once. A $ref may point into an annotation, such as OpenAPI's `components`."""
     seen = set()
     waiting: deque[Any] = deque([root])

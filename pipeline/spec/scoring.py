@@ -1,9 +1,9 @@
 """The keys of the tasks `label` and `eval`."""
 
-import re
 from collections import Counter
 from typing import Annotated, Literal, Self
 
+import regex
 from pydantic import (
     BeforeValidator,
     Field,
@@ -13,6 +13,7 @@ from pydantic import (
 from pipeline.spec.section import Count, Location, Section, Text, as_list
 
 MAX_CHOICES = 100_000
+MAX_PATTERN_SECONDS = 2  # for one regular expression on one text
 DEFAULT_REFERENCE = "answer"
 WORD_METRICS = ("token_f1", "bleu", "rouge", "rouge1", "rouge2", "rougeL", "wer")
 WordTokenizer = Literal["auto", "13a", "none", "intl", "zh", "char", "ja-mecab", "ko-mecab"]
@@ -53,8 +54,8 @@ class EvalSpec(Section):
     @model_validator(mode="after")
     def _check(self) -> Self:
         try:
-            re.compile(self.extract or "")
-        except (re.error, OverflowError, RecursionError) as error:
+            regex.compile(self.extract or "")
+        except (regex.error, OverflowError, RecursionError) as error:
             raise ValueError(f"extract is not a regular expression: {error}") from None
         if self.tokenizer != "auto" and not any(name in WORD_METRICS for name in self.metrics or ()):
             raise ValueError(f"tokenizer applies only to the metrics {', '.join(WORD_METRICS)}; remove it")

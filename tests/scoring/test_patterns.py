@@ -1,23 +1,26 @@
-"""Users' regular expressions have a time limit, and Python's meaning."""
+"""Users' regular expressions have a time limit."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
 
+import jsonschema
 import pytest
 
-from jobs import timed
 from jobs.structured.constraint import Constraint
+from jobs.structured.validation import schema_fault
 from pipeline.errors import BadRowError
+from pipeline.spec import scoring
 from shardgen import JobError
 from tests.scoring.test_eval import scored
 from workers.protocol.requests import Grammar, Sample
 
-SLOW, DIGITS = r"((?:\d+,?)+)\.$", "1234567890" * 5
+SLOW, DIGITS = r"((?:\d|\d\d|\d,)+)[.!]$", "1234567890" * 8
+DRAFT = "https://json-schema.org/draft/2020-12/schema"
 
 
 @pytest.fixture(autouse=True)
 def short_limit(monkeypatch):
-    monkeypatch.setattr(timed, "MAX_SECONDS", 0.2)
+    monkeypatch.setattr(scoring, "MAX_PATTERN_SECONDS", 0.2)
 
 
 def test_a_slow_extraction_is_named_and_loses_no_answer(project, asked):
@@ -36,11 +39,8 @@ def test_the_limit_holds_in_any_thread():
     assert quick.result()[0]["prediction"] == ["1"]
 
 
-@pytest.mark.parametrize(
-    ("pattern", "text", "expected"), [(r"\w+", "x²", "x²"), (r"a{e}", "a{e} b", "a{e}"), (r"\w+", "e\u0301", "e")]
-)
-def test_patterns_mean_what_they_mean_to_re(pattern, text, expected):
-    assert scored(["x"], [text], extract=pattern)[0]["prediction"] == [expected]
+def test_patterns_mean_what_they_mean_to_regex():
+    assert scored(["x"], ["1 e\u0301"], extract=r"\p{L}\w*")[0]["prediction"] == ["e\u0301"]
 
 
 @pytest.mark.parametrize(
@@ -48,6 +48,8 @@ def test_patterns_mean_what_they_mean_to_re(pattern, text, expected):
     [
         ("json", json.dumps({"type": "string", "not": {"pattern": SLOW}}), json.dumps(DIGITS)),
         ("json", json.dumps({"type": "object", "patternProperties": {SLOW: {}}}), json.dumps({DIGITS: 1})),
+        ("json", json.dumps({"unevaluatedProperties": {}, "patternProperties": {SLOW: {}}}), json.dumps({DIGITS: 1})),
+        ("json", json.dumps({"$schema": DRAFT, "items": {"$ref": "#"}, "pattern": SLOW}), json.dumps([DIGITS])),
     ],
 )
 def test_a_slow_check_of_an_answer_is_an_error_row_that_names_the_pattern(kind, source, text):
@@ -64,11 +66,16 @@ def test_a_regex_that_would_backtrack_is_checked_at_once():
             constraint.parse(Sample(DIGITS, [], finish_reason))
 
 
-def test_references_that_multiply_are_timed_too():
-    levels = {f"d{n}": {"allOf": [{"$ref": f"#/$defs/d{n + 1}"}] * 6} for n in range(14)}
-    schema = {"$ref": "#/$defs/d0", "$defs": levels | {"d14": {"type": "integer"}}}
-    with pytest.raises(BadRowError, match="simplify the schema"):
-        Constraint(Grammar("json", json.dumps(schema))).parse(Sample("1", [], "stop"))
+@pytest.mark.parametrize("closing", ["additionalProperties", "unevaluatedProperties"])
+def test_patterns_for_keys_give_jsonschemas_verdicts(closing):
+    schema = {
+        "patternProperties": {"^a": {"type": "integer"}, "b$": {"minimum": 2}},
+        "properties": {"c": {"$ref": "#/patternProperties/^a"}, "d": {"$ref": "#"}},
+        closing: False,
+    }
+    values = [{"a.": 1}, {"ab": 1}, {"ab": 2}, {"ab": 2.5}, {"x": 1}, {"": 1}, {"c": "1"}, {"d": {"a": 1}}, {}]
+    verdicts = [schema_fault(json.dumps(schema), json.dumps(value)) is None for value in values]
+    assert verdicts == list(map(jsonschema.Draft202012Validator(schema).is_valid, values))
 
 
 def test_a_schemas_patterns_are_still_checked():
