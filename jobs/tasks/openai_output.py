@@ -45,12 +45,10 @@ class OpenAiOutput:
         if failed := next((sample for sample in samples if _finish_reason(sample) == "error"), None):
             status, kind, code = FAILURES[failed["error_kind"]]
             body = {"error": {"message": failed["error"], "type": kind, "param": None, "code": code}}
-            # OpenAI has it in the response alone; programs written for our first release look for it here.
-            error = {"code": failed["error_kind"], "message": failed["error"]}
         else:
-            status, body, error = 200, self._completion(samples, tag), None
+            status, body = 200, self._completion(samples, tag)
         response = {"status_code": status, "request_id": f"req_{tag}", "body": body}
-        return {"id": f"batch_req_{tag}", "custom_id": custom_id, "response": response, "error": error}
+        return {"id": f"batch_req_{tag}", "custom_id": custom_id, "response": response, "error": None}
 
     def _completion(self, samples: list[Row], tag: str) -> dict[str, Any]:
         is_chat = samples[0]["url"] != "/v1/completions"

@@ -115,7 +115,7 @@ def test_an_openai_batch_file_runs_as_it_is(project, asked):
     assert (text["object"], text["choices"][0]["text"]) == ("text_completion", table["generated_text"][4].as_py())
     for answer, cause in zip(lines[3:], ("tool 1", "top_p", "/v1/embeddings", "line 7"), strict=True):
         assert answer["response"]["status_code"] == 400
-        assert cause in answer["error"]["message"]
+        assert cause in answer["response"]["body"]["error"]["message"]
     assert project.run().rows_computed == 0
     with pytest.raises(JobError, match=r"prompt\.template does not apply"):
         project.run("prompt.template=x")

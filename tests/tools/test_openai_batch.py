@@ -29,7 +29,7 @@ def answered(project, **bodies):
             found[name] = kind.model_validate(body, strict=True).choices[0]
         else:
             found[name] = status, ErrorObject.model_validate(body["error"], strict=True)
-            assert line["error"]["message"] == found[name][1].message
+        assert line["error"] is None
     return found
 
 
