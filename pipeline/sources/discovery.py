@@ -4,6 +4,7 @@ On a local disk, links to folders are followed. A folder named `day=2026-01-31` 
 files' rows that column, as text.
 """
 
+import errno
 import glob
 import json
 import logging
@@ -22,6 +23,15 @@ from fsspec.utils import glob_translate
 
 from pipeline.errors import JobError, RunError, without_credentials
 from pipeline.sources.combined import Input, first_rows
+from pipeline.sources.folders import check_parquet_folders, root_of
+from pipeline.sources.lakehouse import (
+    ICEBERG_METADATA,
+    DataFile,
+    open_table,
+    read_data_file,
+    reading_table,
+    table_format,
+)
 from pipeline.sources.opening import FORMATS, READING_KEYS, open_file, reading
 from pipeline.sources.source import Rows, Source, schema_from_text
 from pipeline.sources.tables import choose_split, index_metadata, open_hub, open_in_memory
@@ -73,7 +83,7 @@ def _open_rows(spec: InputSpec, data: Any, known: Mapping[str, KnownFile] | None
         return _of_one(open_hub(name, spec.subset, spec.split), spec)
 
     refuse_keys("input", spec, "files", "subset")
-    files: dict[File, Partition] = {}  # patterns may overlap
+    files: dict[File, Partition | DataFile] = {}  # patterns may overlap
     for url in [spec.path] if isinstance(spec.path, str) else spec.path:
         filesystem, path = locate(url)
         filesystem.invalidate_cache()
@@ -81,8 +91,13 @@ def _open_rows(spec: InputSpec, data: Any, known: Mapping[str, KnownFile] | None
             files |= File(filesystem, path).ask(partial(_find, url, spec))
     sources: list[Source] = []
     remaining = spec.limit
-    for file, partition in files.items():
-        sources.append(source := first_rows(_open(file, partition, spec, remaining, known or {}), remaining))
+    for file, found in files.items():
+        earlier = (known or {}).get(str(file))
+        if isinstance(found, DataFile):
+            source = _open_data_file(file, found, earlier)
+        else:
+            source = _open(file, found, spec, remaining, earlier)
+        sources.append(source := first_rows(source, remaining))
         if remaining is not None and (remaining := remaining - (source.num_rows or 0)) <= 0:
             break
     return Input.of(sources, spec.limit, list(files))
@@ -95,18 +110,26 @@ def _of_one(source: Source, spec: InputSpec) -> Input:
     return data
 
 
-def _open(
-    file: File, partition: Partition, spec: InputSpec, limit: int | None, known: Mapping[str, KnownFile]
-) -> Source:
+def _open_data_file(file: File, data: DataFile, earlier: KnownFile | None) -> Source:
+    stamp = _stamp(data.version, READER_VERSION)
+    with reading_table(file):
+        num_rows = earlier.num_rows if stamp and earlier and earlier.stamp == stamp else data.count_rows()
+    return Source(str(file), data.schema, num_rows, partial(read_data_file, file, data), stamp)
+
+
+def _stamp(version: str | None, settings: object) -> str | None:
+    return version and xxhash.xxh3_128_hexdigest(repr((version, settings)).encode())
+
+
+def _open(file: File, partition: Partition, spec: InputSpec, limit: int | None, earlier: KnownFile | None) -> Source:
     with reading(str(file)):
         version = file.version()
-    settings = (READER_VERSION, partition, spec.format, [getattr(spec, key) for key in READING_KEYS])
-    stamp = version and xxhash.xxh3_128_hexdigest(repr((version, settings)).encode())
+    stamp = _stamp(version, (READER_VERSION, partition, spec.format, [getattr(spec, key) for key in READING_KEYS]))
 
     def open_now(limit: int | None) -> Source:
         return _with_partition(open_file(file, spec, limit), partition)
 
-    if stamp and (earlier := known.get(str(file))) and earlier.stamp == stamp:
+    if stamp and earlier and earlier.stamp == stamp:
         source = Source(str(file), schema_from_text(earlier.columns), earlier.num_rows, lambda: open_now(None).read())
     else:
         source = open_now(limit)
@@ -142,25 +165,35 @@ def _hub_name(path: str) -> str | None:
     return match["name"] if match["scheme"] or not looks_local else None
 
 
-def _find(url: str, spec: InputSpec) -> dict[File, Partition]:
+def _find(url: str, spec: InputSpec) -> Mapping[File, Partition | DataFile]:
     filesystem, path = locate(url)
     if "?" not in url and File(filesystem, f"{path}/dataset_dict.json").is_file():
         splits = json.loads(filesystem.cat_file(f"{path}/dataset_dict.json"))["splits"]
         path = f"{path}/{choose_split(url, splits, spec.split)}"
     else:
         refuse_keys("input", spec, "a path without splits", "split")
-    if File(filesystem, path).is_file():
+    location = File(filesystem, path)
+    is_file = location.is_file()
+    kind = ("iceberg" if ICEBERG_METADATA.search(path) else None) if is_file else table_format(location)
+    if kind and spec.format in ("auto", kind):
+        refuse_keys("input", spec, f"{kind.title()} tables", *READING_KEYS)
+        return open_table(location, kind)
+    if spec.format in ("delta", "iceberg"):
+        raise JobError(f"input.format is {spec.format}, but there is no such table at {location}; name its folder")
+    if is_file:
         return {File(filesystem, path): {}}
     if File(filesystem, f"{path}/state.json").is_file() and File(filesystem, f"{path}/dataset_info.json").is_file():
         state = json.loads(filesystem.cat_file(f"{path}/state.json"))  # from `save_to_disk`
         return {File(filesystem, f"{path}/{entry['filename']}"): {} for entry in state["_data_files"]}
-    if File(filesystem, path).is_folder():
+    if location.is_folder():
         root, matches = path, _files_under(filesystem, path)
     else:
-        root = re.split(r"[*?\[]", path)[0].rpartition("/")[0]
+        root = root_of(path)
         matches = _files_matching(filesystem, path)
         if not matches:
             raise JobError(f"input.path: there is nothing at {full_url(filesystem, path)}; check the path")
+    parquet = (match for match in matches if FORMATS.get(File(filesystem, match).extension) == "parquet")
+    check_parquet_folders(filesystem, root, (match for match in parquet if not HIDDEN.search(match.removeprefix(root))))
     return {file: _partition_of(file.path, root) for file in _data_files(filesystem, root, matches, spec)}
 
 
@@ -171,9 +204,7 @@ def _data_files(filesystem: Any, root: str, paths: list[str], spec: InputSpec) -
     if spec.format != "auto":
         files = [file for file in visible if formats[file] == spec.format.replace("openai-batch", "jsonl")] or visible
     else:
-        # A workbook beside other data files is taken for their notes.
-        files = [file for file in visible if formats[file] not in (None, "xlsx")]
-        files = files or [file for file in visible if formats[file]]
+        files = [file for file in visible if formats[file]]
         if len(kinds := {str(formats[file]) for file in files}) > 1:
             raise JobError(
                 f"input.path has files of several formats ({', '.join(sorted(kinds))}) under "
@@ -201,6 +232,11 @@ def _files_matching(filesystem: Any, pattern: str) -> list[str]:
     if not isinstance(filesystem, LocalFileSystem):
         matches = filesystem.glob(pattern, detail=True).items()
         return [f for path, info in matches for f in (filesystem.find(path) if info["type"] == "directory" else [path])]
+    level = os.path.dirname(pattern.partition("**")[0]) if "**" in pattern else pattern
+    while glob.has_magic(level):  # `glob` passes over what it cannot enter
+        for path in glob.glob(level):
+            _check_reachable(path)
+        level = os.path.dirname(level)
     if "**" in pattern:  # Python's own would follow links in circles
         tops = filter(os.path.isdir, glob.glob(os.path.dirname(pattern.partition("**")[0]), include_hidden=True))
         matcher = re.compile(f"{glob_translate(pattern)}|{glob_translate(f'{pattern}/**')}")
@@ -219,14 +255,16 @@ def _walk(folders: list[str]) -> list[str]:
     pending, seen = list(folders), set()
     files: list[str] = []
     for top in pending:
-        for folder, subfolders, names in os.walk(top, onerror=_warn):
+        for folder, subfolders, names in os.walk(top, onerror=_refuse_folder):
             if (real := os.path.realpath(folder)) in seen:
                 subfolders.clear()
                 continue
             seen.add(real)
-            subfolders[:] = sorted(name for name in subfolders if not name.startswith((".", "_")))
+            subfolders[:] = sorted(name for name in subfolders if not _is_skipped(name))
             pending += filter(os.path.islink, (os.path.join(folder, name) for name in subfolders))
             files += (os.path.join(folder, name) for name in names)
+    for path in filter(os.path.islink, files):
+        _check_reachable(path)
     return files
 
 
@@ -235,8 +273,24 @@ def _real_first(path: str) -> tuple[bool, int, str]:
     return os.path.realpath(folder) != folder.rstrip("/"), path.count("/"), path
 
 
-def _warn(error: OSError) -> None:
-    log.warning("not reading the folder %s: %s", error.filename, error.strerror)
+def _is_skipped(name: str) -> bool:
+    return name.startswith((".", "_")) or name == "lost+found"
+
+
+def _check_reachable(path: str) -> None:
+    """Rows that are only out of reach must not count as having left the input."""
+    if _is_skipped(os.path.basename(path)):
+        return
+    if not os.path.exists(path):
+        raise JobError(
+            f"input.path: {path} links to {os.path.realpath(path)}, which is away; restore it, or remove the link"
+        )
+    if os.path.isdir(path) and not os.access(path, os.R_OK | os.X_OK):
+        _refuse_folder(PermissionError(errno.EACCES, os.strerror(errno.EACCES), path))
+
+
+def _refuse_folder(error: OSError) -> None:
+    raise JobError(f"input.path: cannot read the folder {error.filename}: {error.strerror}; mend it, or move it away")
 
 
 def _partition_of(path: str, root: str) -> Partition:

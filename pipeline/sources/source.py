@@ -4,6 +4,7 @@ import base64
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain
+from tempfile import TemporaryFile
 from typing import Any
 
 import numpy as np
@@ -82,6 +83,21 @@ def _joined(group: list[Rows]) -> Rows:
     parts = [rows.written for rows in group]
     written = list(chain.from_iterable(parts)) if isinstance(parts[0], list) else pa.concat_tables(parts)
     return Rows(pa.concat_tables([rows.table for rows in group]), faults, written)
+
+
+def spool(
+    batches: Iterable[pa.RecordBatch], schema: pa.Schema, limit: int | None = None
+) -> tuple[int, Callable[[], Iterator[pa.RecordBatch]]]:
+    """Keeps a stream in a temporary file without a name. Returns its number of rows, and what reads it again."""
+    file, num_rows = TemporaryFile(), 0  # noqa: SIM115
+    with pa.ipc.new_file(file, schema, options=pa.ipc.IpcWriteOptions(compression="lz4")) as writer:
+        for batch in batches:
+            writer.write(batch)
+            num_rows += len(batch)
+            if limit is not None and num_rows >= limit:
+                break
+    reader = pa.ipc.open_file(file)
+    return num_rows, lambda: map(reader.get_batch, range(reader.num_record_batches))
 
 
 def folded(name: str) -> str:

@@ -12,7 +12,9 @@ from pydantic import (
 
 from pipeline.spec.section import Auto, Count, Location, Section, Text, as_list
 
-InputFormat = Literal["parquet", "arrow", "jsonl", "json", "csv", "tsv", "xlsx", "text", "openai-batch"]
+InputFormat = Literal[
+    "parquet", "arrow", "jsonl", "json", "csv", "tsv", "xlsx", "text", "openai-batch", "delta", "iceberg"
+]
 QueryMemory = Annotated[ByteSize, Field(ge=2**24, le=2**44)]
 DEFAULT_QUERY_MEMORY = ByteSize(256 << 20)
 

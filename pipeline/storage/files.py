@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import IO, Any, TypeVar
 
@@ -51,6 +51,9 @@ class File:
 
     def __str__(self) -> str:
         return full_url(self.filesystem, self.path)
+
+    def __truediv__(self, name: str) -> "File":
+        return replace(self, path=f"{self.path.rstrip('/')}/{name}")
 
     @property
     def extension(self) -> str:

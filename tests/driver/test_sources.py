@@ -247,3 +247,22 @@ def test_a_linked_folder_is_read_and_none_twice(tmp_path, pattern):
     (root / "latest").symlink_to(root / "monday")
     (root / "monday" / "loop").symlink_to(root)
     assert read(root / pattern) == [{"day": "elsewhere"}, {"day": "monday"}]
+
+
+@pytest.mark.parametrize("pattern", ["", "*", "*/*.csv", "**/*.csv", "*/**"])
+def test_a_link_to_a_folder_that_is_away_stops_the_run(tmp_path, pattern):
+    (tmp_path / "monday").mkdir()
+    saved(tmp_path / "monday/rows.csv", "day\nmonday\n")
+    (tmp_path / ".#lock").symlink_to("nowhere")
+    assert read(tmp_path / pattern) == [{"day": "monday"}]
+    (tmp_path / "tuesday").symlink_to(tmp_path / "unmounted")
+    with pytest.raises(JobError, match=r"tuesday links to .*unmounted, which is away"):
+        read(tmp_path / pattern)
+
+
+def test_a_workbook_beside_a_note_is_two_formats(tmp_path):
+    saved(tmp_path / "README.txt", "About the tickets\n")
+    pd.DataFrame(ROWS).to_excel(tmp_path / "rows.xlsx", index=False)
+    with pytest.raises(JobError, match=r"several formats \(text, xlsx\)"):
+        read(tmp_path)
+    assert read(tmp_path, format="xlsx") == ROWS

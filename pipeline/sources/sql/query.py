@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from tempfile import TemporaryDirectory, TemporaryFile
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import duckdb
@@ -16,14 +16,16 @@ from fsspec.implementations.local import LocalFileSystem
 from pipeline.errors import JobError, RunError
 from pipeline.sources.combined import Input
 from pipeline.sources.features import features_metadata, features_of
+from pipeline.sources.folders import check_parquet_folders, root_of
 from pipeline.sources.openai_batch import is_openai_batch
-from pipeline.sources.source import BATCH_BYTES, BATCH_ROWS, Rows, Source, regroup
+from pipeline.sources.source import BATCH_BYTES, BATCH_ROWS, Rows, Source, regroup, spool
 from pipeline.sources.sql.originals import Originals
 from pipeline.sources.sql.statement import Statement
 from pipeline.sources.sql.types import cast_exactly, computed_type, for_duckdb, passed_on_type
 from pipeline.sources.tables import UNNAMED_INDEX, index_metadata
 from pipeline.storage.files import locate
 
+PARQUET_PATTERN = re.compile(r"\*.*\.parquet$")
 FETCH_ROWS = 256  # few, since a row may hold an image
 SETTINGS = {
     # With one thread, equal input gives an equal result: its order, its ties and the rounding of its sums.
@@ -107,7 +109,9 @@ def run_query(query: Query, data: Input, limit: int | None = None) -> Source:
         table.on_rows = originals.note
         result = bound.relation.to_arrow_reader(FETCH_ROWS)
         schema = _schema_of(bound, result.schema, data.schema)
-        stored, num_rows = _store(result, schema, limit)
+        with result:
+            exact = (pa.record_batch(list(map(cast_exactly, batch.columns, schema.types)), schema) for batch in result)
+            num_rows, stored = spool(exact, schema, limit)
     originals.warn_of_doubts(query.key)
     faults = list(table.faults)
 
@@ -118,7 +122,7 @@ def run_query(query: Query, data: Input, limit: int | None = None) -> Source:
         return rows.drop_columns([name for name in schema.names if name.startswith(UNNAMED_INDEX)])
 
     def read() -> Iterator[Rows]:
-        batches = (Rows(pa.table(stored.get_batch(index))) for index in range(stored.num_record_batches))
+        batches = (Rows(pa.table(batch)) for batch in stored())
         for rows in regroup(batches, itertools.repeat(BATCH_ROWS), BATCH_BYTES):
             yield Rows(rows.table, {}, as_written(rows.table))
         if faults:
@@ -162,10 +166,14 @@ def _explained(error: Exception, query: Query) -> BaseException:
 def _bind(connection: duckdb.DuckDBPyConnection, query: Query, table: StreamedTable, inputs: pa.Schema) -> _Bound:
     statement = Statement(connection, query.text, query.key, query.table)
     # Other files are read with the input's storage clients and credentials, which needs no extension.
-    for filesystem in {type(filesystem): filesystem for filesystem, _ in map(locate, statement.urls)}.values():
+    urls = [location for location in statement.locations if "://" in location]
+    for filesystem in {type(filesystem): filesystem for filesystem, _ in map(locate, urls)}.values():
         if not isinstance(filesystem, LocalFileSystem):
             filesystem.invalidate_cache()
             connection.register_filesystem(filesystem)
+    if query.table == "input":  # an export reads its output before that is marked as finished
+        for filesystem, path in (locate(text) for text in statement.locations if PARQUET_PATTERN.search(text)):
+            check_parquet_folders(filesystem, root_of(path), filesystem.glob(path))
     connection.register(query.table, table)
     view = connection.table(query.table)
     # DuckDB renames a column whose name is empty, or another's in other letter case.
@@ -199,15 +207,3 @@ def _schema_of(bound: _Bound, exported: pa.Schema, inputs: pa.Schema) -> pa.Sche
     kept = {name: features[origin.name] for name, origin in origins.items() if origin.name in features}
     unrenamed = pa.schema([origin for name, origin in origins.items() if name == origin.name], inputs.metadata)
     return schema.with_metadata(features_metadata(kept) | index_metadata(unrenamed))
-
-
-def _store(result: pa.RecordBatchReader, schema: pa.Schema, limit: int | None) -> tuple[pa.RecordBatchFileReader, int]:
-    """The file has no name, and lasts as long as its reader."""
-    file, num_rows = TemporaryFile(), 0  # noqa: SIM115
-    with result, pa.ipc.new_file(file, schema, options=pa.ipc.IpcWriteOptions(compression="lz4")) as writer:
-        for batch in result:
-            writer.write(pa.record_batch(list(map(cast_exactly, batch.columns, schema.types)), schema))
-            num_rows += len(batch)
-            if limit is not None and num_rows >= limit:
-                break
-    return pa.ipc.open_file(file), num_rows

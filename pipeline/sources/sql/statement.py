@@ -48,9 +48,10 @@ class Statement:
         return [*names, *columns, *(node["text"] for node in nodes if node.get("kind") == "STRING")]
 
     @property
-    def urls(self) -> list[str]:
+    def locations(self) -> list[str]:
+        """Every text in the clauses that name other files."""
         values = (value for node in _nodes_in(self._other_tables) for value in node.values())
-        return [value for value in values if isinstance(value, str) and "://" in value]
+        return [value for value in values if isinstance(value, str)]
 
     def origin(self, name: str, columns: set[str], seen: frozenset[str] = frozenset()) -> str | None:
         """The one of the table's `columns` whose values a column of the result has.
