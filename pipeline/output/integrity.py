@@ -51,10 +51,14 @@ def refuse_stray_parquet(store: Store) -> None:
         for found in store.find(name):
             is_hidden = re.search(r"/[._]", found)
             if not is_hidden and (".parquet" in found or (found == name and _starts_as_parquet(store, name))):
-                raise DamagedOutputError(
-                    f"{store}/{found} is not one of the output's parts, but readers would add its rows to them; "
-                    "move it out of the folder, or start its name with _"
-                )
+                raise stray_parquet(store, found)
+
+
+def stray_parquet(store: Store, name: str) -> DamagedOutputError:
+    return DamagedOutputError(
+        f"{store}/{name} is not one of the output's parts, but readers would add its rows to them; "
+        "move it out of the folder, or start its name with _"
+    )
 
 
 def _if_whole(store: Store, name: str, part: PartEntry) -> PartEntry | None:

@@ -134,7 +134,6 @@ class Journal:
         while self._writing and self._writing[0][0].done():
             self._writing.popleft()[0].result()
         while self._open and not self._open[0].num_waiting:
-            self._writer.begin()
             part = self._open.popleft()
             self._answered_bytes -= _size(part)
             self._writing.append((self._thread.submit(self._assembler.assemble, part), _size(part)))

@@ -1,4 +1,4 @@
-"""Keeps a part whose keys file is gone: while its input rows are unchanged, their keys are its keys."""
+"""Mends parts that were damaged, or whose keys file is gone, as far as the input still has their rows."""
 
 import logging
 from dataclasses import replace
@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from pipeline.errors import JobError
 from pipeline.output import names
 from pipeline.output.integrity import digest_of, with_hidden_checked
+from pipeline.output.manifest import PartEntry
 from pipeline.resume.columns import OutputColumns
 from pipeline.resume.keys import ANSWERED, RETRY, UNREADABLE, RowKeys
 from pipeline.resume.scan import InputScan
@@ -20,8 +21,33 @@ from pipeline.storage.store import Store
 log = logging.getLogger("shardgen")
 
 
+def check_damaged_parts(store: Store, stored: Stored, scan: InputScan, job: Job) -> None:
+    """Raises `JobError` rather than replace a changed part whose rows may not be in the input any more."""
+    places = {(input_slice.slot, input_slice.index, input_slice.checksum) for input_slice in scan.slices}
+    slots = {slot for slot, _, _ in places}
+    for part in stored.changed:
+        if (part.slot, part.index, part.checksum) not in places and not _may_replace(part, slots, job):
+            raise JobError(
+                f"{store}/{part.name} was changed, and may hold rows that the input no longer has; "
+                "restore it, or move it out of the folder to give them up"
+            )
+    for part in [*stored.changed, *stored.missing]:
+        log.warning(
+            "%s/%s is missing or was changed, so those of its rows that are in the input are computed again",
+            store,
+            part.name,
+        )
+
+
+def _may_replace(part: PartEntry, slots: set[int], job: Job) -> bool:
+    return job.output.overwrite or (part.slot in slots and not job.keeps_removed_rows) or not part.rows
+
+
 def recover_keys(store: Store, stored: Stored, scan: InputScan, columns: OutputColumns, job: Job) -> Stored:
-    """Raises `JobError` rather than drop a part whose rows may not be in the input any more."""
+    """While a part's input rows are unchanged, their keys are its keys.
+
+    Raises `JobError` rather than drop a part whose rows may not be in the input any more.
+    """
     slices = {(input_slice.slot, input_slice.index, input_slice.checksum): input_slice for input_slice in scan.slices}
     slots = {slot for slot, _, _ in slices}
     # Without ids, a sample depends on which copy of its row it is, and so on the rows before.
@@ -38,7 +64,7 @@ def recover_keys(store: Store, stored: Stored, scan: InputScan, columns: OutputC
             keys = _with_states(keys, columns.read_answers(store, AnswerFile(part.name, keys, part)))
             entry = part.model_copy(update={"keys_digest": digest_of(keys.tobytes())})
             recovered.append(AnswerFile(part.name, keys, entry))
-        elif job.output.overwrite or (part.slot in slots and not job.keeps_removed_rows) or not part.rows:
+        elif _may_replace(part, slots, job):
             log.warning("%s, so the rows of its part are computed again", lost)
         else:
             raise JobError(

@@ -1,6 +1,5 @@
 """What earlier runs left: parts, and journal segments of answers that no part holds yet."""
 
-import logging
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
@@ -9,13 +8,11 @@ import numpy as np
 import pyarrow as pa
 
 from pipeline.output import names
-from pipeline.output.integrity import PARALLEL_READS, digest_of, whole_parts, with_hidden_checked
+from pipeline.output.integrity import PARALLEL_READS, digest_of, stray_parquet, whole_parts, with_hidden_checked
 from pipeline.output.manifest import Manifest, PartEntry
 from pipeline.output.reader import read_with_hidden
 from pipeline.resume.keys import ANSWERED, QUESTION_KEY, ROW_KEY, RowKeys
 from pipeline.storage.store import Store, damaged
-
-log = logging.getLogger("shardgen")
 
 KEY_COLUMN, RESULTS_ID = "_key", b"results_id"
 
@@ -48,19 +45,23 @@ class Stored:
     is_damaged: bool = False  # the folder's parts are not those that the manifest names
     keyless: list[PartEntry] = field(default_factory=list)  # current parts whose keys or hidden columns are lost
     recovered: list[AnswerFile] = field(default_factory=list)  # among `answer_files`; their keys are not on file yet
+    missing: list[PartEntry] = field(default_factory=list)
+    changed: list[PartEntry] = field(default_factory=list)  # current parts that someone else has written to
 
     @classmethod
     def read(cls, store: Store, manifest: Manifest, results_id: str) -> "Stored":
         if manifest.results_id != results_id:  # an overwrite was cut off
             manifest = Manifest()
         listed = {part.name: part for part in manifest.parts}
-        unlisted = [name for name in store.sizes() if names.PART.fullmatch(name) and name not in listed]
-        for name in unlisted if manifest.is_complete else ():
-            log.warning("%s/%s is not one of the output's parts, so it is removed", store, name)
+        present = store.sizes()
+        unlisted = [name for name in present if names.PART.fullmatch(name) and name not in listed]
+        # A run that is cut off may leave such parts, but it removes them before it writes the summary.
+        if unlisted and manifest.is_complete and names.SUMMARY in present:
+            raise stray_parquet(store, unlisted[0])
         listed |= {names.pending(part.name): part for part in manifest.pending}
         parts = whole_parts(store, listed)
-        for name in sorted(listed.keys() - parts.keys()):
-            log.warning("%s/%s is missing or was changed, so its rows are computed again", store, name)
+        changed = [part for name, part in listed.items() if name not in parts and name in present]
+        missing = [part for name, part in listed.items() if name not in parts and name not in present]
 
         segments = [f"{names.JOURNAL}/{name}" for name in store.sizes(names.JOURNAL) if names.run_of(name)]
         with ThreadPoolExecutor(PARALLEL_READS) as threads:
@@ -68,15 +69,17 @@ class Stored:
             answer_files += filter(None, threads.map(partial(_read_segment, store, results_id), segments))
         with_keys = {answer_file.name for answer_file in answer_files}
         keyless = [part for name, part in parts.items() if name == part.name and name not in with_keys]
-        return cls(manifest, answer_files, bool(unlisted) or len(parts) < len(listed), keyless)
+        return cls(manifest, answer_files, bool(unlisted) or len(parts) < len(listed), keyless, [], missing, changed)
 
     @property
     def has_answers(self) -> bool:
-        return bool(self.keyless) or any((file.keys["state"] == ANSWERED).any() for file in self.answer_files)
+        return bool(self.keyless or self.changed) or any(
+            (file.keys["state"] == ANSWERED).any() for file in self.answer_files
+        )
 
     def has_answers_to(self, question_id: int) -> bool:
         arrays = (file.keys for file in self.answer_files if len(file.keys))
-        return bool(self.keyless) or any(
+        return bool(self.keyless or self.changed) or any(
             ((keys["state"] == ANSWERED) & (keys["question"] == question_id)).any() for keys in arrays
         )
 

@@ -5,6 +5,7 @@ manifest names it, and removed only after the manifest has stopped naming it.
 """
 
 import itertools
+import threading
 import time
 from collections.abc import Iterable
 
@@ -46,21 +47,22 @@ class OutputWriter:
         self._covered_segments: list[str] = []
         self._committed_at = time.monotonic()
         self._numbers = itertools.count()
-        self._has_begun = False
+        self._has_begun, self._beginning = False, threading.Lock()
         for answer_file in resume.stored.recovered:
             lease.write(names.keys_of(answer_file.name), answer_file.keys.tobytes())
         if resume.scan.named_files:
             lease.write(NAMED_FILES, resume.scan.named_files)
 
     def begin(self) -> None:
-        """Call before anything is written. Until then, the earlier output stands."""
-        if self._has_begun:
-            return
-        self.lease.remove(self._present(names.RESULT_FILES))
-        self.save_record()
-        manifest = self._commit()
-        self._sweep(manifest, self._resume.stored.answer_files)
-        self._has_begun = True
+        """Call just before anything is written, from any thread. Until then, the earlier output stands."""
+        with self._beginning:
+            if self._has_begun:
+                return
+            self.lease.remove(self._present(names.RESULT_FILES))
+            self.save_record()
+            manifest = self._commit()
+            self._sweep(manifest, self._resume.stored.answer_files)
+            self._has_begun = True
 
     def save_record(self) -> None:
         self.lease.write(names.JOB, json_bytes(self.record.model_dump(mode="json")))

@@ -69,7 +69,8 @@ class RunPlan:
         if job.input.sample is not None:
             prepared.input = draw_sample(prepared.input, prepared.reader, job.input.sample, job.input.sample_seed)
         if prepared.prompts and prepared.prompts.names_files:
-            files = NamedFiles(store, prepared.prompts.media_references, next(iter(prepared.input.files), None))
+            beside = next(iter(prepared.input.files), None)
+            files = NamedFiles(store, prepared.prompts.media_references, beside, prepared.media_roots)
             prepared.reader = replace(prepared.reader, files=files)
         scan = scan_input(prepared.input, prepared.reader, stored, self.columns.layout)
         check_damaged_parts(store, stored, scan, job)

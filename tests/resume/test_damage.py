@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import pyarrow.parquet as pq
 import pytest
 
 from pipeline.output import integrity
@@ -40,13 +41,16 @@ def as_first_released(project):
     (project.out / "_manifest.json").write_text(json.dumps(manifest))
 
 
-@pytest.mark.parametrize("name", ["{} (copy).parquet", "{}.parquet.bak", "backup", "old/{}.parquet"])
+@pytest.mark.parametrize(
+    "name", ["{} (copy).parquet", "{}.parquet.bak", "backup", "old/{}.parquet", "part-000007-00000-000001.parquet"]
+)
 def test_a_copy_of_a_part_is_named_and_left(project, expected, name):
     copy = project.out / name.format(first_part(project).stem)
     copy.parent.mkdir(exist_ok=True)
     shutil.copy(first_part(project), copy)
-    with pytest.raises(JobError, match="is not one of the output's parts") as refusal:
-        project.run()
+    for _ in range(2):  # the second finds no _SUCCESS
+        with pytest.raises(JobError, match="is not one of the output's parts") as refusal:
+            project.run()
     assert str(copy) in str(refusal.value)
     assert not (project.out / "_SUCCESS").exists()
     copy.unlink()
@@ -71,6 +75,40 @@ def test_a_damaged_part_is_made_again(project, expected, damage, is_first_releas
     assert project.run().rows_computed == 8
     assert part.name in caplog.text
     project.assert_holds(expected)
+
+
+def test_a_changed_part_is_left_alone_if_its_rows_cannot_be_computed_again(project, expected):
+    project.overrides.append("output.removed_rows=keep")
+    (project.data / "a.jsonl").unlink()
+    project.write("b.jsonl", rows(range(20, 25)))
+    project.run()
+    part = first_part(project)
+    original, table = part.read_bytes(), pq.read_table(part)
+    pq.write_table(table.append_column("note", table["id"]), part)
+    with pytest.raises(JobError, match=f"{part.name} was changed, and may hold rows"):
+        project.run()
+    assert "note" in pq.read_schema(part).names
+    part.write_bytes(original)
+    summary = project.run()
+    assert (summary.rows_computed, summary.rows_kept) == (0, 20)
+    part.unlink()
+    assert project.run().rows_kept == 12
+
+
+def test_a_metric_that_raises_leaves_a_finished_folder_as_it_was(project, monkeypatch):
+    (project.folder / "raising_metric.py").write_text("def score(prediction, reference):\n    raise KeyError('no')\n")
+    monkeypatch.syspath_prepend(project.folder)
+    project.overrides = ["task=eval", "eval.reference_column=prompt"]
+    project.write("a.jsonl", rows(range(20)))
+    project.run()
+
+    def without_leases():
+        return {path: content for path, content in project.files().items() if path.parent.name != "runs"}
+
+    before = without_leases()
+    with pytest.raises(JobError, match="KeyError"):
+        project.run("eval.metrics=[raising_metric:score]")
+    assert without_leases() == before
 
 
 def test_untouched_parts_are_not_read_to_be_checked(project, expected, monkeypatch):
