@@ -4,6 +4,7 @@ import csv
 import logging
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Literal, NamedTuple
@@ -29,10 +30,11 @@ log = logging.getLogger("shardgen")
 
 DELIMITERS = ",;\t|"
 QUOTING_SAMPLE_ROWS = 1000
+MAX_FOOTER_LINES = 10
 EXCEL_DELIMITER_LINE = re.compile(r'"?sep=(.)"?\s*')
 QUOTING_ADVICE = (
     'A field that starts with a quote must end with one, and quotes inside it must be doubled (""). '
-    "If quotes in this file are only text, set input.quoting=false."
+    "If a backslash escapes them, set input.escape. If quotes in this file are only text, set input.quoting=false."
 )
 
 
@@ -43,10 +45,20 @@ class Row(NamedTuple):
     has_stray_quotes: bool = False  # as in `"Hi" she said`; such cells are as typed
 
 
+class UnclosedQuoteError(JobError):
+    number: int  # of the line that the row starts on
+
+
+class BackslashesFoundError(Exception):
+    """A row is malformed, and would not be if backslashes escaped quotes."""
+
+
 @dataclass(frozen=True)
 class Dialect:
     delimiter: str
     quoting: Literal["auto"] | bool
+    escape: str | None = None
+    escapes_bare_fields: bool = True  # as pandas, Hive and MySQL do; Spark escapes only between quotes
     skips_spaces: bool = False
 
     def rows(self, file: File, start: int, strict: bool = True) -> Iterator[Row]:
@@ -55,7 +67,8 @@ class Dialect:
         taken: list[str] = []
         with file.open_text(newline="") as text:
             reader = csv.reader(
-                _noting(islice(bounded_lines(text, file), start - 1, None), taken),
+                self._escaped(_noting(islice(bounded_lines(text, file), start - 1, None), taken)),
+                escapechar=self.escape,
                 delimiter=self.delimiter,
                 quoting=csv.QUOTE_MINIMAL if self.quoting else csv.QUOTE_NONE,
                 skipinitialspace=self.skips_spaces,
@@ -68,8 +81,10 @@ class Dialect:
                 except StopIteration:
                     return
                 except csv.Error as error:
-                    if len(taken) > 1 or taken[0].count('"') % 2:  # where the row ends is not known
-                        raise JobError(f"{file}, line {number}: {error}. {QUOTING_ADVICE}") from None
+                    if len(taken) > 1 or taken[0].count('"') % 2 or (self.escape and self.escape in taken[0]):
+                        unclosed = UnclosedQuoteError(f"{file}, line {number}: {error}. {QUOTING_ADVICE}")
+                        unclosed.number = number
+                        raise unclosed from None  # where the row ends is not known
                     row = Row(number, self._as_typed(taken[0]), taken.copy(), has_stray_quotes=True)
                 is_hint = number == 1 and EXCEL_DELIMITER_LINE.fullmatch(taken[0])
                 if not is_hint and (any(map(str.strip, row.cells)) or row.cells == [""]):
@@ -90,6 +105,23 @@ class Dialect:
         has_doubled_quote = any('"' in cell and cell not in "".join(row.lines) for cell in row.cells)
         return has_doubled_quote or len(row.lines) > 1 or any(self.delimiter in cell for cell in row.cells)
 
+    def _escaped(self, lines: Iterator[str]) -> Iterator[str]:
+        """Python would drop the escape character before any other, as in `C:\\temp`. Doubled, it stays."""
+        if not (escape := self.escape):
+            yield from lines
+            return
+        tokens, is_quoted = re.compile(rf'{re.escape(escape)}([{re.escape(escape + self.delimiter)}"\r\n]?)|"'), False
+
+        def kept(token: re.Match[str]) -> str:
+            nonlocal is_quoted
+            if token[0] == '"':
+                is_quoted = not is_quoted
+                return '"'
+            is_escape = token[1] and (self.escapes_bare_fields or (is_quoted and token[1] in (escape, '"')))
+            return token[0] if is_escape else token[0].replace(escape, escape * 2)
+
+        yield from (tokens.sub(kept, line) for line in lines)
+
     def _as_typed(self, line: str) -> list[str]:
         """Only a field that is rightly quoted loses its quotes."""
         delimiter, spaces = re.escape(self.delimiter), " *" if self.skips_spaces else ""
@@ -105,7 +137,22 @@ def _noting(lines: Iterator[str], taken: list[str]) -> Iterator[str]:
 
 
 def open_delimited(file: File, limit: int | None, spec: InputSpec, delimiters: str = DELIMITERS) -> Source:
-    dialect, table = _find_table(file, spec, spec.delimiter or delimiters)
+    dialects = [Dialect(delimiter, spec.quoting, spec.escape) for delimiter in spec.delimiter or delimiters]
+    if spec.escape and not (dialects := [dialect for dialect in dialects if dialect.delimiter != spec.escape]):
+        raise JobError("input.escape is the file's delimiter; name another character")
+    try:
+        return _open(file, limit, spec, dialects)
+    except BackslashesFoundError:
+        log.info("%s escapes quotes with backslashes, as Spark does", file)
+        return _open(file, limit, spec, list(map(_as_spark_writes, dialects)))
+
+
+def _as_spark_writes(dialect: Dialect) -> Dialect:
+    return replace(dialect, quoting=True, escape="\\", escapes_bare_fields=False)
+
+
+def _open(file: File, limit: int | None, spec: InputSpec, dialects: list[Dialect]) -> Source:
+    dialect, table = _find_table(file, spec, dialects)
     start, header = table[0] if table else (spec.header_line or 1, [])
     has_header = bool(spec.header_line or not spec.column_names)
     # A header typed as `a, b` says that the space belongs to the delimiter, not to the values.
@@ -126,7 +173,10 @@ def open_delimited(file: File, limit: int | None, spec: InputSpec, delimiters: s
         nonlocal is_first_pass
         is_checking, is_first_pass = is_first_pass, False
         is_in_doubt, row = is_checking and spec.quoting == "auto", None
-        for row in islice(dialect.rows(file, start), int(has_header), None):
+        rows = islice(dialect.rows(file, start), int(has_header), None)
+        if is_checking and dialect.quoting and not dialect.escape:
+            rows = _minding_backslashes(rows, file, dialect, len(names))
+        for row in _without_footer(rows, len(names), file if is_checking else None):
             if is_in_doubt and dialect.may_swallow_rows(row, len(header)):
                 _settle_quoting(file, dialect, start, row, len(header))
                 is_in_doubt = False
@@ -138,11 +188,53 @@ def open_delimited(file: File, limit: int | None, spec: InputSpec, delimiters: s
     return open_records(file, parse, limit, text_schema(names))
 
 
-def _find_table(file: File, spec: InputSpec, delimiters: str) -> tuple[Dialect, list[Line]]:
+def _minding_backslashes(rows: Iterator[Row], file: File, dialect: Dialect, width: int) -> Iterator[Row]:
+    """Only a malformed row is evidence: in a sound one, a field may end in a backslash."""
+    spark, has_tried = _as_spark_writes(dialect), False
+
+    def check(number: int) -> None:
+        with suppress(UnclosedQuoteError):
+            row = next(spark.rows(file, number))
+            if '\\"' in "".join(row.lines) and not _fault(row, width, spark):
+                raise BackslashesFoundError
+
+    try:
+        for row in rows:
+            is_malformed = row.has_stray_quotes or len(row.cells) != width
+            if is_malformed and not has_tried and '\\"' in "".join(row.lines):
+                check(row.number)
+                has_tried = True  # each try reads the file from its start
+            yield row
+    except UnclosedQuoteError as error:
+        check(error.number)
+        raise
+
+
+def _without_footer(rows: Iterator[Row], width: int, to_warn_of: File | None) -> Iterator[Row]:
+    """A report may end in a blank line and then notes, each in one cell. As rows, they would be malformed."""
+    held: list[Row] = []
+    next_line, follows_gap = None, False
+    for row in rows:
+        has_gap = next_line is not None and row.number > next_line
+        # Where blank lines part all rows, one more sets nothing apart.
+        if len(row.cells) == 1 < width and (held or (has_gap and not follows_gap)) and len(held) < MAX_FOOTER_LINES:
+            held.append(row)
+        else:
+            yield from held
+            yield row
+            held.clear()
+        next_line, follows_gap = row.number + len(row.lines), has_gap
+    if held and to_warn_of:
+        message = "%s: not reading the footer, %d lines of one cell after a blank line, from line %d on"
+        log.warning(message, to_warn_of, len(held), held[0].number)
+
+
+def _find_table(file: File, spec: InputSpec, dialects: list[Dialect]) -> tuple[Dialect, list[Line]]:
     """The dialect, and the first rows from the header on."""
     samples = {}
-    for delimiter in delimiters:
-        rows = Dialect(delimiter, spec.quoting).rows(file, spec.header_line or 1, strict=False)
+    by_delimiter = {dialect.delimiter: dialect for dialect in dialects}
+    for delimiter, dialect in by_delimiter.items():
+        rows = dialect.rows(file, spec.header_line or 1, strict=False)
         samples[delimiter] = [Line(row.number, row.cells) for row in islice(rows, SAMPLE_ROWS)]
     is_start_known = bool(spec.header_line or spec.column_names)
     tables = {delimiter: rows if is_start_known else without_titles(rows) for delimiter, rows in samples.items()}
@@ -152,7 +244,7 @@ def _find_table(file: File, spec: InputSpec, delimiters: str) -> tuple[Dialect, 
         log.warning("%s splits as well at %r as at %r, which is taken; or set input.delimiter", file, rivals[0], best)
     if not is_start_known:
         warn_of_doubts(samples[best], tables[best], file)
-    return Dialect(best, spec.quoting), tables[best]
+    return by_delimiter[best], tables[best]
 
 
 def _fit(rows: list[Line], names: list[str] | None) -> tuple[bool, int, int]:

@@ -9,6 +9,7 @@ MAX_LINE_CHARACTERS = 1 << 28
 MAX_DEPTH = 32
 MAX_FIELDS = 10_000
 MAX_SPARSE_FIELDS = 1_000  # where most rows lack most of them
+MAX_EMPTY_COLUMNS = 100  # between the filled ones of a sheet
 
 
 def bounded_lines(text: IO[str], name: object) -> Iterator[str]:

@@ -36,6 +36,7 @@ READING_KEYS = {
     "encoding": ("csv", "tsv", "jsonl", "json", "text", "openai-batch"),
     "delimiter": ("csv", "tsv"),
     "quoting": ("csv", "tsv"),
+    "escape": ("csv", "tsv"),
     "header_line": ("csv", "tsv", "xlsx"),
     "column_names": ("csv", "tsv", "xlsx"),
     "sheet": ("xlsx",),

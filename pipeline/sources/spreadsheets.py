@@ -5,9 +5,11 @@ import io
 import logging
 import re
 import warnings
-import zipfile
+from dataclasses import replace
 from functools import partial
 from typing import Any
+
+import pyarrow as pa
 
 from pipeline.errors import JobError, first_line, require_extra, suggestion
 from pipeline.sources.header import (
@@ -20,8 +22,10 @@ from pipeline.sources.header import (
     warn_of_total,
     without_titles,
 )
+from pipeline.sources.limits import MAX_EMPTY_COLUMNS, MAX_FIELDS
 from pipeline.sources.records import Record, open_records
-from pipeline.sources.source import Source
+from pipeline.sources.source import Rows, Source
+from pipeline.sources.values import Unreadable, fault_in
 from pipeline.spec.input import InputSpec
 from pipeline.storage.files import File
 
@@ -51,7 +55,11 @@ def open_xlsx(file: File, limit: int | None, spec: InputSpec) -> Source:
         Record(f"row {number}", dict(zip(names, cells, strict=False)), None, sum(map(len, cells)))
         for number, cells in rows
     ]
-    return open_records(file, partial(iter, records), limit, text_schema(names))
+    source = open_records(file, partial(iter, records), limit, text_schema(names))
+    if not (fault := fault_in(cell for _, cells in rows for cell in cells)):
+        return source
+    log.warning("%s. Such cells are null, and fail their rows if the job reads them", fault)
+    return replace(source, read=lambda: map(_with_nulls, source.read()))
 
 
 def _read_sheet(file: File, name: str | None) -> list[Line]:
@@ -61,26 +69,40 @@ def _read_sheet(file: File, name: str | None) -> list[Line]:
     with file.open_bytes() as raw:
         content = raw.read()
     rows: list[Line] = []
-    unsaved: list[str] = []
+    filled: dict[int, str] = {}  # the columns that have values, each with the address of its first
     try:
         with warnings.catch_warnings(action="ignore"):  # of styles and extensions that it could not save again
             sheet = _choose_sheet(load_workbook(io.BytesIO(content), read_only=True, data_only=True), name, file)
             formulas = load_workbook(io.BytesIO(content), read_only=True)[sheet.title]
             for number, (cells, sources) in enumerate(zip(_rows(sheet), _rows(formulas), strict=True), 1):
-                unsaved += (cell.coordinate for cell in map(_unsaved_formula, cells, sources) if cell)
-                if filled_width(texts := list(map(_as_text, cells))):
+                texts = [_unsaved(*pair, file) or _as_text(pair[0]) for pair in zip(cells, sources, strict=True)]
+                while texts and not texts[-1]:  # cells that have only a style
+                    texts.pop()
+                if filled_width(texts):
                     rows.append(Line(number, texts))
-    except JobError:
+                    new = {i: cells[i].coordinate for i, text in enumerate(texts) if i not in filled and text.strip()}
+                    filled |= new
+                    if len(rows) == SAMPLE_ROWS or (new and len(rows) > SAMPLE_ROWS):
+                        _check_width(filled, file)
+    except (JobError, MemoryError):
         raise
-    except (zipfile.BadZipFile, LookupError, SyntaxError, TypeError, ValueError) as error:  # XML's is a SyntaxError
+    except Exception as error:  # zipfile, zlib, the XML parser and openpyxl each have their own
         raise JobError(f"cannot read {file}: {first_line(error)}; save it as .xlsx, without a password") from None
-    if unsaved:
-        message = "%s: %d formulas, such as %s, have no saved result and are read as empty; save the file from Excel"
-        log.warning(message, file, len(unsaved), unsaved[0])
-    width = max((filled_width(cells) for _, cells in rows), default=0)
-    padded = [Line(number, (cells + [""] * width)[:width]) for number, cells in rows]
-    margin = next((index for index in range(width) if any(cells[index].strip() for _, cells in padded)), 0)
-    return [Line(number, cells[margin:]) for number, cells in padded]
+    if not filled:
+        return []
+    _check_width(filled, file)
+    margin, width = min(filled), max(filled) + 1
+    return [Line(number, (cells + [""] * width)[margin:width]) for number, cells in rows]
+
+
+def _check_width(filled: dict[int, str], file: File) -> None:
+    """Every row gets a cell for every column, so one value far to the right would fill the memory."""
+    width = max(filled) - min(filled) + 1
+    if width > MAX_FIELDS or width - len(filled) > MAX_EMPTY_COLUMNS:
+        raise JobError(
+            f"{file} has over {MAX_FIELDS:,} columns, or over {MAX_EMPTY_COLUMNS} empty ones among them; "
+            f"if the value in {filled[max(filled)]} is a stray one, clear it"
+        )
 
 
 def _choose_sheet(workbook: Any, name: str | None, file: File) -> Any:
@@ -107,8 +129,18 @@ def _has_values(sheet: Any) -> bool:
     return any(cell.value is not None for cells in _rows(sheet) for cell in cells)
 
 
-def _unsaved_formula(cell: Any, source: Any) -> Any:
-    return source if source.data_type == "f" and cell.value is None and cell.data_type == "n" else None
+def _unsaved(cell: Any, source: Any, file: File) -> Unreadable | None:
+    """A formula has no result until a spreadsheet program has computed and saved it."""
+    if source.data_type != "f" or cell.value is not None or cell.data_type != "n":
+        return None
+    formula = Unreadable(source.value if isinstance(source.value, str) else "=")
+    formula.fault = f"{file}, cell {source.coordinate}: the formula has no saved result; save the file from Excel"
+    return formula
+
+
+def _with_nulls(rows: Rows) -> Rows:
+    values = [{name: None if type(cell) is Unreadable else cell for name, cell in row.items()} for row in rows.written]
+    return replace(rows, table=pa.Table.from_pylist(values, rows.table.schema))
 
 
 def _as_text(cell: Any) -> str:

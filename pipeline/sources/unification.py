@@ -11,7 +11,7 @@ from pipeline.errors import JobError, first_line
 from pipeline.sources.features import Features, features_metadata, features_of, label_names, labelled_values
 from pipeline.sources.limits import MAX_DEPTH, MAX_FIELDS, too_many_columns
 from pipeline.sources.source import Rows, Source, folded, renamed
-from pipeline.sources.values import JSON, is_json, json_array, nested_types, python_values
+from pipeline.sources.values import JSON, is_json, json_array, nested_types, python_values, with_leaves
 
 log = logging.getLogger("shardgen")
 
@@ -80,7 +80,7 @@ def _cast(table: pa.Table, name: str, kind: pa.DataType) -> pa.ChunkedArray:
 def _unified(name: str, versions: list[_Column]) -> tuple[pa.DataType, object]:
     """The column's type, and its `datasets` feature if it has one."""
     types = list(dict.fromkeys(field.type for _, field in versions))
-    kind = _common_type(types)
+    kind = _common_type(types) or _common_type([with_leaves(kind, _plain_layout) for kind in types])
     if kind is None or not _fits_parquet(kind) or not all(_survives(version, kind) for version in versions):
         return JSON, None
     features = [features_of(source.schema).get(field.name) for source, field in versions if field.type == kind]
@@ -100,6 +100,12 @@ def _common_type(types: list[pa.DataType]) -> pa.DataType | None:
         return pa.unify_schemas(schemas, promote_options="permissive").field(0).type
     except pa.ArrowException:
         return None
+
+
+def _plain_layout(kind: pa.DataType) -> pa.DataType:
+    """Views and categories hold the same values as plain arrays, but Arrow does not unify them."""
+    kind = kind.value_type if pa.types.is_dictionary(kind) else kind
+    return {pa.string_view(): pa.string(), pa.binary_view(): pa.binary()}.get(kind, kind)
 
 
 def _fits_parquet(kind: pa.DataType) -> bool:

@@ -69,6 +69,19 @@ def _as_json_type(value: Any) -> Any:
 _ENCODER = json.JSONEncoder(ensure_ascii=False, default=_as_json_type)
 
 
+class Unreadable(str):
+    """A cell without a value. It fails its row only if the job reads its column."""
+
+    fault: str
+
+
+def fault_in(values: Iterable[Any]) -> str | None:
+    for value in values:
+        if type(value) is Unreadable:
+            return value.fault
+    return None
+
+
 class RowValues(dict[str, Any]):
     """A column that only other rows have reads as null, but is not one of this row's."""
 
@@ -83,7 +96,8 @@ def values_as_written(rows: Rows, names: list[str]) -> list[Values | str]:
     """Each row's values, or why it has none."""
     written = rows.written
     if isinstance(written, list):
-        return [RowValues({name: row[name] for name in names if name in row}) for row in written]
+        chosen = (RowValues({name: row[name] for name in names if name in row}) for row in written)
+        return [fault_in(row.values()) or row for row in chosen]
     present = set(written.column_names)
     return _python_rows(written.select([name for name in names if name in present]), parse_json=True)
 

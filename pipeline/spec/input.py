@@ -34,6 +34,13 @@ def _delimiter(text: str) -> str:
     return character
 
 
+def _escape(text: str) -> str:
+    character = "\\" if text == "backslash" else text
+    if len(character) != 1 or character in '" \r\n':
+        raise ValueError("give one character other than a quote, a space or a line end, or the word backslash")
+    return character
+
+
 def _header_line(value: Any) -> Any:
     if value in (0, "0"):
         raise ValueError("lines count from 1; for a file without a header, set input.column_names instead")
@@ -56,6 +63,7 @@ class ReadingSpec(Section):
     encoding: Annotated[Text, AfterValidator(_text_codec)] | None = None
     delimiter: Annotated[Text, AfterValidator(_delimiter)] | None = None
     quoting: Auto | bool = "auto"
+    escape: Annotated[Text, AfterValidator(_escape)] | None = None
     header_line: Annotated[Count | None, BeforeValidator(_header_line)] = None
     column_names: Annotated[Annotated[list[Text], Field(min_length=1)] | None, BeforeValidator(as_list)] = None
     sheet: Text | None = None

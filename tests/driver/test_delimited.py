@@ -81,3 +81,38 @@ def test_rows_that_may_be_no_data_are_named(tmp_path, caplog):
     assert "line 2 as a row, though it has '$' above numbers" in caplog.text
     assert caplog.text.count("line 5 as a row; if it is a total") == 1
     assert column(path, header_line=2, column_names=["id", "prompt", "price"], limit=2) == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    ("field", "text"),
+    [
+        (r'"It says \"declined\" again"', 'It says "declined" again'),
+        (r'"\"Express\""', '"Express"'),
+        (r'"A 27\" screen"', 'A 27" screen'),
+        (r'"27\""', '27"'),
+        (r'"27\", or so"', '27", or so'),
+        ('"one\n\\"two\\" in C:\\\\"', 'one\n"two" in C:\\'),
+    ],
+)
+def test_backslashes_escape_quotes_as_spark_writes_them(tmp_path, field, text):
+    plain = [r"C:\temp", *["a"] * 60]
+    path = saved(tmp_path / "a.csv", "\n".join(["id,text", *(f"1,{cell}" for cell in plain), f"2,{field}", '3,"a, b"']))
+    for keys in ({}, {"escape": "\\"}):
+        assert [row["text"] for row in read(path, **keys)] == [*plain, text, "a, b"]
+
+
+def test_a_backslash_is_text_unless_it_is_known_to_escape(tmp_path):
+    path = tmp_path / "a.csv"
+    assert read(saved(path, 'a,b\n"C:\\","\\\\host"\n')) == [{"a": "C:\\", "b": r"\\host"}]
+    assert read(saved(path, 'a,b\n\\\\host\\,"\\"x"\n')) == [{"a": "\\\\host\\", "b": '"x'}]
+    bare = saved(path, 'a,b\nx\\,y,say \\"hi\\" \\\\\n')
+    for quoting in ("auto", False):
+        assert read(bare, escape="backslash", quoting=quoting) == [{"a": "x,y", "b": 'say "hi" \\'}]
+
+
+def test_a_footer_is_no_rows_but_a_cut_row_is_one(tmp_path, caplog):
+    path, table = tmp_path / "a.csv", '"id","text"\n"1","a"\n"2","b"\n'
+    assert len(read(saved(path, table + '\n\n"Open cases"\n"Copyright, 2026"\n\n"Example Ltd"\n'))) == 2
+    assert "not reading the footer, 3 lines" in caplog.text
+    for content in (table + '"3"\n', table + '\n"3"\n"4","d"\n', table.replace("\n", "\n\n") + '"3"\n'):
+        assert [row for row, _ in faults(saved(path, content))] == [2]

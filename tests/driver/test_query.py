@@ -1,8 +1,11 @@
 """`input.query`, up to the rows that a job is given."""
 
 import json
+import threading
 import uuid
 from decimal import Decimal
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import datasets
 import duckdb
@@ -186,3 +189,30 @@ def test_a_damaged_input_is_reported_as_it_is_without_a_query(tmp_path):
     (tmp_path / "a.parquet").write_bytes(content[:4] + bytes(100) + content[104:])
     with pytest.raises(JobError, match=r"^cannot read .*a\.parquet"):
         select("FROM input", path="a.parquet")
+
+
+@pytest.mark.parametrize("clause", ["USING SAMPLE 10%", "TABLESAMPLE 10%", "USING SAMPLE 10% (bernoulli)"])
+def test_a_percentage_is_a_sample_of_rows_and_repeats(clause):
+    data = pa.table({"n": range(1000)})
+    first, second = (table_of(select(f"SELECT n FROM input {clause}", data)) for _ in range(2))
+    assert first.equals(second)
+    assert 70 < len(first) < 130
+
+
+def test_other_files_may_be_on_a_web_server(tmp_path):
+    write("t.csv", "id,z", "1,2")
+    pq.write_table(pa.table({"id": [1], "z": [2]}), "t.parquet")
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+
+        def join(name):
+            query = f"SELECT * FROM input JOIN 'http://127.0.0.1:{server.server_port}/{name}' USING (id)"
+            return values_of(select(query, pa.table({"id": [0, 1]})))
+
+        try:
+            assert join("t.csv") == join("t.parquet") == join("t.csv?key=1") == [{"id": 1, "z": 2}]
+            with pytest.raises(JobError, match=r"absent\.csv") as error:
+                join("absent.csv?key=secret")
+            assert "secret" not in str(error.value)
+        finally:
+            server.shutdown()

@@ -266,3 +266,12 @@ def test_a_workbook_beside_a_note_is_two_formats(tmp_path):
     with pytest.raises(JobError, match=r"several formats \(text, xlsx\)"):
         read(tmp_path)
     assert read(tmp_path, format="xlsx") == ROWS
+
+
+@pytest.mark.parametrize("kind", [pa.string_view(), pa.dictionary(pa.int32(), pa.string())])
+def test_text_is_text_in_any_layout(tmp_path, kind):
+    expected = [{"text": text, "tags": [text], "meta": {"a": text}} for text in ("Late parcel", "Wrong size")]
+    for row, text in zip(expected, (pa.string(), kind), strict=True):
+        schema = pa.schema({"text": text, "tags": pa.list_(text), "meta": pa.struct({"a": text})})
+        pq.write_table(pa.Table.from_pylist([row], schema), tmp_path / f"{row['text']}.parquet")
+    assert read(tmp_path) == expected

@@ -5,7 +5,10 @@ import openpyxl
 import pytest
 
 from pipeline.errors import JobError
-from tests.support.reading import read, saved
+from pipeline.sources.discovery import open_input
+from pipeline.sources.values import values_as_written
+from pipeline.spec.input import InputSpec
+from tests.support.reading import batches_of, faults, read, saved
 
 
 def workbook(path, **sheets):
@@ -57,10 +60,35 @@ def test_one_of_several_sheets_must_be_named(tmp_path):
     assert read(path, sheet="Data") == [{"text": "a"}]
 
 
-def test_a_formula_that_was_never_computed_is_named(tmp_path, caplog):
-    workbook(tmp_path / "a.xlsx", Data=[["id", "sum"], ["x", "=1+1"]])
-    assert read(tmp_path / "a.xlsx") == [{"id": "x", "sum": ""}]
-    assert "such as B2, have no saved result" in caplog.text
+def test_a_formula_that_was_never_computed_fails_the_rows_that_read_it(tmp_path):
+    path = tmp_path / "a.xlsx"
+    workbook(path, Data=[["id", "sum"], ["x", "=1+1"], ["y", 3], [None, "=B3"]])
+    assert read(path) == [{"id": "x", "sum": None}, {"id": "y", "sum": "3"}, {"id": "", "sum": None}]
+    (rows,) = batches_of(open_input(InputSpec(path=path)))
+    assert values_as_written(rows, ["id"]) == [{"id": "x"}, {"id": "y"}, {"id": ""}]
+    first, second, _ = values_as_written(rows, ["sum"])
+    assert "cell B2: the formula has no saved result" in first
+    assert second == {"sum": "3"}
+    for query in ("SELECT * FROM input", "SELECT id FROM input WHERE \"Sum\" > '1'"):
+        assert [row for row, _ in faults(path, query=query)] == [0, 1]
+    assert read(path, query="SELECT id FROM input") == [{"id": "x"}, {"id": "y"}, {"id": ""}]
+
+
+@pytest.mark.parametrize("address", ["XFD1", "ALL2", "ZZ60"])
+def test_a_stray_cell_is_named(tmp_path, address):
+    book = workbook(tmp_path / "a.xlsx", Data=[["id", "text"], *([n, "a"] for n in range(60))])
+    book["Data"][address] = "oops"
+    book.save(tmp_path / "a.xlsx")
+    with pytest.raises(JobError, match=f"the value in {address} is a stray one"):
+        read(tmp_path / "a.xlsx")
+
+
+def test_a_damaged_workbook_is_named(tmp_path):
+    workbook(path := tmp_path / "a.xlsx", Data=[["id", "text"], [1, "a"]])
+    content, name = bytearray(path.read_bytes()), b"xl/worksheets/sheet2.xml"
+    content[content.index(name) + len(name)] = 0xFF  # no kind of deflate block
+    with pytest.raises(JobError, match=r"cannot read .*a\.xlsx.*decompressing"):
+        read(saved(path, bytes(content)))
 
 
 def test_what_stops_a_workbook_from_being_read_is_explained(tmp_path, monkeypatch):

@@ -1,19 +1,23 @@
 """Runs a query once, in bounded memory, and keeps its result in a temporary file."""
 
 import itertools
+import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from tempfile import TemporaryDirectory
-from typing import Any
+from datetime import UTC, datetime
+from functools import cache
+from tempfile import NamedTemporaryFile, TemporaryDirectory
+from typing import IO, Any
 
 import duckdb
 import numpy as np
 import pyarrow as pa
+from fsspec import AbstractFileSystem
 from fsspec.implementations.local import LocalFileSystem
 
-from pipeline.errors import JobError, RunError
+from pipeline.errors import JobError, RunError, url_without_credentials
 from pipeline.sources.combined import Input
 from pipeline.sources.features import features_metadata, features_of
 from pipeline.sources.folders import check_parquet_folders, root_of
@@ -23,7 +27,9 @@ from pipeline.sources.sql.originals import Originals
 from pipeline.sources.sql.statement import Statement
 from pipeline.sources.sql.types import cast_exactly, computed_type, for_duckdb, passed_on_type
 from pipeline.sources.tables import UNNAMED_INDEX, index_metadata
+from pipeline.sources.values import fault_in
 from pipeline.storage.files import locate
+from pipeline.storage.retry import retried
 
 PARQUET_PATTERN = re.compile(r"\*.*\.parquet$")
 FETCH_ROWS = 256  # few, since a row may hold an image
@@ -47,6 +53,7 @@ class StreamedTable:
         self._data = data
         self._schema = pa.schema([(column.name, for_duckdb(column.type)) for column in data.schema])
         self.on_rows: Callable[[Rows], None] = lambda rows: None
+        self.columns_read: list[str] = []
         self.faults: dict[str, None] = {}  # of malformed rows, which SQL does not see; once each, in order
         self.error: BaseException | None = None  # DuckDB would keep only its text
 
@@ -60,14 +67,20 @@ class StreamedTable:
         try:
             for source in self._data.sources:
                 for rows in regroup(self._data.read(source), itertools.repeat(BATCH_ROWS), BATCH_BYTES):
-                    if rows.faults:
-                        self.faults |= dict.fromkeys(rows.faults.values())
-                        rows = rows.take(np.delete(np.arange(len(rows)), list(rows.faults)))
+                    if faults := self._faults_of(rows):
+                        self.faults |= dict.fromkeys(faults.values())
+                        rows = rows.take(np.delete(np.arange(len(rows)), list(faults)))
                     self.on_rows(rows)
                     yield from rows.table.cast(self._schema).to_batches()
         except (Exception, KeyboardInterrupt) as error:
             self.error = error
             raise
+
+    def _faults_of(self, rows: Rows) -> dict[int, str]:
+        if not isinstance(rows.written, list):
+            return rows.faults
+        found = (fault_in(map(row.get, self.columns_read)) for row in rows.written)
+        return {index: fault for index, fault in enumerate(found) if fault} | rows.faults
 
 
 @dataclass(frozen=True)
@@ -170,15 +183,16 @@ def _bind(connection: duckdb.DuckDBPyConnection, query: Query, table: StreamedTa
     for filesystem in {type(filesystem): filesystem for filesystem, _ in map(locate, urls)}.values():
         if not isinstance(filesystem, LocalFileSystem):
             filesystem.invalidate_cache()
-            connection.register_filesystem(filesystem)
+            connection.register_filesystem(_for_duckdb(filesystem))
     if query.table == "input":  # an export reads its output before that is marked as finished
         for filesystem, path in (locate(text) for text in statement.locations if PARQUET_PATTERN.search(text)):
             check_parquet_folders(filesystem, root_of(path), filesystem.glob(path))
+    table.columns_read = [name for name in inputs.names if statement.may_read(name.lower())]
     connection.register(query.table, table)
     view = connection.table(query.table)
     # DuckDB renames a column whose name is empty, or another's in other letter case.
     by_sql_name = dict(zip(map(str.lower, view.columns), zip(inputs, view.types, strict=True), strict=True))
-    relation = connection.sql(query.text)
+    relation = connection.sql(statement.text)
     if len(set(relation.columns)) < len(relation.columns):
         repeated = max(relation.columns, key=relation.columns.count)
         raise JobError(f"{query.key} gives two columns named '{repeated}'; rename one with AS, or join with USING")
@@ -192,6 +206,39 @@ def _bind(connection: duckdb.DuckDBPyConnection, query: Query, table: StreamedTa
                 origins[name] = origin
         names.append(name)
     return _Bound(relation, names, origins)
+
+
+def _for_duckdb(filesystem: Any) -> Any:
+    """DuckDB seeks in a file and asks when it changed. A web server need not allow the first, nor say the second."""
+    if "http" not in filesystem.protocol:
+        return filesystem
+    folder = TemporaryDirectory(prefix="shardgen-query-")
+
+    @cache
+    def download(url: str) -> str:
+        with NamedTemporaryFile(dir=folder.name, delete=False) as copy:
+            retried(f"read {url_without_credentials(url)}", lambda: filesystem.get_file(url, copy.name))
+        return copy.name
+
+    class Downloads(AbstractFileSystem):  # type: ignore[misc]
+        protocol, cachable = filesystem.protocol, False
+
+        def glob(self, path: str, **options: Any) -> list[str]:
+            return [path]  # a question mark begins the URL's query
+
+        def unstrip_protocol(self, name: str) -> str:
+            return name
+
+        def size(self, path: str) -> int:
+            return os.path.getsize(download(path))
+
+        def modified(self, path: str) -> datetime:
+            return datetime.fromtimestamp(os.path.getmtime(download(path)), UTC)
+
+        def open(self, path: str, mode: str = "rb", **options: Any) -> IO[bytes]:
+            return open(download(path), "rb")
+
+    return Downloads()
 
 
 def _schema_of(bound: _Bound, exported: pa.Schema, inputs: pa.Schema) -> pa.Schema:

@@ -10,6 +10,7 @@ import duckdb
 from pipeline.errors import JobError
 
 Node = dict[str, Any]  # of DuckDB's syntax tree
+NAME_LISTS = ("column_names", "using_columns")
 # These return one of the values of their first argument.
 PICKING_FUNCTIONS = {
     *("any_value", "arbitrary", "first", "last", "min", "max", "mode", "arg_min", "arg_max", "min_by", "max_by"),
@@ -26,7 +27,16 @@ class Statement:
             found = ", ".join(statement.type.name for statement in statements) or "nothing"
             raise JobError(f"{key} must be one SELECT statement, but DuckDB reads it as: {found}")
         [(tree,)] = connection.execute("SELECT json_serialize_sql(?)", [text]).fetchall()
-        nodes = list(_nodes_in(json.loads(tree)))
+        nodes = list(_nodes_in(root := json.loads(tree)))
+        self.text = text
+        # `setseed` does not reach a percentage, and the default method keeps or drops whole blocks of rows.
+        if unseeded := [node for node in nodes if node.get("is_percentage") and node["seed"] < 0]:
+            for sample in unseeded:
+                method = sample["method"].replace("System", "Bernoulli")
+                sample |= {"method": method, "seed": 1, "repeatable": True}
+            [(self.text,)] = connection.execute("SELECT json_deserialize_sql(?)", [json.dumps(root)]).fetchall()
+        self._names = {name.lower() for node in nodes for key in NAME_LISTS for name in node.get(key) or ()}
+        self._has_star = any(node.get("class") == "STAR" for node in nodes)
         ours = {table, *(entry["key"].lower() for node in nodes for entry in node.get("cte_map", {}).get("map", ()))}
         self._other_tables = [
             node
@@ -52,6 +62,9 @@ class Statement:
         """Every text in the clauses that name other files."""
         values = (value for node in _nodes_in(self._other_tables) for value in node.values())
         return [value for value in values if isinstance(value, str)]
+
+    def may_read(self, column: str) -> bool:
+        return self._has_star or column in self._names
 
     def origin(self, name: str, columns: set[str], seen: frozenset[str] = frozenset()) -> str | None:
         """The one of the table's `columns` whose values a column of the result has.
