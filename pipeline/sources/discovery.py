@@ -37,7 +37,7 @@ from pipeline.sources.source import Rows, Source, schema_from_text
 from pipeline.sources.tables import choose_split, index_metadata, open_hub, open_in_memory
 from pipeline.spec.input import InputSpec
 from pipeline.spec.section import refuse_keys
-from pipeline.storage.files import File, full_url, locate
+from pipeline.storage.files import COMPRESSIONS, File, full_url, locate
 
 log = logging.getLogger("shardgen")
 
@@ -129,11 +129,34 @@ def _open(file: File, partition: Partition, spec: InputSpec, limit: int | None, 
     def open_now(limit: int | None) -> Source:
         return _with_partition(open_file(file, spec, limit), partition)
 
-    if stamp and earlier and earlier.stamp == stamp:
+    # The stamp of a file of whole lines is followed by its size.
+    earlier_stamp, _, earlier_size = ((earlier and earlier.stamp) or "").partition(" ")
+    if earlier and stamp == earlier_stamp:
+        stamp = earlier.stamp
         source = Source(str(file), schema_from_text(earlier.columns), earlier.num_rows, lambda: open_now(None).read())
     else:
+        if size := _size_of_whole_lines(file, spec, int(earlier_size or 0)):
+            stamp = f"{stamp} {size}"
         source = open_now(limit)
     return replace(source, read=partial(_read_unchanged, source, file, version), stamp=stamp)
+
+
+def _size_of_whole_lines(file: File, spec: InputSpec, earlier_size: int) -> int | None:
+    """Of a local file that ends with a line break. Raises if it had one, and has since been cut short."""
+    kind = FORMATS.get(file.extension) if spec.format == "auto" else spec.format
+    is_plain = isinstance(file.filesystem, LocalFileSystem) and not file.path.lower().endswith(tuple(COMPRESSIONS))
+    if not is_plain or kind not in ("csv", "tsv", "jsonl", "text", "openai-batch"):
+        return None
+    with reading(str(file)), file.open_bytes() as raw:
+        raw.seek(max((size := raw.seek(0, os.SEEK_END)) - 4, 0))
+        if raw.read().rstrip(b"\0").endswith((b"\n", b"\r")):  # UTF-16 and UTF-32 pad it with zeros
+            return size
+    if 0 < size < earlier_size:
+        raise JobError(
+            f"{file} has shrunk since the last run and ends in mid-line, as a half-copied file does; "
+            "run again once it is whole. If it is whole, end its last line with a line break"
+        )
+    return None
 
 
 def _read_unchanged(source: Source, file: File, version: str | None) -> Iterator[Rows]:

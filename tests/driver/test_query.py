@@ -10,6 +10,7 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 import datasets
 import duckdb
 import fsspec
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -216,3 +217,21 @@ def test_other_files_may_be_on_a_web_server(tmp_path):
             assert "secret" not in str(error.value)
         finally:
             server.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("query", "index"),
+    [
+        ("SELECT text FROM input WHERE k = 1", [2, 3]),
+        ("SELECT upper(text) AS t FROM input i ORDER BY 1 DESC LIMIT 2", [3, 2]),
+        ("SELECT DISTINCT k FROM input", None),
+        ("SELECT k, count(*) FROM input GROUP BY ALL", None),
+        ("SELECT k, count(*) FROM input GROUP BY k", None),
+        ("SELECT 0 AS k UNION SELECT k FROM input", None),
+        ("SELECT text FROM (SELECT text FROM input WHERE k = 1)", None),
+    ],
+)
+def test_a_frame_s_index_follows_rows_that_are_still_its_own(query, index):
+    table = table_of(select(query, pd.DataFrame({"text": list("abcd"), "k": [0, 0, 1, 1]})))
+    assert len(table) == 2
+    assert (table.schema.pandas_metadata and list(table.to_pandas().index)) == index

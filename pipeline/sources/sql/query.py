@@ -4,7 +4,7 @@ import itertools
 import os
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cache
@@ -193,6 +193,12 @@ def _bind(connection: duckdb.DuckDBPyConnection, query: Query, table: StreamedTa
     # DuckDB renames a column whose name is empty, or another's in other letter case.
     by_sql_name = dict(zip(map(str.lower, view.columns), zip(inputs, view.types, strict=True), strict=True))
     relation = connection.sql(statement.text)
+    # A frame's rows take their index along, so that the answers can be joined to it.
+    index = inputs.pandas_metadata["index_columns"] if query.table == "input" and index_metadata(inputs) else []
+    lost = [name for name in index if name.startswith(UNNAMED_INDEX) and name not in relation.columns]
+    if lost and (text := statement.selecting_also(lost)):
+        with suppress(duckdb.BinderException):
+            relation = connection.sql(text)
     if len(set(relation.columns)) < len(relation.columns):
         repeated = max(relation.columns, key=relation.columns.count)
         raise JobError(f"{query.key} gives two columns named '{repeated}'; rename one with AS, or join with USING")

@@ -1,5 +1,6 @@
 """What the text of a query says: which files it reads, and which columns of its result are only passed on."""
 
+import copy
 import json
 from collections import defaultdict
 from collections.abc import Iterator
@@ -28,13 +29,13 @@ class Statement:
             raise JobError(f"{key} must be one SELECT statement, but DuckDB reads it as: {found}")
         [(tree,)] = connection.execute("SELECT json_serialize_sql(?)", [text]).fetchall()
         nodes = list(_nodes_in(root := json.loads(tree)))
-        self.text = text
+        self.text, self._connection, self._root = text, connection, root
         # `setseed` does not reach a percentage, and the default method keeps or drops whole blocks of rows.
         if unseeded := [node for node in nodes if node.get("is_percentage") and node["seed"] < 0]:
             for sample in unseeded:
                 method = sample["method"].replace("System", "Bernoulli")
                 sample |= {"method": method, "seed": 1, "repeatable": True}
-            [(self.text,)] = connection.execute("SELECT json_deserialize_sql(?)", [json.dumps(root)]).fetchall()
+            self.text = self._text_of(root)
         self._names = {name.lower() for node in nodes for key in NAME_LISTS for name in node.get(key) or ()}
         self._has_star = any(node.get("class") == "STAR" for node in nodes)
         ours = {table, *(entry["key"].lower() for node in nodes for entry in node.get("cte_map", {}).get("map", ()))}
@@ -63,6 +64,18 @@ class Statement:
         values = (value for node in _nodes_in(self._other_tables) for value in node.values())
         return [value for value in values if isinstance(value, str)]
 
+    def selecting_also(self, names: list[str]) -> str | None:
+        """None where more columns would change the rows. With an aggregate, the text does not bind."""
+        root = copy.deepcopy(self._root)
+        node = root["statements"][0]["node"]
+        is_distinct = any(m["type"] == "DISTINCT_MODIFIER" and not m["distinct_on_targets"] for m in node["modifiers"])
+        if node["type"] != "SELECT_NODE" or is_distinct or node["aggregate_handling"] != "STANDARD_HANDLING":
+            return None
+        node["select_list"] += (
+            {"class": "COLUMN_REF", "type": "COLUMN_REF", "alias": "", "column_names": [name]} for name in names
+        )
+        return self._text_of(root)
+
     def may_read(self, column: str) -> bool:
         return self._has_star or column in self._names
 
@@ -80,6 +93,10 @@ class Statement:
                 if source != name or name in columns:
                     origins.add(source and self.origin(source, columns, seen | {name}))
         return origins.pop() if len(origins) == 1 else None
+
+    def _text_of(self, root: Node) -> str:
+        [(text,)] = self._connection.execute("SELECT json_deserialize_sql(?)", [json.dumps(root)]).fetchall()
+        return str(text)
 
     def _passed_on(self, expression: Node, columns: set[str]) -> str | None:
         if expression.get("function_name") in PICKING_FUNCTIONS:
