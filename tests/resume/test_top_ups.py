@@ -293,3 +293,22 @@ def test_any_arrow_type_passes_through_with_several_samples(project):
     data = pa.table({name: pa.array(["a", "b"], kind) for name, kind in kinds.items()})
     table = run(Job(**project.settings("input.path=null", *SAMPLED)), data).table().select(list(kinds))
     assert (table.schema, table.to_pydict()) == (data.schema, {name: list("aabb") for name in kinds})
+
+
+@pytest.mark.parametrize(("name", "encoding"), [("a.csv", "utf-8"), ("a.txt", "utf-16")])
+def test_a_half_copied_file_changes_nothing(project, name, encoding):
+    path, whole = project.data / name, "text\n" + "".join(f"do not cancel order {number}\n" for number in range(20))
+    project.overrides = ["prompt.column=text"]
+    path.write_text(whole, encoding)
+    expected = project.run().table().to_pylist()
+    project.run()
+    path.write_text(whole.removesuffix("not cancel order 19\n"), encoding)
+    with pytest.raises(JobError, match="ends in mid-line"):
+        project.run()
+    project.assert_holds(expected)
+    path.write_text(whole.removesuffix("do not cancel order 19\n"), encoding)
+    assert project.run().rows == len(expected) - 1
+    path.write_text(whole + "a last line with no break", encoding)
+    assert project.run().rows == len(expected) + 1
+    path.write_text(whole + "a shorter one", encoding)
+    assert project.run().rows_computed == 1
