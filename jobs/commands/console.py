@@ -42,6 +42,8 @@ def exit_codes() -> Iterator[None]:
 def report(summary: "Summary") -> None:
     counts = f"{summary.rows_computed:,} computed, {summary.rows_reused:,} reused, {summary.rows_failed:,} failed"
     lines = [f"{summary.rows:,} rows ({counts}) in {summary.seconds:.1f} s: {summary.output}"]
+    if summary.rows_cut_off and not summary.questions:
+        lines.append(f"{summary.rows_cut_off:,} rows were cut off by max_new_tokens")
     if summary.rows_kept:
         lines.append(f"{summary.rows_kept:,} more rows are kept from earlier runs")
     if seconds := summary.generation_seconds:

@@ -39,7 +39,8 @@ def describe_status(status: dict[str, Any]) -> str:
         lines += [
             f"{status['rows_done']:,} of {status['rows']:,} rows done ({status['rows_reused']:,} by earlier runs), "
             f"{status['rows_failed']:,} failed",
-            f"{status['rows_per_second']:,.1f} rows/s, {status['tokens_per_second']:,.0f} tokens/s"
+            f"{status['rows_per_second']:,.1f} rows/s"
+            + (f", {status['tokens_per_second']:,.0f} tokens/s" if status["tokens_per_second"] else "")
             + ("" if left is None else f", {timedelta(seconds=left)} left"),
             *(f"{count:>9,}  {cause}" for cause, count in status["errors"].items()),
         ]

@@ -37,16 +37,18 @@ def read_parts(
 
 def read_with_hidden(store: Store, name: str, part: PartEntry, columns: list[str] | None = None) -> pa.Table:
     """`name` is where the part lies now."""
-    hidden = [column for column in part.hidden.names if columns is None or column in columns] if part.hidden else []
+    hidden, wanted = part.hidden.names if part.hidden else [], set(columns or ())
+    hidden = [column for column in hidden if columns is None or column in wanted]
     if not hidden:
         return read_part(store, name, columns)
     table = read_part(store, names.hidden_of(part.name), hidden)
-    shown = columns and [column for column in columns if column not in hidden]
-    if shown != []:
-        visible = read_part(store, name, shown)
-        for column, values in zip(visible.schema, visible.columns, strict=True):
-            table = table.append_column(column, values)
-    return table
+    wanted.difference_update(hidden)
+    shown = columns and [column for column in columns if column in wanted]
+    if shown == []:
+        return table
+    visible = read_part(store, name, shown)
+    schema = pa.schema([*table.schema, *visible.schema], table.schema.metadata)
+    return pa.Table.from_arrays([*table.columns, *visible.columns], schema=schema)
 
 
 def read_part(store: Store, name: str, columns: list[str] | None = None) -> pa.Table:

@@ -24,6 +24,7 @@ class Summary:
     rows_computed: int
     rows_reused: int
     rows_failed: int
+    rows_cut_off: int
     rows_dropped: int
     rows_kept: int
     errors: dict[str, int]
@@ -43,6 +44,7 @@ class Summary:
     rows_unscored: int = 0
     labels: dict[str, Any] = field(default_factory=dict)
     questions: dict[str, dict[str, Any]] = field(default_factory=dict)
+    last_computation: dict[str, Any] | None = None
     _store: Store = field(repr=False, compare=False)
     _samples_per_frame_row: int = field(default=1, repr=False, compare=False)
 

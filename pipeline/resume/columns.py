@@ -3,14 +3,17 @@
 A plain job's part has a row for each sample. With questions, it has one for each input row.
 """
 
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from tempfile import TemporaryFile
 
 import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
+from pyarrow import feather
 
 from pipeline.errors import JobError, suggestion
 from pipeline.output.causes import Causes
@@ -47,14 +50,17 @@ class OutputColumns:
         added, usual = self._added(job)
         self._whole = pa.schema([*inputs, *added], features_metadata(features_of(inputs)))
         names = self._chosen(job.output.columns) if job.output.columns else [*inputs.names, *usual]
-        features = {name: feature for name, feature in features_of(inputs).items() if name in names}
+        written = set(names)
+        features = {name: feature for name, feature in features_of(inputs).items() if name in written}
         metadata = features_metadata(features) | index_metadata(inputs)
         self.schema = pa.schema(map(self._whole.field, names), metadata or None)
-        needed = inputs.names if job.output.openai_jsonl else {*names, *job.scored_columns}
+        needs_all = job.output.openai_jsonl or any(ask.task.reads_whole_row for ask in asks)
+        needed = {*inputs.names} if needs_all else {*names, *job.scored_columns}
         self.unneeded_inputs = [name for name in inputs.names if name not in needed]
         # Rows that may outlive their input store all of it, so that the list can still grow.
         self.omitted_inputs = [] if job.keeps_removed_rows else self.unneeded_inputs
-        hidden = [column for column in self._whole if column.name not in {*names, *self.unneeded_inputs}]
+        not_hidden = {*names, *self.unneeded_inputs}
+        hidden = [column for column in self._whole if column.name not in not_hidden]
         described = [f"{column.name}: {column.type}" for column in self.schema]
         described += map(bytes.decode, metadata.values())
         described += (f"hidden {column.name}: {column.type}" for column in hidden)
@@ -78,7 +84,8 @@ class OutputColumns:
     def split(self, whole: pa.Table, omitted: list[str]) -> tuple[pa.Table, pa.Table]:
         """The part, and its hidden columns."""
         part = pa.Table.from_arrays(whole.select(self.schema.names).columns, schema=self.schema)
-        return part, whole.drop_columns([*self.schema.names, *omitted])
+        not_hidden = {*self.schema.names, *omitted}
+        return part, whole.select([name for name in whole.column_names if name not in not_hidden])
 
     def read_answers(self, store: Store, answer_file: AnswerFile) -> pa.Table:
         """One for each of the file's keys."""
@@ -161,16 +168,16 @@ class QuestionColumns(OutputColumns):
         return [f"{self._prefix}{ask.name}_error" for ask in self._asks]
 
     def table(self, inputs: pa.Table, answers: pa.Table, keys: RowKeys) -> pa.Table:
-        columns = dict(zip(inputs.column_names, inputs.columns, strict=True))
+        columns, wanted = dict(zip(inputs.column_names, inputs.columns, strict=True)), set(self._whole.names)
         scored = inputs.select([name for name in inputs.column_names if name in self._scored_columns])
         for ask in self._asks:
             samples = ask.unmixed(answers.take(places_of(ask, keys)))
             rows = np.arange(len(inputs)).repeat(ask.num_samples)
-            derived = ask.task.derive(take_rows(scored, rows), samples)
+            derived = ask.task.derive(take_rows(inputs if ask.task.reads_whole_row else scored, rows), samples)
             samples = pa.Table.from_arrays([*samples.columns, *derived], schema=ask.schema)
             columns[stored_column(ask.name)] = _by_row(samples.to_struct_array(), ask.num_samples)
             for name, source in self._copies[ask.name].items():
-                if name in self._whole.names:
+                if name in wanted:
                     columns[name] = _copy(samples, source, ask, is_answer=name == self._prefix + ask.name)
         return pa.Table.from_arrays([columns[name] for name in self._whole.names], schema=self._whole)
 
@@ -289,10 +296,11 @@ class QuestionOutput(FinishedOutput):
     """What a job that asked one question alone would have written: a row for each sample."""
 
     question: str
+    read_stored: Callable[[list[str]], Iterator[pa.Table]] | None = None  # in place of reading the parts
 
     def read(self, columns: list[str]) -> Iterator[pa.Table]:
         inputs, stored = [name for name in columns if not name.startswith(ALONE_PREFIX)], stored_column(self.question)
-        for part in super().read([*inputs, stored]):
+        for part in (self.read_stored or super().read)([*inputs, stored]):
             samples = stored_samples(part, self.question)
             rows = take_rows(part.select(inputs), pc.list_parent_indices(part[stored]).to_numpy())
             found = {
@@ -301,8 +309,30 @@ class QuestionOutput(FinishedOutput):
             yield pa.table(found)
 
 
-def answers_to(question: str, finished: FinishedOutput) -> FinishedOutput:
-    """With a row for each sample of this question."""
-    if not question:
-        return finished
-    return QuestionOutput(finished.store, finished.parts, finished.new_rows, question=question)
+def answers_by_question(asks: tuple[Ask, ...], finished: FinishedOutput, scored: list[str]) -> Iterator[FinishedOutput]:
+    """For each question, an output with a row for each of its samples. They last until the iterator ends.
+
+    `scored` names the input's columns that they may be asked for. Opening a part takes time for every question
+    that it holds, so each is read once, into a temporary file from which one column can be read alone.
+    """
+    if not asks[0].name:
+        yield finished
+        return
+    with TemporaryFile() as file:
+        spans: list[dict[str, tuple[int, int]]] = []  # for each part and column, its offset and size
+        for part in finished.read([*dict.fromkeys(scored), *(stored_column(ask.name) for ask in asks)]):
+            spans.append({})
+            for name in part.column_names:
+                sink = pa.BufferOutputStream()
+                feather.write_feather(part.select([name]), sink)
+                spans[-1][name] = file.tell(), file.write(sink.getvalue())
+        file.flush()
+
+        def read(wanted: list[str]) -> Iterator[pa.Table]:
+            names = list(dict.fromkeys(wanted))
+            for span in spans:
+                contents = (os.pread(file.fileno(), size, offset) for offset, size in map(span.__getitem__, names))
+                yield pa.table([feather.read_table(pa.BufferReader(data)).column(0) for data in contents], names)
+
+        for ask in asks:
+            yield QuestionOutput(finished.store, finished.parts, [], question=ask.name, read_stored=read)

@@ -19,7 +19,7 @@ from pipeline.output.names import MANIFEST, PART, SUCCESS
 from pipeline.output.summary import Summary
 from pipeline.process import stopping_on_sigterm
 from pipeline.resume.writer import OutputWriter
-from pipeline.run.finish import conclude
+from pipeline.run.finish import conclude, read_last_computation
 from pipeline.run.loop import RunLoop
 from pipeline.run.passed_data import as_table_or_frame
 from pipeline.run.plan import RunPlan
@@ -103,11 +103,13 @@ class _Run:
             log.info("dropping %s rows that are gone from the input", f"{removed.num_dropped:,}")
         if self._plan.export:
             self._plan.export.begin(self._lease, resume.scan.num_rows)
-        with self._session.computing() as prompt_workers, self._progress:
-            loop = RunLoop(self._plan, self._writer, self._stats, lambda: self._start_pool(prompt_workers))
-            loop.run(prompt_workers, lambda: self._progress.update(self._pool.served if self._pool else []))
-        summary = conclude(self._plan, self._writer, self._stats, self._pool, self._started)
-        self._progress.conclude(summary)
+        last_computation = read_last_computation(self._plan)  # before the writer removes the summary
+        with self._session.computing() as prompt_workers:
+            with self._progress:
+                loop = RunLoop(self._plan, self._writer, self._stats, lambda: self._start_pool(prompt_workers))
+                loop.run(prompt_workers, lambda: self._progress.update(self._pool.served if self._pool else []))
+            summary = conclude(self._plan, self._writer, self._stats, self._pool, self._started, last_computation)
+        self._progress.conclude(summary, has_generated=not self._plan.prepared.job.generates_nothing)
         if self._plan.export:
             self._plan.export.conclude(self._lease, summary.succeeded)
         return summary

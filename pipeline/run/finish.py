@@ -6,20 +6,23 @@ import time
 from dataclasses import asdict, replace
 from typing import Any
 
+import numpy as np
+import numpy.typing as npt
 import pyarrow.compute as pc
 
 from pipeline.cluster.actor import Actor
 from pipeline.cluster.pool import ActorPool
+from pipeline.errors import DamagedOutputError
 from pipeline.output.causes import Causes
-from pipeline.output.names import REPORT
+from pipeline.output.names import REPORT, SUMMARY
 from pipeline.output.reader import FinishedOutput
 from pipeline.output.summary import Summary, summary_record
-from pipeline.resume.columns import answers_to
-from pipeline.resume.keys import places_of
+from pipeline.resume.columns import answers_by_question
+from pipeline.resume.keys import input_row_of, places_of
 from pipeline.resume.writer import OutputWriter
 from pipeline.run.plan import RunPlan
 from pipeline.run.progress import RunStats
-from pipeline.run.report import render_report
+from pipeline.run.report import length_histograms, render_report
 from pipeline.spec.questions import naming_question
 from pipeline.storage.store import json_bytes
 from pipeline.task import Ask
@@ -29,12 +32,37 @@ log = logging.getLogger("shardgen")
 ACTOR_COUNTERS = ("prompt_tokens_computed", "draft_tokens", "draft_tokens_accepted", "preemptions")
 
 
-def conclude(plan: RunPlan, writer: OutputWriter, stats: RunStats, pool: ActorPool | None, started: float) -> Summary:
+def read_last_computation(plan: RunPlan) -> dict[str, Any] | None:
+    """The summary of the last run that used a model, if this run keeps its answers."""
+    try:
+        summary = plan.store.read_json(SUMMARY) if plan.resume.stored.answer_files else None
+    except DamagedOutputError:
+        return None
+    if not isinstance(summary, dict):
+        return None
+    if not summary.get("actors"):
+        return summary.get("last_computation")
+    # Errors may quote rows that have since been removed.
+    return {key: value for key, value in summary.items() if key not in ("errors", "first_error", "last_computation")}
+
+
+def conclude(
+    plan: RunPlan,
+    writer: OutputWriter,
+    stats: RunStats,
+    pool: ActorPool | None,
+    started: float,
+    last_computation: dict[str, Any] | None,
+) -> Summary:
     writer.complete()
     slices = plan.resume.scan.slices
     parts, causes = [writer.parts[input_slice] for input_slice in slices], Causes()
     finished = FinishedOutput(plan.store, parts, [])
-    by_ask = {ask.name: _figures(ask, plan, finished) for ask in plan.prepared.asks}
+    asks, by_ask, cut_off, histograms = plan.prepared.asks, {}, [], {}
+    for ask, answers in zip(asks, answers_by_question(asks, finished, plan.prepared.job.scored_columns), strict=True):
+        by_ask[ask.name], rows = _figures(ask, plan, answers)
+        cut_off.append(rows)
+        histograms[ask.name] = length_histograms(answers, ask.job.output.prefix)
     figures = by_ask.get("", {"questions": by_ask})
     for name, blocks in finished.files.items():
         with tempfile.TemporaryFile() as file:
@@ -53,6 +81,7 @@ def conclude(plan: RunPlan, writer: OutputWriter, stats: RunStats, pool: ActorPo
         rows_computed=plan.resume.rows_to_compute,
         rows_reused=stats.rows - plan.resume.rows_to_compute,
         rows_failed=causes.total,
+        rows_cut_off=len(np.unique(np.concatenate(cut_off))),
         rows_dropped=plan.removed.num_dropped,
         rows_kept=plan.removed.num_kept,
         errors=causes.commonest_first(),
@@ -63,12 +92,13 @@ def conclude(plan: RunPlan, writer: OutputWriter, stats: RunStats, pool: ActorPo
         generation_seconds=round(max(stats.last_result_at - first_ready, 0), 3),
         actors=list(map(_describe, actors)),
         actors_lost=pool.num_lost if pool else 0,
+        last_computation=None if actors else last_computation,
         **figures,
         _store=plan.store,
     )
     record = summary_record(summary)
     read = [*plan.prepared.reader.columns, *plan.prepared.job.scored_columns]
-    page = render_report(record, writer.record.job, plan.columns, read, finished, stats.timeline)
+    page = render_report(record, writer.record.job, plan.columns, read, finished, histograms, stats.timeline)
     writer.lease.write(REPORT, page)
     writer.finish(json_bytes(record), summary.succeeded)
     if summary.rows_failed:
@@ -76,23 +106,27 @@ def conclude(plan: RunPlan, writer: OutputWriter, stats: RunStats, pool: ActorPo
     return summary
 
 
-def _figures(ask: Ask, plan: RunPlan, finished: FinishedOutput) -> dict[str, Any]:
-    resume = plan.resume
-    positions = (input_slice.positions for input_slice in resume.scan.slices)
-    new_rows = [resume.is_new[rows][places_of(ask, resume.scan.keys[rows])] for rows in positions]
-    alone = answers_to(ask.name, replace(finished, new_rows=new_rows))
-    with naming_question(ask.name):
-        figures = ask.task.conclude(alone)
-    return _counts(ask, alone) | {"labels": {}, "metrics": {}} | figures if ask.name else figures
-
-
-def _counts(ask: Ask, alone: FinishedOutput) -> dict[str, int]:
-    counts = dict.fromkeys(("rows_computed", "rows_failed", "rows_cut_off"), 0)
-    for part, is_new in zip(alone.read([f"{ask.job.output.prefix}finish_reason"]), alone.new_rows, strict=True):
+def _figures(ask: Ask, plan: RunPlan, answers: FinishedOutput) -> tuple[dict[str, Any], npt.NDArray[np.intp]]:
+    """Also the numbers of the rows that `max_new_tokens` cut off. A row counts if any of its samples does."""
+    resume, new_rows, first_row = plan.resume, [], 0
+    computed, failed, cut_off = 0, 0, [np.empty(0, np.intp)]
+    parts = answers.read([f"{ask.job.output.prefix}finish_reason"])
+    for input_slice, part in zip(resume.scan.slices, parts, strict=True):
+        keys = resume.scan.keys[input_slice.positions]
+        places = places_of(ask, keys)
+        rows = first_row + input_row_of(keys)[places]
         has_failed, is_cut_off = (pc.equal(part.column(0), reason).to_numpy() for reason in ("error", "length"))
-        for name, is_counted in zip(counts, (is_new, has_failed, is_cut_off), strict=True):
-            counts[name] += int(is_counted.reshape(-1, ask.num_samples).any(1).sum())
-    return counts
+        new_rows.append(resume.is_new[input_slice.positions][places])
+        computed += len(np.unique(rows[new_rows[-1]]))
+        failed += len(np.unique(rows[has_failed]))
+        cut_off.append(np.unique(rows[is_cut_off]))
+        first_row += input_slice.num_rows
+    with naming_question(ask.name):
+        figures = ask.task.conclude(replace(answers, new_rows=new_rows))
+    if ask.name:
+        counts = {"rows_computed": computed, "rows_failed": failed, "rows_cut_off": sum(map(len, cut_off))}
+        figures = counts | {"labels": {}, "metrics": {}} | figures
+    return figures, np.concatenate(cut_off)
 
 
 def _describe(actor: Actor) -> dict[str, Any]:

@@ -41,7 +41,7 @@ def answer_all(
             seconds = time.monotonic() - started
             tokens = sum(actor.report.counters.generated_tokens for actor in pool.served)
             left = seconds * (len(requests) / len(outcomes) - 1) if outcomes else None
-            display.update(len(outcomes), 0, tokens / seconds, left)
+            display.update(len(outcomes), 0, tokens, seconds, left)
     return [outcomes[request.row] for request in requests]
 
 

@@ -19,12 +19,10 @@ from pipeline.output.summary import Summary
 from pipeline.resume.diff import ResumePlan
 from workers.protocol.requests import RowError
 
-MIN_FAILURES = 100
-ABORT_ERROR_RATE = 0.9
-
-
 log = logging.getLogger("shardgen")
 
+MIN_FAILURES = 100
+ABORT_ERROR_RATE = 0.9
 LINE_SECONDS = 10
 
 
@@ -82,11 +80,11 @@ class ProgressDisplay:
         self._task = self._bar.add_task("", total=total_rows)
         self._on_terminal = sys.stderr.isatty()
 
-    def update(self, rows: int, rows_failed: int, tokens_per_second: float, seconds_left: float | None) -> None:
+    def update(self, rows: int, rows_failed: int, tokens: int, seconds: float, seconds_left: float | None) -> None:
         now = time.monotonic()
         if self._on_terminal and not self._text:
             self._bar.start()
-        self._text = describe(rows, rows_failed, self._total, tokens_per_second, seconds_left)
+        self._text = describe(rows, rows_failed, self._total, tokens, max(seconds, 1e-9), seconds_left)
         is_due = now - self._last_line >= (0.2 if self._on_terminal else LINE_SECONDS)
         if self._on_terminal:
             self._bar.update(self._task, completed=rows, description=self._text, refresh=is_due)
@@ -102,11 +100,11 @@ class ProgressDisplay:
             log.info("%s", self._text)
 
 
-def describe(rows: int, rows_failed: int, total: int, tokens_per_second: float, seconds_left: float | None) -> str:
+def describe(rows: int, rows_failed: int, total: int, tokens: int, seconds: float, seconds_left: float | None) -> str:
     parts = [f"{rows:,}/{total:,} rows"]
     if rows_failed:
         parts.append(f"{rows_failed:,} failed")
-    parts.append(f"{tokens_per_second:,.0f} tokens/s")
+    parts.append(f"{tokens / seconds:,.0f} tokens/s" if tokens else f"{rows / seconds:,.1f} rows/s")
     if seconds_left is not None:
         parts.append(f"{timedelta(seconds=round(seconds_left))} left")
     return ", ".join(parts)
@@ -149,10 +147,11 @@ class Progress:
         self._publish(stats.rows - resume.rows_to_compute + done, causes.commonest_first(), seconds, tokens, left)
         if self._started:
             self._note(seconds, stats.rows_answered, tokens)
-            self._display.update(done, stats.causes.total, tokens / max(seconds, 1e-9), left)
+            self._display.update(done, stats.causes.total, tokens, seconds, left)
 
-    def conclude(self, summary: Summary) -> None:
-        self._publish(summary.rows, summary.errors, summary.generation_seconds, summary.generated_tokens, None)
+    def conclude(self, summary: Summary, *, has_generated: bool) -> None:
+        tokens = summary.generated_tokens if has_generated else 0  # the summary counts the tokens of labels too
+        self._publish(summary.rows, summary.errors, summary.generation_seconds, tokens, None)
 
     def _note(self, *point: Any) -> None:
         """The last point is always the newest; those before it thin out as the run grows longer."""

@@ -12,11 +12,10 @@ import pyarrow as pa
 import yaml
 
 from pipeline.output.reader import FinishedOutput
-from pipeline.resume.columns import OutputColumns, answers_to
+from pipeline.resume.columns import OutputColumns
 from pipeline.sources.source import take_rows
 from pipeline.spec.explain import sections_of
 from pipeline.spec.job import Job
-from pipeline.spec.questions import ALONE_PREFIX
 
 BARS = 24
 ROWS_SHOWN = 10
@@ -24,6 +23,7 @@ MAX_CELL_CHARACTERS = 600
 MAX_LABELS_IN_A_MATRIX = 100
 LENGTHS = {"num_input_tokens": "Prompt length, in tokens", "num_generated_tokens": "Answer length, in tokens"}
 TOO_BULKY = {"generated_tokens", "logprobs", "top_logprobs", "label_probabilities", "truncated", "error_kind", *LENGTHS}
+Histograms = dict[str, list[tuple[str, int]]]  # by title
 Timeline = list[tuple[float, int, int]]  # seconds, rows and generated tokens so far
 
 
@@ -33,27 +33,29 @@ def render_report(
     columns: OutputColumns,
     read: list[str],
     finished: FinishedOutput,
+    histograms: dict[str, Histograms],
     timeline: Timeline,
 ) -> bytes:
-    """`read` names the input's columns that the job reads. Columns that are not written are not shown."""
+    """`read` names the input's columns that the job reads. Columns that are not written are not shown.
+
+    `histograms` are by question.
+    """
     prefix = job["output"]["prefix"]
     too_bulky = TOO_BULKY
     if summary["questions"]:
         too_bulky = {f"{name}_{column}" for name in summary["questions"] for column in (*TOO_BULKY, "probabilities")}
-    added = [name for name in columns.schema.names if name not in columns.inputs.names]
-    names = [
-        *(name for name in columns.inputs.names if name in read),
-        *(name for name in added if name.removeprefix(prefix) not in too_bulky),
-    ]
-    shown = [name for name in dict.fromkeys(names) if name in columns.schema.names]
+    inputs = dict.fromkeys(columns.inputs.names)
+    written, read_columns = set(columns.schema.names), set(read)
+    shown = [name for name in inputs if name in read_columns and name in written]
+    shown += (
+        name for name in columns.schema.names if name not in inputs and name.removeprefix(prefix) not in too_bulky
+    )
     page = _template().render(
         summary=summary,
         job=job,
         settings=yaml.safe_dump(_changed(job), allow_unicode=True, sort_keys=False, width=100),
-        histograms={} if summary["questions"] else _histograms(finished, prefix),
-        question_histograms={
-            name: _histograms(answers_to(name, finished), ALONE_PREFIX) for name in summary["questions"]
-        },
+        histograms=histograms.get("", {}),
+        question_histograms=histograms,
         rates=_rates(timeline),
         samples=_samples(finished, shown, columns.error_columns, summary["rows_failed"] > 0),
         max_labels=MAX_LABELS_IN_A_MATRIX,
@@ -77,7 +79,7 @@ def _changed(job: dict[str, Any]) -> dict[str, Any]:
     return {**task, **{name: keys for name, keys in sections.items() if keys}}
 
 
-def _histograms(finished: FinishedOutput, prefix: str) -> dict[str, list[tuple[str, int]]]:
+def length_histograms(finished: FinishedOutput, prefix: str) -> Histograms:
     parts, charts = list(finished.read([prefix + name for name in LENGTHS])), {}
     for name, title in LENGTHS.items():
         lengths = np.concatenate([np.zeros(0, np.int32), *(part[prefix + name].to_numpy() for part in parts)])

@@ -25,7 +25,6 @@ from workers.protocol.requests import Request
 MAX_MODELS = 4
 CHECKPOINT_FILES = ("*", "additional_chat_templates/*")  # not deeper: outputs and other checkpoints may lie there
 
-
 log = logging.getLogger("shardgen")
 
 SIZING_KEYS = {"actors", "min_actors", "accelerator_type", "gpus_per_actor", "cpus_per_actor"}
@@ -62,7 +61,7 @@ class Session:
     """Holds the connection, and the actors of one model. Connects only once actors are needed."""
 
     def __init__(self, *, keeps_actors: bool = False) -> None:
-        """Without `keeps_actors`, it closes as soon as a job has its answers."""
+        """Without `keeps_actors`, it closes at the end of each turn."""
         self.models = ModelCache()
         self._keeps_actors = keeps_actors
         self._connection = ExitStack()
@@ -94,6 +93,9 @@ class Session:
             except (KeyboardInterrupt, SystemExit):
                 self._release_actors()
                 raise
+            finally:
+                if not self._keeps_actors:  # Ray's shutdown may hang, so it comes after the folder is released
+                    self.close()
 
     @contextmanager
     def computing(self) -> Iterator[PromptWorkers]:
@@ -102,9 +104,7 @@ class Session:
             with closing(PromptWorkers()) as prompt_workers:
                 yield prompt_workers
         finally:
-            if not self._keeps_actors:
-                self.close()
-            elif self._pool and self._pool.served:
+            if self._keeps_actors and self._pool and self._pool.served:
                 self._pool.end_job()
             else:
                 self._release_actors()

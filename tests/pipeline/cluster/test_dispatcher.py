@@ -118,4 +118,5 @@ def test_a_rows_key_ignores_how_it_was_stored():
 
 
 def test_progress_text():
-    assert describe(1100, 100, 3100, 100, 100) == "1,100/3,100 rows, 100 failed, 100 tokens/s, 0:01:40 left"
+    assert describe(20, 0, 20, 0, 4, None) == "20/20 rows, 5.0 rows/s"
+    assert describe(1100, 100, 3100, 200, 2, 100) == "1,100/3,100 rows, 100 failed, 100 tokens/s, 0:01:40 left"
