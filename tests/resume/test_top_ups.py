@@ -111,7 +111,7 @@ def test_equal_greedy_prompts_are_computed_once_and_equal_sampled_ones_each(proj
     assert len({row["generated_text"] for row in project.fresh("decoding.temperature=1")}) == 30
 
 
-def test_only_errors_that_may_pass_are_tried_again(project, asked):
+def test_only_transient_errors_are_tried_again(project, asked):
     project.write("a.jsonl", [*rows(range(9)), *({"id": 9, "prompt": text} for text in ("FLAKY", None, "x" * 300))])
     project.overrides = ["output.max_error_rate=0.2"]
     first = project.run(f"engine.chunk_tokens={FLAKY_CHUNK_TOKENS}")
