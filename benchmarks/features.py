@@ -21,6 +21,7 @@ from benchmarks.command import run_shardgen, seconds_to_start
 from benchmarks.peers import Measurement, Tokens
 from benchmarks.workloads import read_rows
 from pipeline.prompts.media.audio import read_waveform
+from pipeline.prompts.media.files import MediaFile
 from workers.checks.quantization import Text, measure_loss
 from workers.loading import load_runner
 from workers.models.weights.load import WeightConfig
@@ -63,7 +64,7 @@ def text_to_text(batches: Batches, gsm8k: Gsm8k = "openai/gsm8k", model: str = "
 def speech(folder: Path, batches: Batches, copies: int = 4, model: str = "openai/whisper-base") -> None:
     """English WAV files of under 29 seconds. Each copy starts a little later, so that none is reused."""
     processor, rate = AutoProcessor.from_pretrained(model), 16_000
-    clips = [read_waveform(path.read_bytes(), rate) for path in sorted(folder.glob("*.wav"))]
+    clips = [read_waveform(MediaFile(path.name, path.read_bytes()), rate) for path in sorted(folder.glob("*.wav"))]
     waveforms = [np.pad(clip, (copy * rate // copies, 0)) for copy in range(copies) for clip in clips]
     rows = pa.table({"audio": [{"array": waveform, "sampling_rate": rate} for waveform in waveforms]})
     ours, stock = run_shardgen(model, rows, "prompt.language=en"), _load(AutoModelForSpeechSeq2Seq, model)

@@ -19,13 +19,20 @@ from pipeline.storage.store import Store, damaged
 
 FORMAT_VERSION = 2
 LIBRARIES = ("shardgen", "torch", "transformers", "tokenizers", "ray", "pyarrow")
-LOCATIONS = ("input.path", "output.path", "export.path", "prompt.chat_template", "prompt.few_shot")
+LOCATIONS = (
+    "input.path",
+    "output.path",
+    "export.path",
+    "prompt.chat_template",
+    "prompt.few_shot",
+    "prompt.media_roots",
+)
 # These decide a row's answer, or where it is found. Files count by their fingerprint, not their path.
 DECISIVE = (
     *("model.dtype", "input.id_column", "prompt.", "decoding.", "engine.cache_dtype", "output.prefix"),
     *("label.choices", "label.method", "eval.choices_column", "eval.choice_delimiter", "eval.window_tokens"),
 )
-FINGERPRINTED = ("prompt.chat_template", "prompt.few_shot")
+NOT_DECISIVE = ("prompt.chat_template", "prompt.few_shot", "prompt.media_roots")
 MAX_CHARACTERS_SHOWN = 200
 
 
@@ -122,7 +129,7 @@ class JobRecord(BaseModel):
         lines = [
             f"{key}: {_change(before[key], value)}"
             for key, value in after.items()
-            if key.startswith(DECISIVE) and not key.startswith(FINGERPRINTED) and _differ(key, before[key], value)
+            if key.startswith(DECISIVE) and not key.startswith(NOT_DECISIVE) and _differ(key, before[key], value)
         ]
         changed = [name for name, value in later.fingerprint.items() if value != self.fingerprint.get(name)]
         if "weights" in changed:

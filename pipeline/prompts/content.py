@@ -12,6 +12,7 @@ from pipeline.errors import BadRowError, JobError, missing_column
 from pipeline.prompts.chat.format import ChatFormat
 from pipeline.prompts.chat.messages import (
     Message,
+    Part,
     clean_messages,
     image_parts,
     with_ask,
@@ -44,7 +45,7 @@ class RowContent:
     encoder: PromptEncoder
     images: ImageReader | None
 
-    def media_references(self, row: Row) -> list[str]:
+    def media_references(self, row: Row) -> list[str | bytes]:
         """None for a model that takes no images, so that nothing is read for it."""
         if not self.images or not self.images.takes_images:
             return []
@@ -58,11 +59,12 @@ class RowContent:
 
     def turns(self, row: Row) -> tuple[list[Message], list[Picture]]:
         turns = self._messages(self._value(row))
-        if self.kind == "text" and not self.spec.image_column:
-            pictures = []
-        else:
+        pictures: list[Picture] = []
+        if self.kind != "text" or self.spec.image_column:
             turns = with_column_images(turns, self._column_images(row))
-            pictures = self._pictures([part["image"] for part in image_parts(turns)], row)
+            for turn in turns:
+                if isinstance(turn["content"], list):
+                    turn["content"] = [page for part in turn["content"] for page in self._pages(part, row, pictures)]
         return with_ask(turns, self.ask.render(row)) if self.ask else turns, pictures
 
     def text(self, row: Row) -> tuple[str, list[Picture]]:
@@ -88,12 +90,19 @@ class RowContent:
     def _column_images(self, row: Row) -> list[Any]:
         return images_in(row.get(self.spec.image_column)) if self.spec.image_column else []
 
+    def _pages(self, part: Part, row: Row, pictures: list[Picture]) -> list[Part]:
+        """An image's part, once for each of its pages, which are added to `pictures`."""
+        if part["type"] != "image":
+            return [part]
+        pictures += (pages := self._pictures([part["image"]], row))
+        return [part.copy() for _ in pages]
+
     def _pictures(self, images: list[Any], row: Row) -> list[Picture]:
         if not images:
             return []
         if not self.images:
             raise BadRowError("the model takes no images")
-        return [self.images.read(image, row) for image in images]
+        return [page for image in images for page in self.images.read(image, row)]
 
     def _value(self, row: Row) -> Any:
         if self.template:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from pipeline.errors import BadRowError, JobError, missing_column
 from pipeline.prompts.chat.messages import Message, parts_of
 from pipeline.prompts.media.files import with_media
+from pipeline.prompts.media.roots import MediaRoots
 from pipeline.prompts.template import RowTemplate
 from pipeline.sources.discovery import open_input
 from pipeline.sources.features import label_names, labelled
@@ -38,19 +39,20 @@ class SideFiles:
         self,
         columns: list[str],
         known_answer: Callable[[Values], str] | None,
-        media_references: Callable[[Values], list[str]],
+        media_references: Callable[[Values], list[str | bytes]],
     ) -> list[Example]:
         if self._examples is None:
-            spec = self._spec.few_shot
-            self._examples = read_examples(spec, columns, known_answer, media_references) if spec else []
+            spec, roots = self._spec.few_shot, self._spec.media_roots
+            self._examples = read_examples(spec, roots, columns, known_answer, media_references) if spec else []
         return self._examples
 
 
 def read_examples(
     spec: FewShotSpec,
+    media_roots: list[str] | None,
     columns: list[str],
     known_answer: Callable[[Row], str] | None,
-    media_references: Callable[[Row], list[str]],
+    media_references: Callable[[Row], list[str | bytes]],
 ) -> list[Example]:
     """The file's first rows, with the images that they name. `columns` are those that a question needs."""
     try:
@@ -76,11 +78,11 @@ def read_examples(
         answer = RowTemplate("prompt.few_shot.answer", source, names).render
     if answer is None:
         raise JobError(f"set prompt.few_shot.answer to a column of {spec.path}, or to a template")
-    examples = []
+    examples, roots = [], MediaRoots(media_roots, [spec.path], data.files)
     for number, row in enumerate(rows, 1):
         place = f"row {number} of {spec.path}"
         with naming_example(place):
-            complete, _ = with_media(row, media_references(row), next(iter(data.files), None))
+            complete, _ = with_media(row, media_references(row), next(iter(data.files), None), roots)
             examples.append(Example(place, complete, answer(row)))
     return examples
 

@@ -41,7 +41,7 @@ class OpenAiPrompts:
         self.chat_template = self._chat.chat_template if chat.has_template else None
         self.names_files = chat.has_template and self._chat.names_files
 
-    def media_references(self, row: dict[str, Any]) -> list[str]:
+    def media_references(self, row: dict[str, Any]) -> list[str | bytes]:
         question = self._question(row)
         return self._chat.media_references(question) if isinstance(question, dict) and "messages" in question else []
 

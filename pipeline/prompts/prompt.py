@@ -59,7 +59,7 @@ class Prompts(Protocol):
     @property
     def examples(self) -> list[tuple[Any, str]]: ...
 
-    def media_references(self, row: dict[str, Any]) -> list[str]:
-        """The paths and URLs that a row names. Never raises."""
+    def media_references(self, row: dict[str, Any]) -> list[str | bytes]:
+        """The paths and URLs that a row names, and the files that it holds. Never raises."""
 
     def build(self, rows: list[dict[str, Any]]) -> Iterator[BuiltPrompt]: ...

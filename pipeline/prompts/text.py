@@ -127,6 +127,8 @@ class TextPrompts:
         self._images = images or ImageReader(models)
         if spec.image_column:
             self._images.check_column(spec.image_column, schema)
+        if not self._images.takes_images:
+            refuse_keys("prompt", spec, "a model that takes no images", "media_roots")
         self._context = sys.maxsize if needs.is_whole_text else models.context_length
         self._target_options = lru_cache(64)(partial(_as_targets, models.tokenizer))
         self._continuations = needs.continuations
@@ -167,7 +169,7 @@ class TextPrompts:
         spared = (spec.image_column, self._builder.tools.column)
         self._to_shorten = spec.truncate and self._check_column(spec.truncate, schema, spared)
 
-    def media_references(self, row: dict[str, Any]) -> list[str]:
+    def media_references(self, row: dict[str, Any]) -> list[str | bytes]:
         return self._builder.content.media_references(row)
 
     def build(self, rows: list[dict[str, Any]]) -> Iterator[BuiltPrompt]:

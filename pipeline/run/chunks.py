@@ -81,7 +81,7 @@ def _with_media(values: Values, prepared: PreparedJob, chunk: Chunk) -> Values:
     """A copy, because a slice's values outlive its chunks. The files count towards the chunk's size."""
     assert prepared.prompts
     beside = next(iter(prepared.input.files), None)
-    values, num_bytes = with_media(values, prepared.prompts.media_references(values), beside)
+    values, num_bytes = with_media(values, prepared.prompts.media_references(values), beside, prepared.media_roots)
     chunk.num_bytes += num_bytes
     return values
 

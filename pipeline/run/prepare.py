@@ -12,6 +12,7 @@ from pipeline.models import Models, resolve_models
 from pipeline.output.job_record import QuestionRecord
 from pipeline.prompts.chat.format import ChatFormat
 from pipeline.prompts.few_shot import SideFiles
+from pipeline.prompts.media.roots import MediaRoots
 from pipeline.prompts.prompt import BuiltPrompt, Prompts
 from pipeline.prompts.recipe import AskedRow, PromptRecipe, build_prompts, make_prompts
 from pipeline.prompts.text import TextPrompts
@@ -23,6 +24,7 @@ from pipeline.spec.inlining import with_files_inlined
 from pipeline.spec.job import Job
 from pipeline.spec.questions import naming_question
 from pipeline.spec.resources import ClusterSpec, ModelSpec
+from pipeline.spec.section import as_list
 from pipeline.task import Ask, Task, TaskFactory
 from workers.checkpoints.config import has_attention_layers
 from workers.protocol.engine import EngineSettings
@@ -55,6 +57,7 @@ class PreparedJob:
         if job.questions and self.models.kind == "speech":
             raise JobError("a speech model cannot answer questions; transcribe first, and run this job on that output")
         self.chat = ChatFormat(job.prompt, self.models.tokenizer, now)
+        self.media_roots = MediaRoots(job.prompt.media_roots, as_list(job.input.path or []), data.files)
         jobs, tasks = job.plain_jobs, {}
         for name, alone in jobs.items():
             with naming_question(name):
@@ -67,7 +70,8 @@ class PreparedJob:
                 raise missing_column("input.id_column", lacking[0], data.schema.names)
         self.prompts = next(iter(self._prompts), None)  # all questions have the same chat template and media
         self.questions: dict[str, QuestionRecord] = {}  # the unnamed one's record is the job's own
-        self.asks = tuple(map(self._ask, jobs, jobs.values(), tasks.values(), self._prompts or [None] * len(jobs)))
+        prompts = dict(zip(jobs, self._prompts, strict=False))
+        self.asks = tuple(self._ask(name, alone, tasks[name], prompts.get(name)) for name, alone in jobs.items())
         columns = {*_row_columns(self.prompts), *self.asks[0].task.columns}
         id_column = job.input.id_column or (ID_COLUMN if data.is_openai_batch else None)
         self.reader = RowReader(sorted(columns), id_column, self.asks)

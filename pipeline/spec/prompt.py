@@ -9,7 +9,7 @@ from pydantic import (
 )
 
 from pipeline.spec.input import ReadingSpec
-from pipeline.spec.section import Auto, Count, Location, Section, Text
+from pipeline.spec.section import Auto, Count, Location, Section, Text, as_list
 
 # In YAML, the code for Norwegian is `false`.
 Language = Annotated[Text, BeforeValidator(lambda value: "no" if value is False else value)]
@@ -26,6 +26,7 @@ class PromptSpec(Section):
     column: Text | None = None
     audio_column: Text | None = None
     image_column: Text | None = None
+    media_roots: Annotated[list[Location], BeforeValidator(as_list)] | None = None
     system: str | None = None
     chat: Auto | bool = "auto"
     chat_template: Location | None = None

@@ -1,3 +1,4 @@
+import base64
 import io
 import json
 import shutil
@@ -114,8 +115,11 @@ def test_every_form_of_audio_gives_the_same_waveform(whisper, tmp_path):
         [{"bytes": stereo, "path": "gone.flac"}, {"bytes": None, "path": str(tmp_path / "clip.wav")}],
         [{"array": tone(22_050), "sampling_rate": 22_050}],
     ]
-    requests = [*beside_input, *(request for column in columns for request in prepare(whisper, {"audio": column})[0])]
-    assert len(requests) == 5
+    columns += [[base64.b64encode(stereo).decode()], [f"data:audio/flac;base64,{base64.b64encode(stereo).decode()}"]]
+    requests = beside_input
+    for column in columns:
+        requests += prepare(whisper, {"audio": column}, {"media_roots": [tmp_path]})[0]
+    assert len(requests) == 7
     for request in requests:
         np.testing.assert_allclose(request.encoder_inputs[0].data[200:-200], tone(RATE)[200:-200], atol=2e-3)
 

@@ -64,6 +64,7 @@ def test_every_way_to_give_an_image(zoo, tmp_path):
     models, path = vision(zoo), str(tmp_path / "a.png")
     (tmp_path / "a.png").write_bytes(WIDE)
     cells = [path, f"file://{path}", DATA_URL, {"bytes": WIDE, "path": "gone.png"}, {"bytes": None, "path": path}]
+    cells += [base64.b64encode(WIDE).decode(), base64.encodebytes(WIDE).decode()]
     prompts = [built(models, [{"prompt": "What?", "photo": cell}], image_column="photo")[0] for cell in cells]
     parts = [{"type": "image_url", "image_url": {"url": DATA_URL}}, {"type": "image", "path": path}, {"type": "image"}]
     chats = [[{"role": "user", "content": [part, {"type": "text", "text": "What?"}]}] for part in parts]
@@ -74,6 +75,15 @@ def test_every_way_to_give_an_image(zoo, tmp_path):
     expected = stock(models, turn(WIDE, "What?"))
     for prompt, _ in unpack_prompts(pack_prompts((prompt, 0) for prompt in prompts)):
         assert (list(prompt.tokens), [image.content for image in prompt.images]) == (expected, [WIDE])
+
+
+def test_each_page_of_a_tiff_is_an_image(zoo):
+    models, pages = vision(zoo, "qwen3_vl"), [Image.open(io.BytesIO(page)) for page in (WIDE, TALL)]
+    pages[0].save(fax := io.BytesIO(), "TIFF", save_all=True, append_images=pages[1:], compression="raw")
+    (prompt,) = built(models, [{"prompt": "What?", "photos": [fax.getvalue(), WIDE]}], image_column="photos")
+    assert list(prompt.tokens) == stock(models, turn(WIDE, TALL, WIDE, "What?"))
+    seen = [Image.open(io.BytesIO(image.content)).tobytes() for image in prompt.images]
+    assert seen == [page.tobytes() for page in (*pages, pages[0])]
 
 
 def test_worked_examples_have_images(zoo, tmp_path):

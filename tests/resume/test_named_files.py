@@ -1,12 +1,18 @@
 """A recording or an image that changes under its path."""
 
+import base64
+import io
 import os
 import shutil
 
 import fsspec
+import numpy as np
 import pytest
+import soundfile
 
+from pipeline.resume import named_files
 from pipeline.resume.named_files import NAMED_FILES, NamedFiles
+from pipeline.run import chunks
 from pipeline.storage.files import File
 from tests.support.commands import CHECKOUT
 
@@ -15,7 +21,10 @@ FERRY, WINDOW = (CHECKOUT / f"examples/transcription/{name}.ogg" for name in ("f
 
 @pytest.fixture
 def clips(project, zoo):
-    project.model, project.overrides = zoo.path("whisper"), ["prompt.audio_column=audio"]
+    project.model, project.overrides = (
+        zoo.path("whisper"),
+        ["prompt.audio_column=audio", f"prompt.media_roots={project.folder}"],
+    )
     project.clips = [project.folder / name for name in ("a.ogg", "b.ogg")]
     for clip in project.clips:
         shutil.copy(FERRY, clip)
@@ -61,8 +70,48 @@ def test_a_folder_with_only_paths_in_its_keys_resumes_and_then_notices_changes(c
 def test_a_file_in_object_storage_counts_by_its_tag(clips, bucket):
     storage = fsspec.filesystem("s3")
     clips.write("a.jsonl", [{"audio": f"{bucket}/a.ogg"}])
+    clips.overrides.append(f"prompt.media_roots={bucket}")
     computed = []
     for content in (FERRY, FERRY, WINDOW):
         storage.pipe_file(f"{bucket}/a.ogg", content.read_bytes())
         computed.append(clips.run().rows_computed)
     assert computed == [1, 0, 1]
+
+
+def test_a_file_that_was_half_written_when_it_was_read_is_read_again(clips, monkeypatch):
+    clips.clips[1].unlink()
+    clips.overrides.append("output.max_error_rate=1")
+    with_media = chunks.with_media
+
+    def while_writing(*arguments):
+        clips.clips[1].write_bytes(FERRY.read_bytes()[:100])
+        return with_media(*arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(chunks, "with_media", while_writing)
+        assert clips.run().rows_failed == 2
+    shutil.copy(FERRY, clips.clips[1])
+    summary = clips.run()
+    assert (summary.rows_computed, summary.rows_failed) == (2, 0)
+
+
+def test_rows_that_were_refused_are_answered_once_their_folder_is_a_root(clips):
+    clips.overrides.append("output.max_error_rate=1")
+    assert clips.run(f"prompt.media_roots={clips.clips[0]}").rows_failed == 2
+    summary = clips.run()
+    assert (summary.rows_computed, summary.rows_failed) == (2, 0)
+
+
+def test_only_the_rows_that_an_older_folder_decoded_otherwise_are_computed_again(clips, monkeypatch):
+    soundfile.write(file := io.BytesIO(), np.sin(np.arange(16_000) / 5), 16_000, format="MP3")
+    unstated = file.getvalue().replace(b"Xing", bytes(4))
+    clips.clips[1].write_bytes(unstated)
+    held = [base64.b64encode(content).decode() for content in (unstated, file.getvalue())]
+    clips.write("a.jsonl", [{"audio": str(value)} for value in [*clips.clips, *held]])
+    with monkeypatch.context() as older:
+        older.setattr(named_files, "CONVERTED", "")
+        older.setattr(named_files, "is_converted", lambda media: False)
+        clips.run()
+    summary = clips.run()
+    assert (summary.rows_computed, summary.rows_dropped, summary.rows_failed) == (2, 0, 0)
+    assert clips.run().rows_computed == 0

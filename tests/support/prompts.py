@@ -13,6 +13,7 @@ from pipeline.models import resolve_models
 from pipeline.prompts.chat.format import ChatFormat
 from pipeline.prompts.few_shot import SideFiles
 from pipeline.prompts.media.files import with_media
+from pipeline.prompts.media.roots import MediaRoots
 from pipeline.prompts.prompt import PromptNeeds
 from pipeline.prompts.recipe import PromptRecipe
 from pipeline.spec.prompt import PromptSpec
@@ -57,5 +58,6 @@ def recipe_of(models, rows, needs=None, is_batch=False, **keys):
 def built(models, rows, needs=None, is_batch=False, **keys):
     """Each row's prompt or error. The rows pass through Arrow, which pads their structs."""
     prompts = recipe_of(models, rows, needs, is_batch, **keys).make()
-    rows = [with_media(row, prompts.media_references(row), None)[0] for row in pa.Table.from_pylist(rows).to_pylist()]
+    rows, roots = pa.Table.from_pylist(rows).to_pylist(), MediaRoots(keys.get("media_roots", ["/"]))
+    rows = [with_media(row, prompts.media_references(row), None, roots)[0] for row in rows]
     return [prompt for prompt, _ in prompts.build(rows)]

@@ -4,18 +4,24 @@ import importlib
 import io
 import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import transformers
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageOps, ImageSequence, UnidentifiedImageError
 from transformers import PreTrainedConfig
 
 from workers.checkpoints import hub
 from workers.protocol.engine import Checkpoint
 
 MAX_PIXELS = 64_000_000  # 192 MB once decoded, and more than any camera in common use gives
+MAX_PAGES = 100
+TIFF_SUBFILE_TYPE, TIFF_BITS, TIFF_PHOTOMETRIC = 254, 258, 262  # tags
+DEEP_MODES = ("I", "F")  # the first letter of Pillow's modes with more than 8 bits
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")  # Pillow hands some others to outside programs
 PROCESSOR_FILES = (*hub.FEATURE_FILES, *hub.TOKENIZER_FILES, "chat_template.json", "tokenizer.json")
 PROCESSORS = {  # by model type
@@ -53,14 +59,84 @@ def has_processor(checkpoint: Checkpoint, config: PreTrainedConfig) -> bool:
     return takes_images(config) and hub.fetch_first(checkpoint, hub.FEATURE_FILES) is not None
 
 
+def is_image(head: bytes) -> bool:
+    """By its first bytes."""
+    Image.init()
+    return any(accepts(head[:16]) for name, (_, accepts) in Image.OPEN.items() if name in FORMATS and accepts)
+
+
 def open_image(content: bytes) -> Image.Image:
-    """Upright and in RGB, as transformers' `load_image` gives it. Of an animation, the first frame."""
+    """As a person would see it: upright, on white, in 8-bit RGB. Of an animation, the first frame."""
+    with _opened(content) as image:
+        return _as_seen(image)
+
+
+def pages_of(content: bytes) -> list[bytes]:
+    """A file for each page of a TIFF that has several. Any other image is its own only page."""
+    if not content.startswith((b"II", b"MM")):
+        return [content]
+    with _opened(content) as image:
+        if not getattr(image, "is_animated", False):
+            return [content]
+        pages: list[bytes] = []
+        for page in ImageSequence.Iterator(image):
+            if pages and _tag(page, TIFF_SUBFILE_TYPE, 0) & 0b101:  # a thumbnail or a mask
+                continue
+            if len(pages) == MAX_PAGES:
+                raise ImageError(f"it has more than {MAX_PAGES} pages; split it")
+            _as_seen(page).save(file := io.BytesIO(), "PNG", compress_level=1)
+            pages.append(file.getvalue())
+        return pages
+
+
+def needs_conversion(content: bytes) -> bool:
+    """Whether its header allows transparency, more than 8 bits, or more pages."""
     try:
-        with warnings.catch_warnings(action="ignore"):  # of a size that is refused below
+        with _opened(content) as image:
+            has_pages = image.format == "TIFF" and getattr(image, "is_animated", False)
+            return image.has_transparency_data or image.mode.startswith(DEEP_MODES) or has_pages
+    except ImageError:
+        return False
+
+
+def _as_seen(image: Image.Image) -> Image.Image:
+    if image.width * image.height > MAX_PIXELS:
+        raise Image.DecompressionBombError
+    upright = ImageOps.exif_transpose(image)
+    if image.mode.startswith(DEEP_MODES):
+        upright = _in_8_bits(upright, image)
+    if upright.has_transparency_data:
+        upright = Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright.convert("RGBA"))
+    return upright.convert("RGB")
+
+
+def _in_8_bits(upright: Image.Image, original: Image.Image) -> Image.Image:
+    """Pillow's own conversion clips at 255."""
+    values = np.asarray(upright, np.float32)
+    white = 1 if original.mode == "F" else (1 << _tag(original, TIFF_BITS, (16,))[0]) - 1
+    is_unsigned = original.mode.startswith("I;16") or original.format == "PPM"
+    if not (is_unsigned or original.mode == "F") or not 0 <= values.min() <= values.max() <= white:
+        raise ImageError("its values have no standard range from black to white; save it with 8 or 16 unsigned bits")
+    gray = np.rint(values * np.float32(255 / white)).astype(np.uint8)
+    if _tag(original, TIFF_PHOTOMETRIC, 1) == 0:  # white is zero
+        gray = 255 - gray
+    if "transparency" in original.info:
+        gray[values == original.info["transparency"]] = 255
+    return Image.fromarray(gray)
+
+
+def _tag(image: Image.Image, number: int, default: Any) -> Any:
+    return getattr(image, "tag_v2", {}).get(number, default)
+
+
+@contextmanager
+def _opened(content: bytes) -> Iterator[Image.Image]:
+    try:
+        with warnings.catch_warnings(action="ignore"):  # of a size that `_as_seen` refuses
             image = Image.open(io.BytesIO(content), formats=FORMATS)
-        if image.width * image.height > MAX_PIXELS:
-            raise Image.DecompressionBombError
-        return ImageOps.exif_transpose(image).convert("RGB")
+        yield image
+    except ImageError:
+        raise
     except Image.DecompressionBombError as error:
         raise ImageError(f"it has more than {MAX_PIXELS:,} pixels; scale it down") from error
     except UnidentifiedImageError as error:

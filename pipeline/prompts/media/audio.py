@@ -11,7 +11,7 @@ import soxr
 
 from pipeline.errors import BadRowError
 from pipeline.prompts.media.files import MediaFile
-from workers.protocol.requests import RowError
+from pipeline.prompts.media.mp3 import with_length
 
 Waveform = npt.NDArray[np.float32]
 PAUSE_SECONDS = 0.2
@@ -23,14 +23,12 @@ MIN_SPEECH_CONTRAST = 2.0  # 6 dB between the loudest frame and the usual one
 
 
 def read_waveform(value: Any, rate: int) -> Waveform:
-    """`value` is what `fetch_media` gives: a file, why it could not be read, bytes, or a struct of `datasets`."""
-    if isinstance(value, RowError):
-        raise BadRowError(value.message, value.kind, value.is_transient)
+    """`value` is a `MediaFile`, or a struct of `datasets` with decoded samples."""
     if isinstance(value, dict) and value.get("array") is not None and value.get("sampling_rate"):
         samples, source_rate = np.asarray(value["array"], np.float32), value["sampling_rate"]
         samples = samples.T if samples.ndim == 2 and len(samples) < samples.shape[1] else samples
     else:
-        samples, source_rate = _decode(value.get("bytes") if isinstance(value, dict) else value)
+        samples, source_rate = _decode(value)
     mono: Waveform = samples.mean(axis=1) if samples.ndim == 2 else samples
     if len(mono) and source_rate != rate:
         mono = soxr.resample(mono, source_rate, rate)
@@ -61,12 +59,11 @@ def is_silent(waveform: Waveform, rate: int) -> bool:
     return bool(loudest < MAX_SILENCE_LEVEL or (is_steady and loudest < MAX_NOISE_LEVEL))
 
 
-def _decode(value: MediaFile | bytes | None) -> tuple[Any, int]:
-    if not value:
+def _decode(file: Any) -> tuple[Any, int]:
+    if not isinstance(file, MediaFile) or not file.content:
         raise BadRowError("the audio is null or empty")
-    name, content = value if isinstance(value, MediaFile) else ("the audio", value)
     try:
-        samples, rate = soundfile.read(io.BytesIO(content), dtype="float32")
+        samples, rate = soundfile.read(io.BytesIO(with_length(file.content)), dtype="float32")
     except soundfile.LibsndfileError as error:
-        raise BadRowError(f"cannot decode {name}: {error.error_string} Use WAV, FLAC, MP3 or Ogg.") from None
+        raise file.fault(f"cannot decode {file.name}: {error.error_string} Use WAV, FLAC, MP3 or Ogg.") from None
     return samples, rate

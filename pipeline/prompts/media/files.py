@@ -1,69 +1,154 @@
 """Reads the files that a row names. The driver does this, because other nodes may not reach them."""
 
+import base64
+import io
+import os
+import re
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from contextlib import suppress
+from typing import IO, Any, NamedTuple
 
-from pipeline.errors import JobError, RunError, first_line, without_credentials
+from fsspec.implementations.local import LocalFileSystem
+
+from pipeline.errors import BadRowError, JobError, RunError, first_line, without_credentials
+from pipeline.prompts.media.mp3 import lacks_length
+from pipeline.prompts.media.roots import WEB, MediaRoots
 from pipeline.prompts.prompt import ROW_FILES
-from pipeline.storage.files import File, locate
+from pipeline.storage.files import File
+from workers.checkpoints.images import is_image, needs_conversion
 from workers.protocol.requests import RowError
 
-MAX_FILE_BYTES = 4 << 30  # the most that a WAV file can hold
+MAX_AUDIO_BYTES = 4 << 30  # the most that a WAV file can hold
+MAX_IMAGE_BYTES = 512 << 20  # the most pixels that are allowed, in 16-bit RGBA
 BLOCK_BYTES = 16 << 20
+# The first bytes of what libsndfile reads: WAV, FLAC, Ogg, MP3, AIFF, CAF, AU and SPHERE.
+AUDIO_SIGNATURE = re.compile(rb"RIF[FX]|riff|RF64|fLaC|OggS|ID3|\xff[\xe0-\xff]|FORM|caff|\.snd|dns\.|NIST")
+BASE64 = re.compile(r"[A-Za-z0-9+/]{60}[A-Za-z0-9+/\s]*=*\s*")
+NEVER_CONVERTED = (".jpg", ".jpeg", ".wav", ".flac", ".ogg")
 
 
 class MediaFile(NamedTuple):
     name: str  # for messages
     content: bytes
 
+    def fault(self, message: str) -> BadRowError:
+        """A rerun notices that a file has changed, but not one on the web. So that is tried again."""
+        return BadRowError(message, is_transient=self.name.lower().startswith(WEB))
 
-def references_in(values: Iterable[Any]) -> list[str]:
-    return [reference for value in values if (reference := _reference(value))]
+
+def references_in(values: Iterable[Any]) -> list[str | bytes]:
+    """Paths and URLs, and the content of files that the values hold."""
+    references = []
+    for value in values:
+        with suppress(BadRowError):  # building the prompt reports it
+            if isinstance(reference := _reference(value), str | bytes) and reference:
+                references.append(reference)
+    return references
 
 
-def with_media(row: dict[str, Any], references: list[str], beside: File | None) -> tuple[dict[str, Any], int]:
+def with_media(
+    row: dict[str, Any], references: list[str | bytes], beside: File | None, roots: MediaRoots
+) -> tuple[dict[str, Any], int]:
     """A copy of the row that holds its files, and their size. `beside` is the file that the row came from."""
-    files = {reference: _fetch(reference, beside) for reference in references}
+    files = {path: _fetch(path, beside, roots) for path in references if isinstance(path, str)}
     return row | {ROW_FILES: files}, sum(len(file.content) for file in files.values() if isinstance(file, MediaFile))
 
 
-def fetched(value: Any, row: dict[str, Any]) -> Any:
-    """A `MediaFile` or a `RowError` in place of a path; any other value as it is."""
+def fetched(value: Any, row: dict[str, Any], name: str) -> Any:
+    """A `MediaFile` for a file that the row names or holds, and any other value as it is. Raises `BadRowError`."""
     reference = _reference(value)
-    return row[ROW_FILES][reference] if reference else value
+    if isinstance(reference, bytes):
+        return MediaFile(name, reference)
+    if not reference or not isinstance(reference, str):
+        return value
+    if isinstance(file := row[ROW_FILES][reference], RowError):
+        raise BadRowError(file.message, file.kind, file.is_transient)
+    return file
 
 
-def locate_media(url: str, beside: File | None) -> File:
-    """A relative path is tried from the working folder, and then from that of `beside`."""
-    filesystem, path = locate(url)
-    if beside and "://" not in url and not url.startswith(("/", "~")) and not filesystem.exists(path):
-        filesystem, path = beside.filesystem, f"{beside.path.rpartition('/')[0]}/{url}"
-    return File(filesystem, path)
+def is_converted(media: File | bytes) -> bool:
+    """Whether the model gets something else than the library's plain decoding, which older output folders used.
+
+    Raises `JobError` for a file that is not worth reading.
+    """
+    if isinstance(media, bytes):
+        return needs_conversion(media) if is_image(media) else lacks_length(media)
+    size = _checked_size(media)
+    if not isinstance(media.filesystem, LocalFileSystem) and media.extension in NEVER_CONVERTED:
+        return False  # which spares a download
+    with media.open_bytes() as stream:
+        head, limit = _checked_head(stream, size)
+        return is_converted(_whole(head, stream, limit) if head.startswith(b"ID3") or is_image(head) else head)
 
 
-def _reference(value: Any) -> str | None:
-    """A path stands alone, or in a struct of `datasets` that has no content."""
+def _reference(value: Any) -> Any:
+    """It stands alone, or in a struct of `datasets`. Base64 is decoded, with or without `data:` before it."""
     if isinstance(value, dict):
         is_decoded = value.get("array") is not None and value.get("sampling_rate")
-        value = None if is_decoded or value.get("bytes") else value.get("path")
-    return value if value and isinstance(value, str) and not value.startswith("data:") else None
+        value = None if is_decoded else value.get("bytes") or value.get("path")
+    if not isinstance(value, str):
+        return value
+    try:
+        if value.startswith("data:"):
+            return base64.b64decode(value.partition(";base64,")[2])
+        if BASE64.fullmatch(value) and _is_media(base64.b64decode(value[:60])):
+            return base64.b64decode(value + "==")
+    except ValueError:
+        raise BadRowError("the image or recording is not valid base64") from None
+    return value
 
 
-def _fetch(url: str, beside: File | None) -> MediaFile | RowError:
+def _fetch(url: str, beside: File | None, roots: MediaRoots) -> MediaFile | RowError:
     name = without_credentials(url[:1000])
     try:
-        return MediaFile(name, _read(locate_media(url, beside)))
-    except FileNotFoundError:
-        return RowError("input", f"there is no file {name}", is_transient=True)
+        file = roots.locate(url, beside)
+        size = None if file.path.lower().startswith(WEB) else _checked_size(file)
+        with file.open_bytes() as stream:
+            head, limit = _checked_head(stream, size)
+            return MediaFile(name, _whole(head, stream, limit))
+    except MemoryError:
+        problem = f"cannot read {name}: it does not fit in the driver's memory"
     except (OSError, ValueError, RunError) as error:  # a `JobError` is a `ValueError`, as is a path with a zero byte
-        return RowError("input", f"cannot read {name}: {first_line(error)[:1000]}", is_transient=True)
+        cause = error.__cause__ if isinstance(error.__cause__, JobError) else error  # fsspec hides it over HTTP
+        is_missing = isinstance(cause, FileNotFoundError)
+        problem = f"there is no file {name}" if is_missing else f"cannot read {name}: {first_line(cause)[:1000]}"
+    return RowError("input", problem, is_transient=True)
 
 
-def _read(file: File) -> bytes:
-    blocks: list[bytes] = []
-    with file.open_bytes() as stream:
-        while block := stream.read(BLOCK_BYTES):
-            blocks.append(block)
-            if len(blocks) * BLOCK_BYTES > MAX_FILE_BYTES:
-                raise JobError(f"it is larger than {MAX_FILE_BYTES >> 30} GiB")
-    return b"".join(blocks)
+def _checked_size(file: File) -> int:
+    """Opening a pipe would wait for ever."""
+    is_local = isinstance(file.filesystem, LocalFileSystem)
+    info = file.ask(lambda: file.filesystem.info(os.path.realpath(file.path) if is_local else file.path))
+    if info["type"] != "file":
+        raise JobError("it is not a regular file")
+    _check_limit(size := int(info["size"] or 0), MAX_AUDIO_BYTES)
+    return size
+
+
+def _checked_head(stream: IO[bytes], size: int | None) -> tuple[bytes, int]:
+    """A file's first block, and the most bytes that its kind may have. A small file is left to its decoder."""
+    head = stream.read(BLOCK_BYTES)
+    if len(head) == BLOCK_BYTES and not _is_media(head):
+        raise JobError("it is not an image or a recording in a format that can be read")
+    limit = MAX_IMAGE_BYTES if is_image(head) else MAX_AUDIO_BYTES
+    _check_limit(size or 0, limit)
+    return head, limit
+
+
+def _whole(head: bytes, stream: IO[bytes], limit: int) -> bytes:
+    """A compressed file, or a web server's, can be larger than its stated size."""
+    content, block = io.BytesIO(), head
+    while block:
+        _check_limit(content.tell() + len(block), limit)
+        content.write(block)
+        block = stream.read(BLOCK_BYTES)
+    return content.getvalue()
+
+
+def _check_limit(size: int, limit: int) -> None:
+    if size > limit:
+        raise JobError(f"it is larger than {limit >> 20:,} MiB")
+
+
+def _is_media(head: bytes) -> bool:
+    return is_image(head) or bool(AUDIO_SIGNATURE.match(head))

@@ -1,6 +1,5 @@
 """A prompt's images: checks each one, and gives it the tokens that the checkpoint's processor would."""
 
-import base64
 from collections.abc import Sequence
 from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
@@ -22,10 +21,11 @@ from workers.checkpoints.images import (
     image_layout,
     load_processor,
     open_image,
+    pages_of,
     takes_images,
 )
 from workers.protocol.engine import UnavailableError
-from workers.protocol.requests import ImageInput, RowError
+from workers.protocol.requests import ImageInput
 
 MAX_IMAGES_KEPT = 16_384  # their sizes only
 BINARY_TYPES = (pa.binary(), pa.large_binary(), pa.binary_view())
@@ -43,6 +43,7 @@ class ImageReader:
         self.takes_images = takes_images(models.config)
         self.token_id: int | None = models.config.image_token_id if self.takes_images else None
         self._layouts: dict[bytes, ImageLayout] = {}  # so that a file is decoded once for all of its prompts
+        self._pages_of = lru_cache(1)(pages_of)  # for a row's questions
 
     def check_column(self, name: str, schema: pa.Schema) -> None:
         if not self.takes_images:
@@ -80,19 +81,23 @@ class ImageReader:
             return self.placeholder
         return f"{token(config.vision_start_token_id)}{self.placeholder}{token(config.vision_end_token_id)}"
 
-    def read(self, value: Any, row: dict[str, Any]) -> Picture:
-        """Raises `BadRowError`."""
+    def read(self, value: Any, row: dict[str, Any]) -> list[Picture]:
+        """One for each page. Raises `BadRowError`."""
         if not self.takes_images:
             raise BadRowError(self.refusal)
-        name, content = _file(fetched(value, row))
+        if not isinstance(file := fetched(value, row, "the image"), MediaFile):
+            raise BadRowError("an image is a path, a URL, base64, bytes, or the Image type of datasets")
+        try:
+            return list(map(self._picture, self._pages_of(file.content)))
+        except ImageError as error:
+            raise file.fault(f"cannot use {file.name}: {error}") from None
+
+    def _picture(self, content: bytes) -> Picture:
         key = xxhash.xxh3_128_digest(content)
         if key not in self._layouts:
             if len(self._layouts) >= MAX_IMAGES_KEPT:
                 self._layouts.clear()
-            try:
-                self._layouts[key] = self._layout_of_size(*open_image(content).size)
-            except ImageError as error:
-                raise BadRowError(f"cannot use {name}: {error}") from None
+            self._layouts[key] = self._layout_of_size(*open_image(content).size)
         return Picture(key, content, self._layouts[key])
 
     def expanded(self, marked: str, pictures: Sequence[Picture], encoder: PromptEncoder) -> str:
@@ -145,19 +150,3 @@ def _is_blank(image: Any) -> bool:
     if isinstance(image, dict):
         return all(item is None for item in image.values())
     return image is None or image == ""
-
-
-def _file(value: Any) -> MediaFile:
-    if isinstance(value, RowError):
-        raise BadRowError(value.message, value.kind, value.is_transient)
-    if isinstance(value, MediaFile):
-        return value
-    content = (value.get("bytes") or value.get("path")) if isinstance(value, dict) else value
-    if isinstance(content, str) and content.startswith("data:"):
-        try:
-            content = base64.b64decode(content.partition(";base64,")[2])
-        except ValueError:
-            raise BadRowError("cannot use the image: its data URL is not valid base64") from None
-    if not isinstance(content, bytes):
-        raise BadRowError("an image is a path, a URL, bytes, or the Image type of datasets")
-    return MediaFile("the image", content)

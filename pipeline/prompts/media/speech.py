@@ -77,7 +77,7 @@ class SpeechPrompts:
     names_files = True
 
     def __init__(self, spec: PromptSpec, schema: pa.Schema, models: Models) -> None:
-        others = PromptSpec.model_fields.keys() - {"audio_column", "language", "task"}
+        others = PromptSpec.model_fields.keys() - {"audio_column", "media_roots", "language", "task"}
         refuse_keys("prompt", spec, "a speech model, which takes prompt.audio_column", *sorted(others))
         require_extra("audio", "speech models", "soundfile", "soxr")
         self.columns = [_audio_column(spec, schema)]
@@ -91,7 +91,7 @@ class SpeechPrompts:
                 f"model.name: {models.target.name} needs its preprocessor_config.json: {first_line(error)}"
             ) from None
 
-    def media_references(self, row: dict[str, Any]) -> list[str]:
+    def media_references(self, row: dict[str, Any]) -> list[str | bytes]:
         return references_in([row[self.columns[0]]])
 
     def build(self, rows: list[dict[str, Any]]) -> Iterator[BuiltPrompt]:
@@ -100,7 +100,7 @@ class SpeechPrompts:
         rate, window = self._features.sampling_rate, self._features.n_samples
         for row in rows:
             try:
-                waveform = read_waveform(fetched(row[self.columns[0]], row), rate)
+                waveform = read_waveform(fetched(row[self.columns[0]], row, "the audio"), rate)
             except BadRowError as error:
                 yield error.row_error(), 0
             else:
