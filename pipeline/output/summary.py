@@ -1,5 +1,6 @@
 """What `run` returns, and `_summary.json` holds."""
 
+import logging
 import uuid
 from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any
@@ -12,6 +13,8 @@ from pipeline.storage.store import Store
 if TYPE_CHECKING:
     import datasets
     import pandas
+
+log = logging.getLogger("shardgen")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +50,8 @@ class Summary:
     last_computation: dict[str, Any] | None = None
     _store: Store = field(repr=False, compare=False)
     _samples_per_frame_row: int = field(default=1, repr=False, compare=False)
+    _positions: list[int | None] | None = field(default=None, repr=False, compare=False)  # of its rows in the frame
+    _is_query_of_frame: bool = field(default=False, repr=False, compare=False)
 
     def table(self) -> pa.Table:
         """The whole output, in input order."""
@@ -56,7 +61,12 @@ class Summary:
         """The whole output as a frame. If `data` was a frame, each row has the index of its input row."""
         table = self.table()
         frame = table.to_pandas()
-        if not table.schema.pandas_metadata:  # a default index is not stored
+        if self._positions is not None:
+            frame.index = self._positions
+        elif self._is_query_of_frame and not table.schema.pandas_metadata:
+            log.warning("input.query does not pass on the frame's index, so its rows are labelled 'result 0' and so on")
+            frame.index = [f"result {row}" for row in range(len(frame))]
+        elif not table.schema.pandas_metadata:  # a default index is not stored
             frame.index //= self._samples_per_frame_row
         return frame
 

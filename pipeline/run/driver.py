@@ -21,11 +21,11 @@ from pipeline.process import stopping_on_sigterm
 from pipeline.resume.writer import OutputWriter
 from pipeline.run.finish import conclude, read_last_computation
 from pipeline.run.loop import RunLoop
-from pipeline.run.passed_data import as_table_or_frame
+from pipeline.run.passed_data import as_table_or_frame, positions_in_frame
 from pipeline.run.plan import RunPlan
 from pipeline.run.progress import Progress, RunStats
 from pipeline.run.session import Session
-from pipeline.sources.tables import is_frame
+from pipeline.sources.tables import has_default_index, is_frame
 from pipeline.spec.job import Job
 from pipeline.storage.store import Store
 from pipeline.task import TaskFactory
@@ -44,6 +44,8 @@ def run_job(job: Job, make_task: TaskFactory, data: Any = None, session: Session
         except DamagedOutputError:
             _withdraw_success(store)
             raise
+    if is_frame(data) and job.input.query:
+        return replace(summary, _is_query_of_frame=True)
     if is_frame(data) and not job.questions:  # questions give one output row for each input row
         return replace(summary, _samples_per_frame_row=job.decoding.n)
     return summary
@@ -84,6 +86,14 @@ def _run_in_folder(
             lease.release("failed", first_line(error))
             raise
         lease.release("succeeded" if summary.succeeded else "too many errors")
+    if (
+        summary.rows_kept
+        and job.input.is_partial
+        and not job.input.query
+        and is_frame(data)
+        and has_default_index(data)
+    ):
+        return replace(summary, _positions=positions_in_frame(data, plan.prepared.reader, store))
     return summary
 
 

@@ -3,14 +3,21 @@
 import mmap
 import sys
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from tempfile import TemporaryFile
 from typing import Any
 
 import pyarrow as pa
 
 from pipeline.errors import JobError, RunError, first_line
+from pipeline.output.manifest import Manifest
 from pipeline.process import overriding
+from pipeline.resume.keys import identities, number_copies, row_starts
+from pipeline.resume.row_reader import RowReader
+from pipeline.resume.stored import Stored
 from pipeline.run.session import make_room_for_tasks
+from pipeline.sources.tables import open_frame
+from pipeline.storage.store import Store
 
 
 def as_table_or_frame(data: Any) -> Any:
@@ -23,6 +30,24 @@ def as_table_or_frame(data: Any) -> Any:
             make_room_for_tasks()
         return _table_of(data)
     return data
+
+
+def positions_in_frame(frame: Any, reader: RowReader, store: Store) -> list[int | None]:
+    """Of each output row, found by its identity: a row that an earlier run left in the folder has no stored index."""
+    (rows,) = open_frame(frame).read()
+    keys = replace(reader, files=None).keys(reader.values(rows))
+    if not reader.id_column:
+        number_copies(keys)
+    positions = {identity: row for row, identity in enumerate(identities(keys)[row_starts(keys)].tolist())}
+    manifest = Manifest.read(store)
+    stored = {file.name: file.keys for file in Stored.read(store, manifest, manifest.results_id).answer_files}
+    found: list[int | None] = []
+    for part in manifest.parts:
+        keys = stored[part.name]
+        if part.rows < len(keys):  # all questions share one output row
+            keys = keys[row_starts(keys)]
+        found += map(positions.get, identities(keys).tolist())
+    return found
 
 
 def _frame_of(items: Sequence[Any]) -> Any:

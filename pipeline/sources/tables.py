@@ -34,11 +34,17 @@ def is_frame(data: Any) -> bool:
     return pandas is not None and isinstance(data, pandas.DataFrame)
 
 
+def has_default_index(frame: Any) -> bool:
+    import pandas as pd
+
+    return not any(frame.index.names) and frame.index.equals(pd.RangeIndex(len(frame)))
+
+
 def open_frame(frame: Any, keeps_index: bool = False) -> Source:
     """The default index is left out, unless the job picks rows and so `keeps_index`."""
     import pandas as pd
 
-    has_index = keeps_index or any(frame.index.names) or not frame.index.equals(pd.RangeIndex(len(frame)))
+    has_index = keeps_index or not has_default_index(frame)
     mixed: dict[int, pa.Array] = {}
     exact: dict[int, pa.Array] = {}
     frame = frame.copy(deep=False)

@@ -92,6 +92,26 @@ def test_a_sample_lines_up_with_its_frame(job):
     assert list(found["prompt"]) == list(frame["prompt"][found.index])
 
 
+@pytest.mark.parametrize("n", [1, 2])
+@pytest.mark.parametrize("inputs", [({}, {"sample": 2}), ({"sample": 3}, {"limit": 2})])
+def test_rows_of_earlier_runs_line_up_with_their_frame(job, tmp_path, inputs, n):
+    frame = pd.DataFrame({"prompt": list("abcdefgha")})
+    job |= {"output": {"path": str(tmp_path)}, "decoding": {"n": n, "temperature": 1}}
+    *_, found = (run(job | {"input": keys}, frame).to_pandas() for keys in inputs)
+    assert set(found.index.value_counts()) == {n}
+    assert len(found) > 2 * n
+    assert list(found["prompt"]) == list(frame["prompt"][found.index])
+
+
+def test_a_query_never_gives_a_row_another_s_index(job, caplog):
+    frame = pd.DataFrame({"prompt": list("abcd"), "k": [0, 0, 1, 1]})
+    for select, index in (("SELECT", [2, 3]), ("SELECT DISTINCT", ["result 0", "result 1"])):
+        assert "does not pass on" not in caplog.text
+        found = run(job | {"input": {"query": f"{select} prompt FROM input WHERE k = 1"}}, frame).to_pandas()
+        assert list(found.index) == index
+    assert "does not pass on the frame's index" in caplog.text
+
+
 def test_a_session_resolves_a_model_once(job, asked, monkeypatch):
     resolved, resolve = [], session_module.resolve_models
     monkeypatch.setattr(session_module, "resolve_models", lambda spec: resolved.append(spec) or resolve(spec))
