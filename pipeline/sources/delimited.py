@@ -173,7 +173,7 @@ def _open(file: File, limit: int | None, spec: InputSpec, dialects: list[Dialect
         nonlocal is_first_pass
         is_checking, is_first_pass = is_first_pass, False
         is_in_doubt, row = is_checking and spec.quoting == "auto", None
-        rows = islice(dialect.rows(file, start), int(has_header), None)
+        rows: Iterator[Row] = islice(dialect.rows(file, start), int(has_header), None)
         if is_checking and dialect.quoting and not dialect.escape:
             rows = _minding_backslashes(rows, file, dialect, len(names))
         for row in _without_footer(rows, len(names), file if is_checking else None):
