@@ -53,6 +53,7 @@ class Task(ABC):
     needs: PromptNeeds
     columns: tuple[str, ...] = ()  # that an answer depends on, besides the prompt's
     derived_schema: pa.Schema = pa.schema([])
+    reads_whole_row = False  # to derive its columns
     derivation = ""  # changes when derived columns would
 
     @abstractmethod

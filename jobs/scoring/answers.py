@@ -1,10 +1,9 @@
 """Finds the answer in a generated text or a picked choice, and scores it against a reference column."""
 
-import json
 import math
 import re
-from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from itertools import chain, pairwise
 from typing import Any
 
@@ -12,15 +11,17 @@ import numpy as np
 import pyarrow as pa
 import regex
 
-from jobs.scoring.metrics import BUILT_IN, Metric, built_in, last_number, users_metric
+from jobs.scoring.choices import Numbering, as_text, choices_in, read_columns, references_in
+from jobs.scoring.metrics import BUILT_IN, EXACT_MATCH, Metric, built_in, users_metric
 from jobs.scoring.scorer import Scorer
 from jobs.scoring.statistics import Measure
 from pipeline.errors import BadRowError, JobError, suggestion
-from pipeline.sources.features import ClassLabel
+from pipeline.sources.combined import Input
+from pipeline.sources.source import Values
 from pipeline.spec import scoring
 from pipeline.spec.job import Job
 
-RULES = 2  # raise it when a score's definition changes, so that stored answers are scored again
+RULES = 3  # raise it when a score's definition changes, so that stored answers are scored again
 OF_CHOICES = ("accuracy", "accuracy_norm")
 PASS_AT = re.compile(r"pass@([1-9]\d{0,17})")
 
@@ -46,10 +47,10 @@ def _last_match(pattern: str, text: str) -> str | None:
 
 
 class AnswerScorer(Scorer):
-    def __init__(self, job: Job, schema: pa.Schema, *, to_derive: bool = True) -> None:
+    def __init__(self, job: Job, schema: pa.Schema, data: Input | None = None, *, to_derive: bool = True) -> None:
+        """Multiple choice needs `data` to derive: all its references decide how one is read."""
         super().__init__(job, schema)
         spec = job.eval
-        self._reference = self.input_column("eval.reference_column", spec.reference_column or scoring.DEFAULT_REFERENCE)
         self._choices = self.input_column("eval.choices_column", spec.choices_column)
         self._pattern = spec.extract
         self._metrics: dict[str, Metric | None] = {}  # None for those that need more than a row's text
@@ -58,11 +59,29 @@ class AnswerScorer(Scorer):
             if column in self._metrics:
                 raise JobError(f"eval.metrics has two metrics named '{column}'; remove or rename one")
             self._metrics[column] = metric
-        matches = {name: metric for name, metric in self._metrics.items() if metric and metric.is_match}
-        self._match_name, self._match = next(iter(matches.items()), ("exact_match", built_in("exact_match")))
+        checkers = [metric.checker for metric in self._metrics.values() if metric and metric.checker]
+        self.reads_whole_row = any(checker.takes_row for checker in checkers)
+        self._match = next((metric for metric in self._metrics.values() if metric and metric.is_match), EXACT_MATCH)
+        if (
+            "majority_vote" in self._metrics
+            and (checker := self._match.checker)
+            and checker.takes_row
+            and not spec.extract
+        ):
+            raise _cannot_vote(checker.path)
+        used = [metric or self._match for metric in self._metrics.values()]
+        is_optional = not to_derive or not (self._choices or any(map(_takes_reference, used)))
+        self._reference: str | None = None
+        if spec.reference_column or scoring.DEFAULT_REFERENCE in schema.names or not is_optional:
+            self._reference = self.input_column(
+                "eval.reference_column", spec.reference_column or scoring.DEFAULT_REFERENCE
+            )
+        self._numbering = Numbering()
+        if data and self._reference and self._choices:
+            self._numbering = Numbering.of(self._known_choices(data), self._reference, spec.first_choice_index)
         self.derived_schema = pa.schema({"prediction": pa.string(), **dict.fromkeys(self._metrics, pa.float64())})
         versions = [metric.version for metric in self._metrics.values() if metric]
-        self.derivation = repr((RULES, self._reference, spec.extract, spec.metrics, versions))
+        self.derivation = repr((RULES, self._reference, spec.extract, spec.metrics, versions, self._numbering))
         self.prediction_column = f"{self.prefix}prediction"
         self.reads = [
             *filter(None, (self._reference, self._choices)),
@@ -76,7 +95,8 @@ class AnswerScorer(Scorer):
         return references[0]
 
     def derive(self, inputs: pa.Table, answers: pa.Table) -> list[pa.Array]:
-        rows = self.rows(inputs, [name for name in (self._reference, self._choices) if name])
+        names = inputs.column_names if self.reads_whole_row else filter(None, (self._reference, self._choices))
+        rows = self.rows(inputs, list(names))
         references = self._references(rows)
         picks = {name: self._picks(name, rows, answers) for name in OF_CHOICES} if self._choices else {}
         if self._choices:
@@ -90,7 +110,7 @@ class AnswerScorer(Scorer):
         columns = [pa.array(predictions, pa.string())]
         for name, metric in self._metrics.items():
             if metric:
-                scores = [_score(metric, *pair) for pair in zip(predictions, references, strict=True)]
+                scores = [_score(metric, *each) for each in zip(predictions, references, rows, strict=True)]
             elif name in picks:
                 scores = [
                     float(pick in wanted) if wanted else None
@@ -99,7 +119,8 @@ class AnswerScorer(Scorer):
             else:
                 scores = []
                 for start, end in pairwise(starts):  # every sample gets its row's score
-                    scores += [self._over_samples(name, predictions[start:end], references[start])] * (end - start)
+                    score = self._over_samples(name, predictions[start:end], references[start], rows[start])
+                    scores += [score] * (end - start)
             columns.append(pa.array(scores, pa.float64()))
         return columns
 
@@ -128,7 +149,7 @@ class AnswerScorer(Scorer):
         if metric := built_in(name, job.eval.tokenizer):
             return name, metric
         if re.fullmatch(r"[\w.]+[:.]\w+", name):
-            return re.split("[:.]", name)[-1], users_metric(name, to_run=to_derive)
+            return re.split("[:.]", name)[-1], users_metric(name) if to_derive else None  # stored scores need none
         known = [*BUILT_IN, "majority_vote", "pass@1", *OF_CHOICES, "perplexity"]
         raise JobError(
             f"eval.metrics has no '{name}'{suggestion(name, known)}. Use module:function, or: {', '.join(known)}"
@@ -150,8 +171,15 @@ class AnswerScorer(Scorer):
                 choices = choices_in(row.get(self._choices), self._choices)
             except BadRowError:  # an error row, which counts as wrong
                 return [str(value) for value in values]
-            return [choice for value in values if (choice := choice_named(value, choices)) is not None]
+            named = (self._numbering.choice(value, choices) for value in references_in(given, choices))
+            return [choice for choice in named if choice is not None]
         return [text for value in values if (text := as_text(value)).strip()]
+
+    def _known_choices(self, data: Input) -> Iterator[tuple[Any, list[str]]]:
+        for given, listed in read_columns(data, str(self._reference), str(self._choices)):
+            with suppress(BadRowError):  # an error row
+                choices = choices_in(listed, str(self._choices))
+                yield from ((reference, choices) for reference in references_in(given, choices))
 
     def _picks(self, name: str, rows: list[dict[str, Any]], answers: pa.Table) -> list[str | None]:
         assert self._choices
@@ -166,54 +194,56 @@ class AnswerScorer(Scorer):
             picks.append(choices[int(np.argmax(logprobs))] if choices else None)
         return picks
 
-    def _over_samples(self, name: str, predictions: list[str | None], references: list[str]) -> float | None:
-        assert self._match
-        if not references:
+    def _over_samples(
+        self, name: str, predictions: list[str | None], references: list[str], row: Values
+    ) -> float | None:
+        if not references and _takes_reference(self._match):
             return None
+        scores = {text: _score(self._match, text, references, row) or 0 for text in dict.fromkeys(predictions)}
         if match := PASS_AT.fullmatch(name):
             count = min(int(match[1]), len(predictions))
-            wrong = sum((_score(self._match, text, references) or 0) < 1 for text in predictions)
+            wrong = sum(scores[text] < 1 for text in predictions)
             return 1 - math.comb(wrong, count) / math.comb(len(predictions), count)
-        vote = last_number if self._match_name == "numeric_match" else str
-        ballots = [(vote(text), text) for text in predictions if text is not None and vote(text) is not None]
-        winners = Counter(ballot for ballot, _ in ballots).most_common(1)  # of equals, the first
-        return _score(
-            self._match, next((text for ballot, text in ballots if ballot == winners[0][0]), None), references
-        )
+        votes: dict[str, int] = {}  # by the first sample with that answer
+        for text in predictions:
+            if text is not None and self._are_equal(text, text):  # else it has no answer
+                first = next((other for other in votes if self._are_equal(text, other)), text)
+                votes[first] = votes.get(first, 0) + 1
+        if (checker := self._match.checker) and not self._pattern:
+            # A checker that cannot take a sample as its reference shows in right samples that did not vote together.
+            right = [text for text in scores if text is not None and scores[text] >= 1]
+            if len(references) == 1 and not all(self._are_equal(text, right[0]) for text in right):
+                raise _cannot_vote(checker.path)
+        return scores[max(votes, key=votes.__getitem__)] if votes else 0  # of equals, the first
+
+    def _are_equal(self, text: str, other: str) -> bool:
+        checker = self._match.checker
+        if checker and self._pattern and (text == other or checker.takes_row):
+            return text == other
+        try:
+            return self._match.score(text, [other]) >= 1 and self._match.score(other, [text]) >= 1
+        except JobError:
+            if checker and not self._pattern:
+                raise _cannot_vote(checker.path) from None
+            return False
 
 
-def choices_in(value: Any, column: str) -> list[str]:
-    """A list, or from a CSV file a list as JSON."""
-    try:
-        value = json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError):
-        value = None
-    if not isinstance(value, list) or not value or not all(isinstance(item, str | int | float) for item in value):
-        raise BadRowError(f"'{column}' should be a list of one or more texts")
-    return list(map(as_text, value))
+def _cannot_vote(path: str) -> JobError:
+    return JobError(
+        f"eval.metrics: majority_vote must know which samples give the same answer, and {path} cannot compare two "
+        "samples; set eval.extract to a pattern that finds the answer, which generates nothing twice"
+    )
 
 
-def choice_named(reference: Any, choices: list[str]) -> str | None:
-    """A number is an index. Text is a choice, or else an index as a CSV file holds it."""
-    if isinstance(reference, ClassLabel):
-        # Names such as A to D only number a row's choices.
-        are_names = set(choices) <= set(reference.names)
-        reference = reference.name if are_names else int(reference)
-    text = as_text(reference).strip()
-    if isinstance(reference, str | bool) and (same := [choice for choice in choices if choice.strip() == text]):
-        return same[0]
-    return choices[int(text)] if text.isdecimal() and len(text) < 10 and int(text) < len(choices) else None
+def _takes_reference(metric: Metric) -> bool:
+    return not metric.checker or metric.checker.takes_reference
 
 
-def as_text(value: Any) -> str:
-    if isinstance(value, ClassLabel):
-        return value.name
-    if isinstance(value, float) and value.is_integer():
-        value = int(value)
-    return json.dumps(value) if isinstance(value, bool) else str(value)
-
-
-def _score(metric: Metric, prediction: str | None, references: list[str]) -> float | None:
-    if not references:
+def _score(metric: Metric, prediction: str | None, references: list[str], row: Values) -> float | None:
+    if not references and _takes_reference(metric):
         return None
-    return 0.0 if prediction is None and metric.counts is None else metric.score(prediction or "", references)
+    if prediction is None and metric.counts is None:
+        return 0.0
+    if metric.checker:
+        return metric.checker.score(prediction or "", references, row)
+    return metric.score(prediction or "", references)

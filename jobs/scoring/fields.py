@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from jobs.scoring.answers import as_text
+from jobs.scoring.choices import as_text
 from jobs.scoring.labels import FAILED, distribution
 from jobs.scoring.scorer import Scorer
 from jobs.scoring.statistics import Measure

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from jobs.scoring.answers import as_text, choice_named
+from jobs.scoring.choices import Numbering, as_text, read_columns
 from jobs.scoring.scorer import Scorer
 from jobs.scoring.statistics import Measure, Numbers
-from pipeline.errors import BadRowError
+from pipeline.errors import BadRowError, JobError
 from pipeline.output.reader import FinishedOutput
+from pipeline.sources.combined import Input
 from pipeline.sources.features import ClassLabel, label_names
 from pipeline.sources.source import folded
 from pipeline.spec.job import Job
@@ -32,16 +33,29 @@ class LabelScorer(Scorer):
         self._reference = self.input_column("label.reference_column", job.label.reference_column)
         self._by_folded = {folded(label): label for label in self._labels}
         names = label_names(schema, self._reference or "")
-        if names and not self._are_choices(names):
-            log.warning(
-                "no name of the labels in '%s' is one of label.choices, so they are paired in order: %s",
-                self._reference,
-                ", ".join(f"{name} = {label}" for name, label in zip(names, self._labels, strict=False)),
-            )
+        if names and not self._are_indexes(names):
+            self._check_names(names)
         self.derived_schema = pa.schema({"accuracy": pa.float64()} if self._reference else {})
         self.derivation = repr(self._reference)
         self.prediction_column = f"{self.prefix}predicted_label"
         self.reads = [self.prediction_column, f"{self.prefix}confidence", *filter(None, [self._reference])]
+
+    def check_references(self, data: Input) -> None:
+        """Raises `JobError` if they are letters or count from 1. Reads only as far as the first that shows otherwise."""
+        if not self._reference or self._labels[0].isdecimal():
+            return
+        last = None
+        for (value,) in read_columns(data, self._reference):
+            text = as_text(value).strip()
+            if isinstance(value, ClassLabel) or text == "0" or text in self._numbers:
+                return
+            if text == str(len(self._labels)) or (text.isalpha() and Numbering().choice(text, self._labels)):
+                last = text
+        if last:
+            raise JobError(
+                f"'{self._reference}' has the reference {last!r}, and none that is 0 or one of label.choices. Give "
+                "each label's text or its index from 0, which input.query can compute"
+            )
 
     def known_answer(self, row: dict[str, Any]) -> str:
         if (label := self._known(row.get(self._reference or ""))) in (None, OTHER):
@@ -119,21 +133,33 @@ class LabelScorer(Scorer):
     def _references(self, table: pa.Table) -> list[str | None]:
         return [self._known(value) for value in self.values(table, str(self._reference))]
 
-    def _are_choices(self, names: list[str]) -> bool:
-        return any(folded(name) in self._by_folded for name in names)
+    @staticmethod
+    def _are_indexes(names: list[str]) -> bool:
+        return names == list(map(str, range(len(names))))
+
+    def _check_names(self, names: list[str]) -> None:
+        """A name may be no choice, or a choice no name. With both, they are probably one label spelt in two ways."""
+        unpaired = [name for name in names if folded(name) not in self._by_folded]
+        if unpaired and not self._by_folded.keys() <= set(map(folded, names)):
+            column, example = self._reference, ", ".join(f"'CHOICE FOR {name}'" for name in names[:10])
+            example += ", ..." if len(names) > 10 else ""
+            raise JobError(
+                f"the label {unpaired[0]!r} of '{column}' is not one of label.choices. Use the column's names as "
+                f'the choices, or pair them in input.query: SELECT * REPLACE ([{example}]["{column}" + 1] AS "{column}") '
+                "FROM input"
+            )
 
     def _known(self, value: Any) -> str | None:
         """None for a row without a known label."""
-        if isinstance(value, ClassLabel):
-            if self._are_choices(value.names):
-                return value.name if value.name in self._numbers else self._by_folded.get(folded(value.name), OTHER)
-            value = int(value)
+        if isinstance(value, ClassLabel) and not self._are_indexes(value.names):
+            return value.name if value.name in self._numbers else self._by_folded.get(folded(value.name), OTHER)
         if value is None or not (text := as_text(value).strip()):
             return None
         if text in self._numbers:
             return text
         # An index, as in the Hub's data sets; but among choices such as 1 to 5, a 0 is none.
-        return (None if self._labels[0].isdecimal() else choice_named(value, self._labels)) or OTHER
+        is_index = text.isdecimal() and len(text) < 10 and not self._labels[0].isdecimal()
+        return self._labels[int(text)] if is_index and int(text) < len(self._labels) else OTHER
 
 
 def distribution(labels: list[str], new_rows: Counter[str], old_rows: Counter[str]) -> dict[str, Any]:

@@ -1,25 +1,20 @@
 """Metrics that compare a prediction with its references. Each takes the best reference."""
 
-import importlib
-import inspect
-import math
-import os
 import re
 import string
-import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import regex
-import xxhash
 
+from jobs.scoring.checkers import Checker
+from jobs.scoring.maths import is_same_number, math_verifier
 from jobs.scoring.statistics import Numbers, ratio
-from pipeline.errors import JobError, first_line, require_extra
+from pipeline.errors import JobError, require_extra
 
 WORD = regex.compile(r"[\p{L}\p{N}][\p{L}\p{N}\p{M}]*")  # vowel signs and accents belong to their word
 UNSPACED_CHARACTER = regex.compile(
@@ -29,11 +24,6 @@ PUNCTUATION = regex.compile(r"[\p{P}--\p{ASCII}]", regex.VERSION1)
 AT_SPACES = ("13a", "none")
 
 Split = Callable[[str], str]  # puts spaces between the words
-
-
-NUMBER = re.compile(
-    r"(?:(?<![\w)])[-\u2212][$\u20ac\u00a3]?)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+)?"
-)
 WITHOUT_PUNCTUATION = str.maketrans("", "", string.punctuation)
 ROUGES = {"rouge": "rougeL", "rouge1": "rouge1", "rouge2": "rouge2", "rougeL": "rougeL"}
 Compare = Callable[[str, list[str]], float]
@@ -77,11 +67,19 @@ class Metric:
     combine: Callable[[Numbers], float] = ratio
     is_match: bool = False  # 1 is right, and 0 wrong
     version: str = ""
+    checker: Checker | None = None  # of a user's own metric
+
+
+EXACT_MATCH = Metric(lambda prediction, references: float(prediction in references), is_match=True)
 
 
 def built_in(name: str, tokenizer: str = "auto") -> Metric | None:
-    if name in ("exact_match", "numeric_match"):
-        return Metric(partial(_best, _is_equal if name == "exact_match" else _is_same_number), is_match=True)
+    if name == "exact_match":
+        return EXACT_MATCH
+    if name == "numeric_match":
+        return Metric(partial(_best, is_same_number), is_match=True)
+    if name == "math_equal":
+        return Metric(partial(_best, math_verifier()), is_match=True)
     if name == "chrf":
         return _chrf()
     if name == "bleu":
@@ -93,60 +91,16 @@ def built_in(name: str, tokenizer: str = "auto") -> Metric | None:
     return _on_words(_word_error_rate(), tokenizer) if name == "wer" else None
 
 
-BUILT_IN = ("exact_match", "numeric_match", "token_f1", "bleu", "chrf", *ROUGES, "wer")
+BUILT_IN = ("exact_match", "numeric_match", "math_equal", "token_f1", "bleu", "chrf", *ROUGES, "wer")
 
 
-@cache
-def users_function(path: str) -> Callable[..., Any]:
-    module, _, name = path.rpartition(":" if ":" in path else ".")
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
-    try:
-        function = getattr(importlib.import_module(module), name)
-        inspect.signature(function).bind("prediction", "reference")
-    except Exception as error:  # importing runs the user's code
-        raise JobError(
-            f"eval.metrics: cannot use {path} ({type(error).__name__}: {first_line(error)}); "
-            "name a function of (prediction, reference) as module:function"
-        ) from None
-    return function  # type: ignore[no-any-return]
-
-
-def users_metric(path: str, *, to_run: bool) -> Metric:
-    """Its stored scores can be read without the function."""
-
-    def score(prediction: str, reference: str) -> float:
-        try:
-            if math.isfinite(value := float(users_function(path)(prediction, reference))):
-                return value
-            raise ValueError(f"it returned {value}")
-        except Exception as error:
-            raise JobError(
-                f"eval.metrics: {path} failed on {prediction[:80]!r} ({type(error).__name__}: {first_line(error)}); "
-                "mend it and run again, which generates nothing twice"
-            ) from None
-
-    source = getattr(inspect.getmodule(users_function(path)), "__file__", None) if to_run else None
-    version = xxhash.xxh3_64_hexdigest(Path(source).read_bytes()) if source else ""
-    return Metric(partial(_best, score), is_match=True, version=version)
-
-
-def last_number(text: str) -> float | None:
-    found = NUMBER.findall(text)
-    return float(re.sub(r"[^-\d.]", "", found[-1].replace("\u2212", "-"))) if found else None
+def users_metric(path: str) -> Metric:
+    checker = Checker(path)
+    return Metric(checker.score, is_match=True, version=checker.version, checker=checker)
 
 
 def _best(compare: Callable[[str, str], float], prediction: str, references: list[str]) -> float:
     return float(max(compare(prediction, reference) for reference in references))
-
-
-def _is_equal(prediction: str, reference: str) -> float:
-    return prediction == reference
-
-
-def _is_same_number(prediction: str, reference: str) -> float:
-    ours, theirs = last_number(prediction), last_number(reference)
-    return ours is not None and theirs is not None and math.isclose(ours, theirs, rel_tol=1e-12)
 
 
 def _token_f1(prediction: str, reference: str) -> float:

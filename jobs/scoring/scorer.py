@@ -23,6 +23,7 @@ MAX_GROUPS = 1000
 class Scorer(ABC):
     derived_schema: pa.Schema
     derivation: str  # changes when derived columns would
+    reads_whole_row = False
     prediction_column: str
     reads: list[str]  # the output's columns that `measure` needs
 

@@ -6,7 +6,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from jobs.scoring.answers import AnswerScorer, choices_in
+from jobs.scoring.answers import AnswerScorer
+from jobs.scoring.choices import choices_in
 from jobs.scoring.fields import FieldScorer
 from jobs.scoring.perplexity import PerplexityScorer
 from jobs.tasks.generate import GenerateTask
@@ -15,6 +16,7 @@ from pipeline.errors import BadRowError, JobError
 from pipeline.models import Models
 from pipeline.prompts.chat.format import ChatFormat
 from pipeline.prompts.prompt import Prompt, PromptNeeds
+from pipeline.sources.combined import Input
 from pipeline.sources.source import Values
 from pipeline.spec.job import Job
 from pipeline.spec.section import refuse_keys
@@ -46,10 +48,10 @@ class GenerativeEval(ScoredTask):
 
 
 class MultipleChoiceEval(ChoiceTask):
-    def __init__(self, job: Job, models: Models, chat: ChatFormat, schema: pa.Schema) -> None:
+    def __init__(self, job: Job, models: Models, chat: ChatFormat, data: Input) -> None:
         assert job.eval.choices_column
-        scorer = AnswerScorer(job, schema)
-        super().__init__(job, models, chat, schema, scorer, "the likelihood of choices")
+        scorer = AnswerScorer(job, data.schema, data)
+        super().__init__(job, models, chat, data.schema, scorer, "the likelihood of choices")
         self.columns = (job.eval.choices_column,)
         scores = {"choice_logprobs": pa.list_(pa.float32())}
         self.answer_schema = pa.schema(ANSWER_COLUMNS | self._reasoning.columns | scores)

@@ -1,5 +1,6 @@
 """The `label` task: choose one of the given labels for each row."""
 
+from collections import Counter
 from functools import lru_cache
 from typing import Any
 
@@ -13,6 +14,7 @@ from pipeline.errors import BadRowError, JobError
 from pipeline.models import Models
 from pipeline.prompts.chat.format import ChatFormat
 from pipeline.prompts.prompt import Prompt, PromptNeeds
+from pipeline.sources.combined import Input
 from pipeline.sources.source import Values
 from pipeline.spec.job import Job
 from pipeline.task import ANSWER_COLUMNS, Record
@@ -23,11 +25,12 @@ TOLERANCE = 5e-4
 
 
 class LabelTask(ChoiceTask):
-    def __init__(self, job: Job, models: Models, chat: ChatFormat, schema: pa.Schema) -> None:
+    def __init__(self, job: Job, models: Models, chat: ChatFormat, data: Input) -> None:
         assert isinstance(job.label.choices, list)
         self._labels, self._is_greedy = job.label.choices, job.label.method == "greedy"
-        scorer = LabelScorer(job, schema)
-        super().__init__(job, models, chat, schema, scorer, "labels")
+        scorer = LabelScorer(job, data.schema)
+        scorer.check_references(data)
+        super().__init__(job, models, chat, data.schema, scorer, "labels")
         self._end_tokens, self._stops = sorted(end_tokens(models)), job.decoding.stop
         if not self._end_tokens and not self._stops:
             raise JobError("the model has no end token; set decoding.stop to the text that follows a label")
@@ -41,12 +44,10 @@ class LabelTask(ChoiceTask):
             | {"label_probabilities": pa.struct([(label, pa.float32()) for label in self._labels])}
         )
         encoded = models.tokenizer([f" {label}" for label in self._labels], add_special_tokens=False)["input_ids"]
-        for index, tokens in enumerate(encoded):
-            if tokens in encoded[:index]:
-                twin = self._labels[encoded.index(tokens)]
-                raise JobError(
-                    f"label.choices: the tokenizer cannot tell {twin!r} from {self._labels[index]!r}; rename one"
-                )
+        by_tokens: dict[tuple[int, ...], str] = {}
+        for label, tokens in zip(self._labels, encoded, strict=True):
+            if (twin := by_tokens.setdefault(tuple(tokens), label)) != label:
+                raise JobError(f"label.choices: the tokenizer cannot tell {twin!r} from {label!r}; rename one")
         needs = PromptNeeds(
             answer_room=max(map(len, encoded)) + 2 + max(map(len, self._stops), default=0),
             known_answer=scorer.known_answer if job.label.reference_column else None,
@@ -82,11 +83,12 @@ class LabelTask(ChoiceTask):
     def _make_choices(self, encoded: Options) -> Choices:
         """An option for each way in which each label can end."""
         width, options, owners = 1 + len(self._stops), [], []
+        prefixes = Counter(bare[:end] for bare in encoded[::width] if self._is_greedy for end in range(len(bare) + 1))
         for owner in range(len(self._labels)):
             bare, *stopped = encoded[owner * width : (owner + 1) * width]
             endings = [*((*bare, token) for token in self._end_tokens), *stopped]
             # Greedy decoding need not ask how a label ends, unless another goes on from there.
-            if self._is_greedy and sum(other[: len(bare)] == bare for other in encoded[::width]) == 1:
+            if self._is_greedy and prefixes[bare] == 1:
                 endings = endings[:1]
             # What follows one ending must not count again under a longer one.
             endings = [ending for ending in dict.fromkeys(endings) if not _extends_any(ending, endings)]

@@ -30,9 +30,9 @@ def make_task(job: Job, models: Models, chat: ChatFormat, data: Input, question:
     if job.task == "generate":
         return GenerateTask(job, models, chat, data.schema)
     if job.task == "label":
-        return LabelTask(job, models, chat, data.schema)
+        return LabelTask(job, models, chat, data)
     if job.eval.is_perplexity:
         return PerplexityEval(job, models, chat, data.schema)
     if job.eval.choices_column:
-        return MultipleChoiceEval(job, models, chat, data.schema)
+        return MultipleChoiceEval(job, models, chat, data)
     return GenerativeEval(job, models, chat, data.schema)

@@ -30,6 +30,7 @@ class ScoredTask(Task):
             )
         self._scorer, self.answer_kind = scorer, answer_kind
         self.derived_schema, self.derivation = scorer.derived_schema, scorer.derivation
+        self.reads_whole_row = scorer.reads_whole_row
 
     def shape(self, values: Values) -> tuple[int, bool]:
         return 1, False

@@ -40,6 +40,7 @@ class LabelSpec(Section):
 class EvalSpec(Section):
     reference_column: Text | None = None
     choices_column: Text | None = None
+    first_choice_index: Annotated[int, Field(ge=0, le=1)] | None = None
     choice_delimiter: str = " "
     group_column: Text | None = None
     extract: Text | None = None
@@ -59,6 +60,8 @@ class EvalSpec(Section):
             raise ValueError(f"extract is not a regular expression: {error}") from None
         if self.tokenizer != "auto" and not any(name in WORD_METRICS for name in self.metrics or ()):
             raise ValueError(f"tokenizer applies only to the metrics {', '.join(WORD_METRICS)}; remove it")
+        if self.first_choice_index is not None and not self.choices_column:
+            raise ValueError("first_choice_index applies only with choices_column; remove it")
         if self.is_perplexity and self.metrics != ["perplexity"]:
             raise ValueError("perplexity scores the input's own text, so it needs a job of its own")
         return self

@@ -3,6 +3,7 @@ import json
 import datasets
 import pytest
 
+from shardgen import JobError
 from tests.support.stand_in import text_of
 
 
@@ -13,9 +14,9 @@ def write(project, names, numbers, **columns):
 
 @pytest.mark.parametrize(
     ("choices", "known"),
-    [(["pos", "neg"], ["neg", "pos"]), (["Pos", "Neg"], ["Neg", "Pos"]), (["bad", "good"], ["bad", "good"])],
+    [(["pos", "neg"], ["neg", "pos"]), (["Pos", "Neg"], ["Neg", "Pos"])],
 )
-def test_the_columns_names_decide_what_its_numbers_mean(project, asked, caplog, choices, known):
+def test_the_columns_names_decide_what_its_numbers_mean(project, asked, choices, known):
     write(project, ["neg", "pos"], [0, 1, -1])
     examples = json.dumps({"path": str(project.data), "count": 1})
     keys = ["task=label", f"label.choices={choices}", "label.reference_column=answer", f"prompt.few_shot={examples}"]
@@ -23,7 +24,20 @@ def test_the_columns_names_decide_what_its_numbers_mean(project, asked, caplog, 
     picked = table["predicted_label"][0].as_py()
     assert table["accuracy"].to_pylist() == [picked == known[0], picked == known[1], None]
     assert f"assistant{known[0]}" in text_of(asked[0])
-    assert ("paired in order: neg = bad, pos = good" in caplog.text) == ("bad" in choices)
+
+
+@pytest.mark.parametrize("choices", [["positive", "negative"], ["positive", "negative", "so-so"]])
+def test_names_that_are_not_the_choices_must_be_paired(project, asked, choices):
+    write(project, ["neg", "pos", "so-so"], [0, 1, -1])
+    project.overrides = ["task=label", f"label.choices={choices}", "label.reference_column=answer"]
+    with pytest.raises(JobError, match="'neg' of 'answer' is not one of") as raised:
+        project.run()
+    assert not asked
+    query = str(raised.value).partition("input.query: ")[2]
+    query = query.replace("CHOICE FOR neg", "negative").replace("CHOICE FOR pos", "positive")
+    table = project.run(f"input.query={query}").table()
+    picked = table["predicted_label"][0].as_py()
+    assert table["accuracy"].to_pylist() == [picked == "negative", picked == "positive", None]
 
 
 def test_in_multiple_choice_they_name_a_choice_or_number_it(project):

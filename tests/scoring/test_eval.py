@@ -9,7 +9,6 @@ import sacrebleu
 from rouge_score.rouge_scorer import RougeScorer
 
 from jobs.scoring.answers import AnswerScorer
-from jobs.scoring.metrics import last_number
 from jobs.scoring.statistics import Measure, Sums, ratio
 from shardgen import Job, JobError
 from tests.scoring.test_labels import likelihoods
@@ -41,8 +40,6 @@ def test_extraction_and_matching():
         "numeric_match": [1, 1, 0, 0, None],
     }
     assert values == {"exact_match": 0.25, "numeric_match": 0.5}
-    texts = ["It is -$1,234.50.", "16-3", "1,2", "about .5", "none"]
-    assert list(map(last_number, texts)) == [-1234.5, 3, 2, 0.5, None]
 
 
 def test_text_metrics_equal_their_libraries():
