@@ -43,6 +43,7 @@ class FileEntry(BaseModel, frozen=True):
     rows: int
     columns: str  # its own schema
     checksums: list[str]  # of the rows for each of its parts
+    has_nan_marks: bool = False  # see `keys.nan_marks`; without them, the file is read once more
     may_have_widened_keys: bool = True  # see `resume/version_1.py`
 
 

@@ -22,7 +22,7 @@ from pipeline.prompts.chat.messages import (
 from pipeline.prompts.columns import ColumnKind, is_text
 from pipeline.prompts.media.files import references_in
 from pipeline.prompts.media.images import ImageReader, Picture, images_in
-from pipeline.prompts.prompt import ROW_TOOLS, Tool
+from pipeline.prompts.prompt import ROW_TOOLS, Tool, is_null
 from pipeline.prompts.template import RowTemplate
 from pipeline.prompts.tokens import PromptEncoder
 from pipeline.sources.values import is_json
@@ -109,7 +109,7 @@ class RowContent:
             value = self.template.render(row)
         elif not self.column:
             value = ""
-        elif (value := row[self.column]) is None:
+        elif is_null(value := row[self.column]):
             raise BadRowError(f"'{self.column}' is null")
         elif self.kind != "tokens" and not isinstance(value, str | list if self.is_chat else str):
             raise BadRowError(f"'{self.column}' is not text; use prompt.template to make text of it")
@@ -162,7 +162,7 @@ class RowTools:
         if (given := row.get(ROW_TOOLS)) is not None:
             return clean_tools(given)
         value = row[self.column] if self.column else None
-        if value is None or value == "" or (self._is_guessed and _is_prose(value)):
+        if is_null(value) or value == "" or (self._is_guessed and _is_prose(value)):
             return self.of_job
         try:
             return clean_tools(without_nulls(value))

@@ -1,24 +1,48 @@
 """Prompts for the lines of an OpenAI batch file: chat messages, or a text to continue."""
 
 import json
+import logging
+import re
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import pyarrow as pa
 
-from pipeline.errors import JobError
+from pipeline.errors import BadRowError, JobError
 from pipeline.models import Models
 from pipeline.prompts.chat.format import ChatFormat
 from pipeline.prompts.few_shot import SideFiles
+from pipeline.prompts.openai_responses import Body, as_chat_body
 from pipeline.prompts.prompt import ROW_FILES, ROW_TEMPLATE_ARGS, ROW_TOOLS, BuiltPrompt, PromptNeeds
 from pipeline.prompts.text import TextPrompts
+from pipeline.sources.openai_batch import endpoint_of
 from pipeline.spec.prompt import PromptSpec
 from pipeline.spec.section import refuse_keys
 from workers.protocol.requests import RowError
 
-ENDPOINTS = {"/v1/chat/completions": "messages", "/v1/completions": "prompt"}
+log = logging.getLogger("shardgen")
+
+ENDPOINTS = {"/v1/chat/completions": "messages", "/v1/completions": "prompt", "/v1/responses": "messages"}
 THINKING_SWITCHES = ("enable_thinking", "thinking")
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+
+
+def body_of(row: dict[str, Any]) -> Body:
+    """As a request for a completion or a chat completion. Raises `BadRowError`."""
+    body: Body = json.loads(row["body"])
+    return as_chat_body(body) if endpoint_of(row["url"]) == "/v1/responses" else body
+
+
+@lru_cache(64)
+def nearest_effort(template: str, effort: str) -> str:
+    """Of the levels that a chat template's source names. Of two that are as near, the higher."""
+    tags = " ".join(tag for tag in re.findall(r"\{[{%].*?[}%]\}", template, re.DOTALL) if "effort" in tag)
+    known = [level for level in EFFORTS[1:] if re.search(rf"""["']{level}["']""", tags)]
+    is_tested = re.search(r"""effort\s*(?:[=!]=|(?:not\s+)?in\b)\s*[(\["']""", tags)  # else it takes any word
+    if effort not in EFFORTS[1:] or not known or not is_tested:
+        return effort
+    return min(reversed(known), key=lambda level: abs(EFFORTS.index(level) - EFFORTS.index(effort)))
 
 
 class OpenAiPrompts:
@@ -37,6 +61,7 @@ class OpenAiPrompts:
             raise JobError("prompt.tools_column does not apply to an OpenAI batch file, whose lines have their tools")
         self._spec, self._models, self._format, self._files = spec, models, chat, files
         self.columns = ["body", "url"]
+        self._replaced_efforts: set[str] = set()
         self.examples: list[tuple[Any, str]] = []
         self.chat_template = self._chat.chat_template if chat.has_template else None
         self.names_files = chat.has_template and self._chat.names_files
@@ -75,9 +100,12 @@ class OpenAiPrompts:
         )
 
     def _question(self, row: dict[str, Any]) -> dict[str, Any] | RowError:
-        if (field := ENDPOINTS.get(row["url"])) is None:
+        if (field := ENDPOINTS.get(endpoint_of(row["url"]))) is None:
             return RowError("input", f"the url {row['url']!r} is not supported; use {' or '.join(ENDPOINTS)}")
-        body = json.loads(row["body"])
+        try:
+            body = body_of(row)
+        except BadRowError as error:
+            return RowError("input", str(error))
         value = body.get(field)
         if not isinstance(value, list if field == "messages" else str):
             return RowError(
@@ -100,4 +128,7 @@ class OpenAiPrompts:
             return RowError("input", "body.reasoning_effort should be a text, such as low")
         # A template that reads none of these has one way to answer, which the effort cannot change.
         implied: dict[str, Any] = {name: effort != "none" for name in THINKING_SWITCHES if chat.reads(name)}
-        return implied | {"reasoning_effort": effort} | given
+        if (level := nearest_effort(chat.source, effort)) != effort and effort not in self._replaced_efforts:
+            self._replaced_efforts.add(effort)
+            log.warning("the chat template has no reasoning effort '%s', so such lines get '%s'", effort, level)
+        return implied | {"reasoning_effort": level} | given

@@ -1,5 +1,6 @@
 """A row's prompt, and what every way of building one offers."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -12,6 +13,11 @@ ROW_TOOLS = "\0tools"  # in place of the job's
 ROW_TEMPLATE_ARGS = "\0template_args"  # over the job's
 
 Tool = dict[str, Any]
+
+
+def is_null(value: Any) -> bool:
+    """pandas writes a missing value as NaN, also in a column of text."""
+    return value is None or (isinstance(value, float) and math.isnan(value))
 
 
 @dataclass(slots=True)

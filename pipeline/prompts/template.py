@@ -12,6 +12,7 @@ from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from pipeline.errors import BadRowError, JobError, first_line, missing_column
+from pipeline.prompts.prompt import is_null
 
 WHOLE_ROW = "row"  # row["order date"] reaches a column whose name is not an identifier
 FORMAT_FIELD = re.compile(r"(\\[A-Za-z]+)?\{([^{}]+)\}")  # the first group is of LaTeX, as in \boxed{answer}
@@ -150,7 +151,7 @@ def _refuse_format_fields(key: str, tree: nodes.Template, unread_columns: set[st
 def _with_nulls(value: Any, name: str) -> Any:
     if isinstance(value, str):
         return value
-    if value is None:
+    if is_null(value):
         return _Null(hint=f"'{name}' is null")
     if isinstance(value, dict):
         return _Object(value, f"{name}.")

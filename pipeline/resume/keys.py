@@ -52,6 +52,18 @@ def digest(row: dict[str, Any], names: Iterable[str]) -> bytes:
     return xxhash.xxh3_128_digest(text.encode(errors="surrogatepass"))
 
 
+def nan_marks(rows: list[Values | str], names: Sequence[str]) -> npt.NDArray[np.uint64]:
+    """Alters the key of a row with NaN, because older folders hold answers to prompts that printed it."""
+    marks = [not isinstance(row, str) and any(_has_nan(row[name]) for name in names) for row in rows]
+    return np.array(marks, np.uint64) << np.uint64(63)
+
+
+def _has_nan(value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(_has_nan, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, float) and value != value
+
+
 def id_digest(value: Any) -> bytes:
     """7 in JSON, "7" in CSV and 7.0 from a frame with nulls are one id."""
     text = str(int(value) if isinstance(value, float) and value.is_integer() else value)
@@ -73,7 +85,7 @@ def spread(row_keys: RowKeys, asks: Sequence[Ask], rows: list[Values | str]) -> 
         counts[:, index], keys["is_sampled"][:, index] = np.array(shapes, np.int64).reshape(-1, 2).T
         if ask.name:
             digests = [digest({}, []) if isinstance(row, str) else digest(row, ask.columns) for row in rows]
-            keys["ask_content"][:, index] = as_words(digests)[:, 0]
+            keys["ask_content"][:, index] = as_words(digests)[:, 0] ^ nan_marks(rows, ask.columns)
             keys["question"][:, index], keys["question_index"][:, index] = ask.id, index
     repeats = counts.reshape(-1)
     spread_keys = keys.reshape(-1).repeat(repeats)

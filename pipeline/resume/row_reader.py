@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import xxhash
 
-from pipeline.resume.keys import ROW_KEY, UNREADABLE, RowKeys, as_words, digest, id_digest, spread
+from pipeline.resume.keys import ROW_KEY, UNREADABLE, RowKeys, as_words, digest, id_digest, nan_marks, spread
 from pipeline.resume.named_files import NamedFiles
 from pipeline.sources.source import Rows, Values
 from pipeline.sources.values import values_as_written
@@ -43,8 +43,12 @@ class RowReader:
         keys["content"] = keys["identity"] = as_words(self._contents(rows))
         if self.id_column:
             keys["identity"] = as_words(self._ids(rows))
-        if self.files:  # not the identity: the row stays the same row, with the same noise
+        # Not the identity: the row stays the same row, with the same noise.
+        keys["content"][:, 0] ^= nan_marks(rows, self.columns)
+        if self.files:
             keys["content"][:, 0] ^= self.files.changes(rows)
+        is_marked = [isinstance(row, dict) and self.asks[0].task.is_asked_anew(row) for row in rows]
+        keys["content"][:, 1] ^= np.array(is_marked, np.uint64)
         keys["state"][[isinstance(row, str) for row in rows]] = UNREADABLE
         return spread(keys, self.asks, rows)
 

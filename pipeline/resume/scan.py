@@ -81,11 +81,15 @@ def scan_input(data: Input, reader: RowReader, stored: Stored, layout: str) -> I
         entry = known.pop(source.name, None)
         slot = entry.slot if entry else next(new_slots)
         groups, first = _read_keys(data, source, reader, stored_contents), len(slices)
-        if entry and source.stamp and entry.stamp == source.stamp and not reader.files:
+        if entry and entry.has_nan_marks and source.stamp and entry.stamp == source.stamp and not reader.files:
             places = [(slot, index, checksum) for index, checksum in enumerate(entry.checksums)]
             if all(place in parts for place in places):
                 groups = ((place[2], parts[place].keys) for place in places)
+        has_nan_marks = True
         for index, (checksum, slice_keys) in enumerate(groups):
+            if entry and not entry.has_nan_marks and (part := parts.get((slot, index, checksum))):
+                # This run may end before it writes the part again.
+                has_nan_marks &= _has_same_contents(part.keys, slice_keys)
             start = slices[-1].end if slices else 0
             num_rows = len(row_starts(slice_keys))
             slices.append(Slice(source, slot, index, checksum, num_rows, start, start + len(slice_keys)))
@@ -102,6 +106,7 @@ def scan_input(data: Input, reader: RowReader, stored: Stored, layout: str) -> I
                 rows=sum(input_slice.num_rows for input_slice in slices[first:]),
                 columns=schema_to_text(source.schema),
                 checksums=[input_slice.checksum for input_slice in slices[first:]],
+                has_nan_marks=has_nan_marks,
                 may_have_widened_keys=stored_contents is not None,
             )
         )
@@ -125,6 +130,11 @@ def _read_keys(
         if stored_contents is not None:
             keep_widened_keys(keys, rows, reader, stored_contents)
         yield checksum_of(rows), keys
+
+
+def _has_same_contents(first: RowKeys, second: RowKeys) -> bool:
+    names = [name for name in first.dtype.names or () if name.endswith("content")]
+    return all(np.array_equal(first[name], second[name]) for name in names)
 
 
 def checksum_of(rows: Rows) -> str:

@@ -92,7 +92,8 @@ def test_the_driver_reads_audio_files_and_a_worker_decodes_them(project, tmp_pat
         soundfile.write(clips / f"{number}.flac", np.sin(np.arange(4000) / (number + 2)), 8000)
     (clips / "4.flac").write_text("no audio")
     project.write("a.jsonl", [{"audio": f"{clips}/{number}.flac"} for number in range(6)])
-    project.model, project.overrides = downloaded("openai/whisper-tiny"), [f"prompt.media_roots={clips}"]
+    project.model = downloaded("openai/whisper-tiny")
+    project.overrides.append(f"prompt.media_roots={clips}")
     plan, workers = plan_of(project), LocalWorkers(clips)
     expected = fed(plan)
     assert fed(plan, workers) == expected

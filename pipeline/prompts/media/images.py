@@ -11,6 +11,7 @@ from pipeline.errors import BadRowError, JobError, RunError, first_line, missing
 from pipeline.models import Models
 from pipeline.prompts.columns import is_text
 from pipeline.prompts.media.files import MediaFile, fetched
+from pipeline.prompts.prompt import is_null
 from pipeline.prompts.tokens import PromptEncoder
 from pipeline.sources.values import is_json
 from workers.checkpoints import hub
@@ -149,4 +150,4 @@ def images_in(value: Any) -> list[Any]:
 def _is_blank(image: Any) -> bool:
     if isinstance(image, dict):
         return all(item is None for item in image.values())
-    return image is None or image == ""
+    return is_null(image) or image == ""
