@@ -7,7 +7,6 @@ import pyarrow.parquet as pq
 import pytest
 from transformers import ViTConfig
 
-from pipeline.prompts import budget
 from pipeline.run import session
 from pipeline.spec.loading import read_settings
 from shardgen import Job, JobError
@@ -18,7 +17,6 @@ from tests.support.models import byte_tokenizer
 @pytest.fixture(autouse=True)
 def project(zoo, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(budget, "MAX_SECONDS", 0.1)
     monkeypatch.setattr(session, "connect", lambda: pytest.fail("Ray was started"))
     (tmp_path / "rows.csv").write_text("Body,error\nhello,none\n")
     (tmp_path / "job.yaml").write_text(
