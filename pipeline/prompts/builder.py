@@ -3,7 +3,7 @@
 import logging
 import re
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -13,12 +13,14 @@ from pipeline.prompts.chat.format import ChatFormat
 from pipeline.prompts.chat.messages import INSTRUCTING_ROLES, Message, image_parts, texts_if_simple, with_system
 from pipeline.prompts.chat.template import GuardedChat
 from pipeline.prompts.columns import ColumnKind, choose_column, column_kind, uses_chat
-from pipeline.prompts.content import DEFAULT_COLUMN, Row, RowContent, RowTools
-from pipeline.prompts.few_shot import SideFiles, as_recorded, naming_example
+from pipeline.prompts.content import DEFAULT_COLUMN, Row, RowContent, RowTools, defines_tools
+from pipeline.prompts.few_shot import SideFiles, as_recorded, naming_example, refuse_scored_examples
 from pipeline.prompts.media.images import ImageReader, Picture
 from pipeline.prompts.prompt import ROW_TEMPLATE_ARGS, PromptNeeds, Tool
 from pipeline.prompts.template import RowTemplate
 from pipeline.prompts.tokens import OptionEncoder, PromptEncoder, Trusted
+from pipeline.sources.combined import Input
+from pipeline.sources.values import values_as_written
 from pipeline.spec.prompt import PromptSpec
 from workers.protocol.requests import Options
 
@@ -78,19 +80,30 @@ class PromptBuilder:
         self.columns = sorted({*self.row_columns, *_columns_of(ask)})
         if not self.columns:
             log.warning("prompt.template uses no column, so every row gets the same prompt")
-        if self.tools.is_left_out:
-            log.warning("the column '%s' is not in the prompts, since no chat template shows tools", DEFAULT_COLUMN)
+        is_rendered = spec.chat is False or self.kind == "tokens" or needs.is_whole_text
+        self._lacks_tools = self.tools.is_left_out and not is_rendered
         self._turns: list[Message] = []
         self._opening = ""
         self._example_pictures: list[Picture] = []
         self.examples: list[tuple[Any, str]] = []  # as the model reads them, for the fingerprint
-        asked = [*text_columns, *_columns_of(ask)]
-        for example in files.examples(asked, needs.known_answer, self.content.media_references):
+        self._asked = [*text_columns, *_columns_of(ask)]
+        self._given_examples = files.examples(self._asked, needs.known_answer, self.content.media_references)
+        for example in self._given_examples:
             with naming_example(example.place):
                 self._add_example(example.row, example.answer)
         if spec.image_column and self.examples and not self._example_pictures:
             log.warning("prompt.few_shot: no example has an image in a column '%s'", spec.image_column)
         self._is_job_plain = not self._encoder.has_control_token(str([self._turns, spec.tools]))
+
+    def check_input(self, data: Input, is_scored: bool) -> None:
+        """Refuses what only the rows can show. It reads them only for a job that may have such a fault."""
+        if self._lacks_tools and any(defines_tools(row[DEFAULT_COLUMN]) for row in _rows(data, [DEFAULT_COLUMN])):
+            raise JobError(
+                f"the column '{DEFAULT_COLUMN}' defines tools, but no chat template shows them; use a model that was "
+                "trained to call them, give prompt.chat_template, or set prompt.tools_column to false"
+            )
+        if is_scored and self._asked:
+            refuse_scored_examples(self._given_examples, data, self._asked, _rows(data, self._asked))
 
     def build(self, rows: list[Row]) -> list["array[int] | BadRowError"]:
         """Each row's prompt, or why it has none. A row holds the values of `columns`."""
@@ -194,6 +207,12 @@ def _check_needs(needs: PromptNeeds, spec: PromptSpec, kind: ColumnKind) -> None
         raise JobError("perplexity is of plain text; remove prompt.image_column, tools and tools_column")
     if kind == "tokens" and needs.ask is not None:
         raise JobError("token ids are used as they are, so no question can follow them; give the rows as text")
+
+
+def _rows(data: Input, columns: list[str]) -> Iterator[Row]:
+    for source in data.sources:
+        for rows in data.read(source):
+            yield from (row for row in values_as_written(rows, columns) if not isinstance(row, str))
 
 
 def _columns_of(template: RowTemplate | None) -> list[str]:

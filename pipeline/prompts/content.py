@@ -189,6 +189,13 @@ def clean_tools(value: Any) -> list[Tool]:
     return tools
 
 
+def defines_tools(value: Any) -> bool:
+    try:
+        return bool(clean_tools(without_nulls(value)))
+    except BadRowError:
+        return False
+
+
 def function_of(tool: Tool) -> Any:
     """Its name, description and parameters, which OpenAI's layout wraps."""
     return tool.get("function", tool)

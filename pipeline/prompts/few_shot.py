@@ -1,6 +1,7 @@
 """A job's few-shot examples."""
 
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ from pipeline.prompts.chat.messages import Message, parts_of
 from pipeline.prompts.media.files import with_media
 from pipeline.prompts.media.roots import MediaRoots
 from pipeline.prompts.template import RowTemplate
+from pipeline.sources.combined import Input
 from pipeline.sources.discovery import open_input
 from pipeline.sources.features import label_names, labelled
 from pipeline.sources.source import Rows, Values
@@ -23,6 +25,7 @@ class Example(NamedTuple):
     place: str  # such as "row 2 of worked.csv"
     row: Row
     answer: str
+    urls: frozenset[str]  # of the files that the examples come from
 
 
 class SideFiles:
@@ -78,13 +81,31 @@ def read_examples(
         answer = RowTemplate("prompt.few_shot.answer", source, names).render
     if answer is None:
         raise JobError(f"set prompt.few_shot.answer to a column of {spec.path}, or to a template")
+    urls = _urls(data)
     examples, roots = [], MediaRoots(media_roots, [spec.path], data.files)
     for number, row in enumerate(rows, 1):
         place = f"row {number} of {spec.path}"
         with naming_example(place):
             complete, _ = with_media(row, media_references(row), next(iter(data.files), None), roots)
-            examples.append(Example(place, complete, answer(row)))
+            examples.append(Example(place, complete, answer(row), urls))
     return examples
+
+
+def refuse_scored_examples(examples: list[Example], data: Input, columns: list[str], rows: Iterable[Row]) -> None:
+    """The prompt of such a row would hold its own answer. `rows` are the input's, with the question's `columns`."""
+    if not examples or examples[0].urls.isdisjoint(_urls(data)):
+        return
+    for row in rows:
+        for example in examples:
+            if all(row[name] == example.row[name] for name in columns):
+                raise JobError(
+                    f"prompt.few_shot: {example.place} is also scored, with its own answer in its prompt; take the "
+                    "examples from another file or split, or leave them out with input.query"
+                )
+
+
+def _urls(data: Input) -> frozenset[str]:
+    return frozenset(os.path.realpath(url) if url.startswith("/") else url for url in map(str, data.files))
 
 
 def as_recorded(messages: list[Message]) -> list[Message]:

@@ -159,7 +159,7 @@ class TextPrompts:
             spec, schema, chat, models.vocabulary_size, max_characters, needs, files, self._images
         )
         self.columns, self.examples = self._builder.columns, self._builder.examples
-        self.row_columns = self._builder.row_columns
+        self.row_columns, self.check_input = self._builder.row_columns, self._builder.check_input
         self.chat = template = self._builder.chat
         self.chat_template = template.source if template else None
         if template and self._builder.tools.is_given and template.tool_source != template.source:

@@ -51,7 +51,7 @@ class RunPlan:
         if stored.is_damaged:
             on_damage()
         self._prepare(job, earlier, stored.manifest)
-        if earlier and (differences := earlier.differences(self.record)):
+        if earlier and (differences := self._differences(earlier)):
             if stored.has_answers and not job.output.overwrite:
                 listed = "".join(f"\n  {line}" for line in differences)
                 raise JobError(
@@ -79,6 +79,12 @@ class RunPlan:
         self.resume = ResumePlan(scan, stored, self.columns.layout)
         self.removed = settle_removed_rows(self.resume, job, prepared.reader.id_column is not None)
         check_kept_columns(self.removed, self.columns)
+
+    def _differences(self, earlier: JobRecord) -> list[str]:
+        """Where no template shows tools, no prompt has held any, so `prompt.tools_column: false` changes nothing."""
+        lines = earlier.differences(self.record)
+        others = [line for line in lines if not line.startswith("prompt.tools_column:")]
+        return lines if lines == others or self.prepared.chat.takes_tools else others
 
     def _check_questions(self, earlier: JobRecord, stored: Stored) -> None:
         """A changed question has a new id, so its answers would be replaced without a word."""

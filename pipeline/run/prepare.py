@@ -72,6 +72,9 @@ class PreparedJob:
         self.questions: dict[str, QuestionRecord] = {}  # the unnamed one's record is the job's own
         prompts = dict(zip(jobs, self._prompts, strict=False))
         self.asks = tuple(self._ask(name, alone, tasks[name], prompts.get(name)) for name, alone in jobs.items())
+        for ask in self.asks:
+            if isinstance(ask.prompts, TextPrompts):
+                ask.prompts.check_input(data, is_scored=ask.job.task == "eval" or bool(ask.job.label.reference_column))
         columns = {*_row_columns(self.prompts), *self.asks[0].task.columns}
         id_column = job.input.id_column or (ID_COLUMN if data.is_openai_batch else None)
         self.reader = RowReader(sorted(columns), id_column, self.asks)

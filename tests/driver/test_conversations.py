@@ -155,15 +155,13 @@ def test_tools_choose_the_template_of_that_name(chat_model):
     assert tokens(models, rows) == [stock(models, chat, tools=tools), stock(models, chat), stock(models, chat)]
 
 
-def test_the_tools_column_is_used_only_where_it_can_be_meant(chat_model, caplog):
+def test_the_tools_column_is_used_only_where_it_can_be_meant(chat_model):
     models, tools = chat_model("qwen3"), json.dumps([tool("tide", "port")])
     plain = stock(models, [say("user", "Hi")])
     assert tokens(models, [{"prompt": "Hi", "tools": tools}], tools_column=False) == [plain]
     assert tokens(models, [{"prompt": "Hi", "tools": "hammer, saw"}]) == [plain]
     assert tokens(models, [{"tools": tools}], template="{{ tools }}") == [stock(models, [say("user", tools)])]
     assert "'tools': the tools are not valid JSON" in tokens(models, [{"prompt": "Hi", "tools": tools[:-1]}])[0]
-    built(chat_model("phi3_5"), [{"prompt": "Hi", "tools": tools}])
-    assert "the column 'tools' is not in the prompts" in caplog.text
     with pytest.raises(JobError, match="needs a chat template that shows tools"):
         built(chat_model("phi3_5"), [{"prompt": "Hi", "tools": tools}], tools_column="tools")
 

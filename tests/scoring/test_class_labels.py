@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import datasets
 import pytest
@@ -18,7 +19,7 @@ def write(project, names, numbers, **columns):
 )
 def test_the_columns_names_decide_what_its_numbers_mean(project, asked, choices, known):
     write(project, ["neg", "pos"], [0, 1, -1])
-    examples = json.dumps({"path": str(project.data), "count": 1})
+    examples = json.dumps({"path": str(shutil.copytree(project.data, project.folder / "worked")), "count": 1})
     keys = ["task=label", f"label.choices={choices}", "label.reference_column=answer", f"prompt.few_shot={examples}"]
     table = project.run(*keys).table()
     picked = table["predicted_label"][0].as_py()
