@@ -68,6 +68,10 @@ class Task(ABC):
     def records(self, request: Request, answer: Answer) -> list[Record]:
         """For each sample, the answer columns that do not describe the prompt."""
 
+    def is_asked_anew(self, values: Values) -> bool:
+        """Whether a row's key gets a mark, so that an answer stored under a since corrected rule is not reused."""
+        return False
+
     def derive(self, inputs: pa.Table, answers: pa.Table) -> list[pa.Array]:
         return []
 

@@ -19,15 +19,15 @@ from pipeline.output.names import OPENAI_OUTPUT
 from pipeline.output.reader import FinishedOutput
 from pipeline.prompts.chat.format import ChatFormat
 from pipeline.prompts.chat.reasoning import Place
-from pipeline.prompts.openai_batch import THINKING_SWITCHES
+from pipeline.prompts.openai_batch import THINKING_SWITCHES, body_of, nearest_effort
+from pipeline.prompts.openai_responses import Body
 from pipeline.prompts.prompt import Prompt
+from pipeline.sources.openai_batch import endpoint_of
 from pipeline.sources.source import Values
 from pipeline.spec.job import Job
 from workers.protocol.requests import Decoding, Request
 
 log = logging.getLogger("shardgen")
-
-Body = dict[str, Any]
 
 # A body's fields, and the keys of `decoding` that they set. From top_k on, they are vLLM's.
 SETTINGS = {
@@ -87,6 +87,8 @@ def decoding_keys(settings: Body) -> dict[str, Any]:
         keys.setdefault("logprobs", True)
     if keys.get("top_k") in (-1, 0):  # vLLM's ways to say none
         keys["top_k"] = None
+    if keys.get("top_p") == 0:  # only the likeliest token is left
+        keys |= {"top_p": 1, "top_k": 1}
     return keys
 
 
@@ -125,7 +127,7 @@ class OpenAiBatchTask(GenerateTask):
         super().__init__(job, models, chat)
         self._job, self._models, self._has_named_model = job, models, False
         self._settings_for = lru_cache(1024)(self._parse_settings)
-        self._notices = Notices()
+        self._notices, self._chat = Notices(), chat
         # Any line may need these, also one that is added later.
         columns = {"logprobs": pa.list_(pa.float32())}
         if job.prompt.tools_column is not False:  # as it is for an output that the first release began
@@ -139,23 +141,34 @@ class OpenAiBatchTask(GenerateTask):
 
     def shape(self, values: Values) -> tuple[int, bool]:
         try:
-            decoding = self._line_settings(json.loads(values["body"]))[0] if values else self.decoding
+            decoding = self._line_settings(body_of(values))[0] if values else self.decoding
         except BadRowError:
             return 1, False
         return decoding.n, decoding.temperature > 0
 
-    def request(self, row: int, prompt: Prompt, values: Values, identity: bytes, first_sample: int) -> Request:
+    def is_asked_anew(self, values: Values) -> bool:
+        """Part of the output format. Such lines were once error rows, or got the template's default effort."""
         body = json.loads(values["body"])
+        if values["url"] not in ("/v1/chat/completions", "/v1/completions") or body.get("top_p") == 0:
+            return True
+        effort = body.get("reasoning_effort")
+        has_effort = isinstance(effort, str) and self._chat.has_template
+        return has_effort and nearest_effort(self._chat.template.source, effort) != effort
+
+    def request(self, row: int, prompt: Prompt, values: Values, identity: bytes, first_sample: int) -> Request:
+        body = body_of(values)
         if not self._has_named_model and body.get("model") not in (None, self._job.model.name):
             log.warning("the lines ask for the model %r; the job's model answers them", body["model"])
             self._has_named_model = True
         decoding, choice = self._line_settings(body)
+        if decoding.n > 1 and endpoint_of(values["url"]) == "/v1/responses":
+            raise BadRowError("/v1/responses has one answer for a line; remove n, or use /v1/chat/completions")
         decoding = self.calling.decoding(decoding, prompt.tools, choice)
         return self.request_with(decoding, row, prompt, identity, first_sample)
 
     def conclude(self, finished: FinishedOutput) -> dict[str, Any]:
         if self._job.output.openai_jsonl:
-            output = OpenAiOutput(self._job, self.token_text, self.answer_schema.names)
+            output = OpenAiOutput(self._job, self._models.tokenizer, self.token_text, self.answer_schema.names)
             finished.files[OPENAI_OUTPUT] = output.lines(finished)
         return {}
 

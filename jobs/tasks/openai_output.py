@@ -3,15 +3,18 @@
 import json
 import time
 from collections.abc import Callable, Iterator
+from functools import cached_property
 from itertools import accumulate, groupby
 from typing import Any
 
+import llguidance.hf
 import xxhash
 
 from jobs.structured.constraint import CUT_OFF, ENDED_EARLY
 from jobs.tasks.generate import CUT_OFF_IN_REASONING
 from jobs.tools.reading import CALL_CUT_OFF
 from pipeline.output.reader import FinishedOutput
+from pipeline.sources.openai_batch import endpoint_of
 from pipeline.spec.job import Job
 
 Row = dict[str, Any]
@@ -27,9 +30,9 @@ FAILURES = {
 
 
 class OpenAiOutput:
-    def __init__(self, job: Job, token_text: Callable[[int], str], answer_names: list[str]) -> None:
+    def __init__(self, job: Job, tokenizer: Any, token_text: Callable[[int], str], answer_names: list[str]) -> None:
         self._job, self._token_text, self._answer_names = job, token_text, answer_names
-        self._now = int(time.time())
+        self._tokenizer, self._now = tokenizer, int(time.time())
 
     def lines(self, finished: FinishedOutput) -> Iterator[bytes]:
         added, prefix = self._answer_names, self._job.output.prefix
@@ -45,13 +48,15 @@ class OpenAiOutput:
         if failed := next((sample for sample in samples if _finish_reason(sample) == "error"), None):
             status, kind, code = FAILURES[failed["error_kind"]]
             body = {"error": {"message": failed["error"], "type": kind, "param": None, "code": code}}
+        elif endpoint_of(samples[0]["url"]) == "/v1/responses":
+            status, body = 200, self._response(samples[0], tag)
         else:
             status, body = 200, self._completion(samples, tag)
         response = {"status_code": status, "request_id": f"req_{tag}", "body": body}
         return {"id": f"batch_req_{tag}", "custom_id": custom_id, "response": response, "error": None}
 
     def _completion(self, samples: list[Row], tag: str) -> dict[str, Any]:
-        is_chat = samples[0]["url"] != "/v1/completions"
+        is_chat = endpoint_of(samples[0]["url"]) != "/v1/completions"
         read, written = samples[0]["num_input_tokens"], sum(sample["num_generated_tokens"] for sample in samples)
         return {
             "id": f"chatcmpl-{tag}" if is_chat else f"cmpl-{tag}",
@@ -60,6 +65,38 @@ class OpenAiOutput:
             "model": self._job.model.name,
             "choices": [self._choice(sample, is_chat, tag) for sample in samples],
             "usage": {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written},
+        }
+
+    def _response(self, sample: Row, tag: str) -> dict[str, Any]:
+        request, message, output = json.loads(sample["body"]), _message(sample, tag), []
+        is_cut_off = _finish_reason(sample) == "length"
+        status = "incomplete" if is_cut_off else "completed"
+        if reasoning := message.get("reasoning_content"):
+            content = [{"type": "reasoning_text", "text": reasoning}]
+            output.append({"type": "reasoning", "id": f"rs_{tag}", "summary": [], "content": content})
+        if message["content"] is not None:
+            text = {"type": "output_text", "text": message["content"], "annotations": []}
+            text["logprobs"] = self._logprobs(sample, is_chat=True)["content"] if sample["logprobs"] else []
+            output.append(
+                {"type": "message", "id": f"msg_{tag}", "role": "assistant", "status": status, "content": [text]}
+            )
+        output += (
+            {"type": "function_call", "call_id": call["id"], **call["function"]}
+            for call in message.get("tool_calls", ())
+        )
+        read, written = sample["num_input_tokens"], sample["num_generated_tokens"]
+        return {
+            "id": f"resp_{tag}",
+            "object": "response",
+            "created_at": self._now,
+            "model": self._job.model.name,
+            "status": status,
+            "incomplete_details": {"reason": "max_output_tokens"} if is_cut_off else None,
+            "output": output,
+            "parallel_tool_calls": request.get("parallel_tool_calls") is not False,
+            "tool_choice": request.get("tool_choice") or "auto",
+            "tools": request.get("tools") or [],
+            "usage": {"input_tokens": read, "output_tokens": written, "total_tokens": read + written},
         }
 
     def _choice(self, sample: Row, is_chat: bool, tag: str) -> dict[str, Any]:
@@ -75,8 +112,12 @@ class OpenAiOutput:
         values, alternatives = sample["logprobs"], sample.get("top_logprobs") or [[] for _ in tokens]
         if is_chat:
             content = [
-                _token(token, value) | {"top_logprobs": [_token(other["token"], other["logprob"]) for other in others]}
-                for token, value, others in zip(tokens, values, alternatives, strict=True)
+                _token(text, value)
+                | ({"bytes": self._partial_bytes(token)} if "\ufffd" in text else {})
+                | {"top_logprobs": [_token(other["token"], other["logprob"]) for other in others]}
+                for token, text, value, others in zip(
+                    sample["generated_tokens"], tokens, values, alternatives, strict=True
+                )
             ]
             return {"content": content, "refusal": None}
         prompt_length = len(json.loads(sample["body"])["prompt"])
@@ -88,6 +129,18 @@ class OpenAiOutput:
             "top_logprobs": [dict(reversed(likeliest.items())) for likeliest in by_text] if any(by_text) else None,
             "text_offset": list(accumulate(map(len, tokens[:-1]), initial=prompt_length)),
         }
+
+    def _partial_bytes(self, token: int) -> list[int] | None:
+        """Of a token that holds part of a character."""
+        return list(self._decode_bytes(token)) if self._decode_bytes else None
+
+    @cached_property
+    def _decode_bytes(self) -> Callable[[int], bytes] | None:
+        try:
+            vocabulary = llguidance.hf.from_tokenizer(self._tokenizer)
+        except ValueError:  # it has no tokenizer.json, or is not by bytes
+            return None
+        return lambda token: vocabulary.decode_bytes([token])
 
 
 def _finish_reason(sample: Row) -> str:

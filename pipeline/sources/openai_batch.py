@@ -16,13 +16,18 @@ SCHEMA = pa.schema(dict.fromkeys((ID_COLUMN, "method", "url", "body"), pa.string
 LINES_SAMPLED = 5
 
 
+def endpoint_of(url: object) -> str:
+    """Azure writes it without /v1."""
+    return f"/v1{url}" if url in ("/chat/completions", "/completions", "/responses") else str(url)
+
+
 def is_openai_batch(schema: pa.Schema) -> bool:
     return bool(schema.metadata == SCHEMA.metadata)
 
 
 def looks_like_openai_batch(file: File) -> bool:
     return any(
-        record.values.keys() == set(SCHEMA.names) and str(record.values["url"]).startswith("/v1/")
+        record.values.keys() == set(SCHEMA.names) and endpoint_of(record.values["url"]).startswith("/v1/")
         for record in islice(json_lines(file), LINES_SAMPLED)
     )
 

@@ -6,7 +6,11 @@ import math
 import pytest
 from openai.types import Completion, ErrorObject
 from openai.types.chat import ChatCompletion
+from openai.types.responses import Response
 
+from jobs.tasks.openai_batch import OpenAiBatchTask
+from pipeline.prompts.openai_batch import nearest_effort
+from tests.support.prompts import real_template
 from tests.tools.support import CALL, CLOCK, PARSED, WEATHER, saying
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -110,6 +114,70 @@ def test_logprobs_and_biases(project):
     text, biased = found["text"].logprobs, found["biased"].logprobs
     assert [list(likeliest) for likeliest in text.top_logprobs] == [[token] for token in text.tokens]
     assert (biased.tokens, biased.text_offset, biased.top_logprobs) == (["q"] * 3, [4, 5, 6], None)
+
+
+def test_the_bytes_of_tokens_join_to_the_answer(project):
+    form = {"type": "json_schema", "json_schema": {"schema": {"const": "嬉🦊"}}}
+    choice = answered(project, a={"messages": HELLO, "logprobs": True, "response_format": form})["a"]
+    assert b"".join(bytes(token.bytes) for token in choice.logprobs.content[:-1]).decode() == '"嬉🦊"'
+
+
+def test_top_p_of_zero_is_greedy(project):
+    body = {"messages": HELLO, "max_tokens": 6}
+    found = answered(project, greedy=body, zero=body | {"temperature": 2, "top_p": 0})
+    assert found["zero"].message == found["greedy"].message
+
+
+def test_azures_urls_and_responses_ask_what_a_chat_does(scripted):
+    said, flat = saying(f"Wait.{CALL}")[0]["content"], {"type": "function", **WEATHER["function"]}
+    chat = {"messages": [{"role": "system", "content": "Be brief."}, *saying(f"Wait.{CALL}")], "tools": [WEATHER]}
+    parts = [{"role": "user", "content": [{"type": "input_text", "text": said}]}]
+    lines = [
+        ("/chat/completions", chat),
+        ("/v1/responses", {"instructions": "Be brief.", "input": said, "tools": [flat]}),
+        ("/responses", {"input": parts, "max_output_tokens": 3}),
+        ("/responses", {"input": "Hi", "previous_response_id": "x"}),
+    ]
+    scripted.write(
+        "batch.jsonl",
+        [{"custom_id": str(i), "method": "POST", "url": url, "body": body} for i, (url, body) in enumerate(lines)],
+    )
+    lengths = scripted.run("output.openai_jsonl=true").table()["num_input_tokens"].to_pylist()
+    written = (scripted.out / "_openai_output.jsonl").read_bytes().splitlines()
+    azure, whole, cut, refused = (json.loads(line)["response"]["body"] for line in written)
+    assert (ChatCompletion.model_validate(azure).choices[0].message.content, lengths[0]) == ("Wait.", lengths[1])
+    whole, cut = (Response.model_validate(body | {"usage": None}) for body in (whole, cut))
+    assert (whole.output_text, whole.output[-1].name, whole.status) == ("Wait.", PARSED["name"], "completed")
+    assert (cut.output_text, cut.status) == ("Wai", "incomplete")
+    assert "previous_response_id is not supported" in refused["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("template", "expected"),
+    [
+        ("qwen3_8", "none low low medium xhigh xhigh"),
+        ("mistral_medium_3_5", "none high high high high high"),
+        ("glm5_2", "none high high high high max"),
+        ("gptoss", "none minimal low medium high max"),
+    ],
+)
+def test_an_effort_becomes_the_templates_nearest(template, expected):
+    efforts = ("none", "minimal", "low", "medium", "high", "max")
+    assert [nearest_effort(real_template(template), effort) for effort in efforts] == expected.split()
+
+
+def test_only_lines_whose_effort_is_replaced_are_computed_again(scripted, monkeypatch, caplog):
+    template = scripted.folder / "chat.jinja"
+    template.write_text("SAY({{ 'high' if reasoning_effort == 'high' else 'max' }})SAY{{ messages[0].content }}")
+    scripted.overrides.append(f"prompt.chat_template={template}")
+    bodies = {effort: {"messages": HELLO, "reasoning_effort": effort} for effort in ("low", "max")}
+    with monkeypatch.context() as earlier:
+        earlier.setattr(OpenAiBatchTask, "is_asked_anew", lambda *_: False)
+        earlier.setattr("pipeline.prompts.openai_batch.nearest_effort", lambda _, effort: effort)
+        assert answered(scripted, **bodies)["low"].message.content == "max"
+    summary = scripted.run()
+    assert (summary.table()["generated_text"].to_pylist(), summary.rows_computed) == (["high", "max"], 1)
+    assert caplog.text.count("no reasoning effort 'low'") == 1
 
 
 def test_an_output_of_the_first_release_keeps_its_columns(scripted):
