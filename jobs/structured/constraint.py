@@ -10,7 +10,7 @@ from typing import Any
 import jsonschema
 from llguidance import LLMatcher, LLTokenizer
 
-from jobs.structured.schema import ANY, Shape, check_keywords, shape_of
+from jobs.structured.schema import ANY, Shape, check_keywords, shape_of, without_lookarounds
 from jobs.structured.validation import schema_fault
 from pipeline.errors import BadRowError, JobError, first_line
 from pipeline.spec.decoding import DecodingSpec
@@ -41,7 +41,7 @@ def grammar_of(spec: DecodingSpec) -> Grammar | None:
     if isinstance(schema := spec.json_schema, dict):
         # To the letter, `properties` alone would allow any value that is not an object.
         typed = {"type": "object", **schema} if "properties" in schema else schema
-        return Grammar("json", json.dumps(typed))
+        return Grammar("json", json.dumps(without_lookarounds(typed)))
     return None if spec.regex is None else Grammar("regex", spec.regex)
 
 

@@ -1,5 +1,6 @@
 """Reads a JSON schema: the Arrow type of what it allows, and the parts that nothing would enforce."""
 
+import copy
 import difflib
 import json
 from collections import deque
@@ -12,6 +13,7 @@ from urllib.parse import unquote
 
 import jsonschema
 import pyarrow as pa
+import regex
 
 from pipeline.errors import JobError
 
@@ -30,6 +32,12 @@ GUIDED_FORMATS = {"date-time", "time", "date", "duration", "email", "hostname", 
 # Under any draft. One of these, or a slip of the pen for one, was meant to constrain the answer.
 CONSTRAINTS = {*jsonschema.Draft4Validator.VALIDATORS, *jsonschema.Draft202012Validator.VALIDATORS}
 MIN_SIMILARITY_OF_A_SLIP = 0.85
+WHOLE_PATTERN = "x-whole-pattern"  # beside a `pattern` that has lost its lookarounds
+# Escapes and character classes match first, so that a parenthesis in them opens no group.
+LOOKAROUND = regex.compile(
+    r"(?P<atom>\\.|\[\^?\]?(?:\\.|[^\]\\])*\])(*SKIP)(*FAIL)"
+    r"|\(\?<?[=!](?P<inside>(?:(?&atom)|[^()\\\[]|\((?&inside)\))*+)\)"
+)
 SCALARS = {"string": pa.string(), "integer": pa.int64(), "number": pa.float64(), "boolean": pa.bool_()}
 KINDS = {str: "string", int: "integer", float: "number", bool: "boolean", type(None): "null"}
 MAX_DEPTH = 24
@@ -53,6 +61,15 @@ def check_keywords(schema: dict[str, Any], validated: Collection[str]) -> list[s
         if not str(subschema.get("$ref", "#")).startswith("#"):
             raise JobError(f"$ref '{subschema['$ref']}' is outside the schema; copy it into $defs")
     return list(dict.fromkeys(ignored))
+
+
+def without_lookarounds(schema: dict[str, Any]) -> dict[str, Any]:
+    """llguidance refuses them. The rest of a pattern allows no less, so it steers, and the whole is checked after."""
+    schema = copy.deepcopy(schema)
+    for subschema in schemas_in(schema):
+        if isinstance(pattern := subschema.get("pattern"), str) and (rest := LOOKAROUND.sub("", pattern)) != pattern:
+            subschema |= {"pattern": rest, WHOLE_PATTERN: pattern}
+    return schema
 
 
 def _refuse_constraint(name: str) -> None:
@@ -97,16 +114,18 @@ class Shape:
             return pa.struct([(name, shape.arrow) for name, shape in self.parts])
         return pa.list_(self.parts[0][1].arrow) if self.kind == "array" else SCALARS.get(self.kind, pa.string())
 
-    def convert(self, value: Any) -> Any:
+    def convert(self, value: Any, path: str = "$") -> Any:
         """Raises `OverflowError` for a number that its column cannot hold."""
         if value is None or self.kind in ("string", "boolean"):
             return value
         if self.kind == "object":
-            return {name: shape.convert(value.get(name)) for name, shape in self.parts}
+            return {name: shape.convert(value.get(name), f"{path}.{name}") for name, shape in self.parts}
         if self.kind == "array":
-            return [self.parts[0][1].convert(item) for item in value]
+            return [self.parts[0][1].convert(item, f"{path}[{index}]") for index, item in enumerate(value)]
         if self.kind == "integer" and not -(2**63) <= value < 2**63:
-            raise OverflowError("an integer does not fit 64 bits")
+            raise OverflowError(
+                f"the integer at {path} does not fit 64 bits; in the schema, make it a string with the pattern ^[0-9]+$"
+            )
         if self.kind in ("integer", "number"):
             return int(value) if self.kind == "integer" else float(value)
         return json.dumps(value, ensure_ascii=False)

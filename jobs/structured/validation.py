@@ -10,7 +10,7 @@ import jsonschema
 import referencing
 import regex
 
-from jobs.structured.schema import schemas_in
+from jobs.structured.schema import WHOLE_PATTERN, schemas_in
 from pipeline.errors import BadRowError
 from pipeline.spec import scoring
 
@@ -30,6 +30,8 @@ def _validator(source: str, keys: frozenset[str]) -> Any:
     draft = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
     for subschema in list(schemas_in(schema)):
         subschema.pop("$schema", None)  # jsonschema would go back to the draft's own validator there
+        if WHOLE_PATTERN in subschema:
+            subschema["pattern"] = subschema[WHOLE_PATTERN]
         if "patternProperties" in subschema:
             subschema["patternProperties"] = _MatchedKeys(subschema["patternProperties"], keys)
     # With a registry of its own, the validator fetches nothing.

@@ -6,10 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 import jsonschema
 import pytest
 
-from jobs.structured.constraint import Constraint
+from jobs.structured.constraint import Constraint, grammar_of
 from jobs.structured.validation import schema_fault
 from pipeline.errors import BadRowError
 from pipeline.spec import scoring
+from pipeline.spec.decoding import DecodingSpec
 from shardgen import JobError
 from tests.scoring.test_eval import scored
 from workers.protocol.requests import Grammar, Sample
@@ -76,6 +77,28 @@ def test_patterns_for_keys_give_jsonschemas_verdicts(closing):
     values = [{"a.": 1}, {"ab": 1}, {"ab": 2}, {"ab": 2.5}, {"x": 1}, {"": 1}, {"c": "1"}, {"d": {"a": 1}}, {}]
     verdicts = [schema_fault(json.dumps(schema), json.dumps(value)) is None for value in values]
     assert verdicts == list(map(jsonschema.Draft202012Validator(schema).is_valid, values))
+
+
+@pytest.mark.parametrize(
+    ("pattern", "steering", "valid", "invalid"),
+    [
+        (r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$", r"^[+-]?0*\d*\.?\d*$", "41.90", "."),
+        (r"^(?=.*(a|[)]))[(?=)a-z]+\(?!?(?<!z)$", r"^[(?=)a-z]+\(?!?$", "ab", "az"),
+    ],
+)
+def test_a_lookaround_is_checked_afterwards(pattern, steering, valid, invalid):
+    grammar = grammar_of(DecodingSpec(json_schema={"type": "string", "pattern": pattern}))
+    constraint = Constraint(grammar)
+    assert json.loads(grammar.source)["pattern"] == steering
+    assert constraint.parse(Sample(json.dumps(valid), [], "stop")) == valid
+    with pytest.raises(BadRowError, match="breaks 'pattern'"):
+        constraint.parse(Sample(json.dumps(invalid), [], "stop"))
+
+
+def test_an_integer_beyond_its_column_names_the_field_and_a_pattern_for_it():
+    constraint = Constraint(grammar_of(DecodingSpec(json_schema={"properties": {"id": {"type": "integer"}}})))
+    with pytest.raises(BadRowError, match=r"at \$\.id does not fit 64 bits; .* string"):
+        constraint.parse(Sample('{"id": 94001118992233445566}', [], "stop"))
 
 
 def test_a_schemas_patterns_are_still_checked():
