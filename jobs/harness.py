@@ -41,11 +41,12 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         batch_size: Any = None,
         max_batch_size: Any = None,
         device: Any = None,
+        trust_remote_code: bool = False,
         **keys: Any,
     ) -> None:
         """The harness always passes a batch size and a device; `engine` and `cluster` keys decide those here."""
         super().__init__()
-        settings: dict[str, Any] = {"model": {"name": pretrained}}
+        settings: dict[str, Any] = {"model": {"name": pretrained, "trust_remote_code": trust_remote_code}}
         settings["decoding"] = {"leading_space": False}  # as in the `hf` backend
         for key, value in keys.items():
             if not key.startswith(SECTIONS):
