@@ -41,7 +41,7 @@ class LabelScorer(Scorer):
         self.reads = [self.prediction_column, f"{self.prefix}confidence", *filter(None, [self._reference])]
 
     def check_references(self, data: Input) -> None:
-        """Raises `JobError` if they are letters or count from 1. Reads only as far as the first that shows otherwise."""
+        """Raises `JobError` if they are letters or count from 1. Stops reading at one that shows otherwise."""
         if not self._reference or self._labels[0].isdecimal():
             return
         last = None
@@ -145,8 +145,8 @@ class LabelScorer(Scorer):
             example += ", ..." if len(names) > 10 else ""
             raise JobError(
                 f"the label {unpaired[0]!r} of '{column}' is not one of label.choices. Use the column's names as "
-                f'the choices, or pair them in input.query: SELECT * REPLACE ([{example}]["{column}" + 1] AS "{column}") '
-                "FROM input"
+                "the choices, or pair them in input.query: "
+                f'SELECT * REPLACE ([{example}]["{column}" + 1] AS "{column}") FROM input'
             )
 
     def _known(self, value: Any) -> str | None:

@@ -10,7 +10,7 @@ COSTLY_PATHS = (
     "tests/cachelib/",
     "tests/resume/",
     "tests/pipeline/run/",
-    "tests/scoring/test_docs.py",
+    "tests/docs/test_docs.py",
 )
 
 

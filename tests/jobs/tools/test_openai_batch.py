@@ -10,8 +10,8 @@ from openai.types.responses import Response
 
 from jobs.tasks.openai_batch import OpenAiBatchTask
 from pipeline.prompts.openai_batch import nearest_effort
+from tests.jobs.tools.support import CALL, CLOCK, PARSED, WEATHER, saying
 from tests.support.prompts import real_template
-from tests.tools.support import CALL, CLOCK, PARSED, WEATHER, saying
 
 HELLO = [{"role": "user", "content": "Hello"}]
 WORD = {"type": "json_schema", "json_schema": {"name": "word", "schema": {"const": "alphabet", "displayOrder": 1}}}

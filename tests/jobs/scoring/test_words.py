@@ -5,7 +5,7 @@ import pytest
 import sacrebleu
 
 from shardgen import JobError
-from tests.scoring.test_eval import scored
+from tests.jobs.scoring.test_eval import scored
 
 CHINESE = ["今天天气很好\uff0c我们去公园散步吧。", "他说“3.5个GPU不够”。"]
 CHINESE_ANSWERS = ["今天天气不错\uff0c我们去公园吧。", "他说“3.5个GPU太少”。"]

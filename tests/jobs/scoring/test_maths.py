@@ -2,7 +2,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.scoring.test_eval import scored
+from tests.jobs.scoring.test_eval import scored
 
 EQUAL = [
     (r"The share is $\boxed{\frac{3}{4}}$.", "0.75"),

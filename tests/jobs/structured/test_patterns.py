@@ -12,7 +12,7 @@ from pipeline.errors import BadRowError
 from pipeline.spec import scoring
 from pipeline.spec.decoding import DecodingSpec
 from shardgen import JobError
-from tests.scoring.test_eval import scored
+from tests.jobs.scoring.test_eval import scored
 from workers.protocol.requests import Grammar, Sample
 
 SLOW, DIGITS = r"((?:\d|\d\d|\d,)+)[.!]$", "1234567890" * 8

@@ -57,7 +57,7 @@ def test_an_example_is_answered_with_the_name_and_a_template_sees_the_number(pro
 def test_references_that_are_text_in_some_rows_and_lists_in_others(project):
     project.overrides = ["task=eval", "decoding.max_new_tokens=1"]
     project.write("a.jsonl", [{"prompt": "Q", "answer": answer} for answer in ("yes", ["no", "yes"], ["no"])])
-    project.overrides += ["eval.metrics=[tests.scoring.test_class_labels:is_yes]"]
+    project.overrides += ["eval.metrics=[tests.jobs.scoring.test_class_labels:is_yes]"]
     assert project.run().table()["is_yes"].to_pylist() == [1, 1, 0]
 
 

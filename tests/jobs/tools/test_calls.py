@@ -6,9 +6,9 @@ import jsonschema
 import pytest
 
 from pipeline.errors import JobError
+from tests.jobs.tools.support import CALL, CLOCK, PARSED, WEATHER, saying, tool
 from tests.support.projects import rows
 from tests.support.prompts import real_template
-from tests.tools.support import CALL, CLOCK, PARSED, WEATHER, saying, tool
 
 TOOLS = "prompt=" + json.dumps({"tools": [WEATHER, CLOCK]})
 

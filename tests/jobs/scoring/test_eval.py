@@ -11,7 +11,7 @@ from rouge_score.rouge_scorer import RougeScorer
 from jobs.scoring.answers import AnswerScorer
 from jobs.scoring.statistics import Measure, Sums, ratio
 from shardgen import Job, JobError
-from tests.scoring.test_labels import likelihoods
+from tests.jobs.tasks.test_labels import likelihoods
 from tests.support.commands import invoke
 from tests.support.models import byte_tokenizer
 from tests.support.stand_in import text_of

@@ -9,7 +9,7 @@ from transformers import AutoTokenizer
 from transformers.utils import is_mistral_common_available
 
 from pipeline.errors import JobError
-from tests.driver.test_conversations import say, stock, tokens, tool, with_call
+from tests.pipeline.prompts.chat.test_conversations import say, stock, tokens, tool, with_call
 from tests.support.prompts import models_of, real_template
 from tests.support.vision import vision_model
 

@@ -9,7 +9,7 @@ import pytest
 import shardgen
 from pipeline.run import session as session_module
 from shardgen import Job, JobError, Session, run
-from tests.driver.test_encoder_prompts import translation_model
+from tests.pipeline.prompts.media.test_encoder_prompts import translation_model
 from tests.support.commands import invoke, job_file
 from tests.support.stand_in import text_of, without_ray
 

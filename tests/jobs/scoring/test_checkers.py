@@ -8,7 +8,7 @@ import pytest
 
 from jobs.scoring import answers
 from shardgen import JobError
-from tests.scoring.test_eval import scored
+from tests.jobs.scoring.test_eval import scored
 from tests.support.commands import invoke
 from tests.support.projects import rows
 

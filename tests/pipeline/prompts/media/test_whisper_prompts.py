@@ -9,7 +9,7 @@ from transformers import GenerationConfig, WhisperConfig, WhisperForConditionalG
 from transformers.utils import cached_file
 
 from pipeline.prompts.media.audio import is_silent
-from tests.driver.test_encoder_prompts import RATE, encoded, prepare, tone
+from tests.pipeline.prompts.media.test_encoder_prompts import RATE, encoded, prepare, tone
 from tests.support.models import downloaded
 
 TABLES = ("lang_to_id", "task_to_id", "is_multilingual", "no_timestamps_token_id")

@@ -9,7 +9,6 @@ import pytest
 
 from jobs.structured.schema import shape_of
 from shardgen import Job, JobError, run
-from tests.resume.test_commands import line
 from tests.support.models import byte_tokenizer
 from tests.support.projects import rows
 from workers.protocol.requests import Decoding, Grammar, OutputFormat
@@ -128,7 +127,9 @@ def test_batch_lines_bring_their_own_response_format(project):
         {"type": "json_schema", "json_schema": {"name": "x", "schema": {"enum": [word]}}} for word in ("up", "down")
     ]
     formats += [{"type": "json_schema", "json_schema": {"schema": {"type": "text"}}}, {"type": "yaml"}]
-    project.write("batch.jsonl", [line(str(i), response_format=form) for i, form in enumerate(formats)])
+    bodies = [{"messages": [{"role": "user", "content": "Hi"}], "response_format": form} for form in formats]
+    request = {"method": "POST", "url": "/v1/chat/completions"}
+    project.write("batch.jsonl", [{"custom_id": str(i), **request, "body": body} for i, body in enumerate(bodies)])
     table = project.run().table()
     assert table["generated_text"].to_pylist() == ['"up"', '"down"', None, None]
     assert table["error_kind"].to_pylist() == [None, None, "input", "input"]
