@@ -6,18 +6,19 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from itertools import islice
 from typing import Literal, NamedTuple
 
 from pipeline.errors import JobError
+from pipeline.sources.footer import without_last, without_notes, without_total
 from pipeline.sources.header import (
     SAMPLE_ROWS,
     Line,
+    check_header,
     filled_width,
     names_in,
     text_schema,
-    warn_of_doubts,
-    warn_of_total,
     without_titles,
 )
 from pipeline.sources.limits import MAX_LINE_CHARACTERS, bounded_lines
@@ -30,7 +31,6 @@ log = logging.getLogger("shardgen")
 
 DELIMITERS = ",;\t|"
 QUOTING_SAMPLE_ROWS = 1000
-MAX_FOOTER_LINES = 10
 EXCEL_DELIMITER_LINE = re.compile(r'"?sep=(.)"?\s*')
 QUOTING_ADVICE = (
     'A field that starts with a quote must end with one, and quotes inside it must be doubled (""). '
@@ -168,22 +168,26 @@ def _open(file: File, limit: int | None, spec: InputSpec, dialects: list[Dialect
             "name each, or set input.delimiter"
         )
     is_first_pass = True
+    say = cache(partial(log.info, "%s: %s", file))  # once, although the file is read several times
+
+    def data_rows(is_checking: bool) -> Iterator[Row]:
+        rows: Iterator[Row] = islice(dialect.rows(file, start), int(has_header), None)
+        if is_checking and dialect.quoting and not dialect.escape:
+            rows = _minding_backslashes(rows, file, dialect, len(names))
+        if spec.footer_rows != "auto":
+            return without_last(rows, spec.footer_rows)
+        return without_notes(rows, len(names), lambda row: len(row.lines), say)
 
     def parse() -> Iterator[Record]:
         nonlocal is_first_pass
         is_checking, is_first_pass = is_first_pass, False
-        is_in_doubt, row = is_checking and spec.quoting == "auto", None
-        rows: Iterator[Row] = islice(dialect.rows(file, start), int(has_header), None)
-        if is_checking and dialect.quoting and not dialect.escape:
-            rows = _minding_backslashes(rows, file, dialect, len(names))
-        for row in _without_footer(rows, len(names), file if is_checking else None):
+        is_in_doubt, read = is_checking and spec.quoting == "auto", partial(data_rows, is_checking)
+        for row in without_total(read, file, say) if spec.footer_rows == "auto" else read():
             if is_in_doubt and dialect.may_swallow_rows(row, len(header)):
                 _settle_quoting(file, dialect, start, row, len(header))
                 is_in_doubt = False
             values = dict(zip(names, row.cells, strict=False))
             yield Record(f"line {row.number}", values, _fault(row, len(names), dialect), sum(map(len, row.cells)))
-        if is_checking and row:
-            warn_of_total(Line(row.number, row.cells), file)
 
     return open_records(file, parse, limit, text_schema(names))
 
@@ -210,25 +214,6 @@ def _minding_backslashes(rows: Iterator[Row], file: File, dialect: Dialect, widt
         raise
 
 
-def _without_footer(rows: Iterator[Row], width: int, to_warn_of: File | None) -> Iterator[Row]:
-    """A report may end in a blank line and then notes, each in one cell. As rows, they would be malformed."""
-    held: list[Row] = []
-    next_line, follows_gap = None, False
-    for row in rows:
-        has_gap = next_line is not None and row.number > next_line
-        # Where blank lines part all rows, one more sets nothing apart.
-        if len(row.cells) == 1 < width and (held or (has_gap and not follows_gap)) and len(held) < MAX_FOOTER_LINES:
-            held.append(row)
-        else:
-            yield from held
-            yield row
-            held.clear()
-        next_line, follows_gap = row.number + len(row.lines), has_gap
-    if held and to_warn_of:
-        message = "%s: not reading the footer, %d lines of one cell after a blank line, from line %d on"
-        log.warning(message, to_warn_of, len(held), held[0].number)
-
-
 def _find_table(file: File, spec: InputSpec, dialects: list[Dialect]) -> tuple[Dialect, list[Line]]:
     """The dialect, and the first rows from the header on."""
     samples = {}
@@ -240,10 +225,10 @@ def _find_table(file: File, spec: InputSpec, dialects: list[Dialect]) -> tuple[D
     tables = {delimiter: rows if is_start_known else without_titles(rows) for delimiter, rows in samples.items()}
     fits = {delimiter: _fit(table, spec.column_names) for delimiter, table in tables.items()}
     best, *rivals = [delimiter for delimiter, fit in fits.items() if fit == max(fits.values())]
-    if rivals and tables[best] and len(tables[best][0].cells) > 1:
-        log.warning("%s splits as well at %r as at %r, which is taken; or set input.delimiter", file, rivals[0], best)
+    if rivals and fits[best][1] and len(tables[best][0].cells) > 1:
+        raise JobError(f"{file} splits as well at {best!r} as at {rivals[0]!r}; set input.delimiter")
     if not is_start_known:
-        warn_of_doubts(samples[best], tables[best], file)
+        check_header(samples[best], tables[best], file)
     return by_delimiter[best], tables[best]
 
 

@@ -1,19 +1,26 @@
-"""Finds the header among a table's first rows, and warns of rows that may be no data."""
+"""Finds the header among a table's first rows, and refuses to guess where it ends."""
 
+import json
 import logging
 import re
 from collections import Counter
+from collections.abc import Iterable
+from itertools import zip_longest
 from typing import NamedTuple
 
 import pyarrow as pa
+
+from pipeline.errors import JobError
 
 log = logging.getLogger("shardgen")
 
 SAMPLE_ROWS = 50
 MAX_TITLE_ROWS = 10
+MAX_HEADER_ROWS = 3  # as in the exports of Qualtrics
 COLUMN_NAME = re.compile(r"[a-z_][a-z0-9_]*")
 NUMBER = re.compile(r"-?\d+(\.\d+)?")
-TOTAL = re.compile(r"(grand )?(totals?|sum):?", re.IGNORECASE)
+FORMATTED_NUMBER = re.compile(r"\W*\d|\\")  # such as $5, 1,000, 3/4 or one in LaTeX
+MISSING = re.compile(r"#?n/?a|nan|null|none|unknown|[-?.]+", re.IGNORECASE)
 
 
 class Line(NamedTuple):
@@ -47,35 +54,50 @@ def names_in(header: list[str], name: object) -> list[str]:
     return [f"{column}_{number}" if column in repeated else column for number, column in enumerate(names, 1)]
 
 
-def warn_of_doubts(sample: list[Line], table: list[Line], name: object) -> None:
-    """`table` is `sample` from its header on."""
+def check_header(sample: list[Line], table: list[Line], name: object) -> None:
+    """`table` is `sample` from its header on. Raises `JobError` if the header may go on below its first line."""
     if len(table) < len(sample):
         message = "%s: taking line %d as the header, below a title; if it is not, set input.header_line"
-        log.warning(message, name, table[0].number)
+        log.info(message, name, table[0].number)
     if len(table) < 2:
         return
-    header, first, *others = table
-    columns = list(zip(*(cells for _, cells in table), strict=False))
-    if numbers := [top for top, below, *_ in columns if _are_numbers([top, below])]:
+    header, *rows = table
+    # A job must name the columns that it reads, so this explains an error and hides none.
+    if numbers := [pair[0] for pair in zip(header.cells, rows[0].cells, strict=False) if _are_numbers(pair)]:
         message = "%s: taking line %d as the header, though it holds %s; if it is a row, set input.column_names"
         log.warning(message, name, header.number, numbers[0])
-    words = [cell for _, cell, *below in columns if cell.strip() and not _are_numbers([cell]) and _are_numbers(below)]
-    if words and len(others) > 1:
-        message = "%s: taking line %d as a row, though it has %r above numbers; if it is a header, set %s"
-        log.warning(message, name, first.number, words[0], "input.header_line and, for other names, input.column_names")
+    for count in range(min(MAX_HEADER_ROWS, len(rows) - 1) - 1, 0, -1):
+        if word := _word_above_numbers(rows[:count], rows[count:]):
+            names = json.dumps([cell.strip() for cell in header.cells], ensure_ascii=False)
+            raise JobError(
+                f"{name}, line {rows[0].number}: a row, or more of the header? It has {word!r} above a column of "
+                f"numbers. For a row, set input.header_line={header.number}. Otherwise set "
+                f"input.header_line={rows[count - 1].number}, and to keep the names of line {header.number} also "
+                f"input.column_names='{names}'"
+            )
 
 
-def warn_of_total(last: Line, name: object) -> None:
-    label = next(filter(str.strip, last.cells), "")
-    if TOTAL.fullmatch(label.strip()) and not all(last.cells):
-        log.warning("%s: taking line %d as a row; if it is a total, remove it or set input.limit", name, last.number)
+def _word_above_numbers(upper: list[Line], lower: list[Line]) -> str | None:
+    """Of the first of `upper`, if each of them has a unit or a name, and no number, in the columns of numbers."""
+    columns = (list(filter(str.strip, cells)) for cells in zip_longest(*(row.cells for row in lower), fillvalue=""))
+    numeric = [index for index, cells in enumerate(columns) if len(cells) > 1 and _are_numbers(cells)]
+    words = []
+    for _, cells in upper:
+        above = [cell for index in numeric if index < len(cells) and (cell := cells[index].strip())]
+        has_other_text = len(above) < sum(1 for cell in cells if cell.strip())
+        if not above or any(map(FORMATTED_NUMBER.match, above)):
+            return None
+        if has_other_text and all(map(MISSING.fullmatch, above)):
+            return None
+        words.append(above[0])
+    return words[0]
 
 
 def text_schema(names: list[str]) -> pa.Schema:
     return pa.schema([(name, pa.string()) for name in names])
 
 
-def _are_numbers(cells: list[str]) -> bool:
+def _are_numbers(cells: Iterable[str]) -> bool:
     return all(map(NUMBER.fullmatch, cells))
 
 

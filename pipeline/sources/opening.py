@@ -38,6 +38,7 @@ READING_KEYS = {
     "quoting": ("csv", "tsv"),
     "escape": ("csv", "tsv"),
     "header_line": ("csv", "tsv", "xlsx"),
+    "footer_rows": ("csv", "tsv", "xlsx"),
     "column_names": ("csv", "tsv", "xlsx"),
     "sheet": ("xlsx",),
 }

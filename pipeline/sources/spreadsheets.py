@@ -7,19 +7,20 @@ import re
 import warnings
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import pyarrow as pa
 
 from pipeline.errors import JobError, first_line, require_extra, suggestion
+from pipeline.sources.footer import without_last, without_total
 from pipeline.sources.header import (
     SAMPLE_ROWS,
     Line,
+    check_header,
     filled_width,
     names_in,
     text_schema,
-    warn_of_doubts,
-    warn_of_total,
     without_titles,
 )
 from pipeline.sources.limits import MAX_EMPTY_COLUMNS, MAX_FIELDS
@@ -41,7 +42,7 @@ def open_xlsx(file: File, limit: int | None, spec: InputSpec) -> Source:
     if not spec.header_line and not spec.column_names:
         sample = rows[:SAMPLE_ROWS]
         table = without_titles(sample)
-        warn_of_doubts(sample, table, file)
+        check_header(sample, table, file)
         rows = rows[len(sample) - len(table) :]
     width = max((filled_width(cells) for _, cells in rows), default=0)
     if spec.column_names and rows and len(spec.column_names) < width:
@@ -49,8 +50,10 @@ def open_xlsx(file: File, limit: int | None, spec: InputSpec) -> Source:
     names = spec.column_names or (names_in(rows[0].cells[:width], file) if rows else [])
     if spec.header_line or not spec.column_names:
         rows = rows[1:]
-    if rows and limit is None:
-        warn_of_total(rows[-1], file)
+    if spec.footer_rows == "auto":
+        rows = list(islice(without_total(rows.copy, file, partial(log.info, "%s: %s", file)), limit or None))
+    else:
+        rows = list(without_last(rows, spec.footer_rows))
     records = [
         Record(f"row {number}", dict(zip(names, cells, strict=False)), None, sum(map(len, cells)))
         for number, cells in rows

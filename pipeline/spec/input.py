@@ -65,6 +65,7 @@ class ReadingSpec(Section):
     quoting: Auto | bool = "auto"
     escape: Annotated[Text, AfterValidator(_escape)] | None = None
     header_line: Annotated[Count | None, BeforeValidator(_header_line)] = None
+    footer_rows: Auto | Annotated[int, Field(ge=0)] = "auto"
     column_names: Annotated[Annotated[list[Text], Field(min_length=1)] | None, BeforeValidator(as_list)] = None
     sheet: Text | None = None
     subset: Text | None = None

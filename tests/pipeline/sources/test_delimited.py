@@ -61,10 +61,10 @@ def test_a_file_without_a_header(tmp_path, caplog):
         read(path, column_names=["a", "b", "c"])
 
 
-def test_the_delimiter_can_be_named(tmp_path, caplog):
+def test_the_delimiter_can_be_named(tmp_path):
     path = saved(tmp_path / "a.csv", "a,b;c\n1,2;3\n")
-    assert read(path) == [{"a": "1", "b;c": "2;3"}]
-    assert "input.delimiter" in caplog.text
+    with pytest.raises(JobError, match=r"as well at ',' as at ';'; set input\.delimiter"):
+        read(path)
     assert read(path, delimiter=";") == [{"a,b": "1,2", "c": "3"}]
     assert read(saved(path, "prompt\nYes, please\n"), delimiter="tab") == [{"prompt": "Yes, please"}]
 
@@ -75,12 +75,40 @@ def test_columns_of_one_name_are_all_kept_and_none_under_it(tmp_path):
     ]
 
 
-def test_rows_that_may_be_no_data_are_named(tmp_path, caplog):
-    path = saved(tmp_path / "a.csv", "id,prompt,price\n,,$\n1,a,2.5\n2,b,3\nTotal,,5.5\n")
-    assert column(path) == ["", "a", "b", ""]
-    assert "line 2 as a row, though it has '$' above numbers" in caplog.text
-    assert caplog.text.count("line 5 as a row; if it is a total") == 1
-    assert column(path, header_line=2, column_names=["id", "prompt", "price"], limit=2) == ["a", "b"]
+@pytest.mark.parametrize(
+    ("header", "last_line"),
+    [
+        ("id,prompt,price\n,,$", 2),
+        ("id,prompt,price\n,,-", 2),
+        ("Ticket,,Values\nid,prompt,price", 2),
+        ('id,prompt,price\nNumber,What happened?,What did it cost?\n{"ImportId":1},{"ImportId":2},{"ImportId":3}', 3),
+    ],
+)
+def test_a_header_that_may_go_on_is_refused_with_the_keys_for_both_readings(tmp_path, header, last_line):
+    path = saved(tmp_path / "a.csv", f"{header}\n1,a,2.5\n2,b,\n3,c,3\n")
+    with pytest.raises(JobError, match=rf"line 2: a row, .*header_line=1\. .*header_line={last_line}, "):
+        read(path)
+    assert len(read(path, header_line=1)) == 2 + last_line
+    assert column(path, header_line=last_line, column_names=["id", "prompt", "price"]) == ["a", "b", "c"]
+
+
+@pytest.mark.parametrize("first", ["a,NA", "a,", 'a,"1,000"', "a,$5", r"a,\frac{1}{2}", "a,-"])
+def test_a_first_row_whose_number_is_missing_or_formatted_is_a_row(tmp_path, first):
+    assert column(saved(tmp_path / "a.csv", f"prompt,price\n{first}\nb,2\nc,3\nd,4\n")) == list("abcd")
+
+
+def test_a_total_is_no_row_and_one_that_does_not_add_up_is_refused(tmp_path):
+    path, table = tmp_path / "a.csv", "id,prompt,price\n1,a,0.1\n2,b,0.2\n"
+    for end in ("Total,,0.3\n", ",Grand total:,0.3\n\nMade on Monday\n"):
+        assert column(saved(path, table + end)) == ["a", "b"]
+    assert column(path, footer_rows=2) == ["a", "b"]
+    for end in ("Total,,$0.30\n", "Total,,2\n"):
+        with pytest.raises(JobError, match=r"line 4: a total, or a row\? Set input\.footer_rows"):
+            read(saved(path, table + end))
+        assert column(path, footer_rows=1) == column(path, limit=2) == ["a", "b"]
+        assert column(path, footer_rows=0) == ["a", "b", ""]
+    for end in ("3,Total,0.3\n", "Total,Summe,0.3\n", ",Total,\n", "Total,,0.3\n4,d,1\n"):
+        assert len(read(saved(path, table + end))) == 2 + end.count("\n")
 
 
 @pytest.mark.parametrize(
@@ -111,8 +139,9 @@ def test_a_backslash_is_text_unless_it_is_known_to_escape(tmp_path):
 
 
 def test_a_footer_is_no_rows_but_a_cut_row_is_one(tmp_path, caplog):
+    caplog.set_level("INFO", "shardgen")
     path, table = tmp_path / "a.csv", '"id","text"\n"1","a"\n"2","b"\n'
     assert len(read(saved(path, table + '\n\n"Open cases"\n"Copyright, 2026"\n\n"Example Ltd"\n'))) == 2
-    assert "not reading the footer, 3 lines" in caplog.text
+    assert caplog.text.count("not reading the footer, 3 lines") == 1
     for content in (table + '"3"\n', table + '\n"3"\n"4","d"\n', table.replace("\n", "\n\n") + '"3"\n'):
         assert [row for row, _ in faults(saved(path, content))] == [2]

@@ -50,6 +50,19 @@ def test_titles_margins_and_empty_rows_are_no_data(tmp_path):
     assert read(path, column_names=["id", "text"]) == expected
 
 
+def test_a_total_and_a_row_of_units_are_never_taken_for_rows(tmp_path):
+    path, header, body = tmp_path / "a.xlsx", ["text", "weight"], [["a", 1.5], ["b", 2]]
+    workbook(path, Data=[header, *body, ["Total", 3.5]])
+    assert [row["text"] for row in read(path)] == ["a", "b"]
+    workbook(path, Data=[header, *body, ["Total", "=SUM(B2:B3)"]])
+    with pytest.raises(JobError, match=r"input\.footer_rows"):
+        read(path)
+    assert [row["text"] for row in read(path, footer_rows=1)] == ["a", "b"]
+    workbook(path, Data=[header, [None, "kg"], *body])
+    with pytest.raises(JobError, match=r"""'kg' .*column_names='\["text", "weight"\]'"""):
+        read(path)
+
+
 def test_one_of_several_sheets_must_be_named(tmp_path):
     path = tmp_path / "a.xlsx"
     workbook(path, Notes=[["about"], ["it"]], Data=[["text"], ["a"]])
