@@ -19,7 +19,8 @@ from pipeline.spec.job import Job
 
 BARS = 24
 ROWS_SHOWN = 10
-MAX_CELL_CHARACTERS = 600
+MAX_CELL_CHARACTERS = 600  # a longer cell shows both its ends, and can be opened
+MAX_OPENED_CHARACTERS = 20_000
 MAX_LABELS_IN_A_MATRIX = 100
 LENGTHS = {"num_input_tokens": "Prompt length, in tokens", "num_generated_tokens": "Answer length, in tokens"}
 TOO_BULKY = {"generated_tokens", "logprobs", "top_logprobs", "label_probabilities", "truncated", "error_kind", *LENGTHS}
@@ -58,6 +59,7 @@ def render_report(
         question_histograms=histograms,
         rates=_rates(timeline),
         samples=_samples(finished, shown, columns.error_columns, summary["rows_failed"] > 0),
+        shortened=_shortened,
         max_labels=MAX_LABELS_IN_A_MATRIX,
     )
     return page.encode(errors="replace")
@@ -136,7 +138,11 @@ def _cell(scalar: pa.Scalar) -> str:
         if value is None
         else json.dumps(value, ensure_ascii=False, default=_other)
     )
-    return text if len(text) <= MAX_CELL_CHARACTERS else f"{text[:MAX_CELL_CHARACTERS]}\u2026"
+    return _shortened(text, MAX_OPENED_CHARACTERS)
+
+
+def _shortened(text: str, length: int = MAX_CELL_CHARACTERS) -> str:
+    return text if len(text) <= length else f"{text[: length // 2]} \u2026 {text[-length // 2 :]}"
 
 
 def _other(value: Any) -> str:
