@@ -9,12 +9,13 @@ from typing import Any
 import xxhash
 from pydantic import BaseModel, Field, ValidationError
 
-from pipeline.errors import DamagedOutputError, JobError, url_without_credentials, without_credentials
+from pipeline.errors import DamagedOutputError, JobError, url_without_credentials
 from pipeline.output.manifest import Manifest
 from pipeline.output.names import JOB
 from pipeline.spec.explain import sections_of
 from pipeline.spec.job import Job
 from pipeline.spec.questions import QuestionSpec
+from pipeline.spec.secrets import without_secrets
 from pipeline.storage.store import Store, damaged
 
 FORMAT_VERSION = 2
@@ -81,7 +82,7 @@ class JobRecord(BaseModel):
         for section, _, key in (location.partition(".") for location in LOCATIONS):
             settings[section][key] = _scrubbed(settings[section][key])
         for keys in (settings["input"], settings["export"]):
-            keys["query"] = keys["query"] and without_credentials(keys["query"])
+            keys["query"] = keys["query"] and without_secrets(keys["query"])
         versions = {name: _version(name) for name in LIBRARIES}
         return cls(
             format_version=FORMAT_VERSION,

@@ -21,6 +21,7 @@ from pipeline.sources.source import Rows, Source
 from pipeline.sources.sql.query import Query, check_query, run_query
 from pipeline.spec.job import Job
 from pipeline.spec.output import WHOLE_OUTPUT
+from pipeline.spec.secrets import without_secrets
 from pipeline.storage.files import File
 from pipeline.storage.store import Store
 
@@ -28,16 +29,20 @@ log = logging.getLogger("shardgen")
 
 
 class Export:
-    def __init__(self, job: Job, output: Store, schema: pa.Schema, inputs: list[File]) -> None:
-        """`job` still names its files, and `schema` is the output's. Raises `JobError`, and writes nothing."""
+    def __init__(self, job: Job, output: Store, schema: pa.Schema | None, inputs: list[File]) -> None:
+        """`job` still names its files, and `schema` is the output's. Raises `JobError`, and writes nothing.
+
+        Without a `schema`, this only checks the path, and that the query is well formed.
+        """
         assert job.export.path
-        self._spec, self._output, self._schema = job.export, output, schema
+        self._spec, self._output, self._schema = job.export, output, schema or pa.schema([])
         self._is_trial = job.input.is_partial
         self._query = Query(job.export.query, "export.query", "output", job.export.query_memory)
         self._target = Target(job.export.path)
         self._target.check_is_apart(job, output, inputs)
         self._target.check_is_writable()
-        no_rows = Source("the export", check_query(self._query, schema), 0, lambda: iter(()))
+        columns = pa.schema({"text": pa.string()}) if schema is None else check_query(self._query, schema)
+        no_rows = Source("the export", columns, 0, lambda: iter(()))
         with self._explaining_format():
             write_result(no_rows, io.BytesIO(), self._target.extension, self._spec.escape_formulas)
         self._record = ExportRecord(output, self._target.file)
@@ -97,7 +102,7 @@ class Export:
             keys = (earlier and earlier.job.get("export")) or {}
             if earlier is None or not self._target.has_name_of(keys.get("path") or ""):
                 return
-            is_same_query = keys["query"] == without_credentials(self._query.text)
+            is_same_query = keys["query"] in (without_credentials(self._query.text), without_secrets(self._query.text))
             query = self._query if is_same_query else replace(self._query, text=keys["query"])
             first_part = next(read_parts(self._output), None)
             result = self._run(query, self._schema if first_part is None else first_part.schema)

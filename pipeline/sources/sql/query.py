@@ -28,6 +28,7 @@ from pipeline.sources.sql.statement import Statement
 from pipeline.sources.sql.types import cast_exactly, computed_type, for_duckdb, passed_on_type
 from pipeline.sources.tables import UNNAMED_INDEX, index_metadata
 from pipeline.sources.values import fault_in
+from pipeline.spec.secrets import hiding_secrets, secrets_in, without_secrets
 from pipeline.storage.files import locate
 from pipeline.storage.retry import retried
 
@@ -163,7 +164,7 @@ def _connected(query: Query, table: StreamedTable) -> Iterator[duckdb.DuckDBPyCo
 
 
 def _explained(error: Exception, query: Query) -> BaseException:
-    message = str(error).strip()
+    message = hiding_secrets(str(error).strip(), query.text)
     if message.startswith(("Query interrupted", "INTERRUPT")):
         return KeyboardInterrupt()
     if re.search("No space left|disk is full|max_temp_directory_size", message):
@@ -199,6 +200,11 @@ def _bind(connection: duckdb.DuckDBPyConnection, query: Query, table: StreamedTa
     if lost and (text := statement.selecting_also(lost)):
         with suppress(duckdb.BinderException):
             relation = connection.sql(text)
+    # DuckDB names a computed column by its expression, and the output would keep that name.
+    if query.table == "input" and (secrets := set(secrets_in(query.text))):
+        for name in relation.columns:
+            if name.lower() not in by_sql_name and secrets.intersection(secrets_in(name)):
+                raise JobError(f"{query.key} gives the column {without_secrets(name)} no name; add one with AS")
     if len(set(relation.columns)) < len(relation.columns):
         repeated = max(relation.columns, key=relation.columns.count)
         raise JobError(f"{query.key} gives two columns named '{repeated}'; rename one with AS, or join with USING")

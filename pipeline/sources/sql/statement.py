@@ -4,6 +4,7 @@ import copy
 import json
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
 import duckdb
@@ -27,9 +28,8 @@ class Statement:
         if [statement.type for statement in statements] != [duckdb.StatementType.SELECT]:
             found = ", ".join(statement.type.name for statement in statements) or "nothing"
             raise JobError(f"{key} must be one SELECT statement, but DuckDB reads it as: {found}")
-        [(tree,)] = connection.execute("SELECT json_serialize_sql(?)", [text]).fetchall()
-        nodes = list(_nodes_in(root := json.loads(tree)))
-        self.text, self._connection, self._root = text, connection, root
+        nodes = list(_nodes_in(root := _tree_of(connection, text)))
+        self.text, self._connection, self._root, self._roles = text, connection, root, (key, table)
         # `setseed` does not reach a percentage, and the default method keeps or drops whole blocks of rows.
         if unseeded := [node for node in nodes if node.get("is_percentage") and node["seed"] < 0]:
             for sample in unseeded:
@@ -56,13 +56,38 @@ class Statement:
         nodes = list(_nodes_in(self._other_tables))
         names = [".".join(node["qualified_name"]["path"]) for node in nodes if node.get("type") == "BASE_TABLE"]
         columns = [".".join(node["column_names"]) for node in nodes if node.get("class") == "COLUMN_REF"]  # "a.csv"
-        return [*names, *columns, *(node["text"] for node in nodes if node.get("kind") == "STRING")]
+        strings = [node["text"] for node in nodes if node.get("kind") == "STRING"]
+        return [*names, *columns, *strings, *self._computed_paths]
 
     @property
     def locations(self) -> list[str]:
         """Every text in the clauses that name other files."""
         values = (value for node in _nodes_in(self._other_tables) for value in node.values())
-        return [value for value in values if isinstance(value, str)]
+        return [*(value for value in values if isinstance(value, str)), *self._computed_paths]
+
+    @cached_property
+    def _computed_paths(self) -> list[str]:
+        """DuckDB lets a file's name depend on no row, so each can be computed ahead."""
+        paths = []
+        for table in self._other_tables:
+            for argument in table.get("function", {}).get("arguments", ()):
+                nodes = list(_nodes_in(argument))
+                has_text = any(node.get("kind") == "STRING" for node in nodes)
+                if has_text and not any(node.get("class") == "SUBQUERY" for node in nodes):
+                    texts = self._texts_from(argument["expression"])
+                    if table["function"]["function_name"] == "query":
+                        texts = [path for sql in texts for path in Statement(self._connection, sql, *self._roles).paths]
+                    paths += texts
+        return paths
+
+    def _texts_from(self, expression: Node) -> list[str]:
+        root = _tree_of(self._connection, "SELECT 1")
+        root["statements"][0]["node"]["select_list"] = [expression]
+        try:
+            [(value,)] = self._connection.execute(self._text_of(root)).fetchall()
+        except duckdb.BinderException:  # such as `header = 'true'`, which is an option
+            return []
+        return [text for text in (value if isinstance(value, list) else [value]) if isinstance(text, str)]
 
     def selecting_also(self, names: list[str]) -> str | None:
         """None where more columns would change the rows. With an aggregate, the text does not bind."""
@@ -109,6 +134,11 @@ class Statement:
         others = {table["alias"].lower() for table in self._other_tables}
         is_field_or_foreign = any(qualifier in columns or qualifier in others for qualifier in qualifiers)
         return None if is_field_or_foreign else name
+
+
+def _tree_of(connection: duckdb.DuckDBPyConnection, text: str) -> Node:
+    [(tree,)] = connection.execute("SELECT json_serialize_sql(?)", [text]).fetchall()
+    return dict(json.loads(tree))
 
 
 def _definitions_in(node: Node) -> Iterator[tuple[str, Node]]:

@@ -37,6 +37,11 @@ def write_job(zoo, tmp_path, monkeypatch):
         (["prompt.column=promt", "export.path=b.csv"], "did you mean 'prompt'"),
         (["input.path=./out/ab"], "there is nothing at"),
         (["output.path=null"], "output.path is required"),
+        (["export.path=b.csv", "export.query=SELECT promt FROM output"], 'column "promt" not found'),
+        (["export.path=rows.csv"], "among the input's files"),
+        (["input.path=out/a", "export.path=rows.csv"], "has no record of writing it"),
+        (["input.path=out/a", "export.path=b.csv", "export.query=SELEC 1"], "syntax error"),
+        (["export.path=out/a/b.csv"], "is where a.json writes"),
         (["input.path=out/a", "model.name=./nowhere"], "there is no folder"),
     ],
 )
@@ -52,6 +57,13 @@ def test_a_later_job_reads_an_earlier_output(write_job, path):
     second = write_job("lr=3", f"input.path={path}", "prompt.column=generated_text", "output.prefix=b_")
     result = invoke("run", write_job("a"), "decoding.max_new_tokens=2", second)
     assert (result.exit_code, result.stdout.count("2 rows (2 computed")) == (0, 2)
+
+
+def test_a_later_export_may_read_an_earlier_output_but_not_replace_an_earlier_export(write_job, asked):
+    first, query = write_job("a", "export.path=a.csv"), "export.query=SELECT count(*) AS n FROM 'out/a/*.parquet'"
+    assert (invoke("run", first, write_job("b", "export.path=./a.csv")).exit_code, asked) == (2, [])
+    assert invoke("run", first, write_job("b", "export.path=b.jsonl", query)).exit_code == 0
+    assert json.loads(Path("b.jsonl").read_text()) == {"n": 2}
 
 
 def test_the_first_job_that_does_not_succeed_ends_the_command(write_job):

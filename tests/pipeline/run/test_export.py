@@ -193,6 +193,8 @@ def test_an_export_without_a_record_is_known_by_its_rows(project, name):
     project.write("a.jsonl", rows(range(10)))
     project.run(*(["export.escape_formulas=false"] if name == "all.csv" else []))
     (project.out / "_state/exports.json").unlink()
+    record = project.out / "_job.json"
+    record.write_text(record.read_text().replace("***", "'='"))  # such older folders also have the whole query
     own = Path(name).read_bytes()
     if name == "all.parquet":
         pq.write_table(pq.read_table(name).slice(1), name)
@@ -271,3 +273,21 @@ def test_a_workbook_cuts_nothing_off(project, asked, monkeypatch):
     with pytest.raises(JobError, match="'text' is longer than a cell's 32,767"):
         project.run("export.path=all.xlsx", "export.query=SELECT repeat('a', 32768) AS text FROM output")
     assert not Path("all.xlsx").exists()
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        "read_csv('te' || 'ams.csv', header = 'true')",
+        "read_csv([name || '.csv' FOR name IN ['teams']])",
+        "query('FROM ''te' || 'ams.csv''')",
+    ],
+)
+def test_a_file_whose_name_a_query_computes_is_never_replaced(project, asked, table):
+    project.write("a.jsonl", rows(range(2)))
+    Path("teams.csv").write_text("id,team\n1,bug\n")
+    project.overrides = [f"input.query=FROM input JOIN {table} USING (id)", "export.overwrite=true"]
+    with pytest.raises(JobError, match=r"is where the job reads: input\.query names teams\.csv"):
+        project.run("export.path=teams.csv")
+    assert asked == []
+    assert project.run("export.path=other.csv").rows == 1
