@@ -130,7 +130,7 @@ class OpenAiBatchTask(GenerateTask):
         self._notices, self._chat = Notices(), chat
         # Any line may need these, also one that is added later.
         columns = {"logprobs": pa.list_(pa.float32())}
-        if job.prompt.tools_column is not False:  # as it is for an output that the first release began
+        if job.prompt.tools_column is not False:  # as it is in the earliest folders of format 1
             columns |= {"top_logprobs": TOP_LOGPROBS, "tool_calls": TOOL_CALLS}
         self._reasoning_format = reasoning_format(models, chat)
         if self._reasoning_format:
@@ -181,7 +181,7 @@ class OpenAiBatchTask(GenerateTask):
         settings = json.loads(text)
         keys = decoding_keys(settings)
         if settings.get("logprobs") == 1 and "top_logprobs" not in (*self.answer_schema.names, *settings):
-            keys.pop("top_logprobs", None)  # the first release took it for true
+            keys.pop("top_logprobs", None)  # the earliest folders of format 1 took it for true
         try:
             spec = Job(**self._job.model_dump() | {"decoding": self._job.decoding.model_dump() | keys}).decoding
             decoding = decoding_of(spec, self._job, self._models)
@@ -217,6 +217,6 @@ class OpenAiBatchTask(GenerateTask):
     def _require_column(self, column: str, field: str) -> None:
         if column not in self.answer_schema.names:
             raise BadRowError(
-                f"body.{field} needs the column '{column}', which an output lacks if it was begun by an earlier "
-                "release, or with prompt.tools_column: false; name another output.path"
+                f"body.{field} needs the column '{column}', which an output lacks if it was begun in format 1 "
+                "without it, or with prompt.tools_column: false; name another output.path"
             )

@@ -15,8 +15,8 @@ from workers.protocol.requests import MAX_TOP_LOGPROBS
 
 # Logits are multiplied or divided by these in float32.
 MIN_FACTOR, MAX_FACTOR = 1e-30, 1e30
-# What a job that scores choices takes for the thought before them, if it has one.
-THOUGHT_KEYS = (
+# What a job that scores choices takes for the reasoning before them, if it has any.
+REASONING_KEYS = (
     *("temperature", "top_p", "top_k", "min_p", "seed"),
     *("repetition_penalty", "presence_penalty", "frequency_penalty"),
 )
@@ -56,7 +56,7 @@ class DecodingSpec(Section):
     @property
     def keys_for_choices(self) -> tuple[str, ...]:
         """Those that apply to a job that scores choices."""
-        return ("max_thinking_tokens", *(THOUGHT_KEYS if self.max_thinking_tokens else ()))
+        return ("max_thinking_tokens", *(REASONING_KEYS if self.max_thinking_tokens else ()))
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -70,7 +70,7 @@ def test_a_field_that_could_change_the_answer_is_never_ignored(scripted):
         assert (status, error.type, name in error.message) == (400, "invalid_request_error", True)
 
 
-def test_a_lines_own_choice_format_and_thought(project, caplog):
+def test_a_lines_own_choice_format_and_reasoning(project, caplog):
     named = {"type": "function", "function": {"name": "clock"}}
     allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [named]}}
     with_tools = {"messages": HELLO, "tools": [WEATHER, CLOCK], "parallel_tool_calls": False}
@@ -180,7 +180,7 @@ def test_only_lines_whose_effort_is_replaced_are_computed_again(scripted, monkey
     assert caplog.text.count("no reasoning effort 'low'") == 1
 
 
-def test_an_output_of_the_first_release_keeps_its_columns(scripted):
+def test_an_output_of_format_1_keeps_its_columns(scripted):
     scripted.overrides += ["prompt={tools_column: false, reasoning: false}"]
     answered(scripted, plain={"messages": saying("Hi")})
     record = json.loads((scripted.out / "_job.json").read_text())

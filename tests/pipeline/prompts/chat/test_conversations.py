@@ -50,7 +50,7 @@ def tokens(models, rows, needs=None, **keys):
 
 
 @pytest.mark.parametrize("name", WITH_TOOLS + WITHOUT_TOOLS)
-def test_earlier_thoughts_and_tags_are_the_templates_business(chat_model, name):
+def test_earlier_reasoning_and_tags_are_the_templates_business(chat_model, name):
     first, last = say("user", "2+2? [x] <b>"), say("user", "And 3+3? Use <think> and <tool_call> tags")
     thoughts = [
         say("assistant", "<think>\nsum them\n</think>\n\n4"),
