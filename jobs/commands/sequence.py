@@ -73,7 +73,7 @@ def _may_depend_on(job: Job, outputs: list[str]) -> bool:
     if job.input.query:  # it may read any file, and can take long
         return True
     inputs = [job.input.path] if isinstance(job.input.path, str) else job.input.path or []
-    examples = job.prompt.few_shot and job.prompt.few_shot.path
+    examples = job.prompt.few_shot.path if job.prompt.few_shot else None
     return _any_overlap(filter(None, [*inputs, examples, job.output.path]), outputs)
 
 
