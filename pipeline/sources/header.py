@@ -20,7 +20,7 @@ MAX_HEADER_ROWS = 3  # as in the exports of Qualtrics
 COLUMN_NAME = re.compile(r"[a-z_][a-z0-9_]*")
 NUMBER = re.compile(r"-?\d+(\.\d+)?")
 FORMATTED_NUMBER = re.compile(r"\W*\d|\\")  # such as $5, 1,000, 3/4 or one in LaTeX
-MISSING = re.compile(r"#?n/?a|nan|null|none|unknown|[-?.]+", re.IGNORECASE)
+MISSING = re.compile(r"#.+|n/?a|nan|-?inf(inity)?|null|none|unknown|[-?.]+", re.IGNORECASE)
 
 
 class Line(NamedTuple):
@@ -78,19 +78,23 @@ def check_header(sample: list[Line], table: list[Line], name: object) -> None:
 
 
 def _word_above_numbers(upper: list[Line], lower: list[Line]) -> str | None:
-    """Of the first of `upper`, if each of them has a unit or a name, and no number, in the columns of numbers."""
-    columns = (list(filter(str.strip, cells)) for cells in zip_longest(*(row.cells for row in lower), fillvalue=""))
-    numeric = [index for index, cells in enumerate(columns) if len(cells) > 1 and _are_numbers(cells)]
+    """Of the first of `upper`, if each of them has a unit or a name in a column of numbers, and nothing of a row."""
+    columns = [list(filter(str.strip, cells)) for cells in zip_longest(*(row.cells for row in lower), fillvalue="")]
     words = []
-    for _, cells in upper:
-        above = [cell for index in numeric if index < len(cells) and (cell := cells[index].strip())]
-        has_other_text = len(above) < sum(1 for cell in cells if cell.strip())
-        if not above or any(map(FORMATTED_NUMBER.match, above)):
-            return None
-        if has_other_text and all(map(MISSING.fullmatch, above)):
+    for row in upper:
+        filled = [(cell.strip(), below) for cell, below in zip(row.cells, columns, strict=False) if cell.strip()]
+        above = [cell for cell, below in filled if len(below) > 1 and _are_numbers(below)]
+        lacks_numbers = len(above) < len(filled) and all(map(MISSING.fullmatch, above))
+        # Such as a category that occurs again, or an id or a date in the others' layout.
+        is_like_rows = any(_layout(cell) in map(_layout, below) for cell, below in filled)
+        if not above or lacks_numbers or is_like_rows or any(map(FORMATTED_NUMBER.match, above)):
             return None
         words.append(above[0])
     return words[0]
+
+
+def _layout(cell: str) -> str:
+    return re.sub(r"\d+", "0", cell.strip())
 
 
 def text_schema(names: list[str]) -> pa.Schema:

@@ -92,9 +92,15 @@ def test_a_header_that_may_go_on_is_refused_with_the_keys_for_both_readings(tmp_
     assert column(path, header_line=last_line, column_names=["id", "prompt", "price"]) == ["a", "b", "c"]
 
 
-@pytest.mark.parametrize("first", ["a,NA", "a,", 'a,"1,000"', "a,$5", r"a,\frac{1}{2}", "a,-"])
+@pytest.mark.parametrize("first", ["a,NA", "a,", 'a,"1,000"', "a,$5", r"a,\frac{1}{2}", "a,-", "a,#DIV/0!"])
 def test_a_first_row_whose_number_is_missing_or_formatted_is_a_row(tmp_path, first):
     assert column(saved(tmp_path / "a.csv", f"prompt,price\n{first}\nb,2\nc,3\nd,4\n")) == list("abcd")
+
+
+@pytest.mark.parametrize("others", [("T9", "T10", "T11"), ("bug", "billing", "bug")])
+def test_a_first_row_that_is_like_the_others_elsewhere_is_a_row(tmp_path, others):
+    content = "other,price\n{},ask Ann\n{},2\n{},3\n".format(*others)
+    assert column(saved(tmp_path / "a.csv", content), "other") == list(others)
 
 
 def test_a_total_is_no_row_and_one_that_does_not_add_up_is_refused(tmp_path):
