@@ -42,8 +42,14 @@ def test_probabilities_are_those_of_the_whole_choice_and_the_end_of_the_turn(pro
     )
 
 
-def test_a_token_may_span_the_join_of_prompt_and_choice(project, smollm, asked):
-    project.model, tokenizer = smollm, AutoTokenizer.from_pretrained(smollm)
+@pytest.fixture
+def tokenizer(project, zoo, smollm):
+    """A real one, which the project uses with a tiny model."""
+    project.model, project.overrides = zoo.path(vocab_size=49_152, eos_token_id=2), [f"model.tokenizer={smollm}"]
+    return AutoTokenizer.from_pretrained(smollm)
+
+
+def test_a_token_may_span_the_join_of_prompt_and_choice(project, tokenizer, asked):
     project.write(
         "a.jsonl",
         [{"prompt": "A rather long question, so that only its end is read again. Answer:" + end} for end in ("", " ")],
@@ -64,8 +70,7 @@ def test_a_token_may_span_the_join_of_prompt_and_choice(project, smollm, asked):
 @pytest.mark.parametrize(
     "task", [("task=label", "label.choices=[yes, no]"), ("task=eval", "eval.choices_column=options")]
 )
-def test_a_choice_is_scored_as_the_chat_template_writes_an_answer(project, smollm, asked, tmp_path, gap, task):
-    project.model, tokenizer = smollm, AutoTokenizer.from_pretrained(smollm)
+def test_a_choice_is_scored_as_the_chat_template_writes_an_answer(project, tokenizer, asked, tmp_path, gap, task):
     template = (
         "{% for message in messages %}{{ message.role + ':' + " + repr(gap) + " + message.content + eos_token }}"
         "{% endfor %}{{ 'assistant:' if add_generation_prompt }}"

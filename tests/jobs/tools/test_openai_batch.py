@@ -172,6 +172,7 @@ def test_only_lines_whose_effort_is_replaced_are_computed_again(scripted, monkey
     scripted.overrides.append(f"prompt.chat_template={template}")
     bodies = {effort: {"messages": HELLO, "reasoning_effort": effort} for effort in ("low", "max")}
     with monkeypatch.context() as earlier:
+        earlier.setattr("pipeline.sources.discovery.READER_VERSION", 0)  # or the unchanged file would not be read
         earlier.setattr(OpenAiBatchTask, "is_asked_anew", lambda *_: False)
         earlier.setattr("pipeline.prompts.openai_batch.nearest_effort", lambda _, effort: effort)
         assert answered(scripted, **bodies)["low"].message.content == "max"
