@@ -94,6 +94,7 @@ class Ask:
     prompts: Prompts | None  # None for an empty input file, which has no columns
     id: int = 0  # changes when its answers would
     columns: tuple[str, ...] = ()  # that its `ask` reads, and the row's prompt does not
+    stored_as: str = ""  # see `QuestionRecord`
 
     @cached_property
     def num_samples(self) -> int:
@@ -119,7 +120,11 @@ class Ask:
         return with_schema(answers, schema, list(map(self._mixed_name, schema.names)))
 
     def _mixed_name(self, column: str) -> str:
-        return f"{self.name}.{column}" if self.name and column not in ANSWER_COLUMNS else column
+        return mixed_name(self.stored_as, column)
+
+
+def mixed_name(stored_as: str, column: str) -> str:
+    return f"{stored_as}.{column}" if stored_as and column not in ANSWER_COLUMNS else column
 
 
 TaskFactory = Callable[[Job, Models, ChatFormat, Input, QuestionSpec | None], Task]

@@ -192,6 +192,18 @@ def status(
 
 
 @app.command()
+def prune(output: Annotated[str, typer.Argument(metavar="OUTPUT", help="A job's output folder.")]) -> None:
+    """Delete what was set aside: removed rows, and answers that the output does not hold."""
+    from pipeline.output import sweep
+    from pipeline.storage.store import Store
+
+    with exit_codes():
+        pruned = sweep.prune(Store(output))
+    questions = f", and the answers to {', '.join(pruned.questions)} that were set aside" if pruned.questions else ""
+    print(f"deleted {pruned.num_bytes:,} bytes: {pruned.removed_rows:,} removed rows{questions}")
+
+
+@app.command()
 def verify(
     job: JobFile,
     overrides: Overrides = None,

@@ -65,6 +65,7 @@ class _Run:
         if record is None or not manifest.is_complete or not manifest.columns:
             raise JobError(f"{self.store} is not the output of a finished run; check the path, or run its job again")
         self.job, self.inputs = Job(**record.job), schema_from_text(manifest.columns)
+        self._questions = record.questions
         self.omitted = {name for part in manifest.parts for name in part.omitted}
         self._parts = [part for part in manifest.parts if part.rows]
 
@@ -83,7 +84,8 @@ class _Run:
         job, output = self.job, FinishedOutput(self.store, self._parts, [])
         scorer = _scorer_for(job, question, self.inputs)
         if question:
-            job, output = job.asking(question), QuestionOutput(self.store, self._parts, [], question=question)
+            job = job.asking(question)
+            output = QuestionOutput(self.store, self._parts, [], question=self._questions[question].stored_as)
         answer = scorer.prediction_column if scorer else f"{job.output.prefix}generated_text"
         columns = dict.fromkeys([f"{job.output.prefix}sample_index", answer, *(scorer.columns() if scorer else ())])
         answers = _Answers([], {})

@@ -41,7 +41,8 @@ def exit_codes() -> Iterator[None]:
 
 def report(summary: "Summary") -> None:
     counts = f"{summary.rows_computed:,} computed, {summary.rows_reused:,} reused, {summary.rows_failed:,} failed"
-    lines = [f"{summary.rows:,} rows ({counts}) in {summary.seconds:.1f} s: {summary.output}"]
+    kind = "a trial of " if summary.trial else ""
+    lines = [f"{kind}{summary.rows:,} rows ({counts}) in {summary.seconds:.1f} s: {summary.output}"]
     if summary.rows_cut_off and not summary.questions:
         lines.append(f"{summary.rows_cut_off:,} rows were cut off by max_new_tokens")
     if summary.rows_kept:

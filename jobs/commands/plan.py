@@ -11,6 +11,7 @@ from cachelib.prefix import common_prefix_length
 from jobs.tasks.registry import make_task
 from pipeline.models import Models
 from pipeline.output.causes import Causes
+from pipeline.output.names import LAST_TRIAL
 from pipeline.run.driver import open_output
 from pipeline.run.feed import Batch, read_batches
 from pipeline.run.passed_data import as_table_or_frame
@@ -81,10 +82,13 @@ def plan(job: AnyJob, data: Any = None, *, rows: int = 100_000) -> str:
     lines.append(f"rows: {total:,}; already done: {total - to_do:,}; to do: {to_do:,}")
     if repeats := to_do - resume.rows_to_request:
         lines.append(f"rows that repeat another, and are computed once: {repeats:,}")
-    if planned.removed.num_dropped or planned.removed.num_kept:
-        lines.append(
-            f"rows not in the input: {planned.removed.num_dropped:,} dropped, {planned.removed.num_kept:,} kept"
-        )
+    lines += planned.recomputed_rows()
+    if planned.removed.num_dropped:
+        lines.append(planned.removed.describe())
+    if planned.removed.num_kept:
+        lines.append(f"{planned.removed.num_kept:,} more rows are kept from earlier runs")
+    if planned.outer_record:
+        lines.append(f"this trial leaves the output as it is, and writes its own rows to {LAST_TRIAL}/ inside it")
     if planned.prepared.questions:
         lines += _questions(planned)
     if totals.rows:

@@ -31,7 +31,8 @@ def read_status(output: str) -> dict[str, Any]:
 
 
 def describe_status(status: dict[str, Any]) -> str:
-    lines = [f"{status['output']}: {status['state']} (run {status['run']} on {status['host']}, {status['updated_at']})"]
+    run = f"run {status['run']}" + (", a trial," if status.get("trial") else "")
+    lines = [f"{status['output']}: {status['state']} ({run} on {status['host']}, {status['updated_at']})"]
     if status["error"]:
         lines.append(f"  {status['error']}")
     if "rows" in status:

@@ -75,7 +75,7 @@ def _if_whole(store: Store, name: str, part: PartEntry) -> PartEntry | None:
 
 
 def _decodes(content: bytes, num_rows: int) -> bool:
-    """For a part of a release that recorded no digest."""
+    """For a part of format 1, which may have no digest."""
     try:
         return bool(pq.ParquetFile(pa.BufferReader(content)).read().num_rows == num_rows)
     except (OSError, pa.ArrowException):

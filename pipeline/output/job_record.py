@@ -1,13 +1,15 @@
 """`_job.json`: the job that an output holds, and whether another job may add to it."""
 
+import itertools
 import json
 import uuid
+from collections.abc import Sequence
 from datetime import datetime
 from importlib import metadata
-from typing import Any
+from typing import Any, Self
 
 import xxhash
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field, ValidationError, model_validator
 
 from pipeline.errors import DamagedOutputError, JobError, url_without_credentials
 from pipeline.output.manifest import Manifest
@@ -16,9 +18,9 @@ from pipeline.spec.explain import sections_of
 from pipeline.spec.job import Job
 from pipeline.spec.questions import QuestionSpec
 from pipeline.spec.secrets import without_secrets
-from pipeline.storage.store import Store, damaged
+from pipeline.storage.store import Store, damaged, json_bytes
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 LIBRARIES = ("shardgen", "torch", "transformers", "tokenizers", "ray", "pyarrow")
 LOCATIONS = (
     "input.path",
@@ -41,12 +43,17 @@ class QuestionRecord(BaseModel):
     settings: dict[str, Any]  # that decide its answers, without those at their defaults
     num_samples: int
     examples: str | None = None  # their fingerprint
+    stored_as: str = ""  # the name that it was first asked under, made unique in its folder
 
     @classmethod
     def of(cls, ask: str, alone: Job, examples: str | None) -> "QuestionRecord":
         label = alone.label.model_dump(mode="json", exclude_defaults=True, exclude={"reference_column"})
         decoding = alone.decoding.model_dump(mode="json", exclude_defaults=True, exclude={"n"})
         return cls(settings={"ask": ask, **label, **decoding}, num_samples=alone.decoding.n, examples=examples)
+
+    @property
+    def id(self) -> int:
+        return self.id_as(self.stored_as)
 
     def id_as(self, name: str) -> int:
         """What its answers are stored under: part of the output format."""
@@ -65,6 +72,26 @@ class QuestionRecord(BaseModel):
         return lines
 
 
+def with_stored_names(
+    questions: dict[str, QuestionRecord], known: Sequence[QuestionRecord]
+) -> dict[str, QuestionRecord]:
+    """A question that asks what a known one did takes its stored name, and so finds its answers."""
+    unclaimed: dict[int, list[str]] = {}
+    for question in known:
+        unclaimed.setdefault(question.id_as(""), []).append(question.stored_as)
+    names: dict[str, str] = {}
+    for name, question in questions.items():  # of equal questions, each keeps its own
+        if name in (equal := unclaimed.get(question.id_as(""), [])):
+            names[name] = equal.pop(equal.index(name))
+    taken = {question.stored_as for question in known}
+    for name in (name for name in questions if name not in names):
+        candidates = itertools.chain([name], (f"{name}#{number}" for number in itertools.count(2)))
+        equal = unclaimed.get(questions[name].id_as(""), [])
+        names[name] = equal.pop(0) if equal else next(itertools.filterfalse(taken.__contains__, candidates))
+        taken.add(names[name])
+    return {name: question.model_copy(update={"stored_as": names[name]}) for name, question in questions.items()}
+
+
 class JobRecord(BaseModel):
     format_version: int
     results_id: str = Field(default_factory=lambda: uuid.uuid4().hex)  # new whenever an output starts afresh
@@ -73,6 +100,29 @@ class JobRecord(BaseModel):
     fingerprint: dict[str, str | None]
     versions: dict[str, str | None]
     questions: dict[str, QuestionRecord] = {}
+    other_questions: list[QuestionRecord] = []  # that the job does not ask, and whose answers are set aside
+    is_trial: bool = False
+
+    @model_validator(mode="after")
+    def _upgrade(self) -> Self:
+        if self.format_version < 3:
+            self.is_trial = any(self.job.get("input", {}).get(key) is not None for key in ("limit", "sample"))
+            for name, question in self.questions.items():
+                question.stored_as = name
+        return self
+
+    @property
+    def known_questions(self) -> list[QuestionRecord]:
+        return [*self.questions.values(), *self.other_questions]
+
+    def knowing(self, questions: list[QuestionRecord]) -> "JobRecord":
+        """With those of `questions` that it lacks among its `other_questions`."""
+        known = {question.stored_as for question in self.known_questions}
+        others = [*self.other_questions, *(question for question in questions if question.stored_as not in known)]
+        return self.model_copy(update={"format_version": FORMAT_VERSION, "other_questions": others})
+
+    def to_bytes(self) -> bytes:
+        return json_bytes(self.model_dump(mode="json"))
 
     @classmethod
     def of(
@@ -140,7 +190,7 @@ class JobRecord(BaseModel):
 
 
 def _flat(settings: dict[str, Any]) -> dict[str, Any]:
-    """By dotted key. A key that an earlier release did not have takes its default."""
+    """By dotted key. A key that the record lacks takes its default."""
     return {
         f"{name}.{key}": (settings.get(name) or {}).get(key, field.default)
         for name, section in sections_of(Job).items()

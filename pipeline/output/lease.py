@@ -22,7 +22,7 @@ from typing import IO, Any
 import psutil
 
 from pipeline.errors import RunError
-from pipeline.output.names import HIDDEN, JOURNAL, KEYS, PENDING, RUNS, STAGED
+from pipeline.output.names import HIDDEN, JOURNAL, KEYS, PENDING, RUNS, SET_ASIDE, STAGED
 from pipeline.storage.store import Store, json_bytes
 
 log = logging.getLogger("shardgen")
@@ -137,7 +137,7 @@ class Lease:
     def _claim(self) -> None:
         store, name = self.store, _record_name(self.run)
         try:
-            for folder in (RUNS, KEYS, HIDDEN, JOURNAL, PENDING):
+            for folder in (RUNS, KEYS, HIDDEN, JOURNAL, PENDING, SET_ASIDE):
                 store.make_folder(folder)
             with suppress(FileExistsError):  # a retried write may meet its own first attempt
                 store.put(name, io.BytesIO(self._heartbeat()), must_be_new=True)
@@ -165,6 +165,24 @@ class Lease:
 
     def _lost(self) -> RunError:
         return RunError(f"another run has taken over {self.store}, or its files were removed; this run stops")
+
+
+class LeasedFolder:
+    """The output folder, or a folder inside it, for the run that holds the lease."""
+
+    def __init__(self, lease: Lease, name: str = "") -> None:
+        self.store, self.run = lease.store.within(name), lease.run
+        self._lease, self._prefix = lease, name and f"{name}/"
+
+    def write(self, name: str, content: bytes | IO[bytes]) -> None:
+        self._lease.write(self._prefix + name, content)
+
+    def remove(self, names: list[str]) -> None:
+        self._lease.remove([self._prefix + name for name in names])
+
+    def remove_folder(self, name: str) -> None:
+        self._lease.check()
+        self.store.remove_folder(name)
 
 
 def _taken(store: Store, who: str = "") -> RunError:

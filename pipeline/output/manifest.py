@@ -34,6 +34,8 @@ class PartEntry(BaseModel, frozen=True):
     hidden: HiddenColumns | None = None
     omitted: list[str] = []  # columns of the input that are stored nowhere
     num_question_keys: int | None = None  # in a job with questions, a row has a key for each answer
+    # Format version 3.
+    keys_version: int = 0  # see `resume/version_2.py`
 
 
 class FileEntry(BaseModel, frozen=True):
@@ -43,7 +45,6 @@ class FileEntry(BaseModel, frozen=True):
     rows: int
     columns: str  # its own schema
     checksums: list[str]  # of the rows for each of its parts
-    has_nan_marks: bool = False  # see `keys.nan_marks`; without them, the file is read once more
     may_have_widened_keys: bool = True  # see `resume/version_1.py`
 
 
@@ -54,9 +55,13 @@ class Manifest(BaseModel, frozen=True):
     parts: list[PartEntry] = []
     # Finished, but hidden until they can all replace their predecessors.
     pending: list[PartEntry] = []
+    removed: list[PartEntry] = []  # in `_removed/`: rows that have left the input
     files: list[FileEntry] = []
     columns: str | None = None  # the input's columns in every part
     job_record: dict[str, Any] | None = None  # a spare copy of `_job.json`
+
+    def to_bytes(self) -> bytes:
+        return self.model_dump_json(indent=1).encode()
 
     @classmethod
     def read(cls, store: Store) -> "Manifest":

@@ -4,10 +4,14 @@ import re
 
 JOB, MANIFEST, SUMMARY, SUCCESS = "_job.json", "_manifest.json", "_summary.json", "_SUCCESS"
 REPORT, OPENAI_OUTPUT = "_report.html", "_openai_output.jsonl"
-RESULT_FILES = (SUCCESS, SUMMARY, REPORT, OPENAI_OUTPUT)  # written at the end of a run; the marker is removed first
+TRIAL = "_TRIAL"  # in place of `SUCCESS`, after a run that left rows of the input out
+MARKERS = (SUCCESS, TRIAL)
+RESULT_FILES = (*MARKERS, SUMMARY, REPORT, OPENAI_OUTPUT)  # written at the end of a run; the marker is removed first
+REMOVED, LAST_TRIAL = "_removed", "_last_trial"
 
 RUNS, STAGED = "_state/runs", "_state/staged"
 KEYS, JOURNAL, PENDING, HIDDEN = "_state/keys", "_state/journal", "_state/pending", "_state/hidden"
+SET_ASIDE = "_state/set_aside"
 
 PART = re.compile(r"part-\d{6}-\d{5}-(?P<run>\d{6})(_\d+)?\.parquet")
 
@@ -29,7 +33,11 @@ def pending(part: str) -> str:
     return f"{PENDING}/{part.removesuffix('.parquet')}"
 
 
+def removed(part: str) -> str:
+    return f"{REMOVED}/{part}"
+
+
 def run_of(name: str) -> int | None:
-    """Of a part, or of a file in `KEYS`, `HIDDEN`, `PENDING` or `JOURNAL`. None for a file that is not ours."""
+    """Of a part, a segment, or a part's file in `_state`. None for a file that is not ours."""
     match = PART.fullmatch(name) or re.fullmatch(r"(part-\d{6}-\d{5}-)?(?P<run>\d{6})(_\d+)?(\.arrow)?", name)
     return int(match["run"]) if match else None

@@ -54,7 +54,11 @@ def read_with_hidden(store: Store, name: str, part: PartEntry, columns: list[str
 def read_part(store: Store, name: str, columns: list[str] | None = None) -> pa.Table:
     try:
         with store.file(name).open_bytes() as file:
-            return pq.ParquetFile(file).read(columns)
+            parquet = pq.ParquetFile(file)
+            if parquet.num_row_groups < 2:
+                return parquet.read(columns)
+            # Arrow cannot read a nested column of over 2 GiB at once.
+            return pa.concat_tables(parquet.read_row_group(group, columns) for group in range(parquet.num_row_groups))
     except PermissionError as error:
         raise RunError(f"cannot read {store}/{name}: {first_line(error)}; check its permissions") from None
     except (OSError, pa.ArrowException) as error:

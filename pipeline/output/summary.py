@@ -23,6 +23,7 @@ class Summary:
 
     output: str
     succeeded: bool
+    trial: bool
     rows: int
     rows_computed: int
     rows_reused: int

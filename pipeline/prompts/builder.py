@@ -78,6 +78,8 @@ class PromptBuilder:
         other_columns = [*_columns_of(self._system), *filter(None, [spec.image_column, self.tools.column])]
         self.row_columns = sorted({*text_columns, *other_columns})  # without those that only the ask reads
         self.columns = sorted({*self.row_columns, *_columns_of(ask)})
+        self.templated_columns = sorted({*_columns_of(text), *_columns_of(self._system)})
+        self.chat_columns = [name for name in (column, self.tools.column) if name]  # messages and tools
         if not self.columns:
             log.warning("prompt.template uses no column, so every row gets the same prompt")
         is_rendered = spec.chat is False or self.kind == "tokens" or needs.is_whole_text
@@ -130,6 +132,11 @@ class PromptBuilder:
             return tokens, self._options.alone(tuple(self._gap_after("") + text for text in texts))
         marked = self._encoder.mark(prompt) if isinstance(prompt, Trusted) else prompt
         return self._options.encode(marked, tokens, tuple(self._gap_after(prompt) + text for text in texts))
+
+    @property
+    def has_answer_gap(self) -> bool:
+        """Whether continuations are scored after white space that the chat template writes before an answer."""
+        return bool(self._needs.continuations and self.chat and not self._answer_prefix and self._format.answer_gap)
 
     def _gap_after(self, prompt: str) -> str:
         if self.chat and not self._answer_prefix:

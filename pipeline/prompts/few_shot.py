@@ -86,7 +86,7 @@ def read_examples(
     for number, row in enumerate(rows, 1):
         place = f"row {number} of {spec.path}"
         with naming_example(place):
-            complete, _ = with_media(row, media_references(row), next(iter(data.files), None), roots)
+            complete, _ = with_media(row, media_references(row), data.one_file_per_folder, roots)
             examples.append(Example(place, complete, answer(row), urls))
     return examples
 

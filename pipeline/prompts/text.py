@@ -160,6 +160,7 @@ class TextPrompts:
         )
         self.columns, self.examples = self._builder.columns, self._builder.examples
         self.row_columns, self.check_input = self._builder.row_columns, self._builder.check_input
+        self.templated_columns, self.chat_columns = self._builder.templated_columns, self._builder.chat_columns
         self.chat = template = self._builder.chat
         self.chat_template = template.source if template else None
         if template and self._builder.tools.is_given and template.tool_source != template.source:
@@ -168,6 +169,10 @@ class TextPrompts:
         self.names_files = self._images.takes_images and (has_parts or bool(spec.image_column))
         spared = (spec.image_column, self._builder.tools.column)
         self._to_shorten = spec.truncate and self._check_column(spec.truncate, schema, spared)
+
+    @property
+    def has_answer_gap(self) -> bool:
+        return self._decoder_start is None and self._builder.has_answer_gap
 
     def media_references(self, row: dict[str, Any]) -> list[str | bytes]:
         return self._builder.content.media_references(row)

@@ -18,16 +18,16 @@ from pyarrow import feather
 from pipeline.errors import JobError, suggestion
 from pipeline.output.causes import Causes
 from pipeline.output.reader import FinishedOutput
-from pipeline.resume.keys import Mask, RowKeys, adopt, input_row_of, places_of, row_starts
-from pipeline.resume.stored import AnswerFile
+from pipeline.resume.keys import RETRY, Mask, RowKeys, adopt, answer_keys, input_row_of, places_of, row_starts
+from pipeline.resume.stored import AnswerFile, AnswerIndex
 from pipeline.sources.features import features_metadata, features_of
 from pipeline.sources.source import Rows, take_rows
 from pipeline.sources.tables import index_metadata
 from pipeline.sources.unification import conform
+from pipeline.sources.values import values_in_table
 from pipeline.spec.job import Job
 from pipeline.spec.questions import ALONE_PREFIX
-from pipeline.storage.store import Store
-from pipeline.task import ANSWER_COLUMNS, Ask, error_record, with_schema
+from pipeline.task import ANSWER_COLUMNS, Ask, error_record, mixed_name, with_schema
 
 ANSWERS = ("predicted_label", "parsed", "generated_text")  # the first of these that a question has is its answer
 SUFFIXES = {"label_probabilities": "probabilities", "label_mass": "mass"}
@@ -36,6 +36,7 @@ DETAILS = (
     *("generated_text", "generated_tokens", "finish_reason", "num_input_tokens", "num_generated_tokens"),
     *("error_kind", "label_mass", "truncated"),
 )
+MAX_CHUNK_BYTES = 256 << 20
 NOT_ASKED = "the row was kept from an earlier run, and has not been asked this"
 
 
@@ -58,7 +59,7 @@ class OutputColumns:
         needed = {*inputs.names} if needs_all else {*names, *job.scored_columns}
         self.unneeded_inputs = [name for name in inputs.names if name not in needed]
         # Rows that may outlive their input store all of it, so that the list can still grow.
-        self.omitted_inputs = [] if job.keeps_removed_rows else self.unneeded_inputs
+        self.omitted_inputs = [] if job.output.removed_rows == "keep" else self.unneeded_inputs
         not_hidden = {*names, *self.unneeded_inputs}
         hidden = [column for column in self._whole if column.name not in not_hidden]
         described = [f"{column.name}: {column.type}" for column in self.schema]
@@ -87,18 +88,27 @@ class OutputColumns:
         not_hidden = {*self.schema.names, *omitted}
         return part, whole.select([name for name in whole.column_names if name not in not_hidden])
 
-    def read_answers(self, store: Store, answer_file: AnswerFile) -> pa.Table:
+    def read_answers(self, answer_file: AnswerFile) -> pa.Table:
         """One for each of the file's keys."""
         names = self.answer_schema.names
         if answer_file.part:
             names = [self._prefix + name for name in names]
-        return with_schema(answer_file.read(store, names), self.answer_schema, names)
+        return with_schema(answer_file.read(names), self.answer_schema, names)
 
-    def rebuild(self, store: Store, answer_file: AnswerFile, is_kept: Mask) -> tuple[pa.Table, RowKeys]:
-        """Some of an earlier run's rows as a whole table in this run's layout, and their keys."""
+    def as_segment(self, part: AnswerFile, stored_names: dict[int, str]) -> pa.Table:
+        """An answer for each of the part's keys, also with what this job does not ask for. Questions go by id."""
+        names = {self._prefix + name: name for name in (*self.answer_schema.names, "tool_calls")}
+        answers = part.read([name for name in names if name not in self.inputs.names])
+        return answers.rename_columns([names[name] for name in answers.column_names])
+
+    def rebuild(self, answer_file: AnswerFile, is_kept: Mask, others: AnswerIndex) -> tuple[pa.Table, RowKeys]:
+        """Some of an earlier run's rows as a whole table in this run's layout, and their keys.
+
+        Answers to questions that the file lacks are looked for in `others`.
+        """
         rows = is_kept.nonzero()[0]
-        inputs = self._conformed(take_rows(answer_file.read(store), rows), answer_file.name)
-        return self._joined(inputs, self.read_answers(store, answer_file).take(rows)), answer_file.keys[is_kept]
+        inputs = self._conformed(take_rows(answer_file.read(), rows), answer_file.name)
+        return self._joined(inputs, take_rows(self.read_answers(answer_file), rows)), answer_file.keys[is_kept]
 
     def errors(self, whole: pa.Table, keys: RowKeys) -> tuple[dict[str, int], str | None]:
         """Failed input rows by cause, and the first one's message."""
@@ -171,24 +181,45 @@ class QuestionColumns(OutputColumns):
         columns, wanted = dict(zip(inputs.column_names, inputs.columns, strict=True)), set(self._whole.names)
         scored = inputs.select([name for name in inputs.column_names if name in self._scored_columns])
         for ask in self._asks:
-            samples = ask.unmixed(answers.take(places_of(ask, keys)))
+            samples = take_rows(ask.unmixed(answers), places_of(ask, keys))
             rows = np.arange(len(inputs)).repeat(ask.num_samples)
             derived = ask.task.derive(take_rows(inputs if ask.task.reads_whole_row else scored, rows), samples)
             samples = pa.Table.from_arrays([*samples.columns, *derived], schema=ask.schema)
-            columns[stored_column(ask.name)] = _by_row(samples.to_struct_array(), ask.num_samples)
+            columns[stored_column(ask.stored_as)] = _by_row(samples.to_struct_array(), ask.num_samples)
             for name, source in self._copies[ask.name].items():
                 if name in wanted:
                     columns[name] = _copy(samples, source, ask, is_answer=name == self._prefix + ask.name)
         return pa.Table.from_arrays([columns[name] for name in self._whole.names], schema=self._whole)
 
-    def read_answers(self, store: Store, answer_file: AnswerFile) -> pa.Table:
-        return self._answers_at(store, answer_file, np.arange(len(answer_file.keys)))
+    def read_answers(self, answer_file: AnswerFile) -> pa.Table:
+        return self._answers_at(answer_file, np.arange(len(answer_file.keys)))
 
-    def rebuild(self, store: Store, answer_file: AnswerFile, is_kept: Mask) -> tuple[pa.Table, RowKeys]:
+    def as_segment(self, part: AnswerFile, stored_names: dict[int, str]) -> pa.Table:
+        ids = part.keys["question"]
+        known = {id_: stored_names[id_] for id_ in np.unique(ids).tolist() if id_ in stored_names}
+        table = part.read(list(map(stored_column, known.values())))
+        tables, row_of = [pa.table({"error": [None]})], np.zeros(len(ids), np.intp)  # the first is for unknown ids
+        for id_, name in known.items():
+            samples = stored_samples(table, name)
+            row_of[ids == id_] = sum(map(len, tables)) + np.arange(len(samples))
+            tables.append(samples.rename_columns([mixed_name(name, column) for column in samples.column_names]))
+        return take_rows(pa.concat_tables(tables, promote_options="default"), row_of)
+
+    def rebuild(self, answer_file: AnswerFile, is_kept: Mask, others: AnswerIndex) -> tuple[pa.Table, RowKeys]:
         kept_rows = np.flatnonzero(is_kept[row_starts(answer_file.keys)])
-        inputs = self._conformed(take_rows(answer_file.read(store), kept_rows), answer_file.name)
-        keys, sources = adopt(answer_file.keys[is_kept], self._asks)
-        answers = self._answers_at(store, answer_file, np.where(sources < 0, -1, np.flatnonzero(is_kept)[sources]))
+        inputs = self._conformed(take_rows(answer_file.read(), kept_rows), answer_file.name)
+        values = values_in_table(Rows(inputs), sorted({name for ask in self._asks for name in ask.columns}))
+        keys, sources = adopt(answer_file.keys[is_kept], self._asks, values)
+        answers = self._answers_at(answer_file, np.where(sources < 0, -1, np.flatnonzero(is_kept)[sources]))
+        # The key of a question that reads an omitted column cannot be known.
+        unknown = [ask.id for ask in self._asks if not set(ask.columns).isdisjoint(answer_file.entry.omitted)]
+        lacking = np.flatnonzero((keys["state"] == RETRY) & ~np.isin(keys["question"], np.array(unknown, "u8")))
+        tables, row_of = [answers], np.arange(len(keys))
+        for other, found, rows in others.by_file(answer_keys(keys[lacking])):
+            keys["state"][lacking[found]] = other.keys["state"][rows]
+            row_of[lacking[found]] = sum(map(len, tables)) + np.arange(len(rows))
+            tables.append(self._answers_at(other, rows))
+        answers = take_rows(pa.concat_tables(tables), row_of)
         answers = answers.set_column(0, "sample_index", pa.array(keys["sample"], pa.int32()))
         return self.table(inputs, answers, keys), keys
 
@@ -197,7 +228,7 @@ class QuestionColumns(OutputColumns):
             return {}, None
         messages, kinds, places = [], [], []
         for ask in self._asks:
-            samples = stored_samples(whole, ask.name)
+            samples = stored_samples(whole, ask.stored_as)
             messages += pc.binary_join_element_wise(ask.name, samples["error"], ": ").chunks
             kinds += samples["error_kind"].chunks
             places.append(places_of(ask, keys))
@@ -224,29 +255,31 @@ class QuestionColumns(OutputColumns):
                 added.append(pa.field(name, _type_of_copy(source, ask)))
                 if is_usual:
                     usual.append(name)
-            added.append(pa.field(stored_column(ask.name), pa.list_(pa.struct(ask.schema))))
+            added.append(pa.field(stored_column(ask.stored_as), pa.list_(pa.struct(ask.schema))))
         return added, usual
 
     def _rules(self) -> tuple[object, str]:
-        return [(ask.id, ask.num_samples) for ask in self._asks], repr([ask.task.derivation for ask in self._asks])
+        renamed = [(ask.name, ask.stored_as) for ask in self._asks if ask.name != ask.stored_as]
+        samples = [(ask.id, ask.num_samples) for ask in self._asks]
+        return [*samples, *renamed], repr([ask.task.derivation for ask in self._asks])
 
     def _offered(self) -> list[str]:
         return [*self.inputs.names, *(name for copies in self._copies.values() for name in copies)]
 
-    def _answers_at(self, store: Store, answer_file: AnswerFile, wanted: npt.NDArray[np.intp]) -> pa.Table:
+    def _answers_at(self, answer_file: AnswerFile, wanted: npt.NDArray[np.intp]) -> pa.Table:
         """`wanted` are places among the file's keys. At -1, or at another job's question, there is an error."""
         keys = answer_file.keys
         asked = [ask for ask in self._asks if len(places_of(ask, keys))]
-        table = answer_file.read(store, [stored_column(ask.name) for ask in asked]) if asked else None
+        table = answer_file.read([stored_column(ask.stored_as) for ask in asked]) if asked else None
         tables = [pa.Table.from_pylist([error_record("input", NOT_ASKED)], self.answer_schema)]
         row_of = np.zeros(len(keys) + 1, np.intp)  # the last is for -1
         for ask in asked:
             assert table is not None
             rows = places_of(ask, keys)
-            samples = stored_samples(table, ask.name) if answer_file.part else ask.unmixed(table.take(rows))
+            samples = stored_samples(table, ask.stored_as) if answer_file.part else take_rows(ask.unmixed(table), rows)
             row_of[rows] = sum(map(len, tables)) + np.arange(len(rows))
             tables.append(ask.mixed(samples, self.answer_schema))
-        return pa.concat_tables(tables).take(row_of[wanted])
+        return take_rows(pa.concat_tables(tables), row_of[wanted])
 
 
 def _copies(asks: tuple[Ask, ...], job: Job) -> dict[str, dict[str, str]]:
@@ -278,9 +311,14 @@ def _copy(samples: pa.Table, source: str, ask: Ask, is_answer: bool) -> pa.Array
     return _by_row(values, count)
 
 
-def _by_row(samples: pa.ChunkedArray, num_samples: int) -> pa.Array:
+def _by_row(samples: pa.ChunkedArray, num_samples: int) -> pa.ChunkedArray:
+    """In several chunks if need be, since one holds at most 2 GiB of text."""
+    if samples.nbytes > MAX_CHUNK_BYTES and len(samples) > num_samples:
+        half = len(samples) // num_samples // 2 * num_samples
+        halves = _by_row(samples[:half], num_samples), _by_row(samples[half:], num_samples)
+        return pa.chunked_array([*halves[0].chunks, *halves[1].chunks])
     offsets = np.arange(0, len(samples) + 1, num_samples, dtype=np.int32)
-    return pa.ListArray.from_arrays(offsets, samples.combine_chunks())
+    return pa.chunked_array([pa.ListArray.from_arrays(offsets, samples.combine_chunks())])
 
 
 def stored_column(question: str) -> str:
@@ -295,7 +333,7 @@ def stored_samples(part: pa.Table, question: str) -> pa.Table:
 class QuestionOutput(FinishedOutput):
     """What a job that asked one question alone would have written: a row for each sample."""
 
-    question: str
+    question: str  # its stored name
     read_stored: Callable[[list[str]], Iterator[pa.Table]] | None = None  # in place of reading the parts
 
     def read(self, columns: list[str]) -> Iterator[pa.Table]:
@@ -320,7 +358,7 @@ def answers_by_question(asks: tuple[Ask, ...], finished: FinishedOutput, scored:
         return
     with TemporaryFile() as file:
         spans: list[dict[str, tuple[int, int]]] = []  # for each part and column, its offset and size
-        for part in finished.read([*dict.fromkeys(scored), *(stored_column(ask.name) for ask in asks)]):
+        for part in finished.read([*dict.fromkeys(scored), *(stored_column(ask.stored_as) for ask in asks)]):
             spans.append({})
             for name in part.column_names:
                 sink = pa.BufferOutputStream()
@@ -335,4 +373,4 @@ def answers_by_question(asks: tuple[Ask, ...], finished: FinishedOutput, scored:
                 yield pa.table([feather.read_table(pa.BufferReader(data)).column(0) for data in contents], names)
 
         for ask in asks:
-            yield QuestionOutput(finished.store, finished.parts, [], question=ask.name, read_stored=read)
+            yield QuestionOutput(finished.store, finished.parts, [], question=ask.stored_as, read_stored=read)

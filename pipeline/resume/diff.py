@@ -1,13 +1,15 @@
 """Compares the input with what is stored: which parts stay, and where each other answer comes from."""
 
+from collections.abc import Iterable
+
 import numpy as np
 import numpy.typing as npt
 
-from pipeline.resume.keys import RETRY, Digests, Mask, answer_keys, joined, positions_in, row_starts, starts_a_run
+from pipeline.resume.keys import RETRY, Mask, answer_keys, row_starts, starts_a_run
 from pipeline.resume.scan import InputScan, Slice
-from pipeline.resume.stored import AnswerFile, Stored
+from pipeline.resume.stored import AnswerFile, AnswerIndex, Stored
 
-REQUEST = -1
+REQUEST = -1  # as `AnswerIndex.find` has it
 
 
 class ResumePlan:
@@ -18,16 +20,18 @@ class ResumePlan:
     num_stored + k        a duplicate of output row k, where k < i
     """
 
-    def __init__(self, scan: InputScan, stored: Stored, layout: str) -> None:
+    def __init__(self, scan: InputScan, stored: Stored, layout: str, omitted_inputs: Iterable[str] = ()) -> None:
+        """A part with a hidden copy of one of `omitted_inputs` is written again without it."""
         self.scan, self.stored = scan, stored
-        self.file_starts = np.cumsum([0, *(len(answer_file.keys) for answer_file in stored.answer_files)])
+        self.file_starts = np.cumsum([0, *(len(answer_file.keys) for answer_file in stored.all_files)])
         self.num_stored = int(self.file_starts[-1])
         self.origin = self._find_origins()
-        parts = stored.parts_by_place(layout)
+        parts, omitted = stored.parts_by_place(layout), set(omitted_inputs)
         self.intact: dict[Slice, AnswerFile] = {}  # the parts that stay as they are
         for input_slice in scan.slices:
             part = parts.get((input_slice.slot, input_slice.index, input_slice.checksum))
-            if part and self._is_intact(input_slice, part):
+            hidden = part.entry.hidden.names if part and part.entry.hidden else []
+            if part and omitted.isdisjoint(hidden) and self._is_intact(input_slice, part):
                 self.intact[input_slice] = part
         self.to_write = [input_slice for input_slice in scan.slices if input_slice not in self.intact]
         self.is_new = (self.origin == REQUEST) | (self.origin >= self.num_stored)
@@ -42,25 +46,13 @@ class ResumePlan:
 
     def _find_origins(self) -> npt.NDArray[np.int64]:
         wanted_keys = answer_keys(self.scan.keys)
-        origin = self._find_stored(wanted_keys)
+        origin = AnswerIndex(self.stored.all_files).find(wanted_keys)
         # Of missing rows with equal keys, the first is requested and the others point to it.
         missing = np.flatnonzero(origin == REQUEST)
         missing = missing[np.argsort(wanted_keys[missing], kind="stable")]
         is_first = starts_a_run(wanted_keys[missing])
         first_equal = missing[is_first][np.cumsum(is_first) - 1]
         origin[missing[~is_first]] = self.num_stored + first_equal[~is_first]
-        return origin
-
-    def _find_stored(self, wanted_keys: Digests) -> npt.NDArray[np.int64]:
-        files = self.stored.answer_files
-        stored_keys = np.concatenate([answer_keys(joined([])), *(answer_keys(file.keys) for file in files)])
-        usable = np.flatnonzero(np.concatenate([[], *(file.keys["state"] != RETRY for file in files)]))
-        usable = usable[np.argsort(stored_keys[usable], kind="stable")]
-        stored_keys = stored_keys[usable]
-        match = positions_in(stored_keys, wanted_keys)  # -1 where nothing is stored
-        is_stored = match >= 0
-        origin = np.full(len(wanted_keys), REQUEST, np.int64)
-        origin[is_stored] = usable[match[is_stored]]
         return origin
 
     def _is_intact(self, input_slice: Slice, answer_file: AnswerFile) -> bool:

@@ -16,8 +16,9 @@ from pipeline.resume.columns import OutputColumns
 from pipeline.resume.diff import REQUEST, ResumePlan
 from pipeline.resume.keys import UNREADABLE
 from pipeline.resume.scan import Slice
-from pipeline.resume.stored import AnswerFile, segment_bytes
+from pipeline.resume.stored import AnswerFile
 from pipeline.resume.writer import OutputWriter
+from pipeline.sources.source import take_rows
 
 MAX_FILES_IN_MEMORY = 4
 FLUSH_SECONDS = 2.0
@@ -33,7 +34,7 @@ class Answers(NamedTuple):
     states: npt.NDArray[np.uint8]
 
     def take(self, rows: npt.NDArray[np.int64], positions: npt.NDArray[np.int64]) -> "Answers":
-        return Answers(positions, self.table.take(rows), self.states[rows])
+        return Answers(positions, take_rows(self.table, rows), self.states[rows])
 
 
 @dataclass(eq=False)
@@ -50,7 +51,7 @@ class Assembler:
 
     def __init__(self, resume: ResumePlan, columns: OutputColumns, writer: OutputWriter) -> None:
         self._resume, self._columns, self._writer = resume, columns, writer
-        self._answer_files = list(resume.stored.answer_files)
+        self._answer_files = resume.stored.all_files
         self._starts: list[int] = resume.file_starts[:-1].tolist()
         self._answers_in = lru_cache(MAX_FILES_IN_MEMORY)(self._read_answers)
 
@@ -75,7 +76,7 @@ class Assembler:
         keys["state"] = np.where(keys["state"] == UNREADABLE, UNREADABLE, states)
         answers = pa.concat_tables([answers.table for answers in found])
         if not np.array_equal(row_at, np.arange(len(answers))):
-            answers = answers.take(row_at)
+            answers = take_rows(answers, row_at)
         table = self._columns.table(part.inputs, answers, keys)
         answer_file = self._writer.write_slice(input_slice, table, keys, part.covered_segments)
         self._add(answer_file, part_origin)
@@ -87,7 +88,7 @@ class Assembler:
 
     def _read_answers(self, number: int) -> Answers:
         answer_file = self._answer_files[number]
-        table = self._columns.read_answers(self._writer.lease.store, answer_file)
+        table = self._columns.read_answers(answer_file)
         return Answers(np.empty(0, np.int64), table, answer_file.keys["state"])
 
 
@@ -156,7 +157,7 @@ class Journal:
         answers = Answers(positions, table, states.astype(np.uint8))
         keys["state"] = answers.states
         self._writer.begin()
-        segment = self._writer.write_segment(segment_bytes(table, keys, self._writer.record.results_id))
+        segment = self._writer.write_segment(table, keys)
         self._filed, self._records = [], []
         self._hand_to_parts(answers, segment)
 

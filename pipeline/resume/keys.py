@@ -36,6 +36,8 @@ QUESTION_KEY = np.dtype(
 )
 # A row that could not be read has no identity of its own. A rerun tries a `RETRY` row again.
 ANSWERED, FAILED, RETRY, UNREADABLE = range(4)
+KEYS_VERSION = 1  # raise it when a row would get another key
+Marks = npt.NDArray[np.uint64]  # one for each row, which alters its key unless it is 0
 RowKeys = npt.NDArray[np.void]
 Mask = npt.NDArray[np.bool_]
 Digests = npt.NDArray[np.bytes_]  # 16 bytes each: sortable, and much smaller than Python's sets
@@ -52,7 +54,7 @@ def digest(row: dict[str, Any], names: Iterable[str]) -> bytes:
     return xxhash.xxh3_128_digest(text.encode(errors="surrogatepass"))
 
 
-def nan_marks(rows: list[Values | str], names: Sequence[str]) -> npt.NDArray[np.uint64]:
+def nan_marks(rows: list[Values | str], names: Sequence[str]) -> Marks:
     """Alters the key of a row with NaN, because older folders hold answers to prompts that printed it."""
     marks = [not isinstance(row, str) and any(_has_nan(row[name]) for name in names) for row in rows]
     return np.array(marks, np.uint64) << np.uint64(63)
@@ -62,6 +64,42 @@ def _has_nan(value: Any) -> bool:
     if isinstance(value, dict | list):
         return any(map(_has_nan, value.values() if isinstance(value, dict) else value))
     return isinstance(value, float) and value != value
+
+
+def order_marks(rows: list[Values | str], templated: Sequence[str], chat_columns: Sequence[str] = ()) -> Marks:
+    """A digest ignores the order of an object's keys, and those that are null. The model may see both."""
+    marks = np.zeros(len(rows), np.uint64)
+    for index, row in enumerate(rows if templated or chat_columns else ()):
+        if isinstance(row, str):
+            continue
+        orders: list[list[Any]] = []
+        for name in templated:
+            _add_key_orders(row[name], orders, has_nulls=True)
+        for name in chat_columns:
+            _add_key_orders(_without_message_keys(row[name]), orders, has_nulls=False)
+        if orders:
+            marks[index] = xxhash.xxh3_64_intdigest(ascii(orders).encode())
+    return marks
+
+
+def _add_key_orders(value: Any, orders: list[list[Any]], has_nulls: bool) -> None:
+    if isinstance(value, dict):
+        orders.append([key for key, item in value.items() if has_nulls or item is not None])
+        value = value.values()
+    elif not isinstance(value, list | tuple):
+        return
+    for item in value:
+        if not isinstance(item, str):
+            _add_key_orders(item, orders, has_nulls)
+
+
+def _without_message_keys(value: Any) -> Any:
+    """A chat template reads a message's own keys by name, but prints a tool or a call's arguments whole."""
+    if not isinstance(value, list):
+        return value
+    return [
+        [item[key] for key in sorted(item)] if isinstance(item, dict) and "role" in item else item for item in value
+    ]
 
 
 def id_digest(value: Any) -> bytes:
@@ -93,16 +131,25 @@ def spread(row_keys: RowKeys, asks: Sequence[Ask], rows: list[Values | str]) -> 
     return spread_keys
 
 
-def adopt(earlier: RowKeys, asks: Sequence[Ask]) -> tuple[RowKeys, npt.NDArray[np.intp]]:
+def with_order_marks(keys: RowKeys, asks: Sequence[Ask], rows: list[Values | str], row_marks: Marks) -> RowKeys:
+    """A copy with the rows' own marks, and those of each question's columns. Doing it again takes them off."""
+    keys, row_of = keys.copy(), input_row_of(keys)
+    keys["content"][:, 0] ^= row_marks[row_of]
+    for ask in asks:
+        if ask.columns:
+            places = places_of(ask, keys)
+            keys["ask_content"][places] ^= order_marks(rows, ask.columns)[row_of[places]]
+    return keys
+
+
+def adopt(earlier: RowKeys, asks: Sequence[Ask], rows: list[Values | str]) -> tuple[RowKeys, npt.NDArray[np.intp]]:
     """This job's keys for rows that another set of questions was asked of, and where each was, or -1."""
     starts = row_starts(earlier)
     earlier_row = earlier[: len(earlier) // len(starts)]
     offsets = {pair: offset for offset, pair in enumerate(earlier_row[["question", "sample"]].tolist())}
-    keys = np.tile(spread(earlier[:1], asks, [""]), (len(starts), 1))  # [rows, keys of a row]
-    for name in ("content", "identity"):
-        keys[name] = earlier[name][starts, None]
-    keys["state"] = np.where(earlier["state"][starts, None] == UNREADABLE, UNREADABLE, RETRY)
-    keys["ask_content"] = 0
+    keys = with_order_marks(spread(earlier[starts], asks, rows), asks, rows, np.zeros(len(rows), np.uint64))
+    keys = keys.reshape(len(starts), -1)  # [rows, keys of a row]
+    keys["state"] = np.where(keys["state"] == UNREADABLE, UNREADABLE, RETRY)
     places = np.full(keys.shape, -1)
     for offset, pair in enumerate(keys[0][["question", "sample"]].tolist()):
         if pair in offsets:
@@ -176,6 +223,14 @@ def positions_in(ordered: Digests, wanted: Digests) -> npt.NDArray[np.intp]:
         return np.full(len(wanted), -1)
     found = np.searchsorted(ordered, wanted).clip(max=len(ordered) - 1)
     return np.where(ordered[found] == wanted, found, -1)
+
+
+def is_in(ordered: Digests, wanted: Digests) -> Mask:
+    return positions_in(ordered, wanted) >= 0
+
+
+def sorted_digests(arrays: Iterable[Digests]) -> Digests:
+    return np.sort(np.concatenate([np.empty(0, "S16"), *arrays]))
 
 
 def joined(arrays: list[RowKeys]) -> RowKeys:

@@ -12,7 +12,7 @@ from pipeline.output import names
 from pipeline.output.integrity import digest_of, with_hidden_checked
 from pipeline.output.manifest import PartEntry
 from pipeline.resume.columns import OutputColumns
-from pipeline.resume.keys import ANSWERED, RETRY, UNREADABLE, RowKeys
+from pipeline.resume.keys import ANSWERED, KEYS_VERSION, RETRY, UNREADABLE, RowKeys
 from pipeline.resume.scan import InputScan
 from pipeline.resume.stored import AnswerFile, Stored
 from pipeline.spec.job import Job
@@ -58,12 +58,13 @@ def recover_keys(store: Store, stored: Stored, scan: InputScan, columns: OutputC
         lost_file = names.keys_of(part.name) if has_answers else names.hidden_of(part.name)
         lost = f"{store}/{lost_file} is missing or damaged"
         input_slice = slices.get((part.slot, part.index, part.checksum or ""))
-        if has_answers and input_slice and part.layout == columns.layout and keys_are_stable:
+        is_outdated = input_slice and part.keys_version < KEYS_VERSION and scan.upgrade.has_marks(input_slice.positions)
+        if has_answers and input_slice and part.layout == columns.layout and keys_are_stable and not is_outdated:
             log.warning("%s, so it is made again from the input", lost)
             keys = scan.keys[input_slice.positions]
-            keys = _with_states(keys, columns.read_answers(store, AnswerFile(part.name, keys, part)))
-            entry = part.model_copy(update={"keys_digest": digest_of(keys.tobytes())})
-            recovered.append(AnswerFile(part.name, keys, entry))
+            keys = _with_states(keys, columns.read_answers(AnswerFile(store, part.name, keys, part)))
+            entry = part.model_copy(update={"keys_digest": digest_of(keys.tobytes()), "keys_version": KEYS_VERSION})
+            recovered.append(AnswerFile(store, part.name, keys, entry))
         elif _may_replace(part, slots, job):
             log.warning("%s, so the rows of its part are computed again", lost)
         else:

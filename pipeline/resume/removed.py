@@ -1,22 +1,26 @@
 """What becomes of finished rows that the input no longer has."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
-import numpy.typing as npt
 
 from pipeline.errors import JobError
+from pipeline.output import names
 from pipeline.resume.columns import OutputColumns
 from pipeline.resume.diff import ResumePlan
 from pipeline.resume.keys import (
     ANSWERED,
     UNREADABLE,
+    Digests,
+    Mask,
     RowKeys,
     identities,
+    input_row_of,
+    is_in,
     joined,
     number_copies,
-    positions_in,
     row_starts,
+    sorted_digests,
 )
 from pipeline.resume.stored import AnswerFile
 from pipeline.spec.job import Job
@@ -26,43 +30,57 @@ MAX_DROPPED_FRACTION = 0.1  # under `auto`
 
 @dataclass(frozen=True)
 class Removed:
-    num_dropped: int = 0
+    """The masks have a value for each of a file's keys."""
+
+    num_dropped: int = 0  # moved, or deleted
     num_kept: int = 0
-    kept: dict[AnswerFile, npt.NDArray[np.bool_]] = field(default_factory=dict)  # which rows of each current part
-    spare: list[AnswerFile] = field(default_factory=list)  # not in the output, but with answers to keep for later
+    kept: dict[AnswerFile, Mask] = field(default_factory=dict)  # of current parts: the rows that stay in the output
+    # Rows to copy to a new part in `_removed/`, from a current part, or from one there that other rows leave.
+    moved: dict[AnswerFile, Mask] = field(default_factory=dict)
+    outdated: list[AnswerFile] = field(default_factory=list)  # the parts in `_removed/` that rows leave
+    deleted: Digests | None = None  # under `drop`: the sorted identities of the rows that leave
+
+    def describe(self) -> str:
+        fate = f"move to {names.REMOVED}/" if self.deleted is None else "are deleted"
+        return f"{self.num_dropped:,} finished rows are gone from the input, and {fate}"
 
 
 def settle_removed_rows(resume: ResumePlan, job: Job, has_ids: bool) -> Removed:
-    """Raises `JobError` rather than drop what the user may not mean to lose."""
+    """Raises `JobError` rather than remove what the user may not mean to."""
     intact = list(resume.intact.values())
     staying = set(intact)
     others = [answer_file for answer_file in resume.stored.answer_files if answer_file not in staying]
-    if not others:
+    if not others and not resume.stored.removed:
         return Removed()
     present = np.sort(identities(resume.scan.keys))
     keys = _stored_keys(intact, others, has_ids)
-    is_gone = {answer_file: positions_in(present, identities(keys[answer_file])) < 0 for answer_file in others}
-    del present
-    if job.keeps_removed_rows:
-        return _keep(is_gone, job)
+    is_gone = {answer_file: ~is_in(present, identities(keys[answer_file])) for answer_file in others}
+    leaving = {answer_file: gone for answer_file, gone in is_gone.items() if answer_file.is_current and gone.any()}
 
-    num_gone = _count_answered([keys[answer_file][is_gone[answer_file]] for answer_file in others])
-    if not num_gone:
-        return Removed()
-    if not resume.scan.slices:
-        raise JobError(
-            f"the input is empty, which would remove all {num_gone:,} finished rows; check it, or set "
-            "output.removed_rows=keep. To empty the output, set output.overwrite=true"
-        )
-    if job.output.removed_rows == "auto" and num_gone > MAX_DROPPED_FRACTION * (
-        total := _count_answered(list(keys.values()))
-    ):
-        edits = "" if has_ids else " (without input.id_column, an edited row counts as gone)"
-        raise JobError(
-            f"{num_gone:,} of {total:,} finished rows are gone from the input{edits}, which is over "
-            f"{MAX_DROPPED_FRACTION:.0%}; check the input, or set output.removed_rows to drop or keep"
-        )
-    return Removed(num_dropped=num_gone)
+    # A row that came back in a run that was cut off may be both in a current part and in `_removed/`.
+    in_output = sorted_digests(identities(keys[answer_file][gone]) for answer_file, gone in leaving.items())
+    moved, outdated = {}, []
+    for answer_file in resume.stored.removed:
+        rows = identities(answer_file.keys)
+        if (is_back := is_in(present, rows) | is_in(in_output, rows)).any():
+            outdated.append(answer_file)
+            moved[answer_file] = ~is_back
+    del present
+
+    if job.keeps_removed_rows:
+        kept = _kept_rows(leaving, job)
+        num_kept = sum(len(row_starts(answer_file.keys[rows])) for answer_file, rows in kept.items())
+        return Removed(0, num_kept, kept, moved, outdated)
+    is_dropping = job.output.removed_rows == "drop"
+    # Otherwise the journal's answers are set aside, and they may be a trial's, whose rows were never in the output.
+    gone_keys = [keys[answer_file][gone] for answer_file, gone in is_gone.items() if answer_file.part or is_dropping]
+    if num_gone := _count_answered(gone_keys):
+        _check_number_gone(num_gone, list(keys.values()), resume, job, has_ids)
+    if is_dropping:
+        return Removed(num_gone, 0, {}, moved, outdated, sorted_digests(map(identities, gone_keys)))
+    for answer_file, gone in leaving.items():
+        moved[replace(answer_file, keys=keys[answer_file])] = gone & _has_an_answer(answer_file.keys)
+    return Removed(num_gone, 0, {}, moved, outdated)
 
 
 def check_kept_columns(removed: Removed, columns: OutputColumns) -> None:
@@ -88,19 +106,33 @@ def _stored_keys(intact: list[AnswerFile], others: list[AnswerFile], has_ids: bo
     return keys
 
 
-def _keep(is_gone: dict[AnswerFile, npt.NDArray[np.bool_]], job: Job) -> Removed:
-    if not job.input.is_partial:  # a line that was malformed has since been mended, moved or deleted
-        is_gone = {
-            answer_file: gone & (answer_file.keys["state"] != UNREADABLE) for answer_file, gone in is_gone.items()
-        }
-    kept = {answer_file: gone for answer_file, gone in is_gone.items() if answer_file.is_current and gone.any()}
-    return Removed(
-        num_kept=sum(len(row_starts(answer_file.keys[gone])) for answer_file, gone in kept.items()),
-        kept=kept,
-        spare=[answer_file for answer_file, gone in is_gone.items() if not answer_file.is_current and gone.any()],
-    )
+def _kept_rows(leaving: dict[AnswerFile, Mask], job: Job) -> dict[AnswerFile, Mask]:
+    if job.input.is_partial:
+        return leaving
+    # A line that was malformed has since been mended, moved or deleted.
+    kept = {answer_file: gone & (answer_file.keys["state"] != UNREADABLE) for answer_file, gone in leaving.items()}
+    return {answer_file: rows for answer_file, rows in kept.items() if rows.any()}
+
+
+def _check_number_gone(num_gone: int, stored: list[RowKeys], resume: ResumePlan, job: Job, has_ids: bool) -> None:
+    if not resume.scan.slices:
+        raise JobError(
+            f"the input is empty, which would remove all {num_gone:,} finished rows; check it, or set "
+            "output.removed_rows=keep. To empty the output, set output.overwrite=true"
+        )
+    if job.output.removed_rows == "auto" and num_gone > MAX_DROPPED_FRACTION * (total := _count_answered(stored)):
+        edits = "" if has_ids else " (without input.id_column, an edited row counts as gone)"
+        raise JobError(
+            f"{num_gone:,} of {total:,} finished rows are gone from the input{edits}, which is over "
+            f"{MAX_DROPPED_FRACTION:.0%}; check the input, or set output.removed_rows to move, drop or keep"
+        )
+
+
+def _has_an_answer(keys: RowKeys) -> Mask:
+    """For each key, whether any key of its row does."""
+    by_row: Mask = np.logical_or.reduceat(keys["state"] == ANSWERED, row_starts(keys))
+    return by_row[input_row_of(keys)]
 
 
 def _count_answered(arrays: list[RowKeys]) -> int:
-    answered = [identities(keys)[keys["state"] == ANSWERED] for keys in arrays]
-    return len(np.unique(np.concatenate(answered)))
+    return len(np.unique(sorted_digests(identities(keys)[keys["state"] == ANSWERED] for keys in arrays)))

@@ -1,17 +1,40 @@
 """The values that a job reads from its rows, and their keys. Other columns stay in Arrow."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import xxhash
 
-from pipeline.resume.keys import ROW_KEY, UNREADABLE, RowKeys, as_words, digest, id_digest, nan_marks, spread
+from pipeline.resume.keys import (
+    ROW_KEY,
+    UNREADABLE,
+    Marks,
+    RowKeys,
+    as_words,
+    digest,
+    id_digest,
+    nan_marks,
+    order_marks,
+    spread,
+    with_order_marks,
+)
 from pipeline.resume.named_files import NamedFiles
 from pipeline.sources.source import Rows, Values
 from pipeline.sources.values import values_as_written
 from pipeline.spec.section import as_list
+from pipeline.storage.files import File
 from pipeline.task import Ask
+
+HAS_NAN = "NaN is now null in a prompt"
+
+
+class KeyedRows(NamedTuple):
+    rows: Rows
+    values: list[Values | str]
+    marks: dict[str, Marks]
+    keys: RowKeys
 
 
 @dataclass(frozen=True)
@@ -19,7 +42,10 @@ class RowReader:
     columns: list[str]  # that every question's answer depends on
     id_column: str | list[str] | None
     asks: tuple[Ask, ...]
+    templated_columns: Sequence[str] = ()  # among `columns`
+    chat_columns: Sequence[str] = ()  # among `columns`: messages and tools
     files: NamedFiles | None = None  # if rows may name images or recordings
+    was_scored_without_gap: bool = False  # see `version_1.py`
 
     @property
     def id_columns(self) -> list[str]:
@@ -37,20 +63,40 @@ class RowReader:
             values[offset] = fault
         return values
 
-    def keys(self, rows: list[Values | str]) -> RowKeys:
+    def read(self, rows: Rows, beside: Sequence[File] = ()) -> KeyedRows:
+        """For `beside`, see `MediaRoots.locate`."""
+        values = self.values(rows)
+        marks = self._marks(values, beside)
+        return KeyedRows(rows, values, marks, self.keys(values, marks))
+
+    def _marks(self, rows: list[Values | str], beside: Sequence[File]) -> dict[str, Marks]:
+        """What keeps a row from an answer that was given to another input, by the reason that a user is told."""
+        is_asked_anew = [isinstance(row, dict) and self.asks[0].task.is_asked_anew(row) for row in rows]
+        marks = {
+            HAS_NAN: nan_marks(rows, self.columns),
+            "their requests are now read more fully": np.array(is_asked_anew, np.uint64),
+        }
+        if self.files:
+            marks["an image or recording has changed, or is now decoded better"] = self.files.changes(rows, beside)
+        if self.was_scored_without_gap:
+            reason = "their choices may have been scored without the space that the chat template writes first"
+            marks[reason] = np.full(len(rows), 2, np.uint64)
+        return marks
+
+    def keys(self, rows: list[Values | str], marks: dict[str, Marks]) -> RowKeys:
         """Without an id, `number_copies` completes them."""
         keys = np.zeros(len(rows), ROW_KEY)
         keys["content"] = keys["identity"] = as_words(self._contents(rows))
         if self.id_column:
             keys["identity"] = as_words(self._ids(rows))
-        # Not the identity: the row stays the same row, with the same noise.
-        keys["content"][:, 0] ^= nan_marks(rows, self.columns)
-        if self.files:
-            keys["content"][:, 0] ^= self.files.changes(rows)
-        is_marked = [isinstance(row, dict) and self.asks[0].task.is_asked_anew(row) for row in rows]
-        keys["content"][:, 1] ^= np.array(is_marked, np.uint64)
+        for mark in marks.values():  # not the identity: the row stays the same row, with the same noise
+            keys["content"][:, 0] ^= mark
         keys["state"][[isinstance(row, str) for row in rows]] = UNREADABLE
-        return spread(keys, self.asks, rows)
+        return self.with_order_marks(spread(keys, self.asks, rows), rows)
+
+    def with_order_marks(self, keys: RowKeys, rows: list[Values | str]) -> RowKeys:
+        """Doing it again takes them off."""
+        return with_order_marks(keys, self.asks, rows, order_marks(rows, self.templated_columns, self.chat_columns))
 
     def identities(self, rows: Rows) -> list[bytes]:
         """One for each row, before its copies are numbered."""

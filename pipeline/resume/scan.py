@@ -15,6 +15,7 @@ import xxhash
 from pipeline.errors import JobError
 from pipeline.output.manifest import FileEntry
 from pipeline.resume.keys import (
+    KEYS_VERSION,
     UNREADABLE,
     Digests,
     RowKeys,
@@ -28,6 +29,7 @@ from pipeline.resume.keys import (
 from pipeline.resume.row_reader import RowReader
 from pipeline.resume.stored import Stored
 from pipeline.resume.version_1 import contents_if_widened, keep_widened_keys
+from pipeline.resume.version_2 import KeyUpgrade
 from pipeline.sources.combined import Input
 from pipeline.sources.source import Rows, Source, regroup, schema_to_text
 
@@ -60,6 +62,7 @@ class InputScan:
     keys: RowKeys
     slices: list[Slice]
     files: list[FileEntry]
+    upgrade: KeyUpgrade
     named_files: bytes | None = None  # see `NamedFiles.updated_records`
 
     @property
@@ -76,20 +79,17 @@ def scan_input(data: Input, reader: RowReader, stored: Stored, layout: str) -> I
     keys: list[RowKeys] = []
     files: list[FileEntry] = []
     noticed = time.monotonic()
-    stored_contents = contents_if_widened(stored)
+    stored_contents, upgrade = contents_if_widened(stored), KeyUpgrade(stored, reader)
     for source in data.sources:
         entry = known.pop(source.name, None)
         slot = entry.slot if entry else next(new_slots)
-        groups, first = _read_keys(data, source, reader, stored_contents), len(slices)
-        if entry and entry.has_nan_marks and source.stamp and entry.stamp == source.stamp and not reader.files:
+        first, start = len(slices), slices[-1].end if slices else 0
+        groups = _read_keys(data, source, reader, stored_contents, upgrade, start)
+        if entry and source.stamp and entry.stamp == source.stamp and not (reader.files or upgrade.needs_whole_input):
             places = [(slot, index, checksum) for index, checksum in enumerate(entry.checksums)]
-            if all(place in parts for place in places):
+            if all(place in parts and parts[place].keys_version == KEYS_VERSION for place in places):
                 groups = ((place[2], parts[place].keys) for place in places)
-        has_nan_marks = True
         for index, (checksum, slice_keys) in enumerate(groups):
-            if entry and not entry.has_nan_marks and (part := parts.get((slot, index, checksum))):
-                # This run may end before it writes the part again.
-                has_nan_marks &= _has_same_contents(part.keys, slice_keys)
             start = slices[-1].end if slices else 0
             num_rows = len(row_starts(slice_keys))
             slices.append(Slice(source, slot, index, checksum, num_rows, start, start + len(slice_keys)))
@@ -106,13 +106,12 @@ def scan_input(data: Input, reader: RowReader, stored: Stored, layout: str) -> I
                 rows=sum(input_slice.num_rows for input_slice in slices[first:]),
                 columns=schema_to_text(source.schema),
                 checksums=[input_slice.checksum for input_slice in slices[first:]],
-                has_nan_marks=has_nan_marks,
                 may_have_widened_keys=stored_contents is not None,
             )
         )
     if data.limit is not None:  # a file beyond the limit or the sample keeps its entry, and so its slot and its parts
         files += known.values()
-    scan = InputScan(joined(keys), slices, files, reader.files.updated_records() if reader.files else None)
+    scan = InputScan(joined(keys), slices, files, upgrade, reader.files.updated_records() if reader.files else None)
     keys.clear()
     if reader.id_column:
         _refuse_repeated_ids(scan, data, reader.id_columns)
@@ -122,19 +121,16 @@ def scan_input(data: Input, reader: RowReader, stored: Stored, layout: str) -> I
 
 
 def _read_keys(
-    data: Input, source: Source, reader: RowReader, stored_contents: Digests | None
+    data: Input, source: Source, reader: RowReader, stored_contents: Digests | None, upgrade: KeyUpgrade, start: int
 ) -> Iterator[tuple[str, RowKeys]]:
     samples = sum(ask.num_samples for ask in reader.asks)
     for rows in regroup(data.read(source), itertools.repeat(max(PART_ROWS // samples, 1)), PART_BYTES // samples):
-        keys = reader.keys(reader.values(rows))
+        read = reader.read(rows, data.files_of(source))
         if stored_contents is not None:
-            keep_widened_keys(keys, rows, reader, stored_contents)
-        yield checksum_of(rows), keys
-
-
-def _has_same_contents(first: RowKeys, second: RowKeys) -> bool:
-    names = [name for name in first.dtype.names or () if name.endswith("content")]
-    return all(np.array_equal(first[name], second[name]) for name in names)
+            keep_widened_keys(read, reader, stored_contents)
+        upgrade.note(read, start)
+        start += len(read.keys)
+        yield checksum_of(rows), read.keys
 
 
 def checksum_of(rows: Rows) -> str:

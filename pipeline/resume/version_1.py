@@ -1,15 +1,16 @@
 """What the earliest folders of format 1 need in order to resume.
 
 Each rule reads what the folder stores, not its format number, which a rerun raises.
+
+Some of these folders hold choices that were scored without the space that a chat template writes before an answer.
+Which ones is not recorded, so with such a template every key has a mark.
 """
 
-import numpy as np
-
 from pipeline.output.job_record import JobRecord
-from pipeline.resume.keys import Digests, RowKeys, contents, joined, positions_in
-from pipeline.resume.row_reader import RowReader
+from pipeline.output.manifest import Manifest
+from pipeline.resume.keys import Digests, Mask, RowKeys, contents, is_in, sorted_digests
+from pipeline.resume.row_reader import KeyedRows, RowReader
 from pipeline.resume.stored import Stored
-from pipeline.sources.source import Rows
 from pipeline.sources.values import values_in_table
 from pipeline.spec.job import Job
 
@@ -43,17 +44,27 @@ def _switches_of(job: Job) -> list[tuple[str, str]]:
     return [(section, key) for section, key in LATER_SWITCHES if section != "decoding" or has_own_decoding]
 
 
+def was_begun_in_format_1(manifest: Manifest) -> bool:
+    return any(file.may_have_widened_keys for file in manifest.files)
+
+
 def contents_if_widened(stored: Stored) -> Digests | None:
     """The sorted contents of the stored keys, if some may have been taken from the table, where 1 may be 1.0."""
-    if not any(file.may_have_widened_keys for file in stored.manifest.files):
+    if not was_begun_in_format_1(stored.manifest):
         return None
-    return np.sort(contents(joined([answer_file.keys for answer_file in stored.answer_files])))
+    return sorted_digests(contents(answer_file.keys) for answer_file in stored.all_files)
 
 
-def keep_widened_keys(keys: RowKeys, rows: Rows, reader: RowReader, stored_contents: Digests) -> None:
+def keep_widened_keys(read: KeyedRows, reader: RowReader, stored_contents: Digests) -> None:
     """A row that was answered under such a key keeps it."""
-    is_unknown = positions_in(stored_contents, contents(keys)) < 0
-    if is_unknown.any():
-        widened = reader.keys(reader.values(rows, values_in_table))
-        is_answered = is_unknown & (positions_in(stored_contents, contents(widened)) >= 0)
-        keys[is_answered] = widened[is_answered]
+
+    def is_stored(keys: RowKeys) -> Mask:
+        without_order = reader.with_order_marks(keys, read.values)
+        return is_in(stored_contents, contents(keys)) | is_in(stored_contents, contents(without_order))
+
+    if (is_unknown := ~is_stored(read.keys)).any():
+        values = reader.values(read.rows, values_in_table)
+        without_order = reader.with_order_marks(reader.keys(values, read.marks), values)
+        widened = reader.with_order_marks(without_order, read.values)
+        is_answered = is_unknown & is_stored(widened)
+        read.keys[is_answered] = widened[is_answered]

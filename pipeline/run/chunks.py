@@ -16,6 +16,7 @@ from pipeline.resume.keys import identities
 from pipeline.resume.scan import Slice, checksum_of
 from pipeline.run.prepare import PreparedJob
 from pipeline.sources.source import Rows, Values, regroup
+from pipeline.storage.files import File
 from pipeline.task import Ask
 from workers.protocol.requests import RowError
 
@@ -54,13 +55,14 @@ def read_chunks(prepared: PreparedJob, resume: ResumePlan) -> Iterator[Chunk]:
     has_media = prepared.prompts and prepared.prompts.names_files
     for input_slice, rows in _read_slices(prepared, resume):
         chunk.opened.append(OpenPart(input_slice, rows.table, int(resume.needs_request(input_slice).sum())))
+        beside = prepared.input.files_of(input_slice.source)
         row_bytes, num_unwanted = rows.table.nbytes // max(len(rows), 1), len(rows)
         for wanted, values in _wanted_rows(prepared, resume, input_slice, rows):
             if isinstance(values, str):
                 error = RowError("input", values)
                 chunk.failures += ((Destination(row.position, row.samples), error) for row in wanted)
             else:
-                complete = _with_media(values, prepared, chunk) if has_media else values
+                complete = _with_media(values, prepared, beside, chunk) if has_media else values
                 chunk.rows += wanted
                 chunk.values += [(row.ask_index, complete) for row in wanted]
             chunk.num_rows += len(wanted)
@@ -77,10 +79,9 @@ def read_chunks(prepared: PreparedJob, resume: ResumePlan) -> Iterator[Chunk]:
     yield chunk
 
 
-def _with_media(values: Values, prepared: PreparedJob, chunk: Chunk) -> Values:
+def _with_media(values: Values, prepared: PreparedJob, beside: list[File], chunk: Chunk) -> Values:
     """A copy, because a slice's values outlive its chunks. The files count towards the chunk's size."""
     assert prepared.prompts
-    beside = next(iter(prepared.input.files), None)
     values, num_bytes = with_media(values, prepared.prompts.media_references(values), beside, prepared.media_roots)
     chunk.num_bytes += num_bytes
     return values
@@ -106,7 +107,7 @@ def _wanted_rows(
 ) -> Iterator[tuple[list[WantedRow], Values | str]]:
     values, keys = prepared.reader.values(rows), resume.scan.keys[input_slice.positions]
     if checksum_of(rows) != input_slice.checksum:  # which another version of pyarrow also causes
-        current_keys = prepared.reader.keys(values)
+        current_keys = prepared.reader.read(rows, prepared.input.files_of(input_slice.source)).keys
         fields = ["content", "identity"] if prepared.reader.id_column else ["content"]
         fields += ["ask_content"] if prepared.questions else []
         if not all(np.array_equal(current_keys[name], keys[name]) for name in fields):

@@ -15,10 +15,10 @@ from pipeline.errors import DamagedOutputError, RunError, first_line
 from pipeline.output.folder import open_folder
 from pipeline.output.lease import Lease, wait_for_turn
 from pipeline.output.manifest import Manifest
-from pipeline.output.names import MANIFEST, PART, SUCCESS
+from pipeline.output.names import MANIFEST, MARKERS, PART
 from pipeline.output.summary import Summary
 from pipeline.process import stopping_on_sigterm
-from pipeline.resume.writer import OutputWriter
+from pipeline.resume.writer import OutputWriter, TrialWriter
 from pipeline.run.finish import conclude, read_last_computation
 from pipeline.run.loop import RunLoop
 from pipeline.run.passed_data import as_table_or_frame, positions_in_frame
@@ -64,8 +64,9 @@ def _temporary_root() -> TemporaryDirectory[str]:
 def _withdraw_success(store: Store) -> None:
     """Needs no lease: without the marker, a folder only promises less."""
     names = store.sizes()
-    if SUCCESS in names and ("_state" in names or any(map(PART.fullmatch, names))):
-        store.remove(SUCCESS)  # but never another tool's
+    if "_state" in names or any(map(PART.fullmatch, names)):  # never another tool's
+        for marker in names.keys() & MARKERS:
+            store.remove(marker)
 
 
 def _run_in_folder(
@@ -93,24 +94,30 @@ def _run_in_folder(
         and is_frame(data)
         and has_default_index(data)
     ):
-        return replace(summary, _positions=positions_in_frame(data, plan.prepared.reader, store))
+        return replace(summary, _positions=positions_in_frame(data, plan.prepared.reader, summary._store))
     return summary
 
 
 class _Run:
     def __init__(self, plan: RunPlan, lease: Lease, session: Session, started: float) -> None:
         self._plan, self._lease, self._session, self._started = plan, lease, session, started
-        self._writer = OutputWriter(lease, plan.record, plan.columns, plan.resume, plan.removed)
+        self._writer = (
+            TrialWriter(lease, plan.record, plan.columns, plan.resume, plan.outer_record)
+            if plan.outer_record
+            else OutputWriter(lease, plan.record, plan.columns, plan.resume, plan.removed)
+        )
         self._stats = RunStats(plan.resume.scan.num_rows, plan.resume.num_requests)
-        self._progress = Progress(plan.resume, self._stats, lease)
+        self._progress = Progress(plan.resume, self._stats, lease, plan.record.is_trial)
         self._pool: ActorPool | None = None
 
     def run(self) -> Summary:
         resume, removed = self._plan.resume, self._plan.removed
         if reused := resume.scan.num_rows - resume.rows_to_compute:
             log.info("%s rows are done already; %s to do", f"{reused:,}", f"{resume.rows_to_compute:,}")
+        for line in self._plan.recomputed_rows():
+            log.info("%s", line)
         if removed.num_dropped:
-            log.info("dropping %s rows that are gone from the input", f"{removed.num_dropped:,}")
+            log.info("%s", removed.describe())
         if self._plan.export:
             self._plan.export.begin(self._lease, resume.scan.num_rows)
         last_computation = read_last_computation(self._plan)  # before the writer removes the summary
@@ -121,7 +128,7 @@ class _Run:
             summary = conclude(self._plan, self._writer, self._stats, self._pool, self._started, last_computation)
         self._progress.conclude(summary, has_generated=not self._plan.prepared.job.generates_nothing)
         if self._plan.export:
-            self._plan.export.conclude(self._lease, summary.succeeded)
+            self._plan.export.conclude(self._lease, summary)
         return summary
 
     def _start_pool(self, prompt_workers: PromptWorkers) -> ActorPool:

@@ -57,7 +57,7 @@ def conclude(
     writer.complete()
     slices = plan.resume.scan.slices
     parts, causes = [writer.parts[input_slice] for input_slice in slices], Causes()
-    finished = FinishedOutput(plan.store, parts, [])
+    finished = FinishedOutput(writer.folder.store, parts, [])
     asks, by_ask, cut_off, histograms = plan.prepared.asks, {}, [], {}
     for ask, answers in zip(asks, answers_by_question(asks, finished, plan.prepared.job.scored_columns), strict=True):
         by_ask[ask.name], rows = _figures(ask, plan, answers)
@@ -67,7 +67,7 @@ def conclude(
     for name, blocks in finished.files.items():
         with tempfile.TemporaryFile() as file:
             file.writelines(blocks)
-            writer.lease.write(name, file)
+            writer.folder.write(name, file)
 
     for part in parts:
         causes.merge(part.errors)
@@ -75,8 +75,9 @@ def conclude(
     first_ready = min((actor.ready_at for actor in actors if actor.ready_at), default=stats.last_result_at)
     figures |= {name: sum(getattr(actor.report.counters, name) for actor in actors) for name in ACTOR_COUNTERS}
     summary = Summary(
-        output=str(plan.store),
+        output=str(finished.store),
         succeeded=causes.total / max(stats.rows, 1) <= plan.prepared.job.output.max_error_rate,
+        trial=plan.record.is_trial,
         rows=stats.rows,
         rows_computed=plan.resume.rows_to_compute,
         rows_reused=stats.rows - plan.resume.rows_to_compute,
@@ -94,12 +95,12 @@ def conclude(
         actors_lost=pool.num_lost if pool else 0,
         last_computation=None if actors else last_computation,
         **figures,
-        _store=plan.store,
+        _store=plan.store if plan.is_in_outer_output else finished.store,
     )
     record = summary_record(summary)
     read = [*plan.prepared.reader.columns, *plan.prepared.job.scored_columns]
     page = render_report(record, writer.record.job, plan.columns, read, finished, histograms, stats.timeline)
-    writer.lease.write(REPORT, page)
+    writer.folder.write(REPORT, page)
     writer.finish(json_bytes(record), summary.succeeded)
     if summary.rows_failed:
         log.warning("%d of %d rows failed. The first: %s", summary.rows_failed, summary.rows, summary.first_error)

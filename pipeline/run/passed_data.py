@@ -3,7 +3,6 @@
 import mmap
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from tempfile import TemporaryFile
 from typing import Any
 
@@ -35,7 +34,7 @@ def as_table_or_frame(data: Any) -> Any:
 def positions_in_frame(frame: Any, reader: RowReader, store: Store) -> list[int | None]:
     """Of each output row, found by its identity: a row that an earlier run left in the folder has no stored index."""
     (rows,) = open_frame(frame).read()
-    keys = replace(reader, files=None).keys(reader.values(rows))
+    keys = reader.keys(reader.values(rows), {})
     if not reader.id_column:
         number_copies(keys)
     positions = {identity: row for row, identity in enumerate(identities(keys)[row_starts(keys)].tolist())}

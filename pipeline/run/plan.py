@@ -12,18 +12,21 @@ from pipeline.output import names
 from pipeline.output.folder import check_inputs_are_outside, check_is_ours
 from pipeline.output.job_record import JobRecord
 from pipeline.output.manifest import Manifest
+from pipeline.prompts.text import TextPrompts
 from pipeline.resume.diff import ResumePlan
+from pipeline.resume.keys import answer_keys, identities, is_in, sorted_digests
 from pipeline.resume.lost_keys import check_damaged_parts, recover_keys
 from pipeline.resume.named_files import NamedFiles
-from pipeline.resume.removed import check_kept_columns, settle_removed_rows
+from pipeline.resume.removed import Removed, check_kept_columns, settle_removed_rows
 from pipeline.resume.sample import draw_sample
-from pipeline.resume.scan import scan_input
-from pipeline.resume.stored import Stored
-from pipeline.resume.version_1 import upgraded, with_old_switches
+from pipeline.resume.scan import InputScan, scan_input
+from pipeline.resume.stored import AnswerIndex, Stored
+from pipeline.resume.version_1 import upgraded, was_begun_in_format_1, with_old_switches
 from pipeline.run.export import Export
 from pipeline.run.prepare import PreparedJob
 from pipeline.sources.discovery import KnownFile, open_input
 from pipeline.sources.source import schema_from_text
+from pipeline.sources.tables import index_metadata
 from pipeline.spec.job import Job
 from pipeline.spec.resources import ModelSpec
 from pipeline.storage.store import Store
@@ -33,6 +36,14 @@ log = logging.getLogger("shardgen")
 
 
 class RunPlan:
+    prepared: PreparedJob
+    record: JobRecord
+    resume: ResumePlan
+    removed: Removed
+    # Set for a trial that leaves that job's output as it is, and writes its own inside it.
+    outer_record: JobRecord | None = None
+    is_in_outer_output = False  # which has all the trial's rows already
+
     def __init__(
         self,
         job: Job,
@@ -62,23 +73,69 @@ class RunPlan:
             self._prepare(job, None, stored.manifest)
         if earlier:
             self._check_questions(earlier, stored)
+            self.record = self.record.knowing(earlier.known_questions)
             self.record.results_id = earlier.results_id
         prepared = self.prepared
         self.columns = prepared.output_columns()
         self.export = Export(job, store, self.columns.schema, prepared.input.files) if job.export.path else None
-        if job.input.sample is not None:
-            prepared.input = draw_sample(prepared.input, prepared.reader, job.input.sample, job.input.sample_seed)
-        if prepared.prompts and prepared.prompts.names_files:
-            beside = next(iter(prepared.input.files), None)
-            files = NamedFiles(store, prepared.prompts.media_references, beside, prepared.media_roots)
-            prepared.reader = replace(prepared.reader, files=files)
-        scan = scan_input(prepared.input, prepared.reader, stored, self.columns.layout)
+        scan = self._scan(stored)
+        sizes = [size for size in (job.input.limit, job.input.sample) if size is not None]
+        self.record.is_trial = bool(sizes) and min(sizes) <= scan.num_rows  # fewer rows are the whole input
+        stored = scan.upgrade.with_order_marks(stored, scan.keys)
+        if earlier and self.record.is_trial and not earlier.is_trial and stored.has_answers:
+            self._settle(scan, stored)
+            self._set_trial_apart(earlier)
+            return
         check_damaged_parts(store, stored, scan, job)
         if stored.keyless:
             stored = recover_keys(store, stored, scan, self.columns, job)
-        self.resume = ResumePlan(scan, stored, self.columns.layout)
-        self.removed = settle_removed_rows(self.resume, job, prepared.reader.id_column is not None)
+        self._settle(scan, stored)
+        would_change_rows = any(file.entry.layout != self.columns.layout for file in self.removed.kept)
+        if earlier and self.record.is_trial and would_change_rows:
+            self._set_trial_apart(earlier)
         check_kept_columns(self.removed, self.columns)
+
+    def recomputed_rows(self) -> list[str]:
+        """A line for each reason why finished rows, which are unchanged, are computed again."""
+        scan = self.resume.scan
+        reasons = scan.upgrade.reasons(scan.keys, self.resume.is_new)
+        return [f"{count:,} finished rows are computed again, because {reason}" for reason, count in reasons.items()]
+
+    def _scan(self, stored: Stored) -> InputScan:
+        prepared, spec, prompts = self.prepared, self.prepared.job.input, self.prepared.prompts
+        if spec.sample is not None:
+            prepared.input = draw_sample(prepared.input, prepared.reader, spec.sample, spec.sample_seed)
+        if prompts and prompts.names_files:
+            num_folders = len(prepared.input.one_file_per_folder)
+            files = NamedFiles(self.store, prompts.media_references, prepared.media_roots, num_folders)
+            prepared.reader = replace(prepared.reader, files=files)
+        if was_begun_in_format_1(stored.manifest) and isinstance(prompts, TextPrompts) and prompts.has_answer_gap:
+            prepared.reader = replace(prepared.reader, was_scored_without_gap=True)
+        return scan_input(prepared.input, prepared.reader, stored, self.columns.layout)
+
+    def _settle(self, scan: InputScan, stored: Stored) -> None:
+        self.resume = ResumePlan(scan, stored, self.columns.layout, self.columns.omitted_inputs)
+        self.removed = settle_removed_rows(self.resume, self.prepared.job, self.prepared.reader.id_column is not None)
+
+    def _set_trial_apart(self, earlier: JobRecord) -> None:
+        self.is_in_outer_output = self._adds_nothing()
+        self.outer_record, self.removed = earlier, Removed(num_kept=self.removed.num_kept)
+        self.resume = ResumePlan(self.resume.scan, Stored(borrowed=self.resume.stored.all_files), self.columns.layout)
+
+    def _adds_nothing(self) -> bool:
+        """Whether the output has each row, with its answers and its columns. A frame's index does not count."""
+        stored, keys = self.resume.stored, self.resume.scan.keys
+        if not stored.manifest.is_complete or not stored.manifest.columns:
+            return False
+        try:
+            columns = type(self.columns)(
+                schema_from_text(stored.manifest.columns), self.prepared.asks, self.prepared.job
+            )
+        except JobError:
+            return False
+        parts = [file for file in stored.answer_files if file.is_current and file.entry.layout == columns.layout]
+        has_rows = is_in(sorted_digests(identities(part.keys) for part in parts), identities(keys)).all()
+        return bool(has_rows and (AnswerIndex(parts).find(answer_keys(keys)) >= 0).all())
 
     def _differences(self, earlier: JobRecord) -> list[str]:
         """Where no template shows tools, no prompt has held any, so `prompt.tools_column: false` changes nothing."""
@@ -87,14 +144,17 @@ class RunPlan:
         return lines if lines == others or self.prepared.chat.takes_tools else others
 
     def _check_questions(self, earlier: JobRecord, stored: Stored) -> None:
-        """A changed question has a new id, so its answers would be replaced without a word."""
+        """A changed question has a new id, so all its answers would be computed again without a word."""
         output, refused = self.prepared.job.output, {}
+        asked = {question.stored_as: name for name, question in self.record.questions.items()}
         for name, question in earlier.questions.items():
             later = self.record.questions.get(name)
-            if not stored.has_answers_to(question.id_as(name)):
+            if not stored.has_answers_to(question.id):
                 continue
-            if later is None:
-                log.info("the job no longer has the question '%s', so its answers are dropped", name)
+            if (new_name := asked.get(question.stored_as, name)) != name:
+                log.info("the question '%s' asks what '%s' did, so it has those answers", new_name, name)
+            elif later is None:
+                log.info("the job no longer has the question '%s'; its answers stay until `shardgen prune`", name)
             elif lines := question.differences(later, name):
                 if name not in output.redo and not output.overwrite:
                     refused[name] = lines
@@ -131,16 +191,17 @@ class RunPlan:
 
     def _prepare(self, job: Job, earlier: JobRecord | None, manifest: Manifest) -> None:
         known = {file.url: KnownFile(file.stamp, file.columns, file.rows) for file in manifest.files}
-        data = open_input(job.input, self._data, known)
+        columns = schema_from_text(manifest.columns) if manifest.columns else None
+        has_index = columns is not None and job.keeps_removed_rows and bool(index_metadata(columns))
+        data = open_input(job.input, self._data, known, keeps_index=has_index)
         check_inputs_are_outside(self.store, data.files)
         check_is_ours(self.store)
-        columns = schema_from_text(manifest.columns) if manifest.columns else None
         if columns and data.num_rows == 0:  # an empty export says nothing about the columns
             data = data.with_columns(columns, replace_current=True)
-        now = datetime.now()
+        now, questions = datetime.now(), earlier.known_questions if earlier else []
         if earlier:
             job, now = with_old_switches(earlier.pin(job), earlier), earlier.first_run_at
-        self.prepared = PreparedJob(job, self._make_task, data, now, self._resolve)
+        self.prepared = PreparedJob(job, self._make_task, data, now, self._resolve, questions)
         if columns and job.keeps_removed_rows:
             self.prepared.input = data.with_columns(columns)
         resolved = self.prepared.resolved_job(str(self.store))

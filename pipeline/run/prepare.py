@@ -2,14 +2,14 @@
 
 import hashlib
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from datetime import datetime
 
 from pipeline.cluster.sizing import ActorPlan, Node, plan_actors
 from pipeline.errors import JobError, missing_column
 from pipeline.models import Models, resolve_models
-from pipeline.output.job_record import QuestionRecord
+from pipeline.output.job_record import QuestionRecord, with_stored_names
 from pipeline.prompts.chat.format import ChatFormat
 from pipeline.prompts.few_shot import SideFiles
 from pipeline.prompts.media.roots import MediaRoots
@@ -40,8 +40,9 @@ class PreparedJob:
         data: Input,
         now: datetime,
         resolve: Callable[[ModelSpec], Models] = resolve_models,
+        known_questions: Sequence[QuestionRecord] = (),
     ) -> None:
-        """`now` is the date that templates see."""
+        """`now` is the date that templates see. `known_questions` are those that the output folder has been asked."""
         self.job = job = with_files_inlined(job)
         self.input = data
         for note in job.idle_settings():
@@ -69,8 +70,12 @@ class PreparedJob:
             if lacking := [name for name in job.input.id_columns if name not in data.schema.names]:
                 raise missing_column("input.id_column", lacking[0], data.schema.names)
         self.prompts = next(iter(self._prompts), None)  # all questions have the same chat template and media
-        self.questions: dict[str, QuestionRecord] = {}  # the unnamed one's record is the job's own
         prompts = dict(zip(jobs, self._prompts, strict=False))
+        records = {  # the unnamed question's record is the job's own
+            name: QuestionRecord.of(question.ask, jobs[name], _digest_of_examples(prompts.get(name)))
+            for name, question in job.questions.items()
+        }
+        self.questions = with_stored_names(records, known_questions)
         self.asks = tuple(self._ask(name, alone, tasks[name], prompts.get(name)) for name, alone in jobs.items())
         for ask in self.asks:
             if isinstance(ask.prompts, TextPrompts):
@@ -78,6 +83,8 @@ class PreparedJob:
         columns = {*_row_columns(self.prompts), *self.asks[0].task.columns}
         id_column = job.input.id_column or (ID_COLUMN if data.is_openai_batch else None)
         self.reader = RowReader(sorted(columns), id_column, self.asks)
+        if isinstance(text := self.prompts, TextPrompts):
+            self.reader = replace(self.reader, templated_columns=text.templated_columns, chat_columns=text.chat_columns)
 
     def output_columns(self) -> OutputColumns:
         return (QuestionColumns if self.questions else OutputColumns)(self.input.schema, self.asks, self.job)
@@ -128,11 +135,9 @@ class PreparedJob:
     def _ask(self, name: str, alone: Job, task: Task, prompts: Prompts | None) -> Ask:
         if not name:
             return Ask(name, alone, task, prompts)
-        record = self.questions[name] = QuestionRecord.of(
-            self.job.questions[name].ask, alone, _digest_of_examples(prompts)
-        )
+        record = self.questions[name]
         columns = sorted({*(prompts.columns if prompts else ())} - {*_row_columns(prompts)})
-        return Ask(name, alone, task, prompts, record.id_as(name), tuple(columns))
+        return Ask(name, alone, task, prompts, record.id, tuple(columns), record.stored_as)
 
 
 def _row_columns(prompts: Prompts | None) -> list[str]:

@@ -111,8 +111,8 @@ def describe(rows: int, rows_failed: int, total: int, tokens: int, seconds: floa
 
 
 class Progress:
-    def __init__(self, resume: ResumePlan, stats: RunStats, lease: Lease) -> None:
-        self._resume, self._stats, self._lease = resume, stats, lease
+    def __init__(self, resume: ResumePlan, stats: RunStats, lease: Lease, is_trial: bool) -> None:
+        self._resume, self._stats, self._lease, self._is_trial = resume, stats, lease, is_trial
         self._display = ProgressDisplay(resume.rows_to_compute)
         self._earlier_errors = Causes()
         for answer_file in resume.intact.values():
@@ -163,6 +163,7 @@ class Progress:
     def _publish(self, done: int, errors: dict[str, int], seconds: float, tokens: int, left: float | None) -> None:
         reused = self._stats.rows - self._resume.rows_to_compute
         self._lease.progress = {
+            "trial": self._is_trial,
             "rows": self._stats.rows,
             "rows_done": done,
             "rows_reused": reused,

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import pyarrow as pa
 
@@ -33,6 +34,19 @@ class Input:
     @property
     def is_openai_batch(self) -> bool:
         return is_openai_batch(self.schema)
+
+    @cached_property
+    def one_file_per_folder(self) -> list[File]:
+        return list({str(file).rpartition("/")[0]: file for file in self.files}.values())
+
+    def files_of(self, source: Source) -> list[File]:
+        """The file that its rows come from. A query's rows may come from any, so each folder has one here."""
+        own = self._files_by_name.get(source.name)
+        return [own] if own else self.one_file_per_folder
+
+    @cached_property
+    def _files_by_name(self) -> dict[str, File]:
+        return {str(file): file for file in self.files}
 
     def with_columns(self, earlier: pa.Schema, replace_current: bool = False) -> "Input":
         if replace_current or earlier.equals(self.schema, check_metadata=True):

@@ -57,24 +57,28 @@ class KnownFile(NamedTuple):
     num_rows: int
 
 
-def open_input(spec: InputSpec, data: Any = None, known: Mapping[str, KnownFile] | None = None) -> Input:
-    """A file that is as `known` describes it is not opened until its rows are wanted."""
+def open_input(
+    spec: InputSpec, data: Any = None, known: Mapping[str, KnownFile] | None = None, keeps_index: bool = False
+) -> Input:
+    """A file that is as `known` describes it is not opened until its rows are wanted.
+
+    A frame's default index becomes a column under a sample or a query, and with `keeps_index`.
+    """
     if spec.query is None:
-        return _open_rows(spec, data, known)
+        return _open_rows(spec, data, known, keeps_index or spec.sample is not None)
     from pipeline.sources.sql.query import Query, run_query  # prompt workers need not load DuckDB
 
-    rows = _open_rows(spec.model_copy(update={"limit": None}), data, known)
+    rows = _open_rows(spec.model_copy(update={"limit": None}), data, known, keeps_index=True)
     if not rows.schema.names:  # an empty file
         return replace(rows, limit=spec.limit)
     result = run_query(Query(spec.query, "input.query", "input", spec.query_memory), rows, spec.limit)
     return replace(_of_one(result, spec), files=rows.files)
 
 
-def _open_rows(spec: InputSpec, data: Any, known: Mapping[str, KnownFile] | None) -> Input:
+def _open_rows(spec: InputSpec, data: Any, known: Mapping[str, KnownFile] | None, keeps_index: bool) -> Input:
     if data is not None:
         refuse_keys("input", spec, "data that is passed in", "path", "format", "subset", "split", *READING_KEYS)
-        picks_rows = spec.sample is not None or spec.query is not None
-        return _of_one(open_in_memory(data, keeps_index=picks_rows), spec)
+        return _of_one(open_in_memory(data, keeps_index=keeps_index), spec)
     if spec.path is None:
         raise JobError("input.path is required")
     if isinstance(spec.path, str) and (name := _hub_name(spec.path)):

@@ -1,5 +1,6 @@
 """Refuses parquet files that are not the rows of the table or output whose folder they lie in."""
 
+import logging
 import posixpath
 import re
 from collections.abc import Iterable
@@ -9,6 +10,8 @@ from pipeline.errors import JobError
 from pipeline.output import names
 from pipeline.sources.lakehouse import table_format
 from pipeline.storage.files import File
+
+log = logging.getLogger("shardgen")
 
 
 def root_of(pattern: str) -> str:
@@ -34,7 +37,9 @@ def check_parquet_folders(filesystem: Any, root: str, paths: Iterable[str]) -> N
                 f"name that folder itself in input.path, with input.format auto or {kind}"
             )
         is_output = location.path in outputs and any((location / n).is_file() for n in (names.JOB, names.MANIFEST))
-        if is_output and not (location / names.SUCCESS).is_file():
+        if is_output and (location / names.TRIAL).is_file():
+            log.warning("%s is the output of a trial, so it holds only some rows of that job's input", location)
+        elif is_output and not (location / names.SUCCESS).is_file():
             raise JobError(
                 f"{location} is an unfinished shardgen output: it has no {names.SUCCESS}, so rows may be missing or "
                 "repeated. Run its job to the end first, or list the parquet files that you want by name"

@@ -110,10 +110,10 @@ def renamed(row: Values, spellings: dict[str, str]) -> Values:
 
 
 def take_rows(table: pa.Table, indices: npt.NDArray[np.intp]) -> pa.Table:
-    """For the input's columns: Arrow's own `take` lacks some types, such as the string views of Polars."""
+    """Arrow's own `take` lacks some types, such as the string views of Polars, and fails on a column of over 2 GiB."""
     try:
         return table.take(indices)
-    except pa.ArrowNotImplementedError:
+    except (pa.ArrowNotImplementedError, pa.ArrowInvalid, pa.ArrowCapacityError):
         return pa.concat_tables([table.slice(0, 0), *(table.slice(index, 1) for index in indices.tolist())])
 
 

@@ -169,8 +169,8 @@ class Job(Section):
 
     def _idle_resources(self) -> list[str]:
         engine, notes = self.engine, []
-        if self.input.is_partial and self.output.removed_rows == "drop":
-            notes.append("output.removed_rows: no row is dropped while input.limit or input.sample is set")
+        if self.input.is_partial and self.output.removed_rows in ("move", "drop"):
+            notes.append("output.removed_rows: no row is removed while input.limit or input.sample is set")
         if self.input.sample is None and self.input.sample_seed:
             notes.append("input.sample_seed: no effect without input.sample")
         if self.input.query is None and self.input.query_memory != DEFAULT_QUERY_MEMORY:

@@ -34,7 +34,7 @@ class OutputSpec(Section):
     path: Location | None = None  # the command needs one; Python then writes to a temporary folder
     prefix: str = ""
     columns: Annotated[Annotated[list[Text], Field(min_length=1)] | None, BeforeValidator(as_list)] = None
-    removed_rows: Literal["auto", "drop", "keep"] = "auto"
+    removed_rows: Literal["auto", "move", "drop", "keep"] = "auto"
     openai_jsonl: bool = False
     max_error_rate: Annotated[float, Field(ge=0, le=1)] = 0.05
     overwrite: bool = False

@@ -1,5 +1,6 @@
 """The files of an output folder, on any fsspec storage, by names relative to the folder."""
 
+import copy
 import json
 import os
 import shutil
@@ -27,6 +28,11 @@ class Store:
 
     def __str__(self) -> str:
         return full_url(self.filesystem, self.path)
+
+    def within(self, folder: str) -> "Store":
+        inner = copy.copy(self)
+        inner.path = self._at(folder) or "/"
+        return inner
 
     def file(self, name: str) -> File:
         return File(self.filesystem, self._at(name))

@@ -8,7 +8,7 @@ SLOW_MARKERS = {"ray", "download", "triton", "triton_compile", "gpu", "simulated
 COSTLY_PATHS = (
     "tests/workers/",
     "tests/cachelib/",
-    "tests/resume/",
+    "tests/pipeline/resume/",
     "tests/pipeline/run/",
     "tests/docs/test_docs.py",
 )

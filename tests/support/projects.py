@@ -3,6 +3,7 @@
 import itertools
 import json
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 
 from pipeline.spec.loading import apply_overrides
@@ -55,4 +56,24 @@ class Project:
         assert self.listed() == expected
         assert sorted(pq.read_table(self.out).to_pylist(), key=repr) == sorted(expected, key=repr)
         assert len({str(pq.read_schema(self.out / name)) for name in self.parts()}) == 1
-        assert [path.name for path in self.out.rglob("*.parquet") if path.parent != self.out] == []
+        assert {path.parent.name for path in self.out.rglob("*.parquet")} <= {self.out.name, "_removed", "_last_trial"}
+
+    def removed(self):
+        return [row for path in sorted(self.out.glob("_removed/*")) for row in pq.read_table(path).to_pylist()]
+
+    def whole_run(self):
+        """The files that a trial must leave as they are."""
+        return {
+            path.name: path.read_bytes() for path in self.out.iterdir() if path.is_file() and path.name != "_job.json"
+        }
+
+    def holds_text(self, text):
+        """Whether any file in the folder does, once it is decompressed."""
+        for content in self.files().values():
+            if content.startswith(b"PAR1"):
+                content = repr(pq.read_table(pa.BufferReader(content)).to_pylist()).encode()
+            elif content.startswith(b"ARROW1"):
+                content = repr(pa.ipc.open_file(content).read_all().to_pylist()).encode()
+            if text.encode() in content:
+                return True
+        return False

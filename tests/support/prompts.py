@@ -59,5 +59,5 @@ def built(models, rows, needs=None, is_batch=False, **keys):
     """Each row's prompt or error. The rows pass through Arrow, which pads their structs."""
     prompts = recipe_of(models, rows, needs, is_batch, **keys).make()
     rows, roots = pa.Table.from_pylist(rows).to_pylist(), MediaRoots(keys.get("media_roots", ["/"]))
-    rows = [with_media(row, prompts.media_references(row), None, roots)[0] for row in rows]
+    rows = [with_media(row, prompts.media_references(row), [], roots)[0] for row in rows]
     return [prompt for prompt, _ in prompts.build(rows)]

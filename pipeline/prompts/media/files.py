@@ -4,7 +4,7 @@ import base64
 import io
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import IO, Any, NamedTuple
 
@@ -47,9 +47,9 @@ def references_in(values: Iterable[Any]) -> list[str | bytes]:
 
 
 def with_media(
-    row: dict[str, Any], references: list[str | bytes], beside: File | None, roots: MediaRoots
+    row: dict[str, Any], references: list[str | bytes], beside: Sequence[File], roots: MediaRoots
 ) -> tuple[dict[str, Any], int]:
-    """A copy of the row that holds its files, and their size. `beside` is the file that the row came from."""
+    """A copy of the row that holds its files, and their size. For `beside`, see `MediaRoots.locate`."""
     files = {path: _fetch(path, beside, roots) for path in references if isinstance(path, str)}
     return row | {ROW_FILES: files}, sum(len(file.content) for file in files.values() if isinstance(file, MediaFile))
 
@@ -98,7 +98,7 @@ def _reference(value: Any) -> Any:
     return value
 
 
-def _fetch(url: str, beside: File | None, roots: MediaRoots) -> MediaFile | RowError:
+def _fetch(url: str, beside: Sequence[File], roots: MediaRoots) -> MediaFile | RowError:
     name = without_credentials(url[:1000])
     try:
         file = roots.locate(url, beside)

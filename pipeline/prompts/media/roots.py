@@ -3,8 +3,9 @@
 import os
 import posixpath
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
+from itertools import islice
 from typing import Any
 from urllib.parse import unquote
 
@@ -33,25 +34,41 @@ class MediaRoots:
         roots = (root.rpartition("::")[2] for root in given)
         self._roots = {_resolved(root).rstrip("/") for root in roots}
 
-    def locate(self, reference: str, beside: File | None) -> File:
-        """A relative path is tried from the working folder, and then from that of `beside`."""
-        if not beside or "://" in reference or reference.startswith(("/", "~")):
+    def locate(self, reference: str, beside: Sequence[File]) -> File:
+        """A relative path is tried from the folder of the row's own file, and then from the working folder.
+
+        `beside` has several files if the row may come from any of their folders.
+        """
+        if not beside or not is_relative(reference):
             return self._file(reference)
-        refusal, folder = None, beside.path.rpartition("/")[0]
+        own, refusal = [], None
+        for input_file in beside:
+            try:
+                own.append(self._file_beside(reference, input_file))
+            except OutsideRootsError as error:
+                refusal = error
         try:
-            if (file := self._file(reference)).filesystem.exists(file.path):
-                return file
+            working = [file for file in [self._file(reference)] if _exists(file)]
         except OutsideRootsError as error:
-            refusal = error
-        path = f"{folder}/{reference}"
+            working, refusal = [], refusal or error
+        if len(own) == 1 and not working and not refusal:
+            return own[0]  # which spares a request
+        matches = list(islice(filter(_exists, own), 2))
+        if len(matches) > 1:
+            raise JobError(
+                f"both {matches[0]} and {matches[1]} exist, and a query's row does not say which file it came from; "
+                "make the path whole in input.query"
+            )
+        if not matches and not working and refusal:
+            raise refusal
+        return [*matches, *working, *own][0]
+
+    def _file_beside(self, reference: str, beside: File) -> File:
+        path = f"{beside.path.rpartition('/')[0]}/{reference}"
         url = beside.filesystem.unstrip_protocol(path)
         if not self._holds(url):
             raise OutsideRootsError(url)
-        if url.startswith(WEB):
-            return File(self._web, path)
-        if refusal and not URL.match(url) and not os.path.exists(path):
-            raise refusal
-        return File(beside.filesystem, path)
+        return File(self._web if url.startswith(WEB) else beside.filesystem, path)
 
     def _file(self, reference: str) -> File:
         """Checked before fsspec sees it, since some filesystems connect as soon as they are made."""
@@ -79,6 +96,14 @@ class MediaRoots:
             return await send(request)
 
         return fsspec.filesystem("http", client_kwargs={"middlewares": (check,)}, skip_instance_cache=True)
+
+
+def is_relative(reference: str) -> bool:
+    return "://" not in reference and not reference.startswith(("/", "~"))
+
+
+def _exists(file: File) -> bool:
+    return bool(file.filesystem.exists(file.path))
 
 
 def _resolved(location: str) -> str:

@@ -13,6 +13,7 @@ from pipeline.errors import JobError, first_line, without_credentials
 from pipeline.output.job_record import JobRecord
 from pipeline.output.lease import Lease
 from pipeline.output.reader import read_parts
+from pipeline.output.summary import Summary
 from pipeline.run.export.formats import check_num_rows, holds_same_rows, write_result
 from pipeline.run.export.record import ExportRecord, digest_of
 from pipeline.run.export.target import Target
@@ -36,7 +37,6 @@ class Export:
         """
         assert job.export.path
         self._spec, self._output, self._schema = job.export, output, schema or pa.schema([])
-        self._is_trial = job.input.is_partial
         self._query = Query(job.export.query, "export.query", "output", job.export.query_memory)
         self._target = Target(job.export.path)
         self._target.check_is_apart(job, output, inputs)
@@ -60,22 +60,22 @@ class Export:
         self._target.try_remote_write()
         self._record.save(lease)
 
-    def conclude(self, lease: Lease, has_succeeded: bool) -> None:
+    def conclude(self, lease: Lease, summary: Summary) -> None:
         """The file is replaced whole, or not at all."""
         target = self._target
-        if not has_succeeded:
+        if not summary.succeeded:
             log.warning("%s is not written, because too many rows failed", target)
             return
-        if self._is_trial and self._record.is_of_whole_run and target.digest():
+        if summary.trial and self._record.is_of_whole_run and target.digest():
             log.info("%s is a whole run's export, so this trial leaves it as it is", target)
             return
-        result = self._run(self._query, self._schema)
+        result = self._run(self._query, self._schema, summary._store)
         with TemporaryFile() as content:
             with self._explaining_format():
                 write_result(result, content, target.extension, self._spec.escape_formulas)
             replaced = self._check_is_own()  # a run can take hours
             content.seek(0)
-            self._record.add(digest_of(content), self._is_trial, replaced)
+            self._record.add(digest_of(content), summary.trial, replaced)
             self._record.save(lease)
             target.replace(content)
         log.info("exported %s rows to %s", f"{result.num_rows:,}", target)
@@ -105,16 +105,16 @@ class Export:
             is_same_query = keys["query"] in (without_credentials(self._query.text), without_secrets(self._query.text))
             query = self._query if is_same_query else replace(self._query, text=keys["query"])
             first_part = next(read_parts(self._output), None)
-            result = self._run(query, self._schema if first_part is None else first_part.schema)
+            result = self._run(query, self._schema if first_part is None else first_part.schema, self._output)
             is_own = holds_same_rows(self._target.file, result, self._target.extension)
         except (OSError, ValueError, pa.ArrowException):  # such as a damaged part, or a query whose files are gone
             return
         if is_own:
-            was_trial = any(earlier.job["input"].get(key) is not None for key in ("limit", "sample"))
-            self._record.add(digest, was_trial)
+            self._record.add(digest, earlier.is_trial)
 
-    def _run(self, query: Query, schema: pa.Schema) -> Source:
-        parts = Source(str(self._output), schema, None, lambda: map(Rows, read_parts(self._output)))
+    @staticmethod
+    def _run(query: Query, schema: pa.Schema, output: Store) -> Source:
+        parts = Source(str(output), schema, None, lambda: map(Rows, read_parts(output)))
         return run_query(query, Input([parts], schema, None))
 
     @contextmanager

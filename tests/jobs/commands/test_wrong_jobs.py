@@ -223,5 +223,5 @@ def test_overrides_reach_the_job_as_typed(override, section, key, value, tmp_pat
 def test_the_output_may_be_a_url():
     command = ["run", "job.yaml", "input.limit=0", "output.path=memory://bucket-of-results/out"]
     assert invoke(*command).exit_code == 0
-    assert fsspec.filesystem("memory").exists("/bucket-of-results/out/_SUCCESS")
+    assert fsspec.filesystem("memory").exists("/bucket-of-results/out/_TRIAL")
     assert invoke(*command, "output.overwrite=true").exit_code == 0

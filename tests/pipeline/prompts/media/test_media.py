@@ -22,7 +22,9 @@ from workers.checkpoints.images import ImageError, open_image
 def read(reference, roots=None, beside=None):
     """The file's content, or the error's message."""
     beside = beside and File(*locate(str(beside)))
-    row, _ = with_media({}, [str(reference)], beside, MediaRoots(roots, files=[beside] if beside else []))
+    row, _ = with_media(
+        {}, [str(reference)], [beside] if beside else [], MediaRoots(roots, files=[beside] if beside else [])
+    )
     file = row[ROW_FILES][str(reference)]
     return file.content if isinstance(file, MediaFile) else file.message
 

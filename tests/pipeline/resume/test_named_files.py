@@ -36,14 +36,45 @@ def clips(project, zoo):
 def test_only_the_rows_of_a_changed_file_are_computed_again(clips, keys):
     clips.overrides += keys
     clips.run()
-    for content in (WINDOW, FERRY):
+    for content, num_computed in ((WINDOW, 2), (FERRY, 0)):  # the first answers were set aside
         shutil.copy(content, clips.clips[1])
         os.utime(clips.clips[0])
         summary = clips.run()
-        assert (summary.rows, summary.rows_computed, summary.rows_dropped) == (4, 2, 0)
+        assert (summary.rows, summary.rows_computed, summary.rows_dropped) == (4, num_computed, 0)
         assert clips.run("input.limit=1").rows_kept == 3
         assert clips.run().rows_computed == 0
         clips.assert_holds(clips.fresh())
+
+
+def two_folders(clips):
+    """Equal rows that name a.ogg, each beside a file of its own. The working folder has a third."""
+    for name, clip in (("test", FERRY), ("train", WINDOW)):
+        (clips.data / name).mkdir()
+        shutil.copy(clip, clips.data / name / "a.ogg")
+        clips.write(f"{name}/rows.jsonl", [{"audio": "a.ogg"}])
+    (clips.folder / "a.ogg").write_text("not a recording")
+    clips.overrides.append(f"input.path={clips.data}/*/rows.jsonl")
+
+
+def test_a_relative_path_belongs_to_its_rows_own_file(clips, monkeypatch):
+    two_folders(clips)
+    monkeypatch.chdir(clips.folder)
+    test, train = (clips.fresh(f"input.path={clips.data}/{name}/rows.jsonl") for name in ("test", "train"))
+    assert test != train
+    assert clips.fresh() == test + train
+    clips.run(f"input.path={clips.data}/test/rows.jsonl")
+    (clips.data / "test/a.ogg").unlink()
+    (clips.folder / "a.ogg").unlink()
+    assert [clips.run().rows_computed for _ in range(2)] == [1, 0]
+    clips.assert_holds(test + train)
+
+
+def test_a_query_over_several_folders_needs_a_path_that_only_one_has(clips):
+    two_folders(clips)
+    clips.overrides += ["input.query=SELECT * FROM input", "output.max_error_rate=1"]
+    assert "a query's row does not say which file it came from" in clips.run().first_error
+    (clips.data / "test/a.ogg").unlink()
+    assert clips.run().table().to_pylist() == 2 * clips.fresh(f"input.path={clips.data}/train/rows.jsonl")
 
 
 def test_an_unchanged_file_is_not_read_and_a_missing_one_keeps_its_answers(clips, monkeypatch):
@@ -58,7 +89,7 @@ def test_an_unchanged_file_is_not_read_and_a_missing_one_keeps_its_answers(clips
 
 def test_a_folder_with_only_paths_in_its_keys_resumes_and_then_notices_changes(clips, monkeypatch):
     with monkeypatch.context() as released:
-        released.setattr(NamedFiles, "changes", lambda self, rows: 0)
+        released.setattr(NamedFiles, "changes", lambda self, rows, beside: 0)
         clips.run()
     assert not (clips.out / NAMED_FILES).exists()
     parts = clips.parts()

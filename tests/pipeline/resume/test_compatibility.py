@@ -30,6 +30,17 @@ QUESTIONS_JOB = {
     },
     "output": {"max_error_rate": 0.2, "columns": ["n", "kind", "story", "story_error", "facts"]},
 }
+# On the model of version 1. Its folder was then asked the second set of questions, lost a row, and had a trial.
+OBJECTS_JOB = {
+    "model": {"name": "model"},
+    "input": {"path": "objects.jsonl", "id_column": "n"},
+    "prompt": {"template": "Note: {{ about }}"},
+    "decoding": {"max_new_tokens": 5},
+    "output": {"path": "finished", "removed_rows": "move"},
+}
+FIRST_QUESTIONS = {"kind": {"ask": "Which?", "choices": ["a", "b"]}, "story": {"ask": "Tell of {{ tags }}"}}
+SECOND_QUESTIONS = {"kind": {"ask": "Which now?", "choices": ["a", "b"]}, "tale": FIRST_QUESTIONS["story"]}
+TRIED_QUESTIONS = {"tried": {"ask": "Why?"}}
 
 
 @pytest.mark.parametrize(("name", "num_left"), [("finished", 0), ("half_finished", 4)])
@@ -40,7 +51,7 @@ def test_it_resumes_to_the_rows_that_version_1_wrote(tmp_path, monkeypatch, name
     assert (summary.rows, summary.rows_computed, summary.succeeded) == (10, num_left, True)
     assert summary.table().equals(pq.read_table(FOLDER / "finished"))
     assert pq.read_table(name).equals(summary.table())
-    assert json.loads(Path(name, "_job.json").read_text())["format_version"] == 2
+    assert json.loads(Path(name, "_job.json").read_text())["format_version"] == 3
     assert run(Job(**JOB | {"output": JOB["output"] | {"path": name}})).rows_computed == 0
 
 
@@ -53,3 +64,14 @@ def test_it_resumes_to_the_rows_that_version_2_wrote(tmp_path, monkeypatch, name
     assert (summary.rows, summary.rows_computed, summary.succeeded) == (10, num_left, True)
     assert summary.table().equals(pq.read_table(FOLDER.with_name("version_2") / "finished"))
     assert pq.read_table("out").equals(summary.table())
+
+
+def test_it_finds_all_that_version_3_set_aside(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FOLDER.with_name("version_3"), tmp_path / "copy"))
+    shutil.copytree(FOLDER / "model", "model")
+    asked = without_ray(monkeypatch, RealEngine)
+    output = OBJECTS_JOB["output"] | {"redo": ["kind"]}
+    for questions, expected in ((SECOND_QUESTIONS, "second.parquet"), (FIRST_QUESTIONS, "first.parquet")):
+        summary = run(Job(**OBJECTS_JOB | {"questions": questions, "output": output}))
+        assert (summary.table().to_pylist(), asked) == (pq.read_table(expected).to_pylist(), [])
+    assert run(Job(**OBJECTS_JOB | {"questions": TRIED_QUESTIONS})).rows_computed == 3

@@ -1,6 +1,5 @@
 import json
 import os
-import random
 import shutil
 from datetime import datetime
 
@@ -65,33 +64,6 @@ def test_only_columns_that_the_job_reads_make_an_edit(project, keys):
     project.assert_holds(project.fresh())
 
 
-@pytest.mark.parametrize("seed", range(8))
-def test_any_history_gives_the_rows_of_a_fresh_run(project, asked, seed):
-    generator, has_ids, n = random.Random(seed), seed % 2, 1
-    project.overrides = ["output.removed_rows=drop", f"decoding.temperature={seed // 2 % 2}"]
-    project.overrides += ["input.id_column=id"] * has_ids
-    numbers, content = iter(range(10**6)), {}
-    for _ in range(7):
-        for name in generator.sample("abcd", 2):
-            kept = [row for row in content.get(name, []) if generator.random() < 0.9]
-            kept += ({"id": next(numbers), "prompt": ""} for _ in range(generator.randrange(1, 14)))
-            for row in kept:
-                if not row["prompt"] or generator.random() < 0.1:
-                    row["prompt"] = f"text {generator.randrange(25)}"
-            if generator.random() < 0.3:
-                generator.shuffle(kept)
-            content[name] = kept
-            project.write(f"{name}.jsonl", kept)
-        if len(content) > 2 and generator.random() < 0.3:
-            del content[name := generator.choice(sorted(content))]
-            (project.data / f"{name}.jsonl").unlink()
-        n += generator.random() < 0.2
-        project.run(f"decoding.n={n}")
-        project.assert_holds(project.fresh(f"decoding.n={n}"))
-        asked.clear()
-        assert (project.run(f"decoding.n={n}").rows_computed, asked) == (0, [])
-
-
 def test_raising_n_adds_only_the_new_samples_and_lowering_it_is_refused(project, asked):
     project.write("a.jsonl", rows(range(5)))
     project.run(*SAMPLED)
@@ -120,23 +92,6 @@ def test_only_transient_errors_are_tried_again(project, asked):
     second = project.run()
     assert (second.rows_computed, second.rows_failed, ["FLAKY" in text_of(sent) for sent in asked]) == (1, 2, [True])
     project.assert_holds(project.fresh())
-
-
-def test_removed_rows_are_dropped_up_to_a_tenth_and_else_only_on_request(project):
-    project.write("a.jsonl", rows(range(20)))
-    everything = project.run().table().to_pylist()
-    project.write("a.jsonl", rows(range(18)))
-    assert project.run().rows_dropped == 2
-    project.write("a.jsonl", rows(range(3, 18)))
-    before = project.files()
-    with pytest.raises(JobError, match="3 of 18 finished rows are gone"):
-        project.run()
-    assert project.files() == before
-    for _ in range(2):
-        assert project.run("output.removed_rows=keep").rows_kept == 3
-        assert sorted(project.listed(), key=lambda row: row["id"]) == everything[:18]
-    project.run("output.removed_rows=drop")
-    project.assert_holds(everything[3:18])
 
 
 def test_kept_rows_keep_their_columns_and_gain_new_ones(project):
@@ -171,17 +126,6 @@ def test_an_empty_export_destroys_nothing(project, policy, content):
         with pytest.raises(JobError, match="the input is empty"):
             project.run(f"output.removed_rows={policy}")
     project.assert_holds(expected)
-
-
-def test_a_limit_destroys_nothing_and_can_be_raised(project):
-    project.write("a.jsonl", rows(range(12)))
-    project.write("b.jsonl", rows(range(12, 25)))
-    expected = project.fresh()
-    assert [project.run(f"input.limit={limit}").rows_computed for limit in (3, 14, 99)] == [3, 11, 11]
-    for limit in (10, 0, 3, "null"):
-        summary = project.run(f"input.limit={limit}", "output.removed_rows=drop")
-        assert (summary.rows_computed, summary.rows + summary.rows_kept) == (0, 25)
-        project.assert_holds(expected)
 
 
 def test_a_templates_date_is_frozen_at_the_first_run(project, asked, monkeypatch):

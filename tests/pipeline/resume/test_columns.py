@@ -65,14 +65,26 @@ def test_kept_rows_can_get_their_columns_back(project):
     project.assert_holds(whole)
 
 
+@pytest.mark.parametrize("first", ["input.limit=5", "output.removed_rows=keep"])
+def test_no_copy_of_a_column_that_is_left_out_outlasts_its_reason(project, first):
+    project.overrides = ["output.columns=[id, generated_text]"]
+    project.write("a.jsonl", rows(range(2), ssn="SECRET"))
+    project.write("b.jsonl", rows(range(2, 9), ssn="SECRET"))
+    project.run(first)
+    assert project.holds_text("SECRET") == first.endswith("keep")
+    project.run()
+    assert not project.holds_text("SECRET")
+
+
 def test_a_column_that_unread_rows_do_not_store_is_refused(project):
     project.write("a.jsonl", rows(range(6)))
     project.run(NARROW)
-    project.run(NARROW, "input.limit=2")
+    project.write("a.jsonl", rows(range(2)))
     before = project.files()
     with pytest.raises(JobError, match="needs the column 'prompt' of finished rows"):
-        project.run("input.limit=2")
+        project.run("output.removed_rows=keep")
     assert project.files() == before
+    project.write("a.jsonl", rows(range(6)))
     assert project.run().rows_computed == 0
     project.assert_holds(project.fresh())
 

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+import shardgen
 from shardgen import JobError
 from tests.support.commands import invoke
 from tests.support.projects import rows
@@ -88,18 +89,45 @@ def test_only_the_answer_that_failed_is_tried_again(project, asked):
     assert (project.run().succeeded, asks(asked)) == (True, {"Two": 3})
 
 
-def test_rows_beyond_a_limit_keep_their_answers_and_say_what_they_lack(project, asked):
-    project.write("a.jsonl", rows(range(6)))
-    project.run(FIRST, SECOND)
-    whole, _ = project.fresh(THIRD, SECOND), asks(asked)
-    summary = project.run(THIRD, SECOND, "input.limit=1")
-    assert (summary.rows_kept, asks(asked)) == (5, {"Three": 1})
+def test_kept_rows_say_what_they_lack_and_find_what_was_set_aside(project, asked):
+    project.overrides = ["output.removed_rows=keep", "input.id_column=id"]
+    first = "questions.first.ask=One {{ note }}"
+    project.write("a.jsonl", [{"id": n, "prompt": "same", "note": {"n": n}} for n in range(6)])
+    whole = project.run(FIRST, first, SECOND).table().to_pylist()
+    project.write("a.jsonl", [{"id": 0, "prompt": "same", "note": {"n": 0}}])
+    asked.clear()
+    assert (project.run(THIRD, SECOND).rows_kept, asks(asked)) == (5, {"Three": 1})
     assert [row["second"] for row in project.listed()] == [row["second"] for row in whole]
     assert [row["third"] for row in project.listed()[1:]] == [[None, None]] * 5
     assert "has not been asked" in project.listed()[1]["third_error"]
-    project.run(THIRD, SECOND)
-    assert asks(asked) == {"Three": 5}
+    project.run(FIRST, first, SECOND)
+    assert asked == []
     project.assert_holds(whole)
+
+
+def test_a_question_finds_its_answers_under_any_name(project, asked):
+    project.write("a.jsonl", rows(range(4)))
+    project.run("questions={a: {ask: One}, b: {ask: Two}}")
+    project.run("questions={a: {ask: Three}}", "output.redo=a")
+    for questions in [
+        "{renamed: {ask: Three}}",
+        "{a: {ask: Two}, b: {ask: One}, c: {ask: Three}}",
+        "{a: {ask: One}, b: {ask: Two}, c: {ask: Three}}",
+    ]:
+        asked.clear()
+        project.run(f"questions={questions}")
+        assert asked == []
+        project.assert_holds(project.fresh(f"questions={questions}"))
+    compared = shardgen.compare(project.out, project.folder / "fresh-2")
+    assert [found["rows_with_other_answers"] for found in compared["questions"].values()] == [0, 0, 0]
+
+
+def test_swapped_names_change_the_columns_when_all_are_listed(project):
+    project.overrides = ["output.columns=[a, a_error, b, b_error]"]
+    project.write("a.jsonl", rows(range(2)))
+    project.run("questions={a: {ask: One}, b: {ask: Two}}")
+    assert project.run("questions={b: {ask: One}, a: {ask: Two}}").rows_computed == 0
+    project.assert_holds(project.fresh("questions={b: {ask: One}, a: {ask: Two}}"))
 
 
 def test_unreadable_rows_lost_keys_and_an_empty_input(project, asked):

@@ -152,7 +152,7 @@ def test_lost_keys_or_a_lost_job_record_cost_no_row(project, expected, damage, c
     caplog.clear()
     assert project.run().rows_computed == 0
     assert "damaged" not in caplog.text
-    assert json.loads((project.out / "_job.json").read_text())["format_version"] == 2
+    assert json.loads((project.out / "_job.json").read_text())["format_version"] == 3
 
 
 def test_a_changed_part_without_keys_is_computed_again_unless_its_rows_would_be_lost(project, expected):

@@ -13,42 +13,14 @@ import pytest
 
 from pipeline.output import lease
 from pipeline.output.lease import Lease, wait_for_turn
-from pipeline.resume import journal, scan, writer
+from pipeline.resume import scan
 from pipeline.storage import store
 from pipeline.storage.store import Store
 from shardgen import RunError
 from tests.support.commands import invoke
+from tests.support.kills import run_until
 from tests.support.projects import rows
 from tests.support.stand_in import text_of
-
-
-class Killed(BaseException):
-    pass
-
-
-def run_until(project, monkeypatch, writes, *overrides):
-    """Whether the run ended by itself. After `writes` changes to the folder, no other happens."""
-    count = itertools.count()
-    with monkeypatch.context() as patch:
-        for action in (Store.promote, Store.remove):
-
-            def mortal(*arguments, real=action):
-                if next(count) >= writes:
-                    raise Killed
-                return real(*arguments)
-
-            patch.setattr(Store, action.__name__, mortal)
-        patch.setattr(lease.os, "getpid", lambda: 2**22 + 1)  # no such process, so the next run finds it dead
-        patch.setattr(lease, "_process_start", lambda pid: 1.0)
-        patch.setattr(lease, "HEARTBEAT_SECONDS", 999)
-        patch.setattr(journal, "FLUSH_ROWS", 7)
-        patch.setattr(writer, "COMMIT_SECONDS", 0)
-        try:
-            project.run(*overrides)
-        except Killed:
-            return False
-    return True
-
 
 QUESTIONS = ["questions={kept: {ask: A}, changed: {ask: B}, dropped: {ask: C}}"]
 OTHER_QUESTIONS = ["questions={new: {ask: D, n: 2}, kept: {ask: A}, changed: {ask: E}}", "output.redo=changed"]
@@ -56,7 +28,7 @@ OTHER_QUESTIONS = ["questions={new: {ask: D, n: 2}, kept: {ask: A}, changed: {as
 
 @pytest.mark.parametrize("story", ["first run", "top-up", "keep", "overwrite", "questions"])
 def test_a_crash_at_any_write_loses_and_repeats_nothing(project, monkeypatch, asked, story):
-    project.overrides = ["decoding.temperature=1", "input.id_column=id", "output.removed_rows=drop"]
+    project.overrides = ["decoding.temperature=1", "input.id_column=id", "output.removed_rows=move"]
     if story == "questions":
         project.overrides += [*QUESTIONS, "output.columns=[id, dropped]"]
         monkeypatch.setattr(scan, "PART_ROWS", 64)
@@ -95,6 +67,7 @@ def test_a_crash_at_any_write_loses_and_repeats_nothing(project, monkeypatch, as
         reused.add(project.run().rows_reused)
         assert {text_of(request) for request in asked} <= needed
         project.assert_holds(expected)
+        assert [row["id"] for row in project.removed()] == ([0, 1] if story in ("top-up", "questions") else [])
         assert not [
             path for name in ("journal", "pending", "staged") for path in (project.out / "_state" / name).iterdir()
         ]
