@@ -5,7 +5,7 @@ OLDEST_TRITON := triton==3.6.*
 # Installing compiles nothing, which halves its time; what is imported must then be compiled only once.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-fast gpu-check lint bench constraints
+.PHONY: install demo test test-fast test-arm gpu-check lint bench constraints
 
 install: .venv/installed
 
@@ -28,6 +28,11 @@ test: install
 test-fast: install
 	$(PYTEST) -m 'not slow'
 
+# As root, on Debian or Ubuntu. `make test` skips this test unless these packages are there.
+test-arm: install
+	apt-get install --yes --no-install-recommends gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user
+	$(BIN)/pytest -q tests/workers/kernels/test_arm.py
+
 # Installs only if there is no .venv and GPU_PYTHON names no other Python, so that it runs without a network.
 gpu-check: $(if $(GPU_PYTHON)$(wildcard .venv/installed),,install)
 	$(or $(GPU_PYTHON),$(BIN)/python) -m benchmarks.gpu_check $(ARGS)
@@ -38,7 +43,14 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: install
+# OpenVINO's exporter needs an older transformers. It gets our torch, and neither torchvision nor its telemetry.
+.venv/openvino/installed: | install
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet $$(grep '^torch==' constraints.txt) openvino-genai optimum-intel
+	$(@D)/bin/pip uninstall --quiet --yes torchvision openvino-telemetry
+	touch $@
+
+bench: install .venv/openvino/installed
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
 	$(BIN)/python -m benchmarks.compare $(ARGS)
 

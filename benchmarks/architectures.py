@@ -14,7 +14,7 @@ import torch
 import typer
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedModel
 
-from benchmarks.limit import matrix_rates
+from benchmarks.limit import peak_rates
 from benchmarks.peers.stock import generate_padded
 from benchmarks.synthetic import prompts_of, save_tokenizer
 from workers.engine.build import build_engine
@@ -60,7 +60,7 @@ def main(
     batch: Annotated[list[int] | None, typer.Option(help="For generate; 128 by default.")] = None,
     repeats: int = 3,
 ) -> None:
-    """Greedy, in float32, the engines in turn. Run it while the machine does nothing else."""
+    """Greedy, the engines in turn; `generate` is in float32. Run it while the machine does nothing else."""
     config = AutoConfig.for_model(**CONFIGS[kind], eos_token_id=None, max_position_embeddings=1024)
     with tempfile.TemporaryDirectory() as folder:
         AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
@@ -90,7 +90,7 @@ def main(
 
     in_layers, in_head = _operations_per_token(stock)
     num_tokens = engine.counters.prompt_tokens_computed - computed_before + len(prompts) * (new_tokens - 1)
-    limit = (in_layers * num_tokens + in_head * len(prompts) * new_tokens) / max(matrix_rates().values())
+    limit = (in_layers * num_tokens + in_head * len(prompts) * new_tokens) / peak_rates()[info.dtype]
     num_equal = sum(ours[row] == tokens for row, tokens in enumerate(theirs))
     print(f"{len(prompts)} rows, {num_equal} with equal tokens; limit {limit:.1f} s")
     for name, times in seconds.items():

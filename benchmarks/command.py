@@ -25,7 +25,7 @@ def run_job(model: str, rows: pa.Table | list[dict], *overrides: str) -> tuple[d
         else:
             pq.write_table(rows, source)
         command = ["generate", "--model", model, "--input", str(source), "--output", str(output)]
-        settings = ["model.dtype=float32", "cluster.gpus_per_actor=0", *overrides]
+        settings = ["cluster.gpus_per_actor=0", *overrides]
         subprocess.run([sys.executable, "-m", "shardgen", *command, *settings], stdout=sys.stderr, check=True)
         return json.loads((output / "_summary.json").read_text()), pq.read_table(output)
 

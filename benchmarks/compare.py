@@ -1,5 +1,6 @@
 """Runs shardgen end to end through Ray, beside its peers: `python -m benchmarks.compare --help`."""
 
+import sys
 import tempfile
 from collections.abc import Callable
 from functools import partial
@@ -11,7 +12,7 @@ import typer
 from transformers import AutoTokenizer
 
 from benchmarks.command import run_shardgen
-from benchmarks.limit import matrix_rates, required_operations
+from benchmarks.limit import peak_rates, required_operations
 from benchmarks.peers import PEERS, THREADS, Measurement, Tokens, Trial
 from benchmarks.workloads import Conversation, Data
 
@@ -30,15 +31,20 @@ def main(
     scale: Annotated[float, typer.Option(help="Multiplies the number of rows.")] = 1,
     also: Annotated[list[str] | None, typer.Option(help="Runs shardgen again, with this KEY=VALUE.")] = None,
     repeats: Annotated[int, typer.Option(min=1, help="Runs of each engine, in turn; the median counts.")] = 3,
+    converted: Annotated[Path | None, typer.Option(help="Keeps the peers' weights for the next run.")] = None,
 ) -> None:
-    """Greedy, float32 unless a line says otherwise, on the CPU. Run it while the machine does nothing else."""
+    """Greedy, each engine in its default dtype, on the CPU. Run it while the machine does nothing else."""
     peers = {name: PEERS[name] for name in peer or PEERS if name != "none"}
     if missing := [name for name in peers if not peers[name].is_installed]:
-        raise SystemExit(f"{', '.join(missing)}: not installed; run `pip install '.[bench]'`, or choose with --peer")
-    tokenizer, rates = AutoTokenizer.from_pretrained(model), matrix_rates()
-    print(f"{model}, {THREADS} cores; GFLOP/s: {', '.join(f'{name} {rate / 1e9:.0f}' for name, rate in rates.items())}")
+        raise SystemExit(f"{', '.join(missing)}: not installed; run `make bench`, or choose with --peer")
+    tokenizer, rates = AutoTokenizer.from_pretrained(model), peak_rates()
+    print(
+        f"{model}, {THREADS} cores; peak Gop/s: {', '.join(f'{name} {rate / 1e9:.0f}' for name, rate in rates.items())}"
+    )
 
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = (converted or Path(temporary)).resolve() / model.replace("/", "--")
+        folder.mkdir(parents=True, exist_ok=True)
         for name in workload or ("label", "solve", "long"):
             rows = Data(gsm8k, banking77).workload(name, scale)
             table, prompts = _prompts(rows.conversations, tokenizer)
@@ -47,16 +53,16 @@ def main(
             engines |= {f"shardgen, {key}": partial(run_shardgen, model, table, length, key) for key in also or ()}
             for title, other in peers.items():
                 batch = other.batches[name]
-                trial = Trial(model, prompts, rows.max_new_tokens, tokenizer.eos_token_id, batch, Path(folder))
+                trial = Trial(model, prompts, rows.max_new_tokens, tokenizer.eos_token_id, batch, folder)
                 engines[f"{title} (batch {batch})"] = partial(other.measure, trial)
             measured = _medians(engines, repeats)
-            rates = {name: max(rate, rates[name]) for name, rate in matrix_rates().items()}
+            rates = {name: max(rate, rates[name]) for name, rate in peak_rates().items()}
             ours = measured["shardgen"]
-            limit = required_operations(model, prompts, ours.answers) / max(rates.values())
+            limit = required_operations(model, prompts, ours.answers) / rates["int16"]
             print(
                 f"\n{name}: {len(prompts)} rows, {sum(map(len, prompts)):,} prompt tokens, "
                 f"{sum(map(len, ours.answers)):,} new tokens; limit {limit:.1f} s "
-                f"at {max(rates.values()) / 1e9:.0f} GFLOP/s\n"
+                f"at {rates['int16'] / 1e9:.0f} Gop/s\n"
             )
             print(_report(measured, limit), flush=True)
 
@@ -75,6 +81,7 @@ def _medians(engines: dict[str, Callable[[], Measurement]], repeats: int) -> dic
     for _ in range(repeats):
         for title, measure in engines.items():
             runs[title].append(measure())
+            print(f"{title}: {runs[title][-1].seconds:.1f} s", file=sys.stderr)
     return {title: sorted(found, key=lambda run: run.seconds)[repeats // 2] for title, found in runs.items()}
 
 

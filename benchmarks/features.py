@@ -27,7 +27,9 @@ from workers.loading import load_runner
 from workers.models.weights.load import WeightConfig
 from workers.protocol.engine import Checkpoint
 
-app = typer.Typer(help="Float32, on the CPU. Run it while the machine does nothing else.", add_completion=False)
+app = typer.Typer(
+    help="On the CPU; transformers is in float32. Run it while the machine does nothing else.", add_completion=False
+)
 Gsm8k = Annotated[str, typer.Option(help="Folder with a test* file, or a Hub name.")]
 Batches = Annotated[list[int], typer.Option("--batch", default_factory=lambda: [8, 32], help="For transformers.")]
 

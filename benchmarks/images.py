@@ -44,7 +44,7 @@ def main(
     batch: Annotated[list[int] | None, typer.Option(help="transformers' batch sizes; 8, 16 and 32 if none.")] = None,
     model: str = MODEL,
 ) -> None:
-    """Float32, on the CPU. Both times include preparing the pixels. Run it while the machine does nothing else."""
+    """On the CPU, `generate` in float32. Both times include preparing the pixels. Run it on an idle machine."""
     files = [_drawing(seed) for seed in range(rows)]
     with tempfile.TemporaryDirectory() as folder:
         _link_checkpoint(model, Path(folder), longest_edge)

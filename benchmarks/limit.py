@@ -1,24 +1,38 @@
-"""The time that no float32 engine can beat: the linear layers alone, at this machine's best rate."""
+"""The time that our arithmetic cannot beat: the linear layers alone, at the peak of the matmul's microkernel."""
 
-import timeit
+import ctypes
+import subprocess
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
+from benchmarks.peers import THREADS
 from cachelib.prefix import common_prefix_length
+from workers.kernels.cpu.library import FLAGS, NATIVE, SOURCES, compiler_command
 
-SIDE = 2048
+REPEATS, TRIES = 50_000, 20  # a try takes some milliseconds
 
 
-def matrix_rates() -> dict[str, float]:
-    """Operations a second of torch's own products. Its default BLAS may not use the widest vectors."""
-    left, right = torch.randn(2, SIDE, SIDE)
-    products = {"BLAS": lambda: left @ right}
-    if torch.backends.mkldnn.is_available():
-        packed = torch.ops.mkldnn._reorder_linear_weight(right, SIDE)
-        products["oneDNN"] = lambda: torch.ops.mkldnn._linear_pointwise(left, packed, None, "none", [], "")
-    return {name: 2 * SIDE**3 / min(timeit.repeat(product, number=1, repeat=20)) for name, product in products.items()}
+def peak_rates() -> dict[str, float]:
+    """Operations a second, by dtype: the best that one core reaches while all run the microkernel, times the cores."""
+    with tempfile.TemporaryDirectory() as folder:
+        options = [*FLAGS, *NATIVE, "-shared", "-fPIC", f"-I{SOURCES}", "-o", f"{folder}/peak.so"]
+        subprocess.run([*compiler_command(), *options, Path(__file__).with_name("peak.c")], check=True)
+        library = ctypes.CDLL(f"{folder}/peak.so")
+
+    def rate(dtype: str) -> float:
+        kernel, (operands, out) = library[dtype], torch.randn(2, 1 << 13)
+        kernel.restype, kernel.argtypes = ctypes.c_int64, [ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p]
+        start = time.perf_counter()
+        return kernel(operands.data_ptr(), REPEATS, out.data_ptr()) / (time.perf_counter() - start)
+
+    with ThreadPoolExecutor(THREADS) as threads:
+        return {dtype: THREADS * max(threads.map(rate, [dtype] * TRIES * THREADS)) for dtype in ("float32", "int16")}
 
 
 def operations_per_token(model_name: str) -> tuple[int, int]:

@@ -26,7 +26,7 @@ def main(
     rows: int = 16,
     passage_tokens: int = 500,
 ) -> None:
-    """Float32, on the CPU. Run it while the machine does nothing else."""
+    """On the CPU. Run it while the machine does nothing else."""
     table = pa.table({"text": _passages(gsm8k, model, rows, passage_tokens)})
     questions = {name: {"ask": ask, "choices": choices} for name, (ask, choices) in QUESTIONS.items()}
     together, answers = run_job(model, table, "prompt.column=text", f"questions={json.dumps(questions)}")

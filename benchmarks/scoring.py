@@ -12,10 +12,10 @@ import typer
 from transformers import AutoTokenizer
 
 from benchmarks.command import run_job
-from benchmarks.limit import matrix_rates, operations_per_token, required_operations
+from benchmarks.limit import operations_per_token, peak_rates, required_operations
 from benchmarks.workloads import Data, read_rows
 
-app = typer.Typer(help="Float32, on the CPU. Run it while the machine does nothing else.", add_completion=False)
+app = typer.Typer(help="On the CPU; the harness is in float32. Run it on an idle machine.", add_completion=False)
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 Banking77 = Annotated[str, typer.Option(help="Folder with test.csv, or a Hub name.")]
 SCHEMA = {
@@ -83,7 +83,7 @@ def labels(
     operations = required_operations(model, prompts, [[0]] * len(prompts)) + len(prompts) * nodes * sum(
         operations_per_token(model)
     )
-    limit, picks = operations / max(matrix_rates().values()), []
+    limit, picks = operations / peak_rates()["int16"], []
     print(f"the whole tree has {nodes} nodes; its limit is {limit:.1f} s")
     for method in ("greedy", "exact"):
         keys = (

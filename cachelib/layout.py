@@ -13,6 +13,7 @@ from typing import Literal, get_args
 
 import torch
 
+from cachelib import int16
 from cachelib.quantization import RowQuantizer, quantizers
 
 BLOCK_SIZE = 16
@@ -55,6 +56,7 @@ class CacheLayout:
     window: int = 0  # the most tokens that any "window" layer sees
     state_units: int = 0  # of float32 recurrent state, for one sequence, on the device that has most
     bits: int | None = None  # for each value of a quantized KV cache
+    is_int16: bool = False  # keys and values are int16 codes, unless `bits` asks for fewer
     state_devices: tuple[int, ...] = (0,)  # those with recurrent layers
     has_bidirectional_images: bool = False  # an image's tokens attend to each other, so one step must run them all
 
@@ -62,7 +64,9 @@ class CacheLayout:
         return quantizers(self.bits, layer.key_dim, layer.value_dim) if self.bits else (None, None)
 
     def row_bytes(self, dim: int, quantizer: RowQuantizer | None) -> int:
-        return quantizer.row_bytes if quantizer else dim * self.dtype.itemsize
+        if quantizer:
+            return quantizer.row_bytes
+        return int16.row_bytes(dim) if self.is_int16 else dim * self.dtype.itemsize
 
     def layer_bytes(self, index: int) -> int:
         layer = self.layers[index]

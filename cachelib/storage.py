@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
+from cachelib import int16
 from cachelib.layout import BLOCK_SIZE, STATE_UNIT_BYTES, CacheLayout
 from cachelib.quantization import RowQuantizer
 from cachelib.transfer import upload
@@ -30,6 +31,23 @@ class Slots:
         """[*pages.shape, num_kv_heads, dim]"""
         rows = self.rows[pages, :, offsets]
         return self.quantizer.dequantize(rows).to(self.dtype) if self.quantizer else rows
+
+
+@dataclass(frozen=True)
+class Int16Slots(Slots):
+    """`rows` has a block's bytes, which are not in the order of its tokens. See int16.py."""
+
+    dim: int
+    are_keys: bool
+
+    def write(self, pages: torch.Tensor, offsets: torch.Tensor, new: torch.Tensor) -> None:
+        codes, scales = int16.split_blocks(self.rows, are_keys=self.are_keys)
+        new_codes, scales[pages, :, offsets] = int16.quantize(new, are_keys=self.are_keys)
+        codes[pages, :, offsets // 2, offsets % 2] = new_codes.unflatten(-1, (-1, 2))
+
+    def read(self, pages: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
+        codes, scales = int16.split_blocks(self.rows, are_keys=self.are_keys)
+        return codes[pages, :, offsets // 2, offsets % 2].flatten(-2) * scales[pages, :, offsets, None]
 
 
 @dataclass(frozen=True)
@@ -90,10 +108,9 @@ class PagedStorage:
                 for index in on_device:
                     layer = layout.layers[index]
                     key_quantizer, value_quantizer = layout.quantizers(layer)
-                    keys = self._slots(free, layer.num_kv_heads, layer.key_dim, key_quantizer)
-                    values = self._slots(
-                        free[:, keys.rows[0].nbytes :], layer.num_kv_heads, layer.value_dim, value_quantizer
-                    )
+                    keys = self._slots(free, layer.num_kv_heads, layer.key_dim, key_quantizer, are_keys=True)
+                    after_keys = free[:, keys.rows[0].nbytes :]
+                    values = self._slots(after_keys, layer.num_kv_heads, layer.value_dim, value_quantizer)
                     pools[index] = LayerPool(keys, values, number, free.device)
                     free = free[:, layout.layer_bytes(index) :]
         self.layers = [pools[index] for index in range(len(layout.layers))]
@@ -107,9 +124,13 @@ class PagedStorage:
             for some_sources, some_targets in pairs.split(pages_at_once, dim=1):
                 words.index_copy_(0, some_targets, words.index_select(0, some_sources))
 
-    def _slots(self, free: torch.Tensor, heads: int, dim: int, quantizer: RowQuantizer | None) -> Slots:
+    def _slots(
+        self, free: torch.Tensor, heads: int, dim: int, quantizer: RowQuantizer | None, *, are_keys: bool = False
+    ) -> Slots:
         dtype = self.layout.dtype
         raw = free[:, : heads * BLOCK_SIZE * self.layout.row_bytes(dim, quantizer)]
+        if self.layout.is_int16 and not quantizer:
+            return Int16Slots(raw.unflatten(1, (heads, BLOCK_SIZE, -1)), None, dtype, dim, are_keys)
         return Slots((raw if quantizer else raw.view(dtype)).unflatten(1, (heads, BLOCK_SIZE, -1)), quantizer, dtype)
 
 

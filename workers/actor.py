@@ -33,6 +33,8 @@ def _process_class() -> Any:
 
         def _start_service(self, name: str, pickled_arguments: bytes) -> Any:
             self._claim_layers()
+            # Read when torch is imported. Its idle threads would spin for milliseconds, against the kernels' own.
+            os.environ.setdefault("GOMP_SPINCOUNT", "1000")
             gc.disable()  # collecting takes a third of the time of importing torch and transformers
             try:
                 make_service = pkgutil.resolve_name(name)

@@ -3,7 +3,9 @@
 import gc
 from collections import deque
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from accelerate.hooks import remove_hook_from_submodules
@@ -12,10 +14,11 @@ from transformers import PreTrainedModel
 from workers.checkpoints.config import ModelPath, possible_paths, unsupported
 from workers.checkpoints.images import has_processor, load_processor
 from workers.checks.attention import cases_of, check_attention, check_long_context
+from workers.checks.int16 import finding_sensitive_layers
 from workers.checks.kernels import CheckedKernels
 from workers.checks.model import ImageProbe, Probe
 from workers.device import allows_fallback, release_cached_memory, returning_freed_memory, triton_problem
-from workers.kernels.compare import Warn, fall_back
+from workers.kernels.compare import MismatchError, Warn, fall_back
 from workers.kernels.cpu import CpuKernels
 from workers.kernels.gpu import TritonKernels
 from workers.kernels.gpu.graphs import CudaRecorder
@@ -40,7 +43,9 @@ from workers.models.weights.load import (
     model_class,
     with_fastest_matmul,
 )
-from workers.protocol.engine import Checkpoint, KernelsName
+from workers.protocol.engine import Checkpoint, KernelsName, UnavailableError
+
+INT16_MATMULS = partial(CpuKernels, has_int16_matmul=True)
 
 
 @dataclass(frozen=True)
@@ -50,6 +55,7 @@ class _Attempt:
     make_kernels: Callable[[], Kernels]
     may_use_graphs: bool
     may_fuse: bool = True
+    spares_layers: bool = False  # from int16, if they are sensitive to it
 
 
 class _AttemptError(Exception):
@@ -73,7 +79,14 @@ def load_runner(
     if weights.with_tower:  # the padded paths take no images
         paths = ["flat"]
     backends = _backends(weights, usable_kernels(kernels, weights.device, warn))
-    attempts = deque(_Attempt(weights, path, backend, kernels == "auto") for path in paths for backend in backends)
+    in_floats = replace(weights, is_int16=False)
+    attempts: deque[_Attempt] = deque()
+    for path in paths:
+        if weights.is_int16 and CpuKernels in backends:
+            attempts.append(_Attempt(weights, path, partial(INT16_MATMULS, has_int16_cache=True), kernels == "auto"))
+        attempts += (_Attempt(in_floats, path, backend, kernels == "auto") for backend in backends)
+    if weights.is_int16 and CpuKernels not in backends and not weights.is_auto:
+        warn(f"{checkpoint.name} computes in float32, because only the C kernels for CPUs have model.dtype int16")
     if (faster := with_fastest_matmul(checkpoint, weights)) != weights:
         attempts.appendleft(replace(attempts[0], weights=faster))
     problems: list[str] = []
@@ -84,11 +97,17 @@ def load_runner(
             runner = _load_and_check(checkpoint, attempt, cache_bits, warn)
         except _AttemptError as error:
             problems.append(str(error))
-            if error.was_fused:
+            if attempt.weights.is_int16:  # the fault may be int16's, so float32 is tried before other layers are
+                if isinstance(error.__cause__, MismatchError) and not attempt.spares_layers:
+                    attempts.appendleft(replace(attempt, make_kernels=INT16_MATMULS, spares_layers=True))
+            elif error.was_fused:
                 attempts.appendleft(replace(attempt, may_fuse=False))
         else:
+            if weights.is_int16 and not weights.is_auto:  # an output folder keeps its dtype on any device
+                runner.dtype = weights.name
             if problems:
-                warn(f"{checkpoint.name} runs {_describe(attempt)}, because a faster way failed: {problems[-1]}")
+                way = _describe(attempt, weights, runner)
+                warn(f"{checkpoint.name} runs {way}, because a faster way failed: {problems[-1]}")
             if attempt.weights.quantization == "fp8" and not attempt.make_kernels().has_fp8_matmul(runner.device):
                 warn(
                     f"model.dtype fp8 costs some accuracy, and is no faster on {runner.device}; "
@@ -129,16 +148,22 @@ def _load_and_check(checkpoint: Checkpoint, attempt: _Attempt, cache_bits: int |
     checks_layers = kernels.replaces_modules and not kernels.prepacks_weights
     kernels = CheckedKernels(kernels, weights.dtype, warn, checks_layers=checks_layers)
     release_cached_memory()  # of any earlier attempt or model
-    model, encoder = load_model(checkpoint, weights)
+    try:
+        model, encoder = load_model(checkpoint, weights)
+    except Exception as error:  # modeling code may not allow for weights that stay in 16 bits
+        if not weights.is_int16 or isinstance(error, UnavailableError) or not allows_fallback(error):
+            raise
+        raise _AttemptError(str(error) or type(error).__name__) from error
     release_cached_memory()
     processor = load_processor(checkpoint, model.config) if weights.with_tower else None
 
-    matched = images = image_probe = None
+    matched = images = None
     try:
         is_quantized = weights.quantization is not None
-        probe = Probe(model, encoder, kernels.tiling, is_quantized=is_quantized)
+        with finding_sensitive_layers(model, kernels) if attempt.spares_layers else nullcontext(set[str]()) as spared:
+            probe = Probe(model, encoder, kernels.tiling, is_quantized=is_quantized)
+            image_probe = ImageProbe(model, processor, is_quantized=is_quantized) if processor else None
         if processor:
-            image_probe = ImageProbe(model, processor, is_quantized=is_quantized)
             images = ImageFeatures(Tower(model, processor, kernels))
         else:
             take_tower(model)
@@ -146,6 +171,7 @@ def _load_and_check(checkpoint: Checkpoint, attempt: _Attempt, cache_bits: int |
         if attempt.path == "flat" and attempt.may_fuse:
             matched = match_decoder(model)
         runner = _make_runner(model, encoder, images, matched, attempt.path, kernels)
+        runner.has_int16_matmul, runner.float32_layers = kernels.has_int16_matmul, sorted(spared)
         probe.check(runner)
         if image_probe:
             image_probe.check(runner)
@@ -209,6 +235,11 @@ def _try_graphs(
     fall_back(f"{name} runs without CUDA graphs", check_graphs, runner.drop_graphs, warn)
 
 
-def _describe(attempt: _Attempt) -> str:
+def _describe(attempt: _Attempt, asked: WeightConfig, runner: ModelRunner) -> str:
+    if attempt.spares_layers:
+        names = runner.float32_layers
+        layers = f" and {len(names)} of its linear layers, such as {names[0]}," if names else ""
+        return f"with attention{layers} in float32 and the rest in int16"
+    dtype = "in float32 " if asked.is_int16 and not attempt.weights.is_int16 else ""
     layers = "" if attempt.may_fuse else " and transformers' layers"
-    return f"on the {attempt.path} path with {attempt.make_kernels().name} kernels{layers}"
+    return f"{dtype}on the {attempt.path} path with {attempt.make_kernels().name} kernels{layers}"

@@ -2,7 +2,6 @@
 
 import gc
 import math
-import os
 import queue
 import resource
 import sys
@@ -13,6 +12,7 @@ from dataclasses import replace
 import torch
 import transformers
 
+from workers.cores import stay_on_one_socket, usable_threads
 from workers.device import cuda_problem, is_gpu_build, is_out_of_memory
 from workers.engine.build import build_engine
 from workers.engine.engine import Engine
@@ -84,7 +84,7 @@ class EngineService:
             hardware = _claim(placement)
             engine, info = build_engine(settings, hardware, self._warnings)
             auto_weights = with_fastest_matmul(settings.model, hardware.weight_config("auto"))
-            info = replace(info, auto_dtype=auto_weights.name)
+            info = replace(info, auto_dtype=info.dtype if settings.dtype == "auto" else auto_weights.name)
             if placement.gpus and hardware.device.type == "cpu":
                 info = replace(info, warnings=(*info.warnings, NO_CUDA))
             self._counters = engine.counters
@@ -123,8 +123,9 @@ def run_verification(settings: EngineSettings, placement: Placement, requests: l
 def _claim(placement: Placement) -> Hardware:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    torch.set_num_threads(min(placement.threads, os.cpu_count() or 1))
+    torch.set_num_threads(threads := usable_threads(placement.threads))
     if not (placement.gpus and is_gpu_build()):
+        stay_on_one_socket(threads)
         return Hardware(torch.device("cpu"), placement.node_share)
     if problem := cuda_problem():
         raise UnavailableError(

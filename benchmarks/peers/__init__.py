@@ -2,17 +2,20 @@
 
 import importlib
 import importlib.util
-import multiprocessing
 import os
+import pickle
+import subprocess
+import sys
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 Tokens = list[int]
 Generate = Callable[[], list[Tokens]]
 THREADS = len(os.sched_getaffinity(0))
+CHECKOUT = Path(__file__).parents[2]
+OPENVINO_PYTHON = os.environ.get("OPENVINO_PYTHON") or str(CHECKOUT / ".venv/openvino/bin/python")
 
 
 @dataclass(frozen=True)
@@ -38,17 +41,20 @@ class Peer:
     module: str
     function: str  # loads the model, and returns what is timed
     batches: dict[str, int]  # by workload: the fastest of the sizes tried
+    python: str | None = None  # of an environment of its own
 
     @property
     def is_installed(self) -> bool:
-        return importlib.util.find_spec(self.library) is not None
+        return Path(self.python).exists() if self.python else importlib.util.find_spec(self.library) is not None
 
     def measure(self, trial: Trial) -> Measurement:
         # Converting weights takes more memory than running them, so it gets a process too.
-        for task in (self._convert, self._time):
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                measurement = process.submit(task, trial).result()
-        return measurement
+        file = trial.scratch / "stage.pickle"
+        for stage in (self._convert, self._time):
+            file.write_bytes(pickle.dumps((stage, trial)))
+            command = [self.python or sys.executable, "-m", __name__, file]
+            subprocess.run(command, cwd=CHECKOUT, stdout=sys.stderr, check=True)
+        return pickle.loads(file.read_bytes())
 
     def _convert(self, trial: Trial) -> None:
         if convert := getattr(importlib.import_module(f"{__name__}.{self.module}"), "convert", None):
@@ -71,7 +77,10 @@ def _peak_memory_bytes() -> int:
     return int(status["VmHWM"].split()[0]) * 1024
 
 
+ALL_ROWS = {"label": 256, "solve": 256, "long": 256}
 PEERS = {
+    "openvino": Peer("openvino_genai", "ov", "load", ALL_ROWS, OPENVINO_PYTHON),
+    "openvino-unquantized": Peer("openvino_genai", "ov", "load_unquantized", ALL_ROWS, OPENVINO_PYTHON),
     "generate": Peer("transformers", "stock", "padded_batches", {"label": 16, "solve": 32, "long": 1}),
     "generate_batch": Peer("transformers", "stock", "continuous_batches", {"label": 32, "solve": 32, "long": 4}),
     "ctranslate2": Peer("ctranslate2", "ctranslate", "load", {"label": 32, "solve": 32, "long": 1}),

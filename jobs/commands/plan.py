@@ -179,8 +179,8 @@ def _cache_bytes_per_token(job: Job, config: Any, *, is_cpu: bool) -> float:
     )
     kinds = getattr(config, "layer_types", None) or ["attention"] * config.num_hidden_layers
     layers = sum(kind.endswith("attention") and kind != "linear_attention" for kind in kinds) or len(kinds)
-    # With auto, int8 and fp8, activations are bfloat16 on a GPU and float32 on a CPU.
-    model_bits = {"float32": 32, "bfloat16": 16, "float16": 16}.get(job.model.dtype, 32 if is_cpu else 16)
+    # On a CPU, int8 and fp8 have a KV cache in float32. On a GPU, int16 has.
+    model_bits = 32 if job.model.dtype in ("float32", *(("int8", "fp8") if is_cpu else ("int16",))) else 16
     bits = CACHE_BITS.get(job.engine.cache_dtype, model_bits)
     return float(2 * layers * width * bits / 8)
 

@@ -13,7 +13,7 @@ def verify(job: Job, num_rows: int) -> tuple[str, bool]:
     from pipeline.run.one_off import verify_sample
 
     dtypes = {"dtype": job.model.dtype, "cache_dtype": job.engine.cache_dtype}
-    lossy = " and ".join(f"{key} {value}" for key, value in dtypes.items() if value.startswith(("int", "fp8")))
+    lossy = " and ".join(f"{key} {value}" for key, value in dtypes.items() if value in ("int8", "int4", "fp8"))
     return describe(verify_sample(job, make_task, num_rows), lossy or "W8A8 matmuls")
 
 

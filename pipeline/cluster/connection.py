@@ -18,6 +18,7 @@ from pipeline.cluster.head import TOKEN_VARIABLE, Head, named_cluster, private_h
 from pipeline.cluster.sizing import Node, ReleasedRoom
 from pipeline.errors import JobError, RunError
 from pipeline.process import keeping_sigterm_handler, overriding
+from workers.cores import sockets
 
 # Ray would otherwise print actors' output to stdout, which is for results.
 QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
@@ -29,8 +30,8 @@ NO_CLIENT = (
 
 
 class Cluster:
-    def __init__(self, *, can_grow: bool, actor_environment: dict[str, str | None]) -> None:
-        self.can_grow = can_grow
+    def __init__(self, *, can_grow: bool, actor_environment: dict[str, str | None], num_sockets: int = 1) -> None:
+        self.can_grow, self._num_sockets = can_grow, num_sockets
         self.actor_environment = actor_environment  # to set (or, for None, unset) in each actor
         self.released_room = ReleasedRoom()
         self._connection_id = _connection_id()
@@ -43,7 +44,9 @@ class Cluster:
     def nodes(self) -> list[Node]:
         free = state.available_resources_per_node()
         alive = (node for node in ray.nodes() if node["Alive"])
-        nodes = [Node(node["Resources"], free.get(node["NodeID"], {}), node["NodeID"]) for node in alive]
+        nodes = [
+            Node(node["Resources"], free.get(node["NodeID"], {}), node["NodeID"], self._num_sockets) for node in alive
+        ]
         return self.released_room.added_to(nodes)
 
 
@@ -145,7 +148,8 @@ def _join_private(head: Head) -> Cluster:
         _init(address)
     except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
         raise head.failure(_on_one_line(error)) from None
-    return Cluster(can_grow=False, actor_environment={name: os.environ.get(name) for name in head.environment})
+    environment = {name: os.environ.get(name) for name in head.environment}
+    return Cluster(can_grow=False, actor_environment=environment, num_sockets=len(sockets()))
 
 
 @contextmanager

@@ -18,6 +18,7 @@ class Node:
     total: Mapping[str, float]
     free: Mapping[str, float]
     id: str = ""
+    sockets: int = 1  # known only of this machine
 
 
 @dataclass(frozen=True)
@@ -102,11 +103,12 @@ def _cpu_size(spec: ClusterSpec, nodes: list[Node], weight_bytes: int) -> ActorS
 
     def merit(size: ActorSize) -> tuple[int, float, float]:
         places = sum(_places(size, node, weight_bytes) for node in nodes)
+        within_sockets = sum(node.sockets * int(node.total.get("CPU", 0) / node.sockets // size.cpus) for node in nodes)
         count = places if spec.actors == "auto" else min(places, wanted)
-        return min(places, wanted), count * min(size.cpus, MAX_CPUS_PER_ACTOR), size.cpus
+        return min(places, wanted), min(count, within_sockets) * min(size.cpus, MAX_CPUS_PER_ACTOR), size.cpus
 
     max_cpus = max(int(node.free.get("CPU", 0)) for node in nodes)
-    # Enough actors; then the most cores in use; then the fewest copies of the weights.
+    # Enough actors; then the most cores in use, each actor's on one socket; then the fewest copies of the weights.
     return max(map(ActorSize, range(1, max(max_cpus, 1) + 1)), key=merit)
 
 

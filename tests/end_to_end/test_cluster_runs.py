@@ -41,6 +41,7 @@ def test_every_row_comes_out_once_in_order_with_its_columns(settings, zoo, tmp_p
     data = pa.table({"text": texts, "when": pa.array([2**63 - 1] * 50, pa.timestamp("us"))})
     settings |= {"input": {}, "prompt": {"template": "Say {{ text }}"}, "engine": {"max_sequences": 4}}
     settings["cluster"] |= {"actors": 2, "min_actors": 2}
+    settings["model"]["dtype"] = "float32"  # one row has a near-tie
     summary = run(Job(**settings), data=data)
 
     table, out = summary.table(), tmp_path / "out"

@@ -35,7 +35,8 @@ def test_local_tasks_get_the_answers_of_the_hf_backend(zoo, cluster, tmp_path, c
         return {kind: [response for sample in samples[kind] for response in sample["filtered_resps"]] for kind in KINDS}
 
     theirs = answers(model="hf", model_args={"pretrained": zoo.path()}, device="cpu")
-    model = harness_model(zoo.path(), {"cluster.gpus_per_actor": 0, "cluster.cpus_per_actor": 1, "cluster.actors": 1})
+    keys = {"model.dtype": "float32", "cluster.gpus_per_actor": 0, "cluster.cpus_per_actor": 1, "cluster.actors": 1}
+    model = harness_model(zoo.path(), keys)
     with ray.init(cluster.address), closing(model), caplog.at_level(logging.INFO, "shardgen"):
         ours = answers(model=model)
     assert caplog.text.count(f"loading {zoo.path()}") == 1

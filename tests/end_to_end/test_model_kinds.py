@@ -30,6 +30,7 @@ def test_flan_t5_with_beams_a_quantized_cache_and_an_idle_assistant(settings, tm
     assert (best, second) == ("The house is small.", "Das Haus ist kleine.")  # as transformers' beam search
     (actor,) = json.loads((tmp_path / "out" / "_summary.json").read_text())["actors"]
     assert (actor["model_path"], actor["attention"]) == ("flat", "cpu-kernel")
+    assert json.loads((tmp_path / "out" / "_job.json").read_text())["job"]["model"]["dtype"] == "int16"
 
     result = invoke("verify", job_file(settings, tmp_path))
     assert result.exit_code == 0

@@ -14,7 +14,7 @@ CPU = Hardware(torch.device("cpu"))
 
 def cached_engine(path, assistant=None, in_flight=None, **settings):
     """As `make_engine`. All but the runners is new, so the engine starts with an empty KV cache."""
-    defaults = {"cache_bytes": 8 << 20, "speculation": "always" if assistant else "never"}
+    defaults = {"dtype": "float32", "cache_bytes": 8 << 20, "speculation": "always" if assistant else "never"}
     model = Checkpoint(path)
     settings = EngineSettings(model, model, assistant and Checkpoint(assistant), **defaults | settings)
     options = settings.dtype, settings.cache_dtype

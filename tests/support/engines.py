@@ -16,6 +16,8 @@ BLOCK_BYTES = 2 * 2 * 2 * 16 * 16 * 4  # of the tiny Llama: layers, keys and val
 
 
 def make_engine(path, assistant=None, device="cpu", num_devices=1, in_flight=None, **settings):
+    if device == "cpu":  # where tests expect the very tokens of the oracle
+        settings = {"dtype": "float32", **settings}
     if assistant:
         settings = {"assistant": Checkpoint(assistant), "speculation": "always", **settings}
     settings = EngineSettings(

@@ -70,7 +70,8 @@ class RealEngine:
         from workers.engine.build import build_engine
         from workers.engine.hardware import Hardware
 
-        settings = replace(settings, cache_bytes=settings.cache_bytes or 256 << 20)
+        dtype = "float32" if settings.dtype == "auto" else settings.dtype  # tests expect the oracle's very numbers
+        settings = replace(settings, dtype=dtype, cache_bytes=settings.cache_bytes or 256 << 20)
         self._engine, self._info = build_engine(settings, Hardware(torch.device("cpu")))
 
     def ready(self):

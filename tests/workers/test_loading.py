@@ -23,6 +23,7 @@ from workers.verification import verify
 
 
 def build(path, **settings):
+    settings = {"dtype": "float32", **settings}
     return build_engine(EngineSettings(Checkpoint(path), Checkpoint(path), **settings), Hardware(torch.device("cpu")))
 
 
@@ -107,7 +108,7 @@ def test_the_trial_that_sizes_the_kv_cache_has_full_drafts_and_scores(zoo, monke
 def test_quantizing_while_reading_gives_the_model_that_quantizing_afterwards_does(zoo, monkeypatch, family):
     arguments = Checkpoint(zoo.path(family)), WeightConfig(torch.device("cpu"), torch.bfloat16, "int8")
     found = load_model(*arguments)[0].state_dict()
-    monkeypatch.setattr(weight_loading, "_can_quantize_while_reading", lambda *_: False)
+    monkeypatch.setattr(weight_loading, "_placer", lambda *_, **__: None)
     torch.testing.assert_close(found, load_model(*arguments)[0].state_dict(), atol=0, rtol=0)
 
 

@@ -36,9 +36,14 @@ class AttentionCase:
     device: torch.device  # the first, where a model has several
     is_fused: bool = True  # which of the two entries is used
     head_norm: RmsNorm | None = None
+    is_int16: bool = False  # of the KV cache
+
+    @property
+    def tolerance(self) -> float:
+        return op_tolerance(torch.int16 if self.is_int16 else self.dtype)
 
     def cache(self, num_tokens: int, bits: int | None = None) -> CacheManager:
-        layout = CacheLayout((self.layer.shape,), self.dtype, self.layer.window or 0, bits=bits)
+        layout = CacheLayout((self.layer.shape,), self.dtype, self.layer.window or 0, bits=bits, is_int16=self.is_int16)
         storage = PagedStorage(layout, layout.pages_for(num_tokens) + 2 * len(BRANCH_TOKENS), self.device)
         return CacheManager(storage, TokenTable(), prefix_sharing=False)
 
@@ -57,14 +62,17 @@ def cases_of(runner: FlatRunner) -> list[AttentionCase]:
         for layer in reversed(runner.attention_layers)
         if layer.shape.attention_type != "cross"
     }
-    is_fused = isinstance(runner, FusedRunner)
-    return [AttentionCase(layer, runner.layout.dtype, runner.device, is_fused) for layer in layers.values()]
+    is_fused, layout = isinstance(runner, FusedRunner), runner.layout
+    return [
+        AttentionCase(layer, layout.dtype, runner.device, is_fused, is_int16=layout.is_int16)
+        for layer in layers.values()
+    ]
 
 
 def check_attention(kernels: Kernels, case: AttentionCase, bits: int | None = None) -> None:
     found, expected = (_attend(each, case, bits) for each in (kernels, ReferenceKernels()))
     subject = f"attention's outputs over an int{bits} KV cache" if bits else "attention's outputs"
-    compare(found, expected, QUANTIZED.op if bits else op_tolerance(case.dtype), subject)
+    compare(found, expected, QUANTIZED.op if bits else case.tolerance, subject)
 
 
 def check_batch_invariance(kernels: Kernels, case: AttentionCase) -> None:
@@ -77,7 +85,7 @@ def check_long_context(kernels: Kernels, case: AttentionCase, context_length: in
     length = min(MAX_CONTEXT, context_length - max(COUNTS))
     context = _LongContext(case, length)
     found, expected = context.attend(kernels, [0, 1]), context.attend(ReferenceKernels(), [0, 1])
-    compare(found, expected, op_tolerance(case.dtype), f"attention's outputs over {length:,} keys")
+    compare(found, expected, case.tolerance, f"attention's outputs over {length:,} keys")
     return torch.equal(found, torch.cat([context.attend(kernels, [place]) for place in (0, 1)]))
 
 

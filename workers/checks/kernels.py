@@ -72,6 +72,7 @@ class CheckedKernels:
         self.name, self.is_batch_invariant = kernels.name, kernels.is_batch_invariant
         self.supports_graphs, self.prepacks_weights = kernels.supports_graphs, kernels.prepacks_weights
         self.replaces_modules, self.has_encoder_attention = kernels.replaces_modules, kernels.has_encoder_attention
+        self.has_int16_matmul, self.has_int16_cache = kernels.has_int16_matmul, kernels.has_int16_cache
 
     @property
     def tiling(self) -> Tiling:
@@ -121,7 +122,7 @@ class CheckedKernels:
             "experts run on transformers' code",
             _experts_kind(experts),
             lambda kernels: kernels.experts(experts),
-            partial(check_experts, experts=experts),
+            partial(check_experts, experts=experts, is_int16=self.has_int16_matmul),
         )
 
     def _layer(self, name: str, kind: Hashable, make: Callable[[Kernels], Op], check: Check) -> Op:
@@ -195,9 +196,9 @@ def _compare_after_norm(
         compare(residual, expected_residual, op_tolerance(dtype), "its residuals")
 
 
-def check_experts(op: MixExperts, experts: Experts) -> None:
+def check_experts(op: MixExperts, experts: Experts, *, is_int16: bool = False) -> None:
     inputs = sample_routing(experts)
-    compare(op(*inputs), torch_experts(experts, *inputs), op_tolerance(experts.up.dtype))
+    compare(op(*inputs), torch_experts(experts, *inputs), op_tolerance(torch.int16 if is_int16 else experts.up.dtype))
 
 
 def check_delta_rule(rule: DeltaRule, layer: DeltaNet, dtype: torch.dtype) -> None:

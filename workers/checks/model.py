@@ -22,7 +22,7 @@ from cachelib.storage import PagedStorage
 from cachelib.tokens import TokenTable
 from workers.checkpoints.config import context_length
 from workers.checkpoints.images import grid_of, preprocess
-from workers.kernels.compare import MismatchError, logit_tolerance, relative_error
+from workers.kernels.compare import MAX_INT16_ERROR, MismatchError, logit_tolerance, relative_error
 from workers.kernels.plan import MIN_SAVED_KEYS, Tiling
 from workers.models.encoders.seq2seq import Encoder
 from workers.models.modules import find_head
@@ -52,6 +52,7 @@ class _Expected:
     """The logits in float32, and a tolerance that follows from how far transformers' own rounding moves them."""
 
     def __init__(self, model: PreTrainedModel, forward: Callable[[], torch.Tensor], *, is_quantized: bool) -> None:
+        self._has_experts = any(name.endswith("experts") for name, _ in model.named_modules())
         self._dtype = model.dtype
         self._logits = rounded = _centered(forward())
         if model.dtype != torch.float32:
@@ -60,8 +61,18 @@ class _Expected:
         self.noise = relative_error(rounded[None], self._logits[None])
         self.tolerance = logit_tolerance(model.dtype, self.noise, is_quantized=is_quantized)
 
-    def compare(self, found: torch.Tensor, places: list[int] | slice, subject: str) -> None:
-        if (error := relative_error(_centered(found)[None], self._logits[places][None])) <= self.tolerance:
+    def compare(self, found: torch.Tensor, places: list[int] | slice, subject: str, runner: ModelRunner) -> None:
+        found, expected = _centered(found), self._logits[places]
+        error, tolerance = relative_error(found[None], expected[None]), self.tolerance
+        if runner.has_int16_matmul:
+            # Any rounding sends a rare token to another expert, which moves its logits as far as bfloat16 would.
+            tolerance = logit_tolerance(torch.bfloat16 if self._has_experts else torch.int16)
+            if error <= tolerance:
+                error, tolerance = (
+                    float(((found - expected).norm(dim=1) / expected.norm(dim=1)).median()),
+                    MAX_INT16_ERROR,
+                )
+        if error <= tolerance:
             return
         reason = f"{subject} differ from an uncached forward's by {error:.1%}"
         if not self.noise <= self.tolerance / 2:
@@ -94,7 +105,7 @@ class Probe:
 
     def check(self, runner: ModelRunner) -> None:
         places, found = self._run(runner, None)
-        self._expected.compare(found, places, "its logits")
+        self._expected.compare(found, places, "its logits", runner)
 
     def is_batch_invariant(self, runner: ModelRunner, cache_bits: int | None) -> bool:
         """Whether a token's logits were always equal: in a long chunk or a short one, alone or in a cascade.
@@ -186,4 +197,4 @@ class ImageProbe:
             found.append(runner.run(storage, cache.reserve([sequence], [count]), np.array([count])).float().cpu())
             cache.commit([sequence], [count])
         runner.images.clear()
-        self._expected.compare(torch.cat(found), slice(None), "its logits for an image")
+        self._expected.compare(torch.cat(found), slice(None), "its logits for an image", runner)

@@ -3,16 +3,14 @@
 import gc
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 
 import psutil
 import torch
 
+from workers.cores import CGROUP
 from workers.device import release_cached_memory
 from workers.models.weights.load import WeightConfig
 from workers.protocol.engine import CPU_SEQUENCES, GPU_SEQUENCES, DtypeName
-
-CGROUP = Path("/sys/fs/cgroup")
 
 
 @dataclass(frozen=True)
@@ -58,8 +56,12 @@ class Hardware:
         fastest = torch.bfloat16 if is_fast else torch.float32
         if name == "int8" or name == "fp8":
             return WeightConfig(self.device, fastest, name, self.num_devices)
+        if name == "int16":
+            return WeightConfig(self.device, torch.float32, None, self.num_devices, is_int16=True)
         if name == "auto":
-            return WeightConfig(self.device, fastest, None, self.num_devices, is_auto=True)
+            return WeightConfig(
+                self.device, fastest, None, self.num_devices, is_auto=True, is_int16=self.device.type == "cpu"
+            )
         return WeightConfig(self.device, getattr(torch, name), None, self.num_devices)
 
     def free_bytes(self) -> int:

@@ -29,6 +29,7 @@ class Tolerance(NamedTuple):
 # seldom more than twice as far off as transformers' own forward; unrelated logits are 140% apart.
 TOLERANCES = {
     torch.float32: Tolerance(1e-4, 1e-4, 2e-3),
+    torch.int16: Tolerance(0, 3e-3, 0.03),
     torch.float16: Tolerance(4e-3, 1e-2, 0.05),
     torch.bfloat16: Tolerance(2e-2, 4e-2, 0.15),
     # Of activations or a KV cache in 8 bits or fewer, where a value near the middle of two codes may get either.
@@ -36,6 +37,8 @@ TOLERANCES = {
 }
 QUANTIZED = TOLERANCES[torch.int8]
 NOISE_MARGIN, MAX_LOGIT_ERROR = 2, 0.5
+# Of the median token's logits. A text's first token is often ten times as far off, where huge activations cancel.
+MAX_INT16_ERROR = 5e-3
 
 ROUTED_TOKENS = 70  # more than a tile
 

@@ -97,6 +97,8 @@ class Kernels(Protocol):
     prepacks_weights: bool  # whether an op has its own copy of the weights, and beats torch's matmul with it
     replaces_modules: bool  # whether they beat the modules of a transformers model
     has_encoder_attention: bool  # whether their attention beats torch's where there is no KV cache
+    has_int16_matmul: bool  # whether they round float weights and inputs to int16
+    has_int16_cache: bool  # whether their attention wants the KV cache in int16
 
     def has_fp8_matmul(self, device: torch.device) -> bool:
         """Whether W8A8 in fp8 is faster there than 16 bits."""

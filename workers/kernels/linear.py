@@ -22,6 +22,7 @@ class _Weights:
     """Every array of a format has the outputs on its first axis."""
 
     bias: torch.Tensor | None = field(default=None, kw_only=True)  # [out]
+    needs_float32: bool = field(default=False, kw_only=True)  # even where the model's other matmuls are int16
 
     @property
     def arrays(self) -> dict[str, Any]:
@@ -126,7 +127,8 @@ def join(parts: Sequence[LinearWeights]) -> LinearWeights:
     if biases := [part.bias for part in parts if part.bias is not None]:
         bias = torch.cat([biases[0].new_zeros(part.out_features) if part.bias is None else part.bias for part in parts])
     joined: Callable[[list[Any]], Any] = concatenate if isinstance(first, CheckpointWeights) else torch.cat
-    return replace(first, **{name: joined([part.arrays[name] for part in parts]) for name in first.arrays}, bias=bias)
+    arrays = {name: joined([part.arrays[name] for part in parts]) for name in first.arrays}
+    return replace(first, **arrays, bias=bias, needs_float32=any(part.needs_float32 for part in parts))
 
 
 def quantize(weights: FloatWeights, quantization: Quantization) -> Int8Weights | Fp8Weights:

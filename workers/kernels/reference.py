@@ -165,6 +165,7 @@ class ReferenceKernels:
     name = "torch"
     tiling = Tiling()
     is_batch_invariant = supports_graphs = prepacks_weights = replaces_modules = has_encoder_attention = False
+    has_int16_matmul = has_int16_cache = False
 
     def check_attention(self, layer: AttentionLayer) -> None:
         """They handle every layer."""

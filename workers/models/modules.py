@@ -1,6 +1,8 @@
 """A transformers model's linear layers: reading their weights, holding quantized ones, and finding the head."""
 
 from collections.abc import Collection
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import nn
@@ -22,6 +24,7 @@ from workers.kernels.linear import (
 from workers.kernels.quantized import QuantizedMatrix
 
 READ_NOT_CALLED = {"dt_proj"}  # Mamba multiplies by this layer's weight itself
+UPCAST_VALUES = 1 << 20  # at a time
 
 
 class QuantizedWeight(nn.Module):
@@ -100,17 +103,45 @@ class QuantizedLinear(nn.Module):
         return out.view(*inputs.shape[:-1], self.out_features)
 
 
-def linear_weights(module: nn.Module | None) -> LinearWeights | None:
-    """None for any other module, and for a subclass, which may compute something else."""
-    if isinstance(module, QuantizedLinear | CheckpointLinear):
-        return module.weights
-    if type(module) is nn.Linear:
-        values = module.weight.detach()
-    elif type(module) is Conv1D:
-        values = module.weight.detach().T.contiguous()
-    else:
+class HalfLinear(nn.Module):
+    """Computes in float32, from weights that stay in the 16 bits that they were stored in."""
+
+    def __init__(self, original: nn.Linear) -> None:
+        super().__init__()
+        self.in_features, self.out_features = original.in_features, original.out_features
+        self.weight = nn.Buffer(stand_in(original.weight).float(), persistent=False)
+        self.values, self.bias = nn.Buffer(original.weight.detach()), original.bias
+
+    @property
+    def weights(self) -> LinearWeights:
+        return FloatWeights(self.values, bias=None if self.bias is None else self.bias.detach())
+
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        parts = self.values.split(max(UPCAST_VALUES // self.in_features, 1))
+        scratch = torch.empty_like(parts[0], dtype=torch.float32)  # fresh memory for each part would fault in again
+        out = torch.cat([nn.functional.linear(inputs, scratch[: len(part)].copy_(part)) for part in parts], dim=-1)
+        return out if self.bias is None else out + self.bias
+
+
+def is_linear(module: nn.Module | None) -> bool:
+    """A subclass is not: it may compute something else."""
+    return type(module) in (nn.Linear, Conv1D, QuantizedLinear, CheckpointLinear, HalfLinear)
+
+
+def keep_in_float32(linear: nn.Module) -> None:
+    vars(linear)["needs_float32"] = True
+
+
+def linear_weights(module: Any) -> LinearWeights | None:
+    if not is_linear(module):
         return None
-    return FloatWeights(values, bias=None if module.bias is None else module.bias.detach())
+    weights: LinearWeights
+    if isinstance(module, nn.Linear | Conv1D):
+        values = module.weight.detach().T.contiguous() if isinstance(module, Conv1D) else module.weight.detach()
+        weights = FloatWeights(values, bias=None if module.bias is None else module.bias.detach())
+    else:
+        weights = module.weights
+    return replace(weights, needs_float32="needs_float32" in vars(module))
 
 
 def quantize_linears(parent: nn.Module, quantization: Quantization, skipped: Collection[nn.Module | None] = ()) -> None:

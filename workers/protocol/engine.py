@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from workers.protocol.requests import Result
 
-DtypeName = Literal["auto", "float32", "bfloat16", "float16", "int8", "fp8"]
+DtypeName = Literal["auto", "float32", "bfloat16", "float16", "int16", "int8", "fp8"]
 CacheDtypeName = Literal["auto", "int8", "int4"]
 SpeculationMode = Literal["auto", "always", "never"]
 KernelsName = Literal["auto", "no-graphs", "torch"]  # each is one step down from the one before

@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import cast
 
 from workers.checkpoints.config import tower_modules
 from workers.checkpoints.images import load_processor
@@ -11,7 +12,7 @@ from workers.engine.build import build_engine
 from workers.engine.engine import Engine
 from workers.engine.hardware import Hardware
 from workers.loading import load_runner
-from workers.protocol.engine import EngineSettings, SetupError, Verification
+from workers.protocol.engine import DtypeName, EngineSettings, SetupError, Verification
 from workers.protocol.requests import Answer, Choices, Request, RowError, Scores
 from workers.verification.reference import load_reference
 from workers.verification.replay import Replay
@@ -20,7 +21,9 @@ from workers.verification.replay import Replay
 def verify(settings: EngineSettings, hardware: Hardware, requests: list[Request]) -> Verification:
     """What is quantized is meant to differ, so the replay checks an exact engine, and the loss is measured apart."""
     weights = replace(hardware.weight_config(settings.dtype), with_tower=settings.with_images)
-    exact = replace(settings, dtype="auto" if weights.quantization else settings.dtype, cache_dtype="auto")
+    exact = replace(settings, cache_dtype="auto")
+    if weights.quantization:
+        exact = replace(exact, dtype=cast(DtypeName, replace(weights, quantization=None).name))
     if weights.quantization and hardware.is_own_memory:  # leaves room for the second copy of the weights
         exact = replace(exact, cache_bytes=settings.cache_bytes or hardware.free_bytes() // 10)
     engine, info = build_engine(exact, hardware)
@@ -63,7 +66,7 @@ def verify(settings: EngineSettings, hardware: Hardware, requests: list[Request]
         if not tower_modules(model):
             raise SetupError("peft puts this adapter only on the language model, so rows with images have no reference")
         processor = load_processor(settings.model, model.config)
-    replay = Replay(model, encoder, context_length, detokenize, guides, processor)
+    replay = Replay(model, encoder, context_length, detokenize, guides, info.dtype, processor)
     return Verification(info, [replay.compare(*pair) for pair in answered], errors, loss)
 
 

@@ -22,7 +22,7 @@ from workers.sampling.rules import Draws, apply_rules
 from workers.sequence import RequestState, SequenceGroup, SequenceTable
 
 # How far rounding can move a logit or a log-probability.
-NEAR_TIE = {torch.float32: 2e-3, torch.float16: 0.1, torch.bfloat16: 0.6}
+NEAR_TIE = {"float32": 2e-3, "int16": 0.1, "float16": 0.1, "bfloat16": 0.6}
 OPTIONS_COMPARED = 4  # a row's likeliest; each takes a forward pass of its own
 
 
@@ -34,14 +34,15 @@ class Replay:
         context_length: int,
         detokenize: Detokenizer,
         guides: Guides,
+        dtype: str,
         processor: Any = None,
     ) -> None:
-        """`processor` is for requests with images."""
+        """`dtype` is the engine's. `processor` is for requests with images."""
         self._processor = processor
         self._model, self._encoder, self._context_length = model, encoder, context_length
         self._stops, self._sequences = Stops(detokenize, model.config.get_text_config().vocab_size), SequenceTable()
         self._picker = Picker(TorchSampler(), guides, self._sequences)
-        self._tolerance = NEAR_TIE[model.dtype]
+        self._tolerance = NEAR_TIE[dtype]
 
     @torch.inference_mode()
     def compare(self, request: Request, samples: Answer) -> Comparison:

@@ -19,7 +19,7 @@ ENDS = OutputFormat(frozenset(range(10, 270, 20)))
 
 
 def settings_for(path, **keys):
-    return EngineSettings(Checkpoint(path), Checkpoint(path), cache_bytes=4 << 20, **keys)
+    return EngineSettings(Checkpoint(path), Checkpoint(path), cache_bytes=4 << 20, **{"dtype": "float32"} | keys)
 
 
 def report(path, requests, **keys):

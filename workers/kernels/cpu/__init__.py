@@ -1,4 +1,7 @@
-"""Float32 kernels in C, compiled for the CPU they run on. A token's bits depend on no other token in the batch."""
+"""Kernels in C, compiled for the CPU they run on. A token's bits depend on no other token in the batch.
+
+They take and give float32. In between, matmuls and attention compute in float32 or in int16.
+"""
 
 import torch
 
@@ -27,9 +30,12 @@ class CpuKernels:
     is_batch_invariant = prepacks_weights = replaces_modules = has_encoder_attention = True
     supports_graphs = False
 
-    def __init__(self, target_flags: tuple[str, ...] = NATIVE) -> None:
+    def __init__(
+        self, target_flags: tuple[str, ...] = NATIVE, *, has_int16_matmul: bool = False, has_int16_cache: bool = False
+    ) -> None:
         self._target_flags, self._library = target_flags, load_library(target_flags)
-        self.tiling = Tiling(key_tile=self._library.key_tile())
+        self.has_int16_matmul, self.has_int16_cache = has_int16_matmul, has_int16_cache
+        self.tiling = Tiling(key_tile=self._library.key_tile(has_int16_cache))
 
     def check_attention(self, layer: AttentionLayer) -> None:
         for dim in (layer.shape.key_dim, layer.shape.value_dim):
@@ -40,7 +46,7 @@ class CpuKernels:
         return CpuStep(self._library, plan)
 
     def linear(self, weights: LinearWeights) -> Linear:
-        return simulate_w8a8(weights, PanelLinear(self._library, [weights]))
+        return simulate_w8a8(weights, PanelLinear(self._library, [weights], is_int16=self.has_int16_matmul))
 
     def norm(self, norm: ResidualNorm) -> ResidualOp:
         return CpuResidualNorm(self._library, norm)
@@ -49,8 +55,8 @@ class CpuKernels:
         return _chained(self.norm(norm), self.linear(weights))
 
     def gated_mlp(self, mlp: GatedMlp) -> Linear:
-        gated = simulate_w8a8(mlp.gate, PanelLinear(self._library, [mlp.gate, mlp.up], mlp.activation))
-        down = self.linear(mlp.down)
+        gate_and_up = PanelLinear(self._library, [mlp.gate, mlp.up], mlp.activation, is_int16=self.has_int16_matmul)
+        gated, down = simulate_w8a8(mlp.gate, gate_and_up), self.linear(mlp.down)
         return lambda inputs: down(gated(inputs))
 
     def norm_mlp(self, norm: ResidualNorm, mlp: GatedMlp) -> ResidualOp:
@@ -63,7 +69,7 @@ class CpuKernels:
         return CpuDeltaRule(self._target_flags)
 
     def experts(self, experts: Experts) -> MixExperts | None:
-        return CpuExperts(experts, self._target_flags)
+        return CpuExperts(experts, self._target_flags, is_int16=self.has_int16_matmul)
 
 
 def _chained(norm: ResidualOp, linear: Linear) -> ResidualOp:

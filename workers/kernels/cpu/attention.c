@@ -8,6 +8,8 @@
 #include <float.h>
 #include <stdlib.h>
 
+#include "threads.h"
+
 #define MAX_ROWS 192 /* that share one reading of the keys */
 
 typedef struct {
@@ -32,13 +34,14 @@ typedef struct {
 typedef struct {
     const Plan *plan;
     const Layer *layer;
-    Heads query;
+    const Heads *query, *key, *value;
+    float *recoded;     /* [states][key_dim]: the queries in the form that the keys are stored in, if that differs */
     Softmax *softmaxes; /* [states] */
     float *sums, *out;  /* [states][sums_stride] and [states][value_dim]; the same memory if they can be */
-    int64_t sums_stride;
+    int64_t sums_stride, pass;
 } Step;
 
-int64_t key_tile(void) { return TILE; }
+int64_t key_tile(int is_int16) { return is_int16 ? INT16_TILE : TILE; }
 
 INLINE const float *head_of(const Heads *heads, int64_t token, int64_t head) {
     return heads->data + token * heads->token_stride + head * heads->head_stride;
@@ -58,7 +61,8 @@ static Keys keys_of(const Step *step, int64_t task) {
 static Row open_row(const Step *step, int64_t token, int64_t head, int is_new) {
     const Layer *layer = step->layer;
     const int64_t state = token * layer->heads + head;
-    const Row row = {head_of(&step->query, token, head), layer->bias ? layer->bias + head * layer->bias_length : NULL,
+    const float *query = step->recoded ? step->recoded + state * layer->keys.dim : head_of(step->query, token, head);
+    const Row row = {query, layer->bias ? layer->bias + head * layer->bias_length : NULL,
                      step->sums + state * step->sums_stride, step->softmaxes + state, step->plan->positions[token],
                      step->plan->last_keys[token]};
     if (is_new) {
@@ -78,7 +82,7 @@ static void finish_row(const Step *step, const Row *row) {
     /* Adding zero makes a zero positive: its sign is the one trace that masked keys can leave. */
 #pragma omp simd
     for (int64_t d = 0; d < dim; d++) out[d] = row->sums[d] * scale + 0.0f;
-    if (layer->values.bits) spread_outliers(out, dim);
+    if (is_rotated(&layer->values)) spread_outliers(out, dim);
 }
 
 static void run_task(const Step *step, int64_t task, int64_t next_task, int is_last_pass) {
@@ -92,9 +96,49 @@ static void run_task(const Step *step, int64_t task, int64_t next_task, int is_l
         for (int64_t member = 0; member < group; member++) {
             rows[count++] = open_row(step, token, keys.head * group + member, span->key_start == 0);
             if (count < MAX_ROWS && (token + 1 < span->query_end || member + 1 < group)) continue;
-            fold_keys(layer, &keys, &next, rows, count);
+            (is_int16(&layer->keys) ? fold_int16_keys : fold_keys)(layer, &keys, &next, rows, count);
             for (int r = 0; is_last_pass && r < count; r++) finish_row(step, &rows[r]);
             count = 0;
+        }
+    }
+}
+
+INLINE int64_t first_task(const Step *step, int64_t pass) {
+    return pass ? step->plan->pass_ends[pass - 1] * step->layer->num_kv_heads : 0;
+}
+
+/* From the last to the first: a prompt's later spans are its longest, and short ones should come at the end. */
+static void run_pass(const void *context, int64_t first, int64_t end, int thread) {
+    const Step *step = context;
+    const int64_t lowest = first_task(step, step->pass), highest = first_task(step, step->pass + 1) - 1;
+    for (int64_t task = highest - first; task > highest - end; task--)
+        run_task(step, task, MAX(task - 1, lowest), step->pass == step->plan->num_passes - 1);
+}
+
+/* Quantized rows are read as they are stored, so queries are rotated like the keys, and outputs back. */
+static void recode_query(const Layer *layer, const float *query, float *to) {
+    const int64_t dim = layer->keys.dim;
+    if (is_rotated(&layer->keys)) {
+        spread_outliers(memcpy(to, query, dim * sizeof(float)), dim);
+        return;
+    }
+    float pairs[MAX_DIM / 2];
+    to[dim / 2] = quantize_int16_row(query, dim, pairs, LANES) * layer->scale;
+    memcpy(to, pairs, dim / 2 * sizeof(float));
+}
+
+static void prepare_tokens(const void *context, int64_t first, int64_t end, int thread) {
+    const Step *step = context;
+    const Layer *layer = step->layer;
+    for (int64_t token = first; step->recoded && token < MIN(end, step->plan->num_tokens); token++) {
+        float *to = step->recoded + token * layer->heads * layer->keys.dim;
+        for (int64_t head = 0; head < layer->heads; head++)
+            recode_query(layer, head_of(step->query, token, head), to + head * layer->keys.dim);
+    }
+    for (int64_t token = first; step->key && token < MIN(end, step->plan->num_slots); token++) {
+        for (int64_t head = 0; head < layer->num_kv_heads; head++) {
+            write_key(&layer->keys, step->plan->slots[token], head, head_of(step->key, token, head));
+            write_value(&layer->values, step->plan->slots[token], head, head_of(step->value, token, head));
         }
     }
 }
@@ -105,36 +149,17 @@ int paged_attention(const Plan *plan, const Layer *layer, const Heads *query, co
     const int64_t states = plan->num_tokens * layer->heads, key_dim = layer->keys.dim;
     const int64_t sums_stride = DIVIDE_UP(layer->values.dim, TILE) * TILE;
     const int64_t padded_size = sums_stride == layer->values.dim ? 0 : states * sums_stride;
-    const int64_t rotated_size = layer->keys.bits ? states * key_dim : 0;
-    float *padded = malloc((padded_size + rotated_size) * sizeof(float) + states * sizeof(Softmax));
+    const int64_t recoded_size = layer->keys.bits ? states * key_dim : 0;
+    float *padded = malloc((padded_size + recoded_size) * sizeof(float) + states * sizeof(Softmax));
     if (!padded) return 1;
-    /* Quantized rows are read as they are stored, so queries are rotated like the keys, and outputs back. */
-    float *rotated = padded + padded_size;
-    const Step step = {plan, layer, rotated_size ? (Heads){rotated, key_dim, layer->heads * key_dim} : *query,
-                       (Softmax *)(rotated + rotated_size), padded_size ? padded : out, out, sums_stride};
+    float *recoded = padded + padded_size;
+    Step step = {plan, layer, query, key, value, recoded_size ? recoded : NULL, (Softmax *)(recoded + recoded_size),
+                 padded_size ? padded : out, out, sums_stride};
 
-#pragma omp parallel num_threads(threads)
-    {
-#pragma omp for schedule(static) nowait
-        for (int64_t state = 0; state < rotated_size / key_dim; state++) {
-            const float *row = head_of(query, state / layer->heads, state % layer->heads);
-            spread_outliers(memcpy(rotated + state * key_dim, row, key_dim * sizeof(float)), key_dim);
-        }
-#pragma omp for schedule(static)
-        for (int64_t token = 0; token < (key ? plan->num_slots : 0); token++) {
-            for (int64_t head = 0; head < layer->num_kv_heads; head++) {
-                write_row(&layer->keys, plan->slots[token], head, head_of(key, token, head));
-                write_row(&layer->values, plan->slots[token], head, head_of(value, token, head));
-            }
-        }
-        for (int64_t pass = 0; pass < plan->num_passes; pass++) {
-            const int64_t first = pass ? plan->pass_ends[pass - 1] * layer->num_kv_heads : 0;
-            const int64_t end = plan->pass_ends[pass] * layer->num_kv_heads;
-#pragma omp for schedule(guided)
-            for (int64_t task = first; task < end; task++)
-                run_task(&step, task, MIN(task + 1, end - 1), pass == plan->num_passes - 1);
-        }
-    }
+    const int64_t tokens = MAX(plan->num_tokens, key ? plan->num_slots : 0);
+    run_tasks(prepare_tokens, &step, tokens, threads_for(tokens * layer->heads * key_dim, threads));
+    for (; step.pass < plan->num_passes; step.pass++)
+        run_tasks(run_pass, &step, first_task(&step, step.pass + 1) - first_task(&step, step.pass), threads);
     free(padded);
     return 0;
 }

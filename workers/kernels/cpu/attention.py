@@ -6,7 +6,7 @@ from ctypes import byref, c_float, c_int64, c_void_p
 import numpy as np
 import torch
 
-from cachelib.storage import LayerPool, Slots
+from cachelib.storage import Int16Slots, LayerPool, Slots
 from workers.kernels.cpu.library import address, dense_address
 from workers.kernels.cpu.norm import NormStruct, describe_norm
 from workers.kernels.interface import AttentionLayer, Rotary
@@ -135,6 +135,8 @@ def _describe(layer: AttentionLayer, pool: LayerPool) -> _Layer:
 
 def _locate(slots: Slots) -> _Slots:
     rows, quantizer = slots.rows, slots.quantizer
+    if isinstance(slots, Int16Slots):
+        return _Slots(rows.data_ptr(), rows.stride(0), rows.shape[3], slots.dim, 16, 0)
     if quantizer:
         return _Slots(
             rows.data_ptr(), rows.stride(0), quantizer.row_bytes, quantizer.dim, quantizer.bits, quantizer.group

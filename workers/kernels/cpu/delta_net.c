@@ -4,6 +4,7 @@
  * new states. So a new state may take the pages of the old one.
  */
 #include "activations.h"
+#include "threads.h"
 
 #define UNIT_FLOATS 256
 #define NO_PAGE (-1)
@@ -132,17 +133,21 @@ static void recur(const DeltaStep *step, int64_t sequence, int64_t head, int64_t
     }
 }
 
-void delta_rule(const DeltaStep *step, int threads) {
-#pragma omp parallel num_threads(threads)
-    {
-#pragma omp for collapse(2) schedule(dynamic, 4)
-        for (int64_t sequence = 0; sequence < step->num_runs; sequence++)
-            for (int64_t channel = 0; channel < step->channels; channel += UNIT_FLOATS)
-                convolve(step, sequence, channel);
-#pragma omp for collapse(2) schedule(dynamic)
-        for (int64_t sequence = 0; sequence < step->num_runs; sequence++)
-            for (int64_t head = 0; head < step->value_heads; head++)
-                for (int64_t column = 0; column < step->value_dim; column += SLICE)
-                    recur(step, sequence, head, column);
+static void convolve_units(const void *context, int64_t first, int64_t end, int thread) {
+    const DeltaStep *step = context;
+    const int64_t units = DIVIDE_UP(step->channels, UNIT_FLOATS);
+    for (int64_t task = first; task < end; task++) convolve(step, task / units, task % units * UNIT_FLOATS);
+}
+
+static void recur_heads(const void *context, int64_t first, int64_t end, int thread) {
+    const DeltaStep *step = context;
+    for (int64_t task = first; task < end; task++) {
+        for (int64_t column = 0; column < step->value_dim; column += SLICE)
+            recur(step, task / step->value_heads, task % step->value_heads, column);
     }
+}
+
+void delta_rule(const DeltaStep *step, int threads) {
+    run_tasks(convolve_units, step, step->num_runs * DIVIDE_UP(step->channels, UNIT_FLOATS), threads);
+    run_tasks(recur_heads, step, step->num_runs * step->value_heads, threads);
 }

@@ -12,8 +12,6 @@ typedef struct {
     const int32_t *groups;         /* the group of each input feature */
 } Checkpoint;
 
-INLINE floats to_floats(ints values) { return __builtin_convertvector(values, floats); }
-
 /* Field `index` of a panel's words, with its sign extended. */
 INLINE ints signed_field(const uint32_t *panel, int64_t index, int vector, const int bits) {
     const int per_word = 32 / bits;
@@ -58,7 +56,7 @@ INLINE void dequantize_elements(const int element, const Checkpoint *checkpoint,
 }
 
 /* `out` is [depth][2][LANES]. */
-static void dequantize_panel(const Checkpoint *checkpoint, int64_t panel, int64_t depth, float *out) {
+static inline void dequantize_panel(const Checkpoint *checkpoint, int64_t panel, int64_t depth, float *out) {
 #define ELEMENT(element) case element: dequantize_elements(element, checkpoint, panel, depth, out); break;
     switch (checkpoint->element) { ELEMENT(INT4_CODES) ELEMENT(INT8_CODES) ELEMENT(FP4_CODES) ELEMENT(FP8_CODES) }
 }

@@ -1,5 +1,7 @@
 """A mixture's experts as two grouped matmuls: tokens are sorted by expert, so each one's weights are read once."""
 
+from functools import partial
+
 import numpy as np
 import torch
 from torch.nn import functional
@@ -13,16 +15,17 @@ from workers.kernels.linear import LinearWeights
 class CpuExperts:
     """Has its own copy of the weights."""
 
-    def __init__(self, experts: Experts, target_flags: tuple[str, ...] = NATIVE) -> None:
+    def __init__(self, experts: Experts, target_flags: tuple[str, ...] = NATIVE, *, is_int16: bool = False) -> None:
         library = load_library(target_flags)
+        prepack = partial(PanelLinear, library, is_int16=is_int16)
         self._num_experts, self._activation = len(experts.up), experts.activation
         ups = (expert_layer(experts.up, experts.up_bias, expert) for expert in range(self._num_experts))
         downs = (expert_layer(experts.down, experts.down_bias, expert) for expert in range(self._num_experts))
         if experts.activation:
-            self._up = GroupedLinear(library, [PanelLinear(library, [up]) for up in ups])
+            self._up = GroupedLinear(library, [prepack([up]) for up in ups])
         else:
-            self._up = GroupedLinear(library, [PanelLinear(library, _gate_and_up(up), "silu") for up in ups])
-        self._down = GroupedLinear(library, [PanelLinear(library, [down]) for down in downs])
+            self._up = GroupedLinear(library, [prepack(_gate_and_up(up), "silu") for up in ups])
+        self._down = GroupedLinear(library, [prepack([down]) for down in downs])
 
     def __call__(self, inputs: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         pairs = chosen.numpy().ravel()  # of a token and an expert

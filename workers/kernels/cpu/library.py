@@ -18,12 +18,13 @@ from workers.kernels.interface import KernelsUnavailableError
 
 SOURCES = Path(__file__).parent
 NATIVE = ("-march=native",) if platform.machine() in ("x86_64", "AMD64") else ("-mcpu=native",)
-# With torch loaded, the OpenMP runtime that this links to is torch's own: one pool of threads.
-# simd.h says why contraction is off.
-FLAGS = ("-O3", "-ffp-contract=off", "-fopenmp", "-shared", "-fPIC")
+# simd.h says why contraction is off. On Arm, scheduling before registers are allocated spills the accumulators.
+FLAGS = ("-O3", "-ffp-contract=off", "-fno-schedule-insns", "-fno-math-errno", "-fopenmp-simd", "-pthread")
 SIGNATURES: dict[str, tuple[Any, list[Any]]] = {  # of the result and the arguments
     "vector_lanes": (c_int64, []),
-    "key_tile": (c_int64, []),
+    "key_tile": (c_int64, [c_int]),
+    "int16_group_features": (c_int64, []),
+    "quantize_int16_weights": (None, [c_void_p, c_int64, c_int64, c_void_p, c_void_p]),
     "linear": (c_int, [*[c_void_p] * 3, c_int64, c_int]),
     "grouped_linear": (c_int, [c_void_p, c_void_p, c_int64, *[c_void_p] * 3, c_int64, c_int]),
     "residual_norm": (None, [*[c_void_p] * 5, c_int64, c_int64, c_int]),
@@ -41,7 +42,7 @@ def compiler_command() -> list[str]:
 
 @functools.cache
 def load_library(target_flags: tuple[str, ...] = NATIVE) -> ctypes.CDLL:
-    command = [*compiler_command(), *FLAGS, *target_flags]
+    command = [*compiler_command(), *FLAGS, "-shared", "-fPIC", *target_flags]
     # The predefined macros name the compiler and every CPU feature that `native` turned on.
     digest = hashlib.sha256(_compile([*command, "-dM", "-E", "-x", "c", os.devnull]))
     digest.update(" ".join(FLAGS).encode())
@@ -89,7 +90,7 @@ def _open(command: list[str], path: Path) -> ctypes.CDLL:
 
 
 def _compile(command: list[str]) -> bytes:
-    advice = "install gcc, or set CC to a C compiler with OpenMP"
+    advice = "install gcc, or set CC to a C compiler"
     try:
         return subprocess.run(command, capture_output=True, check=True).stdout
     except OSError as error:

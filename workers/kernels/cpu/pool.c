@@ -70,7 +70,7 @@ static Scale fit_scale(const float *values, int64_t count, int64_t bits) {
     return (Scale){to_bfloat16(step), to_bfloat16(lowest)};
 }
 
-void write_row(const Slots *slots, int64_t slot, int64_t head, const float *row) {
+static void write_row(const Slots *slots, int64_t slot, int64_t head, const float *row) {
     uint8_t *to = (uint8_t *)block_in(slots, slot / BLOCK, head) + slot % BLOCK * slots->row_bytes;
     if (!slots->bits) {
         memcpy(to, row, slots->row_bytes);
@@ -90,6 +90,32 @@ void write_row(const Slots *slots, int64_t slot, int64_t head, const float *row)
         memcpy(to + g * group_bytes, codes, group_bytes);
         memcpy(to + groups * group_bytes + g * sizeof scale, &scale, sizeof scale);
     }
+}
+
+void write_key(const Slots *slots, int64_t slot, int64_t head, const float *row) {
+    if (!is_int16(slots)) {
+        write_row(slots, slot, head, row);
+        return;
+    }
+    const int64_t dim = slots->dim, token = slot % BLOCK;
+    char *block = block_in(slots, slot / BLOCK, head);
+    float pairs[MAX_DIM / 2];
+    int16_scales(block, dim)[token] = quantize_int16_row(row, dim, pairs, LANES);
+    for (int64_t i = 0; i < dim / 2; i++) memcpy(block + (i * BLOCK + token) * sizeof(float), pairs + i, sizeof(float));
+}
+
+/* Another thread may be writing the other half of each word. */
+void write_value(const Slots *slots, int64_t slot, int64_t head, const float *row) {
+    if (!is_int16(slots)) {
+        write_row(slots, slot, head, row);
+        return;
+    }
+    const int64_t dim = slots->dim, token = slot % BLOCK;
+    char *block = block_in(slots, slot / BLOCK, head);
+    int16_t codes[MAX_DIM], *to = (int16_t *)block + token / 2 * 2 * dim + token % 2;
+    const float scale = int16_scales(block, dim)[token] = row_scale(row, dim, INFINITY, MAX_VALUE_CODE);
+    round_row(row, dim, scale, (float *)codes, LANES);
+    for (int64_t i = 0; i < dim; i++) to[2 * i] = codes[i];
 }
 
 INLINE void unpack_row(const Slots *slots, int64_t groups, const uint8_t *restrict codes, float *restrict to) {

@@ -6,7 +6,7 @@
 #include <float.h>
 #include <stdlib.h>
 
-#include "simd.h"
+#include "threads.h"
 
 #define GROUP 256
 #define NO_TOKEN -1
@@ -156,34 +156,53 @@ static int64_t pick(const Draw *draw, const float *scores, const uint32_t *mask,
     return pick_with_noise(draw, scratch, widest_kept_gap(draw, scratch));
 }
 
+typedef struct {
+    const float *scores;
+    int64_t row_stride, vocabulary;
+    const Draw *draws;
+    const uint32_t *masks;
+    int64_t mask_words, *tokens;
+    float *memory; /* a `Scratch` for each thread */
+} Picks;
+
+INLINE int64_t scratch_floats(int64_t vocabulary) { return 2 * DIVIDE_UP(vocabulary, GROUP) * (GROUP + 1); }
+
+static void pick_tokens(const void *context, int64_t first, int64_t end, int thread) {
+    const Picks *picks = context;
+    const int64_t groups = DIVIDE_UP(picks->vocabulary, GROUP), padded = groups * GROUP;
+    float *memory = picks->memory + thread * scratch_floats(picks->vocabulary);
+    const Scratch scratch = {picks->vocabulary, groups, memory, memory + padded, memory + 2 * padded,
+                             memory + 2 * padded + groups};
+    for (int64_t i = first; i < end; i++) {
+        const Draw *draw = &picks->draws[i];
+        const uint32_t *mask = draw->mask_row == NO_MASK ? NULL : picks->masks + draw->mask_row * picks->mask_words;
+        picks->tokens[i] = pick(draw, picks->scores + draw->row * picks->row_stride, mask, &scratch);
+    }
+}
+
 /* The masks, of `mask_words` each, follow the draws. Returns 1 if out of memory. */
 int sample(const float *scores, int64_t row_stride, int64_t vocabulary, const Draw *draws, int64_t num_draws,
            int64_t mask_words, int64_t *tokens, int threads) {
+    float *memory = malloc(threads * scratch_floats(vocabulary) * sizeof(float));
+    if (!memory) return 1;
     const uint32_t *masks = (const uint32_t *)(draws + num_draws);
-    const int64_t groups = DIVIDE_UP(vocabulary, GROUP), padded = groups * GROUP;
-    int is_out_of_memory = 0;
-#pragma omp parallel num_threads(threads) if (num_draws > 1) reduction(| : is_out_of_memory)
-    {
-        float *memory = malloc(2 * (padded + groups) * sizeof(float));
-        is_out_of_memory = !memory;
-#pragma omp for schedule(dynamic)
-        for (int64_t i = 0; i < num_draws; i++) {
-            if (!memory) continue;
-            const Scratch scratch = {vocabulary, groups, memory, memory + padded,
-                                     memory + 2 * padded, memory + 2 * padded + groups};
-            const uint32_t *mask = draws[i].mask_row == NO_MASK ? NULL : masks + draws[i].mask_row * mask_words;
-            tokens[i] = pick(&draws[i], scores + draws[i].row * row_stride, mask, &scratch);
-        }
-        free(memory);
-    }
-    return is_out_of_memory;
+    const Picks picks = {scores, row_stride, vocabulary, draws, masks, mask_words, tokens, memory};
+    run_tasks(pick_tokens, &picks, num_draws, threads);
+    free(memory);
+    return 0;
 }
 
-void log_totals(const float *logits, int64_t row_stride, int64_t vocabulary, int64_t rows, float *highest, float *out,
-                int threads) {
-#pragma omp parallel for num_threads(threads) if (rows > 1)
-    for (int64_t row = 0; row < rows; row++) {
-        const float *scores = logits + row * row_stride, shift = highest_of(scores, vocabulary);
+typedef struct {
+    const float *logits;
+    int64_t row_stride, vocabulary;
+    float *highest, *out;
+} Totals;
+
+static void total_rows(const void *context, int64_t first, int64_t end, int thread) {
+    const Totals *totals = context;
+    const int64_t vocabulary = totals->vocabulary;
+    for (int64_t row = first; row < end; row++) {
+        const float *scores = totals->logits + row * totals->row_stride, shift = highest_of(scores, vocabulary);
         double total = 0;
         for (int64_t start = 0; start < vocabulary; start += GROUP) {
             floats sums = splat(0);
@@ -191,6 +210,11 @@ void log_totals(const float *logits, int64_t row_stride, int64_t vocabulary, int
                 sums += exp_negative(load_first(scores + i, vocabulary - i, -INFINITY) - shift);
             total += sum_lanes(sums);
         }
-        highest[row] = shift, out[row] = log(total);
+        totals->highest[row] = shift, totals->out[row] = log(total);
     }
+}
+
+void log_totals(const float *logits, int64_t row_stride, int64_t vocabulary, int64_t rows, float *highest, float *out,
+                int threads) {
+    run_tasks(total_rows, &(Totals){logits, row_stride, vocabulary, highest, out}, rows, threads);
 }

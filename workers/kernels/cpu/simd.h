@@ -8,7 +8,7 @@
 #include <math.h>
 #include <stdint.h>
 #include <string.h>
-#if defined(__AVX2__)
+#if defined(__SSE2__)
 #include <immintrin.h>
 #elif defined(__aarch64__)
 #include <arm_neon.h>
@@ -33,7 +33,6 @@
 #endif
 
 #define CACHE_LINE 64
-#define PARALLEL_ABOVE 16384 /* values; below this, waking threads costs more than it saves */
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define DIVIDE_UP(size, unit) (((size) + (unit) - 1) / (unit))
@@ -60,10 +59,18 @@ typedef uint32_t words __attribute__((vector_size(4 * LANES)));
 
 INLINE floats splat(float value) { return value - (floats){0}; }
 
+INLINE floats to_floats(ints values) { return __builtin_convertvector(values, floats); }
+
 INLINE floats load(const void *from) {
     floats vector;
     memcpy(&vector, from, sizeof vector);
     return vector;
+}
+
+INLINE ints splat_word(const void *from) {
+    int32_t word;
+    memcpy(&word, from, sizeof word);
+    return word - (ints){0};
 }
 
 /* Loads the first `count` lanes, and fills the others; any count is allowed. */

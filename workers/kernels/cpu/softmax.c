@@ -103,23 +103,9 @@ INLINE void accumulate(const int height, floats sums[][TILE_VECTORS], const floa
     }
 }
 
-/* softcap * tanh(scores / softcap) */
-INLINE floats capped(floats scores, float softcap) {
-    const floats decay = exp_negative(absolute(scores) * (-2 / softcap));
-    return where(scores < 0.0f, splat(-softcap), splat(softcap)) * (1.0f - decay) / (1.0f + decay);
-}
-
-static void cap_and_bias(const Layer *layer, const Tile *tile, const Row *row, floats scores[TILE_VECTORS]) {
-    for (int v = 0; layer->softcap && v < TILE_VECTORS; v++) scores[v] = capped(scores[v], layer->softcap);
-    for (int k = 0; row->bias && k < TILE; k++) {
-        const int64_t distance = row->position - (tile->start + k);
-        scores[k / LANES][k % LANES] += row->bias[MIN(MAX(distance, 0), layer->bias_length - 1)];
-    }
-}
-
 /* Turns scores into weights, in place, and returns the factor that rescales the row's earlier sums. */
 INLINE float weigh(const Layer *layer, const Tile *tile, const Row *row, floats scores[TILE_VECTORS]) {
-    if (layer->softcap || row->bias) cap_and_bias(layer, tile, row, scores);
+    if (layer->softcap || row->bias) cap_and_bias(layer, row, tile->start, scores, TILE_VECTORS);
     const int32_t first = MAX(tile->first, row->position + 1 - tile->start - layer->window);
     const int32_t end = MIN(tile->end, row->last_key + 1 - tile->start);
     floats visible[TILE_VECTORS], highest = splat(row->softmax->peak), added = splat(0);
@@ -173,9 +159,7 @@ INLINE void fold_tile(const int height, const Layer *layer, Tile *tile, const Ro
 }
 
 static void fold_any_tile(int height, const Layer *layer, Tile *tile, const Row *rows) {
-    int64_t latest = 0;
-    for (int r = 0; r < height; r++) latest = MAX(latest, rows[r].last_key);
-    const int64_t end = MIN(tile->end, latest + 1 - tile->start);
+    const int64_t end = MIN(tile->end, latest_key(rows, height) + 1 - tile->start);
     if (end <= tile->first) return;
 #define ROWS(count) case count: fold_tile(count, layer, tile, rows, end); break;
     switch (height) {
@@ -202,9 +186,7 @@ void fold_keys(const Layer *layer, const Keys *keys, const Keys *next, const Row
         tile.next_values = ahead_of(&layer->values, is_last ? next : keys, next_start, fetch_step);
         load_tile(layer, keys, &tile, values);
         for (int done = 0, height; done < count; done += height) {
-            /* The last two tiles are of even height, since a single row cannot keep the multipliers busy. */
-            const int left = count - done;
-            height = left <= TILE_ROWS ? left : MIN(TILE_ROWS, DIVIDE_UP(left, 2));
+            height = next_height(count - done, TILE_ROWS);
             fold_any_tile(height, layer, &tile, rows + done);
         }
     }

@@ -27,7 +27,7 @@ from workers.kernels.plan import AttentionPlan
 class TritonKernels:
     name = "triton"
     is_batch_invariant = supports_graphs = replaces_modules = True
-    prepacks_weights = has_encoder_attention = False
+    prepacks_weights = has_encoder_attention = has_int16_matmul = has_int16_cache = False
 
     def __init__(self) -> None:
         if importlib.util.find_spec("triton") is None:

@@ -1,6 +1,7 @@
 """Runs an encoder-decoder model's encoder over the encoder inputs that a step brings."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -10,6 +11,8 @@ from transformers import PreTrainedModel
 
 from cachelib.batch import EncoderInput
 from cachelib.transfer import upload
+from workers.kernels.interface import Kernels
+from workers.models.encoders.attention import EncoderAttention
 from workers.models.hooks import bind_attention
 
 MAX_PADDING = 0.15  # of a batch's longest input
@@ -28,9 +31,9 @@ class Encoder:
         self._is_real: torch.Tensor | None = None  # [batch, 1, 1, tokens], for the pass in progress
         self._kept: WeakKeyDictionary[EncoderInput, torch.Tensor] | None = None
 
-    def route(self) -> None:
+    def route(self, kernels: Kernels) -> None:
         """Switching a model's attention switches its encoder's too, which needs no cache."""
-        bind_attention(self._module, self._attend)
+        bind_attention(self._module, partial(self._attend, EncoderAttention(kernels)))
 
     def share(self) -> None:
         """From now on an output is kept for a second reader: an assistant with the same encoder."""
@@ -64,7 +67,8 @@ class Encoder:
 
     def _attend(
         self,
-        _: object,
+        unmasked: EncoderAttention,
+        module: object,
         query: torch.Tensor,
         key: torch.Tensor,
         value: torch.Tensor,
@@ -73,6 +77,8 @@ class Encoder:
         position_bias: torch.Tensor | None = None,
         **unused: Any,
     ) -> torch.Tensor:
+        if self.features:  # every recording is padded to one length, and the model attends to the padding
+            return unmasked(module, query, key, value, scaling=scaling)
         added = self._is_real
         if position_bias is not None:
             added = position_bias if added is None else torch.where(added, position_bias, -torch.inf)

@@ -11,17 +11,13 @@ import torch
 from accelerate.hooks import remove_hook_from_submodules
 from PIL import Image
 from torch import nn
-from torch.nn import functional
 from transformers import PreTrainedModel
 
-from cachelib.layout import CacheLayout, LayerShape, blocks_for
-from cachelib.storage import PagedStorage
 from cachelib.transfer import upload
 from workers.checkpoints.config import tower_modules
 from workers.checkpoints.images import preprocess
-from workers.kernels.cpu.attention import HEAD_DIM_STEP
-from workers.kernels.interface import AttentionLayer, Kernels
-from workers.kernels.plan import plan_bidirectional_attention
+from workers.kernels.interface import Kernels
+from workers.models.encoders.attention import EncoderAttention
 from workers.models.encoders.host_tensors import UploadOnUse
 from workers.models.hooks import WITHOUT_MASKS, bind_attention
 from workers.models.matching.swap import swap_modules
@@ -52,7 +48,7 @@ class Tower:
         # Qwen3-VL adds more of the tower's outputs to the hidden states, after each of this many first layers.
         self.num_deep_layers = len(getattr(config.vision_config, "deepstack_visual_indexes", ()))
         self._processor, self._patch_size = processor, config.vision_config.patch_size
-        self._dtype, self._attention = model.dtype, TowerAttention(kernels)
+        self._dtype, self._attention = model.dtype, EncoderAttention(kernels)
 
         # The base model's own method runs the tower, so a copy of it gets the modules.
         self._base: Any = copy.copy(model.base_model)
@@ -136,35 +132,3 @@ def _joined(arrays: list[npt.NDArray[Any]]) -> torch.Tensor:
     sizes = np.max([array.shape[1:] for array in arrays], axis=0)
     padded = [np.pad(array, [(0, 0), *((0, extra) for extra in sizes - array.shape[1:])]) for array in arrays]
     return torch.from_numpy(np.concatenate(padded))
-
-
-class TowerAttention:
-    """Every patch sees all others of its tile, window or image.
-
-    On a CPU our kernel is faster than torch's. It reads pages, so it gets some of its own.
-    """
-
-    def __init__(self, kernels: Kernels) -> None:
-        self._kernels = kernels
-        self._storage: PagedStorage | None = None
-        self.lengths: list[int] | None = None  # of the images that lie end to end in the pass in progress
-
-    def __call__(self, _: object, *tensors: torch.Tensor, scaling: float | None = None, **unused: Any) -> torch.Tensor:
-        """Query, key and value are [batch, heads, patches, dim]. No patch is padding, so there is no mask."""
-        if not self.lengths:
-            return self._attend(scaling, *tensors[:3])
-        by_image = zip(*(tensor.split(self.lengths, dim=2) for tensor in tensors[:3]), strict=True)
-        return torch.cat([self._attend(scaling, *parts) for parts in by_image], dim=1)
-
-    def _attend(self, scale: float | None, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
-        _, heads, num_patches, dim = query.shape
-        if not self._kernels.has_encoder_attention or dim % HEAD_DIM_STEP:
-            return functional.scaled_dot_product_attention(query, key, value, scale=scale).transpose(1, 2)
-        layer = AttentionLayer(LayerShape(heads, dim, dim), heads, scale or dim**-0.5)
-        if self._storage is None or self._storage.num_pages < blocks_for(num_patches):
-            self._storage = PagedStorage(
-                CacheLayout((layer.shape,), query.dtype), blocks_for(num_patches), query.device
-            )
-        attend = self._kernels.prepare(plan_bidirectional_attention(num_patches, self._kernels.tiling), query.device)
-        pool = self._storage.layers[0]
-        return torch.stack([attend(layer, pool, query[row], (key[row], value[row])) for row in range(len(query))])

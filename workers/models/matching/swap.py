@@ -24,6 +24,7 @@ from workers.models.matching.parts import Inputs, is_spelled_out_gelu, match_gat
 from workers.models.modules import READ_NOT_CALLED, QuantizedWeight, linear_weights
 
 QUANTIZED_PREFIX = "quantized_"  # of the child that holds a parameter of a quantized checkpoint
+HALF_PREFIX = "half_"  # of the buffer that holds a float32 model's parameter in the 16 bits that it was stored in
 
 
 class KernelModule(nn.Module):
@@ -91,7 +92,8 @@ def _matrices(module: Any, name: str) -> torch.Tensor | QuantizedMatrix:
     quantized: QuantizedWeight | None = getattr(module, QUANTIZED_PREFIX + name, None)
     if quantized:
         return quantized.matrix
-    weight: torch.Tensor = getattr(module, name).detach()
+    half = getattr(module, HALF_PREFIX + name, None)
+    weight: torch.Tensor = getattr(module, name).detach() if half is None else half.float()
     return weight.mT if module.is_transposed else weight
 
 

@@ -1,6 +1,7 @@
 """What the engine needs of a model, whichever way it is run."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 
 import torch
 from transformers import PreTrainedModel
@@ -21,6 +22,8 @@ class ModelRunner(ABC):
     encoder: Encoder | None = None
     images: ImageFeatures | None = None
     # Set at load.
+    has_int16_matmul = False
+    float32_layers: Sequence[str] = ()  # the names of those that int16 does not suit
     dtype: str  # as a job's model.dtype would name it
     weights: str  # the name of their format
     is_batch_invariant = False  # a token's logits do not depend on the rest of its step, bit for bit

@@ -113,7 +113,9 @@ class FlatRunner(ModelRunner):
             tuple(layer.shape for layer in stored),
             bool(self.images and self.images.tower.is_bidirectional),
         )
-        self.layout = CacheLayout(shapes, dtype, window, has_bidirectional_images=is_bidirectional)
+        self.layout = CacheLayout(
+            shapes, dtype, window, is_int16=self.kernels.has_int16_cache, has_bidirectional_images=is_bidirectional
+        )
 
     def _adopt_stages(self, forwards: Mapping[torch.device, Forward]) -> None:
         self.stages = [Stage(device, self.kernels, forward) for device, forward in forwards.items()]

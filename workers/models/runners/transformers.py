@@ -74,7 +74,7 @@ class TransformersRunner(FlatRunner):
         swap_modules(model, kernels, model.dtype, model.device)
         self._head = HeadFilter(model.get_submodule(head_name))
         if encoder:
-            encoder.route()
+            encoder.route(kernels)
         if stack:
             self._adopt_stages({device: partial(self._run_layers, stack, device) for device in stack.devices})
         self._pass: _Pass | None = None

@@ -38,8 +38,9 @@ from workers.kernels.linear import Quantization
 from workers.models.encoders.seq2seq import Encoder
 from workers.models.modules import quantize_linears
 from workers.models.reference import use_float32_attention
+from workers.models.weights.half import HALF_DTYPES, place_half_layers
 from workers.models.weights.layouts import SAFETENSORS_FILES
-from workers.models.weights.quantized import Fill, load_quantized, place_float_layers, place_stored_layers
+from workers.models.weights.quantized import Place, load_quantized, place_float_layers, place_stored_layers
 from workers.protocol.engine import Checkpoint, SetupError
 
 LOADERS: dict[str, tuple[Any, Any]] = {  # with the classes that each picks from, by that of the config
@@ -66,10 +67,11 @@ class WeightConfig:
     num_devices: int = 1  # with more, the layers are shared out, from `device` on
     with_tower: bool = False  # for images
     is_auto: bool = False  # the job left the dtype open
+    is_int16: bool = False  # of matmuls and attention, where the kernels can; `dtype` is then float32
 
     @property
     def name(self) -> str:
-        return self.quantization or str(self.dtype).removeprefix("torch.")
+        return "int16" if self.is_int16 else self.quantization or str(self.dtype).removeprefix("torch.")
 
 
 def use_tested_defaults() -> None:
@@ -137,9 +139,8 @@ def load_model(checkpoint: Checkpoint, weights: WeightConfig) -> tuple[PreTraine
     with _reading(checkpoint):
         hub.fetch_weights(checkpoint)
         hub.fetch_all(checkpoint, hub.FEATURE_FILES if kind == "speech" else ())
-        if is_quantized or _can_quantize_while_reading(checkpoint, config, weights):
+        if place := _placer(checkpoint, config, weights, is_quantized=is_quantized):
             built = model_class(checkpoint, config, with_tower=weights.with_tower)
-            place = partial(_place_layers, weights.quantization, is_quantized)
             model, report = load_quantized(built, checkpoint, config, place, **options)
         else:
             loader, _ = LOADERS[loader_kind(config, with_tower=weights.with_tower)]
@@ -169,18 +170,25 @@ def load_model(checkpoint: Checkpoint, weights: WeightConfig) -> tuple[PreTraine
     return model, encoder
 
 
-def _can_quantize_while_reading(checkpoint: Checkpoint, config: PreTrainedConfig, weights: WeightConfig) -> bool:
-    """An adapter is merged into float weights, and an encoder's fingerprint is taken from them."""
-    is_plain = not checkpoint.adapter and model_kind(config) == "decoder"
-    return bool(weights.quantization and is_plain and hub.fetch_first(checkpoint, SAFETENSORS_FILES))
-
-
-def _place_layers(
-    quantization: Quantization | None, is_quantized: bool, model: PreTrainedModel, state: dict[str, Any]
-) -> list[Fill]:
-    if quantization and not is_quantized:
-        return place_float_layers(model, state, quantization, _kept_in_floats(model, quantization))
-    return place_stored_layers(model, state, quantization)
+def _placer(
+    checkpoint: Checkpoint, config: PreTrainedConfig, weights: WeightConfig, *, is_quantized: bool
+) -> Place | None:
+    """For a model whose layers are never all held in its dtype."""
+    quantization = weights.quantization
+    if is_quantized:
+        return partial(place_stored_layers, inputs=quantization)
+    # An adapter is merged into float weights.
+    if (
+        checkpoint.adapter
+        or not (quantization or weights.is_int16)
+        or not hub.fetch_first(checkpoint, SAFETENSORS_FILES)
+    ):
+        return None
+    if not quantization:
+        return place_half_layers if config.dtype in HALF_DTYPES.values() else None
+    if model_kind(config) != "decoder":  # an encoder's fingerprint is taken from float weights
+        return None
+    return lambda model, state: place_float_layers(model, state, quantization, _kept_in_floats(model, quantization))
 
 
 def _kept_in_floats(model: PreTrainedModel, quantization: Quantization) -> list[nn.Module | None]:

@@ -129,7 +129,7 @@ def _unquantized(config: PreTrainedConfig, model_class: type[PreTrainedModel]) -
 
 
 @dataclass
-class _StoredKeys:
+class StoredKeys:
     """Of one parameter."""
 
     converter: WeightConverter | None
@@ -144,9 +144,9 @@ class _StoredKeys:
 
 def place_stored_layers(model: PreTrainedModel, state: dict[str, Any], inputs: Quantization | None) -> list[Fill]:
     """`inputs` asks for W8A8 matmuls."""
-    tied = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
+    tied = tied_weights(model)
     fills = []
-    for target, stored in _find_keys(model, state).items():
+    for target, stored in find_keys(model, state).items():
         parts = [[state[key] for key in keys] for keys in stored.parts]
         if target in tied or not all(isinstance(layer, StoredLayer) for layers in parts for layer in layers):
             continue
@@ -163,13 +163,13 @@ def place_float_layers(
     model: PreTrainedModel, state: dict[str, Any], quantization: Quantization, skipped: Collection[nn.Module | None]
 ) -> list[Fill]:
     """Those that are stored just as the model holds them. Any others are for `quantize_linears`."""
-    tied = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
+    tied = tied_weights(model)
     kept = {inner for module in skipped if module is not None for inner in module.modules()}
     fills: list[Fill] = []
-    for target, stored in _find_keys(model, state).items():
+    for target, stored in find_keys(model, state).items():
         path, _, name = target.rpartition(".")
         module, key = model.get_submodule(path), stored.parts[0][0]
-        if name != "weight" or stored.converter or target in tied or module in kept or not _is_called(module, path):
+        if name != "weight" or stored.converter or target in tied or module in kept or not is_called(module, path):
             continue
         if state[key].get_shape() == [*module.weight.shape] and state[key].get_dtype() in FLOAT_DTYPES:
             model.set_submodule(path, CheckpointLinear(module, QuantizedWeight(module.weight.numel()), None))
@@ -184,23 +184,32 @@ def _quantize_layer(model: PreTrainedModel, path: str, stored: Any, quantization
     model.set_submodule(path, QuantizedLinear(weights, quantization, placeholder.quantized.marker.device))
 
 
-def _is_called(module: nn.Module, path: str) -> TypeGuard[nn.Linear]:
+def is_called(module: nn.Module, path: str) -> TypeGuard[nn.Linear]:
     """Whether it is a linear layer whose weights nothing else reads."""
     return type(module) is nn.Linear and path.rpartition(".")[2] not in READ_NOT_CALLED
 
 
-def _find_keys(model: PreTrainedModel, state: dict[str, Any]) -> dict[str, _StoredKeys]:
+def is_experts(module: nn.Module, name: str) -> bool:
+    """transformers' `use_experts_implementation` gives a module these attributes, and vouches for what it computes."""
+    return name in ("gate_up_proj", "up_proj", "down_proj") and not getattr(module, "has_post_expert_norm", True)
+
+
+def tied_weights(model: PreTrainedModel) -> set[str]:
+    return {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
+
+
+def find_keys(model: PreTrainedModel, state: dict[str, Any]) -> dict[str, StoredKeys]:
     conversions, parameters = get_model_conversion_mapping(model), model.state_dict()
     renamings = [conversion for conversion in conversions if isinstance(conversion, WeightRenaming)]
     converters = [conversion for conversion in conversions if isinstance(conversion, WeightConverter)]
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
-    found: dict[str, _StoredKeys] = {}
+    found: dict[str, StoredKeys] = {}
     for key in sorted(state, key=dot_natural_key):
         target, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, parameters)
         if target not in parameters:
             target, pattern = key, None
         if target in parameters:
-            stored = found.setdefault(target, _StoredKeys(by_pattern[pattern] if pattern else None))
+            stored = found.setdefault(target, StoredKeys(by_pattern[pattern] if pattern else None))
             stored.keys.setdefault(pattern, []).append(key)
     return found
 
@@ -216,13 +225,13 @@ def _place(
     module: Any = model.get_submodule(path)
     first, shape = parts[0][0], getattr(module, name).shape
     quantized = QuantizedWeight(sum(layer.num_bytes for layers in parts for layer in layers))
-    if not operations and _is_called(module, path):
+    if not operations and is_called(module, path):
         model.set_submodule(path, CheckpointLinear(module, quantized, inputs))
         return lambda: quantized.fill(_checked(_read_to(first.read, quantized.marker.device), shape, first))
 
-    # transformers' `use_experts_implementation` gives a module these attributes, and vouches for what it computes.
-    is_experts = name in ("gate_up_proj", "up_proj", "down_proj") and not getattr(module, "has_post_expert_norm", True)
-    read = _experts_reader(parts, operations, shape, is_transposed=module.is_transposed) if is_experts else None
+    if not is_experts(module, name):
+        return None
+    read = _experts_reader(parts, operations, shape, is_transposed=module.is_transposed)
     if read is None:
         return None
     empty = stand_in(getattr(module, name))

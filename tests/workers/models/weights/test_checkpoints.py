@@ -24,6 +24,7 @@ def build(**keys):
         models.target,
         models.tokenizer_source,
         models.assistant,
+        dtype="float32",
         chunk_tokens=13,
         cache_bytes=1 << 22,
         speculation="always",

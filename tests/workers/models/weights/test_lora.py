@@ -37,7 +37,7 @@ def assert_same_tokens(adapted, path, folder, prompts=PROMPTS[:2]):
 
 def agrees(path, folder):
     model = Checkpoint(str(path), adapter=Checkpoint(str(folder)))
-    settings = EngineSettings(model, Checkpoint(str(path)), cache_bytes=4 << 20)
+    settings = EngineSettings(model, Checkpoint(str(path)), dtype="float32", cache_bytes=4 << 20)
     found = verify(settings, Hardware(torch.device("cpu")), family_requests("llama", max_new_tokens=6)[:2])
     return describe(found, "")[1]
 
