@@ -10,13 +10,14 @@ import pytest
 import ray
 import torch
 
+from pipeline.cluster.pool import ActorPool
 from pipeline.resume import scan
 from shardgen import Job, JobError, RunError, run
 from tests.support.commands import execute, invoke, job_file
 from tests.support.models import byte_tokenizer
 from tests.support.oracle import greedy
 from tests.support.ray_cluster import RAY, wait_until
-from tests.support.stand_in import without_ray
+from tests.support.stand_in import SERVICE, without_ray
 from workers.device import is_gpu_build
 
 pytestmark = pytest.mark.usefixtures("cluster")
@@ -113,16 +114,22 @@ def test_samples_do_not_depend_on_actors_order_or_assistant(settings, zoo, tmp_p
     ("placement", "gpus"),
     [({"min_actors": 2}, [["0"], ["1"]]), ({"actors": 2, "min_actors": 2, "gpus_per_actor": 0.5}, [["0"], ["0"]])],
 )
-@pytest.mark.skipif(is_gpu_build() and not torch.cuda.is_available(), reason="such a torch refuses logical GPUs")
-def test_each_actor_is_pinned_to_its_gpu(settings, cluster, placement, gpus):
+def test_each_actor_is_pinned_to_its_gpu(settings, cluster, monkeypatch, placement, gpus):
+    monkeypatch.setattr(ActorPool, "service", SERVICE)
     actors = run(Job(**settings | {"cluster": placement})).actors
     assert sorted(actor["gpu_ids"] for actor in actors) == gpus
     assert all([actor["visible_devices"]] == actor["gpu_ids"] for actor in actors)
-    assert all(actor["device"] == "cuda:0" or "runs on the CPU" in actor["warnings"][0] for actor in actors)
     assert_released(cluster)
 
 
-def test_too_many_failed_rows_exit_3_without_a_success_marker(settings, tmp_path):
+@pytest.mark.skipif(is_gpu_build() and not torch.cuda.is_available(), reason="such a torch refuses logical GPUs")
+def test_an_actor_uses_its_gpu_or_says_that_it_cannot(settings):
+    (actor,) = run(Job(**settings | {"cluster": {"actors": 1}})).actors
+    assert actor["device"] == "cuda:0" or "runs on the CPU" in actor["warnings"][0]
+
+
+def test_too_many_failed_rows_exit_3_without_a_success_marker(settings, tmp_path, monkeypatch):
+    monkeypatch.setattr(ActorPool, "service", SERVICE)
     with (tmp_path / "rows.jsonl").open("a") as rows:
         rows.write('{"id": 6, "prompt": "cut o\n')
     result = invoke("run", job_file(settings, tmp_path), "output.prefix=first_")

@@ -95,6 +95,7 @@ def test_actors_a_node_and_the_driver_die_and_the_output_is_that_of_a_quiet_run(
     summary = project.run("cluster.actors=1", "engine={max_sequences: 128, chunk_tokens: 100}")
     assert 0 < summary.rows_reused < 300
     assert summary.rows_failed == 0
+    stand_in.without_ray(monkeypatch, stand_in.RealEngine)
     project.assert_holds(project.fresh("cluster.actors=1", "engine.max_sequences=128"))
 
 

@@ -8,7 +8,7 @@ from tests.support.projects import Project, rows
 from tests.support.ray_cluster import RayCluster
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def head(tmp_path_factory):
     cluster = RayCluster(tmp_path_factory.mktemp("ray"), "--num-cpus=0", "--include-dashboard=false")
     yield cluster
@@ -22,7 +22,8 @@ def project(zoo, tmp_path, head, monkeypatch):
     project = Project(tmp_path, zoo.path())
     project.overrides = ["cluster.cpus_per_actor=1", "cluster.wait_seconds=60", "decoding.max_new_tokens=1"]
     project.write("a.jsonl", rows(range(8)))
-    return project
+    yield project
+    head.remove_workers()
 
 
 def test_only_the_faulty_node_steps_down_and_no_actor_claims_batch_invariance(project, head, caplog):

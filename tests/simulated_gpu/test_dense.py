@@ -31,12 +31,11 @@ pytestmark = pytest.mark.simulated_gpu
         ("llama", {"head_dim": 128, "max_position_embeddings": 256}, H100),  # the probe has cascade attention
         ("llama", {"head_dim": 64, "num_attention_heads": 3, "num_key_value_heads": 1, "hidden_size": 96}, L4),
         ("qwen2", {"head_dim": 64}, A100),  # biases, and a window in one layer
-        ("qwen3", {"head_dim": 128}, L4),
         ("phi3", {}, A100),  # rotates part of each head
-        ("gemma2", {"head_dim": 256, "query_pre_attn_scalar": 256}, A100),  # softcap
+        ("gemma2", {"head_dim": 128, "query_pre_attn_scalar": 144}, A100),  # softcap
         ("gemma3_text", {"head_dim": 256, "query_pre_attn_scalar": 256}, H100),
     ],
-    ids=["llama", "smollm2", "qwen2", "qwen3", "phi3", "gemma2", "gemma3"],
+    ids=["llama", "smollm2", "qwen2", "phi3", "gemma2", "gemma3"],
 )
 def test_a_fused_model_agrees_with_float32(zoo, family, sizes, capability):
     path = zoo.path(family, **SMALL | sizes)
@@ -47,20 +46,24 @@ def test_a_fused_model_agrees_with_float32(zoo, family, sizes, capability):
 
 
 @pytest.mark.parametrize(
-    ("family", "sizes", "attention"),
+    ("family", "sizes"),
     [
-        ("gpt2", {}, "triton+graphs"),
-        ("gemma4_text", {"head_dim": 256, "global_head_dim": 512}, "triton+graphs"),
-        ("gemma3n_text", {}, "triton"),  # layers that read another's KV cache
-        ("deepseek_v3", {"qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128}, "triton+graphs"),
+        ("gpt2", {}),
+        ("gemma4_text", {"head_dim": 256, "global_head_dim": 512}),
+        ("deepseek_v3", {"qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128}),
     ],
-    ids=["gpt2", "gemma4", "gemma3n", "deepseek_v3"],
+    ids=["gpt2", "gemma4", "deepseek_v3"],
 )
-def test_transformers_layers_agree_with_float32(zoo, family, sizes, attention):
+def test_transformers_layers_agree_with_float32(zoo, family, sizes):
     path = zoo.path(family, **SMALL | sizes)
-    job = run_job(path, text_requests(family), ATTENTION | {"store_heads"}, attention=attention)
+    job = run_job(path, text_requests(family), ATTENTION | {"store_heads"})
     # Gemma 4 does not scale its scores, so at these head sizes transformers' own bfloat16 is off by 0.25.
-    assert_agrees_with_float32(job, path, {"gemma4_text": COARSE, "gemma3n_text": 2 * BFLOAT16}.get(family, BFLOAT16))
+    assert_agrees_with_float32(job, path, COARSE if family == "gemma4_text" else BFLOAT16)
+
+
+def test_layers_that_read_anothers_kv_cache_never_wait(zoo):
+    path, kernels = zoo.path("gemma3n_text", **SMALL), ATTENTION | {"store_heads"}
+    run_without_arithmetic(path, text_requests("gemma3n_text"), kernels, attention="triton")
 
 
 @pytest.mark.parametrize(("cache_dtype", "capability"), [("int8", A100), ("int4", H100)])

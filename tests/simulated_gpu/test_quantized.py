@@ -15,6 +15,7 @@ from tests.simulated_gpu.jobs import (
     SMALL,
     assert_agrees_with_float32,
     run_job,
+    run_without_arithmetic,
     text_requests,
 )
 from tests.support.quantized import FORMATS, fp8_format, quantized
@@ -64,16 +65,20 @@ def test_quantized_experts_agree_with_float32(zoo, family, sizes, format_name, k
     assert_agrees_with_float32(run_job(path, text_requests(family), kernels | EXPERTS), twin)
 
 
-@pytest.mark.parametrize(("dtype", "capability"), [("int8", A100), ("fp8", L4)])
-def test_weights_quantized_at_load_stay_near_float32(zoo, dtype, capability):
+def test_fp8_at_load_stays_near_float32(zoo):
     path = zoo.path("qwen2", **SIZES)
-    job = run_job(path, text_requests("qwen2"), DENSE | W8A8, gpu={"capability": capability}, dtype=dtype)
-    assert (job.info.dtype, job.gpu.matmuls["_scaled_mm"] > 0) == (dtype, dtype == "fp8")
-    assert_agrees_with_float32(job, path, COARSE if dtype == "fp8" else BFLOAT16)
-
-
-def test_fp8_at_load_is_dequantized_in_the_matmul_where_a_gpu_has_no_fp8(zoo):
-    path, options = zoo.path(**SIZES), {"gpu": {"capability": A100}, "dtype": "fp8", "warning": "is no faster"}
-    job = run_job(path, text_requests("llama"), DENSE | WEIGHT_ONLY, **options)
-    assert job.info.batch_invariant
+    job = run_job(path, text_requests("qwen2"), DENSE | W8A8, gpu={"capability": L4}, dtype="fp8")
+    assert (job.info.dtype, job.gpu.matmuls["_scaled_mm"] > 0) == ("fp8", True)
     assert_agrees_with_float32(job, path, COARSE)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "kernels", "warning"),
+    [("int8", W8A8 | {"multiply_tiles"}, None), ("fp8", WEIGHT_ONLY, "is no faster")],
+    ids=["int8", "fp8"],
+)
+def test_weights_quantized_at_load_run_on_the_kernels_of_such_checkpoints(zoo, dtype, kernels, warning):
+    """An A100 has no fp8 matmul, so it dequantizes."""
+    options = {"gpu": {"capability": A100}, "dtype": dtype, "warning": warning}
+    job = run_without_arithmetic(zoo.path("qwen2", **SIZES), text_requests("qwen2"), DENSE | kernels, **options)
+    assert (job.info.dtype, job.gpu.matmuls["_scaled_mm"]) == (dtype, 0)

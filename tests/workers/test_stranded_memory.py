@@ -68,6 +68,7 @@ def match_by_names(model):
     return MatchedDecoder(model.model.embed_tokens, layers, norm, linear_weights(model.lm_head), None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "dtype", "gigabytes"),
     [("8B", "bfloat16", 16.1), ("8B", "fp8", 9.1), ("32B", "bfloat16", 65.6), ("32B", "fp8", 34.4)],

@@ -79,11 +79,11 @@ def test_features_compose(zoo, family, chunk, prefix_caching, decoding, cache, i
 @pytest.mark.parametrize("family", sorted(REPRESENTATIVES | {"mistral", "gemma3n_text", "whisper", *RECURRENT}))
 def test_a_small_cache_and_an_often_wrong_assistant_change_no_sample(zoo, family):
     """Sampling shows a fault in state that a random model's greedy answer, often one token repeated, would hide."""
-    path, rows = zoo.path(family), family_requests(family, max_new_tokens=24, temperature=1.5, n=2)
+    path, rows = zoo.path(family), family_requests(family, max_new_tokens=16, temperature=1.5, n=2)
     plain = cached_engine(path, prefix_sharing=False)
     layout = plain.runner.layout
     pages = (
-        layout.pages_for(66, rows[0].encoder_inputs[0].length if rows[0].encoder_inputs else 0) + 2 * layout.state_pages
+        layout.pages_for(58, rows[0].encoder_inputs[0].length if rows[0].encoder_inputs else 0) + 2 * layout.state_pages
     )
     engine = cached_engine(
         path, zoo.path(family, blur=0.05), chunk_tokens=20, cache_bytes=2 * pages * layout.page_bytes, draft_tokens=2

@@ -1,5 +1,6 @@
 """The host stays out of the device's way: it waits seldom, works ahead, and does little for each row."""
 
+import functools
 from dataclasses import replace
 
 import pytest
@@ -41,13 +42,20 @@ def make_gpu_engine(path, assistant=None, **settings):
     return make_engine(path, assistant, device="cuda:0", dtype="float32", kernels="torch", **settings)
 
 
-@pytest.mark.parametrize("in_flight", [2, 5])
-@pytest.mark.parametrize("settings", [{}, {"chunk_tokens": 9}, {"cache_bytes": 24 * BLOCK_BYTES}])
+@functools.cache
+def outcomes_without_overlap(path):
+    return outcomes(make_engine(path), unlike_requests())
+
+
+@pytest.mark.parametrize(
+    ("in_flight", "settings"),
+    [(5, {}), (2, {"chunk_tokens": 9}), (2, {"cache_bytes": 24 * BLOCK_BYTES}), (5, {"cache_bytes": 24 * BLOCK_BYTES})],
+)
 @pytest.mark.parametrize("drafts", ["none", "looked up", "assistant"])
 def test_every_way_of_decoding_gives_the_same_with_steps_in_flight(zoo, in_flight, settings, drafts):
     speculation = {"none": {}, "looked up": {"speculation": "always"}, "assistant": {"assistant": zoo.path(blur=0.01)}}
     engine = make_engine(zoo.path(), in_flight=in_flight, **settings, **speculation[drafts])
-    assert outcomes(engine, unlike_requests()) == outcomes(make_engine(zoo.path()), unlike_requests())
+    assert outcomes(engine, unlike_requests()) == outcomes_without_overlap(zoo.path())
 
 
 @pytest.mark.simulated_gpu

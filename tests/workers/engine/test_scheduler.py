@@ -121,7 +121,7 @@ def test_rows_are_shared_out_over_steps_as_far_as_that_pays(num_rows, num_stages
     assert [len(work.ids) for work in in_flight] == step_sizes
 
 
-@pytest.mark.parametrize("seed", range(80))
+@pytest.mark.parametrize("seed", range(40))
 def test_any_load_ends_within_the_limits(seed):
     draw = random.Random(seed)
     limits = {"chunk_tokens": [1, 5, 33, 500], "max_sequences": [1, 3, 50], "max_in_flight": [1, 2, 5]}

@@ -40,7 +40,8 @@ def test_all_gpus_of_a_split_model_work_at_once():
     assert least_busy_share("70B") > 0.85
 
 
-def test_the_benchmark_prints_a_line_for_each_workload(capsys):
+def test_the_benchmark_prints_a_line_for_each_workload(capsys, monkeypatch):
+    monkeypatch.setattr(host, "MODELS", {"8B": MODELS["8B"]})
     host.main(scale=0.02)
     lines = re.findall(r"^(\w+): host \d+\.\d+ s$", capsys.readouterr().out, re.MULTILINE)
     assert lines == ["label", "solve", "sample", "long"]

@@ -1,3 +1,4 @@
+import functools
 from collections import Counter
 
 import pytest
@@ -39,6 +40,11 @@ def test_sampled_sequences_follow_the_models_distribution(zoo, blur):
 SAMPLED = {"max_new_tokens": 24, "temperature": 0.9, "top_p": 0.95, "repetition_penalty": 1.2, "n": 3}
 
 
+@functools.cache
+def samples_under_defaults(path):
+    return generate(cached_engine(path), mixed_prompts(), **SAMPLED)
+
+
 @pytest.mark.parametrize(
     "settings",
     [
@@ -51,9 +57,8 @@ SAMPLED = {"max_new_tokens": 24, "temperature": 0.9, "top_p": 0.95, "repetition_
 )
 @pytest.mark.parametrize("blur", [None, 0.01])
 def test_engine_settings_do_not_change_samples(zoo, settings, blur):
-    expected = generate(cached_engine(zoo.path()), mixed_prompts(), **SAMPLED)
     engine = cached_engine(zoo.path(), blur and zoo.path(blur=blur), **settings)
-    assert generate(engine, mixed_prompts(), **SAMPLED) == expected
+    assert generate(engine, mixed_prompts(), **SAMPLED) == samples_under_defaults(zoo.path())
 
 
 def test_samples_depend_on_seed_identity_and_index_alone(zoo):

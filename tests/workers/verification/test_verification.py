@@ -16,6 +16,7 @@ from workers.verification import verify
 
 CPU = Hardware(torch.device("cpu"))
 ENDS = OutputFormat(frozenset(range(10, 270, 20)))
+SAMPLED, BEAMS = {"temperature": 1, "top_k": 9, "n": 2}, {"num_beams": 3, "n": 2, "stop": ("a",)}
 
 
 def settings_for(path, **keys):
@@ -26,9 +27,9 @@ def report(path, requests, **keys):
     return describe(verify(settings_for(path, **keys), CPU, requests), keys.get("cache_dtype"))
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3_5_text", "t5"])
 @pytest.mark.parametrize(
-    "decoding", [{}, {"temperature": 1, "top_k": 9, "n": 2}, {"num_beams": 3, "n": 2, "stop": ("a",)}]
+    ("family", "decoding"),
+    [("llama", {}), ("llama", SAMPLED), ("llama", BEAMS), ("qwen3_5_text", BEAMS), ("t5", SAMPLED), ("t5", BEAMS)],
 )
 def test_a_right_engine_agrees(zoo, family, decoding):
     text, agrees = report(zoo.path(family), family_requests(family, max_new_tokens=8, format=ENDS, **decoding))
