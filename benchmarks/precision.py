@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from pydoc_data.topics import topics
 from typing import Annotated, Any
 
 import torch
@@ -15,6 +16,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from workers.checks.quantization import Text, logprobs
 from workers.engine.hardware import Hardware
 from workers.loading import load_runner
+from workers.models.reference import in_float32
 from workers.protocol.engine import Checkpoint
 
 
@@ -32,21 +34,24 @@ class _Float32Sums(TorchFunctionMode):
 
 @torch.inference_mode()
 def main(
-    file: Annotated[Path, typer.Argument(help="Plain text, which is cut into texts from its start.")],
+    file: Annotated[
+        Path | None, typer.Option(help="Is cut into texts. By default, Python's language reference.")
+    ] = None,
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
     texts: int = 4,
     tokens: Annotated[int, typer.Option(help="In each text.")] = 256,
     scored: Annotated[int, typer.Option(help="The last so many of each text count.")] = 255,
 ) -> None:
     """Over the whole vocabulary, against transformers in float32."""
-    encoded = AutoTokenizer.from_pretrained(model).encode(file.read_text(), verbose=False)
+    text = file.read_text() if file else "\n".join(topics.values())
+    encoded = AutoTokenizer.from_pretrained(model).encode(text, verbose=False)
     if len(encoded) < texts * tokens or scored >= tokens:
-        raise SystemExit(f"{file} has {len(encoded):,} tokens; ask for no more, and score fewer than a text has")
+        raise SystemExit(f"the text has {len(encoded):,} tokens; ask for no more, and score fewer than a text has")
     rows = [encoded[start : start + tokens] for start in range(0, texts * tokens, tokens)]
 
-    def stock(dtype: torch.dtype) -> torch.Tensor:
-        plain = AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
-        with _Float32Sums():
+    def stock(*, is_exact: bool) -> torch.Tensor:
+        plain = AutoModelForCausalLM.from_pretrained(model, dtype="auto" if is_exact else torch.bfloat16)
+        with in_float32(plain) if is_exact else _Float32Sums():
             found = [plain(torch.tensor([row[:-1]]), use_cache=False, logits_to_keep=scored).logits[0] for row in rows]
         return torch.cat(found).float().log_softmax(-1)
 
@@ -54,8 +59,8 @@ def main(
         runner = load_runner(Checkpoint(model), Hardware(torch.device("cpu")).weight_config("int16"), print)
         return torch.cat([part for row in rows for part, _ in logprobs(runner, None, Text(row, tokens - scored))])
 
-    exact, errors = stock(torch.float32), []
-    for title, run in (("transformers in bfloat16", lambda: stock(torch.bfloat16)), ("shardgen in int16", ours)):
+    exact, errors = stock(is_exact=True), []
+    for title, run in (("transformers in bfloat16", lambda: stock(is_exact=False)), ("shardgen in int16", ours)):
         gc.collect()  # of the model before
         found = run()
         errors.append(functional.mse_loss(found, exact))

@@ -135,10 +135,16 @@ class PagedStorage:
 
 
 def _allocate(num_pages: int, page_bytes: int, device: torch.device) -> torch.Tensor:
-    if device.type != "cpu" or not hasattr(mmap, "MADV_HUGEPAGE"):
+    if device.type != "cpu":
         return torch.empty(num_pages, page_bytes, dtype=torch.uint8, device=device)
-    # Memory becomes resident only when first written; huge pages make that, and every read, cheaper.
-    memory = mmap.mmap(-1, num_pages * page_bytes, flags=mmap.MAP_PRIVATE)
+    return huge_pages(num_pages * page_bytes).view(num_pages, page_bytes)
+
+
+def huge_pages(num_bytes: int) -> torch.Tensor:
+    """Memory becomes resident only when first written; huge pages make that, and every read, cheaper."""
+    if not hasattr(mmap, "MADV_HUGEPAGE"):
+        return torch.empty(num_bytes, dtype=torch.uint8)
+    memory = mmap.mmap(-1, num_bytes, flags=mmap.MAP_PRIVATE)
     with contextlib.suppress(OSError):  # a kernel without huge pages
         memory.madvise(mmap.MADV_HUGEPAGE)
-    return torch.frombuffer(memory, dtype=torch.uint8).view(num_pages, page_bytes)
+    return torch.frombuffer(memory, dtype=torch.uint8)

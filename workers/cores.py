@@ -6,6 +6,8 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
+
 CGROUP, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 CPUS = Path("/sys/devices/system/cpu")
 
@@ -27,10 +29,13 @@ def stay_on_one_socket(threads: int) -> None:
     """Keeps this thread and those that it starts, and so the memory that they touch, on the emptiest socket.
 
     Actors of any job on this machine claim their threads by locking files, until they end. One that finds no socket
-    with room for all of its threads may run anywhere.
+    with room for all of its threads may run anywhere. So may one under a quota: other containers then share these
+    CPUs, and cannot see the files, so all might choose the same socket.
     """
-    if len(candidates := sockets()) < 2:
+    candidates, num_cpus = sockets(), len(_allowed_cpus())
+    if len(candidates) < 2 or usable_threads(num_cpus) < num_cpus:
         return
+    candidates.sort(key=lambda cpus: psutil.Process().cpu_num() not in cpus)  # of equals, the system's own choice
     with suppress(OSError):  # a temporary folder that is read-only, or has no locks
         folder = Path(tempfile.gettempdir(), f"shardgen-cpus-{os.getuid()}")
         folder.mkdir(mode=0o700, exist_ok=True)

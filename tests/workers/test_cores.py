@@ -4,6 +4,7 @@ import os
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 import torch
 
@@ -57,9 +58,13 @@ def test_threads_stay_within_the_quota(machine, files, threads):
 def test_actors_take_the_emptiest_socket_that_has_room(machine, monkeypatch):
     chosen = []
     monkeypatch.setattr(os, "sched_setaffinity", lambda _, cpus: chosen.append(cpus), raising=False)
+    monkeypatch.setattr(psutil.Process, "cpu_num", lambda _: 3, raising=False)
+    machine({"own": "0::/", "cgroup/cpu.max": "400000 100000"})
+    cores.stay_on_one_socket(1)
+    machine({"cgroup/cpu.max": "max 100000"})
     for threads in (5, 2, 3, 3, 2, 1, 1):
         cores.stay_on_one_socket(threads)
-    assert chosen == [{0, 2, 4, 6}, {1, 3, 5, 7}] * 2
+    assert chosen == [{1, 3, 5, 7}, {0, 2, 4, 6}] * 2
 
 
 @pytest.mark.parametrize(("cpus", "sockets", "actors", "size"), [(16, 1, 1, 16), (16, 2, 2, 8), (48, 2, 4, 12)])

@@ -64,7 +64,18 @@ def _device_checks(make_kernels: Callable[[], Kernels], device: torch.device, dt
         return {f"kernels on {device}": partial(_fail, str(error))}
     checks = kernel_checks(kernels, device, dtype)
     checks["sampler"] = lambda: check_sampler(SAMPLER_KERNELS[device.type](), device)
+    if device.type == "cpu":
+        checks |= _int16_checks(device)
     return {f"{name} on {device}": check for name, check in checks.items()}
+
+
+def _int16_checks(device: torch.device) -> dict[str, Check]:
+    samples = _Samples(CpuKernels(has_int16_matmul=True, has_int16_cache=True), device, torch.float32)
+    return {
+        "attention in int16": samples.attention_with_options,
+        "batch invariance in int16": samples.long_context,
+        "matmuls in int16": samples.experts,
+    }
 
 
 def _fail(reason: str) -> None:
@@ -120,7 +131,8 @@ class _Samples:
     def _attention_case(self) -> AttentionCase:
         layer = AttentionLayer(LayerShape(KV_HEADS, HEAD_DIM, HEAD_DIM), HEADS, HEAD_DIM**-0.5)
         self._kernels.check_attention(layer)
-        return AttentionCase(layer, self._dtype, self._device, head_norm=_rms_norm(Noise(self._device), HEAD_DIM))
+        head_norm, is_int16 = _rms_norm(Noise(self._device), HEAD_DIM), self._kernels.has_int16_cache
+        return AttentionCase(layer, self._dtype, self._device, head_norm=head_norm, is_int16=is_int16)
 
     def norm(self) -> None:
         noise = Noise(self._device)
@@ -165,7 +177,7 @@ class _Samples:
             for shape in ((5, 160, 96), (5, 96, 80))
         )
         experts = Experts(up, down)
-        check_experts(_present(self._kernels.experts(experts)), experts)
+        check_experts(_present(self._kernels.experts(experts)), experts, is_int16=self._kernels.has_int16_matmul)
 
 
 def _present(op: Op | None) -> Op:

@@ -107,12 +107,11 @@ INLINE int64_t first_task(const Step *step, int64_t pass) {
     return pass ? step->plan->pass_ends[pass - 1] * step->layer->num_kv_heads : 0;
 }
 
-/* From the last to the first: a prompt's later spans are its longest, and short ones should come at the end. */
 static void run_pass(const void *context, int64_t first, int64_t end, int thread) {
     const Step *step = context;
-    const int64_t lowest = first_task(step, step->pass), highest = first_task(step, step->pass + 1) - 1;
-    for (int64_t task = highest - first; task > highest - end; task--)
-        run_task(step, task, MAX(task - 1, lowest), step->pass == step->plan->num_passes - 1);
+    const int64_t start = first_task(step, step->pass), last = first_task(step, step->pass + 1) - 1;
+    for (int64_t task = start + first; task < start + end; task++)
+        run_task(step, task, MIN(task + 1, last), step->pass == step->plan->num_passes - 1);
 }
 
 /* Quantized rows are read as they are stored, so queries are rotated like the keys, and outputs back. */

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from cachelib.arrays import Ints
+from workers.kernels.cpu.arena import WEIGHTS
 from workers.kernels.cpu.library import address, dense_address
 from workers.kernels.interface import Activation
 from workers.kernels.linear import CheckpointWeights, FloatWeights, Fp8Weights, Int8Weights, LinearWeights, join
@@ -157,9 +158,9 @@ def _fits_bfloat16(values: torch.Tensor) -> bool:
 
 def _prepack(values: torch.Tensor, weight_format: int, num_parts: int, lanes: int) -> torch.Tensor:
     if weight_format in (BFLOAT16, FP8):  # [panels, depth, lanes, 2]: little-endian words, the first column low
-        return _panels(values.bfloat16(), num_parts, lanes).permute(0, 3, 2, 1).contiguous()
+        return WEIGHTS.copy(_panels(values.bfloat16(), num_parts, lanes).permute(0, 3, 2, 1))
     words = values.contiguous().view(torch.int32) if weight_format in (INT8, INT16) else values.float()
-    return _panels(words, num_parts, lanes).permute(0, 3, 1, 2).contiguous()  # [panels, depth, 2, lanes]
+    return WEIGHTS.copy(_panels(words, num_parts, lanes).permute(0, 3, 1, 2))  # [panels, depth, 2, lanes]
 
 
 def _panels(matrix: torch.Tensor, num_parts: int, lanes: int) -> torch.Tensor:

@@ -46,8 +46,8 @@ INLINE floats rough_exp(floats x) {
 }
 
 /* Fills vectors [first, first + VECTORS) of the scores. */
-INLINE void score_keys(const int height, const Layer *layer, const Tile *tile, const Row *rows, int first,
-                       floats scores[][KEY_VECTORS]) {
+INLINE void score_keys(const int height, const int prefetches, const Layer *layer, const Tile *tile, const Row *rows,
+                       int first, floats scores[][KEY_VECTORS]) {
     const int64_t dim = layer->keys.dim, within = first % LINE_VECTORS * sizeof(floats);
     const char *const *blocks = tile->keys.blocks + first / LINE_VECTORS;
     const char *const *ahead = tile->keys.ahead + first / LINE_VECTORS;
@@ -57,7 +57,7 @@ INLINE void score_keys(const int height, const Layer *layer, const Tile *tile, c
         UNROLLED for (int v = 0; v < VECTORS; v++) {
             const int64_t offset = word * CACHE_LINE + within + v % LINE_VECTORS * sizeof(floats);
             codes[v] = (ints)in_register(load(blocks[v / LINE_VECTORS] + offset));
-            if (v % LINE_VECTORS == 0) __builtin_prefetch(ahead[v / LINE_VECTORS] + offset, 0, 2);
+            if (prefetches && v % LINE_VECTORS == 0) __builtin_prefetch(ahead[v / LINE_VECTORS] + offset, 0, 2);
         }
         UNROLLED for (int r = 0; r < height; r++) {
             UNROLLED for (int v = 0; v < VECTORS; v++)
@@ -97,18 +97,20 @@ typedef struct {
 
 static void weigh_rows(int height, const Layer *layer, const Tile *tile, const Row *rows, floats scores[][KEY_VECTORS],
                        Weights *weights) {
+    float squares[TILE_ROWS];
     for (int r = 0; r < height; r++) {
         const Row *row = &rows[r];
         if (layer->softcap || row->bias) cap_and_bias(layer, row, tile->start, scores[r], KEY_VECTORS);
         const int32_t first = MAX(tile->first, row->position + 1 - tile->start - layer->window);
         const int32_t end = MIN(tile->end, row->last_key + 1 - tile->start);
         float *fade = &weights->fades[r];
-        const float squares = first > 0 || end < INT16_TILE ? weigh(1, layer, tile, row, first, end, scores[r], fade)
-                                                            : weigh(0, layer, tile, row, first, end, scores[r], fade);
-        weights->scales[r] = sqrtf(squares) * (1 / WEIGHT_NORM);
+        squares[r] = first > 0 || end < INT16_TILE ? weigh(1, layer, tile, row, first, end, scores[r], fade)
+                                                   : weigh(0, layer, tile, row, first, end, scores[r], fade);
     }
+    float inverses[TILE_ROWS]; /* in a loop of their own, so that the rows' latencies overlap */
+    for (int r = 0; r < height; r++) inverses[r] = 1 / (weights->scales[r] = sqrtf(squares[r]) * (1 / WEIGHT_NORM));
     for (int r = 0; r < height; r++) {
-        const float inverse = 1 / weights->scales[r];
+        const float inverse = inverses[r];
         UNROLLED for (int v = 0; v < KEY_VECTORS; v += 2)
             store(weights->codes[r] + v / 2 * LANES, round_in_order(scores[r][v] * inverse, scores[r][v + 1] * inverse));
     }
@@ -116,19 +118,20 @@ static void weigh_rows(int height, const Layer *layer, const Tile *tile, const R
 
 /* For `width` vectors of features from `feature` on, and the keys before `end`. Lanes past the last feature read
  * the words that follow in the block, and end in the padding of the sums. */
-INLINE void add_values(const int height, const int width, const Layer *layer, const Tile *tile, const Row *rows,
-                       const Weights *weights, int64_t feature, int64_t end) {
+INLINE void add_values(const int height, const int prefetches, const int width, const Layer *layer, const Tile *tile,
+                       const Row *rows, const Weights *weights, int64_t feature, int64_t end) {
     const int64_t pair_bytes = layer->values.dim * sizeof(int32_t);
     ints sums[TILE_ROWS][VECTORS] = {0};
     for (int64_t block = tile->first / BLOCK; block * BLOCK < end; block++) {
-        const char *values = tile->values.blocks[block], *ahead = tile->values.ahead[block];
-        int64_t offset = feature * sizeof(int32_t);
+        const char *values = tile->values.blocks[block] + feature * sizeof(int32_t);
+        /* In the order of memory, which serves that faster than the order of reading. */
+        const char *ahead = tile->values.ahead[block] + feature * BLOCK * sizeof(int16_t);
 #pragma GCC unroll 1
-        for (int pair = 0; pair < BLOCK / 2; pair++, offset += pair_bytes) {
+        for (int pair = 0; pair < BLOCK / 2; pair++, values += pair_bytes, ahead += width * sizeof(floats)) {
             ints codes[VECTORS];
             UNROLLED for (int v = 0; v < width; v++) {
-                codes[v] = (ints)in_register(load(values + offset + v * sizeof(floats)));
-                if (v % LINE_VECTORS == 0) __builtin_prefetch(ahead + offset + v * sizeof(floats), 0, 2);
+                codes[v] = (ints)in_register(load(values + v * sizeof(floats)));
+                if (prefetches && v % LINE_VECTORS == 0) __builtin_prefetch(ahead + v * sizeof(floats), 0, 2);
             }
             UNROLLED for (int r = 0; r < height; r++) {
                 UNROLLED for (int v = 0; v < width; v++)
@@ -144,11 +147,12 @@ INLINE void add_values(const int height, const int width, const Layer *layer, co
     }
 }
 
-INLINE void fold_tile(const int height, const Layer *layer, const Tile *tile, const Row *rows, int64_t end) {
+INLINE void fold_tile(const int height, const int prefetches, const Layer *layer, const Tile *tile, const Row *rows,
+                      int64_t end) {
     floats scores[TILE_ROWS][KEY_VECTORS];
     for (int v = 0; v < KEY_VECTORS; v += VECTORS) {
         if (v * LANES < end) {
-            score_keys(height, layer, tile, rows, v, scores);
+            score_keys(height, prefetches, layer, tile, rows, v, scores);
         } else {
             for (int r = 0; r < height; r++) memset(&scores[r][v], 0, VECTORS * sizeof(floats));
         }
@@ -157,15 +161,19 @@ INLINE void fold_tile(const int height, const Layer *layer, const Tile *tile, co
     weigh_rows(height, layer, tile, rows, scores, &weights);
     int64_t feature = 0;
     for (; feature + VECTORS * LANES <= layer->values.dim; feature += VECTORS * LANES)
-        add_values(height, VECTORS, layer, tile, rows, &weights, feature, end);
+        add_values(height, prefetches, VECTORS, layer, tile, rows, &weights, feature, end);
     for (; feature < layer->values.dim; feature += LANES)
-        add_values(height, 1, layer, tile, rows, &weights, feature, end);
+        add_values(height, prefetches, 1, layer, tile, rows, &weights, feature, end);
 }
 
-static void fold_any_tile(int height, const Layer *layer, const Tile *tile, const Row *rows) {
+static void fold_any_tile(int height, int is_first, const Layer *layer, const Tile *tile, const Row *rows) {
     const int64_t end = MIN(tile->end, latest_key(rows, height) + 1 - tile->start);
     if (end <= tile->first) return;
-#define ROWS(count) case count: fold_tile(count, layer, tile, rows, end); break;
+    if (height == TILE_ROWS && !is_first) { /* the first rows have prefetched the next tile */
+        fold_tile(TILE_ROWS, 0, layer, tile, rows, end);
+        return;
+    }
+#define ROWS(count) case count: fold_tile(count, 1, layer, tile, rows, end); break;
     switch (height) { ROWS(1) ROWS(2) ROWS(3) ROWS(4) ROWS(5) ROWS(6) }
 }
 
@@ -192,7 +200,7 @@ void fold_int16_keys(const Layer *layer, const Keys *keys, const Keys *next, con
         look_ahead(&layer->values, is_last ? next : keys, next_start, &tile, &tile.values);
         for (int done = 0, height; done < count; done += height) {
             height = next_height(count - done, TILE_ROWS);
-            fold_any_tile(height, layer, &tile, rows + done);
+            fold_any_tile(height, !done, layer, &tile, rows + done);
         }
     }
 }

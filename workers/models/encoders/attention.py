@@ -11,6 +11,9 @@ from workers.kernels.cpu.attention import HEAD_DIM_STEP, MAX_HEAD_DIM
 from workers.kernels.interface import AttentionLayer, Kernels
 from workers.kernels.plan import plan_bidirectional_attention
 
+# In an encoder's pass, unless one input has more. A CPU slows once activations outgrow its caches.
+MAX_CPU_TOKENS = 2048
+
 
 class EncoderAttention:
     """Every token sees all others of its tile, window, image or recording.

@@ -1,5 +1,6 @@
 """Runs an encoder-decoder model's encoder over the encoder inputs that a step brings."""
 
+import math
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -12,7 +13,7 @@ from transformers import PreTrainedModel
 from cachelib.batch import EncoderInput
 from cachelib.transfer import upload
 from workers.kernels.interface import Kernels
-from workers.models.encoders.attention import EncoderAttention
+from workers.models.encoders.attention import MAX_CPU_TOKENS, EncoderAttention
 from workers.models.hooks import bind_attention
 
 MAX_PADDING = 0.15  # of a batch's longest input
@@ -53,7 +54,8 @@ class Encoder:
         """The outputs end to end: [1, positions, width]. With no input, one position of zeros."""
         kept = {} if self._kept is None else self._kept
         outputs = {one: kept.pop(one) for one in set(encoder_inputs) if one in kept}
-        for batch in _similar_lengths([one for one in dict.fromkeys(encoder_inputs) if one not in outputs]):
+        most = MAX_CPU_TOKENS if self._device.type == "cpu" else math.inf
+        for batch in _similar_lengths([one for one in dict.fromkeys(encoder_inputs) if one not in outputs], most):
             lengths = [one.length for one in batch]
             is_real = torch.arange(lengths[0]) < torch.tensor(lengths)[:, None, None, None]
             self._is_real = upload(is_real, self._device) if lengths[-1] < lengths[0] else None
@@ -85,11 +87,12 @@ class Encoder:
         return torch.nn.functional.scaled_dot_product_attention(query, key, value, added, scale=scaling).transpose(1, 2)
 
 
-def _similar_lengths(encoder_inputs: list[EncoderInput]) -> Iterator[list[EncoderInput]]:
+def _similar_lengths(encoder_inputs: list[EncoderInput], max_tokens: float) -> Iterator[list[EncoderInput]]:
     """Longest first."""
     batch: list[EncoderInput] = []
     for one in sorted(encoder_inputs, key=lambda one: -one.length):
-        if batch and one.length < batch[0].length * (1 - MAX_PADDING):
+        longest = batch[0].length if batch else 0
+        if one.length < longest * (1 - MAX_PADDING) or longest * (len(batch) + 1) > max_tokens:
             yield batch
             batch = []
         batch.append(one)

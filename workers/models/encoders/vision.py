@@ -17,13 +17,12 @@ from cachelib.transfer import upload
 from workers.checkpoints.config import tower_modules
 from workers.checkpoints.images import preprocess
 from workers.kernels.interface import Kernels
-from workers.models.encoders.attention import EncoderAttention
+from workers.models.encoders.attention import MAX_CPU_TOKENS, EncoderAttention
 from workers.models.encoders.host_tensors import UploadOnUse
 from workers.models.hooks import WITHOUT_MASKS, bind_attention
 from workers.models.matching.swap import swap_modules
 
-# In one pass, unless a crop has more. A CPU slows once activations outgrow its caches.
-MAX_CPU_PATCHES, MAX_GPU_PATCHES = 2048, 16384
+MAX_GPU_PATCHES = 16384  # in one pass, unless a crop has more
 
 
 class Crop(NamedTuple):
@@ -87,7 +86,7 @@ class Tower:
             yield Crop({"pixel_values": tile}, num_patches)
 
     def _batches(self, crops: list[Crop]) -> Iterator[list[Crop]]:
-        max_patches = MAX_CPU_PATCHES if self._device.type == "cpu" else MAX_GPU_PATCHES
+        max_patches = MAX_CPU_TOKENS if self._device.type == "cpu" else MAX_GPU_PATCHES
         batch: list[Crop] = []
         num_patches = 0
         for crop in crops:
