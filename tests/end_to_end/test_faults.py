@@ -96,7 +96,7 @@ def test_actors_a_node_and_the_driver_die_and_the_output_is_that_of_a_quiet_run(
     assert 0 < summary.rows_reused < 300
     assert summary.rows_failed == 0
     stand_in.without_ray(monkeypatch, stand_in.RealEngine)
-    project.assert_holds(project.fresh("cluster.actors=1", "engine.max_sequences=128"))
+    project.assert_holds(project.fresh("model.dtype=" + summary.actors[0]["dtype"], "cluster.actors=1"))
 
 
 def test_rows_that_kill_or_hang_actors_become_errors_and_no_others(project, nodes):

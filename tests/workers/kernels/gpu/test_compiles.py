@@ -13,7 +13,18 @@ MAX_SHARED_BYTES = 99 << 10  # of sm_86 and sm_89, the least of any GPU since Am
 # A kernel that is compiled again for another batch size would stall a job. These have one for each tile and shape.
 MAX_VERSIONS = {"multiply_tiles": 2, "multiply_quantized": 6, "multiply_by_experts": 2, "store_heads": 2}
 # Together these launch every kernel. The other cases vary their shapes and formats.
-MAIN_CASES = ["llama", "gpt_oss", "int4_cache", "bfloat16", "fp8", "awq", "experts", "delta_net", "sampler"]
+MAIN_CASES = [
+    "llama",
+    "gpt_oss",
+    "int4_cache",
+    "bfloat16",
+    "fp8",
+    "fp8_blocks",
+    "awq",
+    "experts",
+    "delta_net",
+    "sampler",
+]
 TRITONS = {"oldest": OLDEST_TRITON, "installed": None}
 
 
