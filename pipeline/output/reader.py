@@ -36,7 +36,7 @@ def read_parts(
 
 
 def read_with_hidden(store: Store, name: str, part: PartEntry, columns: list[str] | None = None) -> pa.Table:
-    """`name` is where the part lies now."""
+    """`name` is where the part lies now. The table has the order of `columns`, without any that the part lacks."""
     hidden, wanted = part.hidden.names if part.hidden else [], set(columns or ())
     hidden = [column for column in hidden if columns is None or column in wanted]
     if not hidden:
@@ -48,7 +48,9 @@ def read_with_hidden(store: Store, name: str, part: PartEntry, columns: list[str
         return table
     visible = read_part(store, name, shown)
     schema = pa.schema([*table.schema, *visible.schema], table.schema.metadata)
-    return pa.Table.from_arrays([*table.columns, *visible.columns], schema=schema)
+    whole = pa.Table.from_arrays([*table.columns, *visible.columns], schema=schema)
+    present = set(whole.column_names)
+    return whole if columns is None else whole.select([name for name in dict.fromkeys(columns) if name in present])
 
 
 def read_part(store: Store, name: str, columns: list[str] | None = None) -> pa.Table:

@@ -192,3 +192,10 @@ def test_an_output_of_format_1_keeps_its_columns(scripted):
     assert found["plain"].message.content == "Hi"
     assert "name another output.path" in found["added"][1].message
     assert list(scripted.listed()[0])[-3:] == ["error", "error_kind", "logprobs"]
+
+
+def test_the_output_file_does_not_depend_on_which_columns_are_written(scripted):
+    body = {"messages": [{"role": "user", "content": "Hi"}]}
+    expected = answered(scripted, a=body)
+    scripted.overrides.append("output.columns=[url, generated_text]")
+    assert answered(scripted, a=body) == expected
