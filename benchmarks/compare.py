@@ -1,5 +1,6 @@
 """Runs shardgen end to end through Ray, beside its peers: `python -m benchmarks.compare --help`."""
 
+import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
@@ -30,6 +31,7 @@ def main(
     peer: Annotated[list[str] | None, typer.Option(help=f"{', '.join(PEERS)} or none; all by default.")] = None,
     scale: Annotated[float, typer.Option(help="Multiplies the number of rows.")] = 1,
     also: Annotated[list[str] | None, typer.Option(help="Runs shardgen again, with this KEY=VALUE.")] = None,
+    busy: Annotated[bool, typer.Option(help="Runs shardgen again, beside one busy process.")] = False,
     repeats: Annotated[int, typer.Option(min=1, help="Runs of each engine, in turn; the median counts.")] = 3,
     converted: Annotated[Path | None, typer.Option(help="Keeps the peers' weights for the next run.")] = None,
 ) -> None:
@@ -51,6 +53,8 @@ def main(
             length = f"decoding.max_new_tokens={rows.max_new_tokens}"
             engines = {"shardgen": partial(run_shardgen, model, table, length)}
             engines |= {f"shardgen, {key}": partial(run_shardgen, model, table, length, key) for key in also or ()}
+            if busy:
+                engines["shardgen, beside a busy process"] = partial(_beside_a_busy_process, engines["shardgen"])
             for title, other in peers.items():
                 batch = other.batches[name]
                 trial = Trial(model, prompts, rows.max_new_tokens, tokenizer.eos_token_id, batch, folder)
@@ -65,6 +69,14 @@ def main(
                 f"at {rates['int16'] / 1e9:.0f} Gop/s\n"
             )
             print(_report(measured, limit), flush=True)
+
+
+def _beside_a_busy_process(measure: Callable[[], Measurement]) -> Measurement:
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as neighbour:
+        try:
+            return measure()
+        finally:
+            neighbour.kill()
 
 
 def _prompts(conversations: list[Conversation], tokenizer: Any) -> tuple[pa.Table, list[Tokens]]:
