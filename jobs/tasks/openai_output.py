@@ -119,6 +119,9 @@ class OpenAiOutput:
                     sample["generated_tokens"], tokens, values, alternatives, strict=True
                 )
             ]
+            is_special = not self._tokenizer.decode(sample["generated_tokens"][-1:], skip_special_tokens=True)
+            if content and is_special and not (sample["generated_text"] or "").endswith(tokens[-1]):
+                content[-1]["bytes"] = []  # the end token is no part of the answer
             return {"content": content, "refusal": None}
         prompt_length = len(json.loads(sample["body"])["prompt"])
         # Tokens may have the same text. The likeliest of them comes first, and stays.

@@ -168,7 +168,7 @@ def _open(file: File, limit: int | None, spec: InputSpec, dialects: list[Dialect
             "name each, or set input.delimiter"
         )
     is_first_pass = True
-    say = cache(partial(log.info, "%s: %s", file))  # once, although the file is read several times
+    say = cache(partial(log.warning, "%s: %s", file))  # once, although the file is read several times
 
     def data_rows(is_checking: bool) -> Iterator[Row]:
         rows: Iterator[Row] = islice(dialect.rows(file, start), int(has_header), None)

@@ -58,7 +58,7 @@ def check_header(sample: list[Line], table: list[Line], name: object) -> None:
     """`table` is `sample` from its header on. Raises `JobError` if the header may go on below its first line."""
     if len(table) < len(sample):
         message = "%s: taking line %d as the header, below a title; if it is not, set input.header_line"
-        log.info(message, name, table[0].number)
+        log.warning(message, name, table[0].number)
     if len(table) < 2:
         return
     header, *rows = table

@@ -4,6 +4,7 @@ The file is read twice: once for its schema and row count, so that a column whic
 in the last line is not lost, and once for its rows.
 """
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
@@ -31,6 +32,7 @@ class ValueType:
         self._items: ValueType | None = None
         self._classes: set[type] = set()
         self._smallest = self._largest = 0  # of the integers
+        self._has_only_nan = True  # among the floats
 
     def add(self, values: list[Any]) -> None:
         """Takes many at once, which keeps the loops in C."""
@@ -41,6 +43,8 @@ class ValueType:
         def of_class(wanted: type) -> list[Any]:
             return values if len(classes) == 1 else [value for value in values if type(value) is wanted]
 
+        if float in classes and self._has_only_nan:
+            self._has_only_nan = all(map(math.isnan, of_class(float)))
         if int in classes:
             integers = of_class(int)
             self._smallest, self._largest = min(self._smallest, min(integers)), max(self._largest, max(integers))
@@ -65,17 +69,20 @@ class ValueType:
 
     def arrow_type(self) -> pa.DataType:
         """JSON, if there is none for some part of the values."""
-        if self._classes == {int, float}:
+        classes = self._classes
+        if self._has_only_nan and not classes <= {int, float}:  # pandas writes NaN for a missing value of any type
+            classes = classes - {float}
+        if classes == {int, float}:
             return pa.float64() if max(self._largest, -self._smallest) <= MAX_EXACT_IN_FLOAT else JSON
-        if self._classes == {int}:
+        if classes == {int}:
             return pa.int64() if self._smallest >= -(2**63) and self._largest < 2**63 else JSON
-        if self._classes == {list} and self._items:
+        if classes == {list} and self._items:
             item_type = self._items.arrow_type()
             return JSON if is_json(item_type) else pa.list_(item_type)
-        if self._classes == {dict} and not self.has_too_many_keys:
+        if classes == {dict} and not self.has_too_many_keys:
             types = {key: field.arrow_type() for key, field in self.fields.items()}
             return JSON if any(map(is_json, types.values())) else pa.struct(types)
-        return _SCALARS.get(tuple(self._classes), JSON)
+        return _SCALARS.get(tuple(classes), JSON)
 
 
 _SCALARS: dict[tuple[type, ...], pa.DataType] = {
@@ -138,7 +145,12 @@ def _source(file: File, parse: Parse, limit: int | None, schema: pa.Schema, num_
 def _array(rows: list[Values], column: pa.Field) -> pa.Array:
     name = column.name
     values = [row.get(name) for row in rows]
-    return json_array(values) if is_json(column.type) else pa.array(values, column.type)
+    if is_json(column.type):
+        return json_array(values)
+    try:
+        return pa.array(values, column.type)
+    except (pa.ArrowInvalid, pa.ArrowTypeError):  # NaN where the type has no floats
+        return pa.array(values, column.type, from_pandas=True)
 
 
 def _commonest_spellings(row_type: ValueType, key_sets: Iterable[tuple[str, ...]]) -> dict[str, str]:

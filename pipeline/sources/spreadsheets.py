@@ -51,7 +51,7 @@ def open_xlsx(file: File, limit: int | None, spec: InputSpec) -> Source:
     if spec.header_line or not spec.column_names:
         rows = rows[1:]
     if spec.footer_rows == "auto":
-        rows = list(islice(without_total(rows.copy, file, partial(log.info, "%s: %s", file)), limit or None))
+        rows = list(islice(without_total(rows.copy, file, partial(log.warning, "%s: %s", file)), limit or None))
     else:
         rows = list(without_last(rows, spec.footer_rows))
     records = [

@@ -119,7 +119,7 @@ def test_logprobs_and_biases(project):
 def test_the_bytes_of_tokens_join_to_the_answer(project):
     form = {"type": "json_schema", "json_schema": {"schema": {"const": "嬉🦊"}}}
     choice = answered(project, a={"messages": HELLO, "logprobs": True, "response_format": form})["a"]
-    assert b"".join(bytes(token.bytes) for token in choice.logprobs.content[:-1]).decode() == '"嬉🦊"'
+    assert b"".join(bytes(token.bytes) for token in choice.logprobs.content).decode() == '"嬉🦊"'
 
 
 def test_top_p_of_zero_is_greedy(project):

@@ -1,4 +1,5 @@
 import json
+import math
 from decimal import Decimal
 
 import pandas as pd
@@ -81,3 +82,12 @@ def test_a_key_is_one_column_however_rows_spell_it_unless_a_row_has_both(tmp_pat
     path = saved(tmp_path / "a.jsonl", '{"Prompt ": "a"}\n{"prompt": "b"}\n{"prompt": "c"}\n')
     assert read(path) == read_as_written(path) == [{"prompt": text} for text in "abc"]
     assert read(saved(path, '{"a": 1, "A": 2}\n{"A": 3}\n')) == [{"a": 1, "A": 2}, {"a": None, "A": 3}]
+
+
+def test_nan_in_json_is_null_beside_values_that_are_no_numbers(tmp_path):
+    full = {"text": "Example Ltd", "flag": True, "tags": ["a"], "about": {"city": "Oslo"}, "share": 0.5}
+    lacking = dict.fromkeys(full, math.nan)
+    lines = [lacking, full, full | {"about": {"city": math.nan}}]
+    first, second, third = read(saved(tmp_path / "a.jsonl", "\n".join(map(json.dumps, lines))))
+    assert math.isnan(first.pop("share"))
+    assert (set(first.values()), second, third["about"]) == ({None}, full, {"city": None})

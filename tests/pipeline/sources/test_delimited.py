@@ -145,7 +145,6 @@ def test_a_backslash_is_text_unless_it_is_known_to_escape(tmp_path):
 
 
 def test_a_footer_is_no_rows_but_a_cut_row_is_one(tmp_path, caplog):
-    caplog.set_level("INFO", "shardgen")
     path, table = tmp_path / "a.csv", '"id","text"\n"1","a"\n"2","b"\n'
     assert len(read(saved(path, table + '\n\n"Open cases"\n"Copyright, 2026"\n\n"Example Ltd"\n'))) == 2
     assert caplog.text.count("not reading the footer, 3 lines") == 1
