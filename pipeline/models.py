@@ -4,9 +4,10 @@ import hashlib
 import json
 import logging
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -14,18 +15,21 @@ import xxhash
 from huggingface_hub import errors as hub_errors
 from huggingface_hub import is_offline_mode
 from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
+from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from pipeline.errors import JobError, RunError, first_line, require_extra
 from pipeline.spec.resources import ModelSpec
 from workers.checkpoints import hub
-from workers.checkpoints.config import ModelKind, check_supported, context_length, model_kind, weight_bytes
+from workers.checkpoints.config import ModelKind, check_supported, context_length, is_encoder, model_kind, weight_bytes
 from workers.checkpoints.quantization import check_quantized, unreadable
-from workers.protocol.engine import Checkpoint, SetupError, UnavailableError
+from workers.checkpoints.sentence_files import SentenceFiles, read_sentence_files
+from workers.protocol.engine import Checkpoint, HeadName, SetupError, UnavailableError
 
 log = logging.getLogger("shardgen")
 
 WEIGHT_PATTERNS = ("*.safetensors", "*model*.bin")
 TOKENIZER_PROBE = " It's 12345.67,  UnBelievably\tso!\n\nCafe\u0301 \ufb01n \u4e16\u754c \U0001f642 snake_case(x) "
+OTHER_HEADS = re.compile(r"For(TokenClassification|QuestionAnswering|MultipleChoice|\w*RewardModel)$")
 ADAPTER_CONFIG = "adapter_config.json"
 UNMERGEABLE_ADAPTER_KEYS = ("alora_invocation_tokens", "layer_replication", "arrow_config")
 
@@ -41,10 +45,15 @@ class Models:
     context_length: int
     vocabulary_size: int
     weight_bytes: int  # an estimate, for target and assistant together
+    sentence_files: SentenceFiles = field(default_factory=SentenceFiles)  # read only for a checkpoint with a head
 
     @property
     def kind(self) -> ModelKind:
         return model_kind(self.config)
+
+    @property
+    def is_encoder(self) -> bool:
+        return bool(self.target.head) and is_encoder(self.config)
 
     def fingerprints(self) -> dict[str, str | None]:
         return dict(self._fingerprints)
@@ -53,15 +62,22 @@ class Models:
     def _fingerprints(self) -> dict[str, str | None]:
         # By what the tokenizer does: how it serialises changes with its library.
         rules = json.dumps([sorted(self.tokenizer.get_vocab().items()), self.tokenizer.encode(TOKENIZER_PROBE)])
+        files = self.sentence_files
         return {
-            "weights": _fingerprint(self.target),
+            **({"way_of_pooling": hashlib.sha256(repr(files).encode()).hexdigest()} if self.target.head else {}),
+            "weights": _fingerprint(self.target, [layer.folder for layer in files.dense]),
             "adapter": _fingerprint(self.target.adapter) if self.target.adapter else None,
             "tokenizer": hashlib.sha256(rules.encode()).hexdigest(),
         }
 
 
-def resolve_models(spec: ModelSpec) -> Models:
-    target, config = _resolve_model("model.name", spec.name, spec.revision, spec.trust_remote_code)
+Resolver = Callable[[ModelSpec, HeadName | None], Models]
+
+
+def resolve_models(spec: ModelSpec, head: HeadName | None = None) -> Models:
+    target, config = _resolve_model("model.name", spec.name, spec.revision, spec.trust_remote_code, head)
+    with _loading("model.name", spec.name):
+        sentence_files = read_sentence_files(target) if head else SentenceFiles()
     try:
         check_quantized(spec.name, config, spec.dtype, has_adapter=bool(spec.adapter))
     except SetupError as error:
@@ -102,15 +118,19 @@ def resolve_models(spec: ModelSpec) -> Models:
         context_length=context_length(config),
         vocabulary_size=vocabulary_size,
         weight_bytes=num_bytes,
+        sentence_files=sentence_files,
     )
 
 
-def _resolve_model(key: str, name: str, revision: str | None, trust: bool) -> tuple[Checkpoint, PreTrainedConfig]:
-    checkpoint = _pin(key, name, revision, trust, "config.json")
+def _resolve_model(
+    key: str, name: str, revision: str | None, trust: bool, head: HeadName | None = None
+) -> tuple[Checkpoint, PreTrainedConfig]:
+    checkpoint = replace(_pin(key, name, revision, trust, "config.json"), head=head)
     with _loading(key, name):
         config = AutoConfig.from_pretrained(checkpoint.name, **checkpoint.options)
+    _check_head(key, name, config, head)
     try:
-        check_supported(name, config)
+        check_supported(name, config, head)
     except SetupError as error:
         raise JobError(f"{key}: {error}") from None
     with _loading(key, name):
@@ -118,6 +138,23 @@ def _resolve_model(key: str, name: str, revision: str | None, trust: bool) -> tu
     if checkpoint.revision is None and not _weight_files(Path(checkpoint.name)):
         raise JobError(f"{key}: the folder {checkpoint.name} holds no weights ({' or '.join(WEIGHT_PATTERNS)})")
     return checkpoint, config
+
+
+def _check_head(key: str, name: str, config: PreTrainedConfig, head: HeadName | None) -> None:
+    """Without its own head, or with a random one, a model still gives answers, but they mean nothing."""
+    architecture = next(iter(config.architectures or ()), "")
+    is_classifier = architecture.endswith("ForSequenceClassification")
+    if is_classifier != (head == "classify") and (architecture or not head):
+        fitting = "embed" if is_encoder(config) and not config.is_encoder_decoder else "generate, label or eval"
+        raise JobError(
+            f"{key}: {name} is a {architecture}, whose head does not fit this task; "
+            f"set task to {'classify' if is_classifier else fitting}"
+        )
+    is_masked = config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not config.is_encoder_decoder
+    if not head and is_masked and not getattr(config, "is_decoder", False):
+        raise JobError(f"{key}: {name} is an encoder ({config.model_type}), and cannot generate; set task to embed")
+    if not head and (other := OTHER_HEADS.search(architecture)):
+        raise JobError(f"{key}: {name} has a head for {other[1]}, which no task runs; name another model")
 
 
 def _resolve_adapter(name: str) -> Checkpoint:
@@ -219,6 +256,8 @@ def _loading(key: str, name: str) -> Iterator[None]:
         yield
     except UnavailableError as error:
         raise RunError(f"{key}: {error}") from None
+    except SetupError as error:
+        raise JobError(f"{key}: cannot use '{name}': {error}") from None
     except Exception as error:  # transformers and the Hub client raise many unrelated types
         if hub.is_outage(error):
             raise RunError(f"{key}: {hub.unavailable(name, error)}") from None
@@ -242,12 +281,12 @@ def _weight_files(folder: Path) -> list[Path]:
     return sorted(file for pattern in WEIGHT_PATTERNS for file in folder.glob(pattern))
 
 
-def _fingerprint(checkpoint: Checkpoint) -> str:
+def _fingerprint(checkpoint: Checkpoint, subfolders: Iterable[str] = ()) -> str:
     if checkpoint.revision:
         return checkpoint.revision
     digest, folder = xxhash.xxh3_128(), Path(checkpoint.name)
     configs = (path for name in ("config.json", "generation_config.json", ADAPTER_CONFIG) for path in folder.glob(name))
-    for path in [*configs, *_weight_files(folder)]:
+    for path in [*configs, *(file for inner in ("", *subfolders) for file in _weight_files(folder / inner))]:
         with path.open("rb") as file:
             while block := file.read(1 << 24):
                 digest.update(block)

@@ -50,6 +50,7 @@ class Task(ABC):
 
     answer_schema: pa.Schema  # begins with `ANSWER_COLUMNS`
     answer_kind: str | None = None  # of answers that are not generated text
+    unwritten: tuple[str, ...] = ()  # of `ANSWER_COLUMNS`: those that say nothing here, unless the job lists them
     needs: PromptNeeds
     columns: tuple[str, ...] = ()  # that an answer depends on, besides the prompt's
     derived_schema: pa.Schema = pa.schema([])

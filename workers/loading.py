@@ -1,6 +1,7 @@
 """Loads a checkpoint onto the fastest path and kernels that pass the probe."""
 
 import gc
+import itertools
 from collections import deque
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -14,6 +15,7 @@ from transformers import PreTrainedModel
 from workers.checkpoints.config import ModelPath, possible_paths, unsupported
 from workers.checkpoints.images import has_processor, load_processor
 from workers.checks.attention import cases_of, check_attention, check_long_context
+from workers.checks.encoder import EncoderProbe
 from workers.checks.int16 import finding_sensitive_layers
 from workers.checks.kernels import CheckedKernels
 from workers.checks.model import ImageProbe, Probe
@@ -27,9 +29,11 @@ from workers.kernels.reference import ReferenceKernels
 from workers.models.encoders.image_cache import ImageFeatures
 from workers.models.encoders.seq2seq import Encoder
 from workers.models.encoders.vision import Tower, take_tower
+from workers.models.heads import load_projection
 from workers.models.matching.decoder import MatchedDecoder, match_decoder
 from workers.models.matching.swap import swap_experts
 from workers.models.runners.base import ModelRunner
+from workers.models.runners.encoder import FLAT_FAMILIES, EncoderRunner
 from workers.models.runners.flat import FlatRunner
 from workers.models.runners.fused import FusedRunner
 from workers.models.runners.padded import PaddedRunner
@@ -119,6 +123,42 @@ def load_runner(
     raise unsupported(checkpoint.name, config, reason)
 
 
+@returning_freed_memory()
+@torch.inference_mode()
+def load_encoder(checkpoint: Checkpoint, weights: WeightConfig, warn: Warn, kernels: KernelsName) -> EncoderRunner:
+    """For a checkpoint with a head, whose config `is_encoder`."""
+    config = load_config(checkpoint)
+    paths: list[ModelPath] = ["flat", "padded"] if config.model_type in FLAT_FAMILIES else ["padded"]
+    backends = _backends(weights, usable_kernels(kernels, weights.device, warn))
+    attempts = [(replace(weights, is_int16=False), backend) for backend in backends]
+    if weights.is_int16 and CpuKernels in backends:
+        attempts.insert(0, (weights, partial(INT16_MATMULS, has_int16_cache=True)))
+    problems: list[str] = []
+    for path, (tried, make_kernels) in itertools.product(paths, attempts):
+        if path == "flat" and make_kernels is ReferenceKernels:  # torch's attention wants a padded batch
+            continue
+        release_cached_memory()
+        model, _ = load_model(checkpoint, tried)
+        try:
+            backend = make_kernels()
+            checks_layers = backend.replaces_modules and not backend.prepacks_weights
+            probe = EncoderProbe(model, is_quantized=tried.quantization is not None)
+            runner = EncoderRunner(model, CheckedKernels(backend, tried.dtype, warn, checks_layers=checks_layers), path)
+            probe.check(runner, is_int16=tried.is_int16)
+        except Exception as error:  # modeling code that we have not seen can fail in any way
+            if not allows_fallback(error):
+                raise
+            problems.append(str(error) or type(error).__name__)
+            continue
+        if problems:
+            way = f"in {tried.name} on the {path} path with {backend.name} kernels"
+            warn(f"{checkpoint.name} runs {way}, because a faster way failed: {problems[-1]}")
+        runner.dtype = tried.name if weights.is_auto else weights.name  # an output folder keeps its dtype
+        runner.weights, runner.projection = format_name(checkpoint, tried), load_projection(checkpoint, model)
+        return runner
+    raise unsupported(checkpoint.name, config, problems[0])
+
+
 def usable_kernels(asked: KernelsName, device: torch.device, warn: Warn) -> KernelsName:
     if asked != "torch" and device.type == "cuda" and (problem := triton_problem(device)):
         warn(f"the model runs in plain torch, which is slower, because {problem}")
@@ -185,6 +225,8 @@ def _load_and_check(checkpoint: Checkpoint, attempt: _Attempt, cache_bits: int |
         raise _AttemptError(str(error) or type(error).__name__, was_fused=matched is not None) from error
 
     runner.dtype, runner.weights = weights.name, format_name(checkpoint, weights)
+    if checkpoint.head:
+        runner.projection = load_projection(checkpoint, model)
     if isinstance(runner, FlatRunner) and runner.stages and kernels.supports_graphs and attempt.may_use_graphs:
         _try_graphs(checkpoint.name, runner, probe, image_probe, cache_bits, warn)
     return runner

@@ -14,7 +14,7 @@ Outcome = Answer | RowError
 # A sequence's status. A parked one is in no queue: a beam or a branch that was preempted while it had nothing to run.
 PARKED, WAITING, RUNNING, IN_FLIGHT = range(4)
 # Which `LogitsConsumer` gets its logits.
-SAMPLED, BEAM, SCORED, DETECTED = range(4)
+SAMPLED, BEAM, SCORED, DETECTED, POOLED = range(5)
 # The phase of its response. It is BETWEEN until its text shows whether reasoning or the answer comes next.
 ANSWERING, THINKING, BETWEEN = range(3)
 LAST_TOKEN = -1
@@ -100,7 +100,7 @@ class SequenceGroup:
     window: int = 0
     members: dict[int, "Sequence"] = field(default_factory=dict)  # by id
     samples: dict[int, Sample] = field(default_factory=dict)  # the finished ones, by index
-    search: object = None  # the state of its beam search or its scoring
+    search: object = None  # the state of its beam search, its scoring or its pooling
     outcome: Outcome | None = None
     detected_tokens: tuple[int, ...] = ()
     reasoning_before_choices: Sample | None = None
@@ -147,7 +147,7 @@ class SequenceTable:
         self.priorities = np.zeros(0, np.int64)  # of running sequences: the oldest has the lowest
         self.noise_keys = np.zeros(0, np.uint64)
         self.num_draft_tokens = np.zeros(0, np.int64)  # they follow the known tokens, for one step
-        self.first_logit_positions = np.zeros(0, np.int64)  # LAST_TOKEN, except in a branch of options
+        self.first_logit_positions = np.zeros(0, np.int64)  # LAST_TOKEN, except for options and pooling
         self.ended: list[SequenceGroup] = []  # for the engine to take
         self.end_sets: list[frozenset[int]] = []  # of all requests so far
         self._end_tokens: list[int] = []
@@ -165,6 +165,8 @@ class SequenceTable:
     def start(self, group: SequenceGroup, sample_index: int) -> Sequence:
         sequence = self._register(Sequence(self.tokens.add(group.request.prompt), group, sample_index))
         self.configure(sequence)
+        if (pooling := group.request.pooling) and pooling.modes != ("lasttoken",):
+            self.first_logit_positions[sequence.id] = pooling.first_token
         return sequence
 
     def branch(self, parent: Sequence) -> Sequence:
@@ -227,6 +229,8 @@ class SequenceTable:
 
 
 def _kind_of(request: Request) -> int:
+    if request.pooling:
+        return POOLED
     if request.detected_prefix:
         return DETECTED
     if request.choices and not request.thinking:

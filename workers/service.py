@@ -14,7 +14,8 @@ import transformers
 
 from workers.cores import stay_on_one_socket, usable_threads
 from workers.device import cuda_problem, is_gpu_build, is_out_of_memory
-from workers.engine.build import build_engine
+from workers.engine.build import build_any_engine
+from workers.engine.encoding import EncoderEngine, Ready
 from workers.engine.engine import Engine
 from workers.engine.hardware import Hardware
 from workers.engine.results import Finished
@@ -41,7 +42,7 @@ class EngineService:
 
     def __init__(self, settings: EngineSettings, placement: Placement) -> None:
         self._inbox: queue.SimpleQueue[list[Request] | None] = queue.SimpleQueue()  # None asks for a reset
-        self._outbox: queue.SimpleQueue[Finished] = queue.SimpleQueue()
+        self._outbox: queue.SimpleQueue[Finished | Ready] = queue.SimpleQueue()
         self._wants_work = threading.Event()
         self._is_idle = threading.Event()  # after a reset, or for good after a failure
         self._loaded: Future[EngineInfo] = Future()
@@ -82,7 +83,7 @@ class EngineService:
     def _serve(self, settings: EngineSettings, placement: Placement) -> None:
         try:
             hardware = _claim(placement)
-            engine, info = build_engine(settings, hardware, self._warnings)
+            engine, info = build_any_engine(settings, hardware, self._warnings)
             auto_weights = with_fastest_matmul(settings.model, hardware.weight_config("auto"))
             info = replace(info, auto_dtype=info.dtype if settings.dtype == "auto" else auto_weights.name)
             if placement.gpus and hardware.device.type == "cpu":
@@ -101,18 +102,18 @@ class EngineService:
             self._wants_work.set()
             self._is_idle.set()
 
-    def _step(self, engine: Engine) -> None:
+    def _step(self, engine: Engine | EncoderEngine) -> None:
         while not engine.has_work or not self._inbox.empty():
             if (requests := self._inbox.get()) is None:
                 engine.reset()
                 self._is_idle.set()
             for request in requests or ():
                 engine.add(request)
-        finished, limits = engine.advance(), engine.scheduler.limits
+        finished, limits = engine.advance(), engine.limits
         self._steps, self._chunk_tokens = self._steps + 1, limits.chunk_tokens
         for answered in finished:
             self._outbox.put(answered)
-        if finished and len(engine.scheduler.waiting) <= limits.max_sequences // 2:
+        if finished and engine.num_waiting <= limits.max_sequences // 2:
             self._wants_work.set()
 
 

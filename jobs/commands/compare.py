@@ -22,6 +22,7 @@ from jobs.structured.constraint import field_kinds
 from pipeline.errors import JobError
 from pipeline.output.job_record import JobRecord
 from pipeline.output.manifest import Manifest
+from pipeline.output.names import SUMMARY
 from pipeline.output.reader import FinishedOutput, read_parts
 from pipeline.output.summary import Summary
 from pipeline.resume.columns import QuestionOutput
@@ -80,9 +81,15 @@ class _Run:
             starts = _row_starts(part, self.job) if sample_index else np.arange(len(part))
             yield from take_rows(part.select(columns), starts).to_pylist()
 
+    def _classifier_scorer(self) -> Scorer:
+        labels = (self.store.read_json(SUMMARY) or {}).get("labels", {}).get("counts")
+        if not labels:
+            raise JobError(f"{self.store} holds numbers, and compare takes labels or text; join the outputs in a query")
+        return LabelScorer(self.job, self.inputs, list(labels))
+
     def answers(self, question: str | None) -> _Answers:
         job, output = self.job, FinishedOutput(self.store, self._parts, [])
-        scorer = _scorer_for(job, question, self.inputs)
+        scorer = self._classifier_scorer() if job.head else _scorer_for(job, question, self.inputs)
         if question:
             job = job.asking(question)
             output = QuestionOutput(self.store, self._parts, [], question=self._questions[question].stored_as)

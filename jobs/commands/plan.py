@@ -12,6 +12,7 @@ from jobs.tasks.registry import make_task
 from pipeline.models import Models
 from pipeline.output.causes import Causes
 from pipeline.output.names import LAST_TRIAL
+from pipeline.prompts.pooled import max_text_length
 from pipeline.run.driver import open_output
 from pipeline.run.feed import Batch, read_batches
 from pipeline.run.passed_data import as_table_or_frame
@@ -121,15 +122,16 @@ def _figures(totals: _Totals, scale: float, job: Job, models: Models) -> list[st
     def count(value: int) -> str:
         return f"{value * scale:,.0f}"
 
+    new_tokens = f"new tokens: at most {count(totals.max_new_tokens)}"
     lines = [f"from the first {totals.rows:,} rows to do, estimated for all:"] if scale > 1 else []
     lines += [
         f"prompt tokens: {count(totals.tokens)} (the longest prompt has {totals.longest:,}; the context is "
-        f"{models.context_length:,}); new tokens: at most {count(totals.max_new_tokens)}",
+        + (f"{max_text_length(models):,})" if job.head else f"{models.context_length:,}); {new_tokens}"),
         f"rows too long: {count(totals.too_long)}; truncated: {count(totals.truncated)}; "
         f"failing for other reasons: {count(totals.causes.total - totals.too_long)}",
         *(f"{count(number):>9}  {cause}" for cause, number in totals.causes.commonest_first().items()),
     ]
-    if not totals.sent:
+    if not totals.sent or models.is_encoder:
         return lines
     shared = totals.shared_tokens if job.engine.prefix_sharing else 0
     lines.append(f"prefix caching saves {shared / totals.tokens:.0%} of the prompt tokens")

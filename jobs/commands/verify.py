@@ -12,9 +12,25 @@ def verify(job: Job, num_rows: int) -> tuple[str, bool]:
     from jobs.tasks.registry import make_task
     from pipeline.run.one_off import verify_sample
 
+    if job.head:
+        return describe_vectors(verify_sample(job, make_task, num_rows))
     dtypes = {"dtype": job.model.dtype, "cache_dtype": job.engine.cache_dtype}
     lossy = " and ".join(f"{key} {value}" for key, value in dtypes.items() if value in ("int8", "int4", "fp8"))
     return describe(verify_sample(job, make_task, num_rows), lossy or "W8A8 matmuls")
+
+
+def describe_vectors(verification: Verification) -> tuple[str, bool]:
+    engine, comparisons = verification.engine, verification.comparisons
+    wrong = [comparison for comparison in comparisons if comparison.differences]
+    largest = max((comparison.logprob_error for comparison in comparisons), default=0)
+    lines = [
+        f"{len(comparisons)} rows in {engine.dtype} on {engine.device}; "
+        f"model path: {engine.model_path}; attention: {engine.attention}",
+        f"largest relative error against float32: {largest:.2g}; real mismatches: {len(wrong)}",
+        *(f"  row {each.row + 1}: {each.logprob_error:.2g} apart: MISMATCH" for each in wrong[:MAX_LISTED]),
+        *(f"not compared: {error}" for error in verification.errors[:MAX_LISTED]),
+    ]
+    return "\n".join(lines), bool(comparisons) and not wrong
 
 
 def describe(verification: Verification, lossy_settings: str) -> tuple[str, bool]:

@@ -25,10 +25,13 @@ LOW_MASS = 0.05
 
 
 class LabelScorer(Scorer):
-    def __init__(self, job: Job, schema: pa.Schema) -> None:
+    def __init__(self, job: Job, schema: pa.Schema, labels: list[str] | None = None) -> None:
+        """`labels` are a classifier's own. Its user does not choose their case, so a reference's does not count."""
         super().__init__(job, schema)
-        assert isinstance(job.label.choices, list)
-        self._labels = job.label.choices
+        chosen = labels or job.label.choices
+        assert isinstance(chosen, list)
+        self._labels, self._is_classifier = chosen, bool(labels)
+        self._labels_name = "the checkpoint's labels" if labels else "label.choices"
         self._numbers = {label: number for number, label in enumerate(self._labels)}
         self._reference = self.input_column("label.reference_column", job.label.reference_column)
         self._by_folded = {folded(label): label for label in self._labels}
@@ -47,14 +50,14 @@ class LabelScorer(Scorer):
         last = None
         for (value,) in read_columns(data, self._reference):
             text = as_text(value).strip()
-            if isinstance(value, ClassLabel) or text == "0" or text in self._numbers:
+            if isinstance(value, ClassLabel) or text == "0" or self._named(text):
                 return
             if text == str(len(self._labels)) or (text.isalpha() and Numbering().choice(text, self._labels)):
                 last = text
         if last:
             raise JobError(
-                f"'{self._reference}' has the reference {last!r}, and none that is 0 or one of label.choices. Give "
-                "each label's text or its index from 0, which input.query can compute"
+                f"'{self._reference}' has the reference {last!r}, and none that is 0 or one of {self._labels_name}. "
+                "Give each label's text or its index from 0, which input.query can compute"
             )
 
     def known_answer(self, row: dict[str, Any]) -> str:
@@ -101,9 +104,10 @@ class LabelScorer(Scorer):
         counts: dict[bool, Counter[str]] = {True: Counter(), False: Counter()}
         confusion: Counter[tuple[str, str]] = Counter()
         bins, masses = np.zeros(3 * BINS), np.zeros(2)
-        parts = finished.read([*self.columns(), f"{self.prefix}label_mass"])
+        parts = finished.read([*self.columns(), *([] if self._is_classifier else [f"{self.prefix}label_mass"])])
         for part, is_new in zip(parts, finished.new_rows, strict=True):
-            picks, mass = part[self.prediction_column].to_pylist(), self.numbers(part, "label_mass")
+            picks = part[self.prediction_column].to_pylist()
+            mass = np.zeros(0) if self._is_classifier else self.numbers(part, "label_mass")
             for (new, label), count in Counter(zip(is_new.tolist(), picks, strict=True)).items():
                 counts[new][label] += count if label else 0
             masses += np.nansum(mass), np.isfinite(mass).sum()
@@ -121,7 +125,9 @@ class LabelScorer(Scorer):
                 "the labels hold %.2g of the probability: the model wants to say something else", labels["mean_mass"]
             )
         if strays := sum(count for (known, _), count in confusion.items() if known == OTHER):
-            log.warning("%d rows' '%s' is not one of label.choices; they count as wrong", strays, self._reference)
+            log.warning(
+                "%d rows' '%s' is not one of %s; they count as wrong", strays, self._reference, self._labels_name
+            )
         return super().conclude(finished) | {"labels": labels}
 
     def _nested(self, confusion: Counter[tuple[str, str]]) -> dict[str, dict[str, int]]:
@@ -144,10 +150,14 @@ class LabelScorer(Scorer):
             column, example = self._reference, ", ".join(f"'CHOICE FOR {name}'" for name in names[:10])
             example += ", ..." if len(names) > 10 else ""
             raise JobError(
-                f"the label {unpaired[0]!r} of '{column}' is not one of label.choices. Use the column's names as "
-                "the choices, or pair them in input.query: "
+                f"the label {unpaired[0]!r} of '{column}' is not one of {self._labels_name}. "
+                + ("Pair" if self._is_classifier else "Use the column's names as the choices, or pair")
+                + " them in input.query: "
                 f'SELECT * REPLACE ([{example}]["{column}" + 1] AS "{column}") FROM input'
             )
+
+    def _named(self, text: str) -> str | None:
+        return text if text in self._numbers else self._by_folded.get(folded(text)) if self._is_classifier else None
 
     def _known(self, value: Any) -> str | None:
         """None for a row without a known label."""
@@ -155,8 +165,8 @@ class LabelScorer(Scorer):
             return value.name if value.name in self._numbers else self._by_folded.get(folded(value.name), OTHER)
         if value is None or not (text := as_text(value).strip()):
             return None
-        if text in self._numbers:
-            return text
+        if label := self._named(text):
+            return label
         # An index, as in the Hub's data sets; but among choices such as 1 to 5, a 0 is none.
         is_index = text.isdecimal() and len(text) < 10 and not self._labels[0].isdecimal()
         return self._labels[int(text)] if is_index and int(text) < len(self._labels) else OTHER

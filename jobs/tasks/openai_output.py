@@ -1,5 +1,6 @@
 """An output's rows as the lines of an OpenAI batch's output file."""
 
+import base64
 import json
 import time
 from collections.abc import Callable, Iterator
@@ -8,13 +9,14 @@ from itertools import accumulate, groupby
 from typing import Any
 
 import llguidance.hf
+import numpy as np
 import xxhash
 
 from jobs.structured.constraint import CUT_OFF, ENDED_EARLY
 from jobs.tasks.generate import CUT_OFF_IN_REASONING
 from jobs.tools.reading import CALL_CUT_OFF
 from pipeline.output.reader import FinishedOutput
-from pipeline.sources.openai_batch import endpoint_of
+from pipeline.sources.openai_batch import EMBEDDINGS, endpoint_of
 from pipeline.spec.job import Job
 
 Row = dict[str, Any]
@@ -48,6 +50,8 @@ class OpenAiOutput:
         if failed := next((sample for sample in samples if _finish_reason(sample) == "error"), None):
             status, kind, code = FAILURES[failed["error_kind"]]
             body = {"error": {"message": failed["error"], "type": kind, "param": None, "code": code}}
+        elif endpoint_of(samples[0]["url"]) == EMBEDDINGS:
+            status, body = 200, self._embeddings(samples)
         elif endpoint_of(samples[0]["url"]) == "/v1/responses":
             status, body = 200, self._response(samples[0], tag)
         else:
@@ -65,6 +69,17 @@ class OpenAiOutput:
             "model": self._job.model.name,
             "choices": [self._choice(sample, is_chat, tag) for sample in samples],
             "usage": {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written},
+        }
+
+    def _embeddings(self, samples: list[Row]) -> dict[str, Any]:
+        vectors, read = [sample["embedding"] for sample in samples], samples[0]["num_input_tokens"]
+        if json.loads(samples[0]["body"]).get("encoding_format") == "base64":
+            vectors = [base64.b64encode(np.array(vector, "<f4").tobytes()).decode() for vector in vectors]
+        return {
+            "object": "list",
+            "model": self._job.model.name,
+            "data": [{"object": "embedding", "index": index, "embedding": each} for index, each in enumerate(vectors)],
+            "usage": {"prompt_tokens": read, "total_tokens": read},
         }
 
     def _response(self, sample: Row, tag: str) -> dict[str, Any]:

@@ -6,6 +6,8 @@ from jobs.tasks.evaluate import GenerativeEval, MultipleChoiceEval, PerplexityEv
 from jobs.tasks.generate import GenerateTask
 from jobs.tasks.label import LabelTask
 from jobs.tasks.openai_batch import OpenAiBatchTask
+from jobs.tasks.openai_embeddings import OpenAiEmbedTask
+from jobs.tasks.pooled import ClassifyTask, EmbedTask
 from pipeline.errors import JobError
 from pipeline.models import Models
 from pipeline.prompts.chat.format import ChatFormat
@@ -22,13 +24,19 @@ def make_task(job: Job, models: Models, chat: ChatFormat, data: Input, question:
         fields = FieldScorer(job, data.schema, field_kinds(job.decoding), question.reference_column)
         return GenerativeEval(job, models, chat, data.schema, fields)
     if data.is_openai_batch:
+        if job.task == "embed":
+            return OpenAiEmbedTask(job, models)
         if job.task != "generate":
-            raise JobError(f"an OpenAI batch file is for task 'generate', not '{job.task}'")
+            raise JobError(f"an OpenAI batch file is for task 'generate' or 'embed', not '{job.task}'")
         return OpenAiBatchTask(job, models, chat)
     if data.schema.names:
         refuse_keys("output", job.output, "an input that is not an OpenAI batch file", "openai_jsonl")
     if job.task == "generate":
         return GenerateTask(job, models, chat, data.schema)
+    if job.task == "embed":
+        return EmbedTask(job, models)
+    if job.task == "classify":
+        return ClassifyTask(job, models, data)
     if job.task == "label":
         return LabelTask(job, models, chat, data)
     if job.eval.is_perplexity:

@@ -126,6 +126,10 @@ class PromptBuilder:
         encoded = iter(self._encoder.encode([text for text in contents if isinstance(text, str)]))
         return [next(encoded) if isinstance(item, str) else item for item in contents]
 
+    def encode_bare(self, texts: list[str]) -> list["array[int] | BadRowError"]:
+        """Marked texts, without the tokens that the tokenizer puts around one."""
+        return self._encoder.encode(texts, start=False, end=False)
+
     def continued(self, draft: Draft, tokens: Sequence[int], texts: tuple[str, ...]) -> tuple[Sequence[int], Options]:
         """Given texts to follow a prompt: its tokens that stand, and those of each text."""
         if not isinstance(prompt := draft.content, str):

@@ -16,7 +16,7 @@ from pipeline.prompts.few_shot import SideFiles
 from pipeline.prompts.openai_responses import Body, as_chat_body
 from pipeline.prompts.prompt import ROW_FILES, ROW_TEMPLATE_ARGS, ROW_TOOLS, BuiltPrompt, PromptNeeds
 from pipeline.prompts.text import TextPrompts
-from pipeline.sources.openai_batch import endpoint_of
+from pipeline.sources.openai_batch import EMBEDDINGS, endpoint_of
 from pipeline.spec.prompt import PromptSpec
 from pipeline.spec.section import refuse_keys
 from workers.protocol.requests import RowError
@@ -100,6 +100,8 @@ class OpenAiPrompts:
         )
 
     def _question(self, row: dict[str, Any]) -> dict[str, Any] | RowError:
+        if endpoint_of(row["url"]) == EMBEDDINGS:
+            return RowError("input", f"{EMBEDDINGS} needs a job of its own, with task embed")
         if (field := ENDPOINTS.get(endpoint_of(row["url"]))) is None:
             return RowError("input", f"the url {row['url']!r} is not supported; use {' or '.join(ENDPOINTS)}")
         try:

@@ -29,6 +29,8 @@ class Prompt:
     options: Options = ()  # the tokens of each of `PromptNeeds.continuations`, as they follow `tokens`
     images: tuple[ImageInput, ...] = ()
     tools: tuple[Tool, ...] = ()  # that the chat template was given
+    second_text_start: int = 0  # of a pair, if the model gives its tokens another type
+    text_starts: tuple[int, ...] = (0,)  # see `Pooling`
 
 
 BuiltPrompt = tuple[Prompt | RowError, int]  # a row's prompt or why it has none, and its number of input tokens
@@ -48,6 +50,7 @@ class PromptNeeds:
     # From the end of a rendered prompt, what to write between it and `prompt.answer_prefix`. May hold control tokens.
     answer_opening: Callable[[str], str] | None = None
     ask: str | None = None  # a template, whose text ends the last user turn
+    instruction: str = ""  # that an embedding model wants before each text
 
 
 class Prompts(Protocol):

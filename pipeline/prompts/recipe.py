@@ -17,6 +17,8 @@ from pipeline.prompts.few_shot import SideFiles
 from pipeline.prompts.media.images import ImageReader
 from pipeline.prompts.media.speech import SpeechPrompts
 from pipeline.prompts.openai_batch import OpenAiPrompts
+from pipeline.prompts.openai_embeddings import OpenAiEmbeddingPrompts
+from pipeline.prompts.pooled import PooledPrompts
 from pipeline.prompts.prompt import BuiltPrompt, Prompt, PromptNeeds, Prompts
 from pipeline.prompts.text import TextPrompts
 from pipeline.sources.source import Values
@@ -44,6 +46,10 @@ class PromptRecipe:
     def make(self, images: ImageReader | None = None) -> Prompts:
         if self.models.kind == "speech":
             return SpeechPrompts(self.spec, self.schema, self.models)
+        if self.models.target.head and self.is_openai_batch:
+            return OpenAiEmbeddingPrompts(self.spec, self.models, self.chat, self.needs.instruction, self.files)
+        if self.models.target.head:
+            return PooledPrompts(self.spec, self.schema, self.models, self.chat, self.needs.instruction, self.files)
         if self.is_openai_batch:
             return OpenAiPrompts(self.spec, self.models, self.chat, self.files)
         try:
@@ -110,4 +116,4 @@ def _comparable(built: BuiltPrompt) -> Hashable:
     if isinstance(prompt, RowError):
         return prompt
     media_keys = tuple(source.key for source in prompt.encoder_inputs), tuple(image.key for image in prompt.images)
-    return tuple(prompt.tokens), media_keys, prompt.options
+    return tuple(prompt.tokens), media_keys, prompt.options, prompt.second_text_start

@@ -125,7 +125,8 @@ class OutputColumns:
             )
         if len({column.name for column in added}) < len(added):
             raise JobError("eval.metrics: a function has the name of one of the output's own columns; rename it")
-        return added, [column.name for column in added]
+        unwritten = {prefix + name for name in self._asks[0].task.unwritten}
+        return added, [column.name for column in added if column.name not in unwritten]
 
     def _rules(self) -> tuple[object, str]:
         """How many samples a row has, and how columns are derived from them."""

@@ -7,7 +7,7 @@ from datetime import datetime
 from typing import Any
 
 from pipeline.errors import JobError
-from pipeline.models import Models, resolve_models
+from pipeline.models import Resolver, resolve_models
 from pipeline.output import names
 from pipeline.output.folder import check_inputs_are_outside, check_is_ours
 from pipeline.output.job_record import JobRecord
@@ -28,7 +28,6 @@ from pipeline.sources.discovery import KnownFile, open_input
 from pipeline.sources.source import schema_from_text
 from pipeline.sources.tables import index_metadata
 from pipeline.spec.job import Job
-from pipeline.spec.resources import ModelSpec
 from pipeline.storage.store import Store
 from pipeline.task import TaskFactory
 
@@ -51,7 +50,7 @@ class RunPlan:
         data: Any,
         store: Store,
         on_damage: Callable[[], None] = lambda: None,
-        resolve: Callable[[ModelSpec], Models] = resolve_models,
+        resolve: Resolver = resolve_models,
     ) -> None:
         """Raises `JobError` for what is wrong with the job, its input or its output.
 

@@ -2,17 +2,18 @@
 
 import hashlib
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from datetime import datetime
 
 from pipeline.cluster.sizing import ActorPlan, Node, plan_actors
 from pipeline.errors import JobError, missing_column
-from pipeline.models import Models, resolve_models
+from pipeline.models import Resolver, resolve_models
 from pipeline.output.job_record import QuestionRecord, with_stored_names
 from pipeline.prompts.chat.format import ChatFormat
 from pipeline.prompts.few_shot import SideFiles
 from pipeline.prompts.media.roots import MediaRoots
+from pipeline.prompts.pooled import PooledPrompts
 from pipeline.prompts.prompt import BuiltPrompt, Prompts
 from pipeline.prompts.recipe import AskedRow, PromptRecipe, build_prompts, make_prompts
 from pipeline.prompts.text import TextPrompts
@@ -23,13 +24,15 @@ from pipeline.sources.openai_batch import ID_COLUMN
 from pipeline.spec.inlining import with_files_inlined
 from pipeline.spec.job import Job
 from pipeline.spec.questions import naming_question
-from pipeline.spec.resources import ClusterSpec, ModelSpec
-from pipeline.spec.section import as_list
+from pipeline.spec.resources import ClusterSpec
+from pipeline.spec.section import as_list, refuse_keys
 from pipeline.task import Ask, Task, TaskFactory
 from workers.checkpoints.config import has_attention_layers
 from workers.protocol.engine import EngineSettings
 
 log = logging.getLogger("shardgen")
+
+CACHE_KEYS = ("cache_memory", "cache_dtype", "prefix_sharing")
 
 
 class PreparedJob:
@@ -39,7 +42,7 @@ class PreparedJob:
         make_task: TaskFactory,
         data: Input,
         now: datetime,
-        resolve: Callable[[ModelSpec], Models] = resolve_models,
+        resolve: Resolver = resolve_models,
         known_questions: Sequence[QuestionRecord] = (),
     ) -> None:
         """`now` is the date that templates see. `known_questions` are those that the output folder has been asked."""
@@ -47,12 +50,14 @@ class PreparedJob:
         self.input = data
         for note in job.idle_settings():
             log.warning("%s", note)
-        self.models = resolve(job.model)
+        self.models = resolve(job.model, job.head)
+        if self.models.is_encoder:
+            refuse_keys("engine", job.engine, "an encoder, which has no KV cache", *CACHE_KEYS)
         if job.engine.cache_dtype != "auto" and not has_attention_layers(self.models.config):
             raise JobError("engine.cache_dtype applies to attention layers, and this model has none; remove it")
         is_layer_split = job.cluster.gpus_per_actor != "auto" and job.cluster.gpus_per_actor > 1
-        if is_layer_split and self.models.kind != "decoder":
-            raise JobError("an encoder-decoder model runs on one GPU; set cluster.gpus_per_actor to 1")
+        if is_layer_split and (self.models.kind != "decoder" or self.models.is_encoder):
+            raise JobError("an encoder or an encoder-decoder model runs on one GPU; set cluster.gpus_per_actor to 1")
         if job.questions and data.is_openai_batch:
             raise JobError("an OpenAI batch file brings its own requests; remove questions")
         if job.questions and self.models.kind == "speech":
@@ -83,7 +88,7 @@ class PreparedJob:
         columns = {*_row_columns(self.prompts), *self.asks[0].task.columns}
         id_column = job.input.id_column or (ID_COLUMN if data.is_openai_batch else None)
         self.reader = RowReader(sorted(columns), id_column, self.asks)
-        if isinstance(text := self.prompts, TextPrompts):
+        if isinstance(text := self.prompts, TextPrompts | PooledPrompts):
             self.reader = replace(self.reader, templated_columns=text.templated_columns, chat_columns=text.chat_columns)
 
     def output_columns(self) -> OutputColumns:

@@ -23,7 +23,16 @@ MAX_CELL_CHARACTERS = 600  # a longer cell shows both its ends, and can be opene
 MAX_OPENED_CHARACTERS = 20_000
 MAX_LABELS_IN_A_MATRIX = 100
 LENGTHS = {"num_input_tokens": "Prompt length, in tokens", "num_generated_tokens": "Answer length, in tokens"}
-TOO_BULKY = {"generated_tokens", "logprobs", "top_logprobs", "label_probabilities", "truncated", "error_kind", *LENGTHS}
+TOO_BULKY = {
+    "embedding",
+    "generated_tokens",
+    "logprobs",
+    "top_logprobs",
+    "label_probabilities",
+    "truncated",
+    "error_kind",
+    *LENGTHS,
+}
 Histograms = dict[str, list[tuple[str, int]]]  # by title
 Timeline = list[tuple[float, int, int]]  # seconds, rows and generated tokens so far
 

@@ -19,11 +19,15 @@ from pipeline.cluster.sizing import ActorPlan
 from pipeline.models import Models, resolve_models
 from pipeline.run.prepare import PreparedJob
 from pipeline.spec.resources import ClusterSpec, ModelSpec
-from workers.protocol.engine import EngineSettings, Verification
+from workers.protocol.engine import EngineSettings, HeadName, Verification
 from workers.protocol.requests import Request
 
 MAX_MODELS = 4
-CHECKPOINT_FILES = ("*", "additional_chat_templates/*")  # not deeper: outputs and other checkpoints may lie there
+CHECKPOINT_FILES = (
+    "*",
+    "additional_chat_templates/*",
+    "[0-9]_*/*",
+)  # not deeper: outputs and other checkpoints may lie there
 
 log = logging.getLogger("shardgen")
 
@@ -35,10 +39,10 @@ class ModelCache:
     """A Hub name stays at the revision that it first had. A folder is read again once it has changed."""
 
     def __init__(self) -> None:
-        self._resolve = lru_cache(MAX_MODELS)(lambda spec, stamp: resolve_models(spec))
+        self._resolve = lru_cache(MAX_MODELS)(lambda spec, head, stamp: resolve_models(spec, head))
 
-    def resolve(self, spec: ModelSpec) -> Models:
-        models = self._resolve(spec, files_stamp(spec))
+    def resolve(self, spec: ModelSpec, head: HeadName | None) -> Models:
+        models = self._resolve(spec, head, files_stamp(spec))
         if hasattr(models.tokenizer, "src_lang"):  # a job sets its source language there
             self._resolve.cache_clear()
         return models

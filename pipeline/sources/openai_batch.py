@@ -13,12 +13,13 @@ from pipeline.storage.files import File
 
 ID_COLUMN = "custom_id"
 SCHEMA = pa.schema(dict.fromkeys((ID_COLUMN, "method", "url", "body"), pa.string()), {"format": "openai-batch"})
+EMBEDDINGS = "/v1/embeddings"
 LINES_SAMPLED = 5
 
 
 def endpoint_of(url: object) -> str:
     """Azure writes it without /v1."""
-    return f"/v1{url}" if url in ("/chat/completions", "/completions", "/responses") else str(url)
+    return f"/v1{url}" if url in ("/chat/completions", "/completions", "/responses", "/embeddings") else str(url)
 
 
 def is_openai_batch(schema: pa.Schema) -> bool:

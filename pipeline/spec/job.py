@@ -13,8 +13,9 @@ from pipeline.spec.parsing import check_size
 from pipeline.spec.prompt import PromptSpec
 from pipeline.spec.questions import QUESTION_NAME, QuestionSpec, about_question, naming_question
 from pipeline.spec.resources import ClusterSpec, EngineSpec, ModelSpec
-from pipeline.spec.scoring import DEFAULT_REFERENCE, EvalSpec, LabelSpec
+from pipeline.spec.scoring import DEFAULT_REFERENCE, EmbedSpec, EvalSpec, LabelSpec
 from pipeline.spec.section import Section, refuse_keys
+from workers.protocol.engine import HeadName
 
 
 class Job(Section):
@@ -23,13 +24,14 @@ class Job(Section):
     Raises `JobError` if a key is unknown or a value is wrong.
     """
 
-    task: Literal["generate", "label", "eval"] = "generate"
+    task: Literal["generate", "label", "eval", "embed", "classify"] = "generate"
     model: ModelSpec
     input: InputSpec = InputSpec()
     prompt: PromptSpec = PromptSpec()
     decoding: DecodingSpec = DecodingSpec()
     label: LabelSpec = LabelSpec()
     eval: EvalSpec = EvalSpec()
+    embed: EmbedSpec = EmbedSpec()
     questions: dict[str, QuestionSpec] = {}
     engine: EngineSpec = EngineSpec()
     cluster: ClusterSpec = ClusterSpec()
@@ -48,6 +50,12 @@ class Job(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        if self.task != "embed":
+            refuse_keys("embed", self.embed, f"task '{self.task}'", *EmbedSpec.model_fields)
+        if self.task != "classify":
+            refuse_keys("prompt", self.prompt, f"task '{self.task}'", "pair_column")
+        if self.head:
+            self._check_head()
         if self.questions:
             self._check_questions()
         else:
@@ -69,12 +77,18 @@ class Job(Section):
         return {name: self.asking(name) for name in self.questions or [""]}
 
     @property
+    def head(self) -> HeadName | None:
+        """What the model is loaded to give, if not the next token."""
+        return self.task if self.task == "embed" or self.task == "classify" else None
+
+    @property
     def is_by_likelihood(self) -> bool:
         return self.task == "label" or bool(self.eval.choices_column) or self.eval.is_perplexity
 
     @property
     def generates_nothing(self) -> bool:
-        return all(job.is_by_likelihood and not job.decoding.max_thinking_tokens for job in self.plain_jobs.values())
+        jobs = self.plain_jobs.values()
+        return bool(self.head) or all(job.is_by_likelihood and not job.decoding.max_thinking_tokens for job in jobs)
 
     @property
     def has_beams(self) -> bool:
@@ -121,9 +135,20 @@ class Job(Section):
         for name in self.questions:
             self.asking(name)
 
+    def _check_head(self) -> None:
+        what = f"task '{self.task}', which generates nothing"
+        refuse_keys("decoding", self.decoding, what, *DecodingSpec.model_fields)
+        refuse_keys("engine", self.engine, what, "speculation", "draft_tokens")
+        refuse_keys("model", self.model, what, "assistant")
+        refuse_keys("model", self.model, f"task '{self.task}'", "adapter")
+        read = ("template", "column", "pair_column", "system", "chat", "chat_template", "template_args", "truncate")
+        refuse_keys("prompt", self.prompt, what, *(key for key in PromptSpec.model_fields if key not in read))
+
     def _check_task(self) -> None:
         what, scoring = f"task '{self.task}'", self.eval
-        if self.task != "label":
+        if self.task == "classify":
+            refuse_keys("label", self.label, f"{what}, whose labels are the checkpoint's own", "choices", "method")
+        elif self.task != "label":
             refuse_keys("label", self.label, what, *LabelSpec.model_fields)
         elif self.label.choices is None:
             raise ValueError("task 'label' needs label.choices")

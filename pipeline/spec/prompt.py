@@ -24,6 +24,7 @@ class FewShotSpec(ReadingSpec):
 class PromptSpec(Section):
     template: Text | None = None
     column: Text | None = None
+    pair_column: Text | None = None
     audio_column: Text | None = None
     image_column: Text | None = None
     media_roots: Annotated[list[Location], BeforeValidator(as_list)] | None = None

@@ -1,4 +1,4 @@
-"""The keys of the tasks `label` and `eval`."""
+"""The keys of the tasks `label`, `eval` and `embed`."""
 
 from collections import Counter
 from typing import Annotated, Literal, Self
@@ -10,7 +10,8 @@ from pydantic import (
     model_validator,
 )
 
-from pipeline.spec.section import Count, Location, Section, Text, as_list
+from pipeline.spec.section import Auto, Count, Location, Section, Text, as_list
+from workers.protocol.requests import PoolingMode
 
 MAX_CHOICES = 100_000
 MAX_PATTERN_SECONDS = 2  # for one regular expression on one text
@@ -35,6 +36,15 @@ class LabelSpec(Section):
             if len(set(choices)) < len(choices):
                 raise ValueError(f"the choice {Counter(choices).most_common(1)[0][0]!r} is given twice")
         return self
+
+
+class EmbedSpec(Section):
+    """`auto` is what the checkpoint's sentence-transformers files say."""
+
+    pooling: Auto | PoolingMode | Literal["last"] = "auto"
+    normalize: Auto | bool = "auto"
+    dimensions: Count | None = None
+    prompt_name: Text | None = None
 
 
 class EvalSpec(Section):

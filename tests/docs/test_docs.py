@@ -19,6 +19,7 @@ from pipeline.spec.explain import sections_of
 from pipeline.spec.loading import read_settings
 from shardgen import Job
 from tests.support.commands import CHECKOUT, invoke
+from tests.support.heads import headed
 from tests.support.vision import vision_model
 
 PAGES = {path.name: path for path in (CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md")))}
@@ -62,6 +63,16 @@ def clone(zoo, asked, tmp_path, monkeypatch):
     thinker = shutil.copytree(text_model, "HuggingFaceTB/SmolLM3-3B")
     Path(thinker, "chat_template.jinja").write_text("{{ messages[0].content }}<think>{# </think> #}")
     Path("HuggingFaceTB/SmolVLM-256M-Instruct").symlink_to(vision_model(zoo, "smolvlm"))
+    with_heads = {
+        "sentence-transformers/all-MiniLM-L6-v2": headed(zoo, "bert"),
+        "distilbert/distilbert-base-uncased-finetuned-sst-2-english": headed(
+            zoo, "distilbert", ["NEGATIVE", "POSITIVE"]
+        ),
+        "Skywork/Skywork-Reward-V2-Qwen3-0.6B": headed(zoo, "qwen3", ["LABEL_0"], max_position_embeddings=2048),
+    }
+    for name, path in with_heads.items():
+        Path(name).parent.mkdir()
+        Path(name).symlink_to(path)
 
     Path("job.yaml").write_text(json.dumps(BASE_JOB))
     Path("tickets.csv").write_text("id,text,known_team\n1,Charged twice,billing\n2,It crashes,bug\n")
@@ -90,6 +101,8 @@ def test_a_pages_commands_run_in_turn(clone, page):
     if page == "recipes.md":
         assert pq.read_table("out/cascade/reviews.parquet")["label"].null_count == 0
         assert Path("out/best_of_n/train.jsonl").exists()
+        assert json.loads(Path("out/best_of_n/best.jsonl").read_text().splitlines()[0])["messages"][1]["content"]
+        assert Path("out/duplicates/pairs.csv").exists()
 
 
 @pytest.mark.parametrize("settings", job_files())

@@ -114,7 +114,9 @@ def test_a_query_never_gives_a_row_another_s_index(job, caplog):
 
 def test_a_session_resolves_a_model_once(job, asked, monkeypatch):
     resolved, resolve = [], session_module.resolve_models
-    monkeypatch.setattr(session_module, "resolve_models", lambda spec: resolved.append(spec) or resolve(spec))
+    monkeypatch.setattr(
+        session_module, "resolve_models", lambda spec, head: resolved.append(spec) or resolve(spec, head)
+    )
     with Session() as session:
         session.run(job | {"prompt": {"system": "Be brief."}}, ["a"])
         session.run(job, ["a"])

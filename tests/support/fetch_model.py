@@ -1,4 +1,4 @@
-"""`python fetch_model.py NAME` downloads a model as a run does, so a mirror need not list repositories."""
+"""`python fetch_model.py NAME [HEAD]` downloads a model as a run does, so a mirror need not list repositories."""
 
 import sys
 
@@ -7,5 +7,5 @@ from pipeline.spec.resources import ModelSpec
 from workers.checkpoints.hub import fetch_weights
 
 if __name__ == "__main__":
-    models = resolve_models(ModelSpec(name=sys.argv[1]))
+    models = resolve_models(ModelSpec(name=sys.argv[1]), *sys.argv[2:])
     fetch_weights(models.target)  # last, since the weights mark the download as whole

@@ -59,13 +59,13 @@ def model_class(config):
 
 class ModelZoo:
     def __init__(self, root):
-        self._root, self._paths = root, {}
+        self.root, self._paths = root, {}
 
     def path(self, family="llama", blur=0.0, same_encoder=False, **overrides):
         """`blur` adds noise to the same weights, which makes an assistant that is sometimes right."""
         key = repr((family, blur, same_encoder, overrides))
         if key not in self._paths:
-            self._paths[key] = path = str(self._root / f"{family}-{len(self._paths)}")
+            self._paths[key] = path = str(self.root / f"{family}-{len(self._paths)}")
             torch.manual_seed(0)
             config = AutoConfig.for_model(family, **SIZES | FAMILIES.get(family, {}) | overrides)
             model = model_class(config).from_config(config)
@@ -83,9 +83,9 @@ class ModelZoo:
         return self._paths[key]
 
 
-def downloaded(name):
+def downloaded(name, *head):
     """Fetches a model once, in a process of its own, so that the tests themselves stay offline."""
     if not isinstance(try_to_load_from_cache(name, "model.safetensors"), str):
-        command = [sys.executable, "-P", fetch_model.__file__, name]
+        command = [sys.executable, "-P", fetch_model.__file__, name, *head]
         subprocess.run(command, env=os.environ | {"HF_HUB_OFFLINE": "0"}, check=True)
     return name

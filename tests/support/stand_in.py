@@ -1,15 +1,20 @@
 """An engine without a model, for tests of the driver. Words in a prompt make it misbehave."""
 
 import hashlib
+import json
 import os
 import time
 from collections import deque
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
+
 from workers.protocol.engine import Counters, EngineInfo, Report
-from workers.protocol.requests import Result, RowError, Sample
+from workers.protocol.requests import Result, RowError, Sample, Vector
 from workers.protocol.wire import deserialize_report, deserialize_shard, serialize_report, serialize_shard
 
 SERVICE = "tests.support.stand_in:StandIn"
@@ -47,9 +52,20 @@ class StandIn:
             request = self._waiting.popleft()
             time.sleep(request.decoding.max_new_tokens * self._pace)
             is_flaky = "FLAKY" in text and self._settings.chunk_tokens == FLAKY_CHUNK_TOKENS
-            results.append(Result(request.row, RowError("worker", "flaked") if is_flaky else self._samples(request)))
+            results.append(Result(request.row, RowError("worker", "flaked") if is_flaky else self._answer(request)))
             self._steps += 1
         return Report(results, Counters(generated_tokens=self._steps), steps=self._steps)
+
+    def _answer(self, request):
+        """An embedding has the width of the tiny models."""
+        if not request.pooling:
+            return self._samples(request)
+        size = 64 if self._settings.model.head == "embed" else len(self._labels)
+        return Vector(np.random.default_rng(list(request.prompt)).normal(size=size).astype(np.float32).tobytes())
+
+    @cached_property
+    def _labels(self):
+        return json.loads(Path(self._settings.model.name, "config.json").read_text()).get("id2label", "ab")
 
     @staticmethod
     def _samples(request):
@@ -67,12 +83,12 @@ class RealEngine:
     def __init__(self, settings):
         import torch
 
-        from workers.engine.build import build_engine
+        from workers.engine.build import build_any_engine
         from workers.engine.hardware import Hardware
 
         dtype = "float32" if settings.dtype == "auto" else settings.dtype  # tests expect the oracle's very numbers
         settings = replace(settings, dtype=dtype, cache_bytes=settings.cache_bytes or 256 << 20)
-        self._engine, self._info = build_engine(settings, Hardware(torch.device("cpu")))
+        self._engine, self._info = build_any_engine(settings, Hardware(torch.device("cpu")))
 
     def ready(self):
         return self._info

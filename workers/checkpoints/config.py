@@ -6,11 +6,16 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Literal
 
 from transformers import PreTrainedConfig
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_MASKED_LM_MAPPING_NAMES,
+    MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES,
+    MODEL_MAPPING_NAMES,
+)
 
 from workers.checkpoints.images import takes_images
 from workers.checkpoints.quantization import stored_format
-from workers.protocol.engine import SetupError
+from workers.protocol.engine import HeadName, SetupError
 
 if TYPE_CHECKING:  # the driver uses this module, and modeling code takes seconds to import
     from torch import nn
@@ -23,6 +28,7 @@ RECURRENT_LAYER_TYPES = {"linear_attention", "conv", "hybrid", "hybrid_sliding"}
 # A short probe cannot see what other types do at long range.
 KNOWN_LAYER_TYPES = {"full_attention", "sliding_attention", "chunked_attention", "mlp", "moe", *RECURRENT_LAYER_TYPES}
 TEXT_ENCODER_DECODERS = {"t5", "mt5", "umt5", "bart", "mbart", "marian", "m2m_100", "pegasus", "plbart", "blenderbot"}
+POSITIONS_AFTER_PADDING = {"roberta", "xlm-roberta", "xlm-roberta-xl", "camembert", "mpnet", "longformer"}
 UNSTATED_CONTEXT = 1 << 17
 RELATIVE_CONTEXT = 4096  # T5 states no limit, but its encoder's memory grows with the square
 
@@ -86,9 +92,22 @@ def possible_paths(model_class: type["PreTrainedModel"], config: PreTrainedConfi
     return ["flat", "padded", "single"]
 
 
-def check_supported(name: str, config: PreTrainedConfig) -> None:
+def is_encoder(config: PreTrainedConfig) -> bool:
+    """Whether, for an embedding or a class, a text must run whole, since its tokens may see later ones."""
+    text, is_remote = config.get_text_config(), "AutoModel" in (getattr(config, "auto_map", None) or {})
+    if config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES or config.is_encoder_decoder or is_remote:
+        return True
+    is_bidirectional = getattr(text, "use_bidirectional_attention", None) in (True, "all")
+    is_causal = config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and getattr(text, "is_causal", True)
+    return is_bidirectional or not is_causal
+
+
+def check_supported(name: str, config: PreTrainedConfig, head: HeadName | None = None) -> None:
     stored_format(name, config)  # raises for one that cannot be read
-    if reason := _reason_to_refuse(config):
+    reason = _reason_to_refuse_head(config, head) if head else None
+    if not reason and not (head and is_encoder(config)):
+        reason = _reason_to_refuse(config)
+    if reason:
         raise unsupported(name, config, reason)
 
 
@@ -100,7 +119,7 @@ def context_length(config: PreTrainedConfig) -> int:
     # Past this point LongRoPE picks frequencies by the batch's longest row, which would change its
     # neighbours. Dynamic NTK does so past `max_position_embeddings`, which is a limit already.
     limits += [rope["original_max_position_embeddings"] for rope in _ropes(text) if rope["rope_type"] == "longrope"]
-    return int(min(limits))
+    return int(min(limits)) - (text.pad_token_id + 1 if text.model_type in POSITIONS_AFTER_PADDING else 0)
 
 
 def count_parameters(config: PreTrainedConfig) -> int:
@@ -135,6 +154,15 @@ def _reason_to_refuse(config: PreTrainedConfig) -> str | None:
     is_remote = "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
     is_causal = config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or takes_images(config)
     return None if is_remote or is_causal else "it is not a causal language model"
+
+
+def _reason_to_refuse_head(config: PreTrainedConfig, head: HeadName) -> str | None:
+    if not hasattr(config, "vocab_size") or model_kind(config) == "speech":
+        return "it does not read text alone"
+    known = MODEL_MAPPING_NAMES if head == "embed" else MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
+    return (
+        None if config.model_type in known or getattr(config, "auto_map", None) else "transformers has no class for it"
+    )
 
 
 def weight_bytes(config: PreTrainedConfig, value_bytes: int) -> int:

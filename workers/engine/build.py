@@ -2,7 +2,8 @@
 
 import math
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
@@ -13,20 +14,23 @@ from cachelib.layout import BLOCK_SIZE, CacheLayout
 from cachelib.manager import CacheManager
 from cachelib.storage import PagedStorage
 from cachelib.tokens import TokenTable
+from workers.checkpoints.config import is_encoder
 from workers.checkpoints.hub import load_tokenizer
 from workers.checks.kernels import load_sampler
 from workers.checks.quantization import PASSAGE, Text, measure_loss
 from workers.device import is_fatal
 from workers.engine.detokenizer import Detokenizer
+from workers.engine.encoding import EncoderEngine
 from workers.engine.engine import Engine
 from workers.engine.hardware import Hardware
 from workers.engine.scheduler import Scheduler
 from workers.engine.step import StepLimits
 from workers.kernels.sampler import TorchSampler
-from workers.loading import load_runner, usable_kernels
+from workers.loading import load_encoder, load_runner, usable_kernels
 from workers.models.encoders.image_cache import MAX_KEPT_BYTES
 from workers.models.reference import FIRST_ORDINARY_TOKEN, sample_encoder_input
 from workers.models.runners.base import ModelRunner
+from workers.models.weights.load import load_config
 from workers.protocol.engine import EngineInfo, EngineSettings, FatalCudaError, SetupError
 from workers.protocol.requests import Choices, Decoding, Request
 from workers.sampling.grammar import Guides
@@ -38,6 +42,7 @@ from workers.speculation.speculator import Speculator
 
 RECORDINGS_IN_A_STEP = 4
 SPEECH_BATCH_DIVISOR = 4  # a recording's cross-attention state is as large as 1,500 tokens'
+ENCODER_BATCH_FACTOR = 4  # its rows are done in one step, so an actor must hold more of them
 NOTABLE_LOSS = 0.02
 
 
@@ -54,8 +59,44 @@ def build_engine(
 ) -> tuple[Engine, EngineInfo]:
     """`warnings` gets those of the info, and any that arise while the engine runs."""
     warnings = [] if warnings is None else warnings
-    try:
+    with _naming_fatal_errors():
         return assemble_engine(settings, hardware, *load_runners(settings, hardware, warnings.append), warnings)
+
+
+def build_any_engine(
+    settings: EngineSettings, hardware: Hardware, warnings: list[str] | None = None
+) -> tuple[Engine | EncoderEngine, EngineInfo]:
+    """As `build_engine`, but the checkpoint may be an encoder with a head."""
+    warnings = [] if warnings is None else warnings
+    if not (settings.model.head and is_encoder(load_config(settings.model))):
+        return build_engine(settings, hardware, warnings)
+    with _naming_fatal_errors():
+        runner = load_encoder(settings.model, hardware.weight_config(settings.dtype), warnings.append, settings.kernels)
+    limits = StepLimits(
+        chunk_tokens=settings.chunk_tokens or hardware.chunk_tokens,
+        max_sequences=settings.max_sequences or hardware.max_sequences * ENCODER_BATCH_FACTOR,
+        max_in_flight=1 + hardware.steps_ahead,
+    )
+    return EncoderEngine(runner, limits), EngineInfo(
+        device=str(runner.device),
+        dtype=runner.dtype,
+        threads=torch.get_num_threads(),
+        attention=runner.attention,
+        model_path=runner.path,
+        chunk_tokens=limits.chunk_tokens,
+        max_sequences=limits.max_sequences,
+        cache_tokens=None,
+        warnings=tuple(dict.fromkeys(warnings)),
+        weights=runner.weights,
+        steps_in_flight=limits.max_in_flight,
+        kernels=settings.kernels,
+    )
+
+
+@contextmanager
+def _naming_fatal_errors() -> Iterator[None]:
+    try:
+        yield
     except Exception as error:
         if is_fatal(error):
             raise FatalCudaError(str(error).strip().partition("\n")[0]) from error
@@ -132,7 +173,7 @@ def assemble_engine(
         cache_loss=cache_loss,
         warnings=tuple(dict.fromkeys(warnings)),
         weights=target.weights,
-        batch_invariant=target.is_batch_invariant and not isinstance(sampler, TorchSampler),
+        batch_invariant=target.is_batch_invariant and not settings.model.head and not isinstance(sampler, TorchSampler),
         steps_in_flight=limits.max_in_flight,
         kernels=settings.kernels,
     )
@@ -171,6 +212,8 @@ def _check_quantization(
 
 
 def _policy(settings: EngineSettings, target: ModelRunner, assistant: ModelRunner | None) -> DraftPolicy | None:
+    if settings.model.head:
+        return None
     if settings.speculation == "auto":
         return MeasuredPolicy(StepCost.measure(target), StepCost.measure(assistant) if assistant else None)
     return FixedPolicy(settings.draft_tokens) if settings.speculation == "always" else None

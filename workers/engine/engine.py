@@ -13,17 +13,18 @@ from workers.device import is_out_of_memory
 from workers.engine.beams import BeamSearch
 from workers.engine.decode import Decode
 from workers.engine.detokenizer import Detokenizer
+from workers.engine.pooling import Pooler
 from workers.engine.prefill import Prefill, PrefixDetection
 from workers.engine.results import Finished
 from workers.engine.scheduler import Scheduler
 from workers.engine.scoring import Scoring
-from workers.engine.step import LogitsConsumer, ScheduledSequences, StepBackoff
+from workers.engine.step import LogitsConsumer, ScheduledSequences, StepBackoff, StepLimits
 from workers.engine.stopping import Stops
 from workers.models.runners.base import ModelRunner
 from workers.protocol.engine import Counters
 from workers.protocol.requests import Request, Result, RowError
 from workers.sampling.picker import Picker
-from workers.sequence import BEAM, DETECTED, SAMPLED, SCORED, RequestState, SequenceGroup
+from workers.sequence import BEAM, DETECTED, POOLED, SAMPLED, SCORED, RequestState, SequenceGroup
 from workers.speculation.speculator import Speculator
 
 MID_PROMPT = -1  # in place of a sequence's kind
@@ -56,6 +57,8 @@ class Engine:
             BEAM: BeamSearch(scheduler, picker.sampler, self._stops, self.counters),
             SCORED: Scoring(scheduler, picker.sampler),
         }
+        if runner.projection is not None:
+            self._consumers[POOLED] = Pooler(scheduler, runner.projection)
         if speculator:
             scheduler.on_release = speculator.release
         self._unfinished: dict[RequestState, None] = {}  # an ordered set
@@ -66,15 +69,24 @@ class Engine:
     def has_work(self) -> bool:
         return bool(self._unfinished)
 
+    @property
+    def limits(self) -> StepLimits:
+        return self.scheduler.limits
+
+    @property
+    def num_waiting(self) -> int:
+        return len(self.scheduler.waiting)
+
     def add(self, request: Request) -> None:
-        length, context = len(request.prompt), self.runner.context_length
-        if not 0 < length < context + bool(request.choices):
-            raise ValueError(f"a prompt must have 1 to {context - 1} tokens, not {length}")
+        windows, context = list(map(request.window, range(request.num_windows))), self.runner.context_length
+        for length in (len(window.prompt) for window in windows):
+            if not 0 < length < context + bool(request.choices or request.pooling):
+                raise ValueError(f"a prompt must have 1 to {context - 1} tokens, not {length}")
         state = RequestState(request)
         self._unfinished[state] = None
         self._stops.watch(request)
-        for window in range(request.num_windows):
-            group = SequenceGroup(state, request, context, window)
+        for number, window in enumerate(windows):
+            group = SequenceGroup(state, window, context, number)
             self.scheduler.add(self._sequences.start(group, request.first_sample))
 
     def reset(self) -> None:
@@ -155,7 +167,7 @@ class Engine:
         if self.speculator and isinstance(group.outcome, list):
             self.speculator.remember(group.outcome)
         group.state.window_outcomes[group.window] = group.outcome
-        if len(group.state.window_outcomes) < group.request.num_windows:
+        if len(group.state.window_outcomes) < group.state.request.num_windows:
             return False
         del self._unfinished[group.state]
         return True

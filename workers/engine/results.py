@@ -5,7 +5,7 @@ from itertools import chain
 
 from workers.engine.detokenizer import Detokenizer
 from workers.engine.stopping import with_text
-from workers.protocol.requests import Result, RowError, Sample, Scores
+from workers.protocol.requests import Result, RowError, Sample, Scores, Vector
 from workers.sequence import Outcome, SequenceGroup
 
 
@@ -22,13 +22,15 @@ class Finished:
             elif isinstance(outcome, Scores) and (reasoning := group.reasoning_before_choices):
                 outcome = replace(outcome, reasoning_sample=with_text(reasoning, group.state.request, self.detokenize))
             windows.append(outcome)
-        return Result(group.request.row, _join(windows), group.detected_tokens)
+        return Result(group.request.row, join_windows(windows), group.detected_tokens)
 
 
-def _join(windows: list[Outcome]) -> Outcome:
+def join_windows(windows: list[Outcome]) -> Outcome:
     """Sample number i of a recording is sample number i of each window, in order."""
     if len(windows) == 1:
         return windows[0]
+    if all(isinstance(window, Vector) for window in windows):
+        return Vector(b"".join(window.values for window in windows if isinstance(window, Vector)))
     answered = [window for window in windows if isinstance(window, list)]
     if len(answered) < len(windows):
         return next(window for window in windows if isinstance(window, RowError))

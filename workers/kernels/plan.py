@@ -6,7 +6,7 @@ import numpy as np
 
 from cachelib.arrays import Bools, Ints, offsets_of, ranges
 from cachelib.batch import NO_PAGE, Batch
-from cachelib.layout import BLOCK_SIZE, blocks_for
+from cachelib.layout import BLOCK_SIZE
 
 # The columns of a span: queries [QUERY_START, QUERY_END) of the batch against keys [KEY_START, KEY_END)
 # of the block table that begins at TABLE_START. `AttentionPlan` explains FIRST_PARTIAL.
@@ -92,11 +92,17 @@ def plan_cross_attention(batch: Batch, group: int, tiling: Tiling) -> AttentionP
     return AttentionPlan(positions, positions, slots, tables.ravel(), [_cut_queries(spans, tiling)])
 
 
-def plan_bidirectional_attention(num_tokens: int, tiling: Tiling) -> AttentionPlan:
-    """For one run without earlier tokens, whose tokens all see each other. It takes the first pages of a pool."""
-    positions, spans = np.full(num_tokens, AFTER_EVERY_KEY), np.array([[0], [num_tokens], [0], [0], [num_tokens]])
-    table = np.arange(blocks_for(num_tokens))
-    return AttentionPlan(positions, positions, np.arange(num_tokens), table, [_cut_queries(list(spans), tiling)])
+def plan_bidirectional_attention(lengths: Ints, tiling: Tiling, reach: int | None = None) -> AttentionPlan:
+    """For runs without earlier tokens, which take the first pages of a pool, each starting a page.
+
+    A token sees all of its run; or with a `reach`, that far to each side, under a window of 2 * reach + 1.
+    """
+    offsets, pages = offsets_of(lengths), offsets_of(-(-lengths // BLOCK_SIZE))
+    places = ranges(np.zeros_like(lengths), lengths)
+    spans = [offsets[:-1], offsets[1:], pages[:-1], np.zeros_like(lengths), lengths]
+    positions = np.full(len(places), AFTER_EVERY_KEY) if reach is None else places + reach
+    slots = (pages[:-1] * BLOCK_SIZE).repeat(lengths) + places
+    return AttentionPlan(positions, positions, slots, np.arange(pages[-1]), [_cut_queries(spans, tiling)])
 
 
 def slots_of(tables: Ints, owners: Ints, positions: Ints) -> Ints:

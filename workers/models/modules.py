@@ -123,6 +123,14 @@ class HalfLinear(nn.Module):
         return out if self.bias is None else out + self.bias
 
 
+class StatesHead(nn.Identity):
+    """In place of the language-model head, for a model that gives its final states."""
+
+    def __init__(self, embeddings: torch.Tensor) -> None:
+        super().__init__()
+        self.weight = nn.Buffer(embeddings.new_empty(embeddings.shape[1], 0), persistent=False)  # for its width
+
+
 def is_linear(module: nn.Module | None) -> bool:
     """A subclass is not: it may compute something else."""
     return type(module) in (nn.Linear, Conv1D, QuantizedLinear, CheckpointLinear, HalfLinear)

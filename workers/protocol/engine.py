@@ -9,6 +9,7 @@ DtypeName = Literal["auto", "float32", "bfloat16", "float16", "int16", "int8", "
 CacheDtypeName = Literal["auto", "int8", "int4"]
 SpeculationMode = Literal["auto", "always", "never"]
 KernelsName = Literal["auto", "no-graphs", "torch"]  # each is one step down from the one before
+HeadName = Literal["embed", "classify"]
 
 CPU_SEQUENCES, GPU_SEQUENCES = 128, 512  # in a step, unless the job says otherwise
 
@@ -31,6 +32,7 @@ class Checkpoint:
     revision: str | None = None
     trust_remote_code: bool = False
     adapter: "Checkpoint | None" = None  # a LoRA to merge
+    head: HeadName | None = None  # what it is loaded to give, if not the next token
 
     @property
     def options(self) -> dict[str, Any]:
@@ -123,7 +125,7 @@ class QuantizationLoss:
 class Difference:
     sample_index: int
     position: int
-    kind: Literal["token", "beam", "log-probability"]
+    kind: Literal["token", "beam", "log-probability", "vector"]
     gap: float
     is_near_tie: bool
 
@@ -132,7 +134,7 @@ class Difference:
 class Comparison:
     row: int
     num_tokens: int
-    logprob_error: float  # the largest
+    logprob_error: float  # the largest; of an embedding or a classifier's logits, their relative error
     differences: list[Difference]
 
 

@@ -3,12 +3,14 @@
 import hashlib
 from array import array
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 FinishReason = Literal["stop", "length", "error"]
 ErrorKind = Literal["input", "too_long", "invalid_output", "worker"]
 Options = tuple[tuple[int, ...], ...]
+# As sentence-transformers names them, and in the order in which its older files join several.
+PoolingMode = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
 TopLogprobs = list[tuple[int, float]]  # the likeliest tokens at one position, best first
 
 MAX_TOP_LOGPROBS = 20
@@ -50,6 +52,17 @@ class Choices:
     options: Options
     tolerance: float = 0.0  # options that together have at most this share of all options' probability may be skipped
     is_greedy: bool = False  # follows the likeliest allowed token, and scores only the option that this ends in
+
+
+@dataclass(frozen=True)
+class Pooling:
+    """Asks for one vector for the whole prompt, in place of generating."""
+
+    modes: tuple[PoolingMode, ...]  # their results are joined; none for an encoder's classification head
+    first_token: int = 0  # those before it are an instruction that is not pooled
+    second_text_start: int = 0  # of a pair, if the model gives its tokens another type
+    text_starts: tuple[int, ...] = (0,)  # the prompt may be several texts end to end, each of which gets a vector
+    dimensions: int | None = None  # that the driver keeps of each, if rows differ in that; the engine does not use it
 
 
 @dataclass(frozen=True)
@@ -156,6 +169,7 @@ class Request:
     images: tuple[ImageInput, ...] = ()
     fork_length: int = 0  # other requests have the same first tokens, up to here: they are computed once
     thinking: Thinking | None = None
+    pooling: Pooling | None = None
 
     @property
     def num_input_tokens(self) -> int:
@@ -163,7 +177,15 @@ class Request:
 
     @property
     def num_windows(self) -> int:
-        return len(self.encoder_inputs) or 1
+        """The parts of a recording, or the texts to pool, each of which runs by itself."""
+        return len(self.pooling.text_starts) if self.pooling else len(self.encoder_inputs) or 1
+
+    def window(self, number: int) -> "Request":
+        """With only that one of several texts to pool."""
+        if not self.pooling or self.num_windows == 1:
+            return self
+        start, end = (*self.pooling.text_starts, len(self.prompt))[number : number + 2]
+        return replace(self, prompt=self.prompt[start:end], pooling=replace(self.pooling, text_starts=(0,)))
 
     @property
     def width(self) -> int:
@@ -174,7 +196,7 @@ class Request:
     @property
     def num_sequences(self) -> int:
         """The request's weight when work is divided among actors."""
-        return self.width * len(self.encoder_inputs) if self.encoder_inputs else self.width
+        return self.width * self.num_windows if self.encoder_inputs or self.pooling else self.width
 
     @property
     def max_new_tokens(self) -> int:
@@ -189,7 +211,7 @@ class Request:
         """Requests with equal keys have the same answer, unless they sample."""
         media_keys = tuple([each.key for each in self.encoder_inputs] + [image.key for image in self.images])
         prompt = array("i", self.prompt).tobytes()
-        return prompt, id(self.decoding), self.first_sample, media_keys, self.choices, self.thinking
+        return prompt, id(self.decoding), self.first_sample, media_keys, self.choices, self.thinking, self.pooling
 
 
 @dataclass(frozen=True)
@@ -215,7 +237,14 @@ class Scores:
     reasoning_sample: Sample | None = None  # what was generated between the prompt and the options
 
 
-Answer = list[Sample] | Scores
+@dataclass(frozen=True)
+class Vector:
+    """An embedding before it is normalized, or a classifier's logits. Those of several texts are end to end."""
+
+    values: bytes  # float32
+
+
+Answer = list[Sample] | Scores | Vector
 
 
 @dataclass(frozen=True)

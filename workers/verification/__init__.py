@@ -16,10 +16,13 @@ from workers.protocol.engine import DtypeName, EngineSettings, SetupError, Verif
 from workers.protocol.requests import Answer, Choices, Request, RowError, Scores
 from workers.verification.reference import load_reference
 from workers.verification.replay import Replay
+from workers.verification.vectors import verify_vectors
 
 
 def verify(settings: EngineSettings, hardware: Hardware, requests: list[Request]) -> Verification:
     """What is quantized is meant to differ, so the replay checks an exact engine, and the loss is measured apart."""
+    if settings.model.head:
+        return verify_vectors(settings, hardware, requests)
     weights = replace(hardware.weight_config(settings.dtype), with_tower=settings.with_images)
     exact = replace(settings, cache_dtype="auto")
     if weights.quantization:
@@ -78,6 +81,7 @@ def _continuations(request: Request, answer: Answer) -> list[Sequence[int]]:
     if isinstance(answer, Scores):
         assert request.choices
         return [request.choices.options[answer.logprobs.index(max(answer.logprobs))]]
+    assert isinstance(answer, list)
     return [sample.tokens for sample in answer]
 
 

@@ -52,6 +52,7 @@ class Replay:
             return self._compare_reasoning_and_scores(request, samples.reasoning_sample, samples)
         if isinstance(samples, Scores):
             return self._compare_scores(group, samples)
+        assert isinstance(samples, list)
         for index, sample in enumerate(samples):
             logits = self._logits(group, sample.tokens)
             expected = logits.log_softmax(-1).gather(1, torch.tensor(sample.tokens, device=logits.device)[:, None])

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch.nn import functional
 
@@ -41,6 +42,8 @@ class EncoderAttention:
         if self._storage is None or self._storage.num_pages < blocks_for(num_tokens):
             layout = CacheLayout((layer.shape,), query.dtype, is_int16=self._kernels.has_int16_cache)
             self._storage = PagedStorage(layout, blocks_for(num_tokens), query.device)
-        attend = self._kernels.prepare(plan_bidirectional_attention(num_tokens, self._kernels.tiling), query.device)
+        attend = self._kernels.prepare(
+            plan_bidirectional_attention(np.array([num_tokens]), self._kernels.tiling), query.device
+        )
         pool = self._storage.layers[0]
         return torch.stack([attend(layer, pool, query[row], (key[row], value[row])) for row in range(len(query))])

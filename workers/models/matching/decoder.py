@@ -27,6 +27,7 @@ from workers.models.matching.parts import (
     require,
 )
 from workers.models.matching.trace import trace_attention
+from workers.models.modules import StatesHead
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class MatchedDecoder:
     embedding: nn.Module
     layers: list[MatchedLayer]
     norm: RmsNorm
-    head: LinearWeights
+    head: LinearWeights | None  # None for a model that gives its final states
     logit_cap: float | None  # a logit becomes cap * tanh(logit / cap)
 
 
@@ -80,14 +81,14 @@ def match_decoder(model: PreTrainedModel) -> MatchedDecoder:
     require(not model.config.is_encoder_decoder and not has_recurrent_layers(model.config))
     decoder, head, config = model.get_decoder(), model.get_output_embeddings(), model.config.get_text_config()
     context, logit_cap = context_length(model.config), getattr(config, "final_logit_softcapping", None)
-    norm, head_weights = match_rms_norm(decoder.norm), match_linear(head)
+    norm, head_weights = match_rms_norm(decoder.norm), None if isinstance(head, StatesHead) else match_linear(head)
     tables = _RotaryTables(decoder.rotary_emb, context)
 
     # The last position too: some families scale their queries only far into the context.
     positions = torch.tensor([[0, 1, context // 2, context - 1]], device=model.device)
     draw, chain = Inputs(model.dtype, model.device), [decoder.embed_tokens, *decoder.layers, decoder.norm, head]
-    replies = {module: draw(head_weights.in_features) for module in chain[:-1]}
-    replies[head] = draw(head_weights.out_features)
+    replies = {module: draw(len(norm.weight)) for module in chain[:-1]}
+    replies[head] = draw(len(head.weight))
     traced = trace_attention(model, context)
     with answering(replies) as calls:
         logits = model(input_ids=positions % 2, position_ids=positions, use_cache=False).logits

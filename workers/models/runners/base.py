@@ -13,6 +13,7 @@ from cachelib.storage import PagedStorage
 from workers.checkpoints.config import ModelPath, context_length
 from workers.models.encoders.image_cache import ImageFeatures
 from workers.models.encoders.seq2seq import Encoder
+from workers.models.heads import Projection
 from workers.models.modules import find_head
 
 
@@ -23,6 +24,7 @@ class ModelRunner(ABC):
     images: ImageFeatures | None = None
     # Set at load.
     has_int16_matmul = False
+    projection: Projection | None = None  # for a checkpoint with a head, whose "logits" are its final states
     float32_layers: Sequence[str] = ()  # the names of those that int16 does not suit
     dtype: str  # as a job's model.dtype would name it
     weights: str  # the name of their format

@@ -85,7 +85,8 @@ class FusedRunner(FlatRunner):
 
         self._embedding, self._logit_cap = matched.embedding, matched.logit_cap
         final_norm = ResidualNorm(matched.norm.to(self.devices[-1]), update_norm)
-        self._head = kernels.norm_linear(final_norm, matched.head.to(self.devices[-1]))
+        head = matched.head and matched.head.to(self.devices[-1])
+        self._head = kernels.norm_linear(final_norm, head) if head else kernels.norm(final_norm)
 
     @torch.inference_mode()
     def run(

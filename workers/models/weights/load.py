@@ -17,13 +17,19 @@ from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING,
+    MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
     MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING,
+    MODEL_FOR_TEXT_ENCODING_MAPPING,
+    MODEL_MAPPING,
     AutoConfig,
     AutoFeatureExtractor,
+    AutoModel,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     AutoModelForSeq2SeqLM,
+    AutoModelForSequenceClassification,
     AutoModelForSpeechSeq2Seq,
+    AutoModelForTextEncoding,
     PreTrainedConfig,
     PreTrainedModel,
     modeling_utils,
@@ -31,11 +37,12 @@ from transformers import (
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from workers.checkpoints import hub
-from workers.checkpoints.config import check_supported, loader_kind, model_kind, tower_modules
+from workers.checkpoints.config import check_supported, is_encoder, loader_kind, model_kind, tower_modules
 from workers.checkpoints.quantization import check_quantized, stored_format, unreadable
 from workers.device import has_fp8_matmul, has_tensor_cores
 from workers.kernels.linear import Quantization
 from workers.models.encoders.seq2seq import Encoder
+from workers.models.heads import StatesModel
 from workers.models.modules import quantize_linears
 from workers.models.reference import use_float32_attention
 from workers.models.weights.half import HALF_DTYPES, place_half_layers
@@ -48,6 +55,9 @@ LOADERS: dict[str, tuple[Any, Any]] = {  # with the classes that each picks from
     "images": (AutoModelForImageTextToText, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING),
     "text": (AutoModelForSeq2SeqLM, MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING),
     "speech": (AutoModelForSpeechSeq2Seq, MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING),
+    "embed": (AutoModel, MODEL_MAPPING),
+    "embed by its encoder": (AutoModelForTextEncoding, MODEL_FOR_TEXT_ENCODING_MAPPING),
+    "classify": (AutoModelForSequenceClassification, MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING),
 }
 # A model that has no use for such a tensor would run on codes without their scales, or the like.
 QUANTIZATION_TENSOR = re.compile(r"\.(qweight|scales|SCB|absmax|weight_packed|weight_(global_)?scale\w*)$")
@@ -94,7 +104,7 @@ def load_config(checkpoint: Checkpoint) -> PreTrainedConfig:
     with _reading(checkpoint):
         hub.fetch(checkpoint, "config.json")
         config: PreTrainedConfig = AutoConfig.from_pretrained(checkpoint.name, **checkpoint.options)
-    check_supported(checkpoint.name, config)
+    check_supported(checkpoint.name, config, checkpoint.head)
     return config
 
 
@@ -115,7 +125,7 @@ def format_name(checkpoint: Checkpoint, weights: WeightConfig) -> str:
 
 def model_class(checkpoint: Checkpoint, config: PreTrainedConfig, *, with_tower: bool = False) -> type[PreTrainedModel]:
     """The one that `load_model` will build."""
-    loader, classes = LOADERS[loader_kind(config, with_tower=with_tower)]
+    loader, classes = _loader(checkpoint, config, with_tower=with_tower)
     remote = (getattr(config, "auto_map", None) or {}).get(loader.__name__)
     found: type[PreTrainedModel]
     if remote and checkpoint.trust_remote_code:
@@ -143,7 +153,7 @@ def load_model(checkpoint: Checkpoint, weights: WeightConfig) -> tuple[PreTraine
             built = model_class(checkpoint, config, with_tower=weights.with_tower)
             model, report = load_quantized(built, checkpoint, config, place, **options)
         else:
-            loader, _ = LOADERS[loader_kind(config, with_tower=weights.with_tower)]
+            loader, _ = _loader(checkpoint, config, with_tower=weights.with_tower)
             model, report = loader.from_pretrained(
                 checkpoint.name, **checkpoint.options, **options, output_loading_info=True
             )
@@ -153,13 +163,18 @@ def load_model(checkpoint: Checkpoint, weights: WeightConfig) -> tuple[PreTraine
     if stray := min(filter(QUANTIZATION_TENSOR.search, report["unexpected_keys"]), default=None):
         raise unreadable(checkpoint.name, f"it has quantized weights that config.json does not describe ({stray})")
     # transformers would fill these with random numbers.
-    if absent := sorted([*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]):
+    missing = (
+        name for name in report["missing_keys"] if not (checkpoint.head == "embed" and name.startswith("pooler"))
+    )
+    if absent := sorted([*missing, *(name for name, *_ in report["mismatched_keys"])]):
         raise SetupError(
             f"{checkpoint.name} lacks weights of the right shape for {len(absent)} parameters, such as "
-            f"{absent[0]}. Use a checkpoint that was saved whole, with its language-model head."
+            f"{absent[0]}. Use a checkpoint that was saved whole, with its head."
         )
     if any(weight.device.type != weights.device.type for weight in model.parameters()):
         raise SetupError(f"{checkpoint.name} does not fit {weights.num_devices} GPUs; raise cluster.gpus_per_actor")
+    if checkpoint.head:
+        return _with_head(model.eval(), None if is_quantized else weights.quantization), None
     use_float32_attention(model.eval())
     if checkpoint.adapter:
         # An encoder has a fingerprint of its weights, so the one that is kept is made after the merge.
@@ -168,6 +183,23 @@ def load_model(checkpoint: Checkpoint, weights: WeightConfig) -> tuple[PreTraine
     if weights.quantization and not is_quantized:
         quantize_linears(model, weights.quantization, _kept_in_floats(model, weights.quantization))
     return model, encoder
+
+
+def _loader(checkpoint: Checkpoint, config: PreTrainedConfig, *, with_tower: bool) -> tuple[Any, Any]:
+    if checkpoint.head == "embed" and type(config) in MODEL_FOR_TEXT_ENCODING_MAPPING and "t5" in config.model_type:
+        return LOADERS["embed by its encoder"]
+    return LOADERS[checkpoint.head or loader_kind(config, with_tower=with_tower)]
+
+
+def _with_head(model: PreTrainedModel, quantization: Quantization | None) -> PreTrainedModel:
+    """The head itself is never quantized."""
+    if quantization:
+        quantize_linears(model.base_model, quantization)
+    if is_encoder(model.config):
+        return model
+    decoder = StatesModel(model)
+    use_float32_attention(decoder)
+    return decoder
 
 
 def _placer(
@@ -186,7 +218,7 @@ def _placer(
         return None
     if not quantization:
         return place_half_layers if config.dtype in HALF_DTYPES.values() else None
-    if model_kind(config) != "decoder":  # an encoder's fingerprint is taken from float weights
+    if model_kind(config) != "decoder" or checkpoint.head:  # an encoder's fingerprint is taken from float weights
         return None
     return lambda model, state: place_float_layers(model, state, quantization, _kept_in_floats(model, quantization))
 

@@ -1,0 +1,158 @@
+"""The tasks `embed` and `classify`, in which a model reads a text and gives one vector."""
+
+from abc import abstractmethod
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+
+from jobs.scoring.labels import LabelScorer
+from pipeline.errors import BadRowError, JobError, suggestion
+from pipeline.models import Models
+from pipeline.output.reader import FinishedOutput
+from pipeline.prompts.prompt import Prompt, PromptNeeds
+from pipeline.sources.combined import Input
+from pipeline.sources.source import Values
+from pipeline.spec.job import Job
+from pipeline.spec.section import refuse_keys
+from pipeline.task import ANSWER_COLUMNS, Record, Task
+from workers.protocol.requests import Answer, Decoding, Pooling, PoolingMode, Request, Vector
+
+NO_DECODING = Decoding(max_new_tokens=0)
+FINISHED: Record = {"finish_reason": "stop", "num_generated_tokens": 0}
+Floats = npt.NDArray[np.floating[Any]]
+
+
+class PooledTask(Task):
+    needs = PromptNeeds()
+    unwritten: tuple[str, ...] = (
+        "sample_index",
+        "generated_text",
+        "generated_tokens",
+        "finish_reason",
+        "num_generated_tokens",
+    )
+    _pooling: Pooling
+
+    def shape(self, values: Values) -> tuple[int, bool]:
+        return 1, False
+
+    def request(self, row: int, prompt: Prompt, values: Values, identity: bytes, first_sample: int) -> Request:
+        pooling = self._pooling
+        if len(prompt.tokens) <= pooling.first_token:
+            raise BadRowError("the text has no tokens after the checkpoint's prompt")
+        if prompt.second_text_start:
+            pooling = Pooling(pooling.modes, pooling.first_token, prompt.second_text_start)
+        return Request(row, prompt.tokens, NO_DECODING, pooling=pooling)
+
+    def records(self, request: Request, answer: Answer) -> list[Record]:
+        assert isinstance(answer, Vector)
+        return [FINISHED | self._columns(np.frombuffer(answer.values, np.float32))]
+
+    @abstractmethod
+    def _columns(self, values: Floats) -> Record: ...
+
+
+class EmbedTask(PooledTask):
+    answer_kind = "embeddings"
+
+    def __init__(self, job: Job, models: Models) -> None:
+        spec, files, name = job.embed, models.sentence_files, job.model.name
+        modes: tuple[PoolingMode, ...] = files.modes
+        if spec.pooling != "auto":
+            modes = ("lasttoken" if spec.pooling == "last" else spec.pooling,)
+        elif not modes and not models.is_encoder:
+            raise JobError(
+                f"{name} has no sentence-transformers files, and may be a model for task generate; "
+                "to embed with it all the same, set embed.pooling to last or mean"
+            )
+        modes = modes or ("mean",)  # as sentence-transformers does
+        width = models.config.hidden_size * len(modes)
+        if files.dense and files.dense[0].in_features != width:
+            raise JobError(f"embed.pooling gives {width} numbers, which {name}'s dense layer does not take; remove it")
+        width = files.dense[-1].out_features if files.dense else width
+        self.dimensions = spec.dimensions or min(files.dimensions or width, width)
+        if self.dimensions > width:
+            raise JobError(f"embed.dimensions is {self.dimensions}, but {name} gives only {width}; lower it")
+        self.normalizes = files.normalizes if spec.normalize == "auto" else spec.normalize
+        self.needs = PromptNeeds(instruction=_instruction(job, models))
+        self._pooling = Pooling(modes, 0 if files.pools_prompt else _length_of(self.needs.instruction, models))
+        self.answer_schema = pa.schema(ANSWER_COLUMNS | {"embedding": pa.list_(pa.float32(), self.dimensions)})
+
+    def _columns(self, values: Floats) -> Record:
+        values = values[: self.dimensions]
+        return {"embedding": normalized(values) if self.normalizes else values}
+
+
+def normalized(values: Floats) -> Floats:
+    return values / np.float32(max(float(np.sqrt(np.square(values, dtype=np.float64).sum())), 1e-12))
+
+
+def _instruction(job: Job, models: Models) -> str:
+    prompts, name = models.sentence_files.prompts, job.embed.prompt_name or models.sentence_files.default_prompt
+    if name is not None and name not in prompts:
+        known = f"choose from {', '.join(prompts)}" if prompts else "write its words in prompt.template"
+        raise JobError(f"embed.prompt_name: the checkpoint has no prompt '{name}'{suggestion(name, prompts)}; {known}")
+    return prompts[name] if name else ""
+
+
+def _length_of(instruction: str, models: Models) -> int:
+    """With the tokens that the tokenizer puts before a text."""
+    tokens = models.tokenizer.encode(instruction) if instruction else []
+    return len(tokens) - (tokens[-1] in models.tokenizer.all_special_ids) if tokens else 0
+
+
+class ClassifyTask(PooledTask):
+    answer_kind = "a classifier's outputs"
+
+    def __init__(self, job: Job, models: Models, data: Input) -> None:
+        names = models.config.id2label or {}
+        self._labels = [str(names[number]) for number in range(len(names))]  # type: ignore[index]
+        if len(set(self._labels)) < len(self._labels):
+            raise JobError(f"{job.model.name} gives two of its outputs one name; mend id2label in its config.json")
+        self._kind = "one output" if len(self._labels) == 1 else models.config.problem_type
+        self._pooling = Pooling(() if models.is_encoder else ("lasttoken",))
+        by_label, self._scorer = pa.struct([(label, pa.float32()) for label in self._labels]), None
+        if self._kind == "one output":
+            columns = {"score": pa.float32()}
+        elif self._kind == "regression":
+            columns = {"scores": by_label}
+        elif self._kind == "multi_label_classification":
+            columns = {"predicted_labels": pa.list_(pa.string()), "label_probabilities": by_label}
+        else:
+            columns = {"predicted_label": pa.string(), "confidence": pa.float32(), "label_probabilities": by_label}
+            self._scorer = LabelScorer(job, data.schema, self._labels)
+            self._scorer.check_references(data)
+            self.derived_schema, self.derivation = self._scorer.derived_schema, self._scorer.derivation
+        if not self._scorer:
+            refuse_keys("label", job.label, "a checkpoint that does not choose one label", "reference_column")
+        self.answer_schema = pa.schema(ANSWER_COLUMNS | columns)
+
+    def derive(self, inputs: pa.Table, answers: pa.Table) -> list[pa.Array]:
+        return self._scorer.derive(inputs, answers) if self._scorer else []
+
+    def conclude(self, finished: FinishedOutput) -> dict[str, Any]:
+        return self._scorer.conclude(finished) if self._scorer else {}
+
+    def _columns(self, values: Floats) -> Record:
+        logits = values.astype(np.float64)
+        if self._kind == "one output":
+            return {"score": logits[0]}
+        if self._kind == "regression":
+            return {"scores": self._by_label(logits)}
+        if self._kind == "multi_label_classification":
+            chosen = [label for label, logit in zip(self._labels, logits, strict=True) if logit > 0]
+            return {
+                "predicted_labels": chosen,
+                "label_probabilities": self._by_label(np.exp(-np.logaddexp(0, -logits))),
+            }
+        shares, best = np.exp(logits - np.logaddexp.reduce(logits)), int(logits.argmax())
+        return {
+            "predicted_label": self._labels[best],
+            "confidence": shares[best],
+            "label_probabilities": self._by_label(shares),
+        }
+
+    def _by_label(self, values: Floats) -> dict[str, float]:
+        return dict(zip(self._labels, values.tolist(), strict=True))
