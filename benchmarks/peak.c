@@ -7,17 +7,25 @@
 INLINE int64_t multiply(const int is_int16, const float *operands, int64_t repeats, float *out) {
     const float *weights = operands, *inputs = operands + DEPTH * PANEL_COLUMNS;
     floats sums[TILE_ROWS][2] = {0};
-    for (int64_t k = 0; k < repeats * DEPTH; k++) {
-        UNROLLED for (int row = 0; row < TILE_ROWS; row++) {
-            UNROLLED for (int v = 0; v < 2; v++) {
-                const float *input = inputs + (k & (DEPTH - 1)) * TILE_ROWS + row;
-                const floats columns = load(weights + (k & (DEPTH - 1)) * PANEL_COLUMNS + v * LANES);
-                sums[row][v] = is_int16 ? (floats)add_pair_products((ints)sums[row][v], input, (ints)columns)
-                                        : multiply_add(splat(*input), columns, sums[row][v]);
+    ints int_sums[TILE_ROWS][2] = {0};
+    for (int64_t repeat = 0; repeat < repeats; repeat++) {
+#pragma GCC unroll 1
+        for (int k = 0; k < DEPTH; k++) {
+            floats columns[2];
+            UNROLLED for (int v = 0; v < 2; v++) columns[v] = in_register(load(weights + (2 * k + v) * LANES));
+            UNROLLED for (int row = 0; row < TILE_ROWS; row++) {
+                const float *input = inputs + k * TILE_ROWS + row;
+                UNROLLED for (int v = 0; v < 2; v++) {
+                    if (is_int16) int_sums[row][v] = add_pair_products(int_sums[row][v], input, (ints)columns[v]);
+                    if (!is_int16) sums[row][v] = multiply_add(splat(*input), columns[v], sums[row][v]);
+                }
             }
         }
     }
-    UNROLLED for (int row = 0; row < TILE_ROWS; row++) store(out + row * LANES, (floats)((ints)sums[row][0] ^ (ints)sums[row][1]));
+    UNROLLED for (int row = 0; row < TILE_ROWS; row++) {
+        UNROLLED for (int v = 0; v < 2; v++)
+            store(out + (2 * row + v) * LANES, is_int16 ? to_floats(int_sums[row][v]) : sums[row][v]);
+    }
     return repeats * DEPTH * TILE_ROWS * PANEL_COLUMNS * (is_int16 ? 4 : 2);
 }
 
