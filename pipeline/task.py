@@ -38,8 +38,9 @@ def error_record(kind: ErrorKind, message: str) -> Record:
 
 def with_schema(answers: pa.Table, schema: pa.Schema, names: list[str] | None = None) -> pa.Table:
     """The columns `names`, as those of `schema`. Earlier answers lack `tool_calls` if only later rows have tools."""
+    index_of = answers.schema.get_field_index  # listing all names would take time for every question
     columns = [
-        answers[name] if name in answers.column_names else pa.nulls(len(answers), column.type)
+        answers[name] if index_of(name) >= 0 else pa.nulls(len(answers), column.type)
         for name, column in zip(names or schema.names, schema, strict=True)
     ]
     return pa.Table.from_arrays(columns, schema=schema)
