@@ -103,7 +103,7 @@ class _NoRecorder:
 
 
 class _Runner:
-    context_length, vocabulary_size, encoder = 8192, VOCABULARY, None
+    context_length, vocabulary_size, encoder, projection = 8192, VOCABULARY, None, None
 
     def __init__(self, model: Model) -> None:
         self.timeline, self._model, self._kernels = Timeline(model.num_devices), model, TritonKernels()

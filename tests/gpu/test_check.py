@@ -3,6 +3,7 @@
 import time
 
 import psutil
+import pytest
 
 from benchmarks.gpu_check import PytestStage, Stage, run_side_by_side
 
@@ -23,6 +24,7 @@ def test_passes(record_property):
 """
 
 
+@pytest.mark.slow
 def test_a_failure_a_crash_and_a_hang_cost_only_their_own_stages(tmp_path):
     programs = {
         "fails": "raise ValueError('the reason')",
@@ -44,6 +46,7 @@ def test_a_failure_a_crash_and_a_hang_cost_only_their_own_stages(tmp_path):
     assert child not in running
 
 
+@pytest.mark.slow
 def test_tests_go_on_after_one_ends_its_worker(tmp_path):
     (tmp_path / "test_sample.py").write_text(TESTS)
     stage = PytestStage("tests", [f"--rootdir={tmp_path}", str(tmp_path / "test_sample.py")], 1, tmp_path)

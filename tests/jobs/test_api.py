@@ -124,6 +124,7 @@ def test_a_session_resolves_a_model_once(job, asked, monkeypatch):
     assert ["brief" in text_of(request) for request in asked] == [True, False]
 
 
+@pytest.mark.slow
 def test_one_jobs_source_language_is_not_the_next_ones(zoo, tmp_path, asked):
     job = {"model": {"name": translation_model(zoo, tmp_path / "model", "mbart50")}, "prompt": {"language": "fr_XX"}}
     with Session() as session:

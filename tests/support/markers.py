@@ -10,7 +10,10 @@ COSTLY_PATHS = (
     "tests/cachelib/",
     "tests/pipeline/resume/",
     "tests/pipeline/run/",
-    "tests/docs/test_docs.py",
+    "tests/jobs/tasks/",
+    "tests/jobs/tools/",
+    "tests/jobs/commands/",
+    "tests/docs/",
 )
 
 

@@ -135,6 +135,7 @@ def drown_the_experts_inputs(weights):
 
 
 @pytest.mark.parametrize(("asked", "dtype"), [("int16", "int16"), ("auto", "float32")])
+@pytest.mark.slow
 def test_a_model_may_need_float32_throughout(zoo, tmp_path, asked, dtype):
     path, row = changed(zoo.path("qwen3_moe"), tmp_path, drown_the_experts_inputs), random_tokens(40)
     engine, info = build_engine(settings_for(path, dtype=asked), CPU)

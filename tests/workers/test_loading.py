@@ -33,6 +33,7 @@ def test_uncovered_models_are_refused_from_their_config(model_type):
         check_supported("some/name", AutoConfig.for_model(model_type))
 
 
+@pytest.mark.slow
 def test_a_model_that_no_path_runs_rightly_is_refused_at_load(zoo):
     with pytest.raises(SetupError, match=r"'bert'.*neither causal"):
         build(zoo.path("bert", intermediate_size=8))
@@ -47,6 +48,7 @@ def test_longrope_is_limited_to_where_rows_do_not_affect_each_other():
 
 
 @pytest.mark.parametrize(("fault", "warning"), [("wrong kernel", "logits differ"), ("no compiler", "install gcc")])
+@pytest.mark.slow
 def test_it_steps_down_to_torch_and_says_why(zoo, monkeypatch, fault, warning):
     if fault == "wrong kernel":
         monkeypatch.setattr(cpu_attention, "NO_WINDOW", 4)

@@ -59,6 +59,7 @@ def test_a_later_job_reads_an_earlier_output(write_job, path):
     assert (result.exit_code, result.stdout.count("2 rows (2 computed")) == (0, 2)
 
 
+@pytest.mark.slow
 def test_a_later_export_may_read_an_earlier_output_but_not_replace_an_earlier_export(write_job, asked):
     first, query = write_job("a", "export.path=a.csv"), "export.query=SELECT count(*) AS n FROM 'out/a/*.parquet'"
     assert (invoke("run", first, write_job("b", "export.path=./a.csv")).exit_code, asked) == (2, [])

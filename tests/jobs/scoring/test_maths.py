@@ -74,6 +74,7 @@ def test_numeric_match_reads_whole_values():
     assert wrongly_scored("numeric_match", PLAIN_EQUAL, PLAIN_DIFFERENT) == []
 
 
+@pytest.mark.slow
 def test_math_equal_compares_symbolically_in_any_thread():
     equal = [*EQUAL, (r"So \boxed{\sqrt{12}}", r"2\sqrt{3}"), ("It is $(x+1)^2$.", "x^2 + 2x + 1")]
     with ThreadPoolExecutor(1) as threads:

@@ -74,6 +74,7 @@ def test_objects_that_differ_in_key_order_or_null_keys_each_get_their_own_answer
     project.assert_holds(expected)
 
 
+@pytest.mark.slow
 def test_a_shared_answer_is_not_kept_when_the_upgrade_is_cut_off(project, monkeypatch):
     ask_with(project, ITEMS, False)
     project.write("a.jsonl", rows([0], o=OBJECTS[0]))

@@ -27,6 +27,7 @@ OTHER_QUESTIONS = ["questions={new: {ask: D, n: 2}, kept: {ask: A}, changed: {as
 
 
 @pytest.mark.parametrize("story", ["first run", "top-up", "keep", "overwrite", "questions"])
+@pytest.mark.slow
 def test_a_crash_at_any_write_loses_and_repeats_nothing(project, monkeypatch, asked, story):
     project.overrides = ["decoding.temperature=1", "input.id_column=id", "output.removed_rows=move"]
     if story == "questions":

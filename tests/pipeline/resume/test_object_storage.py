@@ -28,6 +28,7 @@ def upload(bucket, name, numbers):
         pq.write_table(pa.Table.from_pylist(rows(numbers)), file)
 
 
+@pytest.mark.slow
 def test_a_job_is_topped_up_on_s3_through_transient_errors(remote, bucket, s3, caplog):
     count = itertools.count(1)
 
@@ -61,6 +62,7 @@ def test_a_job_is_topped_up_on_s3_through_transient_errors(remote, bucket, s3, c
 
 
 @pytest.mark.parametrize(("status", "code"), [("500 Oops", "Outage"), ("403 Forbidden", "AccessDenied")])
+@pytest.mark.slow
 def test_a_lasting_failure_is_explained_and_resumable(remote, s3, status, code):
     s3.refusal = lambda request: (
         (status, code) if request["PATH_INFO"].endswith(".parquet") and request["REQUEST_METHOD"] == "PUT" else None

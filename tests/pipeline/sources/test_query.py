@@ -151,6 +151,7 @@ def test_a_query_that_leaves_the_order_to_chance_gives_the_same_rows_each_time()
     assert table_of(select(query, table)).equals(table_of(select(query, table)))
 
 
+@pytest.mark.slow
 def test_a_sort_may_be_larger_than_the_memory():
     duckdb.sql("COPY (SELECT range AS n, repeat(md5(n::TEXT), 20) AS text FROM range(150000)) TO 'a.parquet'")
     data = select("FROM input ORDER BY n DESC", path="a.parquet", query_memory="48MB")

@@ -38,6 +38,7 @@ def test_it_passes_right_positions_and_rejects_wrong_ones(zoo, monkeypatch, dtyp
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.slow
 def test_it_reaches_cascade_attention(zoo, monkeypatch, family):
     def without_the_first_keys(plan):
         passes = [spans.copy() for spans in plan.passes]
@@ -63,6 +64,7 @@ def test_it_reaches_past_a_window_of_more_than_a_tile(zoo, monkeypatch):
 
 
 @pytest.mark.parametrize(("family", "keys"), [("llama", {}), ("mistral", {"sliding_window": 4096})])
+@pytest.mark.slow
 def test_it_reaches_thousands_of_keys_back(zoo, monkeypatch, family, keys):
     path, attend = zoo.path(family, max_position_embeddings=8192, **keys), CpuStep.__call__
     assert load(path)[1] == []
@@ -99,6 +101,7 @@ def test_fused_layers_that_fail_step_down_to_those_of_transformers_on_the_same_k
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.slow
 def test_a_fault_with_a_quantized_cache_is_found_only_for_a_job_that_has_one(zoo, monkeypatch, family):
     def faulty(method):
         return lambda step, layer, pool, *rest: method(step, layer, pool, *rest) * (-1 if pool.keys.quantizer else 1)

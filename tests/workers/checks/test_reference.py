@@ -65,6 +65,7 @@ def test_kernels_with_float32_scores_are_accepted(large_biases):
     assert runner_error(runner, large_biases) < NEAR
 
 
+@pytest.mark.slow
 def test_a_model_whose_own_attention_fails_in_16_bits_is_refused_with_the_fix(zoo, tmp_path):
     file = shutil.copytree(zoo.path("bloom"), tmp_path / "model") / "model.safetensors"
     weights = load_file(file)

@@ -37,6 +37,7 @@ def test_every_chunk_size_gives_the_same_tokens(zoo, family, chunk_tokens):
 
 @pytest.mark.parametrize(("prefix_sharing", "in_flight"), [(True, 1), (False, 1), (True, 2)])
 @pytest.mark.parametrize("family", ["llama", "qwen2"])
+@pytest.mark.slow
 def test_preemption_and_speculation_together(zoo, family, prefix_sharing, in_flight):
     path = zoo.path(family)
     layout = cached_engine(path).runner.layout

@@ -57,6 +57,7 @@ def test_a_run_changes_neither_the_callers_settings_nor_the_models_config(zoo, f
 
 
 @pytest.mark.parametrize("family", ["whisper", "t5", "bart"])
+@pytest.mark.slow
 def test_an_assistant_is_fed_each_token_once_up_to_the_last_position(zoo, family):
     path = zoo.path(family)
     engine = make_engine(path, path, draft_tokens=4)

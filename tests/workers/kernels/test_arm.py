@@ -23,6 +23,7 @@ def outputs(program, compiler, emulator=()):
 @pytest.mark.skipif(
     not (shutil.which(CROSS_COMPILER) and shutil.which(EMULATOR)), reason=f"needs {CROSS_COMPILER} and {EMULATOR}"
 )
+@pytest.mark.slow
 def test_neon_gives_this_cpus_results(tmp_path):
     matmul, attention = outputs(tmp_path / "native", [*compiler_command(), *NATIVE])
     arm_matmul, arm_attention = outputs(tmp_path / "arm", [CROSS_COMPILER, "-static"], [EMULATOR])

@@ -71,6 +71,7 @@ def test_deep_features_and_angles_follow_the_tokens_from_device_to_device(zoo):
     assert (type(runner), runner.num_devices) == (FusedRunner, 3)
 
 
+@pytest.mark.slow
 def test_the_probe_refuses_a_model_whose_images_come_out_wrong(zoo, monkeypatch):
     monkeypatch.setattr(images, "_shift_after", lambda image: 0)
     with pytest.raises(SetupError, match=r"qwen2_vl.* its logits for an image differ"):

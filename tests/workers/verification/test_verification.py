@@ -92,6 +92,7 @@ def test_a_fault_in_the_search_is_a_mismatch(zoo, monkeypatch):
     assert "another beam" in text
 
 
+@pytest.mark.slow
 def test_a_lossy_cache_is_measured_at_load_and_by_verify(zoo):
     rows = family_requests("llama", max_new_tokens=20)
     int8, int4 = (verify(settings_for(zoo.path(), cache_dtype=name), CPU, rows) for name in ("int8", "int4"))
