@@ -21,7 +21,7 @@ from pipeline.errors import JobError, RunError, first_line, require_extra
 from pipeline.spec.resources import ModelSpec
 from workers.checkpoints import hub
 from workers.checkpoints.config import ModelKind, check_supported, context_length, is_encoder, model_kind, weight_bytes
-from workers.checkpoints.quantization import check_quantized, unreadable
+from workers.checkpoints.quantization import check_modelopt_settings, check_quantized, quantization_settings, unreadable
 from workers.checkpoints.sentence_files import SentenceFiles, read_sentence_files
 from workers.protocol.engine import Checkpoint, HeadName, SetupError, UnavailableError
 
@@ -130,7 +130,11 @@ def _resolve_model(
         config = AutoConfig.from_pretrained(checkpoint.name, **checkpoint.options)
     _check_head(key, name, config, head)
     try:
-        check_supported(name, config, head)
+        check_supported(name, config, head, trusts_code=trust)
+        with _loading(key, name):
+            modelopt_file = None if quantization_settings(config) else hub.fetch(checkpoint, "hf_quant_config.json")
+            modelopt_settings = json.loads(modelopt_file.read_bytes()) if modelopt_file else {}
+        check_modelopt_settings(name, modelopt_settings)
     except SetupError as error:
         raise JobError(f"{key}: {error}") from None
     with _loading(key, name):

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from transformers import PreTrainedConfig
 from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
     MODEL_FOR_MASKED_LM_MAPPING_NAMES,
     MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES,
     MODEL_MAPPING_NAMES,
@@ -47,16 +48,27 @@ def model_kind(config: PreTrainedConfig) -> ModelKind:
     return "speech" if config.model_type == "whisper" else "text" if config.is_encoder_decoder else "decoder"
 
 
+def has_tower(config: PreTrainedConfig) -> bool:
+    """Whether it is a language model that we run, beside a vision tower that we may not."""
+    if takes_images(config):
+        return True
+    is_multimodal = config.model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES and not config.is_encoder_decoder
+    if not is_multimodal or config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:  # which has a class of its own
+        return False
+    text_type = config.get_text_config().model_type
+    return text_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or text_type == "glm4v_text"
+
+
 def loader_kind(config: PreTrainedConfig, *, with_tower: bool = False) -> ModelKind | Literal["images"]:
     """Some families that take images have a class for their language model alone."""
-    if takes_images(config) and (with_tower or config.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES):
+    if has_tower(config) and (with_tower or config.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES):
         return "images"
     return model_kind(config)
 
 
 def tower_modules(model: "PreTrainedModel") -> dict[str, "nn.Module"]:
     """The children of the base model that only images pass through."""
-    if not takes_images(model.config):
+    if not has_tower(model.config):
         return {}
     return {name: child for name, child in model.base_model.named_children() if child is not model.get_decoder()}
 
@@ -102,11 +114,13 @@ def is_encoder(config: PreTrainedConfig) -> bool:
     return is_bidirectional or not is_causal
 
 
-def check_supported(name: str, config: PreTrainedConfig, head: HeadName | None = None) -> None:
+def check_supported(
+    name: str, config: PreTrainedConfig, head: HeadName | None = None, *, trusts_code: bool = False
+) -> None:
     stored_format(name, config)  # raises for one that cannot be read
     reason = _reason_to_refuse_head(config, head) if head else None
     if not reason and not (head and is_encoder(config)):
-        reason = _reason_to_refuse(config)
+        reason = _reason_to_refuse(config, trusts_code=trusts_code)
     if reason:
         raise unsupported(name, config, reason)
 
@@ -143,7 +157,7 @@ def _layer_types(config: PreTrainedConfig) -> set[str]:
     return set(getattr(config.get_text_config(), "layer_types", None) or ())
 
 
-def _reason_to_refuse(config: PreTrainedConfig) -> str | None:
+def _reason_to_refuse(config: PreTrainedConfig, *, trusts_code: bool) -> str | None:
     if config.is_encoder_decoder:
         is_known = config.model_type in TEXT_ENCODER_DECODERS or model_kind(config) == "speech"
         return None if is_known else "it is an encoder-decoder model of a family other than T5, BART and Whisper"
@@ -152,8 +166,13 @@ def _reason_to_refuse(config: PreTrainedConfig) -> str | None:
     if others := _layer_types(config) - KNOWN_LAYER_TYPES:
         return f"it has layers of type {', '.join(sorted(others))}"
     is_remote = "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
-    is_causal = config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or takes_images(config)
-    return None if is_remote or is_causal else "it is not a causal language model"
+    if config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or has_tower(config) or (is_remote and trusts_code):
+        return None
+    if is_remote:
+        return "only its own code runs it; set model.trust_remote_code to true if you trust that"
+    if config.model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
+        return "it is a multimodal model whose language model is not one that runs by itself"
+    return "it is not a causal language model"
 
 
 def _reason_to_refuse_head(config: PreTrainedConfig, head: HeadName) -> str | None:

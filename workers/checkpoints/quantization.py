@@ -65,6 +65,12 @@ def check_quantized(name: str, config: PreTrainedConfig, dtype: str | None, *, h
         )
 
 
+def check_modelopt_settings(name: str, settings: Settings) -> None:
+    """NVIDIA's Model Optimizer may state a checkpoint's format only in its hf_quant_config.json."""
+    if algorithm := (settings.get("quantization") or {}).get("quant_algo"):
+        raise unreadable(name, f"its weights are quantized as modelopt ({algorithm})")
+
+
 def quantization_settings(config: PreTrainedConfig) -> Settings | None:
     found = (getattr(part, "quantization_config", None) for part in (config, config.get_text_config(decoder=True)))
     return next(filter(None, found), None)
@@ -84,7 +90,7 @@ def _method(settings: Settings) -> str:
 
 
 def _fp8(settings: Settings) -> StoredFormat:
-    if (element := settings.get("fmt") or "e4m3") != "e4m3":
+    if (element := settings.get("fmt") or "e4m3") not in ("e4m3", "float8_e4m3fn"):
         raise _UnreadableError(f"FP8 {element}")
     if (element := settings.get("expert_dtype") or "fp8") != "fp8":
         raise _UnreadableError(f"FP8 with {element} experts")

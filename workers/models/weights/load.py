@@ -104,7 +104,7 @@ def load_config(checkpoint: Checkpoint) -> PreTrainedConfig:
     with _reading(checkpoint):
         hub.fetch(checkpoint, "config.json")
         config: PreTrainedConfig = AutoConfig.from_pretrained(checkpoint.name, **checkpoint.options)
-    check_supported(checkpoint.name, config, checkpoint.head)
+    check_supported(checkpoint.name, config, checkpoint.head, trusts_code=checkpoint.trust_remote_code)
     return config
 
 
@@ -173,6 +173,10 @@ def load_model(checkpoint: Checkpoint, weights: WeightConfig) -> tuple[PreTraine
         )
     if any(weight.device.type != weights.device.type for weight in model.parameters()):
         raise SetupError(f"{checkpoint.name} does not fit {weights.num_devices} GPUs; raise cluster.gpus_per_actor")
+    text_config = model.config.get_text_config()
+    if not weights.with_tower and getattr(text_config, "use_bidirectional_attention", None) == "vision":
+        # It changes nothing for text, but its mask can be asked only about as many positions as the input has.
+        text_config.use_bidirectional_attention = None
     if checkpoint.head:
         return _with_head(model.eval(), None if is_quantized else weights.quantization), None
     use_float32_attention(model.eval())

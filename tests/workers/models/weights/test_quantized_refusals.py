@@ -11,6 +11,7 @@ from pipeline.models import resolve_models
 from pipeline.spec.resources import ModelSpec
 from tests.support.quantized import FORMATS, copy_with, quantized, scheme
 from tests.support.running import load
+from workers.checkpoints.quantization import stored_format
 from workers.protocol.engine import SetupError
 
 GPTQ, AWQ, COMPRESSED = (FORMATS[name].config for name in ("gptq", "awq", "compressed w4a16"))
@@ -42,6 +43,21 @@ def test_the_driver_names_a_format_that_it_cannot_read(zoo, tmp_path, config, na
     for keys in ({"name": path}, {"name": zoo.path(), "assistant": path}):
         with pytest.raises(JobError, match=f"{named}.*Use an unquantized checkpoint"):
             resolve_models(ModelSpec(**keys))
+
+
+def test_the_driver_names_a_format_that_only_model_optimizers_file_states(zoo, tmp_path):
+    path = copy_with(zoo.path(), tmp_path / "model")
+    (tmp_path / "model/hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4"}}')
+    with pytest.raises(JobError, match=r"quantized as modelopt \(NVFP4\)"):
+        resolve_models(ModelSpec(name=path))
+
+
+def test_fp8_may_be_named_as_torch_names_it(zoo, tmp_path):
+    settings = {"quant_method": "fp8", "fmt": "float8_e4m3fn"}
+    config = resolve_models(
+        ModelSpec(name=copy_with(zoo.path(), tmp_path / "model", quantization_config=settings))
+    ).config
+    assert stored_format("model", config).name == "fp8-w8a8"
 
 
 def test_the_driver_names_gguf(tmp_path):
