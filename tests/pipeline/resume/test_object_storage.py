@@ -145,3 +145,17 @@ def test_a_staged_file_stays_until_its_copy_is_whole(project, monkeypatch):
     project.write("a.jsonl", rows(range(10)))
     assert project.run("output.path=slow://copies/out").table().to_pylist() == project.fresh()
     assert not SlowCopies.unfinished
+
+
+@pytest.mark.slow
+def test_removed_rows_a_trial_and_prune_on_s3(remote, bucket):
+    remote.run()
+    upload(bucket, "a", range(1, 12))
+    assert remote.run("input.limit=10").output == f"{bucket}/out/_last_trial"
+    summary = remote.run()
+    assert (summary.rows_computed, summary.rows_dropped) == (1, 1)
+    storage = fsspec.filesystem("s3", skip_instance_cache=True)
+    assert pq.read_table(f"{bucket[5:]}/out/_removed", filesystem=storage)["id"].to_pylist() == [0]
+    assert invoke("prune", f"{bucket}/out").exit_code == 0
+    storage.invalidate_cache()
+    assert not [name for name in storage.find(f"{bucket}/out") if "_removed" in name or "_last_trial" in name]
