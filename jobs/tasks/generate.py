@@ -46,7 +46,7 @@ PREFERENCES = {
 }
 TOP_LOGPROBS = pa.list_(pa.list_(pa.struct({"token": pa.string(), "logprob": pa.float32()})))
 # Output folders store this text, and openai_output.py compares with it, so it must not change.
-CUT_OFF_IN_REASONING = "the answer was cut off before the reasoning was closed; raise decoding.max_new_tokens"
+CUT_OFF_IN_REASONING = "the answer was cut off before the thought was closed; raise decoding.max_new_tokens"
 
 
 class GenerateTask(Task):

@@ -8,6 +8,7 @@ from openai.types import Completion, ErrorObject
 from openai.types.chat import ChatCompletion
 from openai.types.responses import Response
 
+from jobs.tasks import openai_output
 from jobs.tasks.openai_batch import OpenAiBatchTask
 from pipeline.prompts.openai_batch import nearest_effort
 from tests.jobs.tools.support import CALL, CLOCK, PARSED, WEATHER, saying
@@ -199,3 +200,8 @@ def test_the_output_file_does_not_depend_on_which_columns_are_written(scripted):
     expected = answered(scripted, a=body)
     scripted.overrides.append("output.columns=[url, generated_text]")
     assert answered(scripted, a=body) == expected
+
+
+def test_a_line_that_format_2_stored_as_cut_off_in_its_reasoning_is_still_an_answer():
+    stored = "the answer was cut off before the thought was closed; raise decoding.max_new_tokens"
+    assert openai_output._finish_reason({"error": stored}) == "length"
