@@ -82,15 +82,8 @@ def load_runner(
     weights = replace(weights, with_tower=weights.with_tower and has_processor(checkpoint, config))
     if weights.with_tower:  # the padded paths take no images
         paths = ["flat"]
-    backends = _backends(weights, usable_kernels(kernels, weights.device, warn))
-    in_floats = replace(weights, is_int16=False)
-    attempts: deque[_Attempt] = deque()
-    for path in paths:
-        if weights.is_int16 and CpuKernels in backends:
-            attempts.append(_Attempt(weights, path, partial(INT16_MATMULS, has_int16_cache=True), kernels == "auto"))
-        attempts += (_Attempt(in_floats, path, backend, kernels == "auto") for backend in backends)
-    if weights.is_int16 and CpuKernels not in backends and not weights.is_auto:
-        warn(f"{checkpoint.name} computes in float32, because only the C kernels for CPUs have model.dtype int16")
+    ways = _ways_to_compute(checkpoint, weights, kernels, warn)
+    attempts = deque(_Attempt(tried, path, backend, kernels == "auto") for path in paths for tried, backend in ways)
     if (faster := with_fastest_matmul(checkpoint, weights)) != weights:
         attempts.appendleft(replace(attempts[0], weights=faster))
     problems: list[str] = []
@@ -129,21 +122,17 @@ def load_encoder(checkpoint: Checkpoint, weights: WeightConfig, warn: Warn, kern
     """For a checkpoint with a head, whose config `is_encoder`."""
     config = load_config(checkpoint)
     paths: list[ModelPath] = ["flat", "padded"] if config.model_type in FLAT_FAMILIES else ["padded"]
-    backends = _backends(weights, usable_kernels(kernels, weights.device, warn))
-    attempts = [(replace(weights, is_int16=False), backend) for backend in backends]
-    if weights.is_int16 and CpuKernels in backends:
-        attempts.insert(0, (weights, partial(INT16_MATMULS, has_int16_cache=True)))
+    ways = _ways_to_compute(checkpoint, weights, kernels, warn)
     problems: list[str] = []
-    for path, (tried, make_kernels) in itertools.product(paths, attempts):
+    for path, (tried, make_kernels) in itertools.product(paths, ways):
         if path == "flat" and make_kernels is ReferenceKernels:  # torch's attention wants a padded batch
             continue
         release_cached_memory()
         model, _ = load_model(checkpoint, tried)
         try:
             backend = make_kernels()
-            checks_layers = backend.replaces_modules and not backend.prepacks_weights
             probe = EncoderProbe(model, is_quantized=tried.quantization is not None)
-            runner = EncoderRunner(model, CheckedKernels(backend, tried.dtype, warn, checks_layers=checks_layers), path)
+            runner = EncoderRunner(model, _checked(backend, tried, warn), path)
             probe.check(runner, is_int16=tried.is_int16)
         except Exception as error:  # modeling code that we have not seen can fail in any way
             if not allows_fallback(error):
@@ -166,6 +155,25 @@ def usable_kernels(asked: KernelsName, device: torch.device, warn: Warn) -> Kern
     return asked
 
 
+def _ways_to_compute(
+    checkpoint: Checkpoint, weights: WeightConfig, kernels: KernelsName, warn: Warn
+) -> list[tuple[WeightConfig, Callable[[], Kernels]]]:
+    """Fastest first: int16 if it is wanted and can run, and then each backend in floats."""
+    backends = _backends(weights, usable_kernels(kernels, weights.device, warn))
+    ways = [(replace(weights, is_int16=False), backend) for backend in backends]
+    if weights.is_int16 and CpuKernels in backends:
+        ways.insert(0, (weights, partial(INT16_MATMULS, has_int16_cache=True)))
+    elif weights.is_int16 and not weights.is_auto:
+        warn(f"{checkpoint.name} computes in float32, because only the C kernels for CPUs have model.dtype int16")
+    return ways
+
+
+def _checked(kernels: Kernels, weights: WeightConfig, warn: Warn) -> Kernels:
+    # A prepacked matmul would be held twice to be checked, and the reference kernels need no check.
+    checks_layers = kernels.replaces_modules and not kernels.prepacks_weights
+    return CheckedKernels(kernels, weights.dtype, warn, checks_layers=checks_layers)
+
+
 def _backends(weights: WeightConfig, kernels: KernelsName) -> list[Callable[[], Kernels]]:
     """Fastest first."""
     if kernels == "torch":
@@ -184,9 +192,7 @@ def _load_and_check(checkpoint: Checkpoint, attempt: _Attempt, cache_bits: int |
         kernels = attempt.make_kernels()
     except KernelsUnavailableError as error:
         raise _AttemptError(str(error)) from error
-    # A prepacked matmul would be held twice to be checked, and the reference kernels need no check.
-    checks_layers = kernels.replaces_modules and not kernels.prepacks_weights
-    kernels = CheckedKernels(kernels, weights.dtype, warn, checks_layers=checks_layers)
+    kernels = _checked(kernels, weights, warn)
     release_cached_memory()  # of any earlier attempt or model
     try:
         model, encoder = load_model(checkpoint, weights)

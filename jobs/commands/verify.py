@@ -1,7 +1,7 @@
 """`shardgen verify`: whether the engine gives plain transformers' answers on the user's own rows."""
 
 from pipeline.spec.job import Job
-from workers.protocol.engine import Verification
+from workers.protocol.engine import EngineInfo, Verification
 
 MAX_LISTED = 20
 GAP_NAMES = {"token": "their logits are", "beam": "their scores are", "log-probability": "the two are"}
@@ -24,8 +24,7 @@ def describe_vectors(verification: Verification) -> tuple[str, bool]:
     wrong = [comparison for comparison in comparisons if comparison.differences]
     largest = max((comparison.logprob_error for comparison in comparisons), default=0)
     lines = [
-        f"{len(comparisons)} rows in {engine.dtype} on {engine.device}; "
-        f"model path: {engine.model_path}; attention: {engine.attention}",
+        _heading(len(comparisons), engine),
         f"largest relative error against float32: {largest:.2g}; real mismatches: {len(wrong)}",
         *(f"  row {each.row + 1}: {each.logprob_error:.2g} apart: MISMATCH" for each in wrong[:MAX_LISTED]),
         *(f"not compared: {error}" for error in verification.errors[:MAX_LISTED]),
@@ -44,8 +43,7 @@ def describe(verification: Verification, lossy_settings: str) -> tuple[str, bool
     num_real = sum(not difference.is_near_tie for _, difference in differences)
     logprob_error = max((comparison.logprob_error for comparison in comparisons), default=0)
     lines = [
-        f"{len({comparison.row for comparison in comparisons})} rows in {engine.dtype} on {engine.device}; "
-        f"model path: {engine.model_path}; attention: {engine.attention}",
+        _heading(len({comparison.row for comparison in comparisons}), engine),
         f"token agreement: {num_equal:,} of {num_tokens:,} ({num_equal / max(num_tokens, 1):.2%}); "
         f"largest error in a log-probability: {logprob_error:.2g}",
         f"near-ties: {len(differences) - num_real}; real mismatches: {num_real}",
@@ -63,3 +61,10 @@ def describe(verification: Verification, lossy_settings: str) -> tuple[str, bool
             f"the same likeliest token at {loss.same_best_token:.1%} of positions"
         )
     return "\n".join(lines), bool(comparisons) and not num_real
+
+
+def _heading(num_rows: int, engine: EngineInfo) -> str:
+    return (
+        f"{num_rows} rows in {engine.dtype} on {engine.device}; "
+        f"model path: {engine.model_path}; attention: {engine.attention}"
+    )

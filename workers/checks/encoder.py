@@ -7,11 +7,10 @@ from transformers import PreTrainedModel
 
 from workers.checkpoints.config import context_length
 from workers.kernels.compare import MAX_INT16_ERROR, MismatchError, logit_tolerance, relative_error
-from workers.models.reference import in_float32
+from workers.models.reference import FIRST_ORDINARY_TOKEN, in_float32
 from workers.models.runners.encoder import EncoderRunner, Text, padded_inputs, plain_forward
 
 LENGTHS = (150, 37, 5)  # the first is longer than ModernBERT's window, and than a tile of keys
-FIRST_ORDINARY_TOKEN = 5
 
 
 class EncoderProbe:

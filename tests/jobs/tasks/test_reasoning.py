@@ -4,7 +4,6 @@ import json
 import shutil
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 from transformers import LlamaTokenizer
 
@@ -14,11 +13,9 @@ from shardgen import Job, harness_model, run
 from tests.support.oracle import all_logits
 from tests.support.projects import Project, rows
 from tests.support.prompts import generate_task
+from tests.support.responses import sample_saying
 from tests.support.scripted import scripted, tokenizer_with
 from tests.support.stand_in import RealEngine, without_ray
-from workers.engine.detokenizer import Detokenizer
-from workers.engine.stopping import Stops, sample_of, with_text
-from workers.sequence import RequestState, SequenceGroup, SequenceTable
 
 THINK, MISTRAL = ["<think>", "</think>"], ["[THINK]", "[/THINK]"]
 GEMMA, HARMONY = ["<|channel>", "<channel|>"], ["<|channel|>", "<|message|>", "<|start|>", "<|end|>"]
@@ -82,15 +79,7 @@ def test_each_familys_reasoning_is_split_off(zoo, tmp_path, name, special, ordin
     tokenizer = tokenizer_with(name, special, ordinary)
     request, added = planned(zoo, tmp_path, tokenizer, {"stop": ["END", "\n\n"]})
     assert added == ""
-    detokenize, tokens = Detokenizer(tokenizer), np.array(tokenizer.encode(response))
-    stops, group = Stops(detokenize, len(tokenizer)), SequenceGroup(RequestState(request), request, 4096)
-    stops.watch(request)
-    sequence = SequenceTable().start(group, 0)
-    reasoning, length, reason = sequence.reasoning, 0, None
-    while reason is None:
-        length += 1
-        reasoning, reason = stops.after(group, reasoning, tokens[:length])
-    sample = with_text(sample_of(sequence, tokens[:length], reason, reasoning), request, detokenize)
+    sample = sample_saying(tokenizer, request, tokenizer.encode(response), 4096)
     assert (sample.reasoning, None if sample.answer_start is None else sample.text) == expected
 
 

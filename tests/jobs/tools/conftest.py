@@ -2,17 +2,14 @@
 
 import shutil
 
-import numpy as np
 import pytest
 
 from tests.support.models import byte_tokenizer
 from tests.support.projects import Project
 from tests.support.prompts import real_template
+from tests.support.responses import sample_saying
 from tests.support.stand_in import RealEngine, StandIn, without_ray
 from workers.checkpoints import hub
-from workers.engine.detokenizer import Detokenizer
-from workers.engine.stopping import Stops, sample_of, with_text
-from workers.sequence import RequestState, SequenceGroup, SequenceTable
 
 
 class Scripted(StandIn):
@@ -21,15 +18,7 @@ class Scripted(StandIn):
     def _samples(self, request):
         tokenizer = hub.load_tokenizer(self._settings.tokenizer)
         said = tokenizer.decode(request.prompt).partition("SAY(")[2].partition(")SAY")[0]
-        tokens, detokenize = np.array([*tokenizer.encode(said), tokenizer.eos_token_id]), Detokenizer(tokenizer)
-        stops, group = Stops(detokenize, len(tokenizer)), SequenceGroup(RequestState(request), request, 2048)
-        stops.watch(request)
-        sequence = SequenceTable().start(group, 0)
-        reasoning, length, reason = sequence.reasoning, 0, None
-        while reason is None:
-            length += 1
-            reasoning, reason = stops.after(group, reasoning, tokens[:length])
-        return [with_text(sample_of(sequence, tokens[:length], reason, reasoning), request, detokenize)]
+        return [sample_saying(tokenizer, request, [*tokenizer.encode(said), tokenizer.eos_token_id], 2048)]
 
 
 @pytest.fixture
