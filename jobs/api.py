@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from pipeline.cluster.head import starting_head_early
 from pipeline.errors import JobError, require_extra
-from pipeline.output.summary import Summary
+from pipeline.output.summary import Summary, SweepSummary
 from pipeline.process import collecting_rarely
 from pipeline.spec.loading import AnyJob, as_job
 
@@ -14,8 +14,8 @@ if TYPE_CHECKING:
     from pipeline.run import session
 
 
-def run(job: AnyJob, data: Any = None) -> Summary:
-    """Runs, resumes or tops up the job, and returns its summary.
+def run(job: AnyJob, data: Any = None) -> Summary | SweepSummary:
+    """Runs, resumes or tops up the job, and returns its summary. A sweep gives a dict of them, by run.
 
     `job` is a `Job`, a dict of its sections or the path of a job file. Without `output.path`, the output lies in
     a temporary folder until Python exits. `data` takes the place of `input.path`: a list of prompts, conversations
@@ -27,10 +27,11 @@ def run(job: AnyJob, data: Any = None) -> Summary:
     job = as_job(job)
     with starting_head_early(), collecting_rarely():
         # These bring in torch and Ray, which takes seconds.
-        from jobs.tasks.registry import make_task
-        from pipeline.run.driver import run_job
+        from jobs.sequence import run_job_or_sweep
+        from pipeline.run import session
 
-        return run_job(job, make_task, data)
+        with session.Session(keeps_actors=bool(job.sweep)) as own:
+            return run_job_or_sweep(job, data, own)
 
 
 class Session:
@@ -49,20 +50,19 @@ class Session:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def run(self, job: AnyJob, data: Any = None) -> Summary:
+    def run(self, job: AnyJob, data: Any = None) -> Summary | SweepSummary:
         """As `shardgen.run`. After an error or an interrupt, the session can run another job."""
         if self._is_closed:
             raise JobError("this session is closed; make a new one with shardgen.Session()")
         job = as_job(job)
         with starting_head_early(), collecting_rarely():
-            from jobs.tasks.registry import make_task
+            from jobs.sequence import run_job_or_sweep
             from pipeline.run import session
-            from pipeline.run.driver import run_job
 
             if self._session is None:
                 self._session = session.Session(keeps_actors=True)
                 weakref.finalize(self, self._session.close)
-            return run_job(job, make_task, data, self._session)
+            return run_job_or_sweep(job, data, self._session)
 
     def close(self) -> None:
         self._is_closed = True

@@ -43,7 +43,7 @@ def naming_job_file(path: str) -> Iterator[None]:
     try:
         yield
     except (JobError, RunError) as error:
-        if str(error).startswith(without_credentials(path)):
+        if str(error).startswith(without_credentials(path)):  # also if the only job has no name
             raise
         raise type(error)(f"{path}: {error}") from error
 

@@ -10,10 +10,21 @@ if TYPE_CHECKING:
     from jobs.commands.compare import compare
     from jobs.commands.plan import plan
     from pipeline.errors import JobError, RunError
-    from pipeline.output.summary import Summary
+    from pipeline.output.summary import Summary, SweepSummary
     from pipeline.spec.job import Job
 
-__all__ = ["Job", "JobError", "RunError", "Session", "Summary", "compare", "harness_model", "plan", "run"]
+__all__ = [
+    "Job",
+    "JobError",
+    "RunError",
+    "Session",
+    "Summary",
+    "SweepSummary",
+    "compare",
+    "harness_model",
+    "plan",
+    "run",
+]
 
 # Imported on first use, so that `shardgen --help` stays quick.
 _HOMES = {
@@ -22,6 +33,7 @@ _HOMES = {
     "RunError": "pipeline.errors",
     "Session": "jobs.api",
     "Summary": "pipeline.output.summary",
+    "SweepSummary": "pipeline.output.summary",
     "compare": "jobs.commands.compare",
     "harness_model": "jobs.api",
     "plan": "jobs.commands.plan",

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from jobs.commands.console import FAILED, exit_codes, fail, report
+from jobs.commands.console import FAILED, exit_codes, fail, report, show
 from pipeline.errors import JobError, naming_job_file, require_extra
 
 if TYPE_CHECKING:
@@ -180,7 +180,7 @@ def plan(
 
 @app.command()
 def status(
-    output: Annotated[str, typer.Argument(metavar="OUTPUT", help="A job's output folder.")],
+    output: Annotated[str, typer.Argument(metavar="OUTPUT", help="A job's or a sweep's folder.")],
     as_json: AsJson = False,
 ) -> None:
     """Show the progress, errors and throughput of a running or ended job."""
@@ -192,15 +192,20 @@ def status(
 
 
 @app.command()
-def prune(output: Annotated[str, typer.Argument(metavar="OUTPUT", help="A job's output folder.")]) -> None:
+def prune(output: Annotated[str, typer.Argument(metavar="OUTPUT", help="A job's or a sweep's folder.")]) -> None:
     """Delete what was set aside: removed rows, and answers that the output does not hold."""
-    from pipeline.output import sweep
+    from pipeline.output import cleanup, sweep
     from pipeline.storage.store import Store
 
     with exit_codes():
-        pruned = sweep.prune(Store(output))
-    questions = f", and the answers to {', '.join(pruned.questions)} that were set aside" if pruned.questions else ""
-    print(f"deleted {pruned.num_bytes:,} bytes: {pruned.removed_rows:,} removed rows{questions}")
+        store = Store(output)
+        begun = [name for name in sweep.runs_in(store) if name in store.sizes()] if sweep.is_sweep(store) else []
+        for name in begun or [""]:
+            pruned = cleanup.prune(store.within(name))
+            line = f"deleted {pruned.num_bytes:,} bytes: {pruned.removed_rows:,} removed rows"
+            if pruned.questions:
+                line += f", and the answers to {', '.join(pruned.questions)} that were set aside"
+            print(f"{name}: {line}" if name else line)
 
 
 @app.command()
@@ -236,16 +241,11 @@ def _execute_flags(task: str, overrides: list[str] | None, **flags: Any) -> None
 
 
 def _execute(path: str | None, flags: dict[str, Any], overrides: list[str] | None) -> None:
-    from jobs import api
-
     with exit_codes():
-        report(api.run(_read_job(path, flags, overrides)))
+        _run_in_turn([("", _read_job(path, flags, overrides))])
 
 
 def _execute_in_turn(paths: list[str], overrides: list[str]) -> None:
-    from pipeline.cluster.head import starting_head_early
-    from pipeline.process import collecting_rarely
-
     with exit_codes():
         if any(override.startswith(("output.path=", "output=")) for override in overrides):
             raise JobError("a key=value is set in every job, and each needs its own output.path; set it in the files")
@@ -253,10 +253,17 @@ def _execute_in_turn(paths: list[str], overrides: list[str]) -> None:
         for path in paths:
             with naming_job_file(path):
                 jobs.append((path, _read_job(path, {}, overrides)))
-        with starting_head_early(), collecting_rarely():
-            from jobs.commands.sequence import run_in_turn
+        _run_in_turn(jobs)
 
-            run_in_turn(jobs)
+
+def _run_in_turn(jobs: list[tuple[str, "Job"]]) -> None:
+    from pipeline.cluster.head import starting_head_early
+    from pipeline.process import collecting_rarely
+
+    with starting_head_early(), collecting_rarely():
+        from jobs.sequence import run_in_turn  # this brings in torch and Ray, which takes seconds
+
+        run_in_turn(jobs, report, show)
 
 
 def _is_job_file(argument: str) -> bool:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shlex
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from pipeline.errors import JobError, RunError, without_credentials
 
 if TYPE_CHECKING:
-    from pipeline.output.summary import Summary
+    from pipeline.output.summary import Summary, SweepSummary
 
 FAILED, WRONG_JOB, TOO_MANY_ERRORS = 1, 2, 3
 MAX_LISTED = 10
@@ -39,7 +40,21 @@ def exit_codes() -> Iterator[None]:
         fail("interrupted; the same command resumes", FAILED)
 
 
-def report(summary: "Summary") -> None:
+def report(result: "Summary | SweepSummary") -> None:
+    """Exits if too many rows failed. A sweep's runs have been shown as they ended."""
+    if isinstance(result, dict):
+        if len(result) > 1:
+            print(f"{len(result):,} runs; to rank them: shardgen compare {shlex.quote(result.output)}")
+        if failed := [name for name, summary in result.items() if not summary.succeeded]:
+            fail(f"more rows failed than output.max_error_rate allows, in {', '.join(failed)}", TOO_MANY_ERRORS)
+        return
+    show(result)
+    if not result.succeeded:
+        column = "each question's error column" if result.questions else "the `error` column"
+        fail(f"more rows failed than output.max_error_rate allows; {column} says why", TOO_MANY_ERRORS)
+
+
+def show(summary: "Summary") -> None:
     counts = f"{summary.rows_computed:,} computed, {summary.rows_reused:,} reused, {summary.rows_failed:,} failed"
     kind = "a trial of " if summary.trial else ""
     lines = [f"{kind}{summary.rows:,} rows ({counts}) in {summary.seconds:.1f} s: {summary.output}"]
@@ -59,10 +74,7 @@ def report(summary: "Summary") -> None:
     lines += _scores(summary.labels, summary.metrics, summary.groups)
     for name, figures in summary.questions.items():
         lines += _question(name, figures)
-    print("\n".join(lines))
-    if not summary.succeeded:
-        column = "each question's error column" if summary.questions else "the `error` column"
-        fail(f"more rows failed than output.max_error_rate allows; {column} says why", TOO_MANY_ERRORS)
+    print("\n".join(lines), flush=True)
 
 
 def _question(name: str, figures: dict[str, Any]) -> Iterator[str]:

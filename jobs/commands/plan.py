@@ -8,6 +8,7 @@ import numpy as np
 from jinja2 import Environment, nodes
 
 from cachelib.prefix import common_prefix_length
+from jobs.sequence import Sweep
 from jobs.tasks.registry import make_task
 from pipeline.models import Models
 from pipeline.output.causes import Causes
@@ -17,6 +18,7 @@ from pipeline.run.driver import open_output
 from pipeline.run.feed import Batch, read_batches
 from pipeline.run.passed_data import as_table_or_frame
 from pipeline.run.plan import RunPlan
+from pipeline.run.session import ModelCache
 from pipeline.spec.job import Job
 from pipeline.spec.loading import AnyJob, as_job
 from workers.checkpoints.config import has_attention_layers
@@ -65,9 +67,19 @@ class _Totals:
 
 def plan(job: AnyJob, data: Any = None, *, rows: int = 100_000) -> str:
     """What `run(job, data)` would do, as text. About `rows` rows are tokenised, and the rest estimated."""
-    job = as_job(job)
-    planned = RunPlan(job, make_task, as_table_or_frame(data), open_output(job))
-    totals = _Totals(max(PROMPTS_SHOWN, len(job.questions)))
+    job, data, resolve = as_job(job), as_table_or_frame(data), ModelCache().resolve
+    if not job.sweep:
+        return _describe(RunPlan(job, make_task, data, open_output(job), resolve=resolve), rows, PROMPTS_SHOWN)
+    sweep = Sweep(job)
+    lines = [f"a sweep of {len(sweep.jobs):,} runs, in this order"]
+    for name, planned in sweep.plans(data, resolve):
+        values = (f"{key}: {_printable(value)}" for key, value in job.runs[name].values.items())
+        lines += ["", f"=== {name}", *values, _describe(planned, rows, 1)]
+    return "\n".join(lines)
+
+
+def _describe(planned: RunPlan, rows: int, num_prompts: int) -> str:
+    totals = _Totals(max(num_prompts, len(planned.prepared.job.questions)))
     resume, models = planned.resume, planned.prepared.models
     for batch in read_batches(planned.prepared, resume):
         totals.add(batch)
@@ -109,9 +121,11 @@ def _questions(planned: RunPlan) -> list[str]:
 def _shown(request: Request, models: Models) -> str:
     if models.kind == "speech":
         return f"(audio, in {request.num_windows} window(s))"
-    text = str(
-        models.tokenizer.decode(list(request.encoder_inputs[0].data if request.encoder_inputs else request.prompt))
-    )
+    tokens = request.encoder_inputs[0].data if request.encoder_inputs else request.prompt
+    return _printable(str(models.tokenizer.decode(list(tokens))))
+
+
+def _printable(text: str) -> str:
     half = MAX_CHARACTERS_SHOWN // 2
     text = text if len(text) <= MAX_CHARACTERS_SHOWN else f"{text[:half]}\n[...]\n{text[-half:]}"
     # A row's text must not drive the terminal.

@@ -12,6 +12,10 @@ def verify(job: Job, num_rows: int) -> tuple[str, bool]:
     from jobs.tasks.registry import make_task
     from pipeline.run.one_off import verify_sample
 
+    if job.sweep:
+        reports = {name: verify(run.job, num_rows) for name, run in job.runs.items()}
+        text = "\n".join(f"=== {name}\n{text}" for name, (text, _) in reports.items())
+        return text, all(agrees for _, agrees in reports.values())
     if job.head:
         return describe_vectors(verify_sample(job, make_task, num_rows))
     dtypes = {"dtype": job.model.dtype, "cache_dtype": job.engine.cache_dtype}

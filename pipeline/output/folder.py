@@ -6,7 +6,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 from pipeline.errors import JobError
 from pipeline.output.integrity import refuse_stray_parquet
-from pipeline.output.names import JOB, MANIFEST, PART
+from pipeline.output.names import JOB, MANIFEST, PART, SWEEP
 from pipeline.storage.files import File
 from pipeline.storage.store import Store
 
@@ -35,6 +35,8 @@ def open_folder(url: str) -> Store:
 
 def check_is_ours(store: Store) -> None:
     names = store.sizes()
+    if SWEEP in names:
+        raise JobError(f"output.path ({store}) holds the runs of a sweep, and this job has none; name another folder")
     has_state = "_state" in names
     is_ours = any(name in names and (has_state or mark in store.read(name)) for name, mark in MARKS.items())
     visible = [name for name in names if name == JOB or not name.startswith((".", "_"))]

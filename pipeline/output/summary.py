@@ -79,5 +79,18 @@ class Summary:
         return datasets.Dataset(self.table(), fingerprint=uuid.uuid4().hex)
 
 
+class SweepSummary(dict[str, Summary]):
+    """Each run's summary, by the name of its folder."""
+
+    def __init__(self, output: str, summaries: dict[str, Summary], settings: dict[str, dict[str, str]]) -> None:
+        super().__init__(summaries)
+        self.output = output
+        self.settings = settings  # for each run, the swept keys' values as text
+
+    @property
+    def succeeded(self) -> bool:
+        return all(summary.succeeded for summary in self.values())
+
+
 def summary_record(summary: Summary) -> dict[str, Any]:
     return {key.name: getattr(summary, key.name) for key in fields(summary) if not key.name.startswith("_")}

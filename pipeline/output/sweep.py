@@ -1,68 +1,56 @@
-"""Deletes files of an output folder: those that its manifest no longer names, and on request what was set aside."""
+"""A sweep's folder: an output folder for each combination, and `_sweep.json`, which says what each one's values are."""
 
-from collections.abc import Iterable
-from typing import NamedTuple
+import io
+import uuid
+from typing import Annotated
+
+from pydantic import Field, TypeAdapter
 
 from pipeline.errors import JobError, RunError
 from pipeline.output import names
-from pipeline.output.job_record import JobRecord
-from pipeline.output.lease import Lease, LeasedFolder, read_lease_record, wait_for_turn
-from pipeline.output.manifest import Manifest
-from pipeline.storage.store import Store
+from pipeline.storage.store import Store, json_bytes
+
+Values = dict[str, str]  # as a reader sees them, by swept key
+_RECORD = TypeAdapter(dict[str, dict[Annotated[str, Field(pattern=r"^\w[\w.-]*$")], Values]])
 
 
-class Pruned(NamedTuple):
-    removed_rows: int
-    questions: list[str]
-    num_bytes: int
+def is_sweep(store: Store) -> bool:
+    return names.SWEEP in store.sizes()
 
 
-def sweep(folder: LeasedFolder, manifest: Manifest, needed: Iterable[str] = ()) -> int:
-    """Keeps what the manifest names, and the files `needed`. Returns the size of the rest."""
-    keep = {*needed, *(part.name for part in manifest.parts)}
-    keep |= {names.pending(part.name) for part in manifest.pending}
-    keep |= {names.removed(part.name) for part in manifest.removed}
-    for part in [*manifest.parts, *manifest.pending, *manifest.removed]:
-        keep |= {names.keys_of(part.name), names.hidden_of(part.name)}
-    store = folder.store
-    listing = store.sizes()
-    ours = {name: size for name, size in listing.items() if names.PART.fullmatch(name)}
-    for inner in (names.REMOVED, names.PENDING, names.JOURNAL, names.SET_ASIDE, names.KEYS, names.HIDDEN):
-        ours |= {f"{inner}/{name}": size for name, size in store.sizes(inner).items() if names.run_of(name)}
-    waste = [name for name in ours if name not in keep]
-    folder.remove(waste)  # it checks the lease after the listing, so none of these is a successor's
-    if names.REMOVED in listing and not store.sizes(names.REMOVED):
-        folder.remove_folder(names.REMOVED)
-    if names.LAST_TRIAL in listing:
-        folder.remove_folder(names.LAST_TRIAL)
-    return sum(ours[name] for name in waste)
+def check_can_hold_sweep(store: Store) -> None:
+    if _is_output(store):
+        raise JobError(f"output.path ({store}) holds the output of a job without a sweep; name another folder")
 
 
-def prune(store: Store) -> Pruned:
-    """Leaves only the output's own rows and answers. It may be cut off, and run again."""
-    last_run = wait_for_turn(store)
-    record, manifest, last = JobRecord.read(store), Manifest.read(store), read_lease_record(store)
-    if record is None:
-        raise JobError(f"no run has written to {store}; give the output.path of a job")
-    if not manifest.is_complete or manifest.results_id != record.results_id:
-        raise JobError(f"the last run on {store} did not finish, and needs what is set aside; run its job first")
-    lease, fields = Lease(store, max(last_run, manifest.run) + 1), last.fields if last else {}
-    lease.progress = fields.get("progress", {})  # so that `status` still tells of the last run
+def runs_in(store: Store) -> dict[str, Values]:
+    """By the name of its folder. The record only describes: a run that it lacks still counts."""
+    recorded, listing = _recorded(store), store.sizes()
+    others = (name for name in listing if name not in recorded and not name.startswith(("_", ".")))
+    return recorded | {name: {} for name in others if _is_output(store.within(name))}
+
+
+def record_runs(store: Store, runs: dict[str, Values]) -> None:
+    """Earlier runs stay in the record for as long as their folders do."""
+    earlier, listing = _recorded(store), store.sizes()
+    recorded = {name: values for name, values in earlier.items() if name in listing or name in runs} | runs
+    if recorded == earlier:
+        return
+    content, staged = json_bytes({"runs": recorded}), f".shardgen-{uuid.uuid4().hex}"
     try:
-        if Manifest.read(store) != manifest:
-            raise RunError(f"a run changed {store} as this command began; run it again")
-        # The questions are forgotten last: until then their names are taken, by answers that may still be there.
-        bare = manifest.model_copy(update={"removed": [], "pending": [], "run": lease.run})
-        lease.write(names.MANIFEST, bare.to_bytes())
-        num_bytes = sweep(LeasedFolder(lease), bare)
-        if record.other_questions:
-            asked = record.model_copy(update={"other_questions": []})
-            lease.write(
-                names.MANIFEST, bare.model_copy(update={"job_record": asked.model_dump(mode="json")}).to_bytes()
-            )
-            lease.write(names.JOB, asked.to_bytes())
-    finally:
-        state = fields.get("state", "succeeded")
-        lease.release("died" if state == "running" else state, fields.get("error"))
-    questions = [question.stored_as.partition("#")[0] for question in record.other_questions]
-    return Pruned(sum(part.rows for part in manifest.removed), list(dict.fromkeys(questions)), num_bytes)
+        store.make_folder("")
+        store.put(staged, io.BytesIO(content))
+    except FileNotFoundError:
+        raise RunError(f"cannot create {store}; check that its bucket exists") from None
+    store.promote(staged, names.SWEEP, len(content))
+
+
+def _recorded(store: Store) -> dict[str, Values]:
+    try:
+        return _RECORD.validate_json(store.read(names.SWEEP))["runs"]
+    except (FileNotFoundError, KeyError, ValueError):  # the next run writes it again
+        return {}
+
+
+def _is_output(store: Store) -> bool:
+    return bool(store.sizes().keys() & {names.JOB, "_state"})

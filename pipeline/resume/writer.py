@@ -14,11 +14,11 @@ import pyarrow as pa
 
 from pipeline.errors import RunError
 from pipeline.output import names
+from pipeline.output.cleanup import remove_unlisted
 from pipeline.output.integrity import refuse_stray_parquet, whole_parts, with_hidden_checked
 from pipeline.output.job_record import JobRecord
 from pipeline.output.lease import Lease, LeasedFolder
 from pipeline.output.manifest import Manifest, PartEntry
-from pipeline.output.sweep import sweep
 from pipeline.resume.columns import OutputColumns
 from pipeline.resume.diff import ResumePlan
 from pipeline.resume.keys import KEYS_VERSION, RowKeys, identities, is_in, joined
@@ -102,7 +102,7 @@ class OutputWriter:
         parts = self._checked(parts)
         self.save_record()
         manifest = self._save_manifest(parts, [], removed_entries, is_complete=True)
-        sweep(self.folder, manifest, set_aside)
+        remove_unlisted(self.folder, manifest, set_aside)
         return manifest
 
     def finish(self, summary: bytes, succeeded: bool) -> None:
@@ -117,7 +117,7 @@ class OutputWriter:
         self.folder.remove(self._present(names.RESULT_FILES))
         self.save_record()
         stored = self._resume.stored
-        sweep(self.folder, self._commit(), (file.name for file in [*stored.answer_files, *stored.set_aside]))
+        remove_unlisted(self.folder, self._commit(), (file.name for file in [*stored.answer_files, *stored.set_aside]))
 
     def _move_removed_rows(self) -> tuple[list[AnswerFile], list[PartEntry]]:
         """The parts that `_removed/` then holds answers in; and its entries, with those that someone has changed."""

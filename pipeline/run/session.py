@@ -18,6 +18,7 @@ from pipeline.cluster.prompt_workers import PromptWorkers
 from pipeline.cluster.sizing import ActorPlan
 from pipeline.models import Models, resolve_models
 from pipeline.run.prepare import PreparedJob
+from pipeline.spec.job import Job
 from pipeline.spec.resources import ClusterSpec, ModelSpec
 from workers.protocol.engine import EngineSettings, HeadName, Verification
 from workers.protocol.requests import Request
@@ -59,6 +60,11 @@ def files_stamp(spec: ModelSpec) -> Hashable:
                     status = path.stat()  # a copy can keep the time of modification, but not that of change
                     stamps.append((path, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
     return tuple(stamps)
+
+
+def actor_settings(job: Job) -> Hashable:
+    """Jobs that are equal in these can have the same actors."""
+    return job.model, job.head, job.engine, job.cluster.model_dump_json(include=SIZING_KEYS)
 
 
 class Session:

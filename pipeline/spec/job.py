@@ -1,12 +1,12 @@
 """A job: its sections, and the checks that span them. docs/job-file.md describes every key."""
 
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import ValidationError, model_validator
 
-from pipeline.errors import JobError, suggestion
+from pipeline.errors import JobError, naming_job_file, suggestion
 from pipeline.spec.decoding import DecodingSpec
-from pipeline.spec.explain import explain
+from pipeline.spec.explain import explain, sections_of
 from pipeline.spec.input import DEFAULT_QUERY_MEMORY, InputSpec
 from pipeline.spec.output import ExportSpec, OutputSpec
 from pipeline.spec.parsing import check_size
@@ -15,7 +15,13 @@ from pipeline.spec.questions import QUESTION_NAME, QuestionSpec, about_question,
 from pipeline.spec.resources import ClusterSpec, EngineSpec, ModelSpec
 from pipeline.spec.scoring import DEFAULT_REFERENCE, EmbedSpec, EvalSpec, LabelSpec
 from pipeline.spec.section import Section, refuse_keys
+from pipeline.spec.sweep import RUN_NAME, combinations, in_own_folder
 from workers.protocol.engine import HeadName
+
+
+class SweepRun(NamedTuple):
+    job: "Job"
+    values: dict[str, str]  # as a reader sees them, by swept key
 
 
 class Job(Section):
@@ -37,16 +43,27 @@ class Job(Section):
     cluster: ClusterSpec = ClusterSpec()
     output: OutputSpec = OutputSpec()
     export: ExportSpec = ExportSpec()
+    sweep: dict[str, Any] = {}  # the other sections then have its first values
+    _runs: dict[str, SweepRun] = {}
 
     def __init__(self, /, **sections: Any) -> None:
         for name, keys in sections.items():
             check_size(keys, name)
         # A heading with nothing under it is null in YAML; and a missing one should name its keys.
         given = {name: keys for name, keys in sections.items() if keys is not None or name not in Job.model_fields}
+        runs: dict[str, SweepRun] = {}
+        if (sweep := given.pop("sweep", {})) != {}:
+            given, runs = _swept(given, sweep)
         try:
             super().__init__(**{"model": {}, **given})
         except ValidationError as error:
             raise JobError(explain(error, Job)) from None
+        self._runs = runs
+
+    @property
+    def runs(self) -> dict[str, SweepRun]:
+        """Of its sweep, by the names of their folders."""
+        return self._runs
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -69,7 +86,7 @@ class Job(Section):
             return self
         with naming_question(name):
             sections = self.questions[name].sections(self.decoding, self.eval.group_column)
-            return Job(**self.model_dump(exclude={"questions"}) | sections)
+            return Job(**self.model_dump(exclude={"questions", "sweep"}) | sections)
 
     @property
     def plain_jobs(self) -> dict[str, "Job"]:
@@ -211,3 +228,18 @@ class Job(Section):
         elif self.has_beams and self.model.assistant:
             notes.append("model.assistant: not used, because beam search runs without drafts")
         return notes
+
+
+def _swept(settings: dict[str, Any], sweep: Any) -> tuple[dict[str, Any], dict[str, SweepRun]]:
+    """The settings with the sweep's first values, and each combination as a checked job."""
+    found = combinations(sweep, {name: section.model_fields for name, section in sections_of(Job).items()})
+    runs = {}
+    for combination in found:
+        with naming_job_file(f"sweep run {(name := combination.name)}"):
+            runs[name] = SweepRun(Job(**in_own_folder(combination.applied_to(settings), name)), combination.shown)
+    exports = [run.job.export.path for run in runs.values() if run.job.export.path]
+    if len(set(exports)) < len(exports):
+        raise JobError(
+            f"export.path: the sweep's runs would all write one file; put {RUN_NAME} in the path, for each run's name"
+        )
+    return found[0].applied_to(settings) | {"sweep": sweep}, runs

@@ -12,9 +12,9 @@ from pipeline.spec.explain import sections_of
 from pipeline.spec.job import Job
 from pipeline.spec.parsing import parse_json, parse_yaml
 from pipeline.spec.questions import QuestionSpec
+from pipeline.spec.sweep import Settings, narrow
 from pipeline.storage.files import read_text
 
-Settings = dict[str, Any]
 AnyJob = Job | Mapping[str, Any] | str | os.PathLike[str]
 
 
@@ -47,7 +47,7 @@ def read_settings(path: str) -> Settings:
 
 
 def set_key(settings: Settings, key: str, value: Any) -> None:
-    *sections, name = key.split(".")
+    *sections, name = key.split(".", 1 if key.startswith("sweep.") else -1)  # a sweep's keys have dots
     for section in sections:
         if settings.get(section) is None:
             settings[section] = {}
@@ -62,12 +62,16 @@ def apply_overrides(settings: Settings, overrides: Iterable[str]) -> None:
         key, equals, text = override.partition("=")
         if not equals or not key:
             raise JobError(f"'{override}' should have the form key=value, such as decoding.max_new_tokens=64")
-        set_key(settings, key, _parse_value(key, text))
+        value, sweep = _parse_value(key, text), settings.get("sweep")
+        if not (isinstance(sweep, dict) and narrow(sweep, key, text, value)):
+            set_key(settings, key, value)
 
 
 def _parse_value(key: str, text: str) -> Any:
     """Values are YAML, except that a key which takes text gets it as typed."""
     section, _, name = key.partition(".")
+    if section == "sweep" and name.endswith(".choices"):  # [yes, no] are labels
+        return _parse_yaml(key, text, all_text=True)
     kind = sections_of(Job).get(section)
     if section == "questions":
         kind, name = QuestionSpec, name.partition(".")[2]
@@ -78,8 +82,12 @@ def _parse_value(key: str, text: str) -> Any:
     is_off = text == "null" or (key, text) == ("prompt.tools_column", "false")
     if is_text and not (is_off or is_list or is_by_field):
         return text
+    return _parse_yaml(key, text, all_text=is_list and key != "prompt.tools")
+
+
+def _parse_yaml(key: str, text: str, all_text: bool) -> Any:
     try:
-        return parse_yaml(text, f"the value of {key}", all_text=is_list and key != "prompt.tools")
+        return parse_yaml(text, f"the value of {key}", all_text=all_text)
     except yaml.YAMLError:
         raise JobError(f"the value of {key} is not valid YAML: {text}") from None
 

@@ -49,6 +49,13 @@ def too_many_digits(what: str) -> JobError:
     return JobError(f"{what} has a number over the limit of {MAX_DIGITS} digits; if it is text, put it in quotes")
 
 
+def _read_as_labels(node: yaml.Node) -> None:
+    """[yes, no, 007] are three texts."""
+    if isinstance(node, yaml.SequenceNode):
+        for item in (item for item in node.value if isinstance(item, yaml.ScalarNode)):
+            item.tag = "tag:yaml.org,2002:str"
+
+
 class _Loader(yaml.SafeLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         """YAML would keep only the last of two equal keys, silently."""
@@ -58,9 +65,11 @@ class _Loader(yaml.SafeLoader):
                 if key.value in seen:
                     raise yaml.MarkedYAMLError(problem=f"'{key.value}' is given twice", problem_mark=key.start_mark)
                 seen.add(key.value)
-                if key.value == "choices" and isinstance(value, yaml.SequenceNode):  # [yes, no, 007] are labels
-                    for item in (item for item in value.value if isinstance(item, yaml.ScalarNode)):
-                        item.tag = "tag:yaml.org,2002:str"
+                if key.value == "choices":
+                    _read_as_labels(value)
+                elif key.value.endswith(".choices") and isinstance(value, yaml.CollectionNode):  # in a sweep
+                    for item in value.value:
+                        _read_as_labels(item[1] if isinstance(value, yaml.MappingNode) else item)
         return super().construct_mapping(node, deep)
 
     def construct_number(self, node: yaml.ScalarNode) -> int:

@@ -120,7 +120,9 @@ def test_a_program_runs(clone, capsys, page):
     assert capsys.readouterr().out
 
 
-@pytest.mark.parametrize(("page", "example"), [("README.md", "tickets/job"), ("images.md", "images/job")])
+@pytest.mark.parametrize(
+    ("page", "example"), [("README.md", "tickets/job"), ("images.md", "images/job"), ("sweeps.md", "sweep/job")]
+)
 def test_a_quoted_example_is_the_file(page, example):
     assert yaml.safe_load(blocks(page, "yaml")[0]) == read_settings(str(CHECKOUT / f"examples/{example}.yaml"))
 

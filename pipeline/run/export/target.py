@@ -52,7 +52,7 @@ class Target:
         linked = (f"{folder}/{self._name}" for folder in folders if _real(folder) == posixpath.dirname(place))
         spellings = {place, str(self), *linked}
         for key, location in _locations_read(job):
-            if any(_reads(location, path, with_folders=not key.endswith(".query")) for path in spellings):
+            if any(reads(location, path, with_folders=not key.endswith(".query")) for path in spellings):
                 raise JobError(
                     f"export.path ({self}) is where the job reads: {key} names {location}. Put the export elsewhere"
                 )
@@ -143,7 +143,7 @@ def _locations_read(job: Job) -> Iterator[tuple[str, str]]:
     return ((key, value) for key, value in values if isinstance(value, str) and value and not value.startswith("{"))
 
 
-def _reads(location: str, path: str, with_folders: bool) -> bool:
+def reads(location: str, path: str, with_folders: bool) -> bool:
     """Whether a path or pattern takes in this file, also if the file is yet to be written."""
     if "://" not in location:
         location = os.path.abspath(os.path.expanduser(location))

@@ -1,0 +1,160 @@
+"""Several jobs in one session: a sweep's, or those of `shardgen run a.yaml b.yaml`. All are checked before any runs."""
+
+import logging
+import os
+import re
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from itertools import chain, product
+from typing import Any
+
+from jobs.tasks.registry import make_task
+from pipeline.errors import JobError, naming_job_file, without_credentials
+from pipeline.models import Resolver
+from pipeline.output.names import part_name
+from pipeline.output.summary import Summary, SweepSummary
+from pipeline.output.sweep import check_can_hold_sweep, record_runs
+from pipeline.process import overriding
+from pipeline.run.driver import open_output, run_job
+from pipeline.run.export import Export
+from pipeline.run.export.target import reads
+from pipeline.run.passed_data import as_table_or_frame
+from pipeline.run.plan import RunPlan
+from pipeline.run.session import Session, actor_settings
+from pipeline.sources.sql.query import Query, paths_named_by
+from pipeline.spec.inlining import with_files_inlined
+from pipeline.spec.job import Job
+from pipeline.spec.output import ExportSpec
+from pipeline.spec.section import as_list
+from pipeline.storage.store import Store
+
+log = logging.getLogger("shardgen")
+
+Result = Summary | SweepSummary
+
+
+class Sweep:
+    """A job's runs, in an order that loads each model once."""
+
+    def __init__(self, job: Job) -> None:
+        self._values, self._store = {name: run.values for name, run in job.runs.items()}, open_output(job)
+        check_can_hold_sweep(self._store)
+        groups: dict[Hashable, list[tuple[str, Job]]] = {}
+        for name, (each, _) in job.runs.items():
+            if each.output.path is None:  # the sweep's folder is a temporary one
+                output = each.output.model_copy(update={"path": str(self._store.within(name))})
+                each = each.model_copy(update={"output": output})
+            groups.setdefault(actor_settings(each), []).append((name, each))
+        self.jobs = dict(chain.from_iterable(groups.values()))
+        self._check_is_not_read()
+
+    def plans(self, data: Any, resolve: Resolver) -> Iterator[tuple[str, RunPlan]]:
+        for name, job in self.jobs.items():
+            with naming_job_file(f"sweep run {name}"):
+                plan = RunPlan(job, make_task, data, open_output(job), resolve=resolve)
+            yield name, plan
+
+    def run(self, data: Any, session: Session, on_run: Callable[[Summary], None]) -> SweepSummary:
+        """A run with too many failed rows is a result like any other. An error ends the sweep."""
+        summaries, data = {}, as_table_or_frame(data)
+        with session.turn():
+            log.info("checking the sweep's %s run(s)", f"{len(self.jobs):,}")
+            with overriding(log, "disabled", True):  # each gives its notices when it runs
+                for _ in self.plans(data, session.models.resolve):
+                    pass
+            record_runs(self._store, self._values)
+            for number, (name, job) in enumerate(self.jobs.items(), 1):
+                log.info("run %d of %d: %s", number, len(self.jobs), name)
+                with naming_job_file(f"sweep run {name}"):
+                    summaries[name] = run_job(job, make_task, data, session)
+                on_run(summaries[name])
+        return SweepSummary(str(self._store), {name: summaries[name] for name in self._values}, self._values)
+
+    def _check_is_not_read(self) -> None:
+        """A later run would take an earlier one's parts for rows of the input."""
+        part = str(self._store.file(f"{next(iter(self.jobs))}/{part_name(0, 0, 1)}"))
+        spellings = {part, os.path.realpath(part)} if self._store.is_local else {part}
+        for location in {path for job in self.jobs.values() for path in as_list(job.input.path or [])}:
+            if any(reads(location, path, with_folders=True) for path in spellings):
+                raise JobError(f"output.path ({self._store}) is inside input.path ({location}); put it elsewhere")
+
+
+def run_job_or_sweep(
+    job: Job, data: Any, session: Session, on_run: Callable[[Summary], None] = lambda summary: None
+) -> Result:
+    """`on_run` is called as each run of a sweep ends."""
+    return Sweep(job).run(data, session, on_run) if job.sweep else run_job(job, make_task, data, session)
+
+
+def run_in_turn(
+    jobs: list[tuple[str, Job]], on_job: Callable[[Result], None], on_run: Callable[[Summary], None]
+) -> None:
+    """Each job comes with the name of its file. What `on_job` raises ends the sequence."""
+    with Session(keeps_actors=len(jobs) > 1 or bool(jobs[0][1].sweep)) as session:
+        with overriding(log, "disabled", True):  # each job gives its notices when it runs
+            for index, (name, job) in enumerate(jobs[1:], 1):  # the first checks itself as it runs
+                earlier = [(file, each) for file, other in jobs[:index] for each in _plain_jobs(other)]
+                with naming_job_file(name):
+                    for each in _plain_jobs(job):
+                        _check(each, earlier, session)
+        for number, (name, job) in enumerate(jobs, 1):
+            if len(jobs) > 1:
+                log.info("job %d of %d: %s", number, len(jobs), without_credentials(name))
+            try:
+                with naming_job_file(name):
+                    on_job(run_job_or_sweep(job, None, session, on_run))
+            except BaseException:
+                if rest := [without_credentials(name) for name, _ in jobs[number:]]:
+                    log.warning("not run: %s", ", ".join(rest))
+                raise
+
+
+def _plain_jobs(job: Job) -> Iterable[Job]:
+    return Sweep(job).jobs.values() if job.sweep else [job]
+
+
+def _check(job: Job, earlier: list[tuple[str, Job]], session: Session) -> None:
+    """As far as is possible before the earlier jobs have written their output."""
+    output = open_output(job)
+    written = [path for _, other in earlier for path in (other.output.path, other.export.path) if path]
+    _check_export_is_apart(job, earlier)
+    schema, inputs = None, []
+    if _may_depend_on(job, written):
+        with_files_inlined(job)
+        session.models.resolve(job.model, job.head)
+    else:
+        without_export = job.model_copy(update={"export": ExportSpec()})
+        plan = RunPlan(without_export, make_task, None, output, resolve=session.models.resolve)
+        query = Query(job.export.query, "export.query", "output", job.export.query_memory)
+        if job.export.path and not _any_overlap(paths_named_by(query), written):
+            schema, inputs = plan.columns.schema, plan.prepared.input.files
+    if job.export.path:
+        Export(job, output, schema, inputs)
+
+
+def _check_export_is_apart(job: Job, earlier: list[tuple[str, Job]]) -> None:
+    """From what the earlier jobs write, which may not exist yet."""
+    if not (path := job.export.path):
+        return
+    for name, other in earlier:
+        if _any_overlap([path], filter(None, [other.output.path, other.export.path])):
+            raise JobError(f"export.path ({path}) is where {name} writes; name another")
+
+
+def _may_depend_on(job: Job, outputs: list[str]) -> bool:
+    if job.input.query:  # it may read any file, and can take long
+        return True
+    inputs = [job.input.path] if isinstance(job.input.path, str) else job.input.path or []
+    examples = job.prompt.few_shot.path if job.prompt.few_shot else None
+    return _any_overlap(filter(None, [*inputs, examples, job.output.path]), outputs)
+
+
+def _any_overlap(locations: Iterable[str], others: Iterable[str]) -> bool:
+    pairs = product(map(_folder_of, locations), map(_folder_of, others))
+    return any(first.startswith(second) or second.startswith(first) for first, second in pairs)
+
+
+def _folder_of(location: str) -> str:
+    """In one spelling, up to its first wildcard, and with a slash at the end."""
+    store = Store(location)
+    path = os.path.realpath(store.path) if store.is_local else str(store)
+    return re.sub(r"[^/]*[*?\[].*", "", f"{path}/")
