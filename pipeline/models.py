@@ -14,14 +14,14 @@ from pathlib import Path
 import xxhash
 from huggingface_hub import errors as hub_errors
 from huggingface_hub import is_offline_mode
-from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from pipeline.errors import JobError, RunError, first_line, require_extra
 from pipeline.spec.resources import ModelSpec
 from workers.checkpoints import hub
 from workers.checkpoints.config import ModelKind, check_supported, context_length, is_encoder, model_kind, weight_bytes
-from workers.checkpoints.quantization import check_modelopt_settings, check_quantized, quantization_settings, unreadable
+from workers.checkpoints.quantization import check_quantized, unreadable
 from workers.checkpoints.sentence_files import SentenceFiles, read_sentence_files
 from workers.protocol.engine import Checkpoint, HeadName, SetupError, UnavailableError
 
@@ -127,14 +127,10 @@ def _resolve_model(
 ) -> tuple[Checkpoint, PreTrainedConfig]:
     checkpoint = replace(_pin(key, name, revision, trust, "config.json"), head=head)
     with _loading(key, name):
-        config = AutoConfig.from_pretrained(checkpoint.name, **checkpoint.options)
+        config = hub.load_config(checkpoint)
     _check_head(key, name, config, head)
     try:
         check_supported(name, config, head, trusts_code=trust)
-        with _loading(key, name):
-            modelopt_file = None if quantization_settings(config) else hub.fetch(checkpoint, "hf_quant_config.json")
-            modelopt_settings = json.loads(modelopt_file.read_bytes()) if modelopt_file else {}
-        check_modelopt_settings(name, modelopt_settings)
     except SetupError as error:
         raise JobError(f"{key}: {error}") from None
     with _loading(key, name):

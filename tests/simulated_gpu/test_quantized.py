@@ -37,8 +37,9 @@ W8A8 = {"quantize_rows"}
         ("compressed fp8 by channel", A100, WEIGHT_ONLY),  # which has no fp8 matmul
         ("compressed fp8 by channel", H100, W8A8),
         ("compressed w8a8", A100, W8A8 | {"multiply_tiles"}),
+        ("compressed nvfp4", A100, WEIGHT_ONLY),
     ],
-    ids=["awq", "gptq", "w4a16", "w8a16", "fp8-sm_80", "fp8-sm_90", "w8a8"],
+    ids=["awq", "gptq", "w4a16", "w8a16", "fp8-sm_80", "fp8-sm_90", "w8a8", "nvfp4"],
 )
 def test_a_checkpoint_agrees_with_float32(zoo, format_name, capability, kernels):
     path, twin = quantized(zoo.path(**SIZES), format_name)
@@ -57,8 +58,12 @@ def test_fp8_by_block_agrees_with_float32(zoo, monkeypatch):
 
 @pytest.mark.parametrize(
     ("family", "sizes", "format_name", "kernels"),
-    [("gpt_oss", {"num_local_experts": 2}, "mxfp4", ATTENTION), ("qwen3_moe", {"num_experts": 2}, "awq", FUSED)],
-    ids=["mxfp4", "awq"],
+    [
+        ("gpt_oss", {"num_local_experts": 2}, "mxfp4", ATTENTION),
+        ("qwen3_moe", {"num_experts": 2}, "awq", FUSED),
+        ("qwen3_moe", {"num_experts": 2}, "modelopt fp8 and nvfp4", FUSED),
+    ],
+    ids=["mxfp4", "awq", "modelopt"],
 )
 def test_quantized_experts_agree_with_float32(zoo, family, sizes, format_name, kernels):
     path, twin = quantized(zoo.path(family, **SIZES, **sizes), format_name)

@@ -1,7 +1,7 @@
 """Quantized copies of tiny checkpoints, each with a dequantized twin that plain transformers loads as the oracle.
 
 A writer gives a layer's tensors, and the weights that they stand for. Those for compressed-tensors and MXFP4 ask the
-format's own library. GPTQ's and AWQ's follow the specification, and test_layouts.py holds them to their own tools.
+format's own library. The others follow the specification, and test_layouts.py holds the readers to the formats' tools.
 """
 
 import functools
@@ -15,9 +15,12 @@ from pathlib import Path
 
 import torch
 from compressed_tensors.compressors import BaseCompressor
+from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
 from compressed_tensors.quantization import QuantizationScheme
+from compressed_tensors.quantization.lifecycle.forward import dequantize
 from safetensors.torch import load_file, save_file
 from torch.nn import functional
+from transformers import AutoConfig
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 FP8 = torch.float8_e4m3fn
@@ -59,6 +62,45 @@ def write_compressed(group, key, weight):
     state = compressor.compress(state, scheme)
     tensors = {key.removesuffix("weight") + name: tensor for name, tensor in state.items()}
     return tensors, compressor.decompress(state, scheme)["weight"]
+
+
+def write_compressed_fp4(group, key, weight):
+    scheme = QuantizationScheme.model_validate(group)
+    compressor = BaseCompressor.get_value_from_registry(scheme.format)
+    scales, _ = block_scales(weight, (1, scheme.weights.group_size), 6)
+    if scheme.weights.strategy == "tensor_group":
+        whole = 448 / scales.max()
+        state = {"weight_scale": (scales * whole).to(FP8).float(), "weight_global_scale": whole[None]}
+    else:
+        state = {"weight_scale": scales.log2().ceil().exp2()}
+    state = compressor.compress(state | {"weight": weight}, scheme)
+    # Its decompressor does the same, but rounds the weights to bfloat16.
+    values = unpack_fp4_from_uint8(state["weight_packed"], *weight.shape, torch.float32)
+    scales = compressor.decompress(state, scheme)["weight_scale"].float()
+    expanded = dequantize(values, scales, args=scheme.weights, global_scale=state.get("weight_global_scale"))
+    return {key.removesuffix("weight") + name: tensor for name, tensor in state.items()}, expanded
+
+
+def write_modelopt_nvfp4(key, weight):
+    """Random codes. Experts that are stored together are [experts, in, out], and stay so."""
+    is_fused, stem = weight.ndim == 3, key.removesuffix("weight") if weight.ndim == 2 else key + "_"
+    *rows, depth = (weight.mT if is_fused else weight).shape
+    codes = torch.randint(256, (*rows, depth // 2), dtype=torch.uint8)
+    scales, whole = (448 * torch.rand(*rows, depth // 16)).to(FP8), weight.std() / (500 + 500 * torch.rand(()))
+    values = unpack_fp4_from_uint8(codes.flatten(0, -2), codes[..., 0].numel(), depth, torch.float32)
+    expanded = values.view(*rows, depth) * (scales.float() * whole).repeat_interleave(16, -1)
+    if is_fused:
+        codes, scales, expanded = codes.mT, scales.mT, expanded.mT
+    others = {"weight_scale": scales, "weight_scale_2": whole, "input_scale": torch.ones(())}
+    if stem.endswith("k_proj."):
+        others["k_scale"] = torch.ones(())
+    return {key: codes} | {stem + name: tensor for name, tensor in others.items()}, expanded
+
+
+def write_modelopt_fp8(key, weight):
+    scale, stem = weight.abs().max() / 448, key.removesuffix("weight") if weight.ndim == 2 else key + "_"
+    codes = (weight / scale).to(FP8)
+    return {key: codes, stem + "weight_scale": scale, stem + "input_scale": torch.ones(())}, codes.float() * scale
 
 
 def words(values, bits):
@@ -123,7 +165,10 @@ def compressed_format(name, schemes):
         "format": "mixed-precision" if len(schemes) > 1 else schemes[LINEAR]["format"],
         "config_groups": {f"group_{number}": group for number, group in enumerate(schemes.values())},
     }
-    writers = {pattern: partial(write_compressed, group) for pattern, group in schemes.items()}
+    writers = {
+        pattern: partial(write_compressed_fp4 if "fp4" in group["format"] else write_compressed, group)
+        for pattern, group in schemes.items()
+    }
     return Format(f"compressed-tensors-{name}", config, writers)
 
 
@@ -131,6 +176,12 @@ def gptq_format(bits, group_size, **config):
     options = {"zero_offset": int("checkpoint_format" not in config), "act_order": config.get("desc_act", False)}
     config = {"quant_method": "gptq", "bits": bits, "group_size": group_size or -1, **config}
     return Format(f"gptq-w{bits}a16", config, {LINEAR: partial(write_gptq, bits, group_size, **options)})
+
+
+def modelopt_format(name, algorithm, writer):
+    """As older releases write it: only hf_quant_config.json states the format."""
+    settings = {"quant_algo": algorithm, "kv_cache_quant_algo": "FP8", "exclude_modules": ["lm_head"]}
+    return Format(f"modelopt-{name}", {"quantization": settings}, {LINEAR: writer, FUSED_EXPERTS: writer})
 
 
 W4A16 = scheme("pack", 4, "group", group_size=8)
@@ -150,6 +201,23 @@ FORMATS = {
         "w4a16", {LINEAR: scheme("pack", 4, "group", group_size=8, symmetric=False)}
     ),
     "compressed mixed": compressed_format("w4a16+w8a8", {r"(down|o)_proj\.weight$": W8A8, LINEAR: W4A16}),
+    "compressed nvfp4": compressed_format(
+        "nvfp4", {LINEAR: scheme("nvfp4-pack", 4, "tensor_group", "float", group_size=16)}
+    ),
+    "compressed mxfp4": compressed_format(
+        "mxfp4", {LINEAR: scheme("mxfp4-pack", 4, "group", "float", group_size=32, scale_dtype="torch.uint8")}
+    ),
+    "modelopt fp8": modelopt_format("fp8", "FP8", write_modelopt_fp8),
+    "modelopt nvfp4": modelopt_format("nvfp4", "NVFP4", write_modelopt_nvfp4),
+    "modelopt fp8 and nvfp4": Format(
+        "modelopt-fp8+nvfp4",
+        {
+            "quant_method": "modelopt",
+            "quant_algo": "MIXED_PRECISION",
+            "quantized_layers": {"attention": {"quant_algo": "FP8"}, "mlp": {"quant_algo": "W4A16_NVFP4"}},
+        },
+        {r"attn\.\w+_proj(_qkv|_z)?\.weight$": write_modelopt_fp8, LINEAR: write_modelopt_nvfp4},
+    ),
     "gptq": gptq_format(4, 32),
     "gptq in act-order": gptq_format(4, 16, desc_act=True),
     "gptq v2 in 8 bits": gptq_format(8, None, checkpoint_format="gptq_v2"),
@@ -159,26 +227,55 @@ FORMATS = {
 
 
 @functools.cache
-def quantized(path, format_name, skipped=None, also=None):
-    """The folders of the quantized copy and its twin. `skipped` and `also` are patterns for the names of weights."""
+def quantized(path, format_name, skipped=None, also=None, by_expert=False):
+    """The folders of the quantized copy and its twin. `skipped` and `also` are patterns for the names of weights.
+
+    `by_expert` saves experts one by one, where the checkpoint holds them together.
+    """
     quantization, tensors, twin_tensors = FORMATS[format_name], {}, {}
     writers = quantization.writers | ({also: quantization.writers[LINEAR]} if also else {})
-    torch.manual_seed(0)
-    for key, weight in load_file(Path(path, "model.safetensors")).items():
+
+    def write(key, weight):
         writer = next((writer for pattern, writer in writers.items() if re.search(pattern, key)), None)
         is_skipped = writer is None or weight.ndim not in (2, 3) or (skipped and re.search(skipped, key))
-        written, twin_tensors[key] = ({key: weight}, weight) if is_skipped else writer(key, weight)
-        tensors |= written
+        written, expanded = ({key: weight}, weight) if is_skipped else writer(key, weight)
+        tensors.update(written)
+        return expanded
+
+    torch.manual_seed(0)
+    width = AutoConfig.from_pretrained(path).get_text_config().hidden_size
+    for key, weight in load_file(Path(path, "model.safetensors")).items():
+        is_split = by_expert and re.search(FUSED_EXPERTS, key)
+        twin_tensors[key] = write_by_expert(write, key, weight, width) if is_split else write(key, weight)
     assert tensors.keys() != twin_tensors.keys(), "nothing was quantized"
     name = f"{path}-quantized-{quantized.cache_info().currsize}"
     return copy_with(path, name, tensors, quantization.config), copy_with(path, name + "-twin", twin_tensors)
+
+
+def write_by_expert(write, key, weight, width):
+    """No expert's matrices may be square: their shape tells which axis has the inputs."""
+    stem, name = key.rsplit(".", 1)
+    names = ["down"] if name == "down_proj" else ["gate", "up"]
+    is_transposed = weight.shape[2 if name == "down_proj" else 1] == width
+    experts = [
+        torch.cat(
+            [
+                write(f"{stem}.{index}.{name}_proj.weight", part.clone())
+                for name, part in zip(names, expert.chunk(len(names)), strict=True)
+            ]
+        )
+        for index, expert in enumerate(weight.mT.contiguous() if is_transposed else weight)
+    ]
+    return torch.stack(experts).mT if is_transposed else torch.stack(experts)
 
 
 def copy_with(path, target, tensors=None, quantization_config=None):
     shutil.copytree(path, target)
     if tensors:
         save_file({key: tensor.contiguous() for key, tensor in tensors.items()}, Path(target, "model.safetensors"))
-    if quantization_config is not None:
+    if "quantization" in (quantization_config or {}):
+        Path(target, "hf_quant_config.json").write_text(json.dumps(quantization_config))
+    elif quantization_config is not None:
         file = Path(target, "config.json")
         file.write_text(json.dumps(json.loads(file.read_text()) | {"quantization_config": quantization_config}))
     return str(target)

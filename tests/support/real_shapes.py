@@ -64,13 +64,14 @@ def mlp(width, inner_width, activation, dtype):
         run(empty(num_tokens, width), empty(num_tokens, width))
 
 
-def matrix(shape, element, group_size, scales=torch.float16, has_zeros=False, is_act_order=False):
+def matrix(shape, element, group_size, scales=torch.float16, has_zeros=False, is_act_order=False, is_nvfp4=False):
     *rows, depth = shape
     codes, num_groups = empty(*rows, depth * BITS[element] // 8, dtype=torch.uint8), -(-depth // group_size)
     zeros = empty(*rows, num_groups, dtype=torch.int8) if has_zeros else None
     groups = empty(*rows[:-1], depth, dtype=torch.int32) if is_act_order else None
     scales = empty(*rows, num_groups, dtype=scales)
-    return QuantizedMatrix(codes, scales, zeros, groups, element, depth, group_size, BFLOAT16)
+    row_scales = empty(*rows, dtype=torch.float32) if is_nvfp4 else None
+    return QuantizedMatrix(codes, scales, zeros, groups, element, depth, group_size, BFLOAT16, row_scales)
 
 
 def checkpoint(*layout, activation_dtype=None, **options):
@@ -133,6 +134,8 @@ CASES = {
     "gptq_experts": partial(experts, 128, 2048, 768, "int4", 128, has_zeros=True, is_act_order=True),
     "fp8_experts": partial(experts, 128, 2048, 768, "fp8", 128, torch.float32),
     "mxfp4_experts": partial(experts, 32, 2880, 2880, "fp4", 32, torch.uint8, activation=lambda inner: inner[:, ::2]),
+    "nvfp4": partial(checkpoint, "fp4", 16, torch.uint8, is_nvfp4=True),
+    "nvfp4_experts": partial(experts, 128, 2048, 768, "fp4", 16, torch.uint8, is_nvfp4=True),
     "delta_net": delta_net,
     "sampler": sampler,
 }

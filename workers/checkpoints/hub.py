@@ -15,10 +15,11 @@ from pathlib import Path
 
 import httpx2
 from huggingface_hub import errors, hf_hub_download, is_offline_mode, try_to_load_from_cache
-from transformers import AutoTokenizer, PreTrainedTokenizerBase
+from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer
 from transformers.utils.import_utils import is_mistral_common_available
 
+from workers.checkpoints.quantization import quantization_settings
 from workers.protocol.engine import Checkpoint, UnavailableError
 
 TOKENIZER_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
@@ -86,6 +87,17 @@ def fetch_weights(checkpoint: Checkpoint) -> None:
     file = fetch_first(checkpoint, WEIGHT_FILES)
     if checkpoint.revision and file and file.suffix == ".json":
         fetch_all(checkpoint, set(json.loads(file.read_bytes())["weight_map"].values()))
+
+
+def load_config(checkpoint: Checkpoint) -> PreTrainedConfig:
+    fetch(checkpoint, "config.json")
+    config: PreTrainedConfig = AutoConfig.from_pretrained(checkpoint.name, **checkpoint.options)
+    # NVIDIA's Model Optimizer may state the format only in a file of its own.
+    if not quantization_settings(config) and (file := fetch(checkpoint, "hf_quant_config.json")):
+        stated = json.loads(file.read_bytes())
+        if (settings := stated.get("quantization") or stated).get("quant_algo"):
+            config.quantization_config = settings
+    return config
 
 
 def load_tokenizer(checkpoint: Checkpoint) -> PreTrainedTokenizerBase:

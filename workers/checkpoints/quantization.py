@@ -11,8 +11,9 @@ from workers.protocol.engine import SetupError
 Layout = Literal["scaled", "gptq", "gptq_v2", "awq", "mxfp4"]  # of a layer's tensors: see layouts.py
 Settings = Mapping[str, Any]
 
-READABLE = "FP8, compressed-tensors (FP8, W8A8, W8A16, W4A16), AWQ, GPTQ or MXFP4"
+READABLE = "FP8, NVFP4, MXFP4, compressed-tensors (W8A8, W8A16, W4A16), AWQ or GPTQ"
 COMPRESSED_FORMATS = {"float-quantized", "int-quantized", "naive-quantized", "pack-quantized", "mixed-precision"}
+COMPRESSED_FP4_FORMATS = {"nvfp4-pack-quantized", "mxfp4-pack-quantized"}
 FP8_MATMUL_DEPTH = 128  # a W8A8 matmul can change its scale only after this many inputs
 
 
@@ -26,6 +27,16 @@ class StoredFormat:
     block_sizes: frozenset[int] = frozenset()  # how many rows or columns may share a scale, besides one and all
     inputs: Literal["int8", "fp8"] | None = None  # what it was made to multiply by, if a W8A8 matmul can
     has_zero_points: bool = False  # whether compressed-tensors saves them for every layer
+
+
+MODELOPT_FORMATS = {  # by `quant_algo`. The others also scale or correct a layer's inputs, or pack it in another way.
+    "FP8": StoredFormat("fp8", "scaled", 8, inputs="fp8"),
+    "FP8_PER_CHANNEL_PER_TOKEN": StoredFormat("fp8", "scaled", 8, inputs="fp8"),
+    "FP8_PB_WO": StoredFormat("fp8", "scaled", 8, frozenset({128})),
+    "MXFP8": StoredFormat("mxfp8", "scaled", 8, frozenset({32})),
+    "NVFP4": StoredFormat("nvfp4", "scaled", 4, frozenset({16})),
+    "W4A16_NVFP4": StoredFormat("nvfp4", "scaled", 4, frozenset({16})),
+}
 
 
 class _UnreadableError(Exception):
@@ -65,12 +76,6 @@ def check_quantized(name: str, config: PreTrainedConfig, dtype: str | None, *, h
         )
 
 
-def check_modelopt_settings(name: str, settings: Settings) -> None:
-    """NVIDIA's Model Optimizer may state a checkpoint's format only in its hf_quant_config.json."""
-    if algorithm := (settings.get("quantization") or {}).get("quant_algo"):
-        raise unreadable(name, f"its weights are quantized as modelopt ({algorithm})")
-
-
 def quantization_settings(config: PreTrainedConfig) -> Settings | None:
     found = (getattr(part, "quantization_config", None) for part in (config, config.get_text_config(decoder=True)))
     return next(filter(None, found), None)
@@ -83,6 +88,8 @@ def unreadable(name: str, reason: str) -> SetupError:
 def _method(settings: Settings) -> str:
     if settings.get("load_in_4bit") or settings.get("load_in_8bit"):
         return "bitsandbytes"
+    if settings.get("quant_algo") and str(settings.get("quant_method") or "modelopt").startswith("modelopt"):
+        return "modelopt"
     if not settings.get("quant_method"):
         return "MLX" if {"bits", "group_size"} <= settings.keys() else "a format that its config does not name"
     method = str(settings["quant_method"]).lower()
@@ -100,6 +107,24 @@ def _fp8(settings: Settings) -> StoredFormat:
     return StoredFormat(f"{_method(settings)}-w8a8", "scaled", 8, frozenset(block), inputs)
 
 
+def _modelopt(settings: Settings) -> StoredFormat:
+    if not settings.get("quant_algo"):
+        raise _UnreadableError("modelopt without quantized weights")
+    layers = settings["quantized_layers"].values() if settings["quant_algo"] == "MIXED_PRECISION" else [settings]
+    algorithms = {layer["quant_algo"].upper() for layer in layers}
+    if others := algorithms - MODELOPT_FORMATS.keys():
+        raise _UnreadableError(f"modelopt ({min(others)})")
+    formats = [MODELOPT_FORMATS[algorithm] for algorithm in algorithms]
+    inputs = {part.inputs for part in formats if part.bits == 8}
+    return StoredFormat(
+        name="modelopt-" + "+".join(sorted({part.name for part in formats})),
+        layout="scaled",
+        bits=max((part.bits for part in formats), default=8),
+        block_sizes=frozenset(size for part in formats for size in part.block_sizes),
+        inputs=inputs.pop() if len(inputs) == 1 else None,
+    )
+
+
 def _compressed_tensors(settings: Settings) -> StoredFormat:
     if settings.get("transform_config"):
         raise _UnreadableError("compressed-tensors with transforms")
@@ -111,9 +136,12 @@ def _compressed_tensors(settings: Settings) -> StoredFormat:
     sizes: set[int] = set()
     for group in groups:
         weights, packing = group["weights"], group.get("format") or settings["format"]
-        if packing not in COMPRESSED_FORMATS:
+        if packing not in COMPRESSED_FORMATS | COMPRESSED_FP4_FORMATS:
             raise _UnreadableError(f"compressed-tensors {packing}")
-        if _element(weights) not in ("int4", "int8", "fp8") or weights.get("strategy") == "tensor_group":
+        is_fp4 = _element(weights) == "fp4" and packing in {*COMPRESSED_FP4_FORMATS, "mixed-precision"}
+        if not is_fp4 and (
+            _element(weights) not in ("int4", "int8", "fp8") or weights.get("strategy") == "tensor_group"
+        ):
             raise _UnreadableError(f"compressed-tensors {_element(weights)}, by {weights.get('strategy')}")
         sizes.update(weights.get("block_structure") or [weights.get("group_size") or -1])
     inputs = {_matmul_inputs(group) for group in groups if group["weights"]["num_bits"] == 8}
@@ -134,6 +162,8 @@ def _element(arguments: Settings) -> str:
 
 def _scheme_name(group: Settings) -> str:
     weights, inputs = group["weights"], group.get("input_activations")
+    if _element(weights) == "fp4":  # whose inputs are never quantized here
+        return "nvfp4" if weights.get("strategy") == "tensor_group" else "mxfp4"
     scheme = f"w{weights['num_bits']}a{inputs['num_bits'] if inputs else 16}"
     return f"fp8-{scheme}" if _element(weights) == "fp8" else scheme
 
@@ -192,6 +222,7 @@ FORMATS: dict[str, Callable[[Settings], StoredFormat]] = {  # by `quant_method`
     "fp8": _fp8,
     "fbgemm_fp8": _fp8,
     "compressed-tensors": _compressed_tensors,
+    "modelopt": _modelopt,
     "gptq": _gptq,
     "awq": _awq,
     "mxfp4": lambda _: StoredFormat("mxfp4", "mxfp4", 4),

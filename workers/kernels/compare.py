@@ -100,6 +100,7 @@ def sample_quantized(
     *,
     has_zeros: bool = False,
     is_shuffled: bool = False,
+    has_row_scales: bool = False,
 ) -> QuantizedMatrix:
     """Random weights that about keep the size of their inputs."""
     *rows, depth = shape
@@ -109,11 +110,14 @@ def sample_quantized(
     else:
         codes = (1000 * noise(*rows, row_bytes)).int().to(torch.uint8)
     scales = (1 + noise(*rows, num_groups).abs()) / depth**0.5 / (8 if BITS[element] == 4 else 128)
-    if element == "fp4":
+    row_scales = scales.amax(-1) / fp8.MAX_CODE if has_row_scales else None
+    if row_scales is not None:
+        scales = (scales / row_scales[..., None]).to(fp8.DTYPE).view(torch.uint8)
+    elif element == "fp4":
         scales = (scales.view(torch.int32) >> 23).to(torch.uint8)
     zeros = (2 * noise(*rows, num_groups)).to(torch.int8) if has_zeros else None
     groups = noise(*rows[:-1], depth).argsort().int() // group_size if is_shuffled else None
-    return QuantizedMatrix(codes, scales, zeros, groups, element, depth, group_size, dtype)
+    return QuantizedMatrix(codes, scales, zeros, groups, element, depth, group_size, dtype, row_scales)
 
 
 def sample_routing(experts: Experts, top_k: int | None = None) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch.nn import functional
@@ -22,17 +22,19 @@ DEQUANTIZED_VALUES_ON_GPU = 1 << 24
 class QuantizedMatrix:
     """A weight is (its code's value - its group's zero) * its group's scale, computed in float32.
 
+    With `row_scales`, as in NVFP4, a group's scale is the e4m3 code in `scales` times its row's scale.
     The experts of a layer are one such matrix, with a first axis for the expert in every tensor.
     """
 
     codes: torch.Tensor  # uint8 [out, bytes]; of two codes in a byte, the earlier is the low half
-    scales: torch.Tensor  # [out, groups]: floats, or in uint8 the exponent bits of a float32
+    scales: torch.Tensor  # [out, groups]: floats, or in uint8 those codes or else the exponent bits of a float32
     zeros: torch.Tensor | None  # int8 [out, groups]
     groups: torch.Tensor | None  # int32 [in]: each input's group, if they are not in order ("act-order")
     element: Element
     in_features: int
     group_size: int
     dtype: torch.dtype  # that it is dequantized to
+    row_scales: torch.Tensor | None = None  # float32 [out]
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -44,7 +46,8 @@ class QuantizedMatrix:
 
     @property
     def tensors(self) -> dict[str, torch.Tensor | None]:
-        return {"codes": self.codes, "scales": self.scales, "zeros": self.zeros, "groups": self.groups}
+        """In the order in which the Triton kernels take them."""
+        return {name: getattr(self, name) for name in ("codes", "scales", "row_scales", "zeros", "groups")}
 
     @property
     def kind(self) -> Hashable:
@@ -69,6 +72,8 @@ class QuantizedMatrix:
         return out
 
     def float_scales(self) -> torch.Tensor:
+        if self.row_scales is not None:
+            return _decode(self.scales, "fp8") * self.row_scales[..., None]
         if self.scales.dtype == torch.uint8:
             return (self.scales.int() << 23).view(torch.float32)
         return self.scales.float()
@@ -79,8 +84,8 @@ class QuantizedMatrix:
         return torch.arange(self.in_features, dtype=torch.int32, device=self.device) // self.group_size
 
     def _map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "QuantizedMatrix":
-        zeros, groups = (None if tensor is None else change(tensor) for tensor in (self.zeros, self.groups))
-        return replace(self, codes=change(self.codes), scales=change(self.scales), zeros=zeros, groups=groups)
+        changed: dict[str, Any] = {name: change(tensor) for name, tensor in self.tensors.items() if tensor is not None}
+        return replace(self, **changed)
 
     def _dequantize_into(self, out: torch.Tensor) -> None:
         if self.codes.ndim > 2:
@@ -110,25 +115,17 @@ def can_concatenate(parts: Sequence[QuantizedMatrix]) -> bool:
 
 def concatenate(parts: Sequence[QuantizedMatrix]) -> QuantizedMatrix:
     """The rows of all, in order. Ask `can_concatenate` first."""
-    zeros = [part.zeros for part in parts if part.zeros is not None]
-    codes, scales = torch.cat([part.codes for part in parts]), torch.cat([part.scales for part in parts])
-    return replace(parts[0], codes=codes, scales=scales, zeros=torch.cat(zeros) if zeros else None)
+    return replace(_join(parts, torch.cat), groups=parts[0].groups)
 
 
 def stack(experts: Sequence[QuantizedMatrix]) -> QuantizedMatrix:
     """They are of one kind and shape."""
+    return _join(experts, torch.stack)
 
-    def stacked(tensors: list[torch.Tensor | None]) -> torch.Tensor | None:
-        present = [tensor for tensor in tensors if tensor is not None]
-        return torch.stack(present) if present else None
 
-    return replace(
-        experts[0],
-        codes=torch.stack([expert.codes for expert in experts]),
-        scales=torch.stack([expert.scales for expert in experts]),
-        zeros=stacked([expert.zeros for expert in experts]),
-        groups=stacked([expert.groups for expert in experts]),
-    )
+def _join(parts: Sequence[QuantizedMatrix], join: Callable[[list[torch.Tensor]], Any]) -> QuantizedMatrix:
+    names = [name for name, tensor in parts[0].tensors.items() if tensor is not None]
+    return replace(parts[0], **{name: join([getattr(part, name) for part in parts]) for name in names})
 
 
 def group_order(matrix: QuantizedMatrix) -> torch.Tensor | None:

@@ -44,7 +44,8 @@ class QuantizedWeight(nn.Module):
     @property
     def matrix(self) -> QuantizedMatrix:
         codes, scales = self.get_buffer("codes"), self.get_buffer("scales")
-        return QuantizedMatrix(codes, scales, self._buffers["zeros"], self._buffers["groups"], *self._description)
+        zeros, groups, row_scales = (self._buffers[name] for name in ("zeros", "groups", "row_scales"))
+        return QuantizedMatrix(codes, scales, zeros, groups, *self._description, row_scales)
 
 
 class CheckpointLinear(nn.Module):

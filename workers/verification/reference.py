@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import transformers
 import xxhash
-from transformers import AutoConfig, AutoFeatureExtractor, PreTrainedConfig, PreTrainedModel
+from transformers import AutoFeatureExtractor, PreTrainedConfig, PreTrainedModel
 
 from workers.checkpoints import hub
 from workers.checkpoints.config import model_kind
@@ -30,7 +30,7 @@ AUTO_CLASSES = {
 
 def load_reference(checkpoint: Checkpoint, weights: WeightConfig) -> tuple[PreTrainedModel, Encoder | None]:
     use_tested_defaults()
-    config = AutoConfig.from_pretrained(checkpoint.name, **checkpoint.options)
+    config = hub.load_config(checkpoint)
     if stored_format(checkpoint.name, config):
         model = load_dequantized(
             model_class(checkpoint, config, with_tower=True),

@@ -26,6 +26,7 @@ LAYOUTS = {
     "int4 in act-order": {"element": "int4", "group_size": 64, "has_zeros": True, "is_shuffled": True},
     "int8": {"element": "int8", "group_size": DEPTH, "has_zeros": True},
     "fp4": {"element": "fp4", "group_size": 32},
+    "nvfp4": {"element": "fp4", "group_size": 16, "has_row_scales": True},
     "fp8": {"element": "fp8", "group_size": 128},
 }
 each_layout = pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
@@ -109,7 +110,8 @@ def test_8_bit_matmuls_differ_from_the_exact_one_only_by_their_rounded_inputs(el
 
 
 @pytest.mark.parametrize(
-    ("name", "activation"), [("int4 in act-order", None), ("fp8", None), ("fp4", lambda inner: inner[:, ::2].tanh())]
+    ("name", "activation"),
+    [("int4 in act-order", None), ("fp8", None), ("nvfp4", None), ("fp4", lambda inner: inner[:, ::2].tanh())],
 )
 def test_tritons_experts_equal_the_dequantized_ones(name, activation):
     noise = Noise(DEVICE)

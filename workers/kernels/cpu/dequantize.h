@@ -4,12 +4,12 @@
 
 enum { NOT_QUANTIZED, INT4_CODES, INT8_CODES, FP4_CODES, FP8_CODES };
 
-/* Codes and zeros are [words][2][LANES] for each panel. A word holds values of one column, from the low bits up. */
+/* Codes, zeros and scale codes are [words][2][LANES] for each panel. A word holds values of one column, from the low bits up. */
 typedef struct {
     int64_t element, num_groups;
-    const uint32_t *codes, *zeros; /* zeros may be null */
-    const float *scales;           /* [num_panels][num_groups][2][LANES] */
-    const int32_t *groups;         /* the group of each input feature */
+    const uint32_t *codes, *zeros, *scale_codes; /* the last two may be null */
+    const float *scales;   /* [num_panels][num_groups][2][LANES]; with scale codes, one for all groups */
+    const int32_t *groups; /* the group of each input feature */
 } Checkpoint;
 
 /* Field `index` of a panel's words, with its sign extended. */
@@ -33,14 +33,17 @@ INLINE void dequantize_elements(const int element, const Checkpoint *checkpoint,
     const int bits = element == INT4_CODES || element == FP4_CODES ? 4 : 8;
     const int64_t num_groups = checkpoint->num_groups;
     const uint32_t *codes = checkpoint->codes + panel * DIVIDE_UP(depth, 32 / bits) * 2 * LANES;
-    const uint32_t *zeros = checkpoint->zeros ? checkpoint->zeros + panel * DIVIDE_UP(num_groups, 4) * 2 * LANES : NULL;
-    const float *scales = checkpoint->scales + panel * num_groups * 2 * LANES;
+    const int64_t group_words = panel * DIVIDE_UP(num_groups, 4) * 2 * LANES;
+    const uint32_t *zeros = checkpoint->zeros ? checkpoint->zeros + group_words : NULL;
+    const uint32_t *scale_codes = checkpoint->scale_codes ? checkpoint->scale_codes + group_words : NULL;
+    const float *scales = checkpoint->scales + panel * (scale_codes ? 1 : num_groups) * 2 * LANES;
     const int32_t *groups = checkpoint->groups;
     for (int64_t k = 0; k < depth;) {
         const int64_t group = groups[k];
         floats scale[2], zero[2];
         UNROLLED for (int v = 0; v < 2; v++) {
-            scale[v] = load(scales + (2 * group + v) * LANES);
+            if (scale_codes) scale[v] = small_float(signed_field(scale_codes, group, v, 8), 4, 3) * load(scales + v * LANES);
+            else scale[v] = load(scales + (2 * group + v) * LANES);
             zero[v] = zeros ? to_floats(signed_field(zeros, group, v, 8)) : splat(0);
         }
         for (; k < depth && groups[k] == group; k++) {

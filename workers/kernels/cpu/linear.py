@@ -24,7 +24,7 @@ ELEMENTS: tuple[Element | None, ...] = (None, "int4", "int8", "fp4", "fp8")  # a
 class _Checkpoint(ctypes.Structure):
     _fields_ = (
         *((name, c_int64) for name in ("element", "num_groups")),
-        *((name, c_void_p) for name in ("codes", "zeros", "scales", "groups")),
+        *((name, c_void_p) for name in ("codes", "zeros", "scale_codes", "scales", "groups")),
     )
 
 
@@ -141,15 +141,19 @@ def _quantize_to_int16(library: ctypes.CDLL, values: torch.Tensor) -> tuple[torc
 
 def _prepack_checkpoint(
     matrix: QuantizedMatrix, num_parts: int, lanes: int
-) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor, torch.Tensor]:
+) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None, torch.Tensor, torch.Tensor]:
     """The arrays of `_Checkpoint`."""
 
     def in_words(values: torch.Tensor) -> torch.Tensor:
         return _prepack(nn.functional.pad(values, (0, -values.shape[1] % 4)), INT8, num_parts, lanes)
 
     zeros = None if matrix.zeros is None else in_words(matrix.zeros)
-    scales = _prepack(matrix.float_scales(), FLOAT32, num_parts, lanes)
-    return in_words(matrix.codes), zeros, scales, matrix.group_of_inputs().clone()
+    if matrix.row_scales is None:
+        scale_codes, scales = None, matrix.float_scales()
+    else:
+        scale_codes, scales = in_words(matrix.scales), matrix.row_scales[:, None]
+    scales = _prepack(scales, FLOAT32, num_parts, lanes)
+    return in_words(matrix.codes), zeros, scale_codes, scales, matrix.group_of_inputs().clone()
 
 
 def _fits_bfloat16(values: torch.Tensor) -> bool:

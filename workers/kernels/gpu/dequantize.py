@@ -48,7 +48,8 @@ def _small_floats(codes: tl.tensor, EXPONENT_BITS: tl.constexpr, MANTISSA_BITS: 
 def load_weights(
     codes: tl.tensor,
     scales: tl.tensor,
-    zeros: tl.tensor,  # these two may be None
+    row_scales: tl.tensor,  # these three may be None
+    zeros: tl.tensor,
     groups: tl.tensor,
     rows: tl.tensor,  # int64, none out of range
     start: tl.tensor,
@@ -87,7 +88,9 @@ def load_weights(
         origin += tl.load(zeros + group_places).to(tl.float32)[:, :, None]
     values -= origin * UNIT
     scale = tl.load(scales + group_places)
-    if scales.dtype.element_ty == tl.uint8:
+    if row_scales is not None:
+        scale = _small_floats(scale.to(tl.int32), 4, 3) * tl.load(row_scales + rows)[:, None]
+    elif scales.dtype.element_ty == tl.uint8:
         scale = (scale.to(tl.int32) << 23).to(tl.float32, bitcast=True)
     return tl.reshape(values * (scale.to(tl.float32) * (1 / UNIT))[:, :, None], [rows.shape[0], STEP])
 
@@ -96,6 +99,7 @@ def load_weights(
 def dequantize_tiles(
     codes: tl.tensor,
     scales: tl.tensor,
+    row_scales: tl.tensor,
     zeros: tl.tensor,
     groups: tl.tensor,
     out: tl.tensor,
@@ -112,7 +116,7 @@ def dequantize_tiles(
     rows, start = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), tl.program_id(1) * STEP
     read_rows, features = tl.minimum(rows, WIDTH - 1), start + tl.arange(0, STEP)[None, :]
     values = load_weights(
-        codes, scales, zeros, groups, read_rows, start, ELEMENT, GROUP_SIZE, NUM_GROUPS, RUN, DEPTH, STEP
+        codes, scales, row_scales, zeros, groups, read_rows, start, ELEMENT, GROUP_SIZE, NUM_GROUPS, RUN, DEPTH, STEP
     )
     tl.store(out + rows[:, None] * DEPTH + features, values, mask=(rows[:, None] < WIDTH) & (features < DEPTH))
 
@@ -122,7 +126,8 @@ def multiply_quantized(
     inputs: tl.tensor,
     codes: tl.tensor,
     scales: tl.tensor,
-    zeros: tl.tensor,  # these three may be None
+    row_scales: tl.tensor,  # these four may be None
+    zeros: tl.tensor,
     groups: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
@@ -148,7 +153,7 @@ def multiply_quantized(
     input_places = inputs + rows.to(tl.int64)[:, None] * DEPTH + features
     sums = tl.zeros([ROWS, COLUMNS], tl.float32)
     weights = load_weights(
-        codes, scales, zeros, groups, weight_rows, 0, ELEMENT, GROUP_SIZE, NUM_GROUPS, RUN, DEPTH, STEP
+        codes, scales, row_scales, zeros, groups, weight_rows, 0, ELEMENT, GROUP_SIZE, NUM_GROUPS, RUN, DEPTH, STEP
     ).to(inputs.dtype.element_ty)
     for start in tl.range(0, DEPTH, STEP, num_stages=STAGES):
         is_input = (rows < num_rows)[:, None]
@@ -158,7 +163,19 @@ def multiply_quantized(
         sums = tl.dot(left, tl.trans(weights), sums, input_precision="ieee")
         ahead = tl.minimum(start + STEP, (DEPTH - 1) // STEP * STEP)
         weights = load_weights(
-            codes, scales, zeros, groups, weight_rows, ahead, ELEMENT, GROUP_SIZE, NUM_GROUPS, RUN, DEPTH, STEP
+            codes,
+            scales,
+            row_scales,
+            zeros,
+            groups,
+            weight_rows,
+            ahead,
+            ELEMENT,
+            GROUP_SIZE,
+            NUM_GROUPS,
+            RUN,
+            DEPTH,
+            STEP,
         ).to(left.dtype)
     store_tile(out, sums, bias, rows, columns, num_rows, WIDTH)
 

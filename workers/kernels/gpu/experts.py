@@ -64,7 +64,7 @@ def _project(
             step = min(step, ACT_ORDER_TILE_DEPTH)
         tensors, constants = list(weights.tensors.values()), dequantize_constants(weights, step)
     else:
-        tensors, constants = [weights, None, None, None], {}
+        tensors, constants = [weights, None, None, None, None], {}
     # Float32 is multiplied without tensor cores, in registers, which is also where quantized weights are dequantized.
     needs_registers = inputs.dtype == torch.float32 or isinstance(weights, QuantizedMatrix)
     multiply_by_experts[(max_tiles * triton.cdiv(width, columns),)](
@@ -130,7 +130,8 @@ def _find_tile(
 def multiply_by_experts(
     inputs: tl.tensor,
     weights: tl.tensor,
-    scales: tl.tensor,  # these three are None unless the weights are quantized
+    scales: tl.tensor,  # these four are None unless the weights are quantized
+    row_scales: tl.tensor,
     zeros: tl.tensor,
     groups: tl.tensor,
     biases: tl.tensor,
@@ -187,7 +188,19 @@ def multiply_by_experts(
             else:
                 half_rows = packed_rows + half * WIDTH
                 block = load_weights(
-                    weights, scales, zeros, groups, half_rows, done, ELEMENT, GROUP_SIZE, NUM_GROUPS, RUN, DEPTH, STEP
+                    weights,
+                    scales,
+                    row_scales,
+                    zeros,
+                    groups,
+                    half_rows,
+                    done,
+                    ELEMENT,
+                    GROUP_SIZE,
+                    NUM_GROUPS,
+                    RUN,
+                    DEPTH,
+                    STEP,
                 )
                 block = tl.trans(block.to(rows.dtype))
             if half:

@@ -6,9 +6,10 @@ single layers need no reading.
 
 import json
 import math
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import ceil
 from pathlib import Path
 from types import EllipsisType
@@ -32,7 +33,16 @@ MXFP4_GROUP = 32
 
 
 SAFETENSORS_FILES = ("model.safetensors", "model.safetensors.index.json")
-INPUT_SCALES = (".input_scale", ".input_scale_ub", ".input_zero_point", ".activation_scale")  # each token gets its own
+# They are not used: where inputs are quantized, each token gets a scale of its own.
+INPUT_SCALES = (
+    ".input_scale",
+    "_proj_input_scale",
+    ".input_scale_ub",
+    ".input_global_scale",
+    ".input_zero_point",
+    ".activation_scale",
+)
+FUSED_EXPERTS_SCALE = re.compile(r"(?<=_proj)_weight(?=_scale(_2)?$)")  # ModelOpt's names have this word more
 ITEM_BYTES = {"I32": 4, "F32": 4, "I64": 8, "F16": 2, "BF16": 2}  # by safetensors' names; the others have one
 
 
@@ -46,7 +56,9 @@ class Naming(NamedTuple):
 
 QWEIGHT = Naming((".qweight",), (".qzeros", ".scales", ".g_idx"), ".weight")
 NAMINGS: dict[Layout, Naming] = {
-    "scaled": Naming(("_scale", "_scale_inv"), ("", "_packed", "_shape", "_zero_point", "_g_idx"), ""),
+    "scaled": Naming(
+        ("_scale", "_scale_inv"), ("", "_packed", "_shape", "_zero_point", "_g_idx", "_scale_2", "_global_scale"), ""
+    ),
     "gptq": QWEIGHT,
     "gptq_v2": QWEIGHT,
     "awq": QWEIGHT,
@@ -60,7 +72,11 @@ def read_matrix(tensors: Tensors, stored: StoredFormat, dtype: torch.dtype) -> Q
 
 
 def _read_scaled(tensors: Tensors, stored: StoredFormat, dtype: torch.dtype) -> QuantizedMatrix:
-    """FP8, and compressed-tensors. Despite its name, `_scale_inv` multiplies too."""
+    """FP8, ModelOpt and compressed-tensors. Despite its name, `_scale_inv` multiplies too."""
+    if (codes := tensors["_packed" if "_packed" in tensors else ""]).dtype == torch.uint8:
+        return _read_fp4(codes, tensors, stored, dtype)
+    if "_scale_2" in tensors or "_global_scale" in tensors:
+        raise ValueError("it has a second scale, but is not in NVFP4")
     scales = tensors["_scale"] if "_scale" in tensors else tensors["_scale_inv"]
     zeros = tensors["_zero_point"] if stored.has_zero_points else tensors.get("_zero_point")
     element: Element
@@ -75,11 +91,29 @@ def _read_scaled(tensors: Tensors, stored: StoredFormat, dtype: torch.dtype) -> 
         element = "int8" if tensors[""].dtype == torch.int8 else "fp8"
     else:
         raise ValueError(f"it has scales, but its weights are {tensors[''].dtype}")
+    if scales.ndim == codes.ndim + 2:  # ModelOpt's blocks: [rows, 1, columns, 1]
+        scales = scales.squeeze((-3, -1))
     if element == "fp8" and zeros is not None:
         if zeros.float().any():
             raise ValueError("it has FP8 weights with zero points")
         zeros = None
     return _matrix(codes, element, depth, scales, zeros, tensors.get("_g_idx"), stored, dtype)
+
+
+def _read_fp4(codes: torch.Tensor, tensors: Tensors, stored: StoredFormat, dtype: torch.dtype) -> QuantizedMatrix:
+    """NVFP4's scales are e4m3, under a second one for the whole matrix. MXFP4's are exponents."""
+    scales, depth = tensors["_scale"], 2 * codes.shape[-1]
+    is_nvfp4 = scales.dtype == fp8.DTYPE
+    if scales.itemsize != 1 or is_nvfp4 != ("_scale_2" in tensors or "_global_scale" in tensors):
+        raise ValueError(f"its scales are {scales.dtype}, with{'out' * is_nvfp4} a second scale")
+    if "_zero_point" in tensors and tensors["_zero_point"].float().any():
+        raise ValueError("it has FP4 weights with zero points")
+    matrix = _matrix(codes, "fp4", depth, scales.view(torch.uint8), None, None, stored, dtype)
+    if not is_nvfp4:
+        return matrix
+    # ModelOpt's multiplies, and that of compressed-tensors divides. Layers that are joined each keep their own.
+    whole = tensors["_scale_2"].float() if "_scale_2" in tensors else 1 / tensors["_global_scale"].float()
+    return replace(matrix, row_scales=whole.reshape(*[-1] * (codes.ndim - 2), 1).expand(codes.shape[:-1]).contiguous())
 
 
 def _read_gptq(tensors: Tensors, stored: StoredFormat, dtype: torch.dtype) -> QuantizedMatrix:
@@ -141,7 +175,7 @@ def _matrix(
 
     def by_row(grid: torch.Tensor) -> torch.Tensor:
         if grid.ndim < codes.ndim:  # one for the whole matrix, or one for each row
-            grid = grid.reshape(*experts, -1, 1)
+            grid = grid.reshape(()).expand(*experts, 1, 1) if grid.numel() == 1 else grid.reshape(*experts, -1, 1)
         if list(grid.shape[:-2]) != experts:
             raise ValueError(f"it has scales or zeros of shape {[*grid.shape]}")
         return grid.repeat_interleave(_block_size(width, grid.shape[-2], stored), dim=-2)[..., :width, :].contiguous()
@@ -216,16 +250,25 @@ class StoredLayer:
     @property
     def is_transposed(self) -> bool:
         """Whether the parameter that it stands for is the transpose of `read()`."""
-        return self.stored.layout == "mxfp4"
+        return self.stored.layout == "mxfp4" or self._is_packed_by_column
+
+    @property
+    def _is_packed_by_column(self) -> bool:
+        """As ModelOpt saves experts that the model holds as [experts, in, out]."""
+        if not {"", "_scale", "_scale_2"} <= self.tensors.keys():
+            return False
+        codes, scales = (self.tensors[suffix].get_shape() for suffix in ("", "_scale"))
+        return len(codes) == 3 and codes[-1:] == scales[-1:]
 
     @property
     def dequantized_shape(self) -> list[int] | None:
         """That of its codes, if each has a place of its own. Only then can it be read transposed."""
-        return self.tensors[""].get_shape() if "" in self.tensors else None
+        codes = self.tensors.get("")
+        return None if codes is None or codes.get_dtype() == "U8" else codes.get_shape()
 
     def read(self, device: torch.device, *, transposed: bool = False) -> QuantizedMatrix:
         tensors = {suffix: part[...].to(device) for suffix, part in self.tensors.items()}
-        if transposed:
+        if transposed or self._is_packed_by_column:
             tensors = {suffix: tensor.mT if tensor.ndim == 3 else tensor for suffix, tensor in tensors.items()}
         try:
             return read_matrix(tensors, self.stored, self.dtype)
@@ -257,7 +300,8 @@ def open_checkpoint(checkpoint: Checkpoint, config: PreTrainedConfig, dtype: tor
         for path in _paths(checkpoint):
             # Not mapped: pages that were read would count as the actor's memory for as long as the file is open.
             file = stack.enter_context(safe_open(path, "pt", backend="pread"))
-            state |= {key: file.get_slice(key) for key in file.offset_keys() if not key.endswith(INPUT_SCALES)}
+            keys = (key for key in file.offset_keys() if not key.endswith(INPUT_SCALES))
+            state |= {FUSED_EXPERTS_SCALE.sub("", key): file.get_slice(key) for key in keys}
         if stored:
             _group_layers(state, checkpoint.name, stored, dtype)
         yield state

@@ -21,7 +21,6 @@ from transformers import (
     MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING,
     MODEL_FOR_TEXT_ENCODING_MAPPING,
     MODEL_MAPPING,
-    AutoConfig,
     AutoFeatureExtractor,
     AutoModel,
     AutoModelForCausalLM,
@@ -60,7 +59,9 @@ LOADERS: dict[str, tuple[Any, Any]] = {  # with the classes that each picks from
     "classify": (AutoModelForSequenceClassification, MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING),
 }
 # A model that has no use for such a tensor would run on codes without their scales, or the like.
-QUANTIZATION_TENSOR = re.compile(r"\.(qweight|scales|SCB|absmax|weight_packed|weight_(global_)?scale\w*)$")
+QUANTIZATION_TENSOR = re.compile(
+    r"\.(qweight|scales|SCB|absmax|weight_packed|weight_(global_)?scale\w*|pre_quant_scale)$"
+)
 # transformers hands recurrent layers to these on CUDA, if it can import them. They are not tested here.
 OPTIONAL_KERNEL_PACKAGES = ("fla", "causal_conv1d", "mamba_ssm")
 
@@ -102,8 +103,7 @@ def use_tested_defaults() -> None:
 def load_config(checkpoint: Checkpoint) -> PreTrainedConfig:
     use_tested_defaults()  # every load starts here, before any modeling code is imported
     with _reading(checkpoint):
-        hub.fetch(checkpoint, "config.json")
-        config: PreTrainedConfig = AutoConfig.from_pretrained(checkpoint.name, **checkpoint.options)
+        config = hub.load_config(checkpoint)
     check_supported(checkpoint.name, config, checkpoint.head, trusts_code=checkpoint.trust_remote_code)
     return config
 

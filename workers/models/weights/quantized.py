@@ -66,6 +66,9 @@ class _Preparer(HfQuantizer):
     def _process_model_before_weight_loading(self, model: PreTrainedModel, **_: Any) -> None:
         self.quantization_config.prepare(model)
 
+    def update_weight_conversions(self, weight_conversions: list[Any], model: PreTrainedModel) -> list[Any]:
+        return [*weight_conversions, *_merging_of_experts(model)]
+
     def param_element_size(self, model: PreTrainedModel, param_name: str, param: torch.Tensor) -> float:
         """By this, the layers are shared out over devices."""
         module = model.get_submodule(param_name.rpartition(".")[0])
@@ -115,9 +118,24 @@ def load_dequantized(
     **options: Any,
 ) -> PreTrainedModel:
     """The dequantized model, as plain transformers."""
-    with open_checkpoint(checkpoint, config, dtype) as state:
-        config = _unquantized(config, model_class)
-        return model_class.from_pretrained(None, config=config, state_dict=state, dtype=dtype, **options)
+    return load_quantized(model_class, checkpoint, config, lambda *_: [], dtype=dtype, **options)[0]
+
+
+def _merging_of_experts(model: PreTrainedModel) -> list[WeightConverter]:
+    """Quantizers save experts one by one, even where the model's own checkpoints hold them together.
+
+    transformers has no rule for that in such a family. Where it has one, that comes first.
+    """
+    for path, module in model.named_modules():
+        if path.endswith(".experts") and hasattr(module, "gate_up_proj") and not getattr(module, "has_bias", False):
+            is_transposed = getattr(module, "is_transposed", model.config.model_type.startswith("llama4"))
+            last = [Transpose(1, 2)] if is_transposed else []
+            gate, up, down = (f"experts.*.{name}_proj.weight" for name in ("gate", "up", "down"))
+            return [
+                WeightConverter([gate, up], "experts.gate_up_proj", [MergeModulelist(0), Concatenate(1), *last]),
+                WeightConverter(down, "experts.down_proj", [MergeModulelist(0), *last]),
+            ]
+    return []
 
 
 def _unquantized(config: PreTrainedConfig, model_class: type[PreTrainedModel]) -> PreTrainedConfig:
@@ -199,7 +217,7 @@ def tied_weights(model: PreTrainedModel) -> set[str]:
 
 
 def find_keys(model: PreTrainedModel, state: dict[str, Any]) -> dict[str, StoredKeys]:
-    conversions, parameters = get_model_conversion_mapping(model), model.state_dict()
+    conversions, parameters = [*get_model_conversion_mapping(model), *_merging_of_experts(model)], model.state_dict()
     renamings = [conversion for conversion in conversions if isinstance(conversion, WeightRenaming)]
     converters = [conversion for conversion in conversions if isinstance(conversion, WeightConverter)]
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}

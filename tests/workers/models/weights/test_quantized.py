@@ -32,12 +32,19 @@ from workers.verification import verify
 
 ROWS = [random_tokens(11, 1), random_tokens(3, 2)]
 DENSE_FORMATS = [name for name in FORMATS if name != "mxfp4"]
-SIZES = {"gpt_oss": {"intermediate_size": 96}}  # MXFP4 has whole groups
+GEMMA_EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 48}
+
+
+def plain(zoo, family, format_name, **sizes):
+    """FP4 has whole groups."""
+    return zoo.path(
+        family, **sizes | ({"intermediate_size": 96} if "fp4" in format_name or family == "gpt_oss" else {})
+    )
 
 
 @pytest.mark.parametrize("format_name", DENSE_FORMATS)
 def test_a_dense_model_is_fused_and_keeps_its_bits(zoo, format_name):
-    path, twin = quantized(zoo.path("qwen2"), format_name)
+    path, twin = quantized(plain(zoo, "qwen2", format_name), format_name)
     runner, warnings = load(path)
     assert (type(runner), runner.attention, runner.is_batch_invariant) == (FusedRunner, "cpu-kernel", True)
     assert (warnings, runner.weights, runner.dtype) == ([], FORMATS[format_name].name, "float32")
@@ -50,7 +57,11 @@ def test_a_dense_model_is_fused_and_keeps_its_bits(zoo, format_name):
         ("gpt_oss", "mxfp4"),
         ("gpt_oss", "fp8 by block"),  # experts that are stored together, and transposed
         ("qwen3_moe", "fp8 by block"),
+        ("gpt_oss", "modelopt nvfp4"),
+        ("gpt_oss", "modelopt fp8"),
         ("qwen3_moe", "gptq in act-order"),
+        ("qwen3_moe", "compressed nvfp4"),
+        ("qwen3_next", "modelopt fp8 and nvfp4"),
         ("qwen2_moe", "compressed w4a16 with zeros"),
         ("mixtral", "fp8 by tensor"),
         ("mixtral", "awq"),
@@ -64,7 +75,7 @@ def test_a_dense_model_is_fused_and_keeps_its_bits(zoo, format_name):
     ],
 )
 def test_other_families_give_the_oracles_tokens(zoo, family, format_name):
-    path, twin = quantized(zoo.path(family, **SIZES.get(family, {})), format_name)
+    path, twin = quantized(plain(zoo, family, format_name), format_name)
     requests = family_requests(family, max_new_tokens=4)
     expected = [greedy(twin, row.prompt, 4, source=next(iter(row.encoder_inputs), None)) for row in requests]
     assert answers(make_engine(path, chunk_tokens=17), requests) == expected
@@ -104,6 +115,33 @@ def test_any_choice_of_layers_may_be_quantized(zoo, family, skipped, also):
     assert_logits_are_the_oracles(runner, twin, ROWS, chunk=9)
 
 
+@pytest.mark.parametrize(
+    ("family", "format_name", "skipped"),
+    [
+        ("gemma4_text", "modelopt nvfp4", r"per_layer|0\.experts"),
+        ("gemma4_text", "compressed fp8 by channel", None),
+        ("qwen3_vl_moe", "compressed w4a16", "visual"),
+        ("llama4_text", "compressed w4a16", None),
+    ],
+)
+def test_experts_may_be_saved_one_by_one_where_the_family_holds_them_together(zoo, family, format_name, skipped):
+    if family == "qwen3_vl_moe":
+        original = vision_model(zoo, family, moe_intermediate_size=48)
+    else:
+        original = plain(zoo, family, format_name, **GEMMA_EXPERTS if family == "gemma4_text" else {})
+    path, twin = quantized(original, format_name, skipped, by_expert=True)
+    assert any(".experts.1.down_proj.weight_scale" in key for key in load_file(Path(path, "model.safetensors")))
+    requests = family_requests(family, max_new_tokens=4)
+    assert answers(make_engine(path), requests) == answers(make_engine(twin), requests)
+    checkpoint = Checkpoint(path)
+    settings = EngineSettings(checkpoint, checkpoint, cache_bytes=4 << 20)
+    assert describe(verify(settings, Hardware(CPU), requests[:1]), "")[1]
+    model, _ = load_model(checkpoint, WeightConfig(CPU, torch.float32))
+    assert family == "llama4_text" or any(
+        "1.experts.quantized" in name.replace("mlp.", "") for name in model.state_dict()
+    )
+
+
 def test_experts_that_were_quantized_in_different_ways_are_dequantized(zoo, tmp_path):
     first, second = (quantized(zoo.path("qwen3_moe"), name) for name in ("compressed w4a16", "compressed w8a8"))
     config, expert = FORMATS["compressed mixed"].config, "experts.1."
@@ -131,13 +169,19 @@ def test_a_checkpoint_may_be_in_several_files(zoo, tmp_path):
 
 @pytest.mark.parametrize(
     ("family", "format_name"),
-    [("llama", "gptq"), ("qwen3_moe", "gptq in act-order"), ("gpt_oss", "mxfp4"), ("qwen3_vl_moe", "fp8 by block")],
+    [
+        ("llama", "gptq"),
+        ("qwen3_moe", "gptq in act-order"),
+        ("gpt_oss", "mxfp4"),
+        ("gpt_oss", "modelopt nvfp4"),
+        ("qwen3_vl_moe", "fp8 by block"),
+    ],
 )
 def test_no_quantized_weight_is_held_dequantized(zoo, family, format_name):
-    plain = vision_model(zoo, family) if "_vl" in family else zoo.path(family, **SIZES.get(family, {}))
-    path, twin = quantized(plain, format_name)
+    original = vision_model(zoo, family) if "_vl" in family else plain(zoo, family, format_name)
+    path, twin = quantized(original, format_name)
     model, _ = load_model(Checkpoint(path), WeightConfig(CPU, torch.float32))
-    before, after = (load_file(Path(folder, "model.safetensors")) for folder in (plain, twin))
+    before, after = (load_file(Path(folder, "model.safetensors")) for folder in (original, twin))
     num_unquantized = sum(weight.numel() for key, weight in before.items() if torch.equal(weight, after[key]))
     assert sum(weight.numel() for weight in model.parameters()) == num_unquantized
     assert not [
@@ -148,7 +192,7 @@ def test_no_quantized_weight_is_held_dequantized(zoo, family, format_name):
 @pytest.mark.simulated_gpu
 @pytest.mark.parametrize(("family", "format_name"), [("llama", "gptq in act-order"), ("gpt_oss", "mxfp4")])
 def test_a_split_model_gives_the_oracles_logits(zoo, family, format_name):
-    path, twin = quantized(zoo.path(family, **SIZES.get(family, {})), format_name)
+    path, twin = quantized(plain(zoo, family, format_name), format_name)
     with simulated_gpu(num_devices=2):
         weights = WeightConfig(torch.device("cuda", 0), torch.float32, num_devices=2)
         runner = load_runner(Checkpoint(path), weights, pytest.fail, kernels="torch")
@@ -190,6 +234,7 @@ def test_an_8_bit_dtype_rounds_the_inputs_too(zoo, format_name, dtype):
     [
         ("fp8 by tensor", ADA, "fp8"),
         ("fp8 by tensor", AMPERE, None),
+        ("modelopt fp8", HOPPER, "fp8"),
         ("fp8 by block", HOPPER, None),  # of 48 inputs
         ("compressed w8a8", AMPERE, "int8"),
         ("compressed w8a16 with zeros", HOPPER, None),
@@ -207,9 +252,9 @@ def test_auto_means_w8a8_matmuls_where_checkpoint_and_gpu_have_them(
     assert with_fastest_matmul(checkpoint, named) == named
 
 
-@pytest.mark.parametrize(("family", "format_name"), [("mixtral", "awq"), ("gpt_oss", "mxfp4")])
+@pytest.mark.parametrize(("family", "format_name"), [("mixtral", "modelopt nvfp4"), ("gpt_oss", "mxfp4")])
 def test_verify_compares_with_the_dequantized_model(zoo, family, format_name):
-    checkpoint = Checkpoint(quantized(zoo.path(family, **SIZES.get(family, {})), format_name)[0])
+    checkpoint = Checkpoint(quantized(plain(zoo, family, format_name), format_name)[0])
     settings = EngineSettings(checkpoint, checkpoint, cache_bytes=4 << 20)
     text, agrees = describe(verify(settings, Hardware(CPU), family_requests(family, max_new_tokens=4)), "")
     assert agrees

@@ -15,7 +15,7 @@ from workers.checkpoints.quantization import stored_format
 from workers.protocol.engine import SetupError
 
 GPTQ, AWQ, COMPRESSED = (FORMATS[name].config for name in ("gptq", "awq", "compressed w4a16"))
-NVFP4 = scheme("nvfp4-pack", 4, "tensor_group", "float", group_size=16)
+FP6 = scheme("mxfp6-pack", 6, "group", "float", group_size=32)
 LAYER = "model.layers.1.mlp.down_proj."
 
 
@@ -24,10 +24,12 @@ LAYER = "model.layers.1.mlp.down_proj."
     [
         ({"quant_method": "bitsandbytes", "load_in_4bit": True}, "quantized as bitsandbytes"),
         ({"load_in_8bit": True}, "quantized as bitsandbytes"),
-        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, r"modelopt \(NVFP4\)"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}, r"modelopt \(NVFP4_AWQ\)"),
+        ({"quantization": {"quant_algo": "W4A8_AWQ"}}, r"modelopt \(W4A8_AWQ\)"),  # in hf_quant_config.json
+        ({"quant_algo": "MIXED_PRECISION", "quantized_layers": {"a": {"quant_algo": "IQ1_S"}}}, "IQ1_S"),
         ({"group_size": 64, "bits": 4}, "MLX"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "FP8 e5m2"),
-        (COMPRESSED | {"config_groups": {"a": NVFP4}}, "compressed-tensors nvfp4"),
+        (COMPRESSED | {"config_groups": {"a": FP6}}, "compressed-tensors mxfp6"),
         (COMPRESSED | {"config_groups": {"a": scheme("pack", 3, "channel")}}, "compressed-tensors int3"),
         (COMPRESSED | {"transform_config": {"config_groups": {}}}, "with transforms"),
         (COMPRESSED | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24-bitmask"),
@@ -43,13 +45,6 @@ def test_the_driver_names_a_format_that_it_cannot_read(zoo, tmp_path, config, na
     for keys in ({"name": path}, {"name": zoo.path(), "assistant": path}):
         with pytest.raises(JobError, match=f"{named}.*Use an unquantized checkpoint"):
             resolve_models(ModelSpec(**keys))
-
-
-def test_the_driver_names_a_format_that_only_model_optimizers_file_states(zoo, tmp_path):
-    path = copy_with(zoo.path(), tmp_path / "model")
-    (tmp_path / "model/hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4"}}')
-    with pytest.raises(JobError, match=r"quantized as modelopt \(NVFP4\)"):
-        resolve_models(ModelSpec(name=path))
 
 
 def test_fp8_may_be_named_as_torch_names_it(zoo, tmp_path):
@@ -102,12 +97,14 @@ def test_actors_are_sized_by_the_quantized_weights(zoo):
         ("awq", {"act.scales": torch.ones(88)}, r"does not describe \(.*act.scales\)"),
         ("fp8 by block", {"weight_scale_inv": None}, "down_proj.weight is in 8 bits, and has no scale"),
         ("fp8 by block", {"weight": torch.ones(64, 88)}, "it has scales, but its weights are torch.float32"),
-        ("compressed w4a16", {"weight_global_scale": torch.ones(1)}, "does not describe"),
+        ("compressed w4a16", {"weight_global_scale": torch.ones(1)}, "has a second scale, but is not in NVFP4"),
+        ("modelopt nvfp4", {"weight_scale_2": None}, "float8_e4m3fn, without a second scale"),
+        ("modelopt nvfp4", {"pre_quant_scale": torch.ones(96)}, r"does not describe \(.*pre_quant_scale\)"),
         ("compressed w4a16 with zeros", {"weight_zero_point": None}, "it lacks its tensor zero_point"),
     ],
 )
 def test_tensors_that_are_not_what_the_config_says_are_refused(zoo, tmp_path, format_name, changes, message):
-    path, _ = quantized(zoo.path("qwen2"), format_name)
+    path, _ = quantized(zoo.path("qwen2", **{"intermediate_size": 96} if "fp4" in format_name else {}), format_name)
     tensors = load_file(Path(path, "model.safetensors")) | {LAYER + name: value for name, value in changes.items()}
     kept = {key: tensor for key, tensor in tensors.items() if tensor is not None}
     with pytest.raises(SetupError, match=message):

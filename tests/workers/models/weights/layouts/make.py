@@ -3,7 +3,7 @@
 Neither package imports under today's transformers, so only their packing modules are loaded:
 
     pip install --no-deps --no-build-isolation --target TOOLS autoawq==0.2.9 auto-gptq==0.7.1
-    python tests/kernels/layouts/make.py TOOLS
+    python tests/workers/models/weights/layouts/make.py TOOLS
 """
 
 import runpy
