@@ -2,12 +2,13 @@
 
 import json
 import os
+import sys
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from jobs.commands.console import FAILED, exit_codes, fail, report, show
-from pipeline.errors import JobError, naming_job_file, require_extra
+from pipeline.errors import JobError, naming_job_file, require_extra, without_credentials
 
 if TYPE_CHECKING:
     from pipeline.spec.job import Job
@@ -141,17 +142,21 @@ def evaluate(
 
 @app.command()
 def compare(
-    first: Annotated[str, typer.Argument(metavar="OUTPUT_A")],
-    second: Annotated[str, typer.Argument(metavar="OUTPUT_B")],
-    rows: Annotated[int, typer.Option(min=0, help="How many flipped rows to list.")] = 20,
+    outputs: Annotated[list[str], typer.Argument(metavar="OUTPUT...", help="Output folders, or a sweep's folder.")],
+    metric: Annotated[str | None, typer.Option(help="What to rank by.  [default: the first that all have]")] = None,
+    lower_is_better: Annotated[bool, typer.Option("--lower-is-better", help="For a metric of your own.")] = False,
+    html: Annotated[str | None, typer.Option(help="A file for a page with plots. A sweep's folder gets one.")] = None,
+    rows: Annotated[int, typer.Option(min=0, help="How many flipped rows of two outputs to list.")] = 20,
     as_json: AsJson = False,
 ) -> None:
-    """Compare two runs on the rows that they share: the difference, its interval, and what flipped."""
+    """Rank runs on the rows that they share, with each one's difference from the best. Of two, show what flipped."""
     from jobs.commands import compare as comparing
 
     with exit_codes():
-        found = comparing.compare(first, second)
-    print(json.dumps(found, indent=2, default=str) if as_json else comparing.describe_comparison(found, rows))
+        found = comparing.compare(*outputs, metric=metric, lower_is_better=lower_is_better, html=html)
+        print(json.dumps(found, indent=2, default=str) if as_json else found.describe(rows), flush=True)
+        if page := html or comparing.write_page_of_sweep(found, outputs):
+            print(f"with plots: {without_credentials(page)}", file=sys.stderr)
 
 
 @app.command(context_settings={"ignore_unknown_options": True, "allow_extra_args": True}, add_help_option=False)

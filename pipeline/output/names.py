@@ -7,7 +7,7 @@ REPORT, OPENAI_OUTPUT = "_report.html", "_openai_output.jsonl"
 TRIAL = "_TRIAL"  # in place of `SUCCESS`, after a run that left rows of the input out
 MARKERS = (SUCCESS, TRIAL)
 RESULT_FILES = (*MARKERS, SUMMARY, REPORT, OPENAI_OUTPUT)  # written at the end of a run; the marker is removed first
-SWEEP = "_sweep.json"  # beside the output folders of a sweep
+SWEEP, COMPARISON = "_sweep.json", "_comparison.html"  # beside the output folders of a sweep
 REMOVED, LAST_TRIAL = "_removed", "_last_trial"
 
 RUNS, STAGED = "_state/runs", "_state/staged"

@@ -3,7 +3,9 @@
 A folder comes before a Hub name, so a tiny model lies in a folder of each real one's name.
 """
 
+import itertools
 import json
+import os
 import re
 import shlex
 import shutil
@@ -93,7 +95,7 @@ def succeeds(*arguments):
 def test_a_pages_commands_run_in_turn(clone, page):
     for arguments in commands(page):
         if arguments[0] == "compare":
-            for folder in arguments[1:]:
+            for folder in itertools.filterfalse(os.path.exists, itertools.takewhile("--html".__ne__, arguments[1:])):
                 succeeds("run", "job.yaml", f"output.path={folder}")
         succeeds(*(argument.replace("/mnt/", "mnt/") for argument in arguments))
     if page == "questions.md":
