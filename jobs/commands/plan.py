@@ -21,7 +21,7 @@ from pipeline.run.plan import RunPlan
 from pipeline.run.session import ModelCache
 from pipeline.spec.job import Job
 from pipeline.spec.loading import AnyJob, as_job
-from workers.checkpoints.config import has_attention_layers
+from workers.checkpoints.config import cached_values_per_token, has_attention_layers
 from workers.protocol.engine import CPU_SEQUENCES, GPU_SEQUENCES
 from workers.protocol.requests import Request
 
@@ -153,7 +153,7 @@ def _figures(totals: _Totals, scale: float, job: Job, models: Models) -> list[st
         lines += _hint(job, models)
     if has_attention_layers(models.config):
         is_cpu = job.cluster.gpus_per_actor == 0
-        per_token = _cache_bytes_per_token(job, models.config.get_text_config(decoder=True), is_cpu=is_cpu)
+        per_token = _cache_bytes_per_token(job, models, is_cpu=is_cpu)
         batch = min(_max_running(job), round(totals.sequences * scale))
         tokens = (totals.tokens - shared + totals.max_new_tokens) / totals.sequences * batch + shared / totals.sent
         longest = totals.longest + totals.max_new_tokens / totals.sequences
@@ -187,18 +187,11 @@ def _max_running(job: Job) -> int:
     return (gpus + 1) * (usual if job.engine.max_sequences == "auto" else job.engine.max_sequences)
 
 
-def _cache_bytes_per_token(job: Job, config: Any, *, is_cpu: bool) -> float:
-    """As if every attention layer saw every token."""
-    heads = config.num_attention_heads
-    width = (getattr(config, "num_key_value_heads", None) or heads) * (
-        getattr(config, "head_dim", None) or config.hidden_size // heads
-    )
-    kinds = getattr(config, "layer_types", None) or ["attention"] * config.num_hidden_layers
-    layers = sum(kind.endswith("attention") and kind != "linear_attention" for kind in kinds) or len(kinds)
+def _cache_bytes_per_token(job: Job, models: Models, *, is_cpu: bool) -> float:
     # On a CPU, int8 and fp8 have a KV cache in float32. On a GPU, int16 has.
     model_bits = 32 if job.model.dtype in ("float32", *(("int8", "fp8") if is_cpu else ("int16",))) else 16
     bits = CACHE_BITS.get(job.engine.cache_dtype, model_bits)
-    return float(2 * layers * width * bits / 8)
+    return cached_values_per_token(models.config) * bits / 8
 
 
 def _size(num_bytes: float) -> str:

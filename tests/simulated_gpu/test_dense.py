@@ -50,9 +50,8 @@ def test_a_fused_model_agrees_with_float32(zoo, family, sizes, capability):
     [
         ("gpt2", {}),
         ("gemma4_text", {"head_dim": 256, "global_head_dim": 512}),
-        ("deepseek_v3", {"qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128}),
     ],
-    ids=["gpt2", "gemma4", "deepseek_v3"],
+    ids=["gpt2", "gemma4"],
 )
 def test_transformers_layers_agree_with_float32(zoo, family, sizes):
     path = zoo.path(family, **SMALL | sizes)

@@ -36,8 +36,7 @@ def test_rows_with_images_agree_with_float32(zoo, family):
     assert_images_agree_with_float32(run_job(path, requests, DENSE, with_images=True), path, rows)
 
 
-@pytest.mark.parametrize("family", ["bloom", "llama4_text"])
-def test_the_padded_path_agrees_with_float32(zoo, family):
-    path = zoo.path(family, **MILD)
-    job = run_job(path, text_requests(family), {"sample"}, attention="the model's own")
+def test_the_padded_path_agrees_with_float32(zoo):
+    path = zoo.path("bloom", **MILD)
+    job = run_job(path, text_requests("bloom"), {"sample"}, attention="the model's own")
     assert_agrees_with_float32(job, path)

@@ -22,6 +22,7 @@ from workers.protocol.engine import Checkpoint
 
 pytestmark = pytest.mark.simulated_gpu
 
+REAL_LATENT = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128}
 ONE_REAL_HEAD = {
     "linear_num_key_heads": 1,
     "linear_num_value_heads": 1,
@@ -36,8 +37,10 @@ ONE_REAL_HEAD = {
     [
         ("qwen3_moe", {"num_experts": 2}, FUSED, H100),
         ("gpt_oss", {"num_local_experts": 2, "head_dim": 64}, ATTENTION, A100),  # with attention sinks
+        ("deepseek_v3", REAL_LATENT | {"n_routed_experts": 2, "n_group": 1}, ATTENTION, H100),
+        ("llama4_text", {"num_local_experts": 2, "num_experts_per_tok": 2, "head_dim": 128}, ATTENTION, L4),
     ],
-    ids=["qwen3_moe", "gpt_oss"],
+    ids=["qwen3_moe", "gpt_oss", "deepseek_v3", "llama4"],
 )
 def test_experts_agree_with_float32(zoo, family, sizes, kernels, capability):
     path = zoo.path(family, **SMALL, **sizes)

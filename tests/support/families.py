@@ -12,6 +12,22 @@ DELTA_NET = GROUPED | {
     "linear_value_head_dim": 12,
 }
 MAMBA_HYBRID = GROUPED | {"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_chunk_size": 8}
+LATENT = {
+    "num_key_value_heads": 4,
+    "intermediate_size": 88,
+    "kv_lora_rank": 32,
+    "q_lora_rank": 24,
+    "qk_rope_head_dim": 8,
+    "qk_nope_head_dim": 16,
+    "v_head_dim": 12,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 4,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "n_group": 2,
+    "topk_group": 1,
+}
 BART = {
     "decoder_layers": 2,
     "decoder_attention_heads": 4,
@@ -66,14 +82,15 @@ SPECIAL_ATTENTION = {
         "num_experts_per_tok": 2,
         "rope_parameters": {"rope_type": "default", "rope_theta": 1e4},
     },
-    "deepseek_v3": {
-        "num_key_value_heads": 4,
-        "intermediate_size": 88,
-        "kv_lora_rank": 16,
-        "q_lora_rank": 24,
-        "qk_rope_head_dim": 8,
-        "qk_nope_head_dim": 16,
-        "v_head_dim": 12,
+    "deepseek_v2": LATENT | {"q_lora_rank": None},
+    "deepseek_v3": LATENT,
+    "llama4_text": GROUPED
+    | {
+        "intermediate_size_mlp": 88,
+        "num_local_experts": 3,
+        "attention_chunk_size": 20,
+        "no_rope_layers": [1, 0],
+        "floor_scale": 16,
     },
 }
 RECURRENT = {
@@ -116,17 +133,9 @@ OWN_ATTENTION = {
     "bloom": {},
     "mpt": {"max_seq_len": 256},
     "falcon": {"alibi": True, "multi_query": False},
-    "llama4_text": GROUPED
-    | {
-        "intermediate_size_mlp": 88,
-        "num_local_experts": 2,
-        "attention_chunk_size": 24,
-        "no_rope_layers": [1, 0],
-        "floor_scale": 16,
-    },
 }
 FAMILIES = ATTENTION | SPECIAL_ATTENTION | RECURRENT | ENCODER_DECODER | OWN_ATTENTION
-PATHS = dict.fromkeys(FAMILIES, "flat") | dict.fromkeys(OWN_ATTENTION, "padded") | {"llama4_text": "single"}
+PATHS = dict.fromkeys(FAMILIES, "flat") | dict.fromkeys(OWN_ATTENTION, "padded")
 FUSED_DENSE = ["llama", "qwen2", "qwen3", "mistral", "smollm3", "phi3", "gemma", "gemma2", "gemma3_text"]
 FUSED_WITH_EXPERTS = ["mixtral", "qwen2_moe", "qwen3_moe"]
 WITHOUT_ATTENTION = {"mamba2", "mamba", "falcon_mamba"}

@@ -27,6 +27,7 @@ from workers.kernels.sampler import NO_MASK, SamplingBatch
 CPU, BFLOAT16 = torch.device("cpu"), torch.bfloat16
 LLAMA = AttentionLayer(LayerShape(8, 128, 128), 32, 0.1)
 GEMMA_2 = AttentionLayer(LayerShape(8, 256, 256), 16, 0.1, window=4096, softcap=50.0)
+DEEPSEEK = AttentionLayer(LayerShape(1, 64, 512), 128, 0.1, is_latent=True)
 
 
 def empty(*shape, dtype=BFLOAT16):
@@ -38,7 +39,7 @@ def attention(layer, bits=None, is_fused=True):
     kernels.check_attention(layer)
     cache = make_cache(40, CacheLayout((shape,), BFLOAT16, bits=bits), prefix_sharing=False)
     norm, angles = RmsNorm(torch.ones(shape.key_dim), 1e-6), torch.zeros(64, shape.key_dim // 2)
-    sizes = (layer.heads, shape.key_dim), (shape.num_kv_heads, shape.key_dim), (shape.num_kv_heads, shape.value_dim)
+    sizes = (layer.heads, layer.query_dim), (shape.num_kv_heads, shape.key_dim), (shape.num_kv_heads, shape.value_dim)
     for counts in ([1], [16], [3, 2, 70]):
         batch = cache.reserve([opened(cache, [0] * count) for count in counts], counts)
         step, pool = kernels.prepare(plan_attention(batch, 0, kernels.tiling), CPU), cache.storage.layers[0]
@@ -120,7 +121,9 @@ CASES = {
     "t5": partial(
         attention, AttentionLayer(LayerShape(12, 64, 64), 12, 1.0, bias=torch.zeros(12, 512)), is_fused=False
     ),
-    "deepseek": partial(attention, AttentionLayer(LayerShape(16, 192, 128), 16, 0.1), is_fused=False),
+    "deepseek": partial(attention, DEEPSEEK, is_fused=False),
+    "deepseek_int8_cache": partial(attention, DEEPSEEK, bits=8, is_fused=False),
+    "llama4": partial(attention, AttentionLayer(LayerShape(8, 128, 128), 40, 0.1, window=8192), is_fused=False),
     "int4_cache": partial(attention, LLAMA, bits=4),
     "int8_cache": partial(attention, GEMMA_2, bits=8, is_fused=False),
     "bfloat16": partial(mlp, 4096, 14336, "silu", BFLOAT16),

@@ -50,7 +50,9 @@ def assert_near_the_oracle(engine, path, requests):
             torch.testing.assert_close(torch.tensor(sample.logprobs), expected, atol=0.02, rtol=0)
 
 
-@pytest.mark.parametrize("family", ["gemma2", "gpt2", "qwen3_moe", "qwen3_5_text", "t5", "whisper", "bloom"])
+@pytest.mark.parametrize(
+    "family", ["gemma2", "gpt2", "qwen3_moe", "deepseek_v3", "llama4_text", "qwen3_5_text", "t5", "whisper", "bloom"]
+)
 def test_a_bfloat16_checkpoint_runs_with_beams_and_an_assistant(zoo, tmp_path, family):
     path = in_bfloat16(zoo.path(family), tmp_path)
     engine = make_engine(path, zoo.path(family, blur=0.02), dtype="int16", chunk_tokens=17)

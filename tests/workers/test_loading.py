@@ -7,9 +7,11 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
+from tests.support.cached_engines import cached_engine
 from tests.support.engines import family_requests, generate, make_engine, mixed_prompts, outcomes
 from tests.support.oracle import all_logits, greedy
-from workers.checkpoints.config import check_supported, context_length
+from tests.support.running import load
+from workers.checkpoints.config import cached_values_per_token, check_supported, context_length
 from workers.checks import kernels as checks
 from workers.engine.build import build_engine, run_fullest_steps
 from workers.engine.hardware import Hardware
@@ -37,6 +39,25 @@ def test_uncovered_models_are_refused_from_their_config(model_type):
 def test_a_model_that_no_path_runs_rightly_is_refused_at_load(zoo):
     with pytest.raises(SetupError, match=r"'bert'.*neither causal"):
         build(zoo.path("bert", intermediate_size=8))
+
+
+@pytest.mark.parametrize("family", ["deepseek_v2", "deepseek_v3", "gemma3n_text", "gemma4_text", "falcon_h1", "lfm2"])
+def test_the_config_tells_the_size_of_the_kv_cache(zoo, family):
+    path = zoo.path(family)
+    layers = cached_engine(path).runner.layout.layers
+    held = sum(layer.num_kv_heads * (layer.key_dim + layer.value_dim) for layer in layers)
+    assert held == cached_values_per_token(AutoConfig.from_pretrained(path))
+
+
+def test_deepseek_v3_caches_70_kb_a_token():
+    assert cached_values_per_token(AutoConfig.for_model("deepseek_v3")) * torch.bfloat16.itemsize == 70_272
+
+
+@pytest.mark.parametrize("quantization", ["int8", "fp8"])
+def test_the_latent_is_cached_under_w8a8_matmuls_too(zoo, quantization):
+    runner, warnings = load(zoo.path("deepseek_v3", first_k_dense_replace=2), quantization=quantization)
+    assert [layer.is_latent for layer in runner.attention_layers] == [True, True]
+    assert "a faster way failed" not in str(warnings)
 
 
 def test_longrope_is_limited_to_where_rows_do_not_affect_each_other():

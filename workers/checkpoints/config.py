@@ -26,6 +26,7 @@ ModelKind = Literal["decoder", "text", "speech"]  # the last two by what their e
 ModelPath = Literal["flat", "padded", "single"]
 
 RECURRENT_LAYER_TYPES = {"linear_attention", "conv", "hybrid", "hybrid_sliding"}
+WITHOUT_ATTENTION = {"linear_attention", "conv", "mlp", "moe"}
 # A short probe cannot see what other types do at long range.
 KNOWN_LAYER_TYPES = {"full_attention", "sliding_attention", "chunked_attention", "mlp", "moe", *RECURRENT_LAYER_TYPES}
 TEXT_ENCODER_DECODERS = {"t5", "mt5", "umt5", "bart", "mbart", "marian", "m2m_100", "pegasus", "plbart", "blenderbot"}
@@ -79,7 +80,7 @@ def has_recurrent_layers(config: PreTrainedConfig) -> bool:
 
 def has_attention_layers(config: PreTrainedConfig) -> bool:
     types = _layer_types(config)
-    return not types or bool(types - {"linear_attention", "conv", "mlp", "moe"})
+    return not types or bool(types - WITHOUT_ATTENTION)
 
 
 def names_cache_position(model_class: type["PreTrainedModel"]) -> bool:
@@ -94,11 +95,12 @@ def possible_paths(model_class: type["PreTrainedModel"], config: PreTrainedConfi
     """Fastest first. The probe decides among them."""
     if config.is_encoder_decoder or has_recurrent_layers(config):
         return ["flat"]
-    # These read a length from the cache, or from `cache_position`, which is one number for a batch.
-    if "chunked_attention" in _layer_types(config) or names_cache_position(model_class):
+    if names_cache_position(model_class):  # which is one number for a batch
         return ["single"]
-    if getattr(config.get_text_config(), "attn_temperature_tuning", False):
-        return ["single"]
+    # Their own code takes positions from the cache's length, which padding would change too far in for the probe.
+    scales_queries = getattr(config.get_text_config(), "attn_temperature_tuning", False)
+    if "chunked_attention" in _layer_types(config) or scales_queries:
+        return ["flat", "single"]
     if getattr(config, "alibi", False) or not model_class._can_set_attn_implementation():
         return ["padded", "single"]
     return ["flat", "padded", "single"]
@@ -136,12 +138,31 @@ def context_length(config: PreTrainedConfig) -> int:
     return int(min(limits)) - (text.pad_token_id + 1 if text.model_type in POSITIONS_AFTER_PADDING else 0)
 
 
+def cached_values_per_token(config: PreTrainedConfig) -> int:
+    """In the KV cache of all layers, as if each saw every token."""
+    text = config.get_text_config(decoder=True)
+    kinds = getattr(text, "layer_types", None) or ["attention"] * text.num_hidden_layers
+    num_values = 0
+    for index, kind in enumerate(kinds[: len(kinds) - (getattr(text, "num_kv_shared_layers", None) or 0)]):
+        if kind in WITHOUT_ATTENTION:
+            continue
+        layer = text.per_layer_config[index] if text.is_heterogeneous else text
+        if getattr(layer, "kv_lora_rank", None):
+            num_values += layer.kv_lora_rank + layer.qk_rope_head_dim
+            continue
+        heads = getattr(layer, "num_key_value_heads", None) or layer.num_attention_heads
+        key_dim = getattr(layer, "head_dim", None) or layer.hidden_size // layer.num_attention_heads
+        num_values += heads * (key_dim + (getattr(layer, "v_head_dim", None) or key_dim))
+    return num_values
+
+
 def count_parameters(config: PreTrainedConfig) -> int:
     """An estimate from the usual sizes of a layer, good enough to tell how many copies fit a node."""
     text = config.get_text_config()
     width, depth = getattr(text, "hidden_size", 0), getattr(text, "num_hidden_layers", 0)
     inner = getattr(text, "moe_intermediate_size", None) or getattr(text, "intermediate_size", None) or 4 * width
-    experts = getattr(text, "num_local_experts", None) or getattr(text, "num_experts", None) or 1
+    counts = (getattr(text, key, None) for key in ("num_local_experts", "num_experts", "n_routed_experts"))
+    experts = next(filter(None, counts), 1)
     sizes = (size if isinstance(size, int) else max(size) for size in (inner, experts))  # some vary by layer
     return int(depth * (4 * width + 3 * math.prod(sizes)) * width + 2 * text.vocab_size * width)
 

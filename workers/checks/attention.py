@@ -49,8 +49,11 @@ class AttentionCase:
 
     def draw(self, noise: Noise, num_tokens: int) -> list[torch.Tensor]:
         """Queries, keys and values: [tokens, heads, dim]."""
-        heads, shape = self.layer.heads, self.layer.shape
-        sizes = (heads, shape.key_dim), (shape.num_kv_heads, shape.key_dim), (shape.num_kv_heads, shape.value_dim)
+        layer, shape = self.layer, self.layer.shape
+        sizes = [
+            (layer.heads, layer.query_dim),
+            *((shape.num_kv_heads, dim) for dim in (shape.key_dim, shape.value_dim)),
+        ]
         return [noise(num_tokens, *size, dtype=self.dtype) for size in sizes]
 
 
@@ -58,7 +61,7 @@ def cases_of(runner: FlatRunner) -> list[AttentionCase]:
     """One for each kind of layer. Cross-attention reads its pages with the same code."""
     layers = {
         # The model's own scale suits its own queries.
-        (layer.heads, layer.window, replace(layer.shape, device=0)): replace(layer, scale=layer.shape.key_dim**-0.5)
+        (layer.heads, layer.window, replace(layer.shape, device=0)): replace(layer, scale=layer.query_dim**-0.5)
         for layer in reversed(runner.attention_layers)
         if layer.shape.attention_type != "cross"
     }

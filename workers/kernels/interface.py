@@ -69,6 +69,13 @@ class AttentionLayer:
     softcap: float | None = None  # a score becomes softcap * tanh(score / softcap)
     sinks: torch.Tensor | None = None  # float32 [heads]: one more score, with no value
     bias: torch.Tensor | None = None  # float32 [heads, context], by how far back the key is
+    # In latent attention the values are the latent, and the keys only their rotary part. A query's first features
+    # meet the key, and its others the value.
+    is_latent: bool = False
+
+    @property
+    def query_dim(self) -> int:
+        return self.shape.key_dim + self.is_latent * self.shape.value_dim
 
 
 class StepAttention(Protocol):
@@ -76,7 +83,7 @@ class StepAttention(Protocol):
         self,
         layer: AttentionLayer,
         pool: LayerPool,
-        query: torch.Tensor,  # [heads, tokens, key_dim]
+        query: torch.Tensor,  # [heads, tokens, query_dim]
         new: tuple[torch.Tensor, torch.Tensor] | None,  # keys and values: [num_kv_heads, slots, dim]
     ) -> torch.Tensor:  # [tokens, heads, value_dim]
         """Stores any new keys and values in the plan's slots, then attends to what the pool holds."""

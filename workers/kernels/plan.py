@@ -52,7 +52,8 @@ class AttentionPlan:
     splits: Ints = field(default_factory=lambda: NO_SPANS)
 
 
-def plan_attention(batch: Batch, group: int, tiling: Tiling) -> AttentionPlan:
+def plan_attention(batch: Batch, group: int, tiling: Tiling, chunk: int | None = None) -> AttentionPlan:
+    """Under chunked attention, a query sees only its own `chunk`: a window that reaches back from the chunk's end."""
     tables = batch.block_tables[:, group]
     table_starts = np.arange(len(tables)) * tables.shape[1]
     shared_keys = _shared_keys(tables) // tiling.key_tile * tiling.key_tile
@@ -75,7 +76,8 @@ def plan_attention(batch: Batch, group: int, tiling: Tiling) -> AttentionPlan:
     passes.append(last)
     is_long = tables.shape[1] * BLOCK_SIZE > 2 * tiling.split_keys
     splits = _split_keys(passes, tiling) if is_long else NO_SPANS
-    return AttentionPlan(batch.positions, last_keys, slots, tables.ravel(), passes, splits)
+    positions = batch.positions // chunk * chunk + chunk - 1 if chunk else batch.positions
+    return AttentionPlan(positions, last_keys, slots, tables.ravel(), passes, splits)
 
 
 def plan_cross_attention(batch: Batch, group: int, tiling: Tiling) -> AttentionPlan:

@@ -105,6 +105,8 @@ class ReferenceAttention:
         """Returns the output and the logsumexp of the scores: [spans, queries, num_kv_heads, group, _]."""
         # [spans, keys, num_kv_heads, dim]
         keys, values = (slots.read(batch.pages, batch.offsets) for slots in (pool.keys, pool.values))
+        if layer.is_latent:
+            keys = torch.cat([keys, values], dim=-1)
 
         distance = self._positions[batch.queries][:, :, None] - batch.key_positions[:, None, :]
         hidden = self._last_keys[batch.queries][:, :, None] < batch.key_positions[:, None, :]  # [spans, queries, keys]

@@ -18,12 +18,15 @@ LAYERS = [
     AttentionLayer(LayerShape(1, 12, 20, "window"), 7, 0.5, window=5, sinks=torch.randn(7, **SEEDED)),
     AttentionLayer(LayerShape(1, 32, 32), 20, 1.0, window=300),
     AttentionLayer(LayerShape(2, 16, 128), 4, 0.2, bias=torch.randn(4, 1000, **SEEDED), sinks=torch.randn(4, **SEEDED)),
+    AttentionLayer(LayerShape(1, 8, 80), 7, 0.1, is_latent=True),
 ]
 
 
 def dense_attention(layer, query, keys, values):
     """The queries are the last of the keys' positions."""
     group = layer.heads // layer.shape.num_kv_heads
+    if layer.is_latent:
+        keys = torch.cat([keys, values], -1)
     scores = query.double() @ keys.double().repeat_interleave(group, 0).mT * layer.scale
     distance = torch.arange(keys.shape[1])[-query.shape[1] :, None] - torch.arange(keys.shape[1])
     if layer.softcap:
@@ -73,7 +76,7 @@ def check_against_dense(kernels, layer, bits, device="cpu"):
         batch = cache.reserve(sequences, [draw.choice(sizes) for _ in sequences])
         plan = plan_attention(batch, 0, kernels.tiling)
         levels = max(levels, len(plan.passes))
-        query = torch.randn(len(batch.tokens), layer.heads, shape.key_dim).transpose(0, 1)
+        query = torch.randn(len(batch.tokens), layer.heads, layer.query_dim).transpose(0, 1)
         new = [torch.randn(len(batch.tokens), shape.num_kv_heads, part.shape[2]).transpose(0, 1) for part in empty]
         out = kernels.prepare(plan, pool.device)(
             on_device, pool, query.to(device), [part.to(device) for part in new]
@@ -120,7 +123,7 @@ def attend_to_own_tokens(kernels, layer, cache, sequences, counts, heads):
 def test_a_query_gets_equal_bits_however_it_is_batched(layer, bits, target_flags):
     torch.manual_seed(0)
     kernels, shape, draw = CpuKernels(target_flags), layer.shape, random.Random(0)
-    sizes = (layer.heads, shape.key_dim), (shape.num_kv_heads, shape.key_dim), (shape.num_kv_heads, shape.value_dim)
+    sizes = (layer.heads, layer.query_dim), (shape.num_kv_heads, shape.key_dim), (shape.num_kv_heads, shape.value_dim)
     heads = [torch.randn(count, 600, dim) for count, dim in sizes]
     heads[1][:, 40] *= 300  # for many queries, earlier sums now fade to a signed zero
     heads[2][:, 40] = -0.0

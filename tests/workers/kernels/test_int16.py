@@ -108,7 +108,7 @@ def stale_cache(layer):
 
 def random_heads(layer, num_tokens):
     shape = layer.shape
-    sizes = (layer.heads, shape.key_dim), (shape.num_kv_heads, shape.key_dim), (shape.num_kv_heads, shape.value_dim)
+    sizes = (layer.heads, layer.query_dim), (shape.num_kv_heads, shape.key_dim), (shape.num_kv_heads, shape.value_dim)
     return [torch.randn(count, num_tokens, dim) for count, dim in sizes]
 
 
@@ -148,6 +148,13 @@ def test_equal_weights_and_the_largest_codes_do_not_overflow(kernels):
         kernels, layer, list(range(200)), [torch.full((1, 200, 64), value) for value in (1.0, 1.0, -3.0)]
     )
     torch.testing.assert_close(found, torch.full_like(found, -3), atol=1e-3, rtol=0)
+
+
+def test_the_scores_of_a_latent_with_the_largest_codes_do_not_overflow(kernels):
+    layer, signs = AttentionLayer(LayerShape(1, 64, 512), 2, 0.01, is_latent=True), torch.tensor([1.0, -1.0] * 40)
+    heads = [torch.ones(2, 80, 576), torch.ones(1, 80, 64), signs[None, :, None].expand(1, 80, 512)]
+    found = attend_alone(kernels, layer, list(range(80)), heads)
+    assert relative_error(found, dense_attention(layer, *heads)) < 1e-3
 
 
 @pytest.mark.parametrize("part", [0, 1, 2])

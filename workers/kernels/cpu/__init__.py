@@ -5,7 +5,7 @@ They take and give float32. In between, matmuls and attention compute in float32
 
 import torch
 
-from workers.kernels.cpu.attention import HEAD_DIM_STEP, MAX_HEAD_DIM, CpuStep
+from workers.kernels.cpu.attention import HEAD_DIM_STEP, MAX_HEAD_DIM, MAX_QUERY_DIM, CpuStep
 from workers.kernels.cpu.delta_net import CpuDeltaRule
 from workers.kernels.cpu.experts import CpuExperts
 from workers.kernels.cpu.library import NATIVE, load_library
@@ -41,6 +41,8 @@ class CpuKernels:
         for dim in (layer.shape.key_dim, layer.shape.value_dim):
             if dim % HEAD_DIM_STEP or dim > MAX_HEAD_DIM:
                 raise KernelsUnavailableError(f"they do not handle attention heads of size {dim}")
+        if layer.query_dim > MAX_QUERY_DIM:
+            raise KernelsUnavailableError(f"they do not handle latent attention of size {layer.query_dim}")
 
     def prepare(self, plan: AttentionPlan, device: torch.device) -> StepAttention:
         return CpuStep(self._library, plan)

@@ -35,7 +35,7 @@ typedef struct {
     const Plan *plan;
     const Layer *layer;
     const Heads *query, *key, *value;
-    float *recoded;     /* [states][key_dim]: the queries in the form that the keys are stored in, if that differs */
+    float *recoded;     /* [states][query_dim]: the queries in the form that the keys are stored in, if that differs */
     Softmax *softmaxes; /* [states] */
     float *sums, *out;  /* [states][sums_stride] and [states][value_dim]; the same memory if they can be */
     int64_t sums_stride, pass;
@@ -61,7 +61,7 @@ static Keys keys_of(const Step *step, int64_t task) {
 static Row open_row(const Step *step, int64_t token, int64_t head, int is_new) {
     const Layer *layer = step->layer;
     const int64_t state = token * layer->heads + head;
-    const float *query = step->recoded ? step->recoded + state * layer->keys.dim : head_of(step->query, token, head);
+    const float *query = step->recoded ? step->recoded + state * query_dim(layer) : head_of(step->query, token, head);
     const Row row = {query, layer->bias ? layer->bias + head * layer->bias_length : NULL,
                      step->sums + state * step->sums_stride, step->softmaxes + state, step->plan->positions[token],
                      step->plan->last_keys[token]};
@@ -115,24 +115,33 @@ static void run_pass(const void *context, int64_t first, int64_t end, int thread
 }
 
 /* Quantized rows are read as they are stored, so queries are rotated like the keys, and outputs back. */
-static void recode_query(const Layer *layer, const float *query, float *to) {
-    const int64_t dim = layer->keys.dim;
+static void recode_part(const Layer *layer, const float *query, int64_t dim, float max_norm, float *to) {
     if (is_rotated(&layer->keys)) {
         spread_outliers(memcpy(to, query, dim * sizeof(float)), dim);
         return;
     }
     float pairs[MAX_DIM / 2];
-    to[dim / 2] = quantize_int16_row(query, dim, pairs, LANES) * layer->scale;
+    const float scale = row_scale(query, dim, max_norm, INT16_MAX);
+    round_row(query, dim, scale, pairs, LANES);
     memcpy(to, pairs, dim / 2 * sizeof(float));
+    to[dim / 2] = scale * layer->scale;
+}
+
+static void recode_query(const Layer *layer, const float *query, float *to) {
+    const int64_t key_dim = layer->keys.dim, value_dim = layer->values.dim;
+    recode_part(layer, query, key_dim, INT16_NORM, to);
+    if (!layer->is_latent) return;
+    const float largest_value_norm = MAX_VALUE_CODE * sqrtf(value_dim);
+    recode_part(layer, query + key_dim, value_dim, INT16_NORM * (INT16_NORM / largest_value_norm), to + key_dim);
 }
 
 static void prepare_tokens(const void *context, int64_t first, int64_t end, int thread) {
     const Step *step = context;
     const Layer *layer = step->layer;
     for (int64_t token = first; step->recoded && token < MIN(end, step->plan->num_tokens); token++) {
-        float *to = step->recoded + token * layer->heads * layer->keys.dim;
+        float *to = step->recoded + token * layer->heads * query_dim(layer);
         for (int64_t head = 0; head < layer->heads; head++)
-            recode_query(layer, head_of(step->query, token, head), to + head * layer->keys.dim);
+            recode_query(layer, head_of(step->query, token, head), to + head * query_dim(layer));
     }
     for (int64_t token = first; step->key && token < MIN(end, step->plan->num_slots); token++) {
         for (int64_t head = 0; head < layer->num_kv_heads; head++) {
@@ -145,10 +154,10 @@ static void prepare_tokens(const void *context, int64_t first, int64_t end, int 
 /* Stores `key` and `value` if given, then fills out[tokens][heads][value_dim]. Returns 1 if out of memory. */
 int paged_attention(const Plan *plan, const Layer *layer, const Heads *query, const Heads *key, const Heads *value,
                     float *out, int threads) {
-    const int64_t states = plan->num_tokens * layer->heads, key_dim = layer->keys.dim;
+    const int64_t states = plan->num_tokens * layer->heads, dim = query_dim(layer);
     const int64_t sums_stride = DIVIDE_UP(layer->values.dim, TILE) * TILE;
     const int64_t padded_size = sums_stride == layer->values.dim ? 0 : states * sums_stride;
-    const int64_t recoded_size = layer->keys.bits ? states * key_dim : 0;
+    const int64_t recoded_size = layer->keys.bits ? states * dim : 0;
     float *padded = malloc((padded_size + recoded_size) * sizeof(float) + states * sizeof(Softmax));
     if (!padded) return 1;
     float *recoded = padded + padded_size;
@@ -156,7 +165,7 @@ int paged_attention(const Plan *plan, const Layer *layer, const Heads *query, co
                  padded_size ? padded : out, out, sums_stride};
 
     const int64_t tokens = MAX(plan->num_tokens, key ? plan->num_slots : 0);
-    run_tasks(prepare_tokens, &step, tokens, threads_for(tokens * layer->heads * key_dim, threads));
+    run_tasks(prepare_tokens, &step, tokens, threads_for(tokens * layer->heads * dim, threads));
     for (; step.pass < plan->num_passes; step.pass++)
         run_tasks(run_pass, &step, first_task(&step, step.pass + 1) - first_task(&step, step.pass), threads);
     free(padded);

@@ -5,13 +5,17 @@
 #define TILE_VECTORS 4
 #define TILE (TILE_VECTORS * LANES) /* keys that are folded at once, and value features that are summed at once */
 #define INT16_TILE 64               /* keys that are folded at once in int16 */
+#define MAX_QUERY_DIM 640
 
 typedef struct {
     Slots keys, values;
     const float *sinks, *bias; /* [heads] and [heads][bias_length], or null */
     int64_t heads, num_kv_heads, window, bias_length;
+    int64_t is_latent;    /* a query's features after the first keys.dim meet the values */
     float scale, softcap; /* softcap is 0 for none */
 } Layer;
+
+INLINE int64_t query_dim(const Layer *layer) { return layer->keys.dim + (layer->is_latent ? layer->values.dim : 0); }
 
 typedef struct {
     float peak, total; /* the highest score so far, and the sum of exp(score - peak) */
@@ -19,7 +23,7 @@ typedef struct {
 
 /* One query token under one of the query heads that share a KV head. */
 typedef struct {
-    const float *query; /* in int16: words of codes, and then their scale times the layer's */
+    const float *query; /* in int16: words of codes, and then their scale times the layer's, for each part */
     const float *bias;
     float *sums; /* of exp(score - peak) * value; whole tiles long */
     Softmax *softmax;

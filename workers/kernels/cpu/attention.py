@@ -12,7 +12,7 @@ from workers.kernels.cpu.norm import NormStruct, describe_norm
 from workers.kernels.interface import AttentionLayer, Rotary
 from workers.kernels.plan import AttentionPlan
 
-MAX_HEAD_DIM = 512
+MAX_HEAD_DIM, MAX_QUERY_DIM = 512, 640
 HEAD_DIM_STEP = 4
 NO_WINDOW = 2**31 - 1
 FLOAT_BYTES = 4
@@ -36,7 +36,7 @@ class _Layer(ctypes.Structure):
     _fields_ = (
         *((name, _Slots) for name in ("keys", "values")),
         *((name, c_void_p) for name in ("sinks", "bias")),
-        *((name, c_int64) for name in ("heads", "num_kv_heads", "window", "bias_length")),
+        *((name, c_int64) for name in ("heads", "num_kv_heads", "window", "bias_length", "is_latent")),
         *((name, c_float) for name in ("scale", "softcap")),
     )
 
@@ -70,7 +70,7 @@ class CpuStep:
         self, layer: AttentionLayer, pool: LayerPool, query: torch.Tensor, new: tuple[torch.Tensor, torch.Tensor] | None
     ) -> torch.Tensor:
         shape, tokens, slots = layer.shape, self._plan.num_tokens, self._plan.num_slots
-        inputs = [_laid_out(query, layer.heads, tokens, shape.key_dim)]
+        inputs = [_laid_out(query, layer.heads, tokens, layer.query_dim)]
         if new:
             inputs.append(_laid_out(new[0], shape.num_kv_heads, slots, shape.key_dim))
             inputs.append(_laid_out(new[1], shape.num_kv_heads, slots, shape.value_dim))
@@ -128,6 +128,7 @@ def _describe(layer: AttentionLayer, pool: LayerPool) -> _Layer:
         layer.shape.num_kv_heads,
         layer.window or NO_WINDOW,
         0 if layer.bias is None else layer.bias.shape[1],
+        layer.is_latent,
         layer.scale,
         layer.softcap or 0,
     )

@@ -20,8 +20,8 @@ typedef struct {
 /* Keys [start + first, start + end) are loaded. */
 typedef struct {
     int64_t start, first, end;
-    float keys[MAX_DIM * TILE] __attribute__((aligned(CACHE_LINE))); /* [dim][TILE] */
-    const float *values[TILE_BLOCKS];                                /* [BLOCK][value_stride] each */
+    float keys[MAX_QUERY_DIM * TILE] __attribute__((aligned(CACHE_LINE))); /* [query_dim][TILE] */
+    const float *values[TILE_BLOCKS];                                      /* [BLOCK][value_stride] each */
     int64_t value_stride;
     Ahead next_keys, next_values;
 } Tile;
@@ -73,6 +73,12 @@ INLINE void transpose_block(const float *rows, int64_t dim, float *columns) {
     }
 }
 
+INLINE void load_columns(const Slots *slots, const char *block, float *columns) {
+    float dequantized[BLOCK * MAX_DIM] __attribute__((aligned(CACHE_LINE)));
+    if (slots->bits) read_rows(slots, block, BLOCK, dequantized, slots->dim);
+    transpose_block(slots->bits ? dequantized : (const float *)block, slots->dim, columns);
+}
+
 /* Values are read in place if they can be, and else from `scratch`, which is [TILE][value_stride]. */
 static void load_tile(const Layer *layer, const Keys *keys, Tile *tile, float *scratch) {
     const int64_t key_dim = layer->keys.dim, value_dim = layer->values.dim, stride = tile->value_stride;
@@ -80,9 +86,9 @@ static void load_tile(const Layer *layer, const Keys *keys, Tile *tile, float *s
         const int64_t page = keys->table[(tile->start + k) / BLOCK], count = MIN(BLOCK, tile->end - k);
         const char *key_block = block_in(&layer->keys, page, keys->head);
         const char *value_block = block_in(&layer->values, page, keys->head);
-        float dequantized[BLOCK * MAX_DIM] __attribute__((aligned(CACHE_LINE))), *values = scratch + k * stride;
-        if (layer->keys.bits) read_rows(&layer->keys, key_block, BLOCK, dequantized, key_dim);
-        transpose_block(layer->keys.bits ? dequantized : (const float *)key_block, key_dim, tile->keys + k);
+        load_columns(&layer->keys, key_block, tile->keys + k);
+        if (layer->is_latent) load_columns(&layer->values, value_block, tile->keys + key_dim * TILE + k);
+        float *values = scratch + k * stride;
         const int is_in_place = !layer->values.bits && stride == value_dim;
         if (!is_in_place) read_rows(&layer->values, value_block, count, values, stride);
         tile->values[k / BLOCK] = is_in_place ? (const float *)value_block : values;
@@ -134,7 +140,7 @@ INLINE void fold_tile(const int height, const Layer *layer, Tile *tile, const Ro
         scalars[r] = rows[r].query;
         UNROLLED for (int v = 0; v < TILE_VECTORS; v++) sums[r][v] = splat(0);
     }
-    accumulate(height, sums, scalars, tile->keys, TILE, layer->keys.dim, &ahead);
+    accumulate(height, sums, scalars, tile->keys, TILE, query_dim(layer), &ahead);
     tile->next_keys.offset = ahead.offset;
     UNROLLED for (int r = 0; r < height; r++) {
         UNROLLED for (int v = 0; v < TILE_VECTORS; v++) weights[r][v] = sums[r][v] * layer->scale;

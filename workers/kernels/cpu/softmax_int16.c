@@ -21,6 +21,7 @@ typedef struct {
 typedef struct {
     int64_t start, first, end;
     Blocks keys, values;
+    Blocks latents; /* in latent attention: the values again, laid out as keys are */
 } Tile;
 
 /* Blocks outside the span may have no page, so the nearest one inside stands in. */
@@ -45,12 +46,13 @@ INLINE floats rough_exp(floats x) {
     return polynomial(r, series, 5) * (floats)(((words)shifted + 127) << 23);
 }
 
-/* Fills vectors [first, first + VECTORS) of the scores. */
-INLINE void score_keys(const int height, const int prefetches, const Layer *layer, const Tile *tile, const Row *rows,
-                       int first, floats scores[][KEY_VECTORS]) {
-    const int64_t dim = layer->keys.dim, within = first % LINE_VECTORS * sizeof(floats);
-    const char *const *blocks = tile->keys.blocks + first / LINE_VECTORS;
-    const char *const *ahead = tile->keys.ahead + first / LINE_VECTORS;
+/* Fills vectors [first, first + VECTORS) of the scores, or adds to them for the second part of a latent query. */
+INLINE void score_keys(const int height, const int prefetches, const int is_latent, const Layer *layer,
+                       const Tile *tile, const Row *rows, int first, floats scores[][KEY_VECTORS]) {
+    const Blocks *keys = is_latent ? &tile->latents : &tile->keys;
+    const int64_t dim = is_latent ? layer->values.dim : layer->keys.dim, part = is_latent ? layer->keys.dim : 0;
+    const int64_t within = first % LINE_VECTORS * sizeof(floats);
+    const char *const *blocks = keys->blocks + first / LINE_VECTORS, *const *ahead = keys->ahead + first / LINE_VECTORS;
     ints sums[TILE_ROWS][VECTORS] = {0};
     for (int64_t word = 0; word < dim / 2; word++) {
         ints codes[VECTORS];
@@ -61,13 +63,15 @@ INLINE void score_keys(const int height, const int prefetches, const Layer *laye
         }
         UNROLLED for (int r = 0; r < height; r++) {
             UNROLLED for (int v = 0; v < VECTORS; v++)
-                sums[r][v] = add_pair_products(sums[r][v], rows[r].query + word, codes[v]);
+                sums[r][v] = add_pair_products(sums[r][v], rows[r].query + part + word, codes[v]);
         }
     }
     UNROLLED for (int v = 0; v < VECTORS; v++) {
-        const floats scales = load_scales(&tile->keys, dim, first + v);
-        UNROLLED for (int r = 0; r < height; r++)
-            scores[r][first + v] = to_floats(sums[r][v]) * scales * rows[r].query[dim / 2];
+        const floats scales = load_scales(keys, dim, first + v);
+        UNROLLED for (int r = 0; r < height; r++) {
+            const floats score = to_floats(sums[r][v]) * scales * rows[r].query[part + dim / 2];
+            scores[r][first + v] = is_latent ? scores[r][first + v] + score : score;
+        }
     }
 }
 
@@ -152,7 +156,8 @@ INLINE void fold_tile(const int height, const int prefetches, const Layer *layer
     floats scores[TILE_ROWS][KEY_VECTORS];
     for (int v = 0; v < KEY_VECTORS; v += VECTORS) {
         if (v * LANES < end) {
-            score_keys(height, prefetches, layer, tile, rows, v, scores);
+            score_keys(height, prefetches, 0, layer, tile, rows, v, scores);
+            if (layer->is_latent) score_keys(height, 0, 1, layer, tile, rows, v, scores);
         } else {
             for (int r = 0; r < height; r++) memset(&scores[r][v], 0, VECTORS * sizeof(floats));
         }
@@ -187,13 +192,33 @@ INLINE void look_ahead(const Slots *slots, const Keys *keys, int64_t start, cons
     }
 }
 
+/* A block of values, laid out as one of keys. Eight bytes hold two features of two tokens in both layouts. */
+static void lay_out_as_keys(const char *restrict values, int64_t dim, char *restrict keys) {
+    typedef int16_t quad __attribute__((vector_size(8)));
+    for (int64_t word = 0; word < dim / 2; word++) {
+        UNROLLED for (int pair = 0; pair < BLOCK / 2; pair++) {
+            quad codes;
+            memcpy(&codes, values + (pair * dim / 2 + word) * sizeof codes, sizeof codes);
+            codes = (quad){codes[0], codes[2], codes[1], codes[3]};
+            memcpy(keys + (word * BLOCK / 2 + pair) * sizeof codes, &codes, sizeof codes);
+        }
+    }
+    memcpy(int16_scales(keys, dim), int16_scales(values, dim), BLOCK * sizeof(float));
+}
+
 void fold_int16_keys(const Layer *layer, const Keys *keys, const Keys *next, const Row *rows, int count) {
     Tile tile;
+    char latents[TILE_BLOCKS][BLOCK * (MAX_DIM * sizeof(int16_t) + sizeof(float))] __attribute__((aligned(CACHE_LINE)));
     for (tile.start = keys->start / INT16_TILE * INT16_TILE; tile.start < keys->end; tile.start += INT16_TILE) {
         if (keys->start >= keys->end) return; /* the window has left the span behind */
         tile.first = MAX(keys->start - tile.start, 0), tile.end = MIN(keys->end - tile.start, INT16_TILE);
         find_blocks(&layer->keys, keys, tile.start, tile.keys.blocks);
         find_blocks(&layer->values, keys, tile.start, tile.values.blocks);
+        for (int b = 0; layer->is_latent && b < TILE_BLOCKS; b++) {
+            const int is_repeated = b && tile.values.blocks[b] == tile.values.blocks[b - 1];
+            if (!is_repeated) lay_out_as_keys(tile.values.blocks[b], layer->values.dim, latents[b]);
+            tile.latents.blocks[b] = is_repeated ? tile.latents.blocks[b - 1] : latents[b];
+        }
         const int is_last = tile.start + INT16_TILE >= keys->end;
         const int64_t next_start = is_last ? next->start : tile.start + INT16_TILE;
         look_ahead(&layer->keys, is_last ? next : keys, next_start, &tile, &tile.keys);

@@ -85,7 +85,9 @@ def attend(
     out: tl.tensor,  # [tokens, HEADS, VALUE.dim]
     scale: tl.tensor,
     HEADS: tl.constexpr,
-    SHARING: tl.constexpr,  # query heads for each KV head
+    KV_HEADS: tl.constexpr,
+    SHARING: tl.constexpr,  # query heads of one program: all of a KV head's, or an equal part of them
+    IS_LATENT: tl.constexpr,  # a query's features after the first KEY.dim meet the values
     WINDOW: tl.constexpr,  # these three are 0 for none
     SOFTCAP: tl.constexpr,
     BIAS_LENGTH: tl.constexpr,
@@ -95,8 +97,9 @@ def attend(
     KEYS: tl.constexpr,
     SPLIT: tl.constexpr,  # under a window, so large that there is one segment
 ) -> None:
-    """Grid: any number of programs, which share out the spans; KV heads."""
-    kv_head, states = tl.program_id(1), (all_sums, all_totals)
+    """Grid: any number of programs, which share out the spans; runs of SHARING query heads."""
+    first_head, states = tl.program_id(1) * SHARING, (all_sums, all_totals)
+    kv_head = tl.program_id(1) // (HEADS // KV_HEADS // SHARING)
     for index in tl.range(tl.program_id(0), tl.load(span_counts + pass_index), tl.num_programs(0), disable_licm=True):
         span = spans + SPAN_COLUMNS * index
         first_query, table = tl.load(span + QUERY_START), tables + tl.load(span + TABLE_START)
@@ -112,12 +115,16 @@ def attend(
             segment = tl.where(walked == num_walked - 1, last_segment, first_segment + walked)
             is_row = rows < num_rows
             rows = tl.minimum(rows, num_rows - 1)  # spare rows repeat the last
-            tokens, heads = first_query + rows // SHARING, kv_head * SHARING + rows % SHARING
+            tokens, heads = first_query + rows // SHARING, first_head + rows % SHARING
             places = rows // SHARING * HEADS + heads
 
             features, is_feature = features_of(KEY)
             query_rows = query + tokens.to(tl.int64) * token_stride + heads.to(tl.int64) * head_stride
             queries = tl.load(query_rows[:, None] + features, mask=is_feature, other=0.0)
+            if IS_LATENT:
+                latent_features, is_latent_feature = features_of(VALUE)
+                latent_places = query_rows[:, None] + (KEY.dim + latent_features)
+                latent_queries = tl.load(latent_places, mask=is_latent_feature, other=0.0)
             query_positions, query_last_keys = tl.load(positions + tokens), tl.load(last_keys + tokens)
             key_start, segment_end = tl.maximum(span_start, segment * SPLIT), (segment + 1) * SPLIT
             peak, total, sums = _empty_state(ROWS, VALUE.tile)
@@ -142,22 +149,26 @@ def attend(
                 in_page = kv_head * BLOCK + (stored & (BLOCK - 1))
                 key = read_rows(keys + (pages + in_page * KEY.width), KEY).to(queries.dtype)
                 scores = tl.dot(queries, tl.trans(key), input_precision="ieee")
+                if IS_LATENT:
+                    value = read_rows(values + (pages + in_page * VALUE.width), VALUE).to(queries.dtype)
+                    scores = tl.dot(latent_queries, tl.trans(value), scores, input_precision="ieee")
                 if SOFTCAP > 0:
                     scores = (2 * tl.sigmoid(scores * (2 * scale / SOFTCAP)) - 1) * (SOFTCAP * LOG2_E)
                 else:
                     scores *= scale * LOG2_E
-                distance = query_positions[:, None] - key_positions[None, :]
                 if bias is not None:
+                    distance = query_positions[:, None] - key_positions[None, :]
                     clamped = tl.minimum(tl.maximum(distance, 0), BIAS_LENGTH - 1)
                     scores += tl.load(bias + (heads[:, None] * BIAS_LENGTH + clamped)) * LOG2_E
                 is_visible = key_positions[None, :] <= query_last_keys[:, None]
                 if WINDOW:
-                    is_visible &= distance < WINDOW
+                    is_visible &= key_positions[None, :] > (query_positions - WINDOW)[:, None]
                 scores = tl.where(is_visible, scores, float("-inf"))
 
                 higher = tl.maximum(peak, tl.max(scores, 1))
                 weights, fade = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
-                value = read_rows(values + (pages + in_page * VALUE.width), VALUE).to(queries.dtype)
+                if not IS_LATENT:
+                    value = read_rows(values + (pages + in_page * VALUE.width), VALUE).to(queries.dtype)
                 sums = tl.dot(weights.to(queries.dtype), value, sums * fade[:, None], input_precision="ieee")
                 peak, total = higher, tl.fma(total, fade, tl.sum(weights, 1))
 

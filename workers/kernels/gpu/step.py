@@ -13,7 +13,7 @@ from workers.kernels.gpu.hadamard import rotate
 from workers.kernels.gpu.pool import row_format, store
 from workers.kernels.gpu.rotary import rotate_and_store
 from workers.kernels.gpu.staging import upload_together
-from workers.kernels.gpu.tiles import attention_tile
+from workers.kernels.gpu.tiles import attention_tile, heads_in_program
 from workers.kernels.interface import AttentionLayer, Rotary
 from workers.kernels.plan import AFTER_EVERY_KEY, MAX_PARTIALS, AttentionPlan, Tiling
 
@@ -54,7 +54,7 @@ class TritonStep:
                 store(pool.values, self.slots, _dense_rows(new[1]))
             query = _dense_rows(query).transpose(0, 1)
             if pool.keys.quantizer:
-                query = rotate(query, row_format(pool.keys).rotation)
+                query = _rotated_like_rows(query, layer, pool)
             return self._attend(layer, pool, query)
 
     def attend_fused(self, layer: AttentionLayer, pool: LayerPool, qkv: torch.Tensor, rotary: Rotary) -> torch.Tensor:
@@ -65,7 +65,10 @@ class TritonStep:
     def _attend(self, layer: AttentionLayer, pool: LayerPool, query: torch.Tensor) -> torch.Tensor:
         """`query` is [tokens, heads, dim]. Quantized rows are read still rotated, so the query must be too."""
         key, value = row_format(pool.keys), row_format(pool.values)
-        tile = attention_tile(max(key.tile, value.tile), query.dtype, query.device, is_quantized=bool(key.bits))
+        tile = attention_tile(
+            max(key.tile, value.tile), query.dtype, query.device, is_quantized=bool(key.bits), is_latent=layer.is_latent
+        )
+        sharing = heads_in_program(layer)
         # A window bounds a span's work already, so its layers are not split.
         is_split = self.passes[SPLIT_PASS.value].num_programs > 0 and not layer.window
         num_states = 2 * len(query) + MAX_PARTIALS * is_split
@@ -76,7 +79,7 @@ class TritonStep:
         for index, (spans, num_programs) in enumerate(self.passes):
             if index == SPLIT_PASS.value and not is_split:
                 continue
-            attend[num_programs, layer.shape.num_kv_heads](
+            attend[num_programs, layer.heads // sharing](
                 spans,
                 self.span_counts,
                 index,
@@ -98,7 +101,9 @@ class TritonStep:
                 out,
                 float(layer.scale),
                 HEADS=layer.heads,
-                SHARING=layer.heads // layer.shape.num_kv_heads,
+                KV_HEADS=layer.shape.num_kv_heads,
+                SHARING=sharing,
+                IS_LATENT=layer.is_latent,
                 WINDOW=layer.window or 0,
                 SOFTCAP=layer.softcap or 0,
                 BIAS_LENGTH=0 if layer.bias is None else layer.bias.shape[1],
@@ -112,6 +117,14 @@ class TritonStep:
                 maxnreg=None if has_wide_tensor_cores(query.device) else 255,  # or ptxas may spill to stay within 168
             )
         return rotate(out, value.rotation) if value.bits else out
+
+
+def _rotated_like_rows(query: torch.Tensor, layer: AttentionLayer, pool: LayerPool) -> torch.Tensor:
+    key, value = row_format(pool.keys), row_format(pool.values)
+    if not layer.is_latent:
+        return rotate(query, key.rotation)
+    for_keys, for_values = query.split([key.dim, value.dim], dim=-1)
+    return torch.cat([rotate(for_keys, key.rotation), rotate(for_values, value.rotation)], dim=-1)
 
 
 def _dense_rows(heads: torch.Tensor) -> torch.Tensor:

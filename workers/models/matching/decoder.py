@@ -99,7 +99,7 @@ def match_decoder(model: PreTrainedModel) -> MatchedDecoder:
     layer_types = getattr(config, "layer_types", None) or [None] * len(traced)
     layers = []
     for module, layer_type, attention in zip(decoder.layers, layer_types, traced, strict=True):
-        require(attention.stores)
+        require(attention.stores and not attention.is_chunked)
         rotary = tables.get(layer_type, module.input_layernorm.weight.device)
         layers.append(_match_layer(module, calls[module], attention.layer, rotary, positions[0]))
     return MatchedDecoder(decoder.embed_tokens, layers, norm, head_weights, logit_cap)

@@ -20,6 +20,7 @@ from workers.kernels.experts import Experts, swiglu, torch_experts
 from workers.kernels.interface import Kernels, ResidualNorm
 from workers.kernels.linear import FloatWeights, Linear
 from workers.kernels.quantized import QuantizedMatrix
+from workers.models.matching import llama4
 from workers.models.matching.parts import Inputs, is_spelled_out_gelu, match_gated_mlp, match_rms_norm, or_none, require
 from workers.models.modules import READ_NOT_CALLED, QuantizedWeight, linear_weights
 
@@ -65,17 +66,25 @@ def _replacement(module: Any, kernels: Kernels, dtype: torch.dtype, device: torc
 
 
 def swap_experts(model: PreTrainedModel, kernels: Kernels) -> None:
-    top_k = getattr(model.config.get_text_config(), "num_experts_per_tok", None) or Experts.top_k
+    config = model.config.get_text_config()
+    top_k = getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", None) or Experts.top_k
+    llama4.describe_experts(model)
+    mixtures = {module.experts: module for module in model.modules() if llama4.is_mixture(module)}
     is_reproduced: dict[type, bool | None] = {}
     for module in list(model.modules()):
-        if not (experts := _match(module, top_k)) or not (op := kernels.experts(experts)):
+        if not (experts := _match(module, 1 if module in mixtures else top_k)):
             continue
-        if type(module) not in is_reproduced:
-            is_reproduced[type(module)] = _is_reproduced(module, experts)
-        if is_reproduced[type(module)]:
+        op = kernels.experts(experts)
+        if mixture := mixtures.get(module):  # even the reference beats running every expert
+            mixture.forward = partial(llama4.run_mixture, mixture, op or partial(torch_experts, experts))
+        elif op:
+            if type(module) not in is_reproduced:
+                is_reproduced[type(module)] = _is_reproduced(module, experts)
+            if not is_reproduced[type(module)]:
+                continue
             module.forward = op
-            if kernels.prepacks_weights:
-                _release_weights(module)
+        if op and kernels.prepacks_weights:
+            _release_weights(module)
 
 
 def read_experts(module: Any) -> Experts:

@@ -5,6 +5,7 @@ key has to be interpreted, and a window is seen although the traced input is sho
 """
 
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -24,6 +25,8 @@ class TracedLayer(NamedTuple):
     layer: AttentionLayer
     pool: int  # which layer of the cache it reads
     stores: bool  # false if it reads the keys and values of an earlier layer
+    module: Any
+    is_chunked: bool  # its window does not slide: a query sees the earlier keys of its own chunk
 
 
 @dataclass(frozen=True)
@@ -61,18 +64,21 @@ def trace_attention(
     traced: list[TracedLayer] = []
     pools: dict[tuple[int, int, AttentionType], int] = {}
     bias = None
+    reach = cache(partial(_reach, context_length=context_length))  # layers share their masks, and a context can be long
     for call in calls:
         if getattr(call.module, "has_relative_attention_bias", False):  # T5's later layers reuse the first's
             bias = _bias_by_distance(call.module, context_length)
-        layer = _describe(call, context_length, bias)
+        is_cross = call.key.shape[2] == TRACE_ENCODER_TOKENS
+        window, is_chunked = (None, False) if is_cross else reach(_mask_rule(call), call.query.device)
+        layer = _describe(call, window, bias)
         # `calls` keeps every tensor alive, so equal addresses mean that a layer was handed another's.
         identity = call.key.data_ptr(), call.value.data_ptr(), layer.shape.attention_type
         stores = identity not in pools
-        traced.append(TracedLayer(layer, pools.setdefault(identity, len(pools)), stores))
+        traced.append(TracedLayer(layer, pools.setdefault(identity, len(pools)), stores, call.module, is_chunked))
     return traced
 
 
-def _describe(call: _Call, context_length: int, bias: torch.Tensor | None) -> AttentionLayer:
+def _describe(call: _Call, window: int | None, bias: torch.Tensor | None) -> AttentionLayer:
     arguments, is_cross = dict(call.arguments), call.key.shape[2] == TRACE_ENCODER_TOKENS
     scale = arguments.pop("scaling", None) or call.query.shape[-1] ** -0.5
     softcap, sinks = arguments.pop("softcap", None), arguments.pop("s_aux", None)
@@ -81,7 +87,6 @@ def _describe(call: _Call, context_length: int, bias: torch.Tensor | None) -> At
     for name, value in arguments.items():
         if name not in HARMLESS_ARGUMENTS and value is not None and value is not False:
             raise NotImplementedError(f"it uses the attention option {name}")
-    window = None if is_cross else _window(call, context_length)
     kind: AttentionType = "cross" if is_cross else "window" if window else "full"
     return AttentionLayer(
         shape=LayerShape(call.key.shape[1], call.key.shape[3], call.value.shape[3], kind, device_number(call.key)),
@@ -94,18 +99,25 @@ def _describe(call: _Call, context_length: int, bias: torch.Tensor | None) -> At
     )
 
 
-def _window(call: _Call, context_length: int) -> int | None:
+def _mask_rule(call: _Call) -> MaskRule:
     if not isinstance(call.mask, MaskRule):
         raise NotImplementedError("it builds its own attention mask")
     if call.key.shape[2] != TRACE_TOKENS:
         raise NotImplementedError("it attends to more than its own tokens")
-    keys = torch.arange(context_length, device=call.query.device)
+    return call.mask
+
+
+def _reach(mask: MaskRule, device: torch.device, context_length: int) -> tuple[int | None, bool]:
+    """The most keys that a query sees, if not all; and whether they are a chunk's."""
+    keys = torch.arange(context_length, device=device)
     queries = keys[[0, context_length // 2, -2, -1], None]
-    visible = call.mask.is_visible(keys[0], keys[0], queries, keys).expand(len(queries), context_length)
-    window = int(visible[-1].sum())
-    if not torch.equal(visible, (keys <= queries) & (keys > queries - window)):
-        raise NotImplementedError("its attention is neither causal nor a sliding window")
-    return window if window < context_length else None
+    visible = mask.is_visible(keys[0], keys[0], queries, keys).expand(len(queries), context_length)
+    window = int(mask.is_visible(keys[0], keys[0], keys, keys[0]).sum())  # the queries that see the first key
+    if torch.equal(visible, (keys <= queries) & (keys > queries - window)):
+        return window if window < context_length else None, False
+    if torch.equal(visible, (keys <= queries) & (keys >= queries // window * window)):
+        return window, True
+    raise NotImplementedError("its attention is neither causal, nor a sliding window, nor chunked")
 
 
 def _bias_by_distance(module: Any, context_length: int) -> torch.Tensor:

@@ -82,6 +82,7 @@ class Stage:
 class FlatRunner(ModelRunner):
     path = "flat"
     attention_layers: list[AttentionLayer]
+    attention_chunk: int | None = None  # if its layers with a window have chunked attention
 
     def __init__(self, model: PreTrainedModel, kernels: Kernels, images: ImageFeatures | None) -> None:
         super().__init__(model)
@@ -124,8 +125,11 @@ class FlatRunner(ModelRunner):
     def _plan(self, storage: PagedStorage, batch: Batch) -> list[AttentionPlan]:
         plans = []
         for index, group in enumerate(storage.layout.groups):
-            plan = plan_cross_attention if group.attention_type == "cross" else plan_attention
-            plans.append(plan(batch, index, self.kernels.tiling))
+            if group.attention_type == "cross":
+                plans.append(plan_cross_attention(batch, index, self.kernels.tiling))
+            else:
+                chunk = self.attention_chunk if group.attention_type == "window" else None
+                plans.append(plan_attention(batch, index, self.kernels.tiling, chunk))
         return plans
 
     def _axis_positions(self, batch: Batch) -> torch.Tensor:

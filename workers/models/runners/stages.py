@@ -93,7 +93,10 @@ class LayerStack:
 
 def take_layers(model: PreTrainedModel) -> LayerStack | None:
     """None unless the model is a plain chain of layers. What follows them goes to the last one's device."""
-    lists = [child for child in model.get_decoder().children() if isinstance(child, nn.ModuleList)]
+    decoder = model.get_decoder()
+    if decoder is model:  # Llama 4 does not declare its own
+        decoder = getattr(model, "model", model)
+    lists = [child for child in decoder.children() if isinstance(child, nn.ModuleList)]
     if model.config.is_encoder_decoder or len(lists) != 1:
         return None
     layers = list(lists[0])

@@ -22,10 +22,12 @@ from cachelib.storage import PagedStorage
 from cachelib.transfer import upload
 from workers.kernels.gpu.graph_inputs import ArraySpec
 from workers.kernels.gpu.graphs import GraphInputs
-from workers.kernels.interface import Kernels, StepAttention
+from workers.kernels.interface import AttentionLayer, Kernels, StepAttention
 from workers.models.encoders.image_cache import ImageFeatures
 from workers.models.encoders.seq2seq import Encoder
 from workers.models.hooks import route_attention
+from workers.models.matching.latent import LatentProjections, match_latent, stop_expanding
+from workers.models.matching.llama4 import QueryScales, take_query_scales
 from workers.models.matching.swap import swap_modules
 from workers.models.matching.trace import TRACE_ENCODER_TOKENS, TracedLayer, trace_attention
 from workers.models.modules import HeadFilter, find_head
@@ -33,13 +35,23 @@ from workers.models.recurrent.layers import RecurrentLayers
 from workers.models.runners.flat import FlatRunner, Step
 from workers.models.runners.stages import LayerStack
 
+POSITIONS = "positions"  # among a step's arrays
 ORDINARY_TOKEN = 4  # not padding, which some models give no position
+
+
+class _Layer(NamedTuple):
+    layer: AttentionLayer
+    pool: int
+    stores: bool
+    latent: LatentProjections | None
+    query_scales: QueryScales | None
 
 
 class _Pass(NamedTuple):
     storage: PagedStorage
     steps: Mapping[tuple[int, int], StepAttention]  # by group of layers, and number of the device
-    layers_left: Iterator[TracedLayer]
+    layers_left: Iterator[_Layer]
+    positions: torch.Tensor | None  # [tokens], if a layer scales its queries by them
     has_new_encoder_inputs: bool = False
 
 
@@ -57,13 +69,14 @@ class TransformersRunner(FlatRunner):
         self.encoder, self._model, self._stack = encoder, model, stack
         self._positions = PositionTable.install(model, self.context_length) if encoder else None
         self._recurrent = RecurrentLayers(model, kernels)
-        self._traced = trace_attention(
-            model, self.context_length, encoder.blank(TRACE_ENCODER_TOKENS) if encoder else None
-        )
-        if not self._traced and not self._recurrent.state_units:
+        traced = trace_attention(model, self.context_length, encoder.blank(TRACE_ENCODER_TOKENS) if encoder else None)
+        if not traced and not self._recurrent.state_units:
             raise NotImplementedError("its attention does not go through transformers' attention interface")
-        stored = [traced.layer for traced in self._traced if traced.stores]
-        self._adopt_layers([traced.layer for traced in self._traced], stored, model.dtype)
+        self.attention_chunk = _chunk_of(traced)
+        self._layers = [_adapt(each, model.dtype) for each in traced]
+        self._scales_queries = any(each.query_scales for each in self._layers)
+        stored = [each.layer for each in self._layers if each.stores]
+        self._adopt_layers([each.layer for each in self._layers], stored, model.dtype)
         self.layout = replace(
             self.layout, state_units=self._recurrent.state_units, state_devices=self._recurrent.devices
         )
@@ -84,7 +97,7 @@ class TransformersRunner(FlatRunner):
             model.get_decoder().layers[index].register_forward_hook(partial(self._add_deep_features, index))
 
     def array_specs(self, layout: CacheLayout) -> Mapping[str, ArraySpec]:
-        return self._recurrent.array_specs(layout)
+        return {**self._recurrent.array_specs(layout), **({POSITIONS: ArraySpec()} if self._scales_queries else {})}
 
     @torch.inference_mode()
     def run(
@@ -92,7 +105,8 @@ class TransformersRunner(FlatRunner):
     ) -> torch.Tensor:
         self._head.wanted = upload(batch.last_tokens(num_logits), self.devices[-1], torch.long)
         arrays, may_use_graphs = self._recurrent.arrays(batch), self._recurrent.can_replay(batch)
-        step = Step(storage, self._plan(storage, batch), len(batch.tokens), arrays, may_use_graphs)
+        all_arrays = {**arrays, POSITIONS: batch.positions} if self._scales_queries else arrays
+        step = Step(storage, self._plan(storage, batch), len(batch.tokens), all_arrays, may_use_graphs)
         token_ids, positions = upload(np.stack([batch.tokens, batch.positions]), self.device, torch.long).split(1)
         if tokens is not None:
             token_ids = tokens[None]
@@ -129,16 +143,19 @@ class TransformersRunner(FlatRunner):
             for pool, shape in zip(storage.layers, storage.layout.layers, strict=True)
         }
         steps = {place: self.kernels.prepare(step.plans[place[0]], device) for place, device in devices.items()}
-        return _Pass(storage, steps, iter(self._traced), has_new_encoder_inputs=bool(batch.new_encoder_inputs))
+        positions = upload(batch.positions, self.device) if self._scales_queries else None
+        return _Pass(
+            storage, steps, iter(self._layers), positions, has_new_encoder_inputs=bool(batch.new_encoder_inputs)
+        )
 
     def _run_layers(
         self, stack: LayerStack, device: torch.device, storage: PagedStorage, inputs: GraphInputs
     ) -> Sequence[torch.Tensor]:
         number = device.index or 0
         steps = {(group, number): step for group, step in inputs.steps.items()}
-        layers = (traced for traced in self._traced if traced.layer.shape.device == number)
+        layers = (each for each in self._layers if each.layer.shape.device == number)
         self._recurrent.receive(number, inputs.arrays)
-        with self._attending(_Pass(storage, steps, layers)):
+        with self._attending(_Pass(storage, steps, layers, inputs.arrays.get(POSITIONS))):
             return stack.run_layers(device, inputs.hidden)
 
     @contextmanager
@@ -154,12 +171,34 @@ class TransformersRunner(FlatRunner):
     ) -> torch.Tensor:
         """The tensors are [1, heads, tokens, dim]. The trace has read the options already."""
         assert self._pass
-        storage, steps, layers_left, has_new_encoder_inputs = self._pass
-        layer, pool_index, stores = next(layers_left)
+        storage, steps, layers_left, positions, has_new_encoder_inputs = self._pass
+        layer, pool_index, stores, latent, query_scales = next(layers_left)
         pool = storage.layers[pool_index]
         is_new = stores and (layer.shape.attention_type != "cross" or has_new_encoder_inputs)
         attend = steps[pool.group, layer.shape.device]
-        return attend(layer, pool, query[0], (key[0], value[0]) if is_new else None)[None]
+        query, new = query[0], (key[0], value[0]) if is_new else None
+        if query_scales and positions is not None:
+            query = (query * query_scales(positions.to(query.device))).to(query.dtype)
+        if latent:
+            return latent.expand(attend(layer, pool, latent.absorb(query), new))[None]
+        return attend(layer, pool, query, new)[None]
+
+
+def _chunk_of(traced: list[TracedLayer]) -> int | None:
+    """Layers with a window share their plans."""
+    chunks = {each.layer.window if each.is_chunked else None for each in traced if each.layer.window}
+    if len(chunks) > 1:
+        raise NotImplementedError("it has chunked attention beside other windows")
+    return next(iter(chunks), None)
+
+
+def _adapt(traced: TracedLayer, dtype: torch.dtype) -> _Layer:
+    """Takes from its module what `_attend` does in its place."""
+    layer, module = traced.layer, traced.module
+    if latent := match_latent(module, dtype):
+        layer = latent.absorbed_layer(layer)
+        stop_expanding(module)
+    return _Layer(layer, traced.pool, traced.stores, latent, take_query_scales(module))
 
 
 class _CapturedError(Exception):

@@ -34,6 +34,7 @@ from workers.device import without_stranding
 from workers.kernels.experts import torch_experts
 from workers.kernels.linear import FloatWeights, Quantization
 from workers.kernels.quantized import QuantizedMatrix, can_concatenate, concatenate, stack
+from workers.models.matching import llama4
 from workers.models.matching.swap import QUANTIZED_PREFIX, read_experts
 from workers.models.modules import READ_NOT_CALLED, CheckpointLinear, QuantizedLinear, QuantizedWeight, stand_in
 from workers.models.weights.layouts import StoredLayer, open_checkpoint
@@ -64,6 +65,7 @@ class _Preparer(HfQuantizer):
     quantization_config: _Preparation
 
     def _process_model_before_weight_loading(self, model: PreTrainedModel, **_: Any) -> None:
+        llama4.describe_experts(model)
         self.quantization_config.prepare(model)
 
     def update_weight_conversions(self, weight_conversions: list[Any], model: PreTrainedModel) -> list[Any]:
@@ -257,6 +259,8 @@ def _place(
     setattr(module, name, empty)
     module.add_module(QUANTIZED_PREFIX + name, quantized)
     module.forward = partial(_run_experts, module)
+    if llama4.is_mixture(model.get_submodule(path.rpartition(".")[0])):
+        module.forward = partial(llama4.run_every_expert, module.forward, shape[0])
     if module.is_transposed:
         shape = shape[0], shape[2], shape[1]
     return lambda: _fill_experts(module, name, _checked(_read_to(read, quantized.marker.device), shape, first))

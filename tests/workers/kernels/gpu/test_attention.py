@@ -25,6 +25,7 @@ LAYERS = {
     "sinks": AttentionLayer(LayerShape(1, 16, 16), 2, 0.25, sinks=torch.tensor([-1.0, 3.0])),
     # Its window drops no page, so it has cascade passes.
     "bias": AttentionLayer(LayerShape(1, 24, 8), 2, 0.3, window=150, bias=Noise(torch.device("cpu"))(2, 210)),
+    "latent": AttentionLayer(LayerShape(1, 8, 48), 2, 0.2, is_latent=True),
 }
 # (parent, tokens): a stem, two boughs, and twigs. The last six can run in one step, with two cascade passes.
 TREE = [(None, 130), (0, 66), (0, 3), (1, 1), (1, 4), (1, 1), (2, 2), (2, 1), (None, 5)]
@@ -41,7 +42,7 @@ def stale_cache(shape, dtype, window=0, bits=None):
 def tree_heads(layer, dtype):
     """For each node its queries, keys and values: [heads, tokens, dim]."""
     noise, shape = Noise(torch.device("cpu")), layer.shape
-    sizes = (layer.heads, shape.key_dim), (shape.num_kv_heads, shape.key_dim), (shape.num_kv_heads, shape.value_dim)
+    sizes = (layer.heads, layer.query_dim), (shape.num_kv_heads, shape.key_dim), (shape.num_kv_heads, shape.value_dim)
     return [[noise(heads, count, dim, dtype=dtype) for heads, dim in sizes] for _, count in TREE]
 
 
@@ -85,7 +86,9 @@ def dense_over_tree(layer, bits):
     return outputs
 
 
-@pytest.mark.parametrize(("name", "bits"), [*((name, None) for name in LAYERS), ("window", 4), ("bias", 8)])
+@pytest.mark.parametrize(
+    ("name", "bits"), [*((name, None) for name in LAYERS), ("window", 4), ("bias", 8), ("latent", 4)]
+)
 def test_it_equals_dense_attention(name, bits):
     layer = LAYERS[name]
     found, plans = attend_over_tree(layer, TOGETHER, torch.float32, bits)

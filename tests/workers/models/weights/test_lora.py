@@ -54,6 +54,7 @@ def agrees(path, folder):
         ("llama", {"use_dora": True, "use_rslora": True, "rank_pattern": {"v_proj": 2}}),
         ("gemma3_text", {"target_modules": ["embed_tokens", "lm_head", "up_proj"]}),
         ("qwen3_moe", {"target_parameters": ["mlp.experts.gate_up_proj"]}),
+        ("deepseek_v3", {"target_modules": ["q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj"]}),
     ],
     ids=str,
 )

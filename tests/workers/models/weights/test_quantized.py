@@ -72,6 +72,7 @@ def test_a_dense_model_is_fused_and_keeps_its_bits(zoo, format_name):
         ("t5", "compressed w4a16"),
         ("whisper", "compressed w4a16"),
         ("llama4_text", "fbgemm fp8"),
+        ("deepseek_v3", "fp8 by block"),  # with the matrix that is absorbed
     ],
 )
 def test_other_families_give_the_oracles_tokens(zoo, family, format_name):
