@@ -23,13 +23,22 @@ from pipeline.process import overriding
 from pipeline.prompts.prompt import Prompt, PromptNeeds
 from pipeline.run.one_off import answer_all
 from pipeline.run.prepare import PreparedJob
+from pipeline.run.reasoning import always_reasons, as_always_reasoning
 from pipeline.run.session import Session
 from pipeline.sources.combined import Input
 from pipeline.spec.job import Job
 from pipeline.spec.loading import set_key
 from workers.protocol.requests import Answer, Choices, Request, RowError, Scores
 
-SECTIONS = ("model.", "engine.", "cluster.", "decoding.", "prompt.reasoning", "prompt.template_args.")
+SECTIONS = (
+    "model.",
+    "engine.",
+    "cluster.",
+    "decoding.",
+    "prompt.reasoning",
+    "prompt.always_reasons",
+    "prompt.template_args.",
+)
 Pair = tuple[list[int], list[int]]
 
 
@@ -119,7 +128,7 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         return [sum(next(found)[0] for _ in text_windows) for text_windows in windows]
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
-        job, task, asked = self._prepared.job, self._prepared.asks[0].task, []
+        job, task, asked = self._prepared.job, self._knowing_reasoning.asks[0].task, []
         assert isinstance(task, GenerateTask)
         for row, request in enumerate(requests):
             options = dict(normalize_gen_kwargs(request.args[1], self._max_answer_tokens))
@@ -140,8 +149,18 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         return [samples[0].text for samples in self._answer(asked) if isinstance(samples, list)]
 
     @cached_property
+    def _knowing_reasoning(self) -> PreparedJob:
+        """`_prepared`, once the model has been asked whether it always reasons, if its template cannot tell."""
+        prepared, form = self._prepared, self._prepared.chat.reasoning
+        if form and form.is_left_to_model and prepared.job.prompt.always_reasons == "auto":
+            with self._session.turn():
+                if always_reasons(prepared, self._session, 1):
+                    return PreparedJob(as_always_reasoning(prepared.job), make_task, prepared.input, prepared.chat.now)
+        return prepared
+
+    @cached_property
     def _chooser(self) -> Chooser:
-        job = self._prepared.job
+        job = self._knowing_reasoning.job
         rendered = job.prompt.model_copy(update={"chat": False})  # by the harness, if at all
         chat = replace(self._prepared.chat, spec=rendered)
         return Chooser(job.model_copy(update={"prompt": rendered}), self._prepared.models, chat, None)

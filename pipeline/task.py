@@ -74,6 +74,10 @@ class Task(ABC):
         """Whether a row's key gets a mark, so that an answer stored under a since corrected rule is not reused."""
         return False
 
+    def depends_on_own_reasoning(self, values: Values) -> bool:
+        """Whether `prompt.always_reasons` changes a row's request. Given no values, whether it may change any."""
+        return False
+
     def derive(self, inputs: pa.Table, answers: pa.Table) -> list[pa.Array]:
         return []
 
@@ -97,6 +101,12 @@ class Ask:
     id: int = 0  # changes when its answers would
     columns: tuple[str, ...] = ()  # that its `ask` reads, and the row's prompt does not
     stored_as: str = ""  # see `QuestionRecord`
+
+    def has_reasoning_mark(self, row: Values | str) -> bool:
+        """Part of the output format. Earlier answers to such a row began where the model would have reasoned."""
+        if self.job.prompt.always_reasons is not True or isinstance(row, str):
+            return False
+        return self.task.depends_on_own_reasoning(row)
 
     @cached_property
     def num_samples(self) -> int:

@@ -96,6 +96,8 @@ def _describe(planned: RunPlan, rows: int, num_prompts: int) -> str:
     if repeats := to_do - resume.rows_to_request:
         lines.append(f"rows that repeat another, and are computed once: {repeats:,}")
     lines += planned.recomputed_rows()
+    if planned.prepared.must_ask_about_reasoning:
+        lines.append("this assumes that the model does not always reason, which a run asks it (prompt.always_reasons)")
     if planned.removed.num_dropped:
         lines.append(planned.removed.describe())
     if planned.removed.num_kept:

@@ -40,6 +40,9 @@ class GenerativeEval(ScoredTask):
     def shape(self, values: Values) -> tuple[int, bool]:
         return self._generate.shape(values)
 
+    def depends_on_own_reasoning(self, values: Values) -> bool:
+        return self._generate.depends_on_own_reasoning(values)
+
     def request(self, row: int, prompt: Prompt, values: Values, identity: bytes, first_sample: int) -> Request:
         return self._generate.request(row, prompt, values, identity, first_sample)
 
@@ -81,8 +84,7 @@ class PerplexityEval(ScoredTask):
         keys = ["system", "chat_template", "template_args", "answer_prefix", "few_shot", "truncate"]
         if job.prompt.chat is True:
             keys.append("chat")
-        if job.prompt.reasoning is True:
-            keys.append("reasoning")
+        keys += (key for key in ("reasoning", "always_reasons") if getattr(job.prompt, key) is True)
         refuse_keys("prompt", job.prompt, "perplexity, which scores the plain text", *keys)
         super().__init__(PerplexityScorer(job, schema), models, "perplexity")
         tokenizer: Any = models.tokenizer

@@ -87,6 +87,9 @@ class GenerateTask(Task):
     def shape(self, values: Values) -> tuple[int, bool]:
         return self.decoding.n, self.decoding.temperature > 0
 
+    def depends_on_own_reasoning(self, values: Values) -> bool:
+        return self.reasoning.is_left_to_model and self.reasoning.is_skipped
+
     def request(self, row: int, prompt: Prompt, values: Values, identity: bytes, first_sample: int) -> Request:
         decoding = self._silence if self._silence and has_no_sound(prompt) else self.decoding
         decoding = self.calling.decoding(decoding, prompt.tools, self._tool_choice)

@@ -155,6 +155,16 @@ class OpenAiBatchTask(GenerateTask):
         has_effort = isinstance(effort, str) and self._chat.has_template
         return has_effort and nearest_effort(self._chat.template.source, effort) != effort
 
+    def depends_on_own_reasoning(self, values: Values) -> bool:
+        if not values or not self.reasoning.is_left_to_model:
+            return self.reasoning.is_left_to_model
+        try:
+            decoding, choice = self._line_settings(body_of(values))
+        except BadRowError:
+            return False
+        is_constrained = decoding.grammar is not None or choice.mode == "required"
+        return is_constrained or decoding.max_thinking_tokens is not None or self.reasoning.is_skipped
+
     def request(self, row: int, prompt: Prompt, values: Values, identity: bytes, first_sample: int) -> Request:
         body = body_of(values)
         if not self._has_named_model and body.get("model") not in (None, self._job.model.name):

@@ -43,6 +43,9 @@ class Reasoning:
         if self._stops_at_closing(job.decoding.stop):
             self._format = None
         self.may_think = self._format is not None and self._budget != 0
+        self.is_left_to_model = bool(self._format and self._format.is_left_to_model and not self._prefix_place)
+        # Whether a model that always reasons must be given empty reasoning.
+        self.is_skipped = self._budget == 0 or (self._budget is None and bool(self._prefix))
         self.max_added_tokens = 0  # the tokens that are forced around the reasoning
         if form := self._format:
             added = form.delimiters.opening + form.closing + form.delimiters.answer_header + self._prefix
@@ -159,6 +162,11 @@ class Reasoning:
                 "output that was begun so; remove one of the two, or name another output.path"
             )
         if self._format is None:
+            if job.prompt.always_reasons is True:
+                raise JobError(
+                    "prompt.always_reasons needs the reasoning to be split off; remove it, or set "
+                    "prompt.reasoning: true if the model writes <think> and </think>"
+                )
             if decoding.max_thinking_tokens:
                 raise JobError(
                     f"{key}: neither the chat template nor the tokenizer has reasoning delimiters; remove it, or set "
@@ -183,6 +191,8 @@ class Reasoning:
                 "decoding.max_thinking_tokens to let it think first, or to 0 to silence this",
                 form.delimiters.opening,
             )
+        if job.prompt.always_reasons != "auto" and not form.is_left_to_model:
+            log.warning("prompt.always_reasons: no effect, because the chat template decides that")
         if self._budget and place is Place.AFTER_REASONING:
             log.warning(
                 "decoding.max_thinking_tokens: no effect, because the prompt closes the reasoning; "

@@ -55,6 +55,9 @@ class ChoiceTask(ScoredTask):
     def shape(self, values: Values) -> tuple[int, bool]:
         return 1, self._chooser.decoding.temperature > 0
 
+    def depends_on_own_reasoning(self, values: Values) -> bool:
+        return self._reasoning.is_left_to_model and self._reasoning.is_skipped
+
     def _with_reasoning(self, record: Record, scores: Scores) -> Record:
         if (sample := scores.reasoning_sample) is None:
             return record

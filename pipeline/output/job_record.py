@@ -163,10 +163,13 @@ class JobRecord(BaseModel):
             raise damaged(store, JOB, error) from None
 
     def pin(self, job: Job) -> Job:
-        """The job with the revision and dtype that it leaves open taken from this record."""
+        """The job with the revision, dtype and `prompt.always_reasons` that it leaves open taken from this record."""
         model, recorded = job.model, self.job["model"]
         revision = model.revision or (recorded["revision"] if recorded["name"] == model.name else None)
         dtype = recorded["dtype"] if model.dtype == "auto" else model.dtype
+        if job.prompt.always_reasons == "auto":
+            known = {"always_reasons": self.job["prompt"].get("always_reasons", "auto")}
+            job = job.model_copy(update={"prompt": job.prompt.model_copy(update=known)})
         return job.model_copy(update={"model": model.model_copy(update={"revision": revision, "dtype": dtype})})
 
     def differences(self, later: "JobRecord") -> list[str]:
@@ -176,6 +179,8 @@ class JobRecord(BaseModel):
         before, after = _flat(self.job), _flat(later.job)
         if self.questions:  # `decoding` is only their defaults
             before |= {key: value for key, value in after.items() if key.startswith("decoding.")}
+        if before["prompt.always_reasons"] == "auto":  # the rows that it changes get other keys
+            before["prompt.always_reasons"] = after["prompt.always_reasons"]
         if after["decoding.n"] > before["decoding.n"]:
             before["decoding.n"] = after["decoding.n"]
         lines = [

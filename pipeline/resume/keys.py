@@ -60,6 +60,10 @@ def nan_marks(rows: list[Values | str], names: Sequence[str]) -> Marks:
     return np.array(marks, np.uint64) << np.uint64(63)
 
 
+def reasoning_marks(rows: list[Values | str], ask: Ask) -> Marks:
+    return np.array([ask.has_reasoning_mark(row) for row in rows], np.uint64) << np.uint64(2)
+
+
 def _has_nan(value: Any) -> bool:
     if isinstance(value, dict | list):
         return any(map(_has_nan, value.values() if isinstance(value, dict) else value))
@@ -124,6 +128,7 @@ def spread(row_keys: RowKeys, asks: Sequence[Ask], rows: list[Values | str]) -> 
         if ask.name:
             digests = [digest({}, []) if isinstance(row, str) else digest(row, ask.columns) for row in rows]
             keys["ask_content"][:, index] = as_words(digests)[:, 0] ^ nan_marks(rows, ask.columns)
+            keys["ask_content"][:, index] ^= reasoning_marks(rows, ask)
             keys["question"][:, index], keys["question_index"][:, index] = ask.id, index
     repeats = counts.reshape(-1)
     spread_keys = keys.reshape(-1).repeat(repeats)

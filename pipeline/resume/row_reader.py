@@ -17,6 +17,7 @@ from pipeline.resume.keys import (
     id_digest,
     nan_marks,
     order_marks,
+    reasoning_marks,
     spread,
     with_order_marks,
 )
@@ -28,6 +29,7 @@ from pipeline.storage.files import File
 from pipeline.task import Ask
 
 HAS_NAN = "NaN is now null in a prompt"
+ALWAYS_REASONS = "the model always reasons, and their answers began where its reasoning would"
 
 
 class KeyedRows(NamedTuple):
@@ -76,6 +78,8 @@ class RowReader:
             HAS_NAN: nan_marks(rows, self.columns),
             "their requests are now read more fully": np.array(is_asked_anew, np.uint64),
         }
+        if not self.asks[0].name:  # a question has that mark in its own keys
+            marks[ALWAYS_REASONS] = reasoning_marks(rows, self.asks[0])
         if self.files:
             marks["an image or recording has changed, or is now decoded better"] = self.files.changes(rows, beside)
         if self.was_scored_without_gap:

@@ -23,10 +23,11 @@ from pipeline.resume.keys import (
     joined,
     nan_marks,
     positions_in,
+    reasoning_marks,
     sorted_digests,
     starts_a_run,
 )
-from pipeline.resume.row_reader import HAS_NAN, KeyedRows, RowReader
+from pipeline.resume.row_reader import ALWAYS_REASONS, HAS_NAN, KeyedRows, RowReader
 from pipeline.resume.stored import AnswerFile, Stored
 
 SHARED = "they shared an answer with rows whose objects have other keys, or another order of them"
@@ -50,7 +51,11 @@ class KeyUpgrade:
             return
         reader, row_of = self._reader, input_row_of(read.keys)
         asked = [name for ask in reader.asks for name in ask.columns]
-        for reason, marks in (read.marks | {HAS_NAN: read.marks[HAS_NAN] | nan_marks(read.values, asked)}).items():
+        with_questions = {
+            HAS_NAN: read.marks[HAS_NAN] | nan_marks(read.values, asked),
+            ALWAYS_REASONS: np.bitwise_or.reduce([reasoning_marks(read.values, ask) for ask in reader.asks]),
+        }
+        for reason, marks in (read.marks | with_questions).items():
             self._marked[reason].append(start + np.flatnonzero(marks[row_of]))
         without_order = reader.with_order_marks(read.keys, read.values)
         is_marked = without_order != read.keys

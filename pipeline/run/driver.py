@@ -24,6 +24,7 @@ from pipeline.run.loop import RunLoop
 from pipeline.run.passed_data import as_table_or_frame, positions_in_frame
 from pipeline.run.plan import RunPlan
 from pipeline.run.progress import Progress, RunStats
+from pipeline.run.reasoning import always_reasons, as_always_reasoning
 from pipeline.run.session import Session
 from pipeline.sources.tables import has_default_index, is_frame
 from pipeline.spec.job import Job
@@ -79,6 +80,11 @@ def _run_in_folder(
         try:
             if _manifest_bytes(store) != manifest:
                 raise RunError(f"another run changed {store} as this one began; run the same command again")
+            if plan.prepared.must_ask_about_reasoning and plan.resume.scan.num_rows:
+                if always_reasons(plan.prepared, session, max(plan.resume.num_requests, 1)):
+                    plan = RunPlan(as_always_reasoning(job), make_task, data, store, resolve=session.models.resolve)
+                else:
+                    plan.record.job["prompt"]["always_reasons"] = False
             summary = _Run(plan, lease, session, started).run()
         except KeyboardInterrupt:
             lease.release("interrupted")

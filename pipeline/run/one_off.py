@@ -15,6 +15,7 @@ from pipeline.resume.stored import Stored
 from pipeline.run.feed import read_batches
 from pipeline.run.prepare import PreparedJob
 from pipeline.run.progress import ProgressDisplay
+from pipeline.run.reasoning import always_reasons, as_always_reasoning
 from pipeline.run.session import Session
 from pipeline.sources.discovery import open_input
 from pipeline.spec.job import Job
@@ -50,6 +51,13 @@ def verify_sample(job: Job, make_task: TaskFactory, num_rows: int) -> Verificati
     if job.input.limit is not None:
         limit = min(limit, job.input.limit)
     prepared = PreparedJob(job, make_task, open_input(job.input.model_copy(update={"limit": limit})), datetime.now())
+    with Session() as session:
+        if prepared.must_ask_about_reasoning and always_reasons(prepared, session, 1):
+            prepared = PreparedJob(as_always_reasoning(job), make_task, prepared.input, prepared.chat.now)
+        return session.verify(prepared, _sample(prepared, num_rows))
+
+
+def _sample(prepared: PreparedJob, num_rows: int) -> list[Request]:
     scan = scan_input(prepared.input, prepared.reader, Stored(), "")
     row_at = input_row_of(scan.keys)
     batches = read_batches(prepared, ResumePlan(scan, Stored(), ""))
@@ -58,6 +66,4 @@ def verify_sample(job: Job, make_task: TaskFactory, num_rows: int) -> Verificati
         raise JobError("the input has no usable row to verify")
     rows = list(dict.fromkeys(request.row for request in candidates))
     chosen = set(random.Random(0).sample(rows, min(num_rows, len(rows))))
-    sample = [request for request in candidates if request.row in chosen]  # with all of a row's questions
-    with Session() as session:
-        return session.verify(prepared, sample)
+    return [request for request in candidates if request.row in chosen]  # with all of a row's questions

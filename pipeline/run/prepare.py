@@ -91,6 +91,12 @@ class PreparedJob:
         if isinstance(text := self.prompts, TextPrompts | PooledPrompts):
             self.reader = replace(self.reader, templated_columns=text.templated_columns, chat_columns=text.chat_columns)
 
+    @property
+    def must_ask_about_reasoning(self) -> bool:
+        """Whether its requests depend on `prompt.always_reasons`, which only the model can still tell."""
+        is_open = self.job.prompt.always_reasons == "auto"
+        return is_open and any(ask.task.depends_on_own_reasoning({}) for ask in self.asks)
+
     def output_columns(self) -> OutputColumns:
         return (QuestionColumns if self.questions else OutputColumns)(self.input.schema, self.asks, self.job)
 

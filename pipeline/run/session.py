@@ -108,13 +108,13 @@ class Session:
                     self.close()
 
     @contextmanager
-    def computing(self) -> Iterator[PromptWorkers]:
-        """Around the part of a turn that may use actors."""
+    def computing(self, *, is_last: bool = True) -> Iterator[PromptWorkers]:
+        """Around a part of a turn that may use actors."""
         try:
             with closing(PromptWorkers()) as prompt_workers:
                 yield prompt_workers
         finally:
-            if self._keeps_actors and self._pool and self._pool.served:
+            if (self._keeps_actors or not is_last) and self._pool and self._pool.served:
                 self._pool.end_job()
             else:
                 self._release_actors()
@@ -143,6 +143,7 @@ class Session:
 
     def verify(self, prepared: PreparedJob, requests: list[Request]) -> Verification:
         """One actor checks the engine on these requests."""
+        self._release_actors()
         spec = prepared.job.cluster.model_copy(update={"actors": 1, "min_actors": 1})
         with closing(self._new_pool(prepared, prepared.engine_settings(), spec, len(requests))) as pool:
             return pool.verify(requests)

@@ -35,6 +35,7 @@ class PromptSpec(Section):
     tools: list[dict[str, JsonValue]] | Location | None = None
     tools_column: Literal[False] | Text | None = None
     reasoning: Auto | bool = "auto"
+    always_reasons: Auto | bool = "auto"
     answer_prefix: str | None = None
     few_shot: FewShotSpec | None = None
     truncate: Text | None = None

@@ -30,6 +30,7 @@ class ReasoningFormat:
     empty_reasoning: str = ""  # what the template adds to `turn_start` if it is told that the model must not think
     turn_start: str | None = None  # the last word of the template's prompt, where the model starts to reason by itself
     template_place: Place | None = None  # with the job's own arguments
+    is_left_to_model: bool = False  # the template neither opens nor closes it, and has no empty reasoning to write
 
     def place_of(self, prompt_end: str) -> Place:
         text, delimiters = prompt_end.rstrip(), self.delimiters
@@ -114,4 +115,7 @@ def as_rendered(known: ReasoningFormat, template: ChatTemplate, spec: PromptSpec
     last_word = re.search(r"\S+\s*\Z", thinking)
     if last_word and last_word[0] in not_thinking and known.place_of(thinking) is Place.BEFORE_REASONING:
         known = replace(known, empty_reasoning=not_thinking.rpartition(last_word[0])[2], turn_start=last_word[0])
+    if known.turn_start and not known.empty_reasoning and known.template_place in (None, Place.BEFORE_REASONING):
+        empty = known.delimiters.opening + ("\n" if known.closing == THINK_TAGS.closing else "") + known.closing
+        known = replace(known, is_left_to_model=True, empty_reasoning=empty if spec.always_reasons is True else "")
     return known

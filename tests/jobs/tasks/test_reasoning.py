@@ -7,8 +7,12 @@ from types import SimpleNamespace
 import pytest
 from transformers import LlamaTokenizer
 
+from jobs.tasks.registry import make_task
 from pipeline.errors import JobError
 from pipeline.prompts.prompt import Prompt
+from pipeline.run.one_off import verify_sample
+from pipeline.run.prepare import PreparedJob
+from pipeline.run.session import Session
 from shardgen import Job, harness_model, run
 from tests.support.oracle import all_logits
 from tests.support.projects import Project, rows
@@ -147,6 +151,93 @@ def test_labels_follow_the_reasoning(answer, thinker, method, limit, reasoning):
     assert row["confidence"] > 0.99
 
 
+@pytest.fixture(scope="module")
+def unled_thinker(tmp_path_factory):
+    """Its template neither opens the reasoning nor has a switch."""
+    chain = ["<think>", "m", "1", "</think>", "\n\n", "7", "</s>"]
+    return scripted(tmp_path_factory.mktemp("unled"), tokenizer_with("deepseekv3_v2", (), [*THINK, "\n\n"]), chain)
+
+
+@pytest.mark.parametrize(
+    "sections",
+    [
+        {"task": "label", "label": {"choices": ["1", "7"]}},
+        {"decoding": {"json_schema": {"type": "integer"}}},
+        {"decoding": {"max_thinking_tokens": 0}},
+    ],
+)
+def test_a_model_that_always_reasons_gets_empty_reasoning(answer, unled_thinker, sections, caplog):
+    assert answer(unled_thinker, **sections)["generated_text"] == "7"
+    assert ("is closed at once" in caplog.text) != ("max_thinking_tokens" in str(sections))
+
+
+@pytest.mark.parametrize(
+    ("chain", "given", "ending", "num_asked"),
+    [
+        (["<think>", "m", "</think>", "7", "</s>"], "auto", "assistant\n<think></think>", 2),
+        (["7", "</s>"], "auto", "assistant\n", 2),
+        (["7", "</s>"], "true", "assistant\n<think></think>", 1),
+        (["<think>", "m", "</think>", "7", "</s>"], "false", "assistant\n", 1),
+    ],
+)
+def test_of_models_with_one_template_each_is_asked_once(tmp_path, monkeypatch, chain, given, ending, num_asked):
+    asked, tokenizer = without_ray(monkeypatch, RealEngine), tokenizer_with("lfm2_2_5_v4", THINK)
+    project = Project(tmp_path, scripted(tmp_path / "model", tokenizer, chain))
+    for number in range(2):
+        project.write(f"{number}.jsonl", rows([number]))
+        project.run("decoding.regex=7", f"prompt.always_reasons={given}")
+        assert len(asked) == num_asked + number
+        assert tokenizer.decode(asked[-1].prompt).endswith(ending)
+
+
+@pytest.mark.parametrize("kind", ["plain", "questions", "batch"])
+def test_answers_that_began_in_place_of_the_reasoning_are_replaced(unled_thinker, tmp_path, monkeypatch, caplog, kind):
+    asked, project = without_ray(monkeypatch, RealEngine), Project(tmp_path, unled_thinker)
+    messages, schema = [{"role": "user", "content": "Add."}], {"schema": {"type": "integer"}}
+    constrained = {"reasoning_effort": "high", "response_format": {"type": "json_schema", "json_schema": schema}}
+    lines = [
+        {
+            "custom_id": str(number),
+            "method": "POST",
+            "url": "/v1/chat/completions",
+            "body": {"messages": messages} | keys,
+        }
+        for number, keys in enumerate([constrained, {}])
+    ]
+    project.write("a.jsonl", lines if kind == "batch" else rows([0]))
+    questions = "questions={free: {ask: Why}, sum: {ask: Sum, regex: '[0-9]'}}"
+    keys = [
+        "decoding.max_new_tokens=12",
+        *{"plain": ["decoding.regex=\\d"], "questions": [questions]}.get(kind, []),
+    ]
+    with monkeypatch.context() as earlier:
+        for module in ("resume.writer", "resume.scan"):
+            earlier.setattr(f"pipeline.{module}.KEYS_VERSION", 0)
+        earlier.setattr("pipeline.resume.writer.OutputWriter._write_part.__defaults__", (0,))
+        earlier.setattr(PreparedJob, "must_ask_about_reasoning", False)
+        project.run(*keys)
+    asked.clear()
+    caplog.set_level("INFO", "shardgen")
+    first = project.run(*keys).table().to_pylist()[0]
+    assert len(asked) == 2  # the question about reasoning, and the one request that is constrained
+    assert "1 finished rows are computed again, because the model always reasons" in caplog.text
+    assert first["sum" if kind == "questions" else "generated_text"] == "7"
+    assert first.get("reasoning") == ("m1" if kind == "batch" else None)
+    project.run(*keys)
+    assert len(asked) == 2
+
+
+def test_verify_and_the_harness_ask_too(unled_thinker, tmp_path, monkeypatch):
+    asked, project = without_ray(monkeypatch, RealEngine), Project(tmp_path, unled_thinker)
+    project.write("a.jsonl", rows([0]))
+    monkeypatch.setattr(Session, "verify", lambda self, prepared, requests: requests)
+    verified = verify_sample(Job(**project.settings("decoding.regex=7")), make_task, 1)
+    model = harness_model(unled_thinker)
+    model.loglikelihood([SimpleNamespace(args=(model.apply_chat_template([{"role": "user", "content": "a"}]), "7"))])
+    for request in (*verified, asked[-1]):
+        assert "<think>\n\n</think>" in model.tokenizer.decode(request.prompt)
+
+
 def test_choices_follow_the_reasoning_and_the_answers_prefix(answer, zoo, tmp_path):
     path, tokenizer = shutil.copytree(zoo.path(), tmp_path / "model"), tokenizer_with("qwen3_5_think")
     tokenizer.save_pretrained(path)
@@ -217,6 +308,7 @@ def test_an_answer_keeps_its_leading_spaces(answer, tmp_path):
 @pytest.mark.parametrize(
     ("sections", "message"),
     [
+        ({"prompt": {"always_reasons": True}}, "always_reasons needs the reasoning to be split off"),
         ({"decoding": {"max_thinking_tokens": 5}}, "has reasoning delimiters"),
         (
             {"decoding": {"max_thinking_tokens": 5}, "prompt": {"reasoning": False}},
