@@ -25,7 +25,7 @@ def run(job: AnyJob, data: Any = None) -> Summary | SweepSummary:
     Failed rows raise nothing: `succeeded` says whether they stayed within `output.max_error_rate`.
     """
     job = as_job(job)
-    with starting_head_early(), collecting_rarely():
+    with starting_head_early(job.has_model), collecting_rarely():
         # These bring in torch and Ray, which takes seconds.
         from jobs.sequence import run_job_or_sweep
         from pipeline.run import session
@@ -55,7 +55,7 @@ class Session:
         if self._is_closed:
             raise JobError("this session is closed; make a new one with shardgen.Session()")
         job = as_job(job)
-        with starting_head_early(), collecting_rarely():
+        with starting_head_early(job.has_model), collecting_rarely():
             from jobs.sequence import run_job_or_sweep
             from pipeline.run import session
 

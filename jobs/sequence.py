@@ -120,7 +120,8 @@ def _check(job: Job, earlier: list[tuple[str, Job]], session: Session) -> None:
     schema, inputs = None, []
     if _may_depend_on(job, written):
         with_files_inlined(job)
-        session.models.resolve(job.model, job.head)
+        if job.has_model:
+            session.models.resolve(job.model, job.head)
     else:
         without_export = job.model_copy(update={"export": ExportSpec()})
         plan = RunPlan(without_export, make_task, None, output, resolve=session.models.resolve)

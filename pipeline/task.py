@@ -70,6 +70,10 @@ class Task(ABC):
     def records(self, request: Request, answer: Answer) -> list[Record]:
         """For each sample, the answer columns that do not describe the prompt."""
 
+    def given_record(self, values: Values) -> Record:
+        """In a job without a model, the answer that the row brings. May raise `BadRowError`."""
+        raise NotImplementedError
+
     def is_asked_anew(self, values: Values) -> bool:
         """Whether a row's key gets a mark, so that an answer stored under a since corrected rule is not reused."""
         return False
@@ -139,4 +143,4 @@ def mixed_name(stored_as: str, column: str) -> str:
     return f"{stored_as}.{column}" if stored_as and column not in ANSWER_COLUMNS else column
 
 
-TaskFactory = Callable[[Job, Models, ChatFormat, Input, QuestionSpec | None], Task]
+TaskFactory = Callable[[Job, Models | None, ChatFormat | None, Input, QuestionSpec | None], Task]

@@ -119,10 +119,11 @@ def label(
 
 @app.command("eval")
 def evaluate(
-    model: Model,
     input_path: Input,
     output: Output,
     overrides: Overrides = None,
+    model: Annotated[str | None, typer.Option(help="Hub name or folder.")] = None,
+    prediction_column: Annotated[str | None, typer.Option(help="Answers to score, in place of a model.")] = None,
     reference_column: Annotated[str | None, typer.Option(help="The right answers.  [default: answer]")] = None,
     choices_column: Annotated[str | None, typer.Option(help="Lists of options, for multiple choice.")] = None,
     extract: Annotated[str | None, typer.Option(help="Regular expression; its last match is the answer.")] = None,
@@ -136,7 +137,7 @@ def evaluate(
     limit: Limit = None,
     overwrite: Overwrite = False,
 ) -> None:
-    """Score a model on the rows, without a job file."""
+    """Score a model, or a column of predictions, without a job file."""
     _execute_flags("eval", **locals())
 
 
@@ -265,7 +266,7 @@ def _run_in_turn(jobs: list[tuple[str, "Job"]]) -> None:
     from pipeline.cluster.head import starting_head_early
     from pipeline.process import collecting_rarely
 
-    with starting_head_early(), collecting_rarely():
+    with starting_head_early(any(job.has_model for _, job in jobs)), collecting_rarely():
         from jobs.sequence import run_in_turn  # this brings in torch and Ray, which takes seconds
 
         run_in_turn(jobs, report, show)

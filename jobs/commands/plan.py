@@ -80,13 +80,13 @@ def plan(job: AnyJob, data: Any = None, *, rows: int = 100_000) -> str:
 
 def _describe(planned: RunPlan, rows: int, num_prompts: int) -> str:
     totals = _Totals(max(num_prompts, len(planned.prepared.job.questions)))
-    resume, models = planned.resume, planned.prepared.models
-    for batch in read_batches(planned.prepared, resume):
+    prepared, resume = planned.prepared, planned.resume
+    for batch in read_batches(prepared, resume) if prepared.job.has_model else ():
         totals.add(batch)
         if totals.rows >= rows:
             break
     lines = [
-        f"--- prompt {number} ({request.num_input_tokens:,} tokens)\n{_shown(request, models)}"
+        f"--- prompt {number} ({request.num_input_tokens:,} tokens)\n{_shown(request, prepared.models)}"
         for number, request in enumerate(totals.first, 1)
     ]
     total, to_do = resume.scan.num_rows, resume.rows_to_compute
@@ -107,7 +107,7 @@ def _describe(planned: RunPlan, rows: int, num_prompts: int) -> str:
     if planned.prepared.questions:
         lines += _questions(planned)
     if totals.rows:
-        lines += _figures(totals, resume.num_requests / totals.rows, planned.prepared.job, models)
+        lines += _figures(totals, resume.num_requests / totals.rows, prepared.job, prepared.models)
     return "\n".join(lines)
 
 

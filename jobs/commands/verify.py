@@ -1,5 +1,6 @@
 """`shardgen verify`: whether the engine gives plain transformers' answers on the user's own rows."""
 
+from pipeline.errors import JobError
 from pipeline.spec.job import Job
 from workers.protocol.engine import EngineInfo, Verification
 
@@ -16,6 +17,8 @@ def verify(job: Job, num_rows: int) -> tuple[str, bool]:
         reports = {name: verify(run.job, num_rows) for name, run in job.runs.items()}
         text = "\n".join(f"=== {name}\n{text}" for name, (text, _) in reports.items())
         return text, all(agrees for _, agrees in reports.values())
+    if not job.has_model:
+        raise JobError("verify checks a model's answers, and a job with eval.prediction_column runs no model")
     if job.head:
         return describe_vectors(verify_sample(job, make_task, num_rows))
     dtypes = {"dtype": job.model.dtype, "cache_dtype": job.engine.cache_dtype}

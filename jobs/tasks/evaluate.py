@@ -1,4 +1,4 @@
-"""The `eval` task, in its three kinds: by generation, by the likelihood of choices, and perplexity."""
+"""The `eval` task, in its kinds: by generation, by the likelihood of choices, perplexity, and of a given column."""
 
 from dataclasses import replace
 from functools import partial
@@ -7,7 +7,7 @@ from typing import Any
 import pyarrow as pa
 
 from jobs.scoring.answers import AnswerScorer
-from jobs.scoring.choices import choices_in
+from jobs.scoring.choices import as_text, choices_in
 from jobs.scoring.fields import FieldScorer
 from jobs.scoring.perplexity import PerplexityScorer
 from jobs.tasks.generate import GenerateTask
@@ -15,8 +15,9 @@ from jobs.tasks.scored import ChoiceTask, ScoredTask, with_choices
 from pipeline.errors import BadRowError, JobError
 from pipeline.models import Models
 from pipeline.prompts.chat.format import ChatFormat
-from pipeline.prompts.prompt import Prompt, PromptNeeds
+from pipeline.prompts.prompt import Prompt, PromptNeeds, is_null
 from pipeline.sources.combined import Input
+from pipeline.sources.features import label_names, labelled
 from pipeline.sources.source import Values
 from pipeline.spec.job import Job
 from pipeline.spec.section import refuse_keys
@@ -115,6 +116,33 @@ class PerplexityEval(ScoredTask):
         assert request.choices
         scored = {"log_likelihood": sum(answer.logprobs), "num_scored_tokens": sum(map(len, request.choices.options))}
         return [{"finish_reason": "stop", "num_generated_tokens": 0, **scored}]
+
+
+class ColumnEval(ScoredTask):
+    """Scores predictions that the input has, as if a model had generated them."""
+
+    unwritten = tuple(name for name in ANSWER_COLUMNS if not name.startswith("error"))
+    answer_schema = pa.schema(ANSWER_COLUMNS)
+
+    def __init__(self, job: Job, schema: pa.Schema) -> None:
+        scorer = AnswerScorer(job, schema)
+        super().__init__(scorer, None, "a column of predictions")
+        self._column = str(job.eval.prediction_column)
+        scorer.input_column("eval.prediction_column", self._column)
+        self.columns, self._label_names = (self._column,), label_names(schema, self._column)
+
+    def given_record(self, values: Values) -> Record:
+        value = labelled(values[self._column], self._label_names)
+        if is_null(value) or isinstance(value, list | dict | bytes):
+            what = "null" if is_null(value) else "not a text, a number or a bool"
+            raise BadRowError(f"its prediction, '{self._column}', is {what}")
+        return {"generated_text": as_text(value), "finish_reason": "stop", "num_generated_tokens": 0}
+
+    def request(self, row: int, prompt: Prompt, values: Values, identity: bytes, first_sample: int) -> Request:
+        raise NotImplementedError
+
+    def records(self, request: Request, answer: Answer) -> list[Record]:
+        raise NotImplementedError
 
 
 def _choices_of_row(column: str, values: Values) -> tuple[str, ...]:

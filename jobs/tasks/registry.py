@@ -2,7 +2,7 @@
 
 from jobs.scoring.fields import FieldScorer
 from jobs.structured.constraint import field_kinds
-from jobs.tasks.evaluate import GenerativeEval, MultipleChoiceEval, PerplexityEval
+from jobs.tasks.evaluate import ColumnEval, GenerativeEval, MultipleChoiceEval, PerplexityEval
 from jobs.tasks.generate import GenerateTask
 from jobs.tasks.label import LabelTask
 from jobs.tasks.openai_batch import OpenAiBatchTask
@@ -18,8 +18,12 @@ from pipeline.spec.section import refuse_keys
 from pipeline.task import Task
 
 
-def make_task(job: Job, models: Models, chat: ChatFormat, data: Input, question: QuestionSpec | None) -> Task:
+def make_task(
+    job: Job, models: Models | None, chat: ChatFormat | None, data: Input, question: QuestionSpec | None
+) -> Task:
     """With a `question`, `job` is the one that asks it alone."""
+    if models is None or chat is None:
+        return ColumnEval(job, data.schema)
     if question and job.decoding.json_schema is not None:
         fields = FieldScorer(job, data.schema, field_kinds(job.decoding), question.reference_column)
         return GenerativeEval(job, models, chat, data.schema, fields)

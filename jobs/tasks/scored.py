@@ -23,8 +23,8 @@ NO_DECODING = Decoding()
 
 
 class ScoredTask(Task):
-    def __init__(self, scorer: Scorer, models: Models, answer_kind: str | None) -> None:
-        if answer_kind and models.kind == "speech":
+    def __init__(self, scorer: Scorer, models: Models | None, answer_kind: str | None) -> None:
+        if answer_kind and models and models.kind == "speech":
             raise JobError(
                 f"a speech model cannot give {answer_kind}; transcribe first, and run this job on that output"
             )

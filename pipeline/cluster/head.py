@@ -104,11 +104,11 @@ def private_head() -> Iterator[Head]:
 
 
 @contextmanager
-def starting_head_early() -> Iterator[None]:
+def starting_head_early(may_need_ray: bool = True) -> Iterator[None]:
     """If the job would use a private Ray, and slow imports are still to come. It may never be used."""
     ray = sys.modules.get("ray")
     has_ray = named_cluster() or _started_early.get() or (ray and ray.is_initialized())
-    if has_ray or "pipeline.run.driver" in sys.modules:
+    if has_ray or not may_need_ray or "pipeline.run.driver" in sys.modules:
         yield
         return
     _started_early.set(Head())

@@ -23,6 +23,7 @@ from pipeline.resume.keys import (
     sorted_digests,
 )
 from pipeline.resume.stored import AnswerFile
+from pipeline.spec.input import CHUNK_INDEX
 from pipeline.spec.job import Job
 
 MAX_DROPPED_FRACTION = 0.1  # under `auto`
@@ -75,7 +76,11 @@ def settle_removed_rows(resume: ResumePlan, job: Job, has_ids: bool) -> Removed:
     # Otherwise the journal's answers are set aside, and they may be a trial's, whose rows were never in the output.
     gone_keys = [keys[answer_file][gone] for answer_file, gone in is_gone.items() if answer_file.part or is_dropping]
     if num_gone := _count_answered(gone_keys):
-        _check_number_gone(num_gone, list(keys.values()), resume, job, has_ids)
+        _check_input_has_rows(num_gone, resume)
+        if job.output.removed_rows == "auto" and job.input.chunk:
+            _check_share_gone(*_count_texts(intact, is_gone), "texts", has_ids)
+        elif job.output.removed_rows == "auto":
+            _check_share_gone(num_gone, _count_answered(list(keys.values())), "rows", has_ids)
     if is_dropping:
         return Removed(num_gone, 0, {}, moved, outdated, sorted_digests(map(identities, gone_keys)))
     for answer_file, gone in leaving.items():
@@ -114,16 +119,31 @@ def _kept_rows(leaving: dict[AnswerFile, Mask], job: Job) -> dict[AnswerFile, Ma
     return {answer_file: rows for answer_file, rows in kept.items() if rows.any()}
 
 
-def _check_number_gone(num_gone: int, stored: list[RowKeys], resume: ResumePlan, job: Job, has_ids: bool) -> None:
+def _check_input_has_rows(num_gone: int, resume: ResumePlan) -> None:
     if not resume.scan.slices:
         raise JobError(
             f"the input is empty, which would remove all {num_gone:,} finished rows; check it, or set "
             "output.removed_rows=keep. To empty the output, set output.overwrite=true"
         )
-    if job.output.removed_rows == "auto" and num_gone > MAX_DROPPED_FRACTION * (total := _count_answered(stored)):
+
+
+def _count_texts(intact: list[AnswerFile], is_gone: dict[AnswerFile, Mask]) -> tuple[int, int]:
+    """Those that have lost every piece, and all. An edit may leave a text with far fewer pieces, or with other ones."""
+    gone, indexes = [np.zeros(0, bool)], [np.zeros(0, np.int32)]
+    files = (file for file in [*intact, *is_gone] if file.is_current and len(file.keys))
+    for file in sorted(files, key=lambda file: (file.entry.slot, file.entry.index)):
+        starts, column = row_starts(file.keys), file.read([CHUNK_INDEX]).column(0).to_numpy()
+        indexes.append(column if len(column) == len(starts) else column[starts])  # a row for each sample
+        gone.append(is_gone[file][starts] if file in is_gone else np.zeros(len(starts), bool))
+    firsts = np.flatnonzero(np.concatenate(indexes) == 0)
+    return int(np.logical_and.reduceat(np.concatenate(gone), firsts).sum()), len(firsts)
+
+
+def _check_share_gone(num_gone: int, total: int, unit: str, has_ids: bool) -> None:
+    if num_gone > MAX_DROPPED_FRACTION * total:
         edits = "" if has_ids else " (without input.id_column, an edited row counts as gone)"
         raise JobError(
-            f"{num_gone:,} of {total:,} finished rows are gone from the input{edits}, which is over "
+            f"{num_gone:,} of {total:,} finished {unit} are gone from the input{edits}, which is over "
             f"{MAX_DROPPED_FRACTION:.0%}; check the input, or set output.removed_rows to move, drop or keep"
         )
 

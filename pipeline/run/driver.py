@@ -26,6 +26,7 @@ from pipeline.run.plan import RunPlan
 from pipeline.run.progress import Progress, RunStats
 from pipeline.run.reasoning import always_reasons, as_always_reasoning
 from pipeline.run.session import Session
+from pipeline.run.without_model import copy_answers
 from pipeline.sources.tables import has_default_index, is_frame
 from pipeline.spec.job import Job
 from pipeline.storage.store import Store
@@ -96,7 +97,7 @@ def _run_in_folder(
     if (
         summary.rows_kept
         and job.input.is_partial
-        and not job.input.query
+        and not (job.input.query or job.input.chunk)
         and is_frame(data)
         and has_default_index(data)
     ):
@@ -129,13 +130,19 @@ class _Run:
         last_computation = read_last_computation(self._plan)  # before the writer removes the summary
         with self._session.computing() as prompt_workers:
             with self._progress:
-                loop = RunLoop(self._plan, self._writer, self._stats, lambda: self._start_pool(prompt_workers))
-                loop.run(prompt_workers, lambda: self._progress.update(self._pool.served if self._pool else []))
+                self._answer_rows(prompt_workers)
             summary = conclude(self._plan, self._writer, self._stats, self._pool, self._started, last_computation)
         self._progress.conclude(summary, has_generated=not self._plan.prepared.job.generates_nothing)
         if self._plan.export:
             self._plan.export.conclude(self._lease, summary)
         return summary
+
+    def _answer_rows(self, prompt_workers: PromptWorkers) -> None:
+        if not self._plan.prepared.job.has_model:
+            copy_answers(self._plan.prepared, self._plan.resume, self._writer)
+            return
+        loop = RunLoop(self._plan, self._writer, self._stats, lambda: self._start_pool(prompt_workers))
+        loop.run(prompt_workers, lambda: self._progress.update(self._pool.served if self._pool else []))
 
     def _start_pool(self, prompt_workers: PromptWorkers) -> ActorPool:
         self._pool = self._session.start_pool(self._plan.prepared, self._plan.resume.num_requests, prompt_workers)

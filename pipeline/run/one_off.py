@@ -13,11 +13,11 @@ from pipeline.resume.keys import input_row_of
 from pipeline.resume.scan import scan_input
 from pipeline.resume.stored import Stored
 from pipeline.run.feed import read_batches
+from pipeline.run.job_input import open_job_input
 from pipeline.run.prepare import PreparedJob
 from pipeline.run.progress import ProgressDisplay
 from pipeline.run.reasoning import always_reasons, as_always_reasoning
-from pipeline.run.session import Session
-from pipeline.sources.discovery import open_input
+from pipeline.run.session import ModelCache, Session
 from pipeline.spec.job import Job
 from pipeline.task import TaskFactory
 from workers.protocol.engine import Verification
@@ -50,7 +50,9 @@ def verify_sample(job: Job, make_task: TaskFactory, num_rows: int) -> Verificati
     limit = num_rows * CANDIDATES_PER_ROW
     if job.input.limit is not None:
         limit = min(limit, job.input.limit)
-    prepared = PreparedJob(job, make_task, open_input(job.input.model_copy(update={"limit": limit})), datetime.now())
+    limited = job.model_copy(update={"input": job.input.model_copy(update={"limit": limit})})
+    resolve = ModelCache().resolve
+    prepared = PreparedJob(job, make_task, open_job_input(limited, resolve), datetime.now(), resolve)
     with Session() as session:
         if prepared.must_ask_about_reasoning and always_reasons(prepared, session, 1):
             prepared = PreparedJob(as_always_reasoning(job), make_task, prepared.input, prepared.chat.now)

@@ -23,8 +23,10 @@ from pipeline.resume.scan import InputScan, scan_input
 from pipeline.resume.stored import AnswerIndex, Stored
 from pipeline.resume.version_1 import upgraded, was_begun_in_format_1, with_old_switches
 from pipeline.run.export import Export
+from pipeline.run.job_input import open_job_input
 from pipeline.run.prepare import PreparedJob
-from pipeline.sources.discovery import KnownFile, open_input
+from pipeline.run.without_model import PreparedWithoutModel
+from pipeline.sources.discovery import KnownFile
 from pipeline.sources.source import schema_from_text
 from pipeline.sources.tables import index_metadata
 from pipeline.spec.job import Job
@@ -192,15 +194,18 @@ class RunPlan:
         known = {file.url: KnownFile(file.stamp, file.columns, file.rows) for file in manifest.files}
         columns = schema_from_text(manifest.columns) if manifest.columns else None
         has_index = columns is not None and job.keeps_removed_rows and bool(index_metadata(columns))
-        data = open_input(job.input, self._data, known, keeps_index=has_index)
+        now, questions = datetime.now(), earlier.known_questions if earlier else []
+        if earlier and job.has_model:
+            job, now = with_old_switches(earlier.pin(job), earlier), earlier.first_run_at
+        data = open_job_input(job, self._resolve, self._data, known, keeps_index=has_index)
         check_inputs_are_outside(self.store, data.files)
         check_is_ours(self.store)
         if columns and data.num_rows == 0:  # an empty export says nothing about the columns
             data = data.with_columns(columns, replace_current=True)
-        now, questions = datetime.now(), earlier.known_questions if earlier else []
-        if earlier:
-            job, now = with_old_switches(earlier.pin(job), earlier), earlier.first_run_at
-        self.prepared = PreparedJob(job, self._make_task, data, now, self._resolve, questions)
+        if job.has_model:
+            self.prepared = PreparedJob(job, self._make_task, data, now, self._resolve, questions)
+        else:
+            self.prepared = PreparedWithoutModel(job, self._make_task, data)
         if columns and job.keeps_removed_rows:
             self.prepared.input = data.with_columns(columns)
         resolved = self.prepared.resolved_job(str(self.store))

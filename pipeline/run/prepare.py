@@ -86,7 +86,7 @@ class PreparedJob:
             if isinstance(ask.prompts, TextPrompts):
                 ask.prompts.check_input(data, is_scored=ask.job.task == "eval" or bool(ask.job.label.reference_column))
         columns = {*_row_columns(self.prompts), *self.asks[0].task.columns}
-        id_column = job.input.id_column or (ID_COLUMN if data.is_openai_batch else None)
+        id_column = job.input.id_columns or (ID_COLUMN if data.is_openai_batch else None)
         self.reader = RowReader(sorted(columns), id_column, self.asks)
         if isinstance(text := self.prompts, TextPrompts | PooledPrompts):
             self.reader = replace(self.reader, templated_columns=text.templated_columns, chat_columns=text.chat_columns)

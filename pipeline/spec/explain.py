@@ -36,7 +36,8 @@ def explain(error: ValidationError, job: type[BaseModel]) -> str:
     by_key: dict[str, list[ErrorDetails]] = {}
     for detail in error.errors():
         # Deeper parts of a location name the members of a union, not keys.
-        depth = 3 if detail["loc"][:2] == ("prompt", "few_shot") or detail["loc"][:1] == ("questions",) else 2
+        is_inner = ".".join(map(str, detail["loc"][:2])) in _sections(job) or detail["loc"][:1] == ("questions",)
+        depth = 3 if is_inner else 2
         by_key.setdefault(".".join(map(str, detail["loc"][:depth])), []).append(detail)
     return "\n".join(_line(key, details, job) for key, details in by_key.items())
 

@@ -1,20 +1,23 @@
 """The keys that say where rows are, and how to read them."""
 
 import io
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
     BeforeValidator,
     ByteSize,
     Field,
+    model_validator,
 )
 
-from pipeline.spec.section import Auto, Count, Location, Section, Text, as_list
+from pipeline.spec.section import MAX_COUNT, Auto, Count, Location, Section, Text, as_list
 
 InputFormat = Literal[
     "parquet", "arrow", "jsonl", "json", "csv", "tsv", "xlsx", "text", "openai-batch", "delta", "iceberg"
 ]
+CHUNK_INDEX = "chunk_index"
+CHUNK_COLUMNS = (CHUNK_INDEX, "chunk_start", "chunk_end")
 QueryMemory = Annotated[ByteSize, Field(ge=2**24, le=2**44)]
 DEFAULT_QUERY_MEMORY = ByteSize(256 << 20)
 
@@ -72,18 +75,33 @@ class ReadingSpec(Section):
     split: Text | None = None
 
 
+class ChunkSpec(Section):
+    column: Text
+    tokens: Annotated[int, Field(ge=8, le=MAX_COUNT)]  # one character may take several
+    overlap: Annotated[int, Field(ge=0)] = 0
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if 2 * self.overlap > self.tokens:
+            raise ValueError(f"overlap ({self.overlap}) may be at most half of tokens ({self.tokens})")
+        return self
+
+
 class InputSpec(ReadingSpec):
     path: Location | Annotated[list[Location], Field(min_length=1)] | None = None
     id_column: Annotated[Text | Annotated[list[Text], Field(min_length=1)], AfterValidator(_id_columns)] | None = None
     query: Text | None = None
     query_memory: QueryMemory = DEFAULT_QUERY_MEMORY
+    chunk: ChunkSpec | None = None
     limit: Annotated[int, Field(ge=0)] | None = None
     sample: Count | None = None
     sample_seed: Annotated[int, Field(ge=0, lt=2**64)] = 0
 
     @property
     def id_columns(self) -> list[str]:
-        return list(as_list(self.id_column or []))
+        """A piece is known by its text's id and its index."""
+        names = list(as_list(self.id_column or []))
+        return list(dict.fromkeys([*names, CHUNK_INDEX])) if names and self.chunk else names
 
     @property
     def is_partial(self) -> bool:

@@ -7,7 +7,7 @@ from pydantic import ValidationError, model_validator
 from pipeline.errors import JobError, naming_job_file, suggestion
 from pipeline.spec.decoding import DecodingSpec
 from pipeline.spec.explain import explain, sections_of
-from pipeline.spec.input import DEFAULT_QUERY_MEMORY, InputSpec
+from pipeline.spec.input import CHUNK_INDEX, DEFAULT_QUERY_MEMORY, InputSpec
 from pipeline.spec.output import ExportSpec, OutputSpec
 from pipeline.spec.parsing import check_size
 from pipeline.spec.prompt import PromptSpec
@@ -17,6 +17,8 @@ from pipeline.spec.scoring import DEFAULT_REFERENCE, EmbedSpec, EvalSpec, LabelS
 from pipeline.spec.section import Section, refuse_keys
 from pipeline.spec.sweep import RUN_NAME, combinations, in_own_folder
 from workers.protocol.engine import HeadName
+
+PREFIX_WITHOUT_MODEL = "eval_"
 
 
 class SweepRun(NamedTuple):
@@ -31,7 +33,7 @@ class Job(Section):
     """
 
     task: Literal["generate", "label", "eval", "embed", "classify"] = "generate"
-    model: ModelSpec
+    model: ModelSpec = ModelSpec()
     input: InputSpec = InputSpec()
     prompt: PromptSpec = PromptSpec()
     decoding: DecodingSpec = DecodingSpec()
@@ -49,16 +51,18 @@ class Job(Section):
     def __init__(self, /, **sections: Any) -> None:
         for name, keys in sections.items():
             check_size(keys, name)
-        # A heading with nothing under it is null in YAML; and a missing one should name its keys.
+        # A heading with nothing under it is null in YAML.
         given = {name: keys for name, keys in sections.items() if keys is not None or name not in Job.model_fields}
         runs: dict[str, SweepRun] = {}
         if (sweep := given.pop("sweep", {})) != {}:
             given, runs = _swept(given, sweep)
         try:
-            super().__init__(**{"model": {}, **given})
+            super().__init__(**given)
         except ValidationError as error:
             raise JobError(explain(error, Job)) from None
         self._runs = runs
+        if not self.has_model and "prefix" not in self.output.model_fields_set:  # the input may well have `prediction`
+            self.__dict__["output"] = self.output.model_copy(update={"prefix": PREFIX_WITHOUT_MODEL})
 
     @property
     def runs(self) -> dict[str, SweepRun]:
@@ -67,6 +71,10 @@ class Job(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        if not self.has_model:
+            self._check_without_model()
+        elif not self.model.name:
+            raise JobError("model.name is required")
         if self.task != "embed":
             refuse_keys("embed", self.embed, f"task '{self.task}'", *EmbedSpec.model_fields)
         if self.task != "classify":
@@ -92,6 +100,10 @@ class Job(Section):
     def plain_jobs(self) -> dict[str, "Job"]:
         """By the name of its question. A job without `questions` is one question whose name is empty."""
         return {name: self.asking(name) for name in self.questions or [""]}
+
+    @property
+    def has_model(self) -> bool:
+        return self.eval.prediction_column is None
 
     @property
     def head(self) -> HeadName | None:
@@ -120,6 +132,7 @@ class Job(Section):
         """The input's columns that scores and comparisons read from a finished output."""
         scoring = self.eval
         names = [*self.input.id_columns, self.label.reference_column, scoring.group_column]
+        names += [CHUNK_INDEX] if self.input.chunk else []
         if self.task == "eval" and not scoring.is_perplexity:
             names += [scoring.reference_column or DEFAULT_REFERENCE, scoring.choices_column]
         names += (name for question in self.questions.values() for name in question.reference_columns)
@@ -151,6 +164,18 @@ class Job(Section):
         refuse_keys("decoding", self.decoding, "questions with choices, which generate nothing", *keys)
         for name in self.questions:
             self.asking(name)
+
+    def _check_without_model(self) -> None:
+        what = "a job that scores eval.prediction_column, and so runs no model"
+        if self.task != "eval":
+            raise JobError("eval.prediction_column needs task: eval")
+        if self.eval.is_perplexity:
+            raise JobError("perplexity needs a model; remove eval.prediction_column")
+        for name in ("model", "prompt", "decoding", "engine", "cluster"):
+            refuse_keys(name, getattr(self, name), what, *sections_of(Job)[name].model_fields)
+        refuse_keys("eval", self.eval, what, "choices_column")
+        refuse_keys("input", self.input, what, "chunk")
+        refuse_keys("output", self.output, what, "openai_jsonl")
 
     def _check_head(self) -> None:
         what = f"task '{self.task}', which generates nothing"

@@ -77,7 +77,11 @@ def _parse_value(key: str, text: str) -> Any:
         kind, name = QuestionSpec, name.partition(".")[2]
     annotation = kind.model_fields[name].annotation if kind and name in kind.model_fields else None
     is_list = text.startswith("[") and text.endswith("]") and _accepts(annotation, list)
-    is_text = _accepts(annotation, str) or key in ("prompt.few_shot.answer", "prompt.few_shot.path")
+    is_text = _accepts(annotation, str) or key in (
+        "prompt.few_shot.answer",
+        "prompt.few_shot.path",
+        "input.chunk.column",
+    )
     is_by_field = section == "questions" and name == "reference_column" and text.startswith("{")
     is_off = text == "null" or (key, text) == ("prompt.tools_column", "false")
     if is_text and not (is_off or is_list or is_by_field):

@@ -8,12 +8,12 @@ from pydantic import (
     model_validator,
 )
 
-from pipeline.spec.section import Auto, Count, Location, Section, Text
+from pipeline.spec.section import AsPath, Auto, Count, Location, Section, Text
 from workers.protocol.engine import CacheDtypeName, DtypeName, KernelsName, SpeculationMode
 
 
 class ModelSpec(Section):
-    name: Location
+    name: Annotated[str, AsPath] = ""  # only a job that scores a column of predictions has none
     revision: Text | None = None
     tokenizer: Location | None = None
     assistant: Location | None = None

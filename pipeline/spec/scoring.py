@@ -49,6 +49,7 @@ class EmbedSpec(Section):
 
 class EvalSpec(Section):
     reference_column: Text | None = None
+    prediction_column: Text | None = None
     choices_column: Text | None = None
     first_choice_index: Annotated[int, Field(ge=0, le=1)] | None = None
     choice_delimiter: str = " "

@@ -18,7 +18,8 @@ MAX_COUNT = 10**18
 Auto = Literal["auto"]
 Count = Annotated[int, Field(ge=1, le=MAX_COUNT)]
 Text = Annotated[str, Field(min_length=1)]
-Location = Annotated[Text, BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value)]
+AsPath = BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value)
+Location = Annotated[Text, AsPath]
 
 
 def as_list(value: Any) -> Any:

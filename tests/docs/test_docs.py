@@ -105,6 +105,7 @@ def test_a_pages_commands_run_in_turn(clone, page):
         assert Path("out/best_of_n/train.jsonl").exists()
         assert json.loads(Path("out/best_of_n/best.jsonl").read_text().splitlines()[0])["messages"][1]["content"]
         assert Path("out/duplicates/pairs.csv").exists()
+        assert pq.read_table("out/long_documents/whole")["error"].to_pylist() == [None] * 3
 
 
 @pytest.mark.parametrize("settings", job_files())
