@@ -33,7 +33,7 @@ from pipeline.storage.files import File
 log = logging.getLogger("shardgen")
 
 ZERO_PADDED = re.compile("00+")
-ESCAPED_CONTROL = re.compile("_x(00[01][0-9A-F])_")  # a carriage return is stored as _x000D_
+ESCAPED_CONTROL = re.compile("_x((?i:00[01][0-9A-F]|005F|FFF[EF]))_")  # a carriage return is stored as _x000D_
 
 
 def open_xlsx(file: File, limit: int | None, spec: InputSpec) -> Source:

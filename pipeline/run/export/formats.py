@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from datetime import date, datetime, time
 from decimal import Decimal
-from itertools import chain, repeat, zip_longest
+from itertools import chain, islice, repeat, zip_longest
 from tempfile import TemporaryFile
 from typing import IO, Any
 
@@ -26,11 +26,13 @@ from pipeline.storage.files import File
 ROW_GROUP_ROWS = 16_384
 ROW_GROUP_BYTES = 64 << 20
 
+TEXT_TYPES = (pa.string(), pa.large_string(), pa.string_view())
 FORMULA = r"^([\t\r]|\s*[=+\-@])"  # some spreadsheets trim a cell before they look at it
 NUMBER = r"^ *[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
 
 # Excel's limits.
 MAX_SHEET_ROWS, MAX_SHEET_COLUMNS, MAX_CELL_CHARACTERS, MAX_DIGITS, FIRST_YEAR = 1_048_576, 16_384, 32_767, 15, 1900
+MIN_COLUMN_WIDTH, MAX_COLUMN_WIDTH, WIDTH_ROWS = 10, 80, 100  # in characters, to fit the first rows
 # A workbook has `_x001B_` for a character that XML lacks, so text that looks like that is escaped too.
 NOT_IN_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
 
@@ -100,7 +102,7 @@ def _write_csv(result: Source, file: IO[bytes], escape_formulas: bool) -> None:
     def cells(rows: Rows, column: pa.Field) -> pa.ChunkedArray:
         if _is_bare_in_csv(column.type):
             return rows.table[column.name]
-        if column.type in (pa.string(), pa.large_string(), pa.string_view()):
+        if column.type in TEXT_TYPES:
             return escaped(rows.table[column.name].cast(pa.string()))
         return escaped(pa.array((_as_text(row[column.name]) for row in _records(rows, [column.name])), pa.string()))
 
@@ -121,15 +123,21 @@ def _write_workbook(result: Source, file: IO[bytes]) -> None:
     require_extra("xlsx", "Excel files", "openpyxl")
     from openpyxl import Workbook
     from openpyxl.cell import WriteOnlyCell
+    from openpyxl.styles import Alignment
+    from openpyxl.utils import get_column_letter
 
     def cell(value: Any, name: str) -> Any:
-        if not isinstance(value := _as_cell_value(value), str):
+        if not isinstance(value := _as_cell_value(value), str) and not (value is None and name in text_columns):
             return value
-        text = NOT_IN_XML.sub(lambda match: f"_x{ord(match[0]):04X}_", value)
+        text = NOT_IN_XML.sub(lambda match: f"_x{ord(match[0]):04X}_", value or "")
         if len(text.encode("utf-16-le")) // 2 > MAX_CELL_CHARACTERS:  # openpyxl would cut it
             raise ValueError(f"a value of '{name}' is longer than a cell's {MAX_CELL_CHARACTERS:,} characters")
-        typed = WriteOnlyCell(sheet, text)
-        typed.data_type = "s"  # or `=1+1` would be a formula, and `#N/A` an error
+        typed = WriteOnlyCell(sheet, text or None)
+        typed.number_format = "@"  # or typing 007 or 1/2 into it would give a number or a date
+        if text:
+            typed.data_type = "s"  # or `=1+1` would be a formula, and `#N/A` an error
+        if len(text) > MAX_COLUMN_WIDTH:
+            typed.alignment = wrapped
         return typed
 
     names = [name for name in result.schema.names if not name.startswith(UNNAMED_INDEX)]
@@ -140,8 +148,16 @@ def _write_workbook(result: Source, file: IO[bytes]) -> None:
     sheet = workbook.create_sheet("output")
     sheet.freeze_panes = "A2"
     records = (row for rows in result.read() for row in _records(rows, names))
+    text_columns = {column.name for column in result.schema if column.type in TEXT_TYPES}
+    first_rows, wrapped = (
+        [dict(zip(names, names, strict=True)), *islice(records, WIDTH_ROWS)],
+        Alignment(wrap_text=True),
+    )
+    for number, name in enumerate(names, 1):
+        width = max(len(str(row[name])) for row in first_rows) + 2
+        sheet.column_dimensions[get_column_letter(number)].width = min(max(width, MIN_COLUMN_WIDTH), MAX_COLUMN_WIDTH)
     try:
-        for row in chain([dict(zip(names, names, strict=True))], records):
+        for row in chain(first_rows, records):
             sheet.append([cell(row[name], name) for name in names])
     finally:
         workbook.save(file)  # which also removes openpyxl's temporary file

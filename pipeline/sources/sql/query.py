@@ -19,6 +19,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 from pipeline.errors import JobError, RunError, url_without_credentials
 from pipeline.sources.combined import Input
+from pipeline.sources.discovery import open_input
 from pipeline.sources.features import features_metadata, features_of
 from pipeline.sources.folders import check_parquet_folders, root_of
 from pipeline.sources.openai_batch import is_openai_batch
@@ -28,6 +29,7 @@ from pipeline.sources.sql.statement import Statement
 from pipeline.sources.sql.types import cast_exactly, computed_type, for_duckdb, passed_on_type
 from pipeline.sources.tables import UNNAMED_INDEX, index_metadata
 from pipeline.sources.values import fault_in
+from pipeline.spec.input import InputSpec
 from pipeline.spec.secrets import hiding_secrets, secrets_in, without_secrets
 from pipeline.storage.files import locate
 from pipeline.storage.retry import retried
@@ -188,6 +190,8 @@ def _bind(connection: duckdb.DuckDBPyConnection, query: Query, table: StreamedTa
     if query.table == "input":  # an export reads its output before that is marked as finished
         for filesystem, path in (locate(text) for text in statement.locations if PARQUET_PATTERN.search(text)):
             check_parquet_folders(filesystem, root_of(path), filesystem.glob(path))
+    for path in {name for name in statement.table_names if name.lower().endswith(".xlsx")}:
+        connection.register(path, _read_workbooks(path, query.key))
     table.columns_read = [name for name in inputs.names if statement.may_read(name.lower())]
     connection.register(query.table, table)
     view = connection.table(query.table)
@@ -218,6 +222,17 @@ def _bind(connection: duckdb.DuckDBPyConnection, query: Query, table: StreamedTa
                 origins[name] = origin
         names.append(name)
     return _Bound(relation, names, origins)
+
+
+def _read_workbooks(path: str, key: str) -> pa.Table:
+    """DuckDB would need an extension, and would guess types: an id such as 007 would no longer join."""
+    try:
+        data = open_input(InputSpec(path=path, format="xlsx", header_line=1, footer_rows=0))
+        tables = [rows.table for source in data.sources for rows in data.read(source)]
+    except JobError as error:
+        cause = re.sub(r"; set input\.sheet .*", "; keep only one", str(error).removeprefix("input.path: "))
+        raise JobError(f"{key} cannot read a workbook: {cause}") from None
+    return pa.concat_tables([data.schema.empty_table(), *tables])
 
 
 def _for_duckdb(filesystem: Any) -> Any:

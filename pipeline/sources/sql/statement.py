@@ -51,13 +51,18 @@ class Statement:
                 self._definitions[name.lower()].append(expression)
 
     @property
+    def table_names(self) -> list[str]:
+        """Of the tables that are neither the job's nor the query's own, as they are written."""
+        nodes = _nodes_in(self._other_tables)
+        return [".".join(node["qualified_name"]["path"]) for node in nodes if node.get("type") == "BASE_TABLE"]
+
+    @property
     def paths(self) -> list[str]:
         """The text that may name a file: tables' names, and the arguments of table functions."""
         nodes = list(_nodes_in(self._other_tables))
-        names = [".".join(node["qualified_name"]["path"]) for node in nodes if node.get("type") == "BASE_TABLE"]
         columns = [".".join(node["column_names"]) for node in nodes if node.get("class") == "COLUMN_REF"]  # "a.csv"
         strings = [node["text"] for node in nodes if node.get("kind") == "STRING"]
-        return [*names, *columns, *strings, *self._computed_paths]
+        return [*self.table_names, *columns, *strings, *self._computed_paths]
 
     @property
     def locations(self) -> list[str]:

@@ -291,3 +291,20 @@ def test_a_file_whose_name_a_query_computes_is_never_replaced(project, asked, ta
         project.run("export.path=teams.csv")
     assert asked == []
     assert project.run("export.path=other.csv").rows == 1
+
+
+@pytest.mark.slow
+def test_a_query_reads_exported_workbooks_as_text_and_their_cells_take_what_is_typed_as_text(project, asked):
+    ids = ["007", "7", "_x000D_", "=1+1"]
+    project.write("a.jsonl", [{"id": name, "prompt": name} for name in ids])
+    project.run("export.path=review.xlsx", "export.query=SELECT id, NULL::TEXT AS note FROM output")
+    workbook = openpyxl.load_workbook("review.xlsx")
+    assert {cell.number_format for row in workbook.active.rows for cell in row} == {"@"}
+    workbook.active["B2"] = "1/2"
+    os.mkdir("checked")
+    workbook.save("checked/monday.xlsx")
+    summary = project.run("input.query=FROM input JOIN 'checked/*.xlsx' USING (id) ORDER BY id")
+    found = summary.table().select(["id", "note"]).to_pydict()
+    assert (found, len(asked)) == ({"id": sorted(ids), "note": ["1/2", "", "", ""]}, 4)
+    with pytest.raises(JobError, match="cannot read a workbook: there is nothing at"):
+        project.run("input.query=FROM input JOIN 'none.xlsx' USING (id)")
