@@ -21,6 +21,7 @@ from pipeline.errors import JobError, RunError, first_line, require_extra
 from pipeline.spec.resources import ModelSpec
 from workers.checkpoints import hub
 from workers.checkpoints.config import ModelKind, check_supported, context_length, is_encoder, model_kind, weight_bytes
+from workers.checkpoints.config_file import longropes, read_config
 from workers.checkpoints.quantization import check_quantized, unreadable
 from workers.checkpoints.sentence_files import SentenceFiles, read_sentence_files
 from workers.protocol.engine import Checkpoint, HeadName, SetupError, UnavailableError
@@ -75,7 +76,9 @@ Resolver = Callable[[ModelSpec, HeadName | None], Models]
 
 
 def resolve_models(spec: ModelSpec, head: HeadName | None = None) -> Models:
-    target, config = _resolve_model("model.name", spec.name, spec.revision, spec.trust_remote_code, head)
+    target, config = _resolve_model("model.name", spec.name, spec.revision, spec, head)
+    if spec.long_context and not longropes(config):
+        raise JobError(f"model.long_context: {spec.name} has no LongRoPE, and its full context already; remove the key")
     with _loading("model.name", spec.name):
         sentence_files = read_sentence_files(target) if head else SentenceFiles()
     try:
@@ -100,7 +103,7 @@ def resolve_models(spec: ModelSpec, head: HeadName | None = None) -> Models:
     value_bytes = 2 if spec.dtype in ("bfloat16", "float16") else 4
     num_bytes = weight_bytes(config, value_bytes)
     if spec.assistant:
-        assistant, assistant_config = _resolve_model("model.assistant", spec.assistant, None, spec.trust_remote_code)
+        assistant, assistant_config = _resolve_model("model.assistant", spec.assistant, None, spec)
         num_bytes += weight_bytes(assistant_config, value_bytes)
         if model_kind(assistant_config) != model_kind(config):
             raise JobError(
@@ -123,11 +126,12 @@ def resolve_models(spec: ModelSpec, head: HeadName | None = None) -> Models:
 
 
 def _resolve_model(
-    key: str, name: str, revision: str | None, trust: bool, head: HeadName | None = None
+    key: str, name: str, revision: str | None, spec: ModelSpec, head: HeadName | None = None
 ) -> tuple[Checkpoint, PreTrainedConfig]:
-    checkpoint = replace(_pin(key, name, revision, trust, "config.json"), head=head)
+    trust = spec.trust_remote_code
+    checkpoint = replace(_pin(key, name, revision, trust, "config.json"), head=head, long_context=spec.long_context)
     with _loading(key, name):
-        config = hub.load_config(checkpoint)
+        config = read_config(checkpoint)
     _check_head(key, name, config, head)
     try:
         check_supported(name, config, head, trusts_code=trust)

@@ -34,7 +34,7 @@ LOCATIONS = (
 DECISIVE = (
     *("model.dtype", "input.id_column", "prompt.", "decoding.", "engine.cache_dtype", "output.prefix"),
     *("label.choices", "label.method", "eval.choices_column", "eval.choice_delimiter", "eval.window_tokens"),
-    *("embed.", "input.chunk"),
+    *("model.long_context", "embed.", "input.chunk"),
 )
 NOT_DECISIVE = ("prompt.chat_template", "prompt.few_shot", "prompt.media_roots")
 MAX_CHARACTERS_SHOWN = 200

@@ -19,6 +19,7 @@ class ModelSpec(Section):
     assistant: Location | None = None
     adapter: Location | None = None
     dtype: DtypeName = "auto"
+    long_context: bool = False
     trust_remote_code: bool = False
 
 

@@ -11,7 +11,7 @@ from tests.support.cached_engines import cached_engine
 from tests.support.engines import family_requests, generate, make_engine, mixed_prompts, outcomes
 from tests.support.oracle import all_logits, greedy
 from tests.support.running import load
-from workers.checkpoints.config import cached_values_per_token, check_supported, context_length
+from workers.checkpoints.config import cached_values_per_token, check_supported
 from workers.checks import kernels as checks
 from workers.engine.build import build_engine, run_fullest_steps
 from workers.engine.hardware import Hardware
@@ -58,14 +58,6 @@ def test_the_latent_is_cached_under_w8a8_matmuls_too(zoo, quantization):
     runner, warnings = load(zoo.path("deepseek_v3", first_k_dense_replace=2), quantization=quantization)
     assert [layer.is_latent for layer in runner.attention_layers] == [True, True]
     assert "a faster way failed" not in str(warnings)
-
-
-def test_longrope_is_limited_to_where_rows_do_not_affect_each_other():
-    rope = {"rope_type": "longrope", "short_factor": [1.0] * 48, "long_factor": [2.0] * 48}
-    config = AutoConfig.for_model(
-        "phi3", max_position_embeddings=8192, original_max_position_embeddings=512, rope_parameters=rope
-    )
-    assert context_length(config) == 512
 
 
 @pytest.mark.parametrize(("fault", "warning"), [("wrong kernel", "logits differ"), ("no compiler", "install gcc")])

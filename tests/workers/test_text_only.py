@@ -10,7 +10,7 @@ from pipeline.errors import JobError
 from pipeline.models import resolve_models
 from pipeline.spec.resources import ModelSpec
 from tests.support.engines import outcomes
-from tests.support.families import FAMILIES
+from tests.support.families import FAMILIES, MIXED
 from tests.support.models import SIZES, byte_tokenizer
 from workers.engine.build import build_engine
 from workers.engine.hardware import Hardware
@@ -18,6 +18,16 @@ from workers.protocol.engine import EngineSettings
 from workers.protocol.requests import Decoding, Request
 
 TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+STEP = MIXED | {
+    "head_dim": 16,
+    "num_sliding_attention_heads": 6,
+    "mlp_layer_types": ["dense", "sparse"],
+    "n_routed_experts": 8,
+    "num_local_experts": 8,
+    "moe_intermediate_size": 32,
+    "share_expert_dim": 32,
+    "pad_token_id": 2,
+}
 GLM_ROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1], "partial_rotary_factor": 0.5}
 
 
@@ -45,6 +55,13 @@ CONFIGS = {
             "out_hidden_size": 64,
             "intermediate_size": 32,
         },
+    },
+    "kimi_k25": {"text_config": text("deepseek_v3"), "vision_config": TOWER},
+    "mistral3": {"text_config": text("deepseek_v3", model_type="mistral4"), "vision_config": TOWER},
+    "llama4": {"text_config": text("llama4_text"), "vision_config": TOWER},
+    "step3p7": {
+        "text_config": text("step3p5", **STEP),
+        "vision_config": TOWER,
     },
     "gemma4_unified": {
         "text_config": text(

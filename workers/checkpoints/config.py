@@ -2,8 +2,8 @@
 
 import inspect
 import math
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, Literal
+import re
+from typing import TYPE_CHECKING, Literal
 
 from transformers import PreTrainedConfig
 from transformers.models.auto.modeling_auto import (
@@ -14,6 +14,7 @@ from transformers.models.auto.modeling_auto import (
     MODEL_MAPPING_NAMES,
 )
 
+from workers.checkpoints.config_file import ONLY_LONG_FACTORS, longropes
 from workers.checkpoints.images import takes_images
 from workers.checkpoints.quantization import stored_format
 from workers.protocol.engine import HeadName, SetupError
@@ -31,6 +32,7 @@ WITHOUT_ATTENTION = {"linear_attention", "conv", "mlp", "moe"}
 KNOWN_LAYER_TYPES = {"full_attention", "sliding_attention", "chunked_attention", "mlp", "moe", *RECURRENT_LAYER_TYPES}
 TEXT_ENCODER_DECODERS = {"t5", "mt5", "umt5", "bart", "mbart", "marian", "m2m_100", "pegasus", "plbart", "blenderbot"}
 POSITIONS_AFTER_PADDING = {"roberta", "xlm-roberta", "xlm-roberta-xl", "camembert", "mpnet", "longformer"}
+LANGUAGE_MODELS_WITHOUT_A_CLASS = {"glm4v_text", "step3p5"}  # they run inside their multimodal one
 UNSTATED_CONTEXT = 1 << 17
 RELATIVE_CONTEXT = 4096  # T5 states no limit, but its encoder's memory grows with the square
 
@@ -57,7 +59,7 @@ def has_tower(config: PreTrainedConfig) -> bool:
     if not is_multimodal or config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:  # which has a class of its own
         return False
     text_type = config.get_text_config().model_type
-    return text_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or text_type == "glm4v_text"
+    return text_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or text_type in LANGUAGE_MODELS_WITHOUT_A_CLASS
 
 
 def loader_kind(config: PreTrainedConfig, *, with_tower: bool = False) -> ModelKind | Literal["images"]:
@@ -119,12 +121,12 @@ def is_encoder(config: PreTrainedConfig) -> bool:
 def check_supported(
     name: str, config: PreTrainedConfig, head: HeadName | None = None, *, trusts_code: bool = False
 ) -> None:
-    stored_format(name, config)  # raises for one that cannot be read
     reason = _reason_to_refuse_head(config, head) if head else None
     if not reason and not (head and is_encoder(config)):
         reason = _reason_to_refuse(config, trusts_code=trusts_code)
     if reason:
         raise unsupported(name, config, reason)
+    stored_format(name, config)  # raises for one that cannot be read
 
 
 def context_length(config: PreTrainedConfig) -> int:
@@ -134,7 +136,8 @@ def context_length(config: PreTrainedConfig) -> int:
     limits = [next(filter(None, stated), RELATIVE_CONTEXT if config.is_encoder_decoder else UNSTATED_CONTEXT)]
     # Past this point LongRoPE picks frequencies by the batch's longest row, which would change its
     # neighbours. Dynamic NTK does so past `max_position_embeddings`, which is a limit already.
-    limits += [rope["original_max_position_embeddings"] for rope in _ropes(text) if rope["rope_type"] == "longrope"]
+    if not getattr(text, ONLY_LONG_FACTORS, False):
+        limits += [rope["original_max_position_embeddings"] for rope in longropes(config)]
     return int(min(limits)) - (text.pad_token_id + 1 if text.model_type in POSITIONS_AFTER_PADDING else 0)
 
 
@@ -151,6 +154,8 @@ def cached_values_per_token(config: PreTrainedConfig) -> int:
             num_values += layer.kv_lora_rank + layer.qk_rope_head_dim
             continue
         heads = getattr(layer, "num_key_value_heads", None) or layer.num_attention_heads
+        if text.model_type == "mimo_v2_flash" and kind == "sliding_attention":  # only its modeling code says so
+            heads *= 2
         key_dim = getattr(layer, "head_dim", None) or layer.hidden_size // layer.num_attention_heads
         num_values += heads * (key_dim + (getattr(layer, "v_head_dim", None) or key_dim))
     return num_values
@@ -167,13 +172,6 @@ def count_parameters(config: PreTrainedConfig) -> int:
     return int(depth * (4 * width + 3 * math.prod(sizes)) * width + 2 * text.vocab_size * width)
 
 
-def _ropes(config: PreTrainedConfig) -> Iterator[dict[str, Any]]:
-    parameters = getattr(config, "rope_parameters", None) or {}
-    for rope in (parameters, *parameters.values()):  # one for the model, or one for each layer type
-        if isinstance(rope, dict) and "rope_type" in rope:
-            yield rope
-
-
 def _layer_types(config: PreTrainedConfig) -> set[str]:
     return set(getattr(config.get_text_config(), "layer_types", None) or ())
 
@@ -185,7 +183,8 @@ def _reason_to_refuse(config: PreTrainedConfig, *, trusts_code: bool) -> str | N
     if config.model_type == "rwkv":  # on CUDA, merely building it fetches a kernel from the Hub
         return "it keeps its state outside transformers' cache"
     if others := _layer_types(config) - KNOWN_LAYER_TYPES:
-        return f"it has layers of type {', '.join(sorted(others))}"
+        is_sparse = any(re.search("sparse|indexed|compressed", kind) for kind in others)
+        return f"it has {'sparse attention, in ' * is_sparse}layers of type {', '.join(sorted(others))}"
     is_remote = "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
     if config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or has_tower(config) or (is_remote and trusts_code):
         return None

@@ -15,11 +15,10 @@ from pathlib import Path
 
 import httpx2
 from huggingface_hub import errors, hf_hub_download, is_offline_mode, try_to_load_from_cache
-from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
+from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer
 from transformers.utils.import_utils import is_mistral_common_available
 
-from workers.checkpoints.quantization import quantization_settings
 from workers.protocol.engine import Checkpoint, UnavailableError
 
 TOKENIZER_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
@@ -89,17 +88,6 @@ def fetch_weights(checkpoint: Checkpoint) -> None:
         fetch_all(checkpoint, set(json.loads(file.read_bytes())["weight_map"].values()))
 
 
-def load_config(checkpoint: Checkpoint) -> PreTrainedConfig:
-    fetch(checkpoint, "config.json")
-    config: PreTrainedConfig = AutoConfig.from_pretrained(checkpoint.name, **checkpoint.options)
-    # NVIDIA's Model Optimizer may state the format only in a file of its own.
-    if not quantization_settings(config) and (file := fetch(checkpoint, "hf_quant_config.json")):
-        stated = json.loads(file.read_bytes())
-        if (settings := stated.get("quantization") or stated).get("quant_algo"):
-            config.quantization_config = settings
-    return config
-
-
 def load_tokenizer(checkpoint: Checkpoint) -> PreTrainedTokenizerBase:
     fetch_all(checkpoint, ("config.json", *TOKENIZER_FILES))
     if not (has_json := fetch(checkpoint, "tokenizer.json")):
@@ -107,10 +95,12 @@ def load_tokenizer(checkpoint: Checkpoint) -> PreTrainedTokenizerBase:
     tekken = fetch(checkpoint, "tekken.json") if is_mistral_common_available() or not has_json else None
     if tekken and not has_json:
         return _from_tekken(checkpoint, tekken)
-    tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(checkpoint.name, **checkpoint.options)
+    config, options = fetch(checkpoint, "config.json"), checkpoint.options
+    if config and PreTrainedConfig.get_config_dict(config.parent)[0].get("model_type") == "kimi_k2":
+        options["config"] = PreTrainedConfig(model_type="kimi_k2")  # only Kimi's own code reads its config.json
+    tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(checkpoint.name, **options)
     if tekken and type(tokenizer).__name__ == "MistralCommonBackend":
         return _from_tekken(checkpoint, tekken)
-    config = fetch(checkpoint, "config.json")
     if config and b'"vision_config"' in config.read_bytes() and not fetch(checkpoint, "chat_template.jinja"):
         tokenizer.chat_template = _processor_template(checkpoint) or tokenizer.chat_template
     return tokenizer

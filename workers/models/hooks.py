@@ -29,6 +29,10 @@ class MaskRule:
 def route_attention(model: PreTrainedModel, attend: Attend, implementation: str = WITHOUT_MASKS) -> None:
     model.set_attn_implementation(implementation)
     bind_attention(model, attend)
+    for module in model.modules():
+        # Before its layers that share a KV cache, Gemma 4 slices its masks and states. Here it keeps every token.
+        if hasattr(module, "_maybe_slice_kv_shared_inputs"):
+            vars(module)["_maybe_slice_kv_shared_inputs"] = lambda *inputs, **_: inputs[:4]
 
 
 def bind_attention(root: torch.nn.Module, attend: Attend) -> None:

@@ -33,6 +33,7 @@ class Checkpoint:
     trust_remote_code: bool = False
     adapter: "Checkpoint | None" = None  # a LoRA to merge
     head: HeadName | None = None  # what it is loaded to give, if not the next token
+    long_context: bool = False  # LongRoPE's long factors apply at every position
 
     @property
     def options(self) -> dict[str, Any]:

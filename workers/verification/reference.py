@@ -14,6 +14,7 @@ from transformers import AutoFeatureExtractor, PreTrainedConfig, PreTrainedModel
 
 from workers.checkpoints import hub
 from workers.checkpoints.config import model_kind
+from workers.checkpoints.config_file import read_config
 from workers.checkpoints.quantization import stored_format
 from workers.models.encoders.seq2seq import Encoder
 from workers.models.reference import use_float32_attention
@@ -30,7 +31,7 @@ AUTO_CLASSES = {
 
 def load_reference(checkpoint: Checkpoint, weights: WeightConfig) -> tuple[PreTrainedModel, Encoder | None]:
     use_tested_defaults()
-    config = hub.load_config(checkpoint)
+    config = read_config(checkpoint)
     if stored_format(checkpoint.name, config):
         model = load_dequantized(
             model_class(checkpoint, config, with_tower=True),
@@ -45,6 +46,7 @@ def load_reference(checkpoint: Checkpoint, weights: WeightConfig) -> tuple[PreTr
     for loader in _loaders(config):
         model = loader.from_pretrained(
             checkpoint.name,
+            config=config,
             **checkpoint.options,
             dtype=weights.dtype,
             device_map="balanced" if weights.num_devices > 1 else weights.device,

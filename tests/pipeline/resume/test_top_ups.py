@@ -157,6 +157,15 @@ def test_a_different_job_is_refused_with_the_difference(project, override, diffe
     assert project.files() == before
 
 
+def test_answers_depend_on_the_context_that_a_longrope_model_runs_at(project, zoo):
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.5] * 8, "long_factor": [4.0] * 8}
+    project.model = zoo.path("phi3", original_max_position_embeddings=48, rope_parameters=rope)
+    project.write("a.jsonl", rows(range(3)))
+    project.run()
+    with pytest.raises(JobError, match=r"model\.long_context: was false, is now true"):
+        project.run("model.long_context=true")
+
+
 def test_weights_count_and_their_path_does_not(project, zoo):
     project.write("a.jsonl", rows(range(3)))
     project.run()

@@ -100,6 +100,9 @@ def take_layers(model: PreTrainedModel) -> LayerStack | None:
     if model.config.is_encoder_decoder or len(lists) != 1:
         return None
     layers = list(lists[0])
+    shares_kv = getattr(model.config.get_text_config(), "num_kv_shared_layers", None)
+    if shares_kv and len(set(map(_device_of, layers))) > 1:  # only accelerate's hooks take those to the next device
+        return None
     inner = {module for layer in layers for child in layer.children() for module in child.modules()}
     calls = _watch(model, [module for module in model.modules() if module not in inner])
     places = [place for place, call in enumerate(calls) if call.module in layers]

@@ -37,6 +37,7 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from workers.checkpoints import hub
 from workers.checkpoints.config import check_supported, is_encoder, loader_kind, model_kind, tower_modules
+from workers.checkpoints.config_file import read_config
 from workers.checkpoints.quantization import check_quantized, stored_format, unreadable
 from workers.device import has_fp8_matmul, has_tensor_cores
 from workers.kernels.linear import Quantization
@@ -103,7 +104,7 @@ def use_tested_defaults() -> None:
 def load_config(checkpoint: Checkpoint) -> PreTrainedConfig:
     use_tested_defaults()  # every load starts here, before any modeling code is imported
     with _reading(checkpoint):
-        config = hub.load_config(checkpoint)
+        config = read_config(checkpoint)
     check_supported(checkpoint.name, config, checkpoint.head, trusts_code=checkpoint.trust_remote_code)
     return config
 
@@ -155,7 +156,7 @@ def load_model(checkpoint: Checkpoint, weights: WeightConfig) -> tuple[PreTraine
         else:
             loader, _ = _loader(checkpoint, config, with_tower=weights.with_tower)
             model, report = loader.from_pretrained(
-                checkpoint.name, **checkpoint.options, **options, output_loading_info=True
+                checkpoint.name, config=config, **checkpoint.options, **options, output_loading_info=True
             )
         features = (
             AutoFeatureExtractor.from_pretrained(checkpoint.name, **checkpoint.options) if kind == "speech" else None

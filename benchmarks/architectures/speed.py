@@ -1,4 +1,4 @@
-"""Experts and gated delta nets on the CPU, beside `generate`: `python -m benchmarks.architectures --help`.
+"""Experts and gated delta nets on the CPU, beside `generate`.
 
 The weights are random, and have a real model's layer sizes. There are fewer layers, and the vocabulary is cut in the
 same proportion, so that the head keeps its share of the work.
@@ -54,14 +54,14 @@ CONFIGS = {
 NUM_ROWS_SCALE = 1 / 8  # of the synthetic `solve`: 128 rows, a CPU's full batch
 
 
-def main(
-    kind: Annotated[str, typer.Argument(help=" or ".join(CONFIGS))],
+def speed(
+    command: typer.Context,
     new_tokens: int = 32,
     batch: Annotated[list[int] | None, typer.Option(help="For generate; 128 by default.")] = None,
     repeats: int = 3,
 ) -> None:
     """Greedy, the engines in turn; `generate` is in float32. Run it while the machine does nothing else."""
-    config = AutoConfig.for_model(**CONFIGS[kind], eos_token_id=None, max_position_embeddings=1024)
+    config = AutoConfig.for_model(**CONFIGS[str(command.info_name)], eos_token_id=None, max_position_embeddings=1024)
     with tempfile.TemporaryDirectory() as folder:
         AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
         save_tokenizer(Path(folder), config.vocab_size)
@@ -106,7 +106,3 @@ def _operations_per_token(model: PreTrainedModel) -> tuple[float, int]:
         elif weight.ndim == 2:
             in_layers += weight.numel()
     return 2 * in_layers, 2 * model.get_output_embeddings().weight.numel()
-
-
-if __name__ == "__main__":
-    typer.run(main)

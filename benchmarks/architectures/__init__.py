@@ -1,0 +1,1 @@
+"""Model architectures on random weights: `python -m benchmarks.architectures --help`."""
