@@ -84,6 +84,8 @@ SPECIAL_ATTENTION = {
     },
     "deepseek_v2": LATENT | {"q_lora_rank": None},
     "deepseek_v3": LATENT,
+    "glm4_moe_lite": LATENT,
+    "minimax_m2": GROUPED | {"num_local_experts": 4, "num_experts_per_tok": 2},
     "llama4_text": GROUPED
     | {
         "intermediate_size_mlp": 88,
@@ -103,6 +105,19 @@ RECURRENT = {
     | {"layer_types": ["mamba", "attention"], "num_local_experts": 0, "shared_intermediate_size": 88},
     "mamba": {"state_size": 8, "tie_word_embeddings": False},
     "falcon_mamba": {"state_size": 8, "tie_word_embeddings": False},
+    "nemotron_h": GROUPED
+    | {
+        "num_hidden_layers": 3,
+        "hybrid_override_pattern": "M*E",
+        "mamba_num_heads": 8,
+        "mamba_head_dim": 16,
+        "ssm_state_size": 8,
+        "n_groups": 2,
+        "chunk_size": 8,
+        "n_routed_experts": 4,
+        "moe_intermediate_size": 32,
+        "moe_shared_expert_intermediate_size": 32,
+    },
     "jamba": GROUPED
     | {
         "attn_layer_period": 2,

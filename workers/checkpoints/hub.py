@@ -97,7 +97,7 @@ def load_tokenizer(checkpoint: Checkpoint) -> PreTrainedTokenizerBase:
         return _from_tekken(checkpoint, tekken)
     config, options = fetch(checkpoint, "config.json"), checkpoint.options
     if config and PreTrainedConfig.get_config_dict(config.parent)[0].get("model_type") == "kimi_k2":
-        options["config"] = PreTrainedConfig(model_type="kimi_k2")  # only Kimi's own code reads its config.json
+        options["config"] = PreTrainedConfig()  # only Kimi's own code reads its config.json
     tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(checkpoint.name, **options)
     if tekken and type(tokenizer).__name__ == "MistralCommonBackend":
         return _from_tekken(checkpoint, tekken)
