@@ -134,8 +134,10 @@ class ActorPool:
         if (engine := self._first_engine) is None:
             return False
         dtype = engine.auto_dtype if settings.dtype == "auto" else settings.dtype
-        with_images = settings.with_images or self._settings.with_images  # text passes a vision tower by
-        return replace(settings, dtype=cast(DtypeName, dtype), with_images=with_images) == self._settings
+        if not settings.with_images:  # text passes a vision tower by
+            model = replace(settings.model, max_pixels=self._settings.model.max_pixels)
+            settings = replace(settings, model=model, with_images=self._settings.with_images)
+        return replace(settings, dtype=cast(DtypeName, dtype)) == self._settings
 
     def for_next_job(self, spec: ClusterSpec, num_rows: int) -> "ActorPool":
         """A pool that takes over these actors, and none of their accounts."""

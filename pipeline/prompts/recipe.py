@@ -67,7 +67,8 @@ class PromptRecipe:
 
 
 def make_prompts(recipes: Sequence[PromptRecipe]) -> list[Prompts]:
-    images = ImageReader(recipes[0].models)  # shared, so that a row's image is decoded once
+    # Shared, so that a row's image is decoded once.
+    images = ImageReader(recipes[0].models, recipes[0].spec.max_pixels)
     return [recipe.make(images) for recipe in recipes]
 
 

@@ -124,7 +124,7 @@ class TextPrompts:
         images: ImageReader | None = None,
     ) -> None:
         refuse_keys("prompt", spec, "a model that reads text", "audio_column", "task")
-        self._images = images or ImageReader(models)
+        self._images = images or ImageReader(models, spec.max_pixels)
         if spec.image_column:
             self._images.check_column(spec.image_column, schema)
         if not self._images.takes_images:

@@ -75,6 +75,8 @@ class PreparedJob:
             if lacking := [name for name in job.input.id_columns if name not in data.schema.names]:
                 raise missing_column("input.id_column", lacking[0], data.schema.names)
         self.prompts = next(iter(self._prompts), None)  # all questions have the same chat template and media
+        if job.prompt.max_pixels and self.prompts and not self.prompts.names_files:
+            raise JobError("prompt.max_pixels: these rows have no images; set prompt.image_column, or remove it")
         prompts = dict(zip(jobs, self._prompts, strict=False))
         records = {  # the unnamed question's record is the job's own
             name: QuestionRecord.of(question.ask, jobs[name], _digest_of_examples(prompts.get(name)))
@@ -122,7 +124,7 @@ class PreparedJob:
     def engine_settings(self) -> EngineSettings:
         models, engine = self.models, self.job.engine
         return EngineSettings(
-            model=models.target,
+            model=replace(models.target, max_pixels=self.job.prompt.max_pixels),
             tokenizer=models.tokenizer_source,
             assistant=models.assistant,
             dtype=self.job.model.dtype,

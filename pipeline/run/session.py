@@ -64,7 +64,7 @@ def files_stamp(spec: ModelSpec) -> Hashable:
 
 def actor_settings(job: Job) -> Hashable:
     """Jobs that are equal in these can have the same actors."""
-    return job.model, job.head, job.engine, job.cluster.model_dump_json(include=SIZING_KEYS)
+    return job.model, job.head, job.engine, job.prompt.max_pixels, job.cluster.model_dump_json(include=SIZING_KEYS)
 
 
 class Session:

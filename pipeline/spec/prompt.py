@@ -27,6 +27,7 @@ class PromptSpec(Section):
     pair_column: Text | None = None
     audio_column: Text | None = None
     image_column: Text | None = None
+    max_pixels: Count | None = None
     media_roots: Annotated[list[Location], BeforeValidator(as_list)] | None = None
     system: str | None = None
     chat: Auto | bool = "auto"

@@ -16,6 +16,7 @@ from shardgen import JobError, RunError, Session, run
 from tests.support import stand_in
 from tests.support.commands import invoke
 from tests.support.ray_cluster import wait_until
+from tests.support.vision import image_file, vision_model
 
 PROMPTS = [f"the same long beginning, and then question {number}" for number in range(6)]
 COUNTERS = ("prompt_tokens_computed", "generated_tokens", "draft_tokens", "draft_tokens_accepted", "actors_lost")
@@ -59,6 +60,17 @@ def test_one_engine_serves_every_kind_of_job_and_remembers_none(job, tmp_path):
     assert again.actors[0]["rows"] == 6
     assert again.generation_seconds < again.seconds
     wait_until_gone(again)
+
+
+def test_an_actor_serves_images_only_with_its_own_max_pixels(quick_job, zoo):
+    text_job, rows = (
+        quick_job | {"model": {"name": vision_model(zoo, "qwen2_vl")}},
+        [{"prompt": "a", "photo": image_file(0)}],
+    )
+    small, large = (text_job | {"prompt": {"image_column": "photo", "max_pixels": count}} for count in (200, 400))
+    with Session() as session:
+        first, text, again, other = (pids(session.run(job, rows)) for job in (small, text_job, small, large))
+    assert first == text == again != other
 
 
 def test_it_outlives_failures_and_an_interrupt_releases_its_actors(quick_job, monkeypatch):

@@ -12,7 +12,7 @@ import torch
 from PIL import Image
 from transformers import AutoConfig, AutoModelForImageTextToText, GenerationConfig
 
-from tests.support.families import DELTA_NET, EXPERTS, FAMILIES, GROUPED
+from tests.support.families import DELTA_NET, EXPERTS, FAMILIES, GROUPED, MIXED
 from tests.support.models import SIZES, byte_tokenizer
 from workers.checkpoints.images import PROCESSORS, load_processor
 from workers.protocol.engine import Checkpoint
@@ -79,6 +79,27 @@ def qwen(text, vision, sections=(2, 3, 3), **rope):
     )
 
 
+def gemma4(text, vision, image_processor_type):
+    tokens = {"image": "<|image|>", "boi": "<|image>", "eoi": "<image|>", "audio": "<|audio|>"}
+    tokens |= {"boa": "<|audio>", "eoa": "<audio|>", "video": "<|video|>"}
+    patches = {"patch_size": 2, "pooling_kernel_size": 2}
+    pixels = {"image_processor_type": image_processor_type, "max_soft_tokens": 70} | patches  # its fewest
+    return VisionFamily(
+        text=text | {"pad_token_id": 2, "use_bidirectional_attention": "vision", "sliding_window": 40},
+        vision=vision | patches,
+        wrapper={f"{name}_token_id": FIRST_ID + index for index, name in enumerate(tokens)},
+        tokens=list(tokens.values()),
+        placeholder="<|image|>",
+        image_processor=pixels,
+        processor={
+            "image_processor": pixels,
+            "feature_extractor": {"feature_extractor_type": "Gemma4AudioFeatureExtractor"},
+            "video_processor": {"video_processor_type": "Gemma4VideoProcessor"},
+        },
+        named_tokens={f"{name}_token": token for name, token in tokens.items()} | {"pad_token": "<|turn|>"},
+    )
+
+
 QWEN_TOWER = {"hidden_size": 32, "intermediate_size": 48, "out_hidden_size": 64}
 QWEN3_TOWER = QWEN_TOWER | {"num_position_embeddings": 36}
 DEEPSTACK = QWEN3_TOWER | {"deepstack_visual_indexes": [0, 1]}
@@ -105,6 +126,16 @@ VISION_FAMILIES = {
             "boi_token": "<start_of_image>",
             "eoi_token": "<end_of_image>",
         },
+    ),
+    "gemma4": gemma4(
+        FAMILIES["gemma4_text"],
+        TOWER | {"num_key_value_heads": 2, "head_dim": 16, "position_embedding_size": 160, "standardize": True},
+        "Gemma4ImageProcessor",
+    ),
+    "gemma4_unified": gemma4(
+        GROUPED | MIXED | {"global_head_dim": 32},
+        {"mm_embed_dim": 32, "output_proj_dims": 32, "mm_posemb_size": 80},
+        "Gemma4UnifiedImageProcessor",
     ),
     "mistral3": VisionFamily(
         text=GROUPED | {"model_type": "mistral", "sliding_window": None},
@@ -150,7 +181,11 @@ def save_vision_model(path, family, chat_template=None, **text_overrides):
         # Norms start at one, and biases and Gemma's projector at zero, which would hide code that ignores them.
         if parameter.ndim == 1 or not parameter.any():
             parameter.data += torch.randn_like(parameter) * 0.1
-    model.lm_head.weight.data[FIRST_ID] = 0  # an uncached forward cannot take an answer with an image token
+    for name, buffer in model.named_buffers():
+        if "std_" in name:
+            buffer += torch.rand_like(buffer)
+    # An uncached forward cannot take an answer with an image's token, nor Gemma 4's with one for sound or video.
+    model.lm_head.weight.data[FIRST_ID : None if "gemma4" in family else FIRST_ID + 1] = 0
     model.save_pretrained(path)
 
     template = chat_template or CHAT_TEMPLATE.replace("IMAGE", parts.placeholder)
@@ -226,7 +261,11 @@ def plain_logprobs(path, parts, answer):
     for name in inputs.keys() & {"token_type_ids", "mm_token_type_ids"}:
         inputs[name] = torch.nn.functional.pad(inputs[name], (0, len(answer)))
     inputs["input_ids"] = torch.cat([inputs["input_ids"], torch.tensor([list(answer)])], dim=1)
-    return plain_vision_model(path)(**inputs, use_cache=False).logits[0, -len(answer) - 1 : -1].log_softmax(-1)
+    model = plain_vision_model(path)
+    if model.config.model_type == "gemma4_unified":  # the masks that it generates with, which are Gemma 4's
+        blank, types = torch.empty(*inputs["input_ids"].shape, 0), inputs["mm_token_type_ids"]
+        inputs["attention_mask"] = model.create_masks_for_generate(model.config, blank, None, None, None, types)
+    return model(**inputs, use_cache=False).logits[0, -len(answer) - 1 : -1].log_softmax(-1)
 
 
 def assert_greedy(path, parts, sample):

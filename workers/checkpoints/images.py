@@ -16,6 +16,7 @@ from PIL import Image, ImageOps, ImageSequence, UnidentifiedImageError
 from transformers import PreTrainedConfig
 
 from workers.checkpoints import hub
+from workers.checkpoints.max_pixels import bound_pixels
 from workers.protocol.engine import Checkpoint
 
 MAX_PIXELS = 64_000_000  # 192 MB once decoded, and more than any camera in common use gives
@@ -24,10 +25,13 @@ TIFF_SUBFILE_TYPE, TIFF_BITS, TIFF_PHOTOMETRIC = 254, 258, 262  # tags
 DEEP_MODES = ("I", "F")  # the first letter of Pillow's modes with more than 8 bits
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")  # Pillow hands some others to outside programs
 PROCESSOR_FILES = (*hub.FEATURE_FILES, *hub.TOKENIZER_FILES, "chat_template.json", "tokenizer.json")
+OTHER_PARTS = ("video_processor", "feature_extractor")  # of a processor
 PROCESSORS = {  # by model type
     "idefics3": "Idefics3Processor",
     "smolvlm": "SmolVLMProcessor",
     "gemma3": "Gemma3Processor",
+    "gemma4": "Gemma4Processor",
+    "gemma4_unified": "Gemma4UnifiedProcessor",
     "mistral3": "PixtralProcessor",
     "qwen2_vl": "Qwen2VLProcessor",
     "qwen2_5_vl": "Qwen2_5_VLProcessor",
@@ -51,7 +55,7 @@ class ImageLayout:
 
 
 def takes_images(config: PreTrainedConfig) -> bool:
-    return config.model_type in PROCESSORS
+    return config.model_type in PROCESSORS and config.vision_config is not None
 
 
 def has_processor(checkpoint: Checkpoint, config: PreTrainedConfig) -> bool:
@@ -149,12 +153,24 @@ def load_processor(checkpoint: Checkpoint, config: PreTrainedConfig) -> Any:
     """The checkpoint's own processor, for text and images.
 
     It always resizes with Pillow, so that no answer depends on whether a node has torchvision.
+    Raises TooFewPixelsError for `checkpoint.max_pixels`.
     """
     hub.fetch_all(checkpoint, PROCESSOR_FILES)
-    original = _processor_class(PROCESSORS[config.model_type])
-    processor_class: Any = type(original.__name__, (_WithoutVideo, original), {})
-    pixels = transformers.AutoImageProcessor.from_pretrained(checkpoint.name, **checkpoint.options, backend="pil")
-    return processor_class.from_pretrained(checkpoint.name, **checkpoint.options, image_processor=pixels)
+    processor_class = _images_only(_processor_class(PROCESSORS[config.model_type]))
+    pixels = _image_processor(checkpoint, config)
+    processor = processor_class.from_pretrained(checkpoint.name, **checkpoint.options, image_processor=pixels)
+    if checkpoint.max_pixels:
+        bound_pixels(processor, checkpoint.max_pixels)
+    return processor
+
+
+def _image_processor(checkpoint: Checkpoint, config: PreTrainedConfig) -> Any:
+    if config.model_type != "gemma4_unified":
+        return transformers.AutoImageProcessor.from_pretrained(checkpoint.name, **checkpoint.options, backend="pil")
+    # Its own needs torchvision. That cuts Gemma 4's patches and merges neighbours, which gives larger patches.
+    pixels = _processor_class("Gemma4ImageProcessorPil").from_pretrained(checkpoint.name, **checkpoint.options)
+    pixels.patch_size, pixels.pooling_kernel_size = pixels.patch_size * pixels.pooling_kernel_size, 1
+    return pixels
 
 
 def image_layout(processor: Any, width: int, height: int) -> ImageLayout:
@@ -180,6 +196,7 @@ def preprocess(processor: Any, image: Image.Image, **options: Any) -> Any:
             images=[[image]],
             text=[processor.image_token],
             return_tensors="np",
+            padding=False,
             return_text_replacement_offsets=True,
             **options,
         )
@@ -187,8 +204,8 @@ def preprocess(processor: Any, image: Image.Image, **options: Any) -> Any:
         raise ImageError(f"the model cannot take {image.width} by {image.height} pixels: {error}") from error
 
 
-class _WithoutVideo:
-    """Leaves out a processor's part for video, which cannot be built without torchvision."""
+class _ImagesOnly:
+    """Leaves out a processor's parts for sound and for video, which cannot be built without torchvision."""
 
     video_processor = SimpleNamespace(num_frames=None, fps=None)  # SmolVLM reads these for any conversation
 
@@ -198,7 +215,19 @@ class _WithoutVideo:
 
     @classmethod
     def from_dict(cls, settings: dict[str, Any], **options: Any) -> Any:
-        return super().from_dict(settings | {"video_processor": None}, **options)  # type: ignore[misc]
+        return super().from_dict(settings | dict.fromkeys(OTHER_PARTS), **options)  # type: ignore[misc]
+
+
+def _images_only(original: Any) -> Any:
+    base: Any = transformers.ProcessorMixin  # which takes seconds to import
+
+    class WithoutOtherParts(base):  # type: ignore[misc]
+        """Comes after the original class, which may hand the missing parts on by name."""
+
+        def __init__(self, *parts: Any, **named: Any) -> None:
+            super().__init__(*parts, **{name: part for name, part in named.items() if name not in OTHER_PARTS})
+
+    return type(original.__name__, (_ImagesOnly, original, WithoutOtherParts), {})
 
 
 def _processor_class(name: str) -> Any:

@@ -114,16 +114,21 @@ def sample_encoder_input(encoder: Encoder | None, tokens: Sequence[int]) -> Enco
 
 def image_inputs(
     model: PreTrainedModel, processor: Any, tokens: Sequence[int], images: Sequence[Image.Image], **options: Any
-) -> dict[str, torch.Tensor]:
+) -> dict[str, Any]:
     """What the model's own forward takes besides `input_ids`, for one prompt."""
     inputs = processor(
-        images=[list(images)], text=[processor.image_token * len(images)], return_tensors="pt", **options
+        images=[list(images)], text=[processor.image_token * len(images)], return_tensors="pt", padding=False, **options
     )
     is_image = (torch.tensor([list(tokens)]) == model.config.image_token_id).long()
-    arguments = {}
+    arguments: dict[str, Any] = {}
     for name, value in inputs.items():
         if name.endswith("token_type_ids"):
             arguments[name] = is_image.to(model.device)
         elif name not in ("input_ids", "attention_mask"):
             arguments[name] = value.to(model.device, model.dtype if value.is_floating_point() else None)
+    if model.config.model_type == "gemma4_unified":
+        # Left to itself, its forward lets an image's tokens see each other in every layer, unlike these masks.
+        blank, types = torch.empty(1, len(tokens), 0, device=model.device), arguments["mm_token_type_ids"]
+        create_masks: Any = model.create_masks_for_generate
+        arguments["attention_mask"] = create_masks(model.config, blank, None, None, None, types)
     return arguments

@@ -34,6 +34,7 @@ class Checkpoint:
     adapter: "Checkpoint | None" = None  # a LoRA to merge
     head: HeadName | None = None  # what it is loaded to give, if not the next token
     long_context: bool = False  # LongRoPE's long factors apply at every position
+    max_pixels: int | None = None  # that its processor gives the vision tower for one image
 
     @property
     def options(self) -> dict[str, Any]:

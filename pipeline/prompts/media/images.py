@@ -1,6 +1,7 @@
 """A prompt's images: checks each one, and gives it the tokens that the checkpoint's processor would."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -25,6 +26,7 @@ from workers.checkpoints.images import (
     pages_of,
     takes_images,
 )
+from workers.checkpoints.max_pixels import TooFewPixelsError
 from workers.protocol.engine import UnavailableError
 from workers.protocol.requests import ImageInput
 
@@ -39,12 +41,16 @@ class Picture(NamedTuple):
 
 
 class ImageReader:
-    def __init__(self, models: Models) -> None:
-        self._models = models
+    def __init__(self, models: Models, max_pixels: int | None = None) -> None:
+        self._models, self._max_pixels = models, max_pixels
         self.takes_images = takes_images(models.config)
         self.token_id: int | None = models.config.image_token_id if self.takes_images else None
         self._layouts: dict[bytes, ImageLayout] = {}  # so that a file is decoded once for all of its prompts
         self._pages_of = lru_cache(1)(pages_of)  # for a row's questions
+        if max_pixels:
+            if not self.takes_images:
+                raise JobError(f"prompt.max_pixels: {self.refusal}")
+            _ = self._processor  # which refuses too few
 
     def check_column(self, name: str, schema: pa.Schema) -> None:
         if not self.takes_images:
@@ -132,7 +138,9 @@ class ImageReader:
         if self._models.config.model_type == "smolvlm":
             require_extra("smolvlm", "SmolVLM's images", "num2words")
         try:
-            return load_processor(target, self._models.config)
+            return load_processor(replace(target, max_pixels=self._max_pixels), self._models.config)
+        except TooFewPixelsError as error:
+            raise JobError(f"prompt.max_pixels: {error}") from None
         except Exception as error:  # transformers raises many unrelated types
             if isinstance(error, UnavailableError) or hub.is_outage(error):
                 raise RunError(f"model.name: {hub.unavailable(target.name, error)}") from None

@@ -57,7 +57,9 @@ def test_answers_are_the_oracles_and_each_image_is_encoded_once(zoo, family, chu
     engine = fresh_engine(path, chunk_tokens)
     assert_all_greedy(engine, path, mixed_rows())
     assert engine.runner.images.num_encoded == 3
-    assert type(engine.runner).__name__ == ("TransformersRunner" if "3_5" in family else "FusedRunner")
+    assert type(engine.runner).__name__ == (
+        "TransformersRunner" if "3_5" in family or "gemma4" in family else "FusedRunner"
+    )
 
 
 @pytest.mark.parametrize("family", VISION_FAMILIES)
@@ -66,6 +68,11 @@ def test_options_get_the_oracles_scores(zoo, family):
     (scores,) = outcomes(fresh_engine(path), [image_request(path, 0, parts, Choices(options))])
     expected = [plain_logprobs(path, parts, option)[range(len(option)), option].sum().item() for option in options]
     assert scores.logprobs == pytest.approx(expected, abs=1e-3)
+
+
+def test_gemma_4s_smaller_models_see_an_image_causally(zoo):
+    path = vision_model(zoo, "gemma4", use_bidirectional_attention=None)
+    assert_all_greedy(fresh_engine(path, 7), path, mixed_rows()[2:4])
 
 
 @pytest.mark.parametrize("family", ["idefics3", "gemma3", "mistral3", "qwen3_vl"])

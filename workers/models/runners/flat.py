@@ -5,7 +5,7 @@ before it only tensors with a row for each token. So with several steps in fligh
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -87,6 +87,7 @@ class FlatRunner(ModelRunner):
     def __init__(self, model: PreTrainedModel, kernels: Kernels, images: ImageFeatures | None) -> None:
         super().__init__(model)
         self.kernels, self.images = kernels, images
+        self._bidirectional_layers = images.tower.bidirectional_layers if images else ()
         self.stages: list[Stage] = []
 
     @property
@@ -110,10 +111,7 @@ class FlatRunner(ModelRunner):
             self.kernels.check_attention(layer)
         self.attention_layers = layers
         window = max((layer.window or 0 for layer in layers), default=0)
-        shapes, is_bidirectional = (
-            tuple(layer.shape for layer in stored),
-            bool(self.images and self.images.tower.is_bidirectional),
-        )
+        shapes, is_bidirectional = tuple(layer.shape for layer in stored), bool(self._bidirectional_layers)
         self.layout = CacheLayout(
             shapes, dtype, window, is_int16=self.kernels.has_int16_cache, has_bidirectional_images=is_bidirectional
         )
@@ -129,7 +127,9 @@ class FlatRunner(ModelRunner):
                 plans.append(plan_cross_attention(batch, index, self.kernels.tiling))
             else:
                 chunk = self.attention_chunk if group.attention_type == "window" else None
-                plans.append(plan_attention(batch, index, self.kernels.tiling, chunk))
+                is_causal = batch.last_keys is not None and group.attention_type not in self._bidirectional_layers
+                seen = replace(batch, last_keys=None) if is_causal else batch
+                plans.append(plan_attention(seen, index, self.kernels.tiling, chunk))
         return plans
 
     def _axis_positions(self, batch: Batch) -> torch.Tensor:

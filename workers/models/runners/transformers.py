@@ -112,9 +112,13 @@ class TransformersRunner(FlatRunner):
             token_ids = tokens[None]
         inputs = {"input_ids": token_ids, "position_ids": positions}
         if self.images:
+            token_ids = self.images.tower.with_padding_for_media(token_ids)
             hidden, self._deep_features = self.images.embed(self._model.get_input_embeddings(), token_ids[0], batch)
             positions = self._axis_positions(batch) if self.images.tower.has_axes else positions
             inputs = {"inputs_embeds": hidden[None], "position_ids": positions}
+            text = self._model.get_decoder()
+            if getattr(text, "hidden_size_per_layer_input", 0):  # Gemma 4 embeds each token again for each layer
+                inputs["per_layer_inputs"] = text.get_per_layer_inputs(token_ids)
 
         if self._stack:
             with self._recurrent.running(storage, batch), self._stack.running(partial(self._run_stages, step)):

@@ -5,6 +5,7 @@ import io
 import json
 from dataclasses import replace
 
+import pyarrow as pa
 import pytest
 from PIL import Image
 
@@ -12,12 +13,19 @@ from pipeline.errors import JobError
 from pipeline.prompts.media import images
 from pipeline.prompts.prompt import PromptNeeds
 from pipeline.prompts.recipe import build_prompts, make_prompts, pack_prompts, unpack_prompts
+from shardgen import Job, plan
 from tests.support.prompts import built, models_of, real_template, recipe_of
 from tests.support.vision import image_file, processor_of, vision_model
 
 WIDE, TALL = image_file(0), image_file(1, 24, 48, "JPEG")
 DATA_URL = f"data:image/png;base64,{base64.b64encode(WIDE).decode()}"
-TEMPLATES = {"smolvlm": "smolvlm", "gemma3": "gemma3", "mistral3": "mistral_medium_3_5", "qwen3_vl": "qwen3_vl"}
+TEMPLATES = {
+    "smolvlm": "smolvlm",
+    "gemma3": "gemma3",
+    "mistral3": "mistral_medium_3_5",
+    "qwen3_vl": "qwen3_vl",
+    "gemma4": "gemma4",
+}
 
 
 def vision(zoo, family="smolvlm"):
@@ -75,6 +83,24 @@ def test_every_way_to_give_an_image(zoo, tmp_path):
     expected = stock(models, turn(WIDE, "What?"))
     for prompt, _ in unpack_prompts(pack_prompts((prompt, 0) for prompt in prompts)):
         assert (list(prompt.tokens), [image.content for image in prompt.images]) == (expected, [WIDE])
+
+
+def test_max_pixels_holds_for_columns_and_batch_lines(zoo):
+    models, chat = vision(zoo, "qwen3_vl"), [{"role": "user", "content": [{"type": "image", "url": DATA_URL}]}]
+    line = {"url": "/v1/chat/completions", "body": json.dumps({"messages": chat})}
+    prompts = built(models, [{"prompt": "What?", "photo": WIDE}], image_column="photo", max_pixels=400)
+    prompts += built(models, [line], is_batch=True, max_pixels=400)
+    assert [prompt.images[0].grid for prompt in prompts] == [(1, 1, 3)] * 2
+
+
+@pytest.mark.parametrize(
+    ("family", "max_pixels", "message"),
+    [("qwen3_vl", 63, "no image smaller than 64 pixels"), ("qwen3_vl", 64, "have no images"), (None, 64, "takes no")],
+)
+def test_max_pixels_is_refused_where_it_cannot_hold(zoo, family, max_pixels, message):
+    name = vision(zoo, family).target.name if family else zoo.path()
+    with pytest.raises(JobError, match=f"prompt.max_pixels: .*{message}"):
+        plan(Job(model={"name": name}, prompt={"max_pixels": max_pixels}), pa.table({"prompt": ["What?"]}))
 
 
 def test_each_page_of_a_tiff_is_an_image(zoo):
