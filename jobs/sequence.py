@@ -23,7 +23,6 @@ from pipeline.run.session import Session, actor_settings
 from pipeline.sources.sql.query import Query, paths_named_by
 from pipeline.spec.inlining import with_files_inlined
 from pipeline.spec.job import Job
-from pipeline.spec.output import ExportSpec
 from pipeline.spec.section import as_list
 from pipeline.storage.store import Store
 
@@ -115,30 +114,27 @@ def _plain_jobs(job: Job) -> Iterable[Job]:
 def _check(job: Job, earlier: list[tuple[str, Job]], session: Session) -> None:
     """As far as is possible before the earlier jobs have written their output."""
     output = open_output(job)
-    written = [path for _, other in earlier for path in (other.output.path, other.export.path) if path]
-    _check_export_is_apart(job, earlier)
-    schema, inputs = None, []
-    if _may_depend_on(job, written):
+    written = [path for _, other in earlier for path in _written_by(other)]
+    for (name, other), spec in product(earlier, job.exports):
+        if _any_overlap([str(spec.path)], _written_by(other)):  # which may not exist yet
+            raise JobError(f"export.path ({spec.path}) is where {name} writes; name another")
+    plan = None
+    if not _may_depend_on(job, written):
+        without_exports = job.model_copy(update={"export": []})
+        plan = RunPlan(without_exports, make_task, None, output, resolve=session.models.resolve)
+    elif job.has_model:
         with_files_inlined(job)
-        if job.has_model:
-            session.models.resolve(job.model, job.head)
-    else:
-        without_export = job.model_copy(update={"export": ExportSpec()})
-        plan = RunPlan(without_export, make_task, None, output, resolve=session.models.resolve)
-        query = Query(job.export.query, "export.query", "output", job.export.query_memory)
-        if job.export.path and not _any_overlap(paths_named_by(query), written):
-            schema, inputs = plan.columns.schema, plan.prepared.input.files
-    if job.export.path:
-        Export(job, output, schema, inputs)
+        session.models.resolve(job.model, job.head)
+    for spec in job.exports:
+        query = Query(spec.query, "export.query", "output", spec.query_memory)
+        if plan and not _any_overlap(paths_named_by(query), written):
+            Export(job, spec, output, plan.columns.schema, plan.prepared.input.files)
+        else:
+            Export(job, spec, output, None, [])
 
 
-def _check_export_is_apart(job: Job, earlier: list[tuple[str, Job]]) -> None:
-    """From what the earlier jobs write, which may not exist yet."""
-    if not (path := job.export.path):
-        return
-    for name, other in earlier:
-        if _any_overlap([path], filter(None, [other.output.path, other.export.path])):
-            raise JobError(f"export.path ({path}) is where {name} writes; name another")
+def _written_by(job: Job) -> list[str]:
+    return list(filter(None, [job.output.path, *(spec.path for spec in job.exports)]))
 
 
 def _may_depend_on(job: Job, outputs: list[str]) -> bool:

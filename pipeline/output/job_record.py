@@ -23,9 +23,7 @@ from pipeline.storage.store import Store, damaged, json_bytes
 FORMAT_VERSION = 3
 LIBRARIES = ("shardgen", "torch", "transformers", "tokenizers", "ray", "pyarrow")
 LOCATIONS = (
-    "input.path",
     "output.path",
-    "export.path",
     "prompt.chat_template",
     "prompt.few_shot",
     "prompt.media_roots",
@@ -132,7 +130,9 @@ class JobRecord(BaseModel):
         settings = job.model_dump(mode="json")
         for section, _, key in (location.partition(".") for location in LOCATIONS):
             settings[section][key] = _scrubbed(settings[section][key])
-        for keys in (settings["input"], settings["export"]):
+        exports = settings["export"] if isinstance(settings["export"], list) else [settings["export"]]
+        for keys in (settings["input"], *exports):
+            keys["path"] = _scrubbed(keys["path"])
             keys["query"] = keys["query"] and without_secrets(keys["query"])
         versions = {name: _version(name) for name in LIBRARIES}
         return cls(
@@ -201,6 +201,7 @@ def _flat(settings: dict[str, Any]) -> dict[str, Any]:
         f"{name}.{key}": (settings.get(name) or {}).get(key, field.default)
         for name, section in sections_of(Job).items()
         for key, field in section.model_fields.items()
+        if name != "export"  # it may be a list, and decides no answer
     }
 
 

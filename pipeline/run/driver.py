@@ -125,16 +125,16 @@ class _Run:
             log.info("%s", line)
         if removed.num_dropped:
             log.info("%s", removed.describe())
-        if self._plan.export:
-            self._plan.export.begin(self._lease, resume.scan.num_rows)
+        for export in self._plan.exports:
+            export.begin(self._lease, resume.scan.num_rows)
         last_computation = read_last_computation(self._plan)  # before the writer removes the summary
         with self._session.computing() as prompt_workers:
             with self._progress:
                 self._answer_rows(prompt_workers)
             summary = conclude(self._plan, self._writer, self._stats, self._pool, self._started, last_computation)
         self._progress.conclude(summary, has_generated=not self._plan.prepared.job.generates_nothing)
-        if self._plan.export:
-            self._plan.export.conclude(self._lease, summary)
+        for export in self._plan.exports:
+            export.conclude(self._lease, summary)
         return summary
 
     def _answer_rows(self, prompt_workers: PromptWorkers) -> None:

@@ -78,7 +78,7 @@ class RunPlan:
             self.record.results_id = earlier.results_id
         prepared = self.prepared
         self.columns = prepared.output_columns()
-        self.export = Export(job, store, self.columns.schema, prepared.input.files) if job.export.path else None
+        self.exports = [Export(job, spec, store, self.columns.schema, prepared.input.files) for spec in job.exports]
         scan = self._scan(stored)
         sizes = [size for size in (job.input.limit, job.input.sample) if size is not None]
         self.record.is_trial = bool(sizes) and min(sizes) <= scan.num_rows  # fewer rows are the whole input

@@ -82,10 +82,13 @@ def _template() -> jinja2.Template:
 
 def _changed(job: dict[str, Any]) -> dict[str, Any]:
     """Without the keys that are at their defaults."""
-    sections = {
-        name: {key: value for key, value in job[name].items() if value != section.model_fields[key].default}
-        for name, section in sections_of(Job).items()
-    }
+
+    def changed(keys: Any, fields: dict[str, Any]) -> Any:
+        if isinstance(keys, list):  # of exports
+            return [changed(each, fields) for each in keys]
+        return {key: value for key, value in keys.items() if value != fields[key].default}
+
+    sections = {name: changed(job[name], section.model_fields) for name, section in sections_of(Job).items()}
     task = {"questions": job["questions"]} if job["questions"] else {"task": job["task"]}
     return {**task, **{name: keys for name, keys in sections.items() if keys}}
 

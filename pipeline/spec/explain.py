@@ -6,13 +6,14 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from pipeline.errors import suggestion
+from pipeline.spec.output import ONE, SEVERAL, ExportSpec
 from pipeline.spec.questions import QuestionSpec
 
 MAX_CHARACTERS_SHOWN = 200
 
 
 def sections_of(job: type[BaseModel]) -> dict[str, type[BaseModel]]:
-    kinds = {name: field.annotation for name, field in job.model_fields.items()}
+    kinds = {name: field.annotation for name, field in job.model_fields.items()} | {"export": ExportSpec}  # or a list
     return {name: kind for name, kind in kinds.items() if isinstance(kind, type) and issubclass(kind, BaseModel)}
 
 
@@ -35,6 +36,8 @@ def _section_at(key: str, job: type[BaseModel]) -> type[BaseModel]:
 def explain(error: ValidationError, job: type[BaseModel]) -> str:
     by_key: dict[str, list[ErrorDetails]] = {}
     for detail in error.errors():
+        if detail["loc"][1:2] in ((ONE,), (SEVERAL,)):
+            detail["loc"] = detail["loc"][:1] + detail["loc"][2 if detail["loc"][1] == ONE else 3 :]
         # Deeper parts of a location name the members of a union, not keys.
         is_inner = ".".join(map(str, detail["loc"][:2])) in _sections(job) or detail["loc"][:1] == ("questions",)
         depth = 3 if is_inner else 2

@@ -8,7 +8,7 @@ from pipeline.errors import JobError, naming_job_file, suggestion
 from pipeline.spec.decoding import DecodingSpec
 from pipeline.spec.explain import explain, sections_of
 from pipeline.spec.input import CHUNK_INDEX, DEFAULT_QUERY_MEMORY, InputSpec
-from pipeline.spec.output import ExportSpec, OutputSpec
+from pipeline.spec.output import Exports, ExportSpec, OutputSpec
 from pipeline.spec.parsing import check_size
 from pipeline.spec.prompt import PromptSpec
 from pipeline.spec.questions import QUESTION_NAME, QuestionSpec, about_question, naming_question
@@ -44,7 +44,7 @@ class Job(Section):
     engine: EngineSpec = EngineSpec()
     cluster: ClusterSpec = ClusterSpec()
     output: OutputSpec = OutputSpec()
-    export: ExportSpec = ExportSpec()
+    export: Exports = ExportSpec()
     sweep: dict[str, Any] = {}  # the other sections then have its first values
     _runs: dict[str, SweepRun] = {}
 
@@ -100,6 +100,10 @@ class Job(Section):
     def plain_jobs(self) -> dict[str, "Job"]:
         """By the name of its question. A job without `questions` is one question whose name is empty."""
         return {name: self.asking(name) for name in self.questions or [""]}
+
+    @property
+    def exports(self) -> list[ExportSpec]:
+        return [spec for spec in (self.export if isinstance(self.export, list) else [self.export]) if spec.path]
 
     @property
     def has_model(self) -> bool:
@@ -262,7 +266,7 @@ def _swept(settings: dict[str, Any], sweep: Any) -> tuple[dict[str, Any], dict[s
     for combination in found:
         with naming_job_file(f"sweep run {(name := combination.name)}"):
             runs[name] = SweepRun(Job(**in_own_folder(combination.applied_to(settings), name)), combination.shown)
-    exports = [run.job.export.path for run in runs.values() if run.job.export.path]
+    exports = [path for run in runs.values() for path in {spec.path for spec in run.job.exports}]
     if len(set(exports)) < len(exports):
         raise JobError(
             f"export.path: the sweep's runs would all write one file; put {RUN_NAME} in the path, for each run's name"

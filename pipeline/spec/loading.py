@@ -52,6 +52,10 @@ def set_key(settings: Settings, key: str, value: Any) -> None:
         if settings.get(section) is None:
             settings[section] = {}
         settings = settings[section]
+        if isinstance(settings, list) and section == "export":
+            raise JobError(
+                f"cannot set {key}: the job has a list of exports; change its file, or set export=null first"
+            )
         if not isinstance(settings, dict):
             raise JobError(f"cannot set {key}: {section} is {settings!r}, not a section of keys")
     settings[name] = value

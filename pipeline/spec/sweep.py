@@ -6,12 +6,13 @@ import json
 import math
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from pipeline.errors import JobError, suggestion, url_without_credentials, without_credentials
 from pipeline.spec.secrets import without_secrets
+from pipeline.spec.section import Section
 
 Settings = dict[str, Any]
 
@@ -93,12 +94,19 @@ def combinations(sweep: Any, sections: Mapping[str, Any]) -> list[Combination]:
 
 def in_own_folder(settings: Settings, name: str) -> Settings:
     """The settings of a combination, with the paths that it writes to."""
-    output, export = (settings.get(section) or {} for section in ("output", "export"))
-    if isinstance(output, Mapping) and isinstance(path := output.get("path"), str | os.PathLike) and path:
-        settings = settings | {"output": {**output, "path": f"{os.fspath(path).rstrip('/')}/{name}"}}
-    if isinstance(export, Mapping) and isinstance(path := export.get("path"), str | os.PathLike):
-        settings = settings | {"export": {**export, "path": os.fspath(path).replace(RUN_NAME, name)}}
-    return settings
+
+    def with_path(section: Any, change: Callable[[str], str]) -> Any:
+        if isinstance(section, list | tuple):
+            return [with_path(each, change) for each in section]
+        keys = _as_keys(section)
+        if isinstance(keys, Mapping) and isinstance(path := keys.get("path"), str | os.PathLike) and path:
+            return {**keys, "path": change(os.fspath(path))}
+        return section
+
+    return settings | {
+        "output": with_path(settings.get("output"), lambda path: f"{path.rstrip('/')}/{name}"),
+        "export": with_path(settings.get("export"), lambda path: path.replace(RUN_NAME, name)),
+    }
 
 
 def narrow(sweep: Settings, key: str, text: str, value: Any) -> bool:
@@ -159,15 +167,19 @@ def _is_section(key: str) -> bool:
 
 def _with_key(settings: Any, path: list[str], value: Any, is_added: bool) -> Any:
     """Copies only what it changes."""
+    settings = _as_keys(settings)
     if not path:
         can_add = is_added and isinstance(settings, Mapping) and isinstance(value, Mapping)
         return {**settings, **value} if can_add else value
-    if hasattr(settings, "model_dump"):  # from Python, a section may be another job's
-        settings = settings.model_dump(exclude_unset=True)
     if not isinstance(settings, Mapping | None):
-        raise JobError(f"sweep cannot set {path[0]} in {settings!r}, which is not a section of keys")
+        raise JobError(f"sweep cannot set {path[0]} in a {type(settings).__name__}, which is not a section of keys")
     settings = settings or {}
     return {**settings, path[0]: _with_key(settings.get(path[0]), path[1:], value, is_added)}
+
+
+def _as_keys(section: Any) -> Any:
+    """From Python, a section may be another job's."""
+    return section.model_dump(exclude_unset=True) if isinstance(section, Section) else section
 
 
 def _canonical(value: Any) -> Any:

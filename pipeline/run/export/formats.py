@@ -70,7 +70,7 @@ def _row_groups(content: IO[bytes]) -> Iterator[pa.Buffer]:
         yield sink.getvalue()
 
 
-def _batches(result: Source) -> Iterator[Rows]:
+def batches_of(result: Source) -> Iterator[Rows]:
     return regroup(result.read(), repeat(ROW_GROUP_ROWS), ROW_GROUP_BYTES)
 
 
@@ -83,7 +83,7 @@ def _records(rows: Rows, names: list[str]) -> Iterator[Values]:
 
 def _write_parquet(result: Source, file: IO[bytes]) -> None:
     with pq.ParquetWriter(file, result.schema, compression="zstd") as writer:
-        for rows in _batches(result):
+        for rows in batches_of(result):
             writer.write_table(rows.table)
 
 

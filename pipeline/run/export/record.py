@@ -2,6 +2,7 @@
 
 import hashlib
 import posixpath
+from collections.abc import Collection
 from typing import IO
 
 from pydantic import TypeAdapter
@@ -16,15 +17,11 @@ _BY_PATH = TypeAdapter(dict[str, Versions])
 
 
 class ExportRecord:
-    """Of one file. It outlasts `output.overwrite`, which replaces the answers and not the job."""
+    """Of one export. It outlasts `output.overwrite`, which replaces the answers and not the job."""
 
     def __init__(self, output: Store, file: File) -> None:
-        try:
-            self._stored = _BY_PATH.validate_json(output.read(EXPORTS))
-        except (FileNotFoundError, ValueError):  # without a record, less is replaced and nothing is lost
-            self._stored = {}
-        self._path = str(file)
-        self._versions = self._stored.get(self._path, {})
+        self._output, self._path = output, str(file)
+        self._versions = self._read().get(self._path, {})
 
     @property
     def is_known(self) -> bool:
@@ -34,24 +31,30 @@ class ExportRecord:
     def is_of_whole_run(self) -> bool:
         return not next(reversed(self._versions.values()), True)
 
-    def has(self, digest: str) -> bool:
-        return digest in self._versions
+    def has(self, digests: set[str]) -> bool:
+        return digests <= self._versions.keys()
 
-    def follow_move(self, digest: str) -> None:
+    def follow_move(self, digests: set[str]) -> None:
         """A project may be moved, or mounted elsewhere, together with its export."""
-        for path, versions in self._stored.items():
-            if digest in versions and posixpath.basename(path) == posixpath.basename(self._path):
-                self.add(digest, versions[digest])
+        for path, versions in self._read().items():
+            if digests <= versions.keys() and posixpath.basename(path) == posixpath.basename(self._path):
+                self._versions = {digest: is_trial for digest, is_trial in versions.items() if digest in digests}
 
-    def add(self, digest: str, is_trial: bool, replaced: str | None = None) -> None:
-        """The record is saved before the file is replaced. A kill between the two leaves `replaced`, so it stays."""
-        kept = {replaced: self._versions[replaced]} if replaced and replaced != digest else {}
-        self._versions = kept | {digest: is_trial}
+    def add(self, digests: set[str], is_trial: bool, replaced: Collection[str] = ()) -> None:
+        """The record is saved before files are replaced. A kill between the two leaves `replaced`, so those stay."""
+        kept = {digest: self._versions[digest] for digest in sorted(replaced) if digest not in digests}
+        self._versions = kept | dict.fromkeys(sorted(digests), is_trial)
 
     def save(self, lease: Lease) -> None:
-        if self._versions != self._stored.get(self._path, {}):
-            self._stored[self._path] = self._versions
-            lease.write(EXPORTS, _BY_PATH.dump_json(self._stored, indent=2))
+        stored = self._read()  # the job's other exports are in it too
+        if self._versions != stored.get(self._path, {}):
+            lease.write(EXPORTS, _BY_PATH.dump_json(stored | {self._path: self._versions}, indent=2))
+
+    def _read(self) -> dict[str, Versions]:
+        try:
+            return _BY_PATH.validate_json(self._output.read(EXPORTS))
+        except (FileNotFoundError, ValueError):  # without a record, less is replaced and nothing is lost
+            return {}
 
 
 def digest_of(content: IO[bytes]) -> str:

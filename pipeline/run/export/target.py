@@ -6,23 +6,32 @@ import posixpath
 import re
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from tempfile import TemporaryFile
 from typing import IO
 
+import pyarrow as pa
 from fsspec.implementations.local import LocalFileSystem
 from fsspec.utils import glob_translate
 
 from pipeline.errors import JobError, RunError, first_line
+from pipeline.run.export.formats import write_result
 from pipeline.run.export.record import digest_of
+from pipeline.sources.source import Source
 from pipeline.sources.sql.query import Query, paths_named_by
 from pipeline.spec.job import Job
+from pipeline.spec.output import ExportSpec
 from pipeline.storage.files import File, locate
 from pipeline.storage.store import Store
 
 
 class Target:
-    def __init__(self, url: str) -> None:
+    _sample = ""  # of a folder: the rest of the path of a file in it
+
+    def __init__(self, spec: ExportSpec) -> None:
+        assert spec.path
+        url, self._escape_formulas = spec.path.rstrip("/"), spec.escape_formulas
         if url.lower().startswith(("http://", "https://")):
             raise JobError(f"export.path ({url}) cannot be written over HTTP; give a path, or a URL such as s3://")
         self._named = named = File(*locate(url))
@@ -32,7 +41,7 @@ class Target:
         self.file = File(named.filesystem, os.path.realpath(named.path)) if self._is_local else named
         parent, slash, self._name = (self.file.path if self._is_local else url).rpartition("/")
         self._folder = Store(parent + slash)
-        self._digests: dict[str | None, str] = {}  # by the file's version
+        self._digests: dict[tuple[str, str | None], str] = {}  # by a file's path and version
 
     def __str__(self) -> str:
         return str(self._named)
@@ -45,24 +54,35 @@ class Target:
         place, folder = str(self.file), _real(output.file(""))
         if f"{place}/".startswith(f"{folder}/") or folder.startswith(f"{place}/"):
             raise JobError(f"export.path ({self}) is inside output.path; put it beside that folder")
-        if place in map(_real, inputs):
+        if any(f"{_real(file)}/".startswith(f"{place}/") for file in inputs):
             raise JobError(f"export.path ({self}) is among the input's files; name one elsewhere")
         # The input may reach the export's folder through a link.
         folders = {File(file.filesystem, posixpath.dirname(file.path)) for file in inputs}
         linked = (f"{folder}/{self._name}" for folder in folders if _real(folder) == posixpath.dirname(place))
-        spellings = {place, str(self), *linked}
+        spellings = {path + self._sample for path in (place, str(self), *linked)}
         for key, location in _locations_read(job):
             if any(reads(location, path, with_folders=not key.endswith(".query")) for path in spellings):
                 raise JobError(
                     f"export.path ({self}) is where the job reads: {key} names {location}. Put the export elsewhere"
                 )
 
+    def overlaps(self, other: "Target") -> bool:
+        first, second = sorted(f"{target.file}/" for target in (self, other))
+        return second.startswith(first)
+
+    def check_columns(self, schema: pa.Schema) -> None:
+        """Raises as `write_result` does."""
+        no_rows = Source("the export", schema, 0, lambda: iter(()))
+        write_result(no_rows, io.BytesIO(), self.extension, self._escape_formulas)
+
     def check_is_writable(self) -> None:
         if self.file.is_folder() or (self._is_local and os.path.lexists(self.file.path) and not self.file.is_file()):
             raise JobError(f"export.path ({self}) exists and is not a regular file; name another")
+        self._check_can_create(self._folder.path)
+
+    def _check_can_create(self, nearest: str) -> None:
         if not self._is_local:
             return
-        nearest = self._folder.path
         while not os.path.lexists(nearest):
             nearest = os.path.dirname(nearest)
         if not os.path.isdir(nearest) or not os.access(nearest, os.W_OK | os.X_OK):
@@ -72,46 +92,58 @@ class Target:
         """Only an attempt shows whether a bucket exists and takes files."""
         if not self._is_local:
             try:
-                with self._staging() as staged:
+                with _staging(self._folder) as staged:
                     self._folder.put(staged, io.BytesIO())
             except (FileNotFoundError, RunError) as error:
                 raise RunError(f"cannot create export.path ({self}): {first_line(error)}") from None
 
-    def digest(self) -> str | None:
-        """None if there is no file."""
+    def digests(self) -> set[str]:
+        """One for each file that is there now."""
         self.file.filesystem.invalidate_cache()
+        return set(filter(None, [self._digest_of(self.file)]))
+
+    def _digest_of(self, file: File) -> str | None:
         try:
-            version = self.file.version()
-            if version is None or version not in self._digests:
-                with self.file.open_bytes() as content:
-                    self._digests[version] = digest_of(content)
+            key = file.path, (version := file.version())
+            if version is None or key not in self._digests:
+                with file.open_bytes() as content:
+                    self._digests[key] = digest_of(content)
         except FileNotFoundError:
             return None
         except OSError as error:
             raise JobError(f"cannot read export.path ({self}): {first_line(error)}; check its permissions") from None
-        return self._digests[version]
-
-    def replace(self, content: IO[bytes]) -> None:
-        size = content.seek(0, os.SEEK_END)
-        with self._staging() as staged:
-            path, keeps_access = self._folder.file(staged).path, self._is_local and self.file.is_file()
-            if keeps_access:  # so that a private file's new rows are never readable by others
-                self._folder.put(staged, io.BytesIO())
-                with suppress(PermissionError):  # some mounts have no modes
-                    os.chmod(path, 0o600)
-            self._folder.put(staged, content)
-            if keeps_access:
-                _copy_access(self.file.path, path)
-            self._folder.promote(staged, self._name, size)
+        return self._digests[key]
 
     @contextmanager
-    def _staging(self) -> Iterator[str]:
-        staged = f".shardgen-{uuid.uuid4().hex}"
-        self._folder.make_folder("")
-        try:
-            yield staged
-        finally:
-            self._folder.remove(staged)
+    def written(self, result: Source) -> Iterator[tuple[set[str], Callable[[], None]]]:
+        """Writes to a temporary place. Gives the digests of that, and a function that puts it in the export's place."""
+        with TemporaryFile() as content:
+            write_result(result, content, self.extension, self._escape_formulas)
+            content.seek(0)
+            yield {digest_of(content)}, lambda: self.replace(content, self._folder, self._name)
+
+    def replace(self, content: IO[bytes], folder: Store, name: str) -> None:
+        size, old = content.seek(0, os.SEEK_END), folder.file(name)
+        with _staging(folder) as staged:
+            path, keeps_access = folder.file(staged).path, self._is_local and old.is_file()
+            if keeps_access:  # so that a private file's new rows are never readable by others
+                folder.put(staged, io.BytesIO())
+                with suppress(PermissionError):  # some mounts have no modes
+                    os.chmod(path, 0o600)
+            folder.put(staged, content)
+            if keeps_access:
+                _copy_access(old.path, path)
+            folder.promote(staged, name, size)
+
+
+@contextmanager
+def _staging(folder: Store) -> Iterator[str]:
+    staged = f".shardgen-{uuid.uuid4().hex}"
+    folder.make_folder("")
+    try:
+        yield staged
+    finally:
+        folder.remove(staged)
 
 
 def _copy_access(old: str, new: str) -> None:
@@ -136,9 +168,10 @@ def _locations_read(job: Job) -> Iterator[tuple[str, str]]:
     ]
     for name, question in job.questions.items():
         values += ((f"questions.{name}.{key}", getattr(question, key)) for key in ("choices", "json_schema"))
-    for key, table, keys in (("input.query", "input", job.input), ("export.query", "output", job.export)):
-        if keys.query:
-            values += ((key, path) for path in paths_named_by(Query(keys.query, key, table, keys.query_memory)))
+    queries = [Query(each.query, "export.query", "output", each.query_memory) for each in job.exports]
+    if job.input.query:
+        queries.append(Query(job.input.query, "input.query", "input", job.input.query_memory))
+    values += ((query.key, path) for query in queries for path in paths_named_by(query))
     # Some of these keys take a value in place of a path.
     return ((key, value) for key, value in values if isinstance(value, str) and value and not value.startswith("{"))
 
