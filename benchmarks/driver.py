@@ -46,6 +46,7 @@ class Measured:
     prompt_tokens: int
     cpu_seconds: float  # of all threads of the driver's process
     peak_bytes: int
+    seconds: float
 
 
 @app.command()
@@ -58,7 +59,7 @@ def cpu(
     for count in (rows, 10 * rows):
         with tempfile.TemporaryDirectory() as folder:
             _append(Path(folder, "in", "a.jsonl"), texts, range(count))
-            run = _measure(Path(folder), texts, "InstantEngine", 1, replay)
+            run = measure(Path(folder), texts, "InstantEngine", 1, replay)
         print(
             f"| {count:,} | {run.prompt_tokens / count:,.0f} | {run.cpu_seconds:.1f} | {count / run.cpu_seconds:,.0f} "
             f"| {run.peak_bytes / 1e6:,.0f} MB |",
@@ -76,7 +77,7 @@ def idle(actors: int = 64, processes: int = 64, seconds: int = 60, replay: bool 
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as logs:
         os.environ[SLOT_LOGS] = logs
         _append(Path(folder, "in", "a.jsonl"), texts, range(count))
-        run = _measure(Path(folder), texts, "PacedEngine", processes, replay)
+        run = measure(Path(folder), texts, "PacedEngine", processes, replay)
         times = np.concatenate([np.fromfile(log) for log in Path(logs).iterdir()]).reshape(-1, 4)
     times = times[np.argsort(times[:, 1])]
     _, first_copies = np.unique(times[:, 0], return_index=True)  # a row that ran twice counts once
@@ -101,7 +102,7 @@ def top_up(rows: int = 1_000_000, gsm8k: str = GSM8K, banking77: str = BANKING77
             ("Nothing new", "a", range(0)),
         ):
             _append(Path(folder, "in", f"{name}.jsonl"), texts, numbers)
-            run = _measure(Path(folder), texts, "InstantEngine", 1, replay=True)
+            run = measure(Path(folder), texts, "InstantEngine", 1, replay=True)
             figures = f"{run.rows:,} | {run.rows_computed:,} | {run.cpu_seconds:.1f} | {run.peak_bytes / 1e6:,.0f} MB"
             print(f"| {title} | {figures} |", flush=True)
 
@@ -119,7 +120,7 @@ def choosing(rows: int = 1_000_000, gsm8k: str = GSM8K) -> None:
             ("`sample`", {"sample": rows // 100}),
             ("Both", {"query": RANKING_QUERY, "sample": rows // 100}),
         ):
-            run = _measure(Path(folder), texts, "InstantEngine", 1, replay=True, input_keys=keys)
+            run = measure(Path(folder), texts, "InstantEngine", 1, replay=True, input_keys=keys)
             shutil.rmtree(Path(folder, "out"))
             figures = f"{run.rows_computed:,} | {run.cpu_seconds:.1f} | {run.peak_bytes / 1e6:,.0f} MB"
             print(f"| {title} | {figures} |", flush=True)
@@ -143,8 +144,14 @@ def _append(path: Path, texts: Texts, numbers: range) -> None:
             file.write(f'{{"id": {number}, "text": {text}}}\n')
 
 
-def _measure(
-    project: Path, texts: Texts, engine: str, actors: int, replay: bool, input_keys: dict[str, Any] | None = None
+def measure(
+    project: Path,
+    texts: Texts,
+    engine: str,
+    actors: int,
+    replay: bool,
+    input_keys: dict[str, Any] | None = None,
+    sections: dict[str, Any] | None = None,
 ) -> Measured:
     settings: dict[str, Any] = {
         "model": {"name": MODEL},
@@ -153,6 +160,7 @@ def _measure(
         "decoding": {"max_new_tokens": texts.max_new_tokens},
         "cluster": {"actors": actors, "min_actors": actors, "prompt_workers": 1 if replay else "auto"},
         "output": {"path": project / "out"},
+        **(sections or {}),
     }
     os.environ["RAY_OVERRIDE_RESOURCES"] = json.dumps({"GPU": actors})  # they exist only in Ray's accounts
     with ProcessPoolExecutor(1, get_context("spawn")) as process:  # so that each run has its own peak
@@ -178,7 +186,9 @@ def _run(settings: dict[str, Any], engine: str, replay: bool) -> Measured:
         cpu_seconds = time.process_time() - started
     assert not summary.rows_failed, summary.first_error
     peak_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    return Measured(summary.rows, summary.rows_computed, summary.prompt_tokens, cpu_seconds, peak_bytes)
+    return Measured(
+        summary.rows, summary.rows_computed, summary.prompt_tokens, cpu_seconds, peak_bytes, summary.seconds
+    )
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
-"""Five questions about each passage, in one job and in five: `python -m benchmarks.questions --help`."""
+"""Questions about each passage, side by side and in a chain: `python -m benchmarks.questions --help`."""
 
+import itertools
 import json
 from typing import Annotated
 
@@ -9,6 +10,7 @@ from transformers import AutoTokenizer
 
 from benchmarks.command import run_job
 from benchmarks.workloads import read_rows
+from cachelib.prefix import common_prefix_length
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTIONS = {
@@ -18,15 +20,46 @@ QUESTIONS = {
     "fractions": ("Does it use fractions? Reply yes or no.", ["yes", "no"]),
     "tone": ("Is the tone formal or casual?", ["formal", "casual"]),
 }
+CHAIN = {
+    "draft": {"ask": "Summarise this.", "max_new_tokens": 40},
+    "verdict": {"after": "draft", "ask": "Is that summary complete? Reply yes or no.", "choices": ["yes", "no"]},
+    "revision": {"after": "verdict", "ask": "Write a better one.", "max_new_tokens": 40},
+}
+Gsm8k = Annotated[str, typer.Option(help="Folder with train.jsonl, or a Hub name.")]
+app = typer.Typer(help=__doc__)
 
 
-def main(
-    gsm8k: Annotated[str, typer.Option(help="Folder with train.jsonl, or a Hub name.")] = "openai/gsm8k",
+@app.command()
+def chain(gsm8k: Gsm8k = "openai/gsm8k", model: str = MODEL, rows: int = 64, passage_tokens: int = 100) -> None:
+    """The tokens that a chain of three questions computes, against the distinct tokens of its conversations."""
+    table = pa.table({"text": _passages(gsm8k, model, rows, passage_tokens)})
+    keys = "prompt.column=text", f"questions={json.dumps(CHAIN)}", "engine.speculation=never", "engine.max_sequences=16"
+    summary, answers = run_job(model, table, *keys)
+    tokenizer, prompts = AutoTokenizer.from_pretrained(model), []
+    for row in answers.to_pylist():
+        texts = [f"{row['text']}\n\n{CHAIN['draft']['ask']}", row["draft"], CHAIN["verdict"]["ask"], row["verdict"]]
+        turns = zip(itertools.cycle(["user", "assistant"]), [*texts, CHAIN["revision"]["ask"]])
+        messages = [{"role": role, "content": text} for role, text in turns]
+        prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+        prompts.append(prompt + tokenizer.encode(row["revision"], add_special_tokens=False))
+    prompts.sort()
+    distinct = sum(map(len, prompts)) - sum(map(common_prefix_length, prompts, prompts[1:]))
+    computed = summary["prompt_tokens_computed"] + summary["generated_tokens"]
+    without_cache = summary["prompt_tokens"] + summary["generated_tokens"]
+    print(
+        f"{computed:,} tokens computed, of {distinct:,} distinct ones: {computed / distinct:.3f} times. "
+        f"Without prefix caching: {without_cache / distinct:.2f} times"
+    )
+
+
+@app.command()
+def forks(
+    gsm8k: Gsm8k = "openai/gsm8k",
     model: str = MODEL,
     rows: int = 16,
     passage_tokens: int = 500,
 ) -> None:
-    """On the CPU. Run it while the machine does nothing else."""
+    """Five questions in one job, and in five, on the CPU. Run it while the machine does nothing else."""
     table = pa.table({"text": _passages(gsm8k, model, rows, passage_tokens)})
     questions = {name: {"ask": ask, "choices": choices} for name, (ask, choices) in QUESTIONS.items()}
     together, answers = run_job(model, table, "prompt.column=text", f"questions={json.dumps(questions)}")
@@ -61,4 +94,4 @@ def _passages(gsm8k: str, model: str, count: int, length: int) -> list[str]:
 
 
 if __name__ == "__main__":
-    typer.run(main)
+    app()

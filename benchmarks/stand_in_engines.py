@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from workers.protocol.engine import EngineInfo, Report
-from workers.protocol.requests import Request, Result, Sample
+from workers.protocol.requests import Request, Result, Sample, Scores
 
 MAX_SEQUENCES = 512
 SENTENCE = "The customer asks about a payment that has not come. "  # of 12 tokens
@@ -48,9 +48,16 @@ class InstantEngine:
 
     def exchange(self, requests: list[Request]) -> Report:
         self._steps += 1
-        return Report(
-            [self._result(request.row, request.decoding.max_new_tokens) for request in requests], steps=self._steps
-        )
+        return Report(list(map(self._outcome, requests)), steps=self._steps)
+
+    def _outcome(self, request: Request) -> Result:
+        if not request.choices:
+            return self._result(request.row, request.decoding.max_new_tokens)
+        # Noise, a bias towards the first options, and some skill if the right one goes round with the rows.
+        count = len(request.choices.options)
+        logits = [self._random.gauss(-index / 2, 2) + 6 * (index == request.row % count) for index in range(count)]
+        total = math.log(sum(map(math.exp, logits)))
+        return Result(request.row, Scores([logit - total for logit in logits], [False] * count))
 
     def _result(self, row: int, num_tokens: int) -> Result:
         # No two of a report's answers are one object, which pickle would send once.

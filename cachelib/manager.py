@@ -211,9 +211,16 @@ class CacheManager:
         self._tables.copy(parent, child)
         self._images.add(child, self._images[parent])
 
-    def free(self, sequence: int) -> None:
-        """Ends a sequence. What it made findable stays reusable until its room is needed."""
-        cached = self._cached(sequence)
+    def free(self, sequence: int, will_continue: bool = False) -> None:
+        """Ends a sequence. What it made findable stays reusable until its room is needed.
+
+        If another sequence `will_continue` it, so does its last block, though that is not full.
+        """
+        cached, length = self._cached(sequence), self.num_computed.item(sequence)
+        has_tail = will_continue and self._prefix_sharing and length % BLOCK_SIZE and self.ends[sequence] == length
+        if has_tail and cached.blocks[-1].forget is None:
+            tokens = self._images.prefix_key(sequence, self._images[sequence])
+            self._index.publish_block(cached, tokens[:length], length // BLOCK_SIZE)
         del self._open[sequence]
         self._index.withdraw(cached)
         self._tables.clear(sequence)

@@ -99,19 +99,23 @@ class ReuseIndex:
             encoded = sequence.encoded
             sequence.encoded = self._share(self._encoded, sequence.encoder_input.key, encoded)
             replaced = sequence.encoded is not encoded
-        blocks, window_blocks = sequence.blocks, sequence.window_blocks
         is_at_fork = length_before < length == sequence.fork_length
         for index in range(length_before // BLOCK_SIZE, blocks_for(length) if is_at_fork else length // BLOCK_SIZE):
-            kept = self._tree.add(block_key(sequence.encoded, blocks, tokens[:length], index), blocks[index])
-            if kept is not blocks[index]:
-                blocks[index], replaced = self._switch(blocks[index], kept), True
-                if index + 1 < len(blocks):
-                    blocks[index + 1].parent = kept
-            if index in window_blocks:
-                window_blocks[index] = self._share(self._window_blocks, kept, window_blocks[index])
+            replaced |= self.publish_block(sequence, tokens[:length], index)
         if sequence.state and length > length_before and length in sequence.snapshot_at:
-            sequence.state = self._share(self._snapshots, blocks[-1], sequence.state)
+            sequence.state = self._share(self._snapshots, sequence.blocks[-1], sequence.state)
         return replaced
+
+    def publish_block(self, sequence: CachedSequence, tokens: Ints, index: int) -> bool:
+        """`tokens` are those that are computed. Returns whether an equal block was there, and took its place."""
+        blocks, window_blocks, own = sequence.blocks, sequence.window_blocks, sequence.blocks[index]
+        kept = self._tree.add(block_key(sequence.encoded, blocks, tokens, index), own)
+        blocks[index] = self._switch(own, kept)
+        if kept is not own and index + 1 < len(blocks):
+            blocks[index + 1].parent = kept
+        if index in window_blocks:
+            window_blocks[index] = self._share(self._window_blocks, kept, window_blocks[index])
+        return kept is not own
 
     def _claim(self, arrival: Hashable) -> Hashable | None:
         """Returns None if another sequence has announced it already."""

@@ -6,12 +6,17 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+import numpy.typing as npt
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from pipeline.models import Models
+from pipeline.output.fits import Fit
 from pipeline.output.reader import FinishedOutput
 from pipeline.prompts.chat.format import ChatFormat
 from pipeline.prompts.prompt import Prompt, PromptNeeds, Prompts
+from pipeline.prompts.template import RowCondition
 from pipeline.sources.combined import Input
 from pipeline.sources.source import Values
 from pipeline.spec.job import Job
@@ -30,6 +35,21 @@ ANSWER_COLUMNS = {
     "error": pa.string(),
     "error_kind": pa.string(),
 }
+SKIPPED = "skipped"  # the finish reason of a question that `when` did not ask
+# Before the model's own answer, where calibration takes its column. A name that begins with _ is stored, and not shown.
+UNCALIBRATED = "_uncalibrated."
+# Stored with the answer to a follow-up, for each answer before it. It tells whether one of those was cut off.
+EARLIER = pa.field(
+    "_earlier",
+    pa.list_(
+        pa.struct(
+            {name: ANSWER_COLUMNS[name] for name in ("finish_reason", "num_input_tokens", "num_generated_tokens")}
+        )
+    ),
+)
+# The first of these that a question has is its answer.
+ANSWERS = ("predicted_label", "predicted_labels", "parsed", "generated_text")
+SUFFIXES = {"label_probabilities": "probabilities", "label_mass": "mass"}  # after its name, for its other columns
 
 
 def error_record(kind: ErrorKind, message: str) -> Record:
@@ -46,6 +66,46 @@ def with_schema(answers: pa.Table, schema: pa.Schema, names: list[str] | None = 
     return pa.Table.from_arrays(columns, schema=schema)
 
 
+def uncalibrated(table: pa.Table, prefix: str = "") -> pa.Table:
+    """With the model's own answers in the columns that calibration has corrected."""
+    stem = prefix + UNCALIBRATED
+    own = {prefix + name.removeprefix(stem): table[name] for name in table.column_names if name.startswith(stem)}
+    others = {name: table[name] for name in table.column_names if not name.startswith(stem)}
+    return pa.table(others | own) if own else table
+
+
+class Calibration(ABC):
+    """Corrects answers, and adds columns, by parameters that are fitted once to a whole output."""
+
+    fit: Fit
+    corrected: tuple[str, ...]  # answer columns
+    schema: pa.Schema  # of the columns that it adds
+
+    @property
+    @abstractmethod
+    def is_fitted(self) -> bool: ...
+
+    @abstractmethod
+    def restore(self, stored: Fit) -> None:
+        """Takes what was fitted under this job's settings."""
+
+    @abstractmethod
+    def fit_to(self, output: FinishedOutput) -> None:
+        """Fits what is missing, as far as there are rows enough."""
+
+    @abstractmethod
+    def lacks_probabilities(self, answers: pa.Table) -> npt.NDArray[np.bool_]:
+        """Which stored answers it cannot correct."""
+
+    @abstractmethod
+    def apply(self, answers: pa.Table) -> dict[str, pa.Array]:
+        """The columns of `corrected` and of `schema`."""
+
+    @abstractmethod
+    def figures(self, output: FinishedOutput) -> dict[str, Any]:
+        """For the summary's `labels`."""
+
+
 class Task(ABC):
     """Answers cost a model's time, and are stored. Derived columns are made again whenever a part is."""
 
@@ -57,6 +117,7 @@ class Task(ABC):
     derived_schema: pa.Schema = pa.schema([])
     reads_whole_row = False  # to derive its columns
     derivation = ""  # changes when derived columns would
+    calibration: Calibration | None = None
 
     @abstractmethod
     def shape(self, values: Values) -> tuple[int, bool]:
@@ -105,6 +166,17 @@ class Ask:
     id: int = 0  # changes when its answers would
     columns: tuple[str, ...] = ()  # that its `ask` reads, and the row's prompt does not
     stored_as: str = ""  # see `QuestionRecord`
+    earlier: tuple[int, ...] = ()  # among the job's: the questions whose conversation it continues, from the first
+    condition: RowCondition | None = None
+    earlier_limits: tuple[int, ...] = ()  # lower values of `max_new_tokens`, under which answers may be stored
+
+    @cached_property
+    def variables(self) -> dict[str, str]:
+        """What later questions can read, with the column of each."""
+        names = self.schema.names
+        others = ("confidence", "label_probabilities", "score", "needs_review") if self.job.task == "label" else ()
+        variables = {f"{self.name}_{SUFFIXES.get(name, name)}": name for name in others if name in names}
+        return {self.name: next(name for name in ANSWERS if name in names), **variables}
 
     def has_reasoning_mark(self, row: Values | str) -> bool:
         """Part of the output format. Earlier answers to such a row began where the model would have reasoned."""
@@ -118,7 +190,33 @@ class Ask:
 
     @cached_property
     def schema(self) -> pa.Schema:
-        return pa.schema([*self.task.answer_schema, *self.task.derived_schema])
+        answers, calibration = self.task.answer_schema, self.task.calibration
+        own = [answers.field(name).with_name(UNCALIBRATED + name) for name in self._corrected]
+        return pa.schema([*answers, *self.task.derived_schema, *(calibration.schema if calibration else ()), *own])
+
+    @property
+    def derivation(self) -> str:
+        """Changes when `with_derived` would, and when stored answers may have become outdated."""
+        fit = self.task.calibration.fit.model_dump_json() if self.task.calibration else ""
+        return self.task.derivation + fit + "".join(f"<{limit}" for limit in self.earlier_limits)
+
+    def with_derived(self, inputs: pa.Table, answers: pa.Table) -> pa.Table:
+        """The columns of `schema`. Only the input's columns that the task reads are needed."""
+        task, columns = self.task, dict(zip(answers.column_names, answers.columns, strict=True))
+        columns |= {UNCALIBRATED + name: answers[name] for name in self._corrected}
+        columns |= task.calibration.apply(answers) if task.calibration else {}
+        derived = task.derive(inputs, pa.table({name: columns[name] for name in answers.column_names}))
+        columns |= zip(task.derived_schema.names, derived, strict=True)
+        table = pa.Table.from_arrays([columns[name] for name in self.schema.names], schema=self.schema)
+        if not pc.any(is_skipped := pc.equal(answers["finish_reason"], SKIPPED)).as_py():
+            return table
+        rows = pa.array(np.arange(len(table)), mask=is_skipped.to_numpy())
+        made = (column.take(rows) for column in table.columns[answers.num_columns :])
+        return pa.Table.from_arrays([*table.columns[: answers.num_columns], *made], schema=self.schema)
+
+    @property
+    def _corrected(self) -> tuple[str, ...]:
+        return self.task.calibration.corrected if self.task.calibration else ()
 
     @property
     def mixed_fields(self) -> list[pa.Field]:

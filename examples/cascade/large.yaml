@@ -4,7 +4,7 @@ model: {name: HuggingFaceTB/SmolLM2-1.7B-Instruct}
 input:
   path: out/cascade/small
   id_column: id
-  query: SELECT id, text FROM input WHERE confidence < 0.9 OR error IS NOT NULL
+  query: SELECT id, text FROM input WHERE needs_review
 prompt:
   template: |-
     Review: {{ text }}

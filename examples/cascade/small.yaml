@@ -7,5 +7,9 @@ prompt:
   template: |-
     Review: {{ text }}
     Is this review Positive or Negative? Reply with one word.
-label: {choices: [Positive, Negative]}
+label:
+  choices: [Positive, Negative]
+  reference_column: known
+  calibrate: prior
+  target_precision: 0.85
 output: {path: out/cascade/small}

@@ -79,7 +79,8 @@ def show(summary: "Summary") -> None:
 
 def _question(name: str, figures: dict[str, Any]) -> Iterator[str]:
     cut_off = f", {figures['rows_cut_off']:,} cut off by max_new_tokens" if figures["rows_cut_off"] else ""
-    yield f"{name}: {figures['rows_computed']:,} computed, {figures['rows_failed']:,} failed{cut_off}"
+    skipped = f", {figures['rows_skipped']:,} not asked" if figures["rows_skipped"] else ""
+    yield f"{name}: {figures['rows_computed']:,} computed, {figures['rows_failed']:,} failed{cut_off}{skipped}"
     yield from (f"  {line}" for line in _scores(figures["labels"], figures["metrics"], figures.get("groups", {})))
     for field, scores in figures.get("fields", {}).items():
         yield from (f"  {field} {line}" for line in _scores({}, scores["metrics"], {}))
@@ -92,10 +93,20 @@ def _scores(labels: dict[str, Any], metrics: dict[str, Any], groups: dict[str, A
         yield f"labels: {_shares(counts)}"
     if "shift" in labels:
         yield f"new rows, {labels['shift']:.1%} away from the others: {_shares(labels['new_counts'])}"
+    if correction := labels.get("correction"):
+        method = "references; the scores are cross-validated" if correction["method"] == "references" else "the prior"
+        yield f"calibrated on {correction['rows']:,} rows, to {method}"
+        yield f"labels before calibration: {_shares(labels['uncalibrated']['counts'])}"
     for name, interval in metrics.items():
-        yield f"{name}: {describe(interval)}"
+        before = labels.get("uncalibrated", {}).get("metrics", {}).get(name, {}).get("value")
+        yield f"{name}: {describe(interval)}" + ("" if before is None else f"; before calibration {before:.4f}")
         for group, figures in list(groups.items())[:MAX_LISTED]:
             yield f"  {group!r} ({figures['rows']:,} rows): {describe(figures['metrics'][name])}"
+    if (review := labels.get("review")) and review["threshold"] is not None:
+        yield (
+            f"a precision of {review['target_precision']:g} holds from a confidence of {review['threshold']:.6g}: "
+            f"{review['share_accepted']:.1%} of the rows are accepted, and {review['rows_to_review']:,} need review"
+        )
 
 
 def _shares(counts: dict[str, int]) -> str:

@@ -35,6 +35,7 @@ CACHE_BITS = {"int8": 8.5, "int4": 5.25}  # for each value, scales included
 class _Totals:
     num_shown: int
     rows: int = 0
+    waiting: int = 0  # for an earlier answer, without which there is no prompt
     too_long: int = 0
     truncated: int = 0
     sent: int = 0
@@ -48,7 +49,8 @@ class _Totals:
 
     def add(self, batch: Batch) -> None:
         destinations = [destination for equal_rows in batch.destinations.values() for destination in equal_rows]
-        self.rows += len(destinations) + len(batch.failures)
+        self.rows += len(destinations) + len(batch.failures) + len(batch.skipped) + len(batch.waiting)
+        self.waiting += len(batch.waiting)
         self.truncated += sum(destination.is_truncated for destination in destinations)
         for _, error in batch.failures:
             self.too_long += error.kind == "too_long"
@@ -147,6 +149,8 @@ def _figures(totals: _Totals, scale: float, job: Job, models: Models) -> list[st
         f"failing for other reasons: {count(totals.causes.total - totals.too_long)}",
         *(f"{count(number):>9}  {cause}" for cause, number in totals.causes.commonest_first().items()),
     ]
+    if totals.waiting:
+        lines.append(f"not counted above: up to {count(totals.waiting)} follow-ups, whose prompts need earlier answers")
     if not totals.sent or models.is_encoder:
         return lines
     shared = totals.shared_tokens if job.engine.prefix_sharing else 0

@@ -135,6 +135,7 @@ class AnswerScorer(Scorer):
                 pairs = zip((row[self.prediction_column] or "" for row in rows), self._references(rows), strict=True)
                 counts = [metric.counts(text, wanted) if wanted else [math.nan] * width for text, wanted in pairs]
                 measure = Measure(np.array(counts, np.float64).reshape(-1, width), metric.combine)
+                measure.counts[self.is_skipped(part)] = np.nan
             measures[name] = Measure(np.add.reduceat(measure.counts, starts) / sizes, measure.combine)
         return measures
 

@@ -15,6 +15,7 @@ from pipeline.errors import BadRowError, JobError, suggestion
 from pipeline.output.reader import FinishedOutput
 from pipeline.resume.keys import without_nulls
 from pipeline.sources.features import ClassLabel
+from pipeline.sources.source import take_rows
 from pipeline.spec.job import Job
 
 Path = tuple[str, ...]  # of a field, through nested objects; empty for an answer that is no object
@@ -125,8 +126,10 @@ class FieldScorer(Scorer):
 
     def _distributions(self, finished: FinishedOutput) -> dict[Path, dict[str, Any]]:
         tallies = {path: _Tally() for path, kind in self._kinds.items() if kind in COUNTED_KINDS}
-        parts = finished.read([self.prediction_column, *self._references])
+        parts = finished.read([self.prediction_column, f"{self.prefix}finish_reason", *self._references])
         for part, new_rows in zip(parts, finished.new_rows, strict=True):
+            is_asked = ~self.is_skipped(part)
+            part, new_rows = take_rows(part, np.flatnonzero(is_asked)), new_rows[is_asked]
             answers, rows = part[self.prediction_column].to_pylist(), self.rows(part, self._references)
             for path, tally in list(tallies.items()):
                 is_compared = path in self._sources and self._kinds[path] != "array"

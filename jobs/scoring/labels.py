@@ -2,57 +2,133 @@
 
 import logging
 from collections import Counter
-from typing import Any
+from copy import copy
+from typing import Any, TypeAlias
 
 import numpy as np
+import numpy.typing as npt
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from jobs.scoring.choices import Numbering, as_text, read_columns
+from jobs.scoring.confidence import ConfidenceFigures
 from jobs.scoring.scorer import Scorer
-from jobs.scoring.statistics import Measure, Numbers
+from jobs.scoring.statistics import Indexes, Measure, Numbers
 from pipeline.errors import BadRowError, JobError
+from pipeline.output.fits import Parameters
 from pipeline.output.reader import FinishedOutput
 from pipeline.sources.combined import Input
 from pipeline.sources.features import ClassLabel, label_names
 from pipeline.sources.source import folded
 from pipeline.spec.job import Job
+from pipeline.task import UNCALIBRATED
 
 log = logging.getLogger("shardgen")
 
 BINS = 10
 FAILED, OTHER = "(error)", "(not a choice)"
 LOW_MASS = 0.05
+UNKNOWN, NO_PICK = -1, -2  # the index of a missing reference, and of the answer of an error row
+PROBABILITIES = "label_probabilities"
+HELD_OUT = "_held_out."  # before a column that is corrected by a fit which did not see the row
+MIN_PROBABILITY = float(np.finfo(np.float32).tiny)  # of a label that was scored; one that was skipped has 0
+Column: TypeAlias = pa.Array | pa.ChunkedArray
 
 
 class LabelScorer(Scorer):
+    """A row has one distribution, over all labels. Arrays keep an axis for it, because tags have one each."""
+
+    answer_name, answer_type = "predicted_label", pa.string()
+
     def __init__(self, job: Job, schema: pa.Schema, labels: list[str] | None = None) -> None:
         """`labels` are a classifier's own. Its user does not choose their case, so a reference's does not count."""
         super().__init__(job, schema)
         chosen = labels or job.label.choices
         assert isinstance(chosen, list)
-        self._labels, self._is_classifier = chosen, bool(labels)
+        self.labels, self._is_classifier = chosen, bool(labels)
+        self.is_tree = not labels and not job.label.multi  # the labels were scored as alternatives, in one search
         self._labels_name = "the checkpoint's labels" if labels else "label.choices"
-        self._numbers = {label: number for number, label in enumerate(self._labels)}
+        self._numbers = {label: number for number, label in enumerate(self.labels)}
         self._reference = self.input_column("label.reference_column", job.label.reference_column)
-        self._by_folded = {folded(label): label for label in self._labels}
+        self._by_folded = {folded(label): label for label in self.labels}
         names = label_names(schema, self._reference or "")
         if names and not self._are_indexes(names):
             self._check_names(names)
+        by_label = pa.struct([(label, pa.float32()) for label in self.labels])
+        self.answer_columns = {self.answer_name: self.answer_type, "confidence": pa.float32(), PROBABILITIES: by_label}
         self.derived_schema = pa.schema({"accuracy": pa.float64()} if self._reference else {})
         self.derivation = repr(self._reference)
-        self.prediction_column = f"{self.prefix}predicted_label"
-        self.reads = [self.prediction_column, f"{self.prefix}confidence", *filter(None, [self._reference])]
+        self.prediction_column = self.prefix + self.answer_name
+        self.reference_columns = [self._reference, f"{self.prefix}finish_reason"] if self._reference else []
+        self.scored_names = [self.answer_name, "confidence"]
+        self._version = HELD_OUT if job.label.calibrate == "references" else ""  # of those columns
+
+    @property
+    def reads(self) -> list[str]:  # type: ignore[override]
+        scored = (self.prefix + self._version + name for name in self.scored_names)
+        return [self.prediction_column, *scored, *self.reference_columns]
+
+    def distributions(self, answers: pa.Table) -> Numbers:
+        """[rows, distributions, options], without a zero."""
+        return np.fmax(probability_matrix(answers[PROBABILITIES]), MIN_PROBABILITY)[:, None]
+
+    def decide(self, distributions: Numbers, has_answer: npt.NDArray[np.bool_]) -> dict[str, pa.Array]:
+        """`answer_columns`"""
+        shares = distributions[:, 0]
+        return {
+            self.answer_name: pa.array(self.labels).take(pa.array(shares.argmax(1), mask=~has_answer)),
+            "confidence": pa.array(shares.max(1).astype(np.float32), mask=~has_answer),
+            PROBABILITIES: self._by_label(shares, has_answer),
+        }
+
+    def picks(self, answers: Column) -> Indexes:
+        """[rows, distributions]: the index of each row's answer."""
+        return np.asarray(pc.index_in(answers, pa.array(self.labels)).fill_null(NO_PICK), np.intp)[:, None]
+
+    def known(self, table: pa.Table) -> Indexes:
+        """[rows, distributions]: the index of each row's reference. It is past the last for one that is no choice."""
+        if not self._reference:
+            return np.full((len(table), 1), UNKNOWN)
+        column, rows = table[self._reference], np.arange(len(table))
+        if pa.types.is_string(column.type) or pa.types.is_integer(column.type):  # each value is read once
+            distinct = column.unique()
+            column, rows = distinct, np.asarray(pc.index_in(column, distinct))
+        known = self._indexes(self.values(pa.table({self._reference: column}), self._reference))[rows]
+        known[self.is_skipped(table)] = UNKNOWN
+        return known
+
+    def prior(self, shares: list[float] | None) -> Numbers:
+        """[distributions, options]"""
+        given = np.array([shares or [1.0] * len(self.labels)])
+        if shares and abs(given.sum() - 1) > 0.02:
+            raise JobError(f"label.prior: the shares add up to {given.sum():.3g}; make them add up to 1")
+        return np.asarray(given / given.sum())
+
+    def describe(self, parameters: Parameters) -> dict[str, Any]:
+        bias = dict(zip(self.labels, parameters.bias[0], strict=True))
+        return {"temperature": parameters.temperature[0], "bias": bias}
+
+    def before_calibration(self, finished: FinishedOutput) -> dict[str, Any]:
+        """The counts and the scores of the model's own labels."""
+        before = copy(self)
+        before._version, before._group_column = UNCALIBRATED, None
+        before.prediction_column = self.prefix + UNCALIBRATED + self.answer_name
+        counts = np.zeros(len(self.labels), np.int64)
+        for part in finished.read([before.prediction_column]):
+            counts += self._label_counts(self.picks(part.column(0)))
+        metrics = before.scores(finished)["metrics"] if self._reference else {}
+        return {"counts": dict(zip(self.labels, counts.tolist(), strict=True)), "metrics": metrics}
 
     def check_references(self, data: Input) -> None:
         """Raises `JobError` if they are letters or count from 1. Stops reading at one that shows otherwise."""
-        if not self._reference or self._labels[0].isdecimal():
+        if not self._reference or self.labels[0].isdecimal():
             return
         last = None
         for (value,) in read_columns(data, self._reference):
             text = as_text(value).strip()
             if isinstance(value, ClassLabel) or text == "0" or self._named(text):
                 return
-            if text == str(len(self._labels)) or (text.isalpha() and Numbering().choice(text, self._labels)):
+            if text == str(len(self.labels)) or (text.isalpha() and Numbering().choice(text, self.labels)):
                 last = text
         if last:
             raise JobError(
@@ -70,74 +146,118 @@ class LabelScorer(Scorer):
     def derive(self, inputs: pa.Table, answers: pa.Table) -> list[pa.Array]:
         if not self._reference:
             return []
-        pairs = zip(self._references(inputs), answers["predicted_label"].to_pylist(), strict=True)
-        return [pa.array([None if known is None else float(known == picked) for known, picked in pairs], pa.float64())]
+        known = self.known(inputs)
+        is_right = (known == self.picks(answers[self.answer_name])).all(1)
+        return [pa.array(is_right.astype(np.float64), mask=known[:, 0] == UNKNOWN)]
 
     def measure(self, part: pa.Table) -> dict[str, Measure]:
         if not self._reference:
             return {}
-        references, rows, size = self._references(part), np.arange(len(part)), len(self._labels)
-        known = np.array([self._numbers.get(reference or OTHER, size) for reference in references], np.intp)
-        picked = np.array(
-            [self._numbers.get(label, size) for label in part[self.prediction_column].to_pylist()], np.intp
-        )
-        is_right = ((known == picked) & (known < size)).astype(np.float64)
-        by_label = np.zeros((len(part), 2, size + 1))  # twice the hits; known and picked together
-        by_label[rows, 0, known] = 2 * is_right
-        by_label[rows, 1, known] += 1
-        by_label[rows, 1, picked] += 1
-        confidence = np.nan_to_num(self.numbers(part, "confidence"))
+        known, picked, confidence = self._judged(part)
+        is_right = (known == picked).all(1).astype(np.float64)
         by_bin = np.zeros((len(part), 3, BINS))  # rows, confidence, right
-        by_bin[rows, :, np.minimum(confidence * BINS, BINS - 1).astype(int)] = np.stack(
-            [picked < size, confidence, is_right], 1
+        by_bin[np.arange(len(part)), :, np.minimum(confidence * BINS, BINS - 1).astype(int)] = np.stack(
+            [picked[:, 0] != NO_PICK, confidence, is_right], 1
         )
         measures = {
             "accuracy": Measure.mean_of(is_right),
-            "macro_f1": Measure(by_label[:, :, :size].reshape(len(part), 2 * size), _macro_f1),
+            **self._f1_measures(self._as_flags(known), self._as_flags(picked)),
             "calibration_error": Measure(by_bin.reshape(len(part), 3 * BINS), _calibration_error),
         }
         for measure in measures.values():
-            measure.counts[[reference is None for reference in references]] = np.nan
+            measure.counts[known[:, 0] == UNKNOWN] = np.nan
         return measures
 
     def conclude(self, finished: FinishedOutput) -> dict[str, Any]:
-        counts: dict[bool, Counter[str]] = {True: Counter(), False: Counter()}
-        confusion: Counter[tuple[str, str]] = Counter()
-        bins, masses = np.zeros(3 * BINS), np.zeros(2)
-        parts = finished.read([*self.columns(), *([] if self._is_classifier else [f"{self.prefix}label_mass"])])
+        counts, masses = np.zeros((2, len(self.labels)), np.int64), np.zeros(2)  # of earlier rows, and of new ones
+        has_mass = self.is_tree
+        parts = finished.read([self.prediction_column, *([f"{self.prefix}label_mass"] if has_mass else [])])
         for part, is_new in zip(parts, finished.new_rows, strict=True):
-            picks = part[self.prediction_column].to_pylist()
-            mass = np.zeros(0) if self._is_classifier else self.numbers(part, "label_mass")
-            for (new, label), count in Counter(zip(is_new.tolist(), picks, strict=True)).items():
-                counts[new][label] += count if label else 0
+            picks = self.picks(part[self.prediction_column])
+            counts += self._label_counts(picks[~is_new]), self._label_counts(picks[is_new])
+            mass = self.numbers(part, "label_mass") if has_mass else np.zeros(0)
             masses += np.nansum(mass), np.isfinite(mass).sum()
-            if self._reference:
-                confusion.update(
-                    (known, pick or FAILED) for known, pick in zip(self._references(part), picks, strict=True) if known
-                )
-                bins += np.nansum(self.measure(part)["calibration_error"].counts, 0)
-        labels = distribution(self._labels, counts[True], counts[False])
+        old, new = (Counter(dict(zip(self.labels, each, strict=True))) for each in counts.tolist())
+        labels = distribution(self.labels, new, old)
         labels["mean_mass"] = masses[0] / masses[1] if masses[1] else None
-        if self._reference:
-            labels |= {"confusion": self._nested(confusion), "calibration": _reliability(bins)}
         if masses[1] and labels["mean_mass"] < LOW_MASS:
             log.warning(
                 "the labels hold %.2g of the probability: the model wants to say something else", labels["mean_mass"]
             )
-        if strays := sum(count for (known, _), count in confusion.items() if known == OTHER):
+        if self._reference:
+            labels |= self._against_references(finished)
+        return super().conclude(finished) | {"labels": labels}
+
+    def _against_references(self, finished: FinishedOutput) -> dict[str, Any]:
+        by_label, by_confidence = np.zeros((3, len(self.labels)), np.int64), ConfidenceFigures(BINS)
+        confusion: Counter[tuple[int, ...]] = Counter()
+        strays = 0
+        for part in finished.read(list(dict.fromkeys(self.reads))):
+            known, picked, confidence = self._judged(part)
+            is_known = known[:, 0] != UNKNOWN
+            by_confidence.add(confidence, known, picked, is_known & (picked[:, 0] != NO_PICK))
+            known, picked = known[is_known], picked[is_known]
+            is_picked, applies = self._as_flags(picked), self._as_flags(known)
+            by_label += [flags.sum(0) for flags in (is_picked & applies, is_picked, applies)]
+            strays += int(self._is_stray(known).sum())
+            confusion.update(self._confusion(known, picked))
+        if strays:
             log.warning(
                 "%d rows' '%s' is not one of %s; they count as wrong", strays, self._reference, self._labels_name
             )
-        return super().conclude(finished) | {"labels": labels}
+        figures = {
+            "by_label": {
+                label: {
+                    "precision": hits / picks if picks else None,
+                    "recall": hits / references if references else None,
+                    "references": references,
+                }
+                for label, (hits, picks, references) in zip(self.labels, by_label.T.tolist(), strict=True)
+            },
+            "confusion": self._nested(confusion),
+        }
+        return figures | by_confidence.figures(self._shown)
 
-    def _nested(self, confusion: Counter[tuple[str, str]]) -> dict[str, dict[str, int]]:
+    def _judged(self, part: pa.Table) -> tuple[Indexes, Indexes, Numbers]:
+        """Each row's reference, its answer, and its confidence."""
+        picked = self.picks(part[self.prefix + self._version + self.answer_name])
+        return self.known(part), picked, np.nan_to_num(self.numbers(part, f"{self._version}confidence"))
+
+    def _indexes(self, references: list[Any]) -> Indexes:
+        labels = map(self._known, references)
+        size = len(self.labels)
+        found = [UNKNOWN if label is None else self._numbers.get(label, size) for label in labels]
+        return np.array(found, np.intp)[:, None]
+
+    def _as_flags(self, indexes: Indexes) -> npt.NDArray[np.bool_]:
+        """[rows, labels]"""
+        return np.asarray(indexes == np.arange(len(self.labels)))
+
+    def _label_counts(self, indexes: Indexes) -> Indexes:
+        return np.bincount(indexes[indexes >= 0], minlength=len(self.labels) + 1)[:-1]
+
+    def _is_stray(self, known: Indexes) -> npt.NDArray[np.bool_]:
+        return np.asarray(known[:, 0] == len(self.labels))
+
+    def _f1_measures(self, known: npt.NDArray[np.bool_], picked: npt.NDArray[np.bool_]) -> dict[str, Measure]:
+        """For each label: twice the hits, and its references and picks together."""
+        return {"macro_f1": Measure(np.hstack([2.0 * (known & picked), np.add(known, picked, dtype=float)]), _macro_f1)}
+
+    def _confusion(self, known: Indexes, picked: Indexes) -> Counter[tuple[int, ...]]:
+        return Counter(zip(known[:, 0].tolist(), picked[:, 0].tolist(), strict=True))
+
+    def _shown(self, indexes: list[int]) -> Any:
+        return FAILED if indexes[0] == NO_PICK else self.labels[indexes[0]] if indexes[0] < len(self.labels) else OTHER
+
+    def _nested(self, confusion: Counter[tuple[int, ...]]) -> dict[str, dict[str, int]]:
         nested: dict[str, dict[str, int]] = {}
-        for pair in sorted(confusion, key=lambda pair: [self._numbers.get(label, len(self._labels)) for label in pair]):
-            nested.setdefault(pair[0], {})[pair[1]] = confusion[pair]
+        for known, picked in sorted(confusion, key=lambda pair: (pair[0], pair[1] == NO_PICK, pair[1])):
+            nested.setdefault(self._shown([known]), {})[self._shown([picked])] = confusion[known, picked]
         return nested
 
-    def _references(self, table: pa.Table) -> list[str | None]:
-        return [self._known(value) for value in self.values(table, str(self._reference))]
+    def _by_label(self, probabilities: Numbers, has_answer: npt.NDArray[np.bool_]) -> pa.Array:
+        columns = list(np.ascontiguousarray(probabilities.T, np.float32))
+        return pa.StructArray.from_arrays(columns, self.labels, mask=pa.array(~has_answer))
 
     @staticmethod
     def _are_indexes(names: list[str]) -> bool:
@@ -168,8 +288,13 @@ class LabelScorer(Scorer):
         if label := self._named(text):
             return label
         # An index, as in the Hub's data sets; but among choices such as 1 to 5, a 0 is none.
-        is_index = text.isdecimal() and len(text) < 10 and not self._labels[0].isdecimal()
-        return self._labels[int(text)] if is_index and int(text) < len(self._labels) else OTHER
+        is_index = text.isdecimal() and len(text) < 10 and not self.labels[0].isdecimal()
+        return self.labels[int(text)] if is_index and int(text) < len(self.labels) else OTHER
+
+
+def probability_matrix(column: Column) -> Numbers:
+    """[rows, labels], with NaN in an error row."""
+    return np.stack([np.asarray(each, np.float32) for each in column.flatten()], 1).astype(np.float64)
 
 
 def distribution(labels: list[str], new_rows: Counter[str], old_rows: Counter[str]) -> dict[str, Any]:
@@ -191,11 +316,3 @@ def _macro_f1(sums: Numbers) -> float:
 def _calibration_error(sums: Numbers) -> float:
     rows, confidence, right = sums.reshape(3, -1)
     return float(abs(confidence - right).sum() / rows.sum()) if rows.any() else np.nan
-
-
-def _reliability(sums: Numbers) -> list[dict[str, float]]:
-    return [
-        {"from": number / BINS, "rows": int(rows), "confidence": confidence / rows, "accuracy": right / rows}
-        for number, (rows, confidence, right) in enumerate(sums.reshape(3, -1).T.tolist())
-        if rows
-    ]

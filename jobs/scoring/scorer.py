@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from jobs.scoring.statistics import Measure, Numbers, Sums
 from pipeline.errors import JobError, missing_column
@@ -14,6 +15,7 @@ from pipeline.output.reader import FinishedOutput
 from pipeline.sources.features import label_names, labelled_values
 from pipeline.sources.values import python_values
 from pipeline.spec.job import Job
+from pipeline.task import SKIPPED
 
 log = logging.getLogger("shardgen")
 
@@ -29,6 +31,7 @@ class Scorer(ABC):
 
     def __init__(self, job: Job, schema: pa.Schema) -> None:
         self.prefix, self._schema, self._names = job.output.prefix, schema, schema.names
+        self._expects_unscored = job.label.is_fitted  # which is fitted to a few rows, for the sake of the others
         self._group_column = self.input_column("eval.group_column", job.eval.group_column)
 
     @abstractmethod
@@ -51,7 +54,14 @@ class Scorer(ABC):
         return [{name: values[row] for name, values in columns.items()} for row in range(len(table))]
 
     def columns(self) -> list[str]:
-        return list(dict.fromkeys([f"{self.prefix}sample_index", *self.reads, *filter(None, [self._group_column])]))
+        own = (self.prefix + name for name in ("sample_index", "finish_reason"))
+        return list(dict.fromkeys([*own, *self.reads, *filter(None, [self._group_column])]))
+
+    def is_skipped(self, part: pa.Table) -> npt.NDArray[np.bool_]:
+        """For each sample, whether `when` left its question out."""
+        if (reason := f"{self.prefix}finish_reason") not in part.column_names:  # it has only the input's columns
+            return np.zeros(len(part), bool)
+        return np.asarray(pc.equal(part[reason], SKIPPED))
 
     def row_starts(self, part: pa.Table) -> npt.NDArray[np.intp]:
         return np.flatnonzero(part[f"{self.prefix}sample_index"].to_numpy() == 0)
@@ -60,8 +70,17 @@ class Scorer(ABC):
         """Null is NaN."""
         return np.asarray(part[self.prefix + name].cast(pa.float64()).to_numpy(), np.float64)
 
+    def group_names(self, part: pa.Table) -> npt.NDArray[np.str_]:
+        return np.array(["null" if value is None else str(value) for value in python_values(part[self._group_column])])
+
     def conclude(self, finished: FinishedOutput) -> dict[str, Any]:
         """Figures for the summary."""
+        figures = self.scores(finished)
+        if (unscored := figures["rows_unscored"]) and not self._expects_unscored:
+            log.warning("%d rows have nothing to be scored against, and are left out of the scores", unscored)
+        return figures
+
+    def scores(self, finished: FinishedOutput) -> dict[str, Any]:
         whole: dict[str, Sums] = {}
         groups: dict[str, dict[str, Sums]] = {}
         num_rows = 0
@@ -70,8 +89,7 @@ class Scorer(ABC):
             num_rows += len(starts)
             _add(whole, measures, slice(None))
             if self._group_column:
-                values = python_values(part[self._group_column])
-                names = np.array(["null" if value is None else str(value) for value in values])[starts]
+                names = self.group_names(part)[starts]
                 for name in np.unique(names).tolist():
                     _add(groups.setdefault(name, {}), measures, names == name)
                 if len(groups) > MAX_GROUPS:
@@ -79,10 +97,6 @@ class Scorer(ABC):
                         f"eval.group_column has over {MAX_GROUPS:,} values; name a coarser one (the answers are kept)"
                     )
         unscored = num_rows - max((sums.num_rows for sums in whole.values()), default=num_rows)
-        if unscored:
-            log.warning(
-                "%d of %d rows have nothing to be scored against, and are left out of the scores", unscored, num_rows
-            )
         by_group = {
             name: {"rows": max(sums.num_rows for sums in by_metric.values()), "metrics": _intervals(by_metric)}
             for name, by_metric in sorted(groups.items())

@@ -16,6 +16,7 @@ Z = 1.959964
 BISECTIONS = 50
 BUCKETS = 2000
 Numbers = npt.NDArray[np.float64]
+Indexes = npt.NDArray[np.intp]
 Bounds = tuple[float, float]
 Interval = dict[str, float | None]
 

@@ -1,4 +1,4 @@
-"""The `label` task: choose one of the given labels for each row."""
+"""The `label` task: choose one of the given labels for each row, or any number of them."""
 
 from collections import Counter
 from functools import lru_cache
@@ -7,7 +7,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from jobs.scoring.labels import LabelScorer
+from jobs.scoring.calibration import calibration_for
+from jobs.scoring.labels import MIN_PROBABILITY
+from jobs.scoring.ratings import label_scorer
+from jobs.scoring.tags import TagScorer, verdict
 from jobs.tasks.generate import end_tokens
 from jobs.tasks.scored import ChoiceTask
 from pipeline.errors import BadRowError, JobError
@@ -17,10 +20,11 @@ from pipeline.prompts.prompt import Prompt, PromptNeeds
 from pipeline.sources.combined import Input
 from pipeline.sources.source import Values
 from pipeline.spec.job import Job
+from pipeline.spec.scoring import MAX_CALIBRATED_CHOICES
 from pipeline.task import ANSWER_COLUMNS, Record
 from workers.protocol.requests import Answer, Choices, Options, Request, Scores
 
-# Options that hold this share of all options' probability between them may go unscored.
+# With `skip_unlikely`, options that hold this share of all options' probability between them may go unscored.
 TOLERANCE = 5e-4
 
 
@@ -28,9 +32,13 @@ class LabelTask(ChoiceTask):
     def __init__(self, job: Job, models: Models, chat: ChatFormat, data: Input) -> None:
         assert isinstance(job.label.choices, list)
         self._labels, self._is_greedy = job.label.choices, job.label.method == "greedy"
-        scorer = LabelScorer(job, data.schema)
+        scorer = label_scorer(job, data.schema)
         scorer.check_references(data)
         super().__init__(job, models, chat, data.schema, scorer, "labels")
+        self.calibration = calibration_for(job.label, scorer)
+        # Otherwise every label is scored, so that calibration can be turned on later without a model.
+        skips_unlikely = job.label.skip_unlikely or len(self._labels) > MAX_CALIBRATED_CHOICES
+        self._tolerance = TOLERANCE if skips_unlikely and not self._is_greedy else 0
         self._end_tokens, self._stops = sorted(end_tokens(models)), job.decoding.stop
         if not self._end_tokens and not self._stops:
             raise JobError("the model has no end token; set decoding.stop to the text that follows a label")
@@ -41,7 +49,7 @@ class LabelTask(ChoiceTask):
             ANSWER_COLUMNS
             | self._reasoning.columns
             | {"predicted_label": pa.string(), "confidence": pa.float32(), "label_mass": pa.float32()}
-            | {"label_probabilities": pa.struct([(label, pa.float32()) for label in self._labels])}
+            | scorer.answer_columns
         )
         encoded = models.tokenizer([f" {label}" for label in self._labels], add_special_tokens=False)["input_ids"]
         by_tokens: dict[tuple[int, ...], str] = {}
@@ -77,6 +85,8 @@ class LabelTask(ChoiceTask):
         }
         if not self._is_greedy:
             record["label_mass"] = np.exp(best) * weights.sum()
+            is_scored = np.bincount(owners, np.isfinite(logprobs), len(self._labels)) > 0
+            shares = np.maximum(shares, is_scored * MIN_PROBABILITY)
             record["label_probabilities"] = dict(zip(self._labels, shares.tolist(), strict=True))
         return [self._with_reasoning(record, answer)]
 
@@ -97,7 +107,38 @@ class LabelTask(ChoiceTask):
         if len(set(options)) < len(options):
             raise BadRowError("after this prompt, two labels have the same tokens")
         self._owners[tuple(options)] = owners
-        return Choices(tuple(options), 0 if self._is_greedy else TOLERANCE, self._is_greedy)
+        return Choices(tuple(options), self._tolerance, self._is_greedy)
+
+
+class TagTask(ChoiceTask):
+    """Scores `TAG: yes` against `TAG: no` as the answer, for each tag by itself. The prompt is computed once."""
+
+    def __init__(self, job: Job, models: Models, chat: ChatFormat, data: Input) -> None:
+        self._tags = scorer = TagScorer(job, data.schema)
+        scorer.check_references(data)
+        super().__init__(job, models, chat, data.schema, scorer, "tags")
+        self.calibration = calibration_for(job.label, scorer)
+        self.answer_schema = pa.schema(ANSWER_COLUMNS | self._reasoning.columns | scorer.answer_columns)
+        texts = tuple(verdict(tag, applies) for tag in scorer.labels for applies in (False, True))
+        needs = PromptNeeds(
+            answer_room=max(map(len, models.tokenizer(list(texts), add_special_tokens=False)["input_ids"])) + 2,
+            known_answer=scorer.known_answer if job.label.reference_column else None,
+            constants={"choices": scorer.labels},
+            continuations=texts,
+        )
+        self.needs = self._reasoning.added_to(needs)
+
+    def request(self, row: int, prompt: Prompt, values: Values, identity: bytes, first_sample: int) -> Request:
+        if len(set(prompt.options)) < len(prompt.options):
+            raise BadRowError("after this prompt, two tags have the same tokens")
+        return self._chooser.request(row, prompt, Choices(prompt.options), identity)
+
+    def records(self, request: Request, answer: Answer) -> list[Record]:
+        assert isinstance(answer, Scores)
+        no, yes = np.array(answer.logprobs).reshape(-1, 2).T
+        record = self._tags.record(np.exp(yes - np.logaddexp(no, yes)))
+        record |= {"generated_text": ", ".join(record["predicted_labels"]), "finish_reason": "stop"}
+        return [self._with_reasoning(record | {"num_generated_tokens": 0}, answer)]
 
 
 def _extends_any(tokens: tuple[int, ...], others: list[tuple[int, ...]]) -> bool:

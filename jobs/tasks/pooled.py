@@ -7,7 +7,9 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
+from jobs.scoring.calibration import calibration_for
 from jobs.scoring.labels import LabelScorer
+from jobs.scoring.tags import TagScorer
 from pipeline.errors import BadRowError, JobError, suggestion
 from pipeline.models import Models
 from pipeline.output.reader import FinishedOutput
@@ -15,6 +17,7 @@ from pipeline.prompts.prompt import Prompt, PromptNeeds
 from pipeline.sources.combined import Input
 from pipeline.sources.source import Values
 from pipeline.spec.job import Job
+from pipeline.spec.scoring import LabelSpec
 from pipeline.spec.section import refuse_keys
 from pipeline.task import ANSWER_COLUMNS, Record, Task
 from workers.protocol.requests import Answer, Decoding, Pooling, PoolingMode, Request, Vector
@@ -118,15 +121,14 @@ class ClassifyTask(PooledTask):
             columns = {"score": pa.float32()}
         elif self._kind == "regression":
             columns = {"scores": by_label}
-        elif self._kind == "multi_label_classification":
-            columns = {"predicted_labels": pa.list_(pa.string()), "label_probabilities": by_label}
         else:
-            columns = {"predicted_label": pa.string(), "confidence": pa.float32(), "label_probabilities": by_label}
-            self._scorer = LabelScorer(job, data.schema, self._labels)
+            kind = TagScorer if self._kind == "multi_label_classification" else LabelScorer
+            self._scorer = kind(job, data.schema, self._labels)
             self._scorer.check_references(data)
+            columns, self.calibration = self._scorer.answer_columns, calibration_for(job.label, self._scorer)
             self.derived_schema, self.derivation = self._scorer.derived_schema, self._scorer.derivation
         if not self._scorer:
-            refuse_keys("label", job.label, "a checkpoint that does not choose one label", "reference_column")
+            refuse_keys("label", job.label, "a checkpoint that gives numbers, and not labels", *LabelSpec.model_fields)
         self.answer_schema = pa.schema(ANSWER_COLUMNS | columns)
 
     def derive(self, inputs: pa.Table, answers: pa.Table) -> list[pa.Array]:
@@ -141,12 +143,8 @@ class ClassifyTask(PooledTask):
             return {"score": logits[0]}
         if self._kind == "regression":
             return {"scores": self._by_label(logits)}
-        if self._kind == "multi_label_classification":
-            chosen = [label for label, logit in zip(self._labels, logits, strict=True) if logit > 0]
-            return {
-                "predicted_labels": chosen,
-                "label_probabilities": self._by_label(np.exp(-np.logaddexp(0, -logits))),
-            }
+        if isinstance(self._scorer, TagScorer):
+            return self._scorer.record(np.exp(-np.logaddexp(0, -logits)))
         shares, best = np.exp(logits - np.logaddexp.reduce(logits)), int(logits.argmax())
         return {
             "predicted_label": self._labels[best],

@@ -4,7 +4,7 @@ from jobs.scoring.fields import FieldScorer
 from jobs.structured.constraint import field_kinds
 from jobs.tasks.evaluate import ColumnEval, GenerativeEval, MultipleChoiceEval, PerplexityEval
 from jobs.tasks.generate import GenerateTask
-from jobs.tasks.label import LabelTask
+from jobs.tasks.label import LabelTask, TagTask
 from jobs.tasks.openai_batch import OpenAiBatchTask
 from jobs.tasks.openai_embeddings import OpenAiEmbedTask
 from jobs.tasks.pooled import ClassifyTask, EmbedTask
@@ -42,7 +42,7 @@ def make_task(
     if job.task == "classify":
         return ClassifyTask(job, models, data)
     if job.task == "label":
-        return LabelTask(job, models, chat, data)
+        return (TagTask if job.label.multi else LabelTask)(job, models, chat, data)
     if job.eval.is_perplexity:
         return PerplexityEval(job, models, chat, data.schema)
     if job.eval.choices_column:

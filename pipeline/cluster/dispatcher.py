@@ -7,7 +7,7 @@ it reports results. A row may run twice; its answer is the same, and only the fi
 import math
 import time
 from bisect import bisect_left
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from itertools import accumulate, islice
 
 from cachelib.tokens import TOKEN_BYTES
@@ -31,6 +31,8 @@ class Dispatcher:
         self._copied: set[int] = set()
         self._isolating: dict[Actor, int] = {}  # with the size of its group
         self._failures_in_a_row = 0
+        self._answered_by: dict[int, Actor] = {}  # in the last `advance`
+        self._follow_ups: dict[Actor, list[Request]] = defaultdict(list)
 
     @property
     def is_idle(self) -> bool:
@@ -41,16 +43,21 @@ class Dispatcher:
         return self._queue.size < max(map(_capacity, self._pool.ready), default=0) * len(self._pool.placed)
 
     def add(self, requests: list[Request]) -> None:
-        self._queue.extend(requests)
+        """One that follows a row which was just answered goes to that row's actor, which has its KV cache."""
+        self._queue.extend([request for request in requests if request.follows not in self._answered_by])
+        for request in requests:
+            if actor := self._answered_by.get(request.follows):
+                self._follow_ups[actor].append(request)
         self._unanswered |= {request.row: request for request in requests}
 
     def advance(self) -> list[tuple[Request, Result]]:
         """Hands out work, then takes in whatever the actors report within a moment."""
         self._hand_out()
-        replies, settled = self._pool.poll(), []
+        replies, settled, self._answered_by = self._pool.poll(), [], {}
         for actor, result in replies.results:
             if request := self._unanswered.pop(result.row, None):
                 actor.rows_done += 1
+                self._answered_by[result.row] = actor
                 settled.append((request, result))
                 self._failures_in_a_row = 0
         for failure in replies.failures:
@@ -60,6 +67,8 @@ class Dispatcher:
 
     def _hand_out(self) -> None:
         actors = self._pool.ready
+        for actor in [actor for actor in self._follow_ups if actor not in actors or actor in self._isolating]:
+            self._queue.put_back(self._follow_ups.pop(actor))
         # Near the end, or in a small job, the first actor must not take what others could run.
         total = self._queue.size + sum(actor.load for actor in actors)
         fair_share = math.ceil(total / max(len(self._pool.placed), 1))
@@ -74,9 +83,12 @@ class Dispatcher:
             elif actor not in self._isolating:
                 limit = min(_capacity(actor), fair_share)
                 # Shards are kept large, so that a prefix's rows arrive together.
-                if self._queue.size and (room := limit - actor.load) > limit // 4:
-                    shard = self._queue.take(room)
-                elif not actor.rows and time.monotonic() - actor.advanced_at > IDLE_SECONDS:
+                if actor in self._follow_ups:
+                    shard = self._follow_ups.pop(actor)
+                    limit -= sum(request.num_sequences for request in shard)
+                if self._queue.size and (room := limit - actor.load) > max(limit, 0) // 4:
+                    shard += self._queue.take(room)
+                elif not shard and not actor.rows and time.monotonic() - actor.advanced_at > IDLE_SECONDS:
                     shard = self._stragglers(actor)
             if shard or actor.rows:
                 actor.exchange(shard)

@@ -12,8 +12,10 @@ import xxhash
 from pydantic import BaseModel, Field, ValidationError, model_validator
 
 from pipeline.errors import DamagedOutputError, JobError, url_without_credentials
+from pipeline.output.fits import Fit
 from pipeline.output.manifest import Manifest
 from pipeline.output.names import JOB
+from pipeline.spec.decoding import DecodingSpec
 from pipeline.spec.explain import sections_of
 from pipeline.spec.job import Job
 from pipeline.spec.questions import QuestionSpec
@@ -32,7 +34,7 @@ LOCATIONS = (
 DECISIVE = (
     *("model.dtype", "input.id_column", "prompt.", "decoding.", "engine.cache_dtype", "output.prefix"),
     *("label.choices", "label.method", "eval.choices_column", "eval.choice_delimiter", "eval.window_tokens"),
-    *("model.long_context", "embed.", "input.chunk"),
+    *("model.long_context", "label.multi", "embed.", "input.chunk"),
 )
 NOT_DECISIVE = ("prompt.chat_template", "prompt.few_shot", "prompt.media_roots")
 MAX_CHARACTERS_SHOWN = 200
@@ -43,24 +45,46 @@ class QuestionRecord(BaseModel):
     num_samples: int
     examples: str | None = None  # their fingerprint
     stored_as: str = ""  # the name that it was first asked under, made unique in its folder
+    after: str | None = None
+    follows: str | None = None  # changes when an answer before it would
+    first_id: int | None = None  # which it keeps when its `max_new_tokens` is raised
 
     @classmethod
-    def of(cls, ask: str, alone: Job, examples: str | None) -> "QuestionRecord":
-        label = alone.label.model_dump(mode="json", exclude_defaults=True, exclude={"reference_column"})
+    def of(cls, question: QuestionSpec, alone: Job, examples: str | None, follows: str | None) -> "QuestionRecord":
+        own = question.model_dump(include={"ask", "when"}, exclude_none=True)
+        label = alone.label.model_dump(mode="json", exclude_defaults=True, include={"choices", "method", "multi"})
         decoding = alone.decoding.model_dump(mode="json", exclude_defaults=True, exclude={"n"})
-        return cls(settings={"ask": ask, **label, **decoding}, num_samples=alone.decoding.n, examples=examples)
+        settings, after = own | label | decoding, question.after
+        return cls(settings=settings, num_samples=alone.decoding.n, examples=examples, after=after, follows=follows)
 
     @property
     def id(self) -> int:
-        return self.id_as(self.stored_as)
+        """What its answers are stored under: part of the output format."""
+        return self.first_id or self.id_as(self.stored_as)
+
+    @property
+    def limit(self) -> int:
+        return int(self.settings.get("max_new_tokens", DecodingSpec().max_new_tokens))
 
     def id_as(self, name: str) -> int:
-        """What its answers are stored under: part of the output format."""
-        return xxhash.xxh3_64_intdigest(json.dumps([name, sorted(self.settings.items()), self.examples]).encode())
+        described = [name, sorted(self.settings.items()), self.examples, *filter(None, [self.follows])]
+        return xxhash.xxh3_64_intdigest(json.dumps(described).encode())
+
+    def raises_limit_of(self, earlier: "QuestionRecord") -> bool:
+        """And changes nothing else. With a higher limit, a search may prefer another beam even to a finished one."""
+        before, after = (
+            each.model_copy(update={"settings": each.settings | {"max_new_tokens": 0}}) for each in (earlier, self)
+        )
+        return self.limit > earlier.limit and "num_beams" not in self.settings and before.id_as("") == after.id_as("")
 
     def differences(self, later: "QuestionRecord", name: str) -> list[str]:
+        """A change in an earlier question is that one's."""
         lines = []
+        if later.after != self.after and later.follows != self.follows:
+            lines.append(f"questions.{name}.after: {_change(self.after, later.after)}")
         for key, field in QuestionSpec.model_fields.items():
+            if key == "max_new_tokens" and later.limit > self.limit and "num_beams" not in self.settings:
+                continue
             before, after = self.settings.get(key, field.default), later.settings.get(key, field.default)
             if (key in self.settings or key in later.settings) and json.dumps(before) != json.dumps(after):
                 lines.append(f"questions.{name}.{key}: {_change(before, after)}")
@@ -74,7 +98,7 @@ class QuestionRecord(BaseModel):
 def with_stored_names(
     questions: dict[str, QuestionRecord], known: Sequence[QuestionRecord]
 ) -> dict[str, QuestionRecord]:
-    """A question that asks what a known one did takes its stored name, and so finds its answers."""
+    """A question that asks what a known one did, or only allows more tokens, takes its stored name and its id."""
     unclaimed: dict[int, list[str]] = {}
     for question in known:
         unclaimed.setdefault(question.id_as(""), []).append(question.stored_as)
@@ -82,13 +106,24 @@ def with_stored_names(
     for name, question in questions.items():  # of equal questions, each keeps its own
         if name in (equal := unclaimed.get(question.id_as(""), [])):
             names[name] = equal.pop(equal.index(name))
-    taken = {question.stored_as for question in known}
     for name in (name for name in questions if name not in names):
-        candidates = itertools.chain([name], (f"{name}#{number}" for number in itertools.count(2)))
-        equal = unclaimed.get(questions[name].id_as(""), [])
-        names[name] = equal.pop(0) if equal else next(itertools.filterfalse(taken.__contains__, candidates))
-        taken.add(names[name])
-    return {name: question.model_copy(update={"stored_as": names[name]}) for name, question in questions.items()}
+        if equal := unclaimed.get(questions[name].id_as(""), []):
+            names[name] = equal.pop(0)
+    by_name = {question.stored_as: question for question in known}
+    taken = set(by_name)
+    for name in (name for name in questions if name not in names):
+        free = (by_name[each] for each in by_name.keys() - names.values())
+        lower = [each for each in free if questions[name].raises_limit_of(each)]
+        if lower:
+            names[name] = max(lower, key=lambda each: (each.stored_as == name, each.limit, each.stored_as)).stored_as
+        else:
+            candidates = itertools.chain([name], (f"{name}#{number}" for number in itertools.count(2)))
+            taken.add(names.setdefault(name, next(itertools.filterfalse(taken.__contains__, candidates))))
+    named = {name: question.model_copy(update={"stored_as": names[name]}) for name, question in questions.items()}
+    for question in named.values():
+        if (earlier := by_name.get(question.stored_as)) and earlier.id != question.id:
+            question.first_id = earlier.id
+    return named
 
 
 class JobRecord(BaseModel):
@@ -101,6 +136,9 @@ class JobRecord(BaseModel):
     questions: dict[str, QuestionRecord] = {}
     other_questions: list[QuestionRecord] = []  # that the job does not ask, and whose answers are set aside
     is_trial: bool = False
+    # These two are by the id of a question. For the second, see `Ask`.
+    fits: dict[int, Fit] = {}
+    earlier_limits: dict[int, tuple[int, ...]] = {}
 
     @model_validator(mode="after")
     def _upgrade(self) -> Self:
@@ -119,6 +157,12 @@ class JobRecord(BaseModel):
         known = {question.stored_as for question in self.known_questions}
         others = [*self.other_questions, *(question for question in questions if question.stored_as not in known)]
         return self.model_copy(update={"format_version": FORMAT_VERSION, "other_questions": others})
+
+    def limits_below(self, question_id: int, limit: int) -> tuple[int, ...]:
+        """The lower values of `max_new_tokens` that a question has had."""
+        last = [question.limit for question in self.known_questions if question.id == question_id]
+        last += [] if question_id else [_flat(self.job)["decoding.max_new_tokens"]]
+        return tuple(each for each in (*self.earlier_limits.get(question_id, ()), *last) if each < limit)
 
     def to_bytes(self) -> bytes:
         return json_bytes(self.model_dump(mode="json"))

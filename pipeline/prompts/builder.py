@@ -16,7 +16,7 @@ from pipeline.prompts.columns import ColumnKind, choose_column, column_kind, use
 from pipeline.prompts.content import DEFAULT_COLUMN, Row, RowContent, RowTools, defines_tools
 from pipeline.prompts.few_shot import SideFiles, as_recorded, naming_example, refuse_scored_examples
 from pipeline.prompts.media.images import ImageReader, Picture
-from pipeline.prompts.prompt import ROW_TEMPLATE_ARGS, PromptNeeds, Tool
+from pipeline.prompts.prompt import ROW_ANSWERS, ROW_TEMPLATE_ARGS, EarlierAnswer, EarlierQuestion, PromptNeeds, Tool
 from pipeline.prompts.template import RowTemplate
 from pipeline.prompts.tokens import OptionEncoder, PromptEncoder, Trusted
 from pipeline.sources.combined import Input
@@ -65,19 +65,33 @@ class PromptBuilder:
         self._options = OptionEncoder(self._encoder)
         self.tools = RowTools(spec, schema, chat)
 
-        def template(key: str, source: str | None) -> RowTemplate | None:
+        def template(
+            key: str, source: str | None, constants: dict[str, Any], variables: Sequence[str] = ()
+        ) -> RowTemplate | None:
             if source is None:
                 return None
             # Without a chat template, the job's own templates may write control tokens.
-            return RowTemplate(key, source if self.chat else self._encoder.mark(source), schema.names, needs.constants)
+            source = source if self.chat else self._encoder.mark(source)
+            return RowTemplate(key, source, [*schema.names, *variables], constants)
 
-        text, ask = template("prompt.template", spec.template), template(ASK_KEY, needs.ask)
+        # A conversation begins exactly as its first question's prompt does.
+        questions = [*needs.earlier, *([EarlierQuestion(needs.ask, needs.constants, ())] if needs.ask else [])]
+        constants = questions[0].constants if questions else needs.constants
+        asks: list[RowTemplate] = []
+        variables: list[str] = []
+        ask_columns: list[str] = []
+        for question in questions:
+            asks += filter(None, [template(ASK_KEY, question.ask, question.constants, variables)])
+            ask_columns += (name for name in asks[-1].columns if name not in variables)
+            variables += question.variables
+        text, ask = template("prompt.template", spec.template, constants), next(iter(asks), None)
+        self._later_asks = asks[1:]
         self.content = RowContent(spec, column, self.kind, text, ask, has_chat, self._encoder, images)
-        self._system = template("prompt.system", spec.system)
+        self._system = template("prompt.system", spec.system, constants)
         text_columns = [column] if column else _columns_of(text)
         other_columns = [*_columns_of(self._system), *filter(None, [spec.image_column, self.tools.column])]
         self.row_columns = sorted({*text_columns, *other_columns})  # without those that only the ask reads
-        self.columns = sorted({*self.row_columns, *_columns_of(ask)})
+        self.columns = sorted({*self.row_columns, *ask_columns})
         self.templated_columns = sorted({*_columns_of(text), *_columns_of(self._system)})
         self.chat_columns = [name for name in (column, self.tools.column) if name]  # messages and tools
         if not self.columns:
@@ -151,9 +165,7 @@ class PromptBuilder:
     def _add_example(self, row: Row, answer: str) -> None:
         if self.chat:
             turns, pictures = self.content.turns(row)
-            prefix = self._answer_prefix
-            whole = prefix + self._gap_after(prefix) + answer if prefix else answer
-            self._turns += [*turns, {"role": "assistant", "content": whole}]
+            self._turns += [*turns, self._assistant_turn(answer, is_choice=True)]
             self.chat.check_shows_all(self.chat.values([*self._turns, {"role": "user", "content": "Hello"}]))
             question: Any = as_recorded(turns)
         else:
@@ -164,6 +176,19 @@ class PromptBuilder:
         self._example_pictures += pictures
         self.examples.append(([question, *(picture.key for picture in pictures)] if pictures else question, answer))
 
+    def _assistant_turn(self, answer: str, is_choice: bool) -> Message:
+        prefix = self._answer_prefix
+        return {
+            "role": "assistant",
+            "content": prefix + (self._gap_after(prefix) if prefix and is_choice else "") + answer,
+        }
+
+    def _follow_ups(self, row: Row) -> Iterator[tuple[EarlierAnswer, str]]:
+        """Each earlier answer, and the ask that follows it."""
+        for answer, ask in zip(row.get(ROW_ANSWERS, ()), self._later_asks, strict=True):
+            row = row | answer.variables
+            yield answer, ask.render(row)
+
     def _draft(self, row: Row) -> Draft:
         system = self._system.render(row) if self._system else None
         if self.chat:
@@ -171,6 +196,9 @@ class PromptBuilder:
         else:
             text, row_pictures = self.content.text(row)
             text = (f"{system}\n\n" if system else "") + self._opening + text
+            for answer, ask in self._follow_ups(row):
+                text += self._encoder.mark(self._answer_prefix)
+                text += f"{self._gap_after(text) if answer.is_choice else ''}{answer.text}\n\n{ask}"
             pictures, tools = self._example_pictures + row_pictures, []
         if len(text) > self._max_characters:
             raise BadRowError(
@@ -195,6 +223,8 @@ class PromptBuilder:
         assert self.chat
         assert self._guarded
         turns, pictures = self.content.turns(row)
+        for answer, ask in self._follow_ups(row):
+            turns = [*turns, self._assistant_turn(answer.text, answer.is_choice), {"role": "user", "content": ask}]
         turns = with_system(turns, system)
         messages = turns
         if self._turns:

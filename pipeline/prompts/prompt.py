@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from workers.protocol.requests import DetectedPrefix, EncoderInput, ImageInput, Options, RowError
 
@@ -11,6 +11,7 @@ from workers.protocol.requests import DetectedPrefix, EncoderInput, ImageInput, 
 ROW_FILES = "\0files"  # by path or URL: the file, or why it could not be read
 ROW_TOOLS = "\0tools"  # in place of the job's
 ROW_TEMPLATE_ARGS = "\0template_args"  # over the job's
+ROW_ANSWERS = "\0answers"  # an `EarlierAnswer` for each of `PromptNeeds.earlier`
 
 Tool = dict[str, Any]
 
@@ -36,6 +37,18 @@ class Prompt:
 BuiltPrompt = tuple[Prompt | RowError, int]  # a row's prompt or why it has none, and its number of input tokens
 
 
+class EarlierQuestion(NamedTuple):
+    ask: str
+    constants: dict[str, Any]
+    variables: tuple[str, ...]  # that its answer gives to later templates
+
+
+class EarlierAnswer(NamedTuple):
+    text: str
+    variables: dict[str, Any]
+    is_choice: bool  # generated text begins with its own white space, and a choice does not
+
+
 @dataclass(frozen=True)
 class PromptNeeds:
     """What a task asks of its prompts. All but `known_answer` is pickled for prompt workers."""
@@ -50,6 +63,7 @@ class PromptNeeds:
     # From the end of a rendered prompt, what to write between it and `prompt.answer_prefix`. May hold control tokens.
     answer_opening: Callable[[str], str] | None = None
     ask: str | None = None  # a template, whose text ends the last user turn
+    earlier: tuple[EarlierQuestion, ...] = ()  # whose conversation `ask` continues, from the first
     instruction: str = ""  # that an embedding model wants before each text
 
 

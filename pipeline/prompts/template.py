@@ -118,6 +118,27 @@ class RowTemplate:
             raise BadRowError(f"{self._key} failed: {first_line(error)}") from None
 
 
+class RowCondition:
+    """A Jinja expression. A null is None here, so that it simply differs from any text."""
+
+    def __init__(self, key: str, source: str, columns: list[str]) -> None:
+        self._key, environment = key, _environment()
+        try:
+            self._evaluate = environment.compile_expression(source, undefined_to_none=False)
+            self.columns = _columns_read(key, environment, f"{{{{ {source} }}}}", columns)
+        except (jinja2.TemplateSyntaxError, RecursionError, SyntaxError) as error:
+            raise JobError(
+                f"{key}: {first_line(error)}. Write an expression without braces, such as team == 'bug'"
+            ) from None
+
+    def holds(self, row: dict[str, Any]) -> bool:
+        values = {name: None if is_null(row[name]) else row[name] for name in self.columns}
+        try:
+            return bool(self._evaluate({WHOLE_ROW: values} | values))
+        except Exception as error:  # an expression can fail in any way
+            raise BadRowError(f"{self._key} failed: {first_line(error)}") from None
+
+
 def _columns_read(key: str, environment: jinja2.Environment, source: str, columns: list[str]) -> list[str]:
     bare = environment.overlay()
     bare.globals = {}  # so that a column named `range` or `dict` is seen

@@ -148,12 +148,12 @@ class TextPrompts:
                 if len(self._decoder_start) >= self._context:
                     raise JobError("prompt.answer_prefix fills the model's context; shorten it")
             spec = spec.model_copy(update={"answer_prefix": None})
-            self._budget = self._context - len(self._source_prefix)
+            self.max_prompt_tokens = self._context - len(self._source_prefix)
         else:
             refuse_keys(
                 "prompt", spec, "a decoder-only model (ask for it in the template)", "language", "source_language"
             )
-            self._budget = self._context - min(needs.answer_room, self._context // 2)
+            self.max_prompt_tokens = self._context - min(needs.answer_room, self._context // 2)
         max_characters = max(self._context * MAX_CHARACTERS_PER_TOKEN, MIN_CHARACTERS_REFUSED)
         self._builder = PromptBuilder(
             spec, schema, chat, models.vocabulary_size, max_characters, needs, files, self._images
@@ -222,17 +222,19 @@ class TextPrompts:
 
     def _shortened(self, row: dict[str, Any], name: str, tokens: Any) -> Any:
         """The row and its tokens. None if the row fits as it is, or if shortening the column does not help."""
-        is_too_long = tokens.kind == "too_long" if isinstance(tokens, BadRowError) else len(tokens) > self._budget
+        is_too_long = (
+            tokens.kind == "too_long" if isinstance(tokens, BadRowError) else len(tokens) > self.max_prompt_tokens
+        )
         if not is_too_long or not row[name] or not isinstance(row[name], str):
             return None
         built: dict[int, Any] = {}
 
         def count_tokens(length: int) -> int:
             (built[length],) = self._builder.build([row | {name: row[name][:length]}])
-            return 2 * self._budget if isinstance(built[length], BadRowError) else len(built[length])
+            return 2 * self.max_prompt_tokens if isinstance(built[length], BadRowError) else len(built[length])
 
-        max_length = min(len(row[name]), self._budget * MAX_CHARACTERS_PER_TOKEN)
-        length = longest_that_fits(max_length, count_tokens, self._budget)
+        max_length = min(len(row[name]), self.max_prompt_tokens * MAX_CHARACTERS_PER_TOKEN)
+        length = longest_that_fits(max_length, count_tokens, self.max_prompt_tokens)
         return None if length is None else (row | {name: row[name][:length]}, built[length])
 
     def _prompt(self, tokens: Sequence[int], is_truncated: bool) -> Prompt | RowError:

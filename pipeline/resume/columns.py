@@ -27,15 +27,25 @@ from pipeline.sources.unification import conform
 from pipeline.sources.values import values_in_table
 from pipeline.spec.job import Job
 from pipeline.spec.questions import ALONE_PREFIX
-from pipeline.task import ANSWER_COLUMNS, Ask, error_record, mixed_name, with_schema
+from pipeline.task import (
+    ANSWER_COLUMNS,
+    SKIPPED,
+    SUFFIXES,
+    UNCALIBRATED,
+    Ask,
+    error_record,
+    mixed_name,
+    uncalibrated,
+    with_schema,
+)
 
-ANSWERS = ("predicted_label", "parsed", "generated_text")  # the first of these that a question has is its answer
-SUFFIXES = {"label_probabilities": "probabilities", "label_mass": "mass"}
 # Written only if `output.columns` lists them.
 DETAILS = (
     *("generated_text", "generated_tokens", "finish_reason", "num_input_tokens", "num_generated_tokens"),
     *("error_kind", "label_mass", "truncated"),
 )
+# A rating's, if the input has a column of its usual name, as a column of references often does.
+SCORE, OTHER_SCORE = "score", "expected_score"
 MAX_CHUNK_BYTES = 256 << 20
 NOT_ASKED = "the row was kept from an earlier run, and has not been asked this"
 
@@ -90,15 +100,15 @@ class OutputColumns:
 
     def read_answers(self, answer_file: AnswerFile) -> pa.Table:
         """One for each of the file's keys."""
-        names = self.answer_schema.names
-        if answer_file.part:
-            names = [self._prefix + name for name in names]
-        return with_schema(answer_file.read(names), self.answer_schema, names)
+        if not answer_file.part:
+            return with_schema(answer_file.read(), self.answer_schema)
+        names = [self._prefix + name for name in self.answer_schema.names]
+        return with_schema(self._read_uncalibrated(answer_file, names), self.answer_schema, names)
 
     def as_segment(self, part: AnswerFile, stored_names: dict[int, str]) -> pa.Table:
         """An answer for each of the part's keys, also with what this job does not ask for. Questions go by id."""
         names = {self._prefix + name: name for name in (*self.answer_schema.names, "tool_calls")}
-        answers = part.read([name for name in names if name not in self.inputs.names])
+        answers = self._read_uncalibrated(part, [name for name in names if name not in self.inputs.names])
         return answers.rename_columns([names[name] for name in answers.column_names])
 
     def rebuild(self, answer_file: AnswerFile, is_kept: Mask, others: AnswerIndex) -> tuple[pa.Table, RowKeys]:
@@ -110,6 +120,10 @@ class OutputColumns:
         inputs = self._conformed(take_rows(answer_file.read(), rows), answer_file.name)
         return self._joined(inputs, take_rows(self.read_answers(answer_file), rows)), answer_file.keys[is_kept]
 
+    def derived_again(self, part: AnswerFile) -> pa.Table:
+        """The whole table of a part that has this job's columns, and one row for each of the input's."""
+        return self.table(self._conformed(part.read(self.inputs.names), part.name), self.read_answers(part), part.keys)
+
     def errors(self, whole: pa.Table, keys: RowKeys) -> tuple[dict[str, int], str | None]:
         """Failed input rows by cause, and the first one's message."""
         return count_errors(whole[f"{self._prefix}error"], whole[f"{self._prefix}error_kind"], keys)
@@ -117,7 +131,8 @@ class OutputColumns:
     def _added(self, job: Job) -> tuple[list[pa.Field], list[str]]:
         """The columns that follow the input's, and the names of those that are written unless the job lists others."""
         prefix = self._prefix
-        added = [column.with_name(prefix + column.name) for column in self._asks[0].schema]
+        (ask,) = self._asks
+        added = [column.with_name(_shown_name(prefix, column.name, ask, self.inputs)) for column in ask.schema]
         if clashes := [column.name for column in added if column.name in self.inputs.names]:
             raise JobError(
                 f"the input already has the column '{clashes[0]}', which the job would add; "
@@ -125,15 +140,21 @@ class OutputColumns:
             )
         if len({column.name for column in added}) < len(added):
             raise JobError("eval.metrics: a function has the name of one of the output's own columns; rename it")
-        unwritten = {prefix + name for name in self._asks[0].task.unwritten}
+        unwritten = {prefix + name for name in (*ask.task.unwritten, *_hidden_names(ask))}
         return added, [column.name for column in added if column.name not in unwritten]
 
     def _rules(self) -> tuple[object, str]:
         """How many samples a row has, and how columns are derived from them."""
-        return self._asks[0].num_samples, self._asks[0].task.derivation
+        return self._asks[0].num_samples, self._asks[0].derivation
 
     def _offered(self) -> list[str]:
-        return list(self._whole.names)
+        hidden = {self._prefix + name for name in _hidden_names(self._asks[0])}
+        return [name for name in self._whole.names if name not in hidden]
+
+    def _read_uncalibrated(self, part: AnswerFile, names: list[str]) -> pa.Table:
+        stem, hidden = self._prefix + UNCALIBRATED, part.entry.hidden.names if part.entry.hidden else []
+        own = {self._prefix + name.removeprefix(stem): name for name in hidden if name.startswith(stem)}
+        return uncalibrated(part.read([own.get(name, name) for name in names]), self._prefix)
 
     def _chosen(self, wanted: list[str]) -> list[str]:
         offered = self._offered()
@@ -147,11 +168,21 @@ class OutputColumns:
         return [name for name in dict.fromkeys([*wanted, *index]) if name not in unknown]
 
     def _joined(self, inputs: pa.Table, answers: pa.Table) -> pa.Table:
-        derived = self._asks[0].task.derive(inputs, answers)
-        return pa.Table.from_arrays([*inputs.columns, *answers.columns, *derived], schema=self._whole)
+        added = self._asks[0].with_derived(inputs, answers)
+        return pa.Table.from_arrays([*inputs.columns, *added.columns], schema=self._whole)
 
     def _conformed(self, table: pa.Table, name: str) -> pa.Table:
         return conform(Rows(table), self.inputs, name).table
+
+
+def _hidden_names(ask: Ask) -> list[str]:
+    """Those that are only stored. A metric is the user's to name."""
+    return [name for name in ask.schema.names if name.startswith("_") and name not in ask.task.derived_schema.names]
+
+
+def _shown_name(stem: str, name: str, ask: Ask, inputs: pa.Schema) -> str:
+    is_rating = name == SCORE and ask.job.task == "label"
+    return stem + (OTHER_SCORE if is_rating and stem + name in inputs.names else name)
 
 
 def count_errors(messages: pa.ChunkedArray, kinds: pa.ChunkedArray, keys: RowKeys) -> tuple[dict[str, int], str | None]:
@@ -171,7 +202,7 @@ class QuestionColumns(OutputColumns):
     """A question's answers are stored whole in one hidden column. Its written columns are copied from that."""
 
     def __init__(self, inputs: pa.Schema, asks: tuple[Ask, ...], job: Job) -> None:
-        self._copies, self._scored_columns = _copies(asks, job), job.scored_columns
+        self._copies, self._scored_columns = _copies(asks, job, inputs), job.scored_columns
         super().__init__(inputs, asks, job)
 
     @property
@@ -184,8 +215,7 @@ class QuestionColumns(OutputColumns):
         for ask in self._asks:
             samples = take_rows(ask.unmixed(answers), places_of(ask, keys))
             rows = np.arange(len(inputs)).repeat(ask.num_samples)
-            derived = ask.task.derive(take_rows(inputs if ask.task.reads_whole_row else scored, rows), samples)
-            samples = pa.Table.from_arrays([*samples.columns, *derived], schema=ask.schema)
+            samples = ask.with_derived(take_rows(inputs if ask.task.reads_whole_row else scored, rows), samples)
             columns[stored_column(ask.stored_as)] = _by_row(samples.to_struct_array(), ask.num_samples)
             for name, source in self._copies[ask.name].items():
                 if name in wanted:
@@ -201,7 +231,7 @@ class QuestionColumns(OutputColumns):
         table = part.read(list(map(stored_column, known.values())))
         tables, row_of = [pa.table({"error": [None]})], np.zeros(len(ids), np.intp)  # the first is for unknown ids
         for id_, name in known.items():
-            samples = stored_samples(table, name)
+            samples = uncalibrated(stored_samples(table, name))
             row_of[ids == id_] = sum(map(len, tables)) + np.arange(len(samples))
             tables.append(samples.rename_columns([mixed_name(name, column) for column in samples.column_names]))
         return take_rows(pa.concat_tables(tables, promote_options="default"), row_of)
@@ -262,7 +292,7 @@ class QuestionColumns(OutputColumns):
     def _rules(self) -> tuple[object, str]:
         renamed = [(ask.name, ask.stored_as) for ask in self._asks if ask.name != ask.stored_as]
         samples = [(ask.id, ask.num_samples) for ask in self._asks]
-        return [*samples, *renamed], repr([ask.task.derivation for ask in self._asks])
+        return [*samples, *renamed], repr([ask.derivation for ask in self._asks])
 
     def _offered(self) -> list[str]:
         return [*self.inputs.names, *(name for copies in self._copies.values() for name in copies)]
@@ -277,21 +307,25 @@ class QuestionColumns(OutputColumns):
         for ask in asked:
             assert table is not None
             rows = places_of(ask, keys)
-            samples = stored_samples(table, ask.stored_as) if answer_file.part else take_rows(ask.unmixed(table), rows)
+            if answer_file.part:
+                samples = uncalibrated(stored_samples(table, ask.stored_as))
+            else:
+                samples = take_rows(ask.unmixed(table), rows)
             row_of[rows] = sum(map(len, tables)) + np.arange(len(rows))
             tables.append(ask.mixed(samples, self.answer_schema))
         return take_rows(pa.concat_tables(tables), row_of[wanted])
 
 
-def _copies(asks: tuple[Ask, ...], job: Job) -> dict[str, dict[str, str]]:
+def _copies(asks: tuple[Ask, ...], job: Job, inputs: pa.Schema) -> dict[str, dict[str, str]]:
     """For each question, the columns that it offers, and what each is called in a job that asks it alone."""
     copies = {}
     for ask in asks:
         names, stem = ask.schema.names, job.output.prefix + ask.name
-        others = [name for name in names if name not in ("sample_index", "predicted_label", "parsed", "error")]
+        left_out = {"sample_index", "predicted_label", "predicted_labels", "parsed", "error", *_hidden_names(ask)}
+        others = [name for name in names if name not in left_out]
         copies[ask.name] = {
-            stem: next(name for name in ANSWERS if name in names),
-            **{f"{stem}_{SUFFIXES.get(name, name)}": name for name in [*others, "error"]},
+            stem: ask.variables[ask.name],
+            **{_shown_name(f"{stem}_", SUFFIXES.get(name, name), ask, inputs): name for name in [*others, "error"]},
         }
     return copies
 
@@ -309,7 +343,9 @@ def _copy(samples: pa.Table, source: str, ask: Ask, is_answer: bool) -> pa.Array
         return values
     if source == "error":  # of the first sample that has one
         return pc.coalesce(*(values.take(np.arange(sample, len(values), count)) for sample in range(count)))
-    return _by_row(values, count)
+    is_asked = pc.not_equal(samples["finish_reason"], SKIPPED).to_numpy()[::count]
+    lists = _by_row(values, count)
+    return lists if is_asked.all() else lists.take(pa.array(np.arange(len(lists)), mask=~is_asked))
 
 
 def _by_row(samples: pa.ChunkedArray, num_samples: int) -> pa.ChunkedArray:

@@ -99,6 +99,7 @@ class Destination(NamedTuple):
     samples: range
     num_input_tokens: int = 0
     is_truncated: bool = False
+    stored_with: dict[str, Any] | None = None  # further columns, for each sample
 
 
 class Journal:
@@ -126,7 +127,7 @@ class Journal:
         self._filed.append(
             (destination.position, len(records), destination.num_input_tokens, destination.is_truncated, state)
         )
-        self._records += records
+        self._records += [record | more for record in records] if (more := destination.stored_with) else records
 
     def poll(self) -> None:
         """Call often. Raises what writing a part raised."""

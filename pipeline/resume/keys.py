@@ -130,6 +130,8 @@ def spread(row_keys: RowKeys, asks: Sequence[Ask], rows: list[Values | str]) -> 
             keys["ask_content"][:, index] = as_words(digests)[:, 0] ^ nan_marks(rows, ask.columns)
             keys["ask_content"][:, index] ^= reasoning_marks(rows, ask)
             keys["question"][:, index], keys["question_index"][:, index] = ask.id, index
+    for index, ask in enumerate(asks):  # what follows a sample is as random as that
+        keys["is_sampled"][:, index] |= keys["is_sampled"][:, list(ask.earlier)].any(1)
     repeats = counts.reshape(-1)
     spread_keys = keys.reshape(-1).repeat(repeats)
     spread_keys["sample"] = np.arange(len(spread_keys)) - (np.cumsum(repeats) - repeats).repeat(repeats)

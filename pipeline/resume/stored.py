@@ -23,6 +23,7 @@ from pipeline.resume.keys import (
     Digests,
     RowKeys,
     answer_keys,
+    joined,
     positions_in,
 )
 from pipeline.storage.store import Store, damaged
@@ -71,6 +72,7 @@ class Stored:
     removed: list[AnswerFile] = field(default_factory=list)  # the parts in `_removed/` that are as they were written
     set_aside: list[AnswerFile] = field(default_factory=list)
     borrowed: list[AnswerFile] = field(default_factory=list)  # of the folder that a trial's folder lies in
+    outdated: RowKeys = field(default_factory=lambda: joined([]))  # of answers that are not worth setting aside
 
     @classmethod
     def read(cls, store: Store, manifest: Manifest, results_id: str) -> "Stored":

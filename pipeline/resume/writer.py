@@ -27,7 +27,7 @@ from pipeline.resume.parts import copy_to_removed, write_part
 from pipeline.resume.removed import Removed
 from pipeline.resume.scan import Slice
 from pipeline.resume.set_aside import segments_to_set_aside
-from pipeline.resume.stored import AnswerFile, AnswerIndex, segment_bytes
+from pipeline.resume.stored import AnswerFile, AnswerIndex, Stored, segment_bytes
 from pipeline.sources.source import schema_to_text, take_rows
 
 COMMIT_SECONDS = 5.0
@@ -96,14 +96,24 @@ class OutputWriter:
             self.begin()
         removed, removed_entries = self._move_removed_rows()
         set_aside = self._set_aside([*self._resume.intact.values(), *kept, *removed])
-        for part in parts:
-            if part.name not in self._visible:
-                self.folder.write(part.name, self.folder.store.read(names.pending(part.name)))
-        parts = self._checked(parts)
+        return self._publish(parts, removed_entries, set_aside)
+
+    def derive_again(self, columns: OutputColumns, manifest: Manifest) -> Manifest:
+        """After `complete`: replaces every part by one whose derived columns are those of `columns`."""
+        self.folder.remove(self._present(names.RESULT_FILES))
         self.save_record()
-        manifest = self._save_manifest(parts, [], removed_entries, is_complete=True)
-        remove_unlisted(self.folder, manifest, set_aside)
-        return manifest
+        self._columns, self._is_replacing, self._has_begun = columns, True, True
+        stored, successors = Stored.read(self.folder.store, manifest, manifest.results_id), {}
+        for part in (file for file in stored.answer_files if file.is_current):
+            old, table = part.entry, columns.derived_again(part)
+            place = old.slot, old.index, old.checksum
+            new = self._write_part(self._name_after(old), table, part.keys, place, old.omitted, old.keys_version)
+            successors[old.name] = new.entry
+        if changed := [part.name for part in manifest.parts if part.name not in successors]:
+            raise self._changed(changed[0])
+        self.parts = {input_slice: successors[part.name] for input_slice, part in self.parts.items()}
+        parts = [successors[part.name] for part in manifest.parts]
+        return self._publish(parts, manifest.removed, [file.name for file in stored.set_aside])
 
     def finish(self, summary: bytes, succeeded: bool) -> None:
         earned = [names.TRIAL if self.record.is_trial else names.SUCCESS] if succeeded else []
@@ -112,6 +122,16 @@ class OutputWriter:
         self.folder.write(names.SUMMARY, summary)
         if earned and earned[0] not in present:
             self.folder.write(earned[0], b"")
+
+    def _publish(self, parts: list[PartEntry], removed: list[PartEntry], set_aside: list[str]) -> Manifest:
+        for part in parts:
+            if part.name not in self._visible:
+                self.folder.write(part.name, self.folder.store.read(names.pending(part.name)))
+        parts = self._checked(parts)
+        self.save_record()
+        manifest = self._save_manifest(parts, [], removed, is_complete=True)
+        remove_unlisted(self.folder, manifest, set_aside)
+        return manifest
 
     def _begin(self) -> None:
         self.folder.remove(self._present(names.RESULT_FILES))
@@ -145,7 +165,7 @@ class OutputWriter:
             self.folder.remove([file.name])  # now, since after the commit no run would know that these rows left
         staying_names = {file.name for file in staying}
         outgoing = [file for file in [*stored.answer_files, *stored.removed] if file.name not in staying_names]
-        staying_keys = [self._resume.scan.keys, *(file.keys for file in staying), *segments.values()]
+        staying_keys = [self._resume.scan.keys, *(file.keys for file in staying), *segments.values(), stored.outdated]
         new = segments_to_set_aside(outgoing, staying_keys, self._columns, self.record, deleted)
         return [*segments, *(self.write_segment(answers, keys, names.SET_ASIDE) for answers, keys in new)]
 
@@ -158,8 +178,11 @@ class OutputWriter:
         changed += (names.hidden_of(part.name) for part in parts if not with_hidden_checked(store, part))
         if changed:
             self.folder.remove(self._present(names.MARKERS))
-            raise RunError(f"{store}/{changed[0]} was changed while the job ran; the same command mends it")
+            raise self._changed(changed[0])
         return list(whole.values())
+
+    def _changed(self, name: str) -> RunError:
+        return RunError(f"{self.folder.store}/{name} was changed while the job ran; the same command mends it")
 
     def _commit(self) -> Manifest:
         """While parts are being replaced, the old set stays current, so that no row is listed twice."""
@@ -275,7 +298,7 @@ class TrialWriter(OutputWriter):
         return super().write_slice(input_slice, table, keys, [])
 
     def _begin(self) -> None:
-        for inner in (names.KEYS, names.HIDDEN):
+        for inner in (names.KEYS, names.HIDDEN, names.PENDING):
             self.folder.store.make_folder(inner)
         if (record := self._outer_record.knowing(self.record.known_questions)) != self._outer_record.knowing([]):
             self._lease.write(names.JOB, record.to_bytes())

@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import numpy as np
 
@@ -14,23 +13,15 @@ from pipeline.resume.diff import ResumePlan
 from pipeline.resume.journal import Destination, OpenPart
 from pipeline.resume.keys import identities
 from pipeline.resume.scan import Slice, checksum_of
+from pipeline.run.follow_ups import Conversations, FollowUp, WantedRow
 from pipeline.run.prepare import PreparedJob
 from pipeline.sources.source import Rows, Values, regroup
 from pipeline.storage.files import File
-from pipeline.task import Ask
 from workers.protocol.requests import RowError
 
 # At most about a second's work for a prompt worker, and far more than a call to it costs.
 CHUNK_ROWS = 512
 CHUNK_BYTES = 1 << 20
-
-
-class WantedRow(NamedTuple):
-    position: int
-    samples: range
-    identity: bytes  # empty for a row that does not sample
-    ask: Ask
-    ask_index: int
 
 
 @dataclass
@@ -41,6 +32,8 @@ class Chunk:
     rows: list[WantedRow] = field(default_factory=list)
     values: list[AskedRow] = field(default_factory=list)  # of each of `rows`
     failures: list[tuple[Destination, RowError]] = field(default_factory=list)
+    skipped: list[Destination] = field(default_factory=list)  # questions that are not asked
+    waiting: list[FollowUp] = field(default_factory=list)  # for answers that this run computes
     # Of the input that the chunk covers, with the rows that need no request.
     num_rows: int = 0
     num_bytes: int = 0
@@ -49,22 +42,39 @@ class Chunk:
     def is_full(self) -> bool:
         return self.num_rows >= CHUNK_ROWS or self.num_bytes >= CHUNK_BYTES
 
+    def add(self, row: WantedRow, values: Values | RowError | None) -> None:
+        """None for a question that is not asked."""
+        if isinstance(values, dict):
+            self.rows.append(row)
+            self.values.append((row.ask_index, values))
+            return
+        destination = Destination(row.position, row.samples, stored_with=row.stored_with)
+        if values is None:
+            self.skipped.append(destination)
+        else:
+            self.failures.append((destination, values))
+
 
 def read_chunks(prepared: PreparedJob, resume: ResumePlan) -> Iterator[Chunk]:
-    chunk = Chunk()
+    chunk, conversations = Chunk(), Conversations(prepared, resume)
     has_media = prepared.prompts and prepared.prompts.names_files
     for input_slice, rows in _read_slices(prepared, resume):
         chunk.opened.append(OpenPart(input_slice, rows.table, int(resume.needs_request(input_slice).sum())))
         beside = prepared.input.files_of(input_slice.source)
         row_bytes, num_unwanted = rows.table.nbytes // max(len(rows), 1), len(rows)
+        stored = conversations.read_stored(input_slice)
         for wanted, values in _wanted_rows(prepared, resume, input_slice, rows):
-            if isinstance(values, str):
-                error = RowError("input", values)
-                chunk.failures += ((Destination(row.position, row.samples), error) for row in wanted)
-            else:
-                complete = _with_media(values, prepared, beside, chunk) if has_media else values
-                chunk.rows += wanted
-                chunk.values += [(row.ask_index, complete) for row in wanted]
+            if has_media and not isinstance(values, str):
+                values = _with_media(values, prepared, beside, chunk)
+            for row in wanted:
+                if isinstance(values, str):
+                    chunk.add(row, RowError("input", values))
+                elif not row.ask.earlier and not row.ask.condition:
+                    chunk.add(row, values)
+                elif (follow_up := conversations.follow_up(row, values, stored)).awaited:
+                    chunk.waiting.append(follow_up)
+                else:
+                    chunk.add(*follow_up.resolved())
             chunk.num_rows += len(wanted)
             chunk.num_bytes += row_bytes
             num_unwanted -= 1

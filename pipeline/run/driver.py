@@ -12,6 +12,7 @@ from typing import Any
 from pipeline.cluster.pool import ActorPool
 from pipeline.cluster.prompt_workers import PromptWorkers
 from pipeline.errors import DamagedOutputError, RunError, first_line
+from pipeline.output.fits import Fit
 from pipeline.output.folder import open_folder
 from pipeline.output.lease import Lease, wait_for_turn
 from pipeline.output.manifest import Manifest
@@ -42,7 +43,7 @@ def run_job(job: Job, make_task: TaskFactory, data: Any = None, session: Session
         started, store = time.monotonic(), open_output(job)
         data = as_table_or_frame(data)
         try:
-            summary = _run_in_folder(store, job, make_task, data, session, started)
+            summary = _Stages(store, make_task, data, session, started).run(job)
         except DamagedOutputError:
             _withdraw_success(store)
             raise
@@ -71,38 +72,74 @@ def _withdraw_success(store: Store) -> None:
             store.remove(marker)
 
 
-def _run_in_folder(
-    store: Store, job: Job, make_task: TaskFactory, data: Any, session: Session, started: float
-) -> Summary:
-    last_run, manifest = wait_for_turn(store), _manifest_bytes(store)
-    plan = RunPlan(job, make_task, data, store, lambda: _withdraw_success(store), session.models.resolve)
-    with stopping_on_sigterm():
-        lease = Lease(store, max(last_run, _run_in(manifest)) + 1)
-        try:
-            if _manifest_bytes(store) != manifest:
-                raise RunError(f"another run changed {store} as this one began; run the same command again")
-            if plan.prepared.must_ask_about_reasoning and plan.resume.scan.num_rows:
-                if always_reasons(plan.prepared, session, max(plan.resume.num_requests, 1)):
-                    plan = RunPlan(as_always_reasoning(job), make_task, data, store, resolve=session.models.resolve)
-                else:
-                    plan.record.job["prompt"]["always_reasons"] = False
-            summary = _Run(plan, lease, session, started).run()
-        except KeyboardInterrupt:
-            lease.release("interrupted")
-            raise
-        except BaseException as error:
-            lease.release("failed", first_line(error))
-            raise
-        lease.release("succeeded" if summary.succeeded else "too many errors")
-    if (
-        summary.rows_kept
-        and job.input.is_partial
-        and not (job.input.query or job.input.chunk)
-        and is_frame(data)
-        and has_default_index(data)
-    ):
-        return replace(summary, _positions=positions_in_frame(data, plan.prepared.reader, summary._store))
-    return summary
+class _Stages:
+    """Most jobs have one stage.
+
+    A question that follows a calibrated label needs the fit, which needs that label for all rows. So until there is
+    one, a stage runs the job without such questions, and leaves no marker.
+    """
+
+    def __init__(self, store: Store, make_task: TaskFactory, data: Any, session: Session, started: float) -> None:
+        self._store, self._make_task, self._data, self._session = store, make_task, data, session
+        self._started = started
+        self._fits: dict[int, Fit] = {}  # of the stages so far
+
+    def run(self, job: Job) -> Summary:
+        before, asked = None, set[str]()
+        while True:
+            last_run, manifest = wait_for_turn(self._store), _manifest_bytes(self._store)
+            plan = self._plan(job)
+            if awaited := plan.prepared.awaited_fits - asked:
+                log.info("calibrating %s first, since other questions follow it", ", ".join(sorted(awaited)))
+                plan = self._plan(_without_followers(job, awaited))
+            plan, summary = self._run_stage(plan, last_run, manifest, before, is_last=not awaited)
+            if not awaited:
+                return self._with_positions(summary, plan)
+            before, asked, self._fits = summary, set(plan.prepared.questions), plan.prepared.fits
+
+    def _plan(self, job: Job) -> RunPlan:
+        store, resolve = self._store, self._session.models.resolve
+        return RunPlan(job, self._make_task, self._data, store, lambda: _withdraw_success(store), resolve, self._fits)
+
+    def _run_stage(
+        self, plan: RunPlan, last_run: int, manifest: bytes | None, before: Summary | None, *, is_last: bool
+    ) -> tuple[RunPlan, Summary]:
+        """`last_run` and `manifest` are as they were before the plan was made."""
+        store, session = self._store, self._session
+        with stopping_on_sigterm():
+            lease = Lease(store, max(last_run, _run_in(manifest)) + 1)
+            try:
+                if _manifest_bytes(store) != manifest:
+                    raise RunError(f"another run changed {store} as this one began; run the same command again")
+                if plan.prepared.must_ask_about_reasoning and plan.resume.scan.num_rows:
+                    if always_reasons(plan.prepared, session, max(plan.resume.num_requests, 1)):
+                        plan = self._plan(as_always_reasoning(plan.job))
+                    else:
+                        plan.record.job["prompt"]["always_reasons"] = False
+                summary = _Run(plan, lease, session, self._started).run(before, is_last)
+            except KeyboardInterrupt:
+                lease.release("interrupted")
+                raise
+            except BaseException as error:
+                lease.release("failed", first_line(error))
+                raise
+            lease.release("interrupted" if not is_last else "succeeded" if summary.succeeded else "too many errors")
+        return plan, summary
+
+    def _with_positions(self, summary: Summary, plan: RunPlan) -> Summary:
+        """A trial on a frame may keep other rows of it."""
+        spec, data = plan.job.input, self._data
+        has_its_rows = spec.is_partial and not spec.query and not spec.chunk
+        if summary.rows_kept and has_its_rows and is_frame(data) and has_default_index(data):
+            return replace(summary, _positions=positions_in_frame(data, plan.prepared.reader, summary._store))
+        return summary
+
+
+def _without_followers(job: Job, names: set[str]) -> Job:
+    questions = {name: each for name, each in job.questions.items() if names.isdisjoint(job.followed_by(name))}
+    redo = [name for name in job.output.redo if name in questions]
+    kept = {"questions": questions, "export": Job.model_fields["export"].default}
+    return job.model_copy(update=kept | {"output": job.output.model_copy(update={"columns": None, "redo": redo})})
 
 
 class _Run:
@@ -117,7 +154,7 @@ class _Run:
         self._progress = Progress(plan.resume, self._stats, lease, plan.record.is_trial)
         self._pool: ActorPool | None = None
 
-    def run(self) -> Summary:
+    def run(self, before: Summary | None, is_last: bool) -> Summary:
         resume, removed = self._plan.resume, self._plan.removed
         if reused := resume.scan.num_rows - resume.rows_to_compute:
             log.info("%s rows are done already; %s to do", f"{reused:,}", f"{resume.rows_to_compute:,}")
@@ -128,10 +165,12 @@ class _Run:
         for export in self._plan.exports:
             export.begin(self._lease, resume.scan.num_rows)
         last_computation = read_last_computation(self._plan)  # before the writer removes the summary
-        with self._session.computing() as prompt_workers:
+        with self._session.computing(is_last=is_last) as prompt_workers:
             with self._progress:
                 self._answer_rows(prompt_workers)
-            summary = conclude(self._plan, self._writer, self._stats, self._pool, self._started, last_computation)
+            summary = conclude(
+                self._plan, self._writer, self._stats, self._pool, self._started, last_computation, before, is_last
+            )
         self._progress.conclude(summary, has_generated=not self._plan.prepared.job.generates_nothing)
         for export in self._plan.exports:
             export.conclude(self._lease, summary)

@@ -14,6 +14,7 @@ from pipeline.prompts.recipe import unpack_prompts
 from pipeline.resume.diff import ResumePlan
 from pipeline.resume.journal import Destination, OpenPart
 from pipeline.run.chunks import Chunk, read_chunks
+from pipeline.run.follow_ups import FollowUp
 from pipeline.run.prepare import PreparedJob
 from pipeline.task import Ask
 from workers.protocol.requests import Request, RowError
@@ -62,6 +63,8 @@ class Batch:
     destinations: dict[int, list[Destination]] = field(default_factory=dict)  # by request: its row, then its equals
     asks: dict[int, Ask] = field(default_factory=dict)  # by request
     failures: list[tuple[Destination, RowError]] = field(default_factory=list)
+    skipped: list[Destination] = field(default_factory=list)
+    waiting: list[FollowUp] = field(default_factory=list)
     _by_prompt: dict[Hashable, int] = field(default_factory=dict)
     _num_rows: int = 0
     _num_bytes: int = 0
@@ -73,17 +76,22 @@ class Batch:
     def add(self, chunk: Chunk, prompts: list[BuiltPrompt], asks: tuple[Ask, ...]) -> None:
         self.opened += chunk.opened
         self.failures += chunk.failures
+        self.skipped += chunk.skipped
+        self.waiting += chunk.waiting
         self._num_rows += chunk.num_rows
         self._num_bytes += chunk.num_bytes
-        num_earlier = len(self.requests)
+        num_earlier, followed = len(self.requests), {index for ask in asks for index in ask.earlier}
         for row, (_, values), (prompt, num_tokens) in zip(chunk.rows, chunk.values, prompts, strict=True):
-            position, samples, identity, ask, _ = row
+            position, samples, identity, ask, ask_index, stored_with, follows = row
             if isinstance(prompt, RowError):
-                self.failures.append((Destination(position, samples, num_tokens), prompt))
+                self.failures.append((Destination(position, samples, num_tokens, False, stored_with), prompt))
                 continue
-            destination = Destination(position, samples, num_tokens, prompt.is_truncated)
+            destination = Destination(position, samples, num_tokens, prompt.is_truncated, stored_with)
             try:
-                self._add_request(ask.task.request(position, prompt, values, identity, samples.start), destination, ask)
+                request = ask.task.request(position, prompt, values, identity, samples.start)
+                if ask.earlier or ask_index in followed:
+                    request = replace(request, follows=follows, is_followed=ask_index in followed)
+                self._add_request(request, destination, ask)
             except BadRowError as error:
                 self.failures.append((destination, error.row_error()))
         if len(asks) > 1:
@@ -129,6 +137,15 @@ def read_batches(prepared: PreparedJob, resume: ResumePlan, workers: PromptWorke
             yield batch
             batch = Batch()
     yield batch
+
+
+def batch_of(follow_ups: list[FollowUp], prepared: PreparedJob) -> Batch:
+    """The driver builds these prompts at once, while their conversations are still in the KV cache."""
+    chunk, batch = Chunk(), Batch()
+    for follow_up in follow_ups:
+        chunk.add(*follow_up.resolved())
+    batch.add(chunk, prepared.build_prompts(chunk.values), prepared.asks)
+    return batch
 
 
 def _with_prompts(

@@ -25,7 +25,7 @@ from pipeline.run.progress import RunStats
 from pipeline.run.report import length_histograms, render_report
 from pipeline.spec.questions import naming_question
 from pipeline.storage.store import json_bytes
-from pipeline.task import Ask
+from pipeline.task import SKIPPED, Ask
 
 log = logging.getLogger("shardgen")
 
@@ -46,6 +46,25 @@ def read_last_computation(plan: RunPlan) -> dict[str, Any] | None:
     return {key: value for key, value in summary.items() if key not in ("errors", "first_error", "last_computation")}
 
 
+def complete(plan: RunPlan, writer: OutputWriter) -> None:
+    """Commits the parts. Labels that lack their calibration get it now, and the parts are written again."""
+    manifest, asks = writer.complete(), plan.prepared.asks
+    untried = (ask for ask in asks if ask.id not in plan.new_fits)
+    unfitted = tuple(ask for ask in untried if ask.task.calibration and not ask.task.calibration.is_fitted)
+    if not unfitted:
+        return
+    finished = FinishedOutput(writer.folder.store, manifest.parts, [])
+    outputs = answers_by_question(unfitted, finished, plan.prepared.job.scored_columns)
+    for ask, answers in zip(unfitted, outputs, strict=True):
+        assert ask.task.calibration
+        with naming_question(ask.name):
+            ask.task.calibration.fit_to(answers)
+    if (columns := plan.prepared.output_columns()).layout != plan.columns.layout:
+        plan.columns = columns
+        writer.record.fits |= plan.prepared.fits
+        writer.derive_again(columns, manifest)
+
+
 def conclude(
     plan: RunPlan,
     writer: OutputWriter,
@@ -53,8 +72,11 @@ def conclude(
     pool: ActorPool | None,
     started: float,
     last_computation: dict[str, Any] | None,
+    before: Summary | None,
+    is_last: bool,
 ) -> Summary:
-    writer.complete()
+    """For `before` and `is_last`, see `_Stages` in driver.py."""
+    complete(plan, writer)
     slices = plan.resume.scan.slices
     parts, causes = [writer.parts[input_slice] for input_slice in slices], Causes()
     finished = FinishedOutput(writer.folder.store, parts, [])
@@ -97,36 +119,57 @@ def conclude(
         **figures,
         _store=plan.store if plan.is_in_outer_output else finished.store,
     )
+    summary = _with_earlier_stages(summary, before) if before else summary
     record = summary_record(summary)
-    read = [*plan.prepared.reader.columns, *plan.prepared.job.scored_columns]
-    page = render_report(record, writer.record.job, plan.columns, read, finished, histograms, stats.timeline)
+    read = [
+        *plan.prepared.reader.columns,
+        *(name for ask in asks for name in ask.columns),
+        *plan.prepared.job.scored_columns,
+    ]
+    references = [ask.job.label.reference_column for ask in asks if ask.job.label.reference_column]
+    page = render_report(
+        record, writer.record.job, plan.columns, read, references, finished, histograms, stats.timeline
+    )
     writer.folder.write(REPORT, page)
-    writer.finish(json_bytes(record), summary.succeeded)
-    if summary.rows_failed:
+    writer.finish(json_bytes(record), summary.succeeded and is_last)
+    if summary.rows_failed and is_last:
         log.warning("%d of %d rows failed. The first: %s", summary.rows_failed, summary.rows, summary.first_error)
     return summary
+
+
+def _with_earlier_stages(summary: Summary, before: Summary) -> Summary:
+    added = (*ACTOR_COUNTERS, "prompt_tokens", "generated_tokens", "generation_seconds", "actors_lost")
+    totals = {name: getattr(summary, name) + getattr(before, name) for name in added}
+    for name, figures in before.questions.items():
+        summary.questions[name]["rows_computed"] += figures["rows_computed"]
+    computed, actors = max(summary.rows_computed, before.rows_computed), summary.actors or before.actors
+    return replace(summary, **totals, rows_computed=computed, rows_reused=summary.rows - computed, actors=actors)
 
 
 def _figures(ask: Ask, plan: RunPlan, answers: FinishedOutput) -> tuple[dict[str, Any], npt.NDArray[np.intp]]:
     """Also the numbers of the rows that `max_new_tokens` cut off. A row counts if any of its samples does."""
     resume, new_rows, first_row = plan.resume, [], 0
-    computed, failed, cut_off = 0, 0, [np.empty(0, np.intp)]
+    computed, failed, skipped, cut_off = 0, 0, 0, [np.empty(0, np.intp)]
     parts = answers.read([f"{ask.job.output.prefix}finish_reason"])
     for input_slice, part in zip(resume.scan.slices, parts, strict=True):
         keys = resume.scan.keys[input_slice.positions]
         places = places_of(ask, keys)
         rows = first_row + input_row_of(keys)[places]
-        has_failed, is_cut_off = (pc.equal(part.column(0), reason).to_numpy() for reason in ("error", "length"))
+        reasons = ("error", "length", SKIPPED)
+        has_failed, is_cut_off, is_skipped = (pc.equal(part.column(0), reason).to_numpy() for reason in reasons)
         new_rows.append(resume.is_new[input_slice.positions][places])
-        computed += len(np.unique(rows[new_rows[-1]]))
+        computed += len(np.unique(rows[new_rows[-1] & ~is_skipped]))
+        skipped += len(np.unique(rows[is_skipped]))
         failed += len(np.unique(rows[has_failed]))
         cut_off.append(np.unique(rows[is_cut_off]))
         first_row += input_slice.num_rows
     with naming_question(ask.name):
         figures = ask.task.conclude(replace(answers, new_rows=new_rows))
+        if ask.task.calibration:
+            figures["labels"] |= ask.task.calibration.figures(answers)
     if ask.name:
         counts = {"rows_computed": computed, "rows_failed": failed, "rows_cut_off": sum(map(len, cut_off))}
-        figures = counts | {"labels": {}, "metrics": {}} | figures
+        figures = counts | {"rows_skipped": skipped, "labels": {}, "metrics": {}} | figures
     return figures, np.concatenate(cut_off)
 
 

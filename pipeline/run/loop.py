@@ -11,11 +11,14 @@ from pipeline.errors import RunError
 from pipeline.resume.journal import Destination, Journal
 from pipeline.resume.keys import ANSWERED, FAILED, RETRY
 from pipeline.resume.writer import OutputWriter
-from pipeline.run.feed import Batch, Prefetcher, read_batches
+from pipeline.run.feed import Batch, Prefetcher, batch_of, read_batches
+from pipeline.run.follow_ups import Conversations, WaitingRoom
 from pipeline.run.plan import RunPlan
 from pipeline.run.progress import RunStats
-from pipeline.task import Ask, error_record
-from workers.protocol.requests import Request, Result, RowError
+from pipeline.task import SKIPPED, Ask, Record, error_record
+from workers.protocol.requests import NO_ROW, Request, Result, RowError
+
+NOT_ASKED: Record = {"finish_reason": SKIPPED, "num_generated_tokens": 0}
 
 
 class RunLoop:
@@ -28,6 +31,8 @@ class RunLoop:
         self._dispatcher: Dispatcher | None = None
         self._destinations: dict[int, list[Destination]] = {}
         self._asks: dict[int, Ask] = {}
+        has_follow_ups = any(ask.earlier for ask in plan.prepared.asks)
+        self._waiting = WaitingRoom(Conversations(plan.prepared, plan.resume)) if has_follow_ups else None
 
     def run(self, prompt_workers: PromptWorkers, on_progress: Callable[[], None]) -> None:
         """Returns with every part written."""
@@ -54,6 +59,8 @@ class RunLoop:
         if self._dispatcher and self._destinations:
             for request, result in self._dispatcher.advance():
                 self._settle(request, result)
+        while self._waiting and (follow_ups := self._waiting.release()):
+            self._accept(batch_of(follow_ups, self._plan.prepared))
         self._journal.poll()
         self._stats.abort_if_failing(self._plan.prepared.job.output.max_error_rate)
 
@@ -69,8 +76,13 @@ class RunLoop:
         stats.rows_read += len(batch.failures) + sum(map(len, batch.destinations.values()))
         stats.rows_refused += len(batch.failures)
         stats.prompt_tokens += sum(request.num_input_tokens for request in batch.requests)
+        stats.rows_skipped += len(batch.skipped)
+        if self._waiting:
+            self._waiting.add(batch.waiting)
         for destination, error in batch.failures:
             self._record_error(destination, error)
+        for destination in batch.skipped:
+            self._store(destination, [NOT_ASKED] * len(destination.samples), ANSWERED)
 
     def _settle(self, request: Request, result: Result) -> None:
         stats, destinations, ask = self._stats, self._destinations.pop(result.row), self._asks.pop(result.row)
@@ -87,11 +99,16 @@ class RunLoop:
             if "error" in record:
                 failure = RowError(record["error_kind"], record["error"])
         for destination in destinations:
-            self._journal.add(destination, records, ANSWERED)
+            self._store(destination, records, ANSWERED, request.row)
             if failure:
                 stats.count_failure(failure)
 
     def _record_error(self, destination: Destination, error: RowError) -> None:
         self._stats.count_failure(error)
         record = error_record(error.kind, error.message)
-        self._journal.add(destination, [record] * len(destination.samples), RETRY if error.is_retryable else FAILED)
+        self._store(destination, [record] * len(destination.samples), RETRY if error.is_retryable else FAILED)
+
+    def _store(self, destination: Destination, records: list[Record], state: int, request: int = NO_ROW) -> None:
+        self._journal.add(destination, records, state)
+        if self._waiting:
+            self._waiting.note(destination, records[0], state == RETRY, request)

@@ -9,6 +9,7 @@ from typing import Any
 from pipeline.errors import JobError
 from pipeline.models import Resolver, resolve_models
 from pipeline.output import names
+from pipeline.output.fits import Fit
 from pipeline.output.folder import check_inputs_are_outside, check_is_ours
 from pipeline.output.job_record import JobRecord
 from pipeline.output.manifest import Manifest
@@ -17,6 +18,7 @@ from pipeline.resume.diff import ResumePlan
 from pipeline.resume.keys import answer_keys, identities, is_in, sorted_digests
 from pipeline.resume.lost_keys import check_damaged_parts, recover_keys
 from pipeline.resume.named_files import NamedFiles
+from pipeline.resume.outdated import OutdatedAnswers
 from pipeline.resume.removed import Removed, check_kept_columns, settle_removed_rows
 from pipeline.resume.sample import draw_sample
 from pipeline.resume.scan import InputScan, scan_input
@@ -53,11 +55,14 @@ class RunPlan:
         store: Store,
         on_damage: Callable[[], None] = lambda: None,
         resolve: Resolver = resolve_models,
+        new_fits: dict[int, Fit] | None = None,
     ) -> None:
         """Raises `JobError` for what is wrong with the job, its input or its output.
 
-        `on_damage` is called, before anything else can fail, if the folder needs mending.
+        `on_damage` is called, before anything else can fail, if the folder needs mending. `new_fits` are given if this
+        run has already asked the questions that they are for, and now goes on to those that follow them.
         """
+        self.job, self.new_fits = job, new_fits or {}
         self.store, self._make_task, self._data, self._resolve = store, make_task, data, resolve
         earlier, stored = self._read_earlier(job)
         if stored.is_damaged:
@@ -77,7 +82,12 @@ class RunPlan:
             self.record = self.record.knowing(earlier.known_questions)
             self.record.results_id = earlier.results_id
         prepared = self.prepared
+        self.record.fits = (earlier.fits if earlier and not earlier.is_trial else {}) | prepared.fits
+        limits = {ask.id: ask.earlier_limits for ask in prepared.asks if ask.earlier_limits}
+        self.record.earlier_limits = (earlier.earlier_limits if earlier else {}) | limits
         self.columns = prepared.output_columns()
+        forces_last_token = job.has_model and prepared.models.generation.forced_eos_token_id is not None
+        self._outdated = OutdatedAnswers(prepared.asks, self.columns, forces_last_token)
         self.exports = [Export(job, spec, store, self.columns.schema, prepared.input.files) for spec in job.exports]
         scan = self._scan(stored)
         sizes = [size for size in (job.input.limit, job.input.sample) if size is not None]
@@ -99,7 +109,8 @@ class RunPlan:
     def recomputed_rows(self) -> list[str]:
         """A line for each reason why finished rows, which are unchanged, are computed again."""
         scan = self.resume.scan
-        reasons = scan.upgrade.reasons(scan.keys, self.resume.is_new)
+        is_new = self.resume.is_new
+        reasons = scan.upgrade.reasons(scan.keys, is_new) | self._outdated.reasons(scan.keys, is_new)
         return [f"{count:,} finished rows are computed again, because {reason}" for reason, count in reasons.items()]
 
     def _scan(self, stored: Stored) -> InputScan:
@@ -115,10 +126,16 @@ class RunPlan:
         return scan_input(prepared.input, prepared.reader, stored, self.columns.layout)
 
     def _settle(self, scan: InputScan, stored: Stored) -> None:
+        stored = self._outdated.set_apart(stored)
         self.resume = ResumePlan(scan, stored, self.columns.layout, self.columns.omitted_inputs)
         self.removed = settle_removed_rows(self.resume, self.prepared.job, self.prepared.reader.id_column is not None)
 
     def _set_trial_apart(self, earlier: JobRecord) -> None:
+        if self.record.earlier_limits != earlier.earlier_limits:
+            raise JobError(
+                f"a trial cannot raise max_new_tokens in {self.store}, which holds a whole run; "
+                "remove input.limit and input.sample, or name another output.path"
+            )
         self.is_in_outer_output = self._adds_nothing()
         self.outer_record, self.removed = earlier, Removed(num_kept=self.removed.num_kept)
         self.resume = ResumePlan(self.resume.scan, Stored(borrowed=self.resume.stored.all_files), self.columns.layout)
@@ -139,14 +156,19 @@ class RunPlan:
         return bool(has_rows and (AnswerIndex(parts).find(answer_keys(keys)) >= 0).all())
 
     def _differences(self, earlier: JobRecord) -> list[str]:
-        """Where no template shows tools, no prompt has held any, so `prompt.tools_column: false` changes nothing."""
+        job, before = self.prepared.job, earlier.job["decoding"].get("max_new_tokens", 0)
         lines = earlier.differences(self.record)
+        # With a higher limit, a search may prefer another beam even to a finished one; and a recording's answer
+        # does not show which of its windows were cut off.
+        if job.decoding.max_new_tokens > before and not job.has_beams and self.prepared.models.kind != "speech":
+            lines = [line for line in lines if not line.startswith("decoding.max_new_tokens:")]
+        # Where no template shows tools, no prompt has held any, so `prompt.tools_column: false` changes nothing.
         others = [line for line in lines if not line.startswith("prompt.tools_column:")]
         return lines if lines == others or self.prepared.chat.takes_tools else others
 
     def _check_questions(self, earlier: JobRecord, stored: Stored) -> None:
         """A changed question has a new id, so all its answers would be computed again without a word."""
-        output, refused = self.prepared.job.output, {}
+        job, output, refused = self.prepared.job, self.prepared.job.output, {}
         asked = {question.stored_as: name for name, question in self.record.questions.items()}
         for name, question in earlier.questions.items():
             later = self.record.questions.get(name)
@@ -157,9 +179,9 @@ class RunPlan:
             elif later is None:
                 log.info("the job no longer has the question '%s'; its answers stay until `shardgen prune`", name)
             elif lines := question.differences(later, name):
-                if name not in output.redo and not output.overwrite:
+                if not {name, *job.followed_by(name)} & {*output.redo} and not output.overwrite:
                     refused[name] = lines
-            elif name in output.redo:
+            elif name in output.redo and later.id == question.id:
                 log.info("output.redo: the question '%s' is as before, so its answers stand", name)
         if refused:
             listed = "".join(f"\n  {line}" for lines in refused.values() for line in lines)
@@ -176,7 +198,7 @@ class RunPlan:
             manifest = Manifest.read(self.store)
             is_cut_off = not manifest.is_complete or manifest.results_id != record.results_id
             # The same command must resume, also when it says `overwrite`.
-            if job.output.overwrite and not (is_cut_off and record.job["output"]["overwrite"]):
+            if job.output.overwrite and not (is_cut_off and record.job["output"]["overwrite"]) and not self.new_fits:
                 return None, Stored()
             if not manifest.results_id:
                 self._refuse_parts_without(names.MANIFEST)
@@ -194,7 +216,7 @@ class RunPlan:
         known = {file.url: KnownFile(file.stamp, file.columns, file.rows) for file in manifest.files}
         columns = schema_from_text(manifest.columns) if manifest.columns else None
         has_index = columns is not None and job.keeps_removed_rows and bool(index_metadata(columns))
-        now, questions = datetime.now(), earlier.known_questions if earlier else []
+        now = datetime.now()
         if earlier and job.has_model:
             job, now = with_old_switches(earlier.pin(job), earlier), earlier.first_run_at
         data = open_job_input(job, self._resolve, self._data, known, keeps_index=has_index)
@@ -202,8 +224,9 @@ class RunPlan:
         check_is_ours(self.store)
         if columns and data.num_rows == 0:  # an empty export says nothing about the columns
             data = data.with_columns(columns, replace_current=True)
+        fits = earlier.fits if earlier and not earlier.is_trial and not job.output.refit else {}
         if job.has_model:
-            self.prepared = PreparedJob(job, self._make_task, data, now, self._resolve, questions)
+            self.prepared = PreparedJob(job, self._make_task, data, now, self._resolve, earlier, fits | self.new_fits)
         else:
             self.prepared = PreparedWithoutModel(job, self._make_task, data)
         if columns and job.keeps_removed_rows:

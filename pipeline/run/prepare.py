@@ -2,20 +2,23 @@
 
 import hashlib
 import logging
-from collections.abc import Sequence
+import threading
+from collections.abc import Mapping
 from dataclasses import replace
 from datetime import datetime
 
 from pipeline.cluster.sizing import ActorPlan, Node, plan_actors
 from pipeline.errors import JobError, missing_column
 from pipeline.models import Resolver, resolve_models
-from pipeline.output.job_record import QuestionRecord, with_stored_names
+from pipeline.output.fits import Fit
+from pipeline.output.job_record import JobRecord, QuestionRecord, with_stored_names
 from pipeline.prompts.chat.format import ChatFormat
 from pipeline.prompts.few_shot import SideFiles
 from pipeline.prompts.media.roots import MediaRoots
 from pipeline.prompts.pooled import PooledPrompts
-from pipeline.prompts.prompt import BuiltPrompt, Prompts
+from pipeline.prompts.prompt import BuiltPrompt, EarlierQuestion, Prompts
 from pipeline.prompts.recipe import AskedRow, PromptRecipe, build_prompts, make_prompts
+from pipeline.prompts.template import RowCondition
 from pipeline.prompts.text import TextPrompts
 from pipeline.resume.columns import OutputColumns, QuestionColumns
 from pipeline.resume.row_reader import RowReader
@@ -26,7 +29,7 @@ from pipeline.spec.job import Job
 from pipeline.spec.questions import naming_question
 from pipeline.spec.resources import ClusterSpec
 from pipeline.spec.section import as_list, refuse_keys
-from pipeline.task import Ask, Task, TaskFactory
+from pipeline.task import EARLIER, Ask, TaskFactory
 from workers.checkpoints.config import has_attention_layers
 from workers.protocol.engine import EngineSettings
 
@@ -43,9 +46,10 @@ class PreparedJob:
         data: Input,
         now: datetime,
         resolve: Resolver = resolve_models,
-        known_questions: Sequence[QuestionRecord] = (),
+        earlier: JobRecord | None = None,
+        fits: Mapping[int, Fit] | None = None,
     ) -> None:
-        """`now` is the date that templates see. `known_questions` are those that the output folder has been asked."""
+        """`now` is the date that templates see. `earlier` is the output's record; `fits` are those to keep."""
         self.job = job = with_files_inlined(job)
         self.input = data
         for note in job.idle_settings():
@@ -68,8 +72,12 @@ class PreparedJob:
         for name, alone in jobs.items():
             with naming_question(name):
                 tasks[name] = make_task(alone, self.models, self.chat, data, job.questions.get(name))
-        self.recipes = [self._recipe(name, task) for name, task in tasks.items()]
+            if job.followed_by(name):
+                tasks[name].answer_schema = tasks[name].answer_schema.append(EARLIER)
+        drafts = {name: Ask(name, jobs[name], task, None) for name, task in tasks.items()}
+        self.recipes = [self._recipe(name, drafts) for name in drafts]
         self._prompts: list[Prompts] = []
+        self._building = threading.Lock()
         if data.schema.names or data.num_rows:  # an empty file has no columns to check
             self._prompts = make_prompts(self.recipes)
             if lacking := [name for name in job.input.id_columns if name not in data.schema.names]:
@@ -77,13 +85,11 @@ class PreparedJob:
         self.prompts = next(iter(self._prompts), None)  # all questions have the same chat template and media
         if job.prompt.max_pixels and self.prompts and not self.prompts.names_files:
             raise JobError("prompt.max_pixels: these rows have no images; set prompt.image_column, or remove it")
-        prompts = dict(zip(jobs, self._prompts, strict=False))
-        records = {  # the unnamed question's record is the job's own
-            name: QuestionRecord.of(question.ask, jobs[name], _digest_of_examples(prompts.get(name)))
-            for name, question in job.questions.items()
-        }
-        self.questions = with_stored_names(records, known_questions)
-        self.asks = tuple(self._ask(name, alone, tasks[name], prompts.get(name)) for name, alone in jobs.items())
+        for name, prompts in zip(jobs, self._prompts, strict=False):
+            drafts[name] = replace(drafts[name], prompts=prompts)
+        self.questions: dict[str, QuestionRecord] = {}  # the unnamed question's record is the job's own
+        self.awaited_fits: set[str] = set()  # of the questions that others cannot follow until they are fitted
+        self.asks = self._completed(drafts, earlier, fits or {})
         for ask in self.asks:
             if isinstance(ask.prompts, TextPrompts):
                 ask.prompts.check_input(data, is_scored=ask.job.task == "eval" or bool(ask.job.label.reference_column))
@@ -99,11 +105,16 @@ class PreparedJob:
         is_open = self.job.prompt.always_reasons == "auto"
         return is_open and any(ask.task.depends_on_own_reasoning({}) for ask in self.asks)
 
+    @property
+    def fits(self) -> dict[int, Fit]:
+        return {ask.id: ask.task.calibration.fit for ask in self.asks if ask.task.calibration}
+
     def output_columns(self) -> OutputColumns:
         return (QuestionColumns if self.questions else OutputColumns)(self.input.schema, self.asks, self.job)
 
     def build_prompts(self, rows: list[AskedRow]) -> list[BuiltPrompt]:
-        return list(build_prompts(self._prompts, rows))
+        with self._building:  # the loop's thread builds follow-ups, beside the input's thread
+            return list(build_prompts(self._prompts, rows))
 
     def resolved_job(self, output: str) -> Job:
         job, target = self.job, self.models.target
@@ -139,18 +150,65 @@ class PreparedJob:
             kernels=engine.kernels,
         )
 
-    def _recipe(self, name: str, task: Task) -> PromptRecipe:
-        spec, data, question = self.job.prompt, self.input, self.job.questions.get(name)
-        needs = replace(task.needs, ask=question.ask) if question else task.needs
-        files = SideFiles(spec, question.few_shot_answer if question else None)
+    def _recipe(self, name: str, asks: dict[str, Ask]) -> PromptRecipe:
+        spec, data, questions, needs = self.job.prompt, self.input, self.job.questions, asks[name].task.needs
+        example_answer = None
+        if name:
+            chain = [asks[each] for each in self.job.followed_by(name)]
+            first = chain[0] if chain else asks[name]  # its examples begin the conversation
+            earlier = (
+                EarlierQuestion(questions[ask.name].ask, ask.task.needs.constants, (*ask.variables,)) for ask in chain
+            )
+            known_answer, example_answer = first.task.needs.known_answer, questions[first.name].few_shot_answer
+            needs = replace(needs, ask=questions[name].ask, earlier=tuple(earlier), known_answer=known_answer)
+        files = SideFiles(spec, example_answer)
         return PromptRecipe(spec, data.schema, data.is_openai_batch, self.models, self.chat, needs, files, name)
 
-    def _ask(self, name: str, alone: Job, task: Task, prompts: Prompts | None) -> Ask:
-        if not name:
-            return Ask(name, alone, task, prompts)
-        record = self.questions[name]
-        columns = sorted({*(prompts.columns if prompts else ())} - {*_row_columns(prompts)})
-        return Ask(name, alone, task, prompts, record.id, tuple(columns), record.stored_as)
+    def _completed(self, drafts: dict[str, Ask], earlier: JobRecord | None, fits: Mapping[int, Fit]) -> tuple[Ask, ...]:
+        """With their ids, and all that depends on those. An id depends on those of the questions before it."""
+        job, asks, places = self.job, dict(drafts), {name: index for index, name in enumerate(drafts)}
+        chains = {name: job.followed_by(name) for name in asks}
+        for depth in range(max(map(len, chains.values())) + 1):
+            names, records = [name for name in asks if len(chains[name]) == depth], {}
+            for name in filter(None, names):
+                chain = [asks[each] for each in chains[name]]
+                asks[name] = self._with_columns(asks[name], chain)
+                examples, follows = _digest_of_examples(asks[name].prompts), self._follows(name, chain)
+                records[name] = QuestionRecord.of(job.questions[name], asks[name].job, examples, follows)
+            self.questions |= with_stored_names(records, earlier.known_questions if earlier else [])
+            for name in names:
+                ask = asks[name]
+                if name:
+                    record, before = self.questions[name], tuple(places[each] for each in chains[name])
+                    ask = replace(ask, id=record.id, stored_as=record.stored_as, earlier=before)
+                limits = earlier.limits_below(ask.id, ask.job.decoding.max_new_tokens) if earlier else ()
+                asks[name] = replace(ask, earlier_limits=limits)
+                if ask.task.calibration and ask.id in fits:
+                    ask.task.calibration.restore(fits[ask.id])
+        self.questions = {name: self.questions[name] for name in job.questions}
+        return tuple(asks.values())
+
+    def _with_columns(self, ask: Ask, chain: list[Ask]) -> Ask:
+        """And with its condition. It reads all that the questions before it do."""
+        columns = {*(ask.prompts.columns if ask.prompts else ()), *(chain[-1].columns if chain else ())}
+        condition, names = None, self.input.schema.names
+        if names and (when := self.job.questions[ask.name].when):
+            variables = [variable for earlier in chain for variable in earlier.variables]
+            condition = RowCondition(f"questions.{ask.name}.when", when, [*names, *variables])
+            columns |= {*condition.columns} - {*variables}
+        return replace(ask, columns=tuple(sorted(columns - {*_row_columns(ask.prompts)})), condition=condition)
+
+    def _follows(self, name: str, chain: list[Ask]) -> str | None:
+        """A follow-up sees calibrated labels, and may read `needs_review`, so it depends on those fits too."""
+        question, described = self.job.questions[name], []
+        for ask in chain:
+            described.append(str(ask.id))
+            calibration = ask.task.calibration
+            reads_review = f"{ask.name}_needs_review" in f"{question.ask} {question.when}"
+            if calibration and (calibration.corrected or reads_review):
+                described.append(calibration.fit.model_dump_json(exclude=None if reads_review else {"threshold"}))
+                self.awaited_fits |= set() if calibration.is_fitted else {ask.name}
+        return _digest(" ".join(described)) or None
 
 
 def _row_columns(prompts: Prompts | None) -> list[str]:

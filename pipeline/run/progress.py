@@ -33,6 +33,7 @@ class RunStats:
     rows_read: int = 0
     rows_refused: int = 0  # by the driver, which takes no time
     rows_answered: int = 0  # by actors, well or not
+    rows_skipped: int = 0  # by a question's `when`
     causes: Causes = field(default_factory=Causes)
     last_error: RowError | None = None
     prompt_tokens: int = 0
@@ -42,7 +43,7 @@ class RunStats:
 
     @property
     def rows_settled(self) -> int:
-        return self.rows_refused + self.rows_answered
+        return self.rows_refused + self.rows_answered + self.rows_skipped
 
     def count_failure(self, error: RowError) -> None:
         self.causes.add(error.kind, error.message)

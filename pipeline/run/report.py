@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import yaml
 
-from pipeline.output.reader import FinishedOutput
+from pipeline.output.reader import FinishedOutput, read_part
 from pipeline.resume.columns import OutputColumns
 from pipeline.sources.source import take_rows
 from pipeline.spec.explain import sections_of
@@ -42,13 +42,14 @@ def render_report(
     job: dict[str, Any],
     columns: OutputColumns,
     read: list[str],
+    references: list[str],
     finished: FinishedOutput,
     histograms: dict[str, Histograms],
     timeline: Timeline,
 ) -> bytes:
-    """`read` names the input's columns that the job reads. Columns that are not written are not shown.
+    """`read` names the input's columns that the job reads, among them the `references` of labels.
 
-    `histograms` are by question.
+    Columns that are not written are not shown. `histograms` are by question.
     """
     prefix = job["output"]["prefix"]
     too_bulky = TOO_BULKY
@@ -60,7 +61,11 @@ def render_report(
     shown += (
         name for name in columns.schema.names if name not in inputs and name.removeprefix(prefix) not in too_bulky
     )
+    texts = [name for name in inputs if name in read_columns and name in written and name not in references]
+    all_labels = {"": summary["labels"]} | {name: each["labels"] for name, each in summary["questions"].items()}
+    rows = {each["row"] for labels in all_labels.values() for each in labels.get("confident_mistakes", ())}
     page = _template().render(
+        mistaken_rows=_rows_at(finished, texts, sorted(rows)),
         summary=summary,
         job=job,
         settings=yaml.safe_dump(_changed(job), allow_unicode=True, sort_keys=False, width=100),
@@ -129,6 +134,17 @@ def _samples(
             break
     found = {"The first rows": good, "The first failed rows": failed}
     return {title: _cells(pa.concat_tables(tables)) for title, tables in found.items() if any(map(len, tables))}
+
+
+def _rows_at(finished: FinishedOutput, columns: list[str], numbers: list[int]) -> dict[int, dict[str, str]]:
+    found: dict[int, dict[str, str]] = {}
+    start = 0
+    for part in finished.parts:
+        if wanted := [number for number in numbers if start <= number < start + part.rows]:
+            table = read_part(finished.store, part.name, columns)
+            found |= {row: {name: _cell(table[name][row - start]) for name in columns} for row in wanted}
+        start += part.rows
+    return found
 
 
 def _cells(table: pa.Table) -> list[dict[str, str]]:

@@ -23,6 +23,7 @@ class PreparedWithoutModel(PreparedJob):
 
     def __init__(self, job: Job, make_task: TaskFactory, data: Input) -> None:
         self.job, self.input, self.prompts, self.questions = job, data, None, {}
+        self.awaited_fits = set()
         if data.schema.names and (lacking := [name for name in job.input.id_columns if name not in data.schema.names]):
             raise missing_column("input.id_column", lacking[0], data.schema.names)
         task = make_task(job, None, None, data, None)

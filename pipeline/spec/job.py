@@ -86,6 +86,8 @@ class Job(Section):
         else:
             refuse_keys("output", self.output, "a job without questions", "redo")
             self._check_task()
+        if self.output.refit and not any(spec.is_fitted for spec in (self.label, *self.questions.values())):
+            raise JobError("output.refit needs label.calibrate or label.target_precision; remove it")
         return self
 
     def asking(self, name: str) -> "Job":
@@ -95,6 +97,20 @@ class Job(Section):
         with naming_question(name):
             sections = self.questions[name].sections(self.decoding, self.eval.group_column)
             return Job(**self.model_dump(exclude={"questions", "sweep"}) | sections)
+
+    def followed_by(self, name: str) -> list[str]:
+        """The questions whose conversation this one continues, from the first."""
+        chain = [name]
+        while name and (after := self.questions[chain[-1]].after):
+            if after not in self.questions:
+                raise JobError(
+                    f"questions.{chain[-1]}.after: there is no question '{after}'{suggestion(after, self.questions)}"
+                )
+            if after in chain:
+                cycle = " follows ".join([*chain[chain.index(after) :], after])
+                raise JobError(f"questions.{after}.after makes a cycle ({cycle}); one of them must come first")
+            chain.append(after)
+        return chain[:0:-1]
 
     @property
     def plain_jobs(self) -> dict[str, "Job"]:
@@ -166,8 +182,13 @@ class Job(Section):
         taken = {key for question in self.questions.values() for key in question.defaults_from(self.decoding)}
         keys = (key for key in DecodingSpec.model_fields if key not in taken)
         refuse_keys("decoding", self.decoding, "questions with choices, which generate nothing", *keys)
-        for name in self.questions:
-            self.asking(name)
+        samples = {name: self.asking(name).decoding.n for name in self.questions}
+        for name, question in self.questions.items():
+            if self.followed_by(name) and samples[after := str(question.after)] > 1:
+                raise JobError(
+                    f"questions.{name} follows '{after}', which has {samples[after]} answers to each row; "
+                    f"set questions.{after}.n to 1"
+                )
 
     def _check_without_model(self) -> None:
         what = "a job that scores eval.prediction_column, and so runs no model"
@@ -193,7 +214,8 @@ class Job(Section):
     def _check_task(self) -> None:
         what, scoring = f"task '{self.task}'", self.eval
         if self.task == "classify":
-            refuse_keys("label", self.label, f"{what}, whose labels are the checkpoint's own", "choices", "method")
+            keys = ("choices", "method", "multi", "skip_unlikely")
+            refuse_keys("label", self.label, f"{what}, whose labels are the checkpoint's own", *keys)
         elif self.task != "label":
             refuse_keys("label", self.label, what, *LabelSpec.model_fields)
         elif self.label.choices is None:
@@ -211,10 +233,10 @@ class Job(Section):
             refuse_keys("eval", scoring, "generated answers", "choice_delimiter", "window_tokens")
         if self.is_by_likelihood:
             allowed = [] if scoring.is_perplexity else [*self.decoding.keys_for_choices]
-            if self.task == "label":
+            if self.task == "label" and not self.label.multi:
                 allowed.append("stop")
-            keys = (key for key in DecodingSpec.model_fields if key not in allowed)
-            refuse_keys("decoding", self.decoding, f"{what} by likelihood, which generates nothing", *keys)
+            others = (key for key in DecodingSpec.model_fields if key not in allowed)
+            refuse_keys("decoding", self.decoding, f"{what} by likelihood, which generates nothing", *others)
 
     def idle_settings(self) -> list[str]:
         """Notes on keys that are valid, but that the rest of the job leaves without effect."""

@@ -57,6 +57,7 @@ class OutputSpec(Section):
     openai_jsonl: bool = False
     max_error_rate: Annotated[float, Field(ge=0, le=1)] = 0.05
     overwrite: bool = False
+    refit: bool = False  # the labels' calibration and threshold
     redo: Annotated[list[Text], BeforeValidator(as_list)] = []  # questions that may have changed
 
     @model_validator(mode="after")

@@ -23,6 +23,8 @@ ALONE_PREFIX = "_answer."
 
 class _OwnKeys(Section):
     ask: Text
+    after: Text | None = None
+    when: Text | None = None
     few_shot_answer: Text | None = None
     extract: Text | None = None
     metrics: MetricNames = None
@@ -36,8 +38,11 @@ class QuestionSpec(DecodingSpec, LabelSpec, _OwnKeys):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.choices is None and "method" in self.model_fields_set:
-            raise ValueError("method needs choices")
+        label_keys = (key for key in LabelSpec.model_fields if key not in ("choices", "reference_column"))
+        if self.choices is None and (given := [key for key in label_keys if key in self.model_fields_set]):
+            raise ValueError(f"{given[0]} needs choices")
+        if self.after and self.few_shot_answer:
+            raise ValueError("it follows a conversation that has its examples already; remove few_shot_answer")
         if "perplexity" in (self.metrics or ()):
             raise ValueError("perplexity scores the input's own text, so it needs a job of its own")
         return self
@@ -59,7 +64,7 @@ class QuestionSpec(DecodingSpec, LabelSpec, _OwnKeys):
         if self.choices is None:
             return defaults
         keys = (self if "max_thinking_tokens" in self.model_fields_set else decoding).keys_for_choices
-        return {key: value for key, value in defaults.items() if key in ("stop", *keys)}
+        return {key: value for key, value in defaults.items() if key in keys or (key == "stop" and not self.multi)}
 
     def sections(self, defaults: DecodingSpec, group_column: str | None) -> dict[str, Any]:
         """Those that differ in the job that asks it alone."""

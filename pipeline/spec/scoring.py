@@ -14,10 +14,12 @@ from pipeline.spec.section import Auto, Count, Location, Section, Text, as_list
 from workers.protocol.requests import PoolingMode
 
 MAX_CHOICES = 100_000
+MAX_CALIBRATED_CHOICES = 1000
 MAX_PATTERN_SECONDS = 2  # for one regular expression on one text
 DEFAULT_REFERENCE = "answer"
 WORD_METRICS = ("token_f1", "bleu", "rouge", "rouge1", "rouge2", "rougeL", "wer")
 WordTokenizer = Literal["auto", "13a", "none", "intl", "zh", "char", "ja-mecab", "ko-mecab"]
+Share = Annotated[float, Field(gt=0, lt=1)]
 MetricNames = Annotated[Annotated[list[Text], Field(min_length=1)] | None, BeforeValidator(as_list)]
 
 
@@ -25,11 +27,29 @@ class LabelSpec(Section):
     choices: list[Text] | Location | None = None
     method: Literal["exact", "greedy"] = "exact"
     reference_column: Text | None = None
+    multi: bool = False
+    skip_unlikely: bool = False
+    calibrate: Literal["none", "prior", "references"] = "none"
+    prior: dict[Text, Share] | list[Share] | None = None
+    target_precision: Share | None = None
+
+    @property
+    def is_fitted(self) -> bool:
+        return self.calibrate != "none" or self.target_precision is not None
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        if self.method == "greedy" and (self.multi or self.skip_unlikely or self.calibrate != "none"):
+            raise ValueError("multi, skip_unlikely and calibrate need method exact; remove method")
+        if self.skip_unlikely and (self.multi or self.calibrate != "none"):
+            raise ValueError("multi and calibrate need every label's probability; remove skip_unlikely")
+        if self.prior is not None and self.calibrate != "prior":
+            raise ValueError("prior applies only with calibrate: prior; set that, or remove it")
+        if not self.reference_column and (self.calibrate == "references" or self.target_precision):
+            key = "target_precision" if self.target_precision else "calibrate: references"
+            raise ValueError(f"{key} needs a reference_column, with the right labels of some rows")
         if isinstance(choices := self.choices, list):
-            if len(choices) < 2:
+            if len(choices) < (1 if self.multi else 2):
                 raise ValueError("give at least two choices")
             if len(choices) > MAX_CHOICES:
                 raise ValueError(f"there are {len(choices):,} choices, over the limit of {MAX_CHOICES:,}")

@@ -131,7 +131,7 @@ class RandomUser:
             self.encoder_inputs[child], self.images[child] = self.encoder_inputs[parent], self.images[parent]
 
     def free(self):
-        self.cache.free(sequence := self.some_sequences().item(0))
+        self.cache.free(sequence := self.some_sequences().item(0), will_continue=sequence % 2 == 0)
         self.cache.tokens.remove(sequence)
         del self.encoder_inputs[sequence]
 

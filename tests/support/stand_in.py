@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import time
 from collections import deque
 from contextlib import nullcontext
@@ -14,7 +15,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from workers.protocol.engine import Counters, EngineInfo, Report
-from workers.protocol.requests import Result, RowError, Sample, Vector
+from workers.protocol.requests import Result, RowError, Sample, Scores, Vector
 from workers.protocol.wire import deserialize_report, deserialize_shard, serialize_report, serialize_shard
 
 SERVICE = "tests.support.stand_in:StandIn"
@@ -58,6 +59,8 @@ class StandIn:
 
     def _answer(self, request):
         """An embedding has the width of the tiny models."""
+        if request.choices:
+            return self._scores(request)
         if not request.pooling:
             return self._samples(request)
         size = 64 if self._settings.model.head == "embed" else len(self._labels)
@@ -66,6 +69,14 @@ class StandIn:
     @cached_property
     def _labels(self):
         return json.loads(Path(self._settings.model.name, "config.json").read_text()).get("id2label", "ab")
+
+    @staticmethod
+    def _scores(request):
+        """A JSON list in the prompt gives the options' logits. With a tolerance, it skips the unlikely ones."""
+        logits = np.array(json.loads(re.search(r"\[.*?\]", text_of(request))[0]), float)
+        logprobs = logits - np.logaddexp.reduce(logits)
+        logprobs[np.exp(logprobs) < request.choices.tolerance / len(logits)] = -np.inf
+        return Scores(logprobs.tolist(), [False] * len(logits))
 
     @staticmethod
     def _samples(request):

@@ -14,6 +14,7 @@ from workers.sequence import LAST_TOKEN, RUNNING, Sequence, SequenceTable
 
 # Waiting rows passed over in a step because another row is computing their prefix.
 MAX_DEFERRED = 64
+REWRITTEN_TOKENS = 8  # a chat template may render the end of a prompt otherwise once an answer follows it
 NUM_PREFETCHED = 8  # waiting rows whose images are prepared ahead
 
 
@@ -98,8 +99,12 @@ class Admission:
         return has_tokens and load.num_sequences < limits.max_sequences
 
     def _shared_with_next(self, waiting: deque[Sequence]) -> int:
-        """The first two waiting sequences' common prefix length, which only recurrent state needs."""
-        if not self._cache.layout.state_units or len(waiting) < 2:
+        """What the first waiting sequence shares with its follow-up, or else with the next, for recurrent state."""
+        if not self._cache.layout.state_units:
+            return 0
+        if waiting[0].group.request.is_followed:
+            return max(waiting[0].group.prompt_length - REWRITTEN_TOKENS, 0)
+        if len(waiting) < 2:
             return 0
         request, next_request = waiting[0].group.request, waiting[1].group.request
         shared = self._cache.num_shared(waiting[0].id, request.images, waiting[1].id, next_request.images)

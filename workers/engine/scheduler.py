@@ -16,6 +16,7 @@ from cachelib.arrays import Ints
 from cachelib.manager import CacheManager
 from workers.engine.admission import Admission
 from workers.engine.step import ImageSupply, ScheduledSequences, StepLimits
+from workers.protocol.requests import NO_ROW
 from workers.sequence import IN_FLIGHT, LAST_TOKEN, PARKED, RUNNING, WAITING, Sequence, SequenceTable
 
 
@@ -32,7 +33,10 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> None:
         self.sequences.statuses[sequence.id] = WAITING
-        self.waiting.append(sequence)
+        if sequence.group.request.follows == NO_ROW:
+            self.waiting.append(sequence)
+        else:  # before new rows evict the KV cache of its conversation
+            self.waiting.appendleft(sequence)
 
     def fork(self, parent: Sequence, child: Sequence, *, past_limit: bool = False) -> None:
         """Starts `child` on its parent's KV cache. If that is gone, or the batch is full, it is admitted next."""
@@ -174,7 +178,7 @@ class Scheduler:
         self.num_preemptions += 1
 
     def _release(self, sequence_id: int) -> None:
-        self.cache.free(sequence_id)
+        self.cache.free(sequence_id, self.sequences[sequence_id].group.request.is_followed)
         self.sequences.statuses[sequence_id] = PARKED
         self.sequences.num_draft_tokens[sequence_id] = 0
         self.num_running -= 1

@@ -14,6 +14,7 @@ PoolingMode = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmea
 TopLogprobs = list[tuple[int, float]]  # the likeliest tokens at one position, best first
 
 MAX_TOP_LOGPROBS = 20
+NO_ROW = -1
 
 
 @dataclass(frozen=True)
@@ -170,6 +171,8 @@ class Request:
     fork_length: int = 0  # other requests have the same first tokens, up to here: they are computed once
     thinking: Thinking | None = None
     pooling: Pooling | None = None
+    follows: int = NO_ROW  # the row whose conversation it continues, and whose KV cache it should find still there
+    is_followed: bool = False  # another request may continue its conversation
 
     @property
     def num_input_tokens(self) -> int:

@@ -14,8 +14,10 @@ from jobs.scoring.answers import AnswerScorer
 from jobs.scoring.fields import FieldScorer
 from jobs.scoring.labels import LabelScorer
 from jobs.scoring.perplexity import PerplexityScorer
+from jobs.scoring.ratings import label_scorer
 from jobs.scoring.scorer import Scorer
 from jobs.scoring.statistics import Measure
+from jobs.scoring.tags import TagScorer
 from jobs.structured.constraint import field_kinds
 from pipeline.errors import JobError
 from pipeline.output.job_record import JobRecord
@@ -80,7 +82,7 @@ class Output:
         labels = self.summary.get("labels", {}).get("counts")
         if not labels:
             raise JobError(f"{self.store} holds numbers, and compare takes labels or text; join the outputs in a query")
-        return LabelScorer(self.job, self.inputs, list(labels))
+        return (TagScorer if self.summary["labels"].get("multi") else LabelScorer)(self.job, self.inputs, list(labels))
 
     def answers(self, question: str | None, rows: Rows) -> Answers:
         job, output = self.job, FinishedOutput(self.store, self._parts, [])
@@ -162,7 +164,7 @@ def _scorer_for(job: Job, question: str | None, inputs: pa.Schema) -> Scorer | N
     if job.task == "generate":
         return None
     if job.task == "label":
-        return LabelScorer(job, inputs)
+        return label_scorer(job, inputs)
     return PerplexityScorer(job, inputs) if job.eval.is_perplexity else AnswerScorer(job, inputs, to_derive=False)
 
 

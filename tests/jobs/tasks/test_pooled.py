@@ -191,7 +191,7 @@ def test_only_the_named_column_is_cut(zoo, prompt, kept):
         ("bert", [], "embed", {"decoding": {"n": 2}}, "decoding.n"),
         ("bert", [], "embed", {"engine": {"cache_dtype": "int8"}}, "no KV cache"),
         ("bert", LABELS, "classify", {"label": {"choices": ["a", "b"]}}, "the checkpoint's own"),
-        ("bert", ["LABEL_0"], "classify", {"label": {"reference_column": "prompt"}}, "does not choose one label"),
+        ("bert", ["LABEL_0"], "classify", {"label": {"reference_column": "prompt"}}, "gives numbers, and not labels"),
     ],
 )
 def test_a_job_that_does_not_fit_its_checkpoint_is_explained(zoo, asked, family, labels, task, sections, message):
