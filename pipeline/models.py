@@ -62,7 +62,11 @@ class Models:
     @cached_property
     def _fingerprints(self) -> dict[str, str | None]:
         # By what the tokenizer does: how it serialises changes with its library.
-        rules = json.dumps([sorted(self.tokenizer.get_vocab().items()), self.tokenizer.encode(TOKENIZER_PROBE)])
+        saved = self.tokenizer
+        if hub.has_corrected_pattern(saved):  # the rows' keys have a mark for that, so that earlier folders still open
+            with _loading("the tokenizer", self.tokenizer_source.name):
+                saved = hub.load_tokenizer(self.tokenizer_source, as_saved=True)
+        rules = json.dumps([sorted(saved.get_vocab().items()), saved.encode(TOKENIZER_PROBE)])
         files = self.sentence_files
         return {
             **({"way_of_pooling": hashlib.sha256(repr(files).encode()).hexdigest()} if self.target.head else {}),

@@ -48,6 +48,7 @@ class RowReader:
     chat_columns: Sequence[str] = ()  # among `columns`: messages and tools
     files: NamedFiles | None = None  # if rows may name images or recordings
     was_scored_without_gap: bool = False  # see `version_1.py`
+    has_corrected_tokenizer: bool = False
 
     @property
     def id_columns(self) -> list[str]:
@@ -85,6 +86,8 @@ class RowReader:
         if self.was_scored_without_gap:
             reason = "their choices may have been scored without the space that the chat template writes first"
             marks[reason] = np.full(len(rows), 2, np.uint64)
+        if self.has_corrected_tokenizer:
+            marks["the tokenizer's splitting pattern is now corrected"] = np.full(len(rows), 8, np.uint64)
         return marks
 
     def keys(self, rows: list[Values | str], marks: dict[str, Marks]) -> RowKeys:

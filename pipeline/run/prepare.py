@@ -31,6 +31,7 @@ from pipeline.spec.resources import ClusterSpec
 from pipeline.spec.section import as_list, refuse_keys
 from pipeline.task import EARLIER, Ask, TaskFactory
 from workers.checkpoints.config import has_attention_layers
+from workers.checkpoints.hub import has_corrected_pattern
 from workers.protocol.engine import EngineSettings
 
 log = logging.getLogger("shardgen")
@@ -95,7 +96,8 @@ class PreparedJob:
                 ask.prompts.check_input(data, is_scored=ask.job.task == "eval" or bool(ask.job.label.reference_column))
         columns = {*_row_columns(self.prompts), *self.asks[0].task.columns}
         id_column = job.input.id_columns or (ID_COLUMN if data.is_openai_batch else None)
-        self.reader = RowReader(sorted(columns), id_column, self.asks)
+        is_corrected = has_corrected_pattern(self.models.tokenizer)
+        self.reader = RowReader(sorted(columns), id_column, self.asks, has_corrected_tokenizer=is_corrected)
         if isinstance(text := self.prompts, TextPrompts | PooledPrompts):
             self.reader = replace(self.reader, templated_columns=text.templated_columns, chat_columns=text.chat_columns)
 

@@ -77,3 +77,10 @@ class Project:
             if text.encode() in content:
                 return True
         return False
+
+
+def as_before_marks(patch):
+    """Has runs write parts with the version of keys that formats 1 and 2 had."""
+    for module in ("writer", "scan"):
+        patch.setattr(f"pipeline.resume.{module}.KEYS_VERSION", 0)
+    patch.setattr("pipeline.resume.writer.OutputWriter._write_part.__defaults__", (0,))

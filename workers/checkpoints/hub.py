@@ -15,6 +15,7 @@ from pathlib import Path
 
 import httpx2
 from huggingface_hub import errors, hf_hub_download, is_offline_mode, try_to_load_from_cache
+from tokenizers import Regex, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer
 from transformers.utils.import_utils import is_mistral_common_available
@@ -38,6 +39,11 @@ STRIP_ASSISTANT_TURNS = (
     "{% set stripped = namespace(messages=[]) %}{% for m in messages %}"
     "{% if m.role == 'assistant' and m.content is string %}{% set m = dict(m, content=m.content.rstrip(' ')) %}"
     "{% endif %}{% set stripped.messages = stripped.messages + [m] %}{% endfor %}{% set messages = stripped.messages %}"
+)
+TEKKEN_PATTERN = (  # as in Mistral's tekken.json
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+"
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
+    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 PARALLEL_DOWNLOADS = 8
 REFUSALS = (errors.RepositoryNotFoundError, errors.RevisionNotFoundError, errors.DisabledRepoError, ValueError)
@@ -88,7 +94,8 @@ def fetch_weights(checkpoint: Checkpoint) -> None:
         fetch_all(checkpoint, set(json.loads(file.read_bytes())["weight_map"].values()))
 
 
-def load_tokenizer(checkpoint: Checkpoint) -> PreTrainedTokenizerBase:
+def load_tokenizer(checkpoint: Checkpoint, *, as_saved: bool = False) -> PreTrainedTokenizerBase:
+    """Unless `as_saved`, a wrong splitting pattern is corrected."""
     fetch_all(checkpoint, ("config.json", *TOKENIZER_FILES))
     if not (has_json := fetch(checkpoint, "tokenizer.json")):
         fetch_all(checkpoint, VOCABULARY_FILES)
@@ -96,14 +103,33 @@ def load_tokenizer(checkpoint: Checkpoint) -> PreTrainedTokenizerBase:
     if tekken and not has_json:
         return _from_tekken(checkpoint, tekken)
     config, options = fetch(checkpoint, "config.json"), checkpoint.options
-    if config and PreTrainedConfig.get_config_dict(config.parent)[0].get("model_type") == "kimi_k2":
+    model_type = config and PreTrainedConfig.get_config_dict(config.parent)[0].get("model_type")
+    if model_type == "mistral3" and not (tekken or as_saved):
+        options["fix_mistral_regex"] = False  # or it warns. Its own fix goes by Hub tags, and so is not reliable
+    if model_type == "kimi_k2":
         options["config"] = PreTrainedConfig()  # only Kimi's own code reads its config.json
     tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(checkpoint.name, **options)
     if tekken and type(tokenizer).__name__ == "MistralCommonBackend":
         return _from_tekken(checkpoint, tekken)
+    if not as_saved and (model_type == "mistral3" or "[INST]" in tokenizer.get_added_vocab()):
+        _correct_tekken_pattern(tokenizer)
     if config and b'"vision_config"' in config.read_bytes() and not fetch(checkpoint, "chat_template.jinja"):
         tokenizer.chat_template = _processor_template(checkpoint) or tokenizer.chat_template
     return tokenizer
+
+
+def has_corrected_pattern(tokenizer: PreTrainedTokenizerBase) -> bool:
+    return "corrected_pattern" in vars(tokenizer)
+
+
+def _correct_tekken_pattern(tokenizer: PreTrainedTokenizerBase) -> None:
+    """Some copies of Mistral's vocabulary, such as Mistral Small 3.1's, were saved with GPT-4's splitting pattern."""
+    steps = getattr(getattr(tokenizer, "backend_tokenizer", None), "pre_tokenizer", None)
+    if not isinstance(steps, pre_tokenizers.Sequence) or not isinstance(steps[0], pre_tokenizers.Split):
+        return
+    if [piece for piece, _ in steps[0].pre_tokenize_str("'The")] == ["'T", "he"]:
+        steps[0] = pre_tokenizers.Split(Regex(TEKKEN_PATTERN), "isolated")
+        vars(tokenizer)["corrected_pattern"] = TEKKEN_PATTERN
 
 
 def _processor_template(checkpoint: Checkpoint) -> str | None:

@@ -15,7 +15,7 @@ from pipeline.run.prepare import PreparedJob
 from pipeline.run.session import Session
 from shardgen import Job, harness_model, run
 from tests.support.oracle import all_logits
-from tests.support.projects import Project, rows
+from tests.support.projects import Project, as_before_marks, rows
 from tests.support.prompts import generate_task
 from tests.support.responses import sample_saying
 from tests.support.scripted import scripted, tokenizer_with
@@ -211,9 +211,7 @@ def test_answers_that_began_in_place_of_the_reasoning_are_replaced(unled_thinker
         *{"plain": ["decoding.regex=\\d"], "questions": [questions]}.get(kind, []),
     ]
     with monkeypatch.context() as earlier:
-        for module in ("resume.writer", "resume.scan"):
-            earlier.setattr(f"pipeline.{module}.KEYS_VERSION", 0)
-        earlier.setattr("pipeline.resume.writer.OutputWriter._write_part.__defaults__", (0,))
+        as_before_marks(earlier)
         earlier.setattr(PreparedJob, "must_ask_about_reasoning", False)
         project.run(*keys)
     asked.clear()

@@ -2,15 +2,21 @@
 
 import base64
 import json
+import pickle
 import shutil
 
 import pytest
-from transformers import AutoTokenizer
+from tokenizers import Regex, Tokenizer, pre_tokenizers
+from tokenizers.models import BPE
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from transformers.utils import is_mistral_common_available
 
 from pipeline.errors import JobError
 from tests.pipeline.prompts.chat.test_conversations import say, stock, tokens, tool, with_call
+from tests.support.models import byte_tokenizer
+from tests.support.projects import Project, as_before_marks
 from tests.support.prompts import models_of, real_template
+from tests.support.stand_in import without_ray
 from tests.support.vision import vision_model
 
 SPECIAL = (
@@ -65,6 +71,46 @@ def test_prompts_are_those_of_mistral_common(zoo, tmp_path, version, keeps_token
         expected = [native.apply_chat_template(chat, tools=offered)["input_ids"] for chat in chats]
         assert tokens(models, [{"messages": json.dumps(chat)} for chat in chats], tools=offered) == expected
     assert tokens(models, [{"prompt": "Hi"}], chat=False) == [native.encode("Hi")]
+
+
+def with_gpt_4s_pattern(zoo, folder, special, size=272):
+    """A vocabulary in which the two patterns give other tokens."""
+    shutil.copytree(zoo.path("mistral"), folder)
+    pieces = [*byte_tokenizer().get_vocab().items(), ("Th", 259), ("The", 260), ("nB", 261)]
+    unused = [(f"unused{number}", number) for number in range(263, size)]
+    backend = Tokenizer(BPE(dict([*pieces, (special, 262), *unused]), [("T", "h"), ("Th", "e"), ("n", "B")]))
+    split = pre_tokenizers.Split(Regex(r"(?i:'s|'t)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}|\s+"), "isolated")
+    backend.pre_tokenizer = pre_tokenizers.Sequence([split, pre_tokenizers.ByteLevel(False, use_regex=False)])
+    backend.add_special_tokens([special])
+    PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>").save_pretrained(folder)
+    config = json.loads((folder / "config.json").read_text()) | {"transformers_version": "4.50.0"}
+    (folder / "config.json").write_text(json.dumps(config))
+    return str(folder)
+
+
+@pytest.mark.parametrize(("special", "is_mistrals"), [("[INST]", True), ("<|eot_id|>", False)])
+def test_only_mistrals_vocabulary_gets_mistrals_pattern(zoo, tmp_path, special, is_mistrals):
+    """transformers fixes only a large one."""
+    path, text = with_gpt_4s_pattern(zoo, tmp_path / "model", special, 100_100), "'The unBound 1234/\n/"
+    saved, fixed = (AutoTokenizer.from_pretrained(path, fix_mistral_regex=fix).encode(text) for fix in (False, True))
+    assert saved != fixed
+    tokenizer = models_of(path).tokenizer
+    assert (
+        tokenizer.encode(text)
+        == pickle.loads(pickle.dumps(tokenizer)).encode(text)
+        == (fixed if is_mistrals else saved)
+    )
+
+
+def test_an_output_with_the_wrong_pattern_opens_and_is_computed_again(zoo, tmp_path, monkeypatch):
+    asked, project = without_ray(monkeypatch), Project(tmp_path, with_gpt_4s_pattern(zoo, tmp_path / "m", "[INST]"))
+    project.write("a.jsonl", [{"id": 0, "prompt": "'The"}])
+    with monkeypatch.context() as earlier:
+        as_before_marks(earlier)
+        earlier.setattr("workers.checkpoints.hub._correct_tekken_pattern", lambda tokenizer: None)
+        project.run()
+    assert [project.run().rows_computed for _ in range(2)] == [1, 0]
+    assert [260 in request.prompt for request in asked] == [False, True]
 
 
 def test_the_processors_template_comes_before_the_tokenizers(zoo, tmp_path):
