@@ -276,6 +276,13 @@ def _reason(error: Exception) -> str:
     cause = error if isinstance(error, hub_errors.HfHubHTTPError) else error.__cause__
     if "trust_remote_code" in str(error):
         return "it brings its own code; set model.trust_remote_code to true if you trust it"
+    refusal = next((each for each in hub.causes_of(error) if isinstance(each, hub_errors.HfHubHTTPError)), None)
+    if refusal and refusal.response.status_code == 403 and "authorization" in refusal.response.request.headers:
+        said = f" ({' '.join(refusal.server_message.split()).rstrip('.')})" if refusal.server_message else ""
+        return (
+            f"the Hub refused your token{said}. Check that its account has accepted the model's terms, "
+            "and that the token may read gated repositories"
+        )
     if isinstance(cause, hub_errors.GatedRepoError):
         return "it is gated; accept its terms on the Hub, then run `hf auth login` or set HF_TOKEN"
     if isinstance(cause, hub_errors.RevisionNotFoundError):

@@ -3,6 +3,7 @@
 import itertools
 import json
 import shutil
+import threading
 import time
 from pathlib import Path
 from types import SimpleNamespace
@@ -102,6 +103,28 @@ def test_what_the_hub_does_not_have_is_absent_and_a_warm_cache_outlasts_an_outag
         resolve_models(ModelSpec(name="owner/misspelt"))
     hub.refusal = lambda path: 503
     assert resolve_models(ModelSpec(name=NAME)).generation.eos_token_id == expected
+
+
+def test_a_warm_cache_outlasts_a_hub_that_never_answers(hub, monkeypatch):
+    resolve_models(ModelSpec(name=NAME))
+    load_model(Checkpoint(NAME, COMMIT), ON_THE_CPU)
+    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 0.05)
+    done, waits = threading.Event(), []
+    hub.refusal = lambda path: waits.append(done.wait(20)) or 503
+    try:
+        assert resolve_models(ModelSpec(name=NAME)).tokenizer.chat_template[:2] == "Q:"
+        load_model(Checkpoint(NAME, COMMIT), ON_THE_CPU)
+        assert waits == []
+    finally:
+        done.set()
+
+
+@pytest.mark.parametrize("headers", [{}, {"X-Error-Code": "GatedRepo"}])
+def test_a_refused_token_is_named_with_the_hubs_reason(hub, monkeypatch, headers):
+    monkeypatch.setenv("HF_TOKEN", "hf_made_up")
+    hub.refusal, hub.refusal_headers = lambda path: 403, headers | {"X-Error-Message": "Your request awaits review."}
+    with pytest.raises(JobError, match=r"refused your token \(Your request awaits review\)"):
+        resolve_models(ModelSpec(name=NAME))
 
 
 def test_a_mirrors_bare_404_is_absent_too(hub):

@@ -4,6 +4,7 @@ import hashlib
 import re
 import threading
 from collections import Counter
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 COMMIT = "c" * 40
@@ -13,6 +14,7 @@ class Hub:
     def __init__(self):
         self.repositories = {}  # folders by name
         self.refusal = lambda path: None  # an HTTP status, or None
+        self.refusal_headers = {}
         self.requests = Counter()  # by the last part of the path
         hub = self
 
@@ -28,6 +30,10 @@ class Hub:
 
             do_HEAD = do_GET
 
+            def handle(self):
+                with suppress(ConnectionError):  # the client has given up
+                    super().handle()
+
             def log_message(self, *_):
                 pass
 
@@ -42,7 +48,7 @@ class Hub:
     def _answer(self, path):
         self.requests[path.rpartition("/")[2]] += 1
         if status := self.refusal(path):
-            return status, {}, b""
+            return status, self.refusal_headers, b""
         match = re.fullmatch(r"/([^/]+/[^/]+)/resolve/[^/]+/([^?]+)(\?.*)?", path)
         if match is None:
             return 404, {"X-Error-Code": "EntryNotFound"}, b""

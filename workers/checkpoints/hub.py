@@ -12,9 +12,10 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import httpx2
-from huggingface_hub import errors, hf_hub_download, is_offline_mode, try_to_load_from_cache
+from huggingface_hub import constants, errors, get_session, hf_hub_download, is_offline_mode, try_to_load_from_cache
 from tokenizers import Regex, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer
@@ -108,7 +109,7 @@ def load_tokenizer(checkpoint: Checkpoint, *, as_saved: bool = False) -> PreTrai
         options["fix_mistral_regex"] = False  # or it warns. Its own fix goes by Hub tags, and so is not reliable
     if model_type == "kimi_k2":
         options["config"] = PreTrainedConfig()  # only Kimi's own code reads its config.json
-    tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(checkpoint.name, **options)
+    tokenizer: PreTrainedTokenizerBase = load_fetched(AutoTokenizer, checkpoint.name, **options)
     if tekken and type(tokenizer).__name__ == "MistralCommonBackend":
         return _from_tekken(checkpoint, tekken)
     if not as_saved and (model_type == "mistral3" or "[INST]" in tokenizer.get_added_vocab()):
@@ -130,6 +131,26 @@ def _correct_tekken_pattern(tokenizer: PreTrainedTokenizerBase) -> None:
     if [piece for piece, _ in steps[0].pre_tokenize_str("'The")] == ["'T", "he"]:
         steps[0] = pre_tokenizers.Split(Regex(TEKKEN_PATTERN), "isolated")
         vars(tokenizer)["corrected_pattern"] = TEKKEN_PATTERN
+
+
+def load_fetched(loader: Any, name: str, **options: Any) -> Any:
+    """`from_pretrained`, for a tokenizer or a processor whose files have been fetched.
+
+    These list the repository's files even at a pinned commit, and would wait for ever on a Hub that does not answer.
+    """
+
+    def limit_time(request: httpx2.Request) -> None:
+        if request.extensions.get("timeout", {}).get("read") is None:
+            request.extensions["timeout"] = httpx2.Timeout(constants.HF_HUB_ETAG_TIMEOUT).as_dict()
+
+    hooks = get_session().event_hooks["request"]
+    hooks.append(limit_time)
+    try:
+        return loader.from_pretrained(name, **options)
+    except httpx2.TimeoutException:
+        return loader.from_pretrained(name, **options, local_files_only=True)
+    finally:
+        hooks.remove(limit_time)
 
 
 def _processor_template(checkpoint: Checkpoint) -> str | None:

@@ -158,7 +158,7 @@ def load_processor(checkpoint: Checkpoint, config: PreTrainedConfig) -> Any:
     hub.fetch_all(checkpoint, PROCESSOR_FILES)
     processor_class = _images_only(_processor_class(PROCESSORS[config.model_type]))
     pixels = _image_processor(checkpoint, config)
-    processor = processor_class.from_pretrained(checkpoint.name, **checkpoint.options, image_processor=pixels)
+    processor = hub.load_fetched(processor_class, checkpoint.name, **checkpoint.options, image_processor=pixels)
     if checkpoint.max_pixels:
         bound_pixels(processor, checkpoint.max_pixels)
     return processor
