@@ -1,8 +1,8 @@
 """Makes sure that `jobs`, `pipeline`, `workers` and `cachelib` are ours.
 
-The names are common: users have a `pipeline.py`, and PyPI has a `cachelib`. Ours lie beside this
-package, so they are loaded from there, whatever comes first on the import path. This is a package of its
-own, under a name that nothing hides, because actors need it before they can import anything else of ours.
+The names are common: users have a `pipeline.py`, and PyPI has a `cachelib`. A wheel has ours inside this
+package, and a clone beside it. They are loaded from there, whatever comes first on the import path. This is a package
+of its own, under a name that nothing hides, because actors need it before they can import anything else of ours.
 """
 
 import importlib.util
@@ -19,7 +19,8 @@ class HiddenLayerError(ImportError):
 
 
 def claim_layers() -> None:
-    root = str(Path(__file__).parent.parent)
+    here = Path(__file__).parent
+    root = str(here if (here / LAYERS[0]).is_dir() else here.parent)
     for name in LAYERS:
         if name in sys.modules:
             if not hasattr(module := sys.modules[name], MARKER):
@@ -29,10 +30,7 @@ def claim_layers() -> None:
                 )
             continue
         spec = PathFinder.find_spec(name, [root])
-        if spec is None or spec.loader is None or spec.origin is None or MARKER not in Path(spec.origin).read_text():
-            raise HiddenLayerError(
-                f"another package named '{name}' has replaced shardgen's in {root}; "
-                f"run `pip uninstall {name}` and reinstall shardgen, or give shardgen its own virtual environment"
-            )
+        if spec is None or spec.loader is None:
+            raise HiddenLayerError(f"shardgen's package '{name}' is missing from {root}; install shardgen again")
         sys.modules[name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(sys.modules[name])

@@ -4,7 +4,7 @@ import zipfile
 
 import pytest
 
-from tests.support.commands import CHECKOUT, COMMAND, execute
+from tests.support.commands import CHECKOUT, execute
 
 
 @pytest.fixture
@@ -20,21 +20,21 @@ def python(code, site):
     return execute(sys.executable, "-c", code, cwd=site.parent, env=os.environ | {"PYTHONPATH": str(site)})
 
 
-def test_the_wheel_holds_every_source_file(site):
+def test_the_wheel_holds_every_source_file_under_a_name_of_ours(site):
+    assert [path.name for path in site.iterdir() if not path.name.startswith("shardgen")] == []
     for package in ("shardgen", "jobs", "pipeline", "workers", "cachelib", "shardgen_layers"):
+        root = site if package.startswith("shardgen") else site / "shardgen_layers"
         for source in (CHECKOUT / package).rglob("*"):
-            assert source.suffix not in (".py", ".c", ".h") or (site / source.relative_to(CHECKOUT)).exists()
-    assert python(
-        "import shardgen, sys; shardgen.Job; print(sys.modules['pipeline'].__file__)", site
-    ).stdout.startswith(str(site))
+            assert source.suffix not in (".py", ".c", ".h", ".jinja") or (root / source.relative_to(CHECKOUT)).exists()
+    assert list(site.rglob("*.pyc")) == []
 
 
-def test_a_package_that_replaced_ours_is_named(site):
-    (site / "cachelib" / "__init__.py").write_text("from cachelib.base import BaseCache")
-    result = execute(*COMMAND, "--help", cwd=site.parent, env=os.environ | {"PYTHONPATH": str(site)})
-    assert result.returncode == 2
-    assert "pip uninstall cachelib" in result.stderr
-    assert "Traceback" not in result.stderr
+def test_another_distributions_package_of_the_same_name_works_beside_ours(site):
+    (site / "cachelib").mkdir()
+    (site / "cachelib" / "__init__.py").write_text("print('theirs')")
+    assert python("import cachelib", site).stdout == "theirs\n"
+    ours = python("import shardgen, sys; shardgen.Job; print(sys.modules['cachelib'].__file__)", site)
+    assert ours.stdout == f"{site}/shardgen_layers/cachelib/__init__.py\n"
 
 
 def test_a_module_imported_before_ours_is_named(site):
