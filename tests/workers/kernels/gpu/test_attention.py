@@ -11,7 +11,7 @@ from tests.support.caches import forked, make_cache, opened
 from tests.support.triton_runs import DEVICE, HALF
 from tests.workers.kernels.test_attention import dense_attention
 from tests.workers.kernels.test_plan import extended
-from workers.kernels.compare import Noise
+from workers.kernels.compare import Noise, compare, op_tolerance
 from workers.kernels.gpu import TritonKernels
 from workers.kernels.interface import AttentionLayer, KernelsUnavailableError, RmsNorm, Rotary
 from workers.kernels.plan import FIRST_PARTIAL, plan_attention, plan_cross_attention
@@ -221,3 +221,22 @@ def test_a_long_context_has_equal_bits_in_prefill_and_in_split_decoding(num_kv_h
     assert len(plan.splits) * num_kv_heads >= 128
     assert torch.equal(found, whole[-1:])
     torch.testing.assert_close(found, expected, atol=0.01, rtol=0.02)
+
+
+@pytest.mark.parametrize("bits", [None, 8])
+def test_programs_share_out_the_heads_of_deepseeks_latent_attention(bits):
+    """Two queries after 140 keys, of which whole segments are split off."""
+    layer, kernels = AttentionLayer(LayerShape(1, 64, 512), 128, 576**-0.5, is_latent=True), TritonKernels()
+    kernels.check_attention(layer)
+    kernels.tiling, noise = replace(kernels.tiling, split_keys=64), Noise(DEVICE)
+    cache = stale_cache(layer.shape, HALF, bits=bits)
+    sequence, (pool,) = opened(cache, [0] * 200), cache.storage.layers
+    slots = torch.from_numpy(plan_attention(cache.reserve([sequence], [140]), 0, kernels.tiling).slots).to(DEVICE)
+    pool.write(slots // BLOCK_SIZE, slots % BLOCK_SIZE, noise(1, 140, 64), noise(1, 140, 512))
+    cache.commit([sequence], [140])
+
+    plan = plan_attention(cache.reserve([sequence], [2]), 0, kernels.tiling)
+    query, *new = (noise(heads, 2, dim, dtype=HALF) for heads, dim in [(128, 576), (1, 64), (1, 512)])
+    found = kernels.prepare(plan, DEVICE)(layer, pool, query, new)
+    assert len(plan.splits) == 4
+    compare(found, ReferenceKernels().prepare(plan, DEVICE)(layer, pool, query, None), op_tolerance(HALF))
