@@ -22,6 +22,7 @@ from pipeline.run.session import ModelCache
 from pipeline.spec.job import Job
 from pipeline.spec.loading import AnyJob, as_job
 from workers.checkpoints.config import cached_values_per_token, has_attention_layers
+from workers.checkpoints.config_file import longropes
 from workers.protocol.engine import CPU_SEQUENCES, GPU_SEQUENCES
 from workers.protocol.requests import Request
 
@@ -157,6 +158,8 @@ def _figures(totals: _Totals, scale: float, job: Job, models: Models) -> list[st
     lines.append(f"prefix caching saves {shared / totals.tokens:.0%} of the prompt tokens")
     if models.kind == "decoder":
         lines += _hint(job, models)
+    if longropes(models.config) and not job.model.long_context:
+        lines.append("hint: this model has a longer context with model.long_context: true, which changes its answers")
     if has_attention_layers(models.config):
         is_cpu = job.cluster.gpus_per_actor == 0
         per_token = _cache_bytes_per_token(job, models, is_cpu=is_cpu)

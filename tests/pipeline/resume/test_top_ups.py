@@ -10,6 +10,7 @@ import pytest
 from pipeline.run import plan as run_plan
 from pipeline.storage import files
 from shardgen import Job, JobError, RunError, run
+from tests.support.commands import invoke
 from tests.support.projects import rows
 from tests.support.stand_in import FLAKY_CHUNK_TOKENS, text_of
 
@@ -161,6 +162,7 @@ def test_answers_depend_on_the_context_that_a_longrope_model_runs_at(project, zo
     rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.5] * 8, "long_factor": [4.0] * 8}
     project.model = zoo.path("phi3", original_max_position_embeddings=48, rope_parameters=rope)
     project.write("a.jsonl", rows(range(3)))
+    assert "a longer context with model.long_context" in invoke("plan", project.job_file()).stdout
     project.run()
     with pytest.raises(JobError, match=r"model\.long_context: was false, is now true"):
         project.run("model.long_context=true")

@@ -17,6 +17,7 @@ from tests.support.engines import (
 from tests.support.families import ATTENTION
 from tests.support.models import downloaded
 from tests.support.oracle import greedy
+from tests.support.running import related_rows
 from workers.protocol.requests import RowError
 
 PROMPTS = mixed_prompts()
@@ -109,3 +110,10 @@ def test_real_models(name):
     prompts = AutoTokenizer.from_pretrained(downloaded(name))(texts)["input_ids"]
     engine = make_engine(name, chunk_tokens=19, cache_bytes=64 << 20)
     assert generate(engine, prompts, max_new_tokens=10) == [greedy(name, prompt, 10) for prompt in prompts]
+
+
+@pytest.mark.parametrize("kernels", ["auto", "torch"])
+def test_chunked_attention_is_right_where_rows_share_keys_of_an_earlier_chunk(zoo, kernels):
+    path, prompts = zoo.path("llama4_text", attention_chunk_size=202), related_rows()
+    found = generate(make_engine(path, kernels=kernels), prompts, max_new_tokens=4)
+    assert found == [greedy(path, prompt, 4) for prompt in prompts]
