@@ -120,7 +120,7 @@ class Journal:
 
     def open(self, parts: list[OpenPart]) -> None:
         self._open += parts
-        self._answered_bytes += sum(_size(part) for part in parts if not part.num_waiting)
+        self._answered_bytes += sum(backlog_bytes(part) for part in parts if not part.num_waiting)
 
     def add(self, destination: Destination, records: list[dict[str, Any]], state: int) -> None:
         """A record for each of the destination's samples."""
@@ -137,8 +137,8 @@ class Journal:
             self._writing.popleft()[0].result()
         while self._open and not self._open[0].num_waiting:
             part = self._open.popleft()
-            self._answered_bytes -= _size(part)
-            self._writing.append((self._thread.submit(self._assembler.assemble, part), _size(part)))
+            self._answered_bytes -= backlog_bytes(part)
+            self._writing.append((self._thread.submit(self._assembler.assemble, part), backlog_bytes(part)))
 
     def flush(self) -> None:
         self._flushed_at = time.monotonic()
@@ -182,9 +182,9 @@ class Journal:
             part, rows = parts[number], np.flatnonzero(is_wanted & (numbers == number))
             part.fresh.append(answers.take(rows, answers.positions[rows]))
             part.num_waiting -= len(rows)
-            self._answered_bytes += 0 if part.num_waiting else _size(part)
+            self._answered_bytes += 0 if part.num_waiting else backlog_bytes(part)
         parts[numbers[is_wanted].max()].covered_segments.append(segment)
 
 
-def _size(part: OpenPart) -> int:
+def backlog_bytes(part: OpenPart) -> int:
     return int(part.inputs.nbytes) + ANSWER_BYTES * (part.slice.end - part.slice.start)

@@ -2,21 +2,23 @@
 
 import itertools
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
 from pipeline.errors import RunError
-from pipeline.prompts.media.files import with_media
+from pipeline.prompts.media.fetching import MediaFetcher
 from pipeline.prompts.recipe import AskedRow
+from pipeline.resume import journal
 from pipeline.resume.diff import ResumePlan
-from pipeline.resume.journal import Destination, OpenPart
+from pipeline.resume.journal import Destination, OpenPart, backlog_bytes
 from pipeline.resume.keys import identities
 from pipeline.resume.scan import Slice, checksum_of
-from pipeline.run.follow_ups import Conversations, FollowUp, WantedRow
+from pipeline.run.follow_ups import Answered, Conversations, FollowUp, WantedRow
 from pipeline.run.prepare import PreparedJob
 from pipeline.sources.source import Rows, Values, regroup
-from pipeline.storage.files import File
 from workers.protocol.requests import RowError
 
 # At most about a second's work for a prompt worker, and far more than a call to it costs.
@@ -37,6 +39,7 @@ class Chunk:
     # Of the input that the chunk covers, with the rows that need no request.
     num_rows: int = 0
     num_bytes: int = 0
+    is_before_pause: bool = False  # the next row waits for a slow file, so these should not wait for more
 
     @property
     def is_full(self) -> bool:
@@ -55,46 +58,80 @@ class Chunk:
             self.failures.append((destination, values))
 
 
+class _InputRow(NamedTuple):
+    wanted: list[WantedRow]
+    stored: dict[int, Answered]  # see `Conversations.read_stored`
+    num_bytes: int
+    backlog: int  # of all parts up to its own
+
+
 def read_chunks(prepared: PreparedJob, resume: ResumePlan) -> Iterator[Chunk]:
-    chunk, conversations = Chunk(), Conversations(prepared, resume)
-    has_media = prepared.prompts and prepared.prompts.names_files
-    for input_slice, rows in _read_slices(prepared, resume):
-        chunk.opened.append(OpenPart(input_slice, rows.table, int(resume.needs_request(input_slice).sum())))
-        beside = prepared.input.files_of(input_slice.source)
-        row_bytes, num_unwanted = rows.table.nbytes // max(len(rows), 1), len(rows)
-        stored = conversations.read_stored(input_slice)
-        for wanted, values in _wanted_rows(prepared, resume, input_slice, rows):
-            if has_media and not isinstance(values, str):
-                values = _with_media(values, prepared, beside, chunk)
-            for row in wanted:
-                if isinstance(values, str):
-                    chunk.add(row, RowError("input", values))
-                elif not row.ask.earlier and not row.ask.condition:
-                    chunk.add(row, values)
-                elif (follow_up := conversations.follow_up(row, values, stored)).awaited:
-                    chunk.waiting.append(follow_up)
-                else:
-                    chunk.add(*follow_up.resolved())
-            chunk.num_rows += len(wanted)
-            chunk.num_bytes += row_bytes
-            num_unwanted -= 1
-            if chunk.is_full:
-                yield chunk
-                chunk = Chunk()
-        chunk.num_rows += num_unwanted
-        chunk.num_bytes += num_unwanted * row_bytes
-        if chunk.is_full:  # small files share a chunk
-            yield chunk
-            chunk = Chunk()
-    yield chunk
+    with closing(MediaFetcher[_InputRow]()) as fetcher:
+        yield from _Chunker(prepared, resume, fetcher).chunks()
 
 
-def _with_media(values: Values, prepared: PreparedJob, beside: list[File], chunk: Chunk) -> Values:
-    """A copy, because a slice's values outlive its chunks. The files count towards the chunk's size."""
-    assert prepared.prompts
-    values, num_bytes = with_media(values, prepared.prompts.media_references(values), beside, prepared.media_roots)
-    chunk.num_bytes += num_bytes
-    return values
+class _Chunker:
+    def __init__(self, prepared: PreparedJob, resume: ResumePlan, fetcher: MediaFetcher[_InputRow]) -> None:
+        self._prepared, self._resume, self._fetcher = prepared, resume, fetcher
+        self._chunk, self._conversations = Chunk(), Conversations(prepared, resume)
+
+    def chunks(self) -> Iterator[Chunk]:
+        prepared, resume, fetcher, backlog = self._prepared, self._resume, self._fetcher, 0
+        media = prepared.prompts if prepared.prompts and prepared.prompts.names_files else None
+        for input_slice, rows in _read_slices(prepared, resume):
+            part = OpenPart(input_slice, rows.table, int(resume.needs_request(input_slice).sum()))
+            backlog += backlog_bytes(part)
+            # Later parts wait for a slow file. Once they fill the journal's backlog, its row would never be taken.
+            while (oldest := fetcher.oldest) and backlog - oldest.backlog > journal.BACKLOG_BYTES // 2:
+                yield from self._add_fetched()
+            self._chunk.opened.append(part)
+            beside, stored = prepared.input.files_of(input_slice.source), self._conversations.read_stored(input_slice)
+            row_bytes, num_unwanted = rows.table.nbytes // max(len(rows), 1), len(rows)
+            for wanted, values in _wanted_rows(prepared, resume, input_slice, rows):
+                num_unwanted -= 1
+                if media and not isinstance(values, str):
+                    row = _InputRow(wanted, stored, row_bytes, backlog)
+                    fetcher.add(row, values, media.media_references(values), beside, prepared.media_roots)
+                    if fetcher.is_full:
+                        yield from self._add_fetched()
+                elif self._add(wanted, values, stored, row_bytes).is_full:
+                    yield self._cut()
+            self._chunk.num_rows += num_unwanted
+            self._chunk.num_bytes += num_unwanted * row_bytes
+            if self._chunk.is_full:  # small files share a chunk
+                yield self._cut()
+        while fetcher.oldest:
+            yield from self._add_fetched()
+        yield self._cut()
+
+    def _add_fetched(self) -> Iterator[Chunk]:
+        for fetched in self._fetcher.take():
+            if fetched is None:
+                self._chunk.is_before_pause = True
+                yield self._cut()
+                continue
+            row, (values, num_bytes) = fetched
+            if self._add(row.wanted, values, row.stored, row.num_bytes + num_bytes).is_full:
+                yield self._cut()
+
+    def _add(self, wanted: list[WantedRow], values: Values | str, stored: dict[int, Answered], num_bytes: int) -> Chunk:
+        chunk = self._chunk
+        for row in wanted:
+            if isinstance(values, str):
+                chunk.add(row, RowError("input", values))
+            elif not row.ask.earlier and not row.ask.condition:
+                chunk.add(row, values)
+            elif (follow_up := self._conversations.follow_up(row, values, stored)).awaited:
+                chunk.waiting.append(follow_up)
+            else:
+                chunk.add(*follow_up.resolved())
+        chunk.num_rows += len(wanted)
+        chunk.num_bytes += num_bytes
+        return chunk
+
+    def _cut(self) -> Chunk:
+        chunk, self._chunk = self._chunk, Chunk()
+        return chunk
 
 
 def _read_slices(prepared: PreparedJob, resume: ResumePlan) -> Iterator[tuple[Slice, Rows]]:

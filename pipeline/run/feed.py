@@ -133,7 +133,7 @@ def read_batches(prepared: PreparedJob, resume: ResumePlan, workers: PromptWorke
             if _is_worth_workers(prepared, prompts, resume.num_requests):
                 _enable(workers, prepared, chunk, prompts)
                 needs_actors_now = True  # workers start on the actors' nodes
-        if batch.is_full or needs_actors_now:
+        if batch.is_full or needs_actors_now or chunk.is_before_pause:
             yield batch
             batch = Batch()
     yield batch
@@ -161,7 +161,7 @@ def _with_prompts(
 
     for chunk in chunks:
         pending.append((chunk, workers.submit(chunk.values) if chunk.values else None))
-        while len(pending) > workers.max_calls:
+        while len(pending) > (0 if chunk.is_before_pause else workers.max_calls):
             yield collect_oldest()
     while pending:
         yield collect_oldest()

@@ -27,6 +27,10 @@ BASE64 = re.compile(r"[A-Za-z0-9+/]{60}[A-Za-z0-9+/\s]*=*\s*")
 NEVER_CONVERTED = (".jpg", ".jpeg", ".wav", ".flac", ".ogg")
 
 
+class OverBudgetError(Exception):
+    pass
+
+
 class MediaFile(NamedTuple):
     name: str  # for messages
     content: bytes
@@ -47,11 +51,21 @@ def references_in(values: Iterable[Any]) -> list[str | bytes]:
 
 
 def with_media(
-    row: dict[str, Any], references: list[str | bytes], beside: Sequence[File], roots: MediaRoots
+    row: dict[str, Any],
+    references: list[str | bytes],
+    beside: Sequence[File],
+    roots: MediaRoots,
+    budget: int | None = None,
 ) -> tuple[dict[str, Any], int]:
-    """A copy of the row that holds its files, and their size. For `beside`, see `MediaRoots.locate`."""
-    files = {path: _fetch(path, beside, roots) for path in references if isinstance(path, str)}
-    return row | {ROW_FILES: files}, sum(len(file.content) for file in files.values() if isinstance(file, MediaFile))
+    """A copy of the row that holds its files, and their size. For `beside`, see `MediaRoots.locate`.
+
+    Raises `OverBudgetError` rather than read more than `budget` bytes.
+    """
+    files, num_bytes = {}, 0
+    for path in dict.fromkeys(path for path in references if isinstance(path, str)):
+        files[path] = file = _fetch(path, beside, roots, None if budget is None else budget - num_bytes)
+        num_bytes += len(file.content) if isinstance(file, MediaFile) else 0
+    return row | {ROW_FILES: files}, num_bytes
 
 
 def fetched(value: Any, row: dict[str, Any], name: str) -> Any:
@@ -98,12 +112,16 @@ def _reference(value: Any) -> Any:
     return value
 
 
-def _fetch(url: str, beside: Sequence[File], roots: MediaRoots) -> MediaFile | RowError:
+def _fetch(url: str, beside: Sequence[File], roots: MediaRoots, budget: int | None) -> MediaFile | RowError:
     name = without_credentials(url[:1000])
     try:
         file = roots.locate(url, beside)
         size = None if file.path.lower().startswith(WEB) else _checked_size(file)
         with file.open_bytes() as stream:
+            if budget is not None:
+                if (size or 0) > budget or len(content := stream.read(budget + 1)) > budget:
+                    raise OverBudgetError
+                return MediaFile(name, content)
             head, limit = _checked_head(stream, size)
             return MediaFile(name, _whole(head, stream, limit))
     except MemoryError:

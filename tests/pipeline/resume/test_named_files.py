@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 import soundfile
 
+from pipeline.prompts.media import fetching
 from pipeline.resume import named_files
 from pipeline.resume.named_files import NAMED_FILES, NamedFiles
-from pipeline.run import chunks
 from pipeline.storage.files import File
 from tests.support.commands import CHECKOUT
 
@@ -112,14 +112,14 @@ def test_a_file_in_object_storage_counts_by_its_tag(clips, bucket):
 def test_a_file_that_was_half_written_when_it_was_read_is_read_again(clips, monkeypatch):
     clips.clips[1].unlink()
     clips.overrides.append("output.max_error_rate=1")
-    with_media = chunks.with_media
+    with_media = fetching.with_media
 
     def while_writing(*arguments):
         clips.clips[1].write_bytes(FERRY.read_bytes()[:100])
         return with_media(*arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(chunks, "with_media", while_writing)
+        patch.setattr(fetching, "with_media", while_writing)
         assert clips.run().rows_failed == 2
     shutil.copy(FERRY, clips.clips[1])
     summary = clips.run()
