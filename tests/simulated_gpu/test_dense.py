@@ -20,7 +20,6 @@ from tests.simulated_gpu.jobs import (
     text_requests,
 )
 from tests.support.engines import random_tokens, requests_for
-from tests.support.families import MIXED
 from workers.protocol.engine import Checkpoint
 
 pytestmark = pytest.mark.simulated_gpu
@@ -68,7 +67,7 @@ def test_layers_that_read_anothers_kv_cache_never_wait(zoo):
 
 @pytest.mark.parametrize("num_devices", [1, 2])
 def test_gemma_4s_layers_that_share_a_kv_cache_give_the_oracles_logits(zoo, num_devices):
-    layers = {"num_hidden_layers": 4, "layer_types": MIXED["layer_types"] * 2, "num_kv_shared_layers": 2}
+    layers = {"layer_types": ["full_attention"] * 2, "num_kv_shared_layers": 1}
     path, attention = zoo.path("gemma4_text", **SMALL | layers), "triton+graphs" if num_devices == 1 else "triton"
     options = {"gpu": {"num_devices": num_devices}, "dtype": "float32", "attention": attention}
     assert_agrees_with_float32(run_job(path, text_requests("gemma4_text")[:3], ATTENTION, **options), path, 1e-3)

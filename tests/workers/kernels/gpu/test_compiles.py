@@ -11,7 +11,13 @@ from tests.support.real_shapes import CASES
 ARCHITECTURES = [80, 89, 90, 100]
 MAX_SHARED_BYTES = 99 << 10  # of sm_86 and sm_89, the least of any GPU since Ampere
 # A kernel that is compiled again for another batch size would stall a job. These have one for each tile and shape.
-MAX_VERSIONS = {"multiply_tiles": 2, "multiply_quantized": 6, "multiply_by_experts": 2, "store_heads": 2}
+MAX_VERSIONS = {
+    "multiply_tiles": 2,
+    "multiply_quantized": 6,
+    "multiply_by_experts": 2,
+    "store_heads": 2,
+    "rotate_runs": 2,
+}
 # Together these launch every kernel. The other cases vary their shapes and formats.
 MAIN_CASES = [
     "llama",
