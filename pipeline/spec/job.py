@@ -7,7 +7,7 @@ from pydantic import ValidationError, model_validator
 from pipeline.errors import JobError, naming_job_file, suggestion
 from pipeline.spec.decoding import DecodingSpec
 from pipeline.spec.explain import explain, sections_of
-from pipeline.spec.input import CHUNK_INDEX, DEFAULT_QUERY_MEMORY, InputSpec
+from pipeline.spec.input import CHUNK_COLUMNS, DEFAULT_QUERY_MEMORY, InputSpec
 from pipeline.spec.output import Exports, ExportSpec, OutputSpec
 from pipeline.spec.parsing import check_size
 from pipeline.spec.prompt import PromptSpec
@@ -152,7 +152,7 @@ class Job(Section):
         """The input's columns that scores and comparisons read from a finished output."""
         scoring = self.eval
         names = [*self.input.id_columns, self.label.reference_column, scoring.group_column]
-        names += [CHUNK_INDEX] if self.input.chunk else []
+        names += CHUNK_COLUMNS if self.input.chunk else []
         if self.task == "eval" and not scoring.is_perplexity:
             names += [scoring.reference_column or DEFAULT_REFERENCE, scoring.choices_column]
         names += (name for question in self.questions.values() for name in question.reference_columns)

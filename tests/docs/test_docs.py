@@ -105,6 +105,9 @@ def test_a_pages_commands_run_in_turn(clone, page):
         assert Path("out/best_of_n/train.jsonl").exists()
         assert json.loads(Path("out/best_of_n/best.jsonl").read_text().splitlines()[0])["messages"][1]["content"]
         assert Path("out/duplicates/pairs.csv").exists()
+        assert json.loads(Path("out/review/labels/_summary.json").read_text())["rows_computed"] == 0
+        checked = duckdb.sql("SELECT label FROM 'out/review/final.csv' WHERE id IN (203, 205) ORDER BY id")
+        assert checked.fetchall() == [("Positive",), ("Negative",)]
         assert pq.read_table("out/long_documents/whole")["error"].to_pylist() == [None] * 3
 
 

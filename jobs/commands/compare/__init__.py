@@ -81,6 +81,8 @@ def compare(
     )
     if metric and not any(ranking["metric"] == metric for ranking in found["rankings"]):
         known = [name for ranking in found["rankings"] for name in ranking["shared_metrics"]]
+        if metric in known:
+            raise JobError(f"no row has a score for '{metric}' in all the outputs; rank them by another metric")
         raise JobError(
             f"the outputs do not all have scores for '{metric}'{suggestion(metric, known)}. "
             f"The metrics that they share are: {', '.join(dict.fromkeys(known)) or 'none'}"

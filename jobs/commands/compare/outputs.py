@@ -28,6 +28,7 @@ from pipeline.resume.columns import QuestionOutput
 from pipeline.resume.keys import digest
 from pipeline.resume.row_reader import row_id
 from pipeline.sources.source import Values, schema_from_text, take_rows
+from pipeline.spec.input import CHUNK_COLUMNS
 from pipeline.spec.job import Job
 from pipeline.storage.store import Store
 
@@ -110,8 +111,10 @@ class Output:
     def seconds_for(self, num_rows: int) -> tuple[float | None, bool]:
         """The model's time for so many rows, and whether that is scaled from a run that computed another number."""
         timed = self.summary if self.summary.get("actors") else self.summary.get("last_computation") or {}
-        by_question = [figures["rows_computed"] for figures in timed.get("questions", {}).values()]
-        computed = np.mean(by_question) if by_question else timed.get("rows_computed")
+        computed = timed.get("rows_computed")
+        if computed and (questions := timed.get("questions", {}).values()):  # it may have answered only some of them
+            asked = sum(timed["rows"] - figures.get("rows_skipped", 0) for figures in questions)
+            computed = timed["rows"] * sum(figures["rows_computed"] for figures in questions) / max(asked, 1)
         if not computed:
             return None, False
         return round(float(timed["generation_seconds"] * num_rows / computed), 3), bool(computed != num_rows)
@@ -122,6 +125,8 @@ def shared_rows(outputs: list[Output]) -> SharedRows:
     columns = [name for name in outputs[0].inputs.names if all(name in output.inputs.names for output in outputs)]
     candidates = (output.job.input.id_columns for output in outputs)
     id_columns = next((names for names in candidates if names and set(names) <= set(columns)), [])
+    if id_columns and any(output.job.input.chunk for output in outputs):  # another tokenizer or size cuts elsewhere
+        id_columns = list(dict.fromkeys([*id_columns, *(name for name in CHUNK_COLUMNS if name in columns)]))
     names: list[Any] = []
     first = {}
     for key, name in _keys_and_names(outputs[0], columns, id_columns):

@@ -41,9 +41,9 @@ class Ranking:
     def result(self) -> dict[str, Any]:
         """Without a metric that all have, the outputs stay in their order."""
         measures = [measure for measure in self._measures if measure]
-        is_scored = (
-            np.all([measure.is_scored for measure in measures], axis=0) if self.has_metric else np.zeros(0, bool)
-        )
+        # An output without any score comes last, and takes no row from the others.
+        masks = [measure.is_scored for measure in measures if self.has_metric and measure.is_scored.any()]
+        is_scored = np.all(masks, axis=0) if masks else np.zeros(0, bool)
         metric = self._metric if is_scored.any() else None
         lower_is_better = bool(metric) and (self._lower_is_better or metric in LOWER_IS_BETTER)
         entries: list[dict[str, Any]] = [
@@ -52,9 +52,8 @@ class Ranking:
         if metric:
             entries = _ranked(entries, measures, is_scored, 1 if lower_is_better else -1)
         for entry in entries:
-            entry["rows_with_other_answers"] = int(
-                (self._digests[entry["run"]] != self._digests[entries[0]["run"]]).sum()
-            )
+            is_other = self._digests[entry["run"]] != self._digests[entries[0]["run"]]
+            entry["rows_with_other_answers"] = int(is_other.sum())
         return {"metric": metric, "lower_is_better": lower_is_better, "rows": int(is_scored.sum()), "entries": entries}
 
 
@@ -72,7 +71,7 @@ def _ranked(entries: list[dict[str, Any]], measures: list[Measure], is_scored: A
     best, ranks = measures[entries[0]["run"]], dict[float, int]()
     for place, entry in enumerate(entries, 1):
         entry["rank"] = ranks.setdefault(badness(entry), place)
-        if place > 1:
+        if place > 1 and entry["score"]["value"] is not None:
             counts = measures[entry["run"]].counts[is_scored]
             entry["difference"] = difference = paired_difference(best.counts[is_scored], counts, best.combine)
             nearest = difference["low" if sign > 0 else "high"]

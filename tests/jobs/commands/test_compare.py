@@ -82,3 +82,14 @@ def test_questions_without_scores_are_listed_on_the_rows_that_all_have(zoo, monk
     assert [entry["rows_with_other_answers"] for entry in ranking["entries"]] == [0, 2, 0]
     assert found["runs"][2]["seconds"] == pytest.approx(runs[2].generation_seconds / 2, abs=1e-3)
     assert "In short?" in (tmp_path / "a.html").read_text()
+
+
+def test_an_output_without_any_score_comes_last(tmp_path):
+    job = {
+        "task": "eval",
+        "eval": {"prediction_column": "given"},
+        "sweep": {"eval.reference_column": ["none", "right"]},
+    }
+    found = shardgen.compare(shardgen.run(job, [{"given": "a", "right": "a", "none": None}]), html=tmp_path / "a.html")
+    assert [(entry["run"], entry["score"]["value"]) for entry in found["rankings"][0]["entries"]] == [(1, 1), (0, None)]
+    assert "none (no interval)" in str(found)

@@ -88,6 +88,13 @@ def test_an_edited_text_costs_its_changed_pieces_and_only_a_missing_text_is_gone
         project.run()
 
 
+def test_only_equal_pieces_are_compared(project):
+    project.write("a.jsonl", [{"id": 1, "prompt": paragraphs("A", 4)}, {"id": 2, "prompt": "short"}])
+    project.overrides += ["input.id_column=id", "output.columns=[generated_text]"]
+    found = shardgen.compare(project.run(), project.run("input.chunk.tokens=60", f"output.path={project.folder}/b"))
+    assert (found["rows"], found["rows_with_other_answers"]) == (1, 0)
+
+
 def test_an_unchanged_file_is_not_cut_again_and_another_size_is_another_job(project, monkeypatch):
     project.write("a.jsonl", [{"prompt": paragraphs("A", 2)}])
     project.run()
