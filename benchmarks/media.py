@@ -76,11 +76,12 @@ def main(
         f"together; the first takes {STALL_SECONDS} s": (fetch_together, [f"{origin}/slow.jpg", *urls[1:]]),
     }
     for name, (fetch, wanted) in cases.items():
-        started = time.perf_counter()
+        started, cpu_started = time.perf_counter(), time.process_time()
         sizes = list(fetch(wanted, MediaRoots([origin])))
         assert len(sizes) == len(wanted)
         assert all(sizes)
-        print(f"{name}: {len(sizes) / (time.perf_counter() - started):,.1f} images a second, of {sizes[0]:,} bytes")
+        rate, cpu = len(sizes) / (time.perf_counter() - started), (time.process_time() - cpu_started) / len(sizes)
+        print(f"{name}: {rate:,.1f} images of {sizes[0]:,} bytes a second; {cpu * 1000:.1f} ms of CPU for each")
 
 
 if __name__ == "__main__":
