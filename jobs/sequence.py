@@ -14,7 +14,7 @@ from pipeline.output.names import part_name
 from pipeline.output.summary import Summary, SweepSummary
 from pipeline.output.sweep import check_can_hold_sweep, record_runs
 from pipeline.process import overriding
-from pipeline.run.driver import open_output, run_job
+from pipeline.run.driver import open_output, open_whole_output, run_job
 from pipeline.run.export import Export
 from pipeline.run.export.target import reads
 from pipeline.run.passed_data import as_table_or_frame
@@ -35,7 +35,7 @@ class Sweep:
     """A job's runs, in an order that loads each model once."""
 
     def __init__(self, job: Job) -> None:
-        self._values, self._store = {name: run.values for name, run in job.runs.items()}, open_output(job)
+        self._values, self._store = {name: run.values for name, run in job.runs.items()}, open_whole_output(job)
         check_can_hold_sweep(self._store)
         groups: dict[Hashable, list[tuple[str, Job]]] = {}
         for name, (each, _) in job.runs.items():
@@ -118,6 +118,9 @@ def _check(job: Job, earlier: list[tuple[str, Job]], session: Session) -> None:
     for (name, other), spec in product(earlier, job.exports):
         if _any_overlap([str(spec.path)], _written_by(other)):  # which may not exist yet
             raise JobError(f"export.path ({spec.path}) is where {name} writes; name another")
+    for name, other in earlier:
+        if other.input.shard and _any_overlap(as_list(job.input.path or []), _written_by(other)):
+            raise JobError(f"input.path is the output of {name}, whose shards must be merged first; run it afterwards")
     plan = None
     if not _may_depend_on(job, written):
         without_exports = job.model_copy(update={"export": []})
@@ -125,7 +128,7 @@ def _check(job: Job, earlier: list[tuple[str, Job]], session: Session) -> None:
     elif job.has_model:
         with_files_inlined(job)
         session.models.resolve(job.model, job.head)
-    for spec in job.exports:
+    for spec in [] if job.input.shard else job.exports:
         query = Query(spec.query, "export.query", "output", spec.query_memory)
         if plan and not _any_overlap(paths_named_by(query), written):
             Export(job, spec, output, plan.columns.schema, plan.prepared.input.files)

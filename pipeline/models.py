@@ -47,6 +47,7 @@ class Models:
     vocabulary_size: int
     weight_bytes: int  # an estimate, for target and assistant together
     sentence_files: SentenceFiles = field(default_factory=SentenceFiles)  # read only for a checkpoint with a head
+    known_weights: str | None = None  # their fingerprint, for a run that only takes answers that they gave
 
     @property
     def kind(self) -> ModelKind:
@@ -70,7 +71,7 @@ class Models:
         files = self.sentence_files
         return {
             **({"way_of_pooling": hashlib.sha256(repr(files).encode()).hexdigest()} if self.target.head else {}),
-            "weights": _fingerprint(self.target, [layer.folder for layer in files.dense]),
+            "weights": self.known_weights or _fingerprint(self.target, [layer.folder for layer in files.dense]),
             "adapter": _fingerprint(self.target.adapter) if self.target.adapter else None,
             "tokenizer": hashlib.sha256(rules.encode()).hexdigest(),
         }
@@ -79,8 +80,10 @@ class Models:
 Resolver = Callable[[ModelSpec, HeadName | None], Models]
 
 
-def resolve_models(spec: ModelSpec, head: HeadName | None = None) -> Models:
+def resolve_models(spec: ModelSpec, head: HeadName | None = None, known_weights: str | None = None) -> Models:
     target, config = _resolve_model("model.name", spec.name, spec.revision, spec, head)
+    if not known_weights:
+        _check_has_weights("model.name", target)
     if spec.long_context and not longropes(config):
         raise JobError(f"model.long_context: {spec.name} has no LongRoPE, and its full context already; remove the key")
     with _loading("model.name", spec.name):
@@ -108,6 +111,7 @@ def resolve_models(spec: ModelSpec, head: HeadName | None = None) -> Models:
     num_bytes = weight_bytes(config, value_bytes)
     if spec.assistant:
         assistant, assistant_config = _resolve_model("model.assistant", spec.assistant, None, spec)
+        _check_has_weights("model.assistant", assistant)
         num_bytes += weight_bytes(assistant_config, value_bytes)
         if model_kind(assistant_config) != model_kind(config):
             raise JobError(
@@ -126,6 +130,7 @@ def resolve_models(spec: ModelSpec, head: HeadName | None = None) -> Models:
         vocabulary_size=vocabulary_size,
         weight_bytes=num_bytes,
         sentence_files=sentence_files,
+        known_weights=known_weights,
     )
 
 
@@ -143,9 +148,12 @@ def _resolve_model(
         raise JobError(f"{key}: {error}") from None
     with _loading(key, name):
         hub.fetch_all(checkpoint, hub.FEATURE_FILES if model_kind(config) == "speech" else ())
+    return checkpoint, config
+
+
+def _check_has_weights(key: str, checkpoint: Checkpoint) -> None:
     if checkpoint.revision is None and not _weight_files(Path(checkpoint.name)):
         raise JobError(f"{key}: the folder {checkpoint.name} holds no weights ({' or '.join(WEIGHT_PATTERNS)})")
-    return checkpoint, config
 
 
 def _check_head(key: str, name: str, config: PreTrainedConfig, head: HeadName | None) -> None:

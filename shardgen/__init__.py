@@ -8,6 +8,7 @@ from shardgen_layers import claim_layers as _claim_layers
 if TYPE_CHECKING:
     from jobs.api import Session, harness_model, run
     from jobs.commands.compare import compare
+    from jobs.commands.merge import merge
     from jobs.commands.plan import plan
     from pipeline.errors import JobError, RunError
     from pipeline.output.summary import Summary, SweepSummary
@@ -22,6 +23,7 @@ __all__ = [
     "SweepSummary",
     "compare",
     "harness_model",
+    "merge",
     "plan",
     "run",
 ]
@@ -36,6 +38,7 @@ _HOMES = {
     "SweepSummary": "pipeline.output.summary",
     "compare": "jobs.commands.compare",
     "harness_model": "jobs.api",
+    "merge": "jobs.commands.merge",
     "plan": "jobs.commands.plan",
     "run": "jobs.api",
 }

@@ -68,12 +68,11 @@ def run(
     ] = None,
 ) -> None:
     """Run, resume or top up a job. Several run in turn, and a model stays loaded while it is the same."""
-    paths = [job, *filter(_is_job_file, more or ())]
-    overrides = [argument for argument in more or () if not _is_job_file(argument)]
-    if len(paths) == 1:
-        _execute(job, {}, overrides)
+    paths, overrides = _paths_and_overrides(more)
+    if paths:
+        _execute_in_turn([job, *paths], overrides)
     else:
-        _execute_in_turn(paths, overrides)
+        _execute(job, {}, overrides)
 
 
 @app.command()
@@ -198,8 +197,32 @@ def status(
 
 
 @app.command()
+def merge(
+    output: Annotated[str, typer.Argument(metavar="OUTPUT", help="The output.path that the shards share.")],
+    more: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[JOB] [KEY=VALUE]...", help="A job file, in place of the shards' record; and any job key."
+        ),
+    ] = None,
+) -> None:
+    """Join the finished shards of a job with input.shard into one output. Loads no model."""
+    paths, overrides = _paths_and_overrides(more)
+    with exit_codes():
+        if len(paths) > 1:
+            raise JobError("a merge takes at most one job file")
+        job = _read_job(paths[0], {"output.path": output}, overrides) if paths else None
+        from jobs.commands.merge import merge_output
+
+        result = merge_output(output, job, None, [] if job else overrides)
+        for summary in result.values() if isinstance(result, dict) else ():
+            show(summary)
+        report(result)
+
+
+@app.command()
 def prune(output: Annotated[str, typer.Argument(metavar="OUTPUT", help="A job's or a sweep's folder.")]) -> None:
-    """Delete what was set aside: removed rows, and answers that the output does not hold."""
+    """Delete what was set aside: removed rows, answers that the output does not hold, and merged shards."""
     from pipeline.output import cleanup, sweep
     from pipeline.storage.store import Store
 
@@ -211,6 +234,8 @@ def prune(output: Annotated[str, typer.Argument(metavar="OUTPUT", help="A job's 
             line = f"deleted {pruned.num_bytes:,} bytes: {pruned.removed_rows:,} removed rows"
             if pruned.questions:
                 line += f", and the answers to {', '.join(pruned.questions)} that were set aside"
+            if pruned.shards:
+                line += f", and {pruned.shards:,} merged shards"
             print(f"{name}: {line}" if name else line)
 
 
@@ -270,6 +295,11 @@ def _run_in_turn(jobs: list[tuple[str, "Job"]]) -> None:
         from jobs.sequence import run_in_turn  # this brings in torch and Ray, which takes seconds
 
         run_in_turn(jobs, report, show)
+
+
+def _paths_and_overrides(arguments: list[str] | None) -> tuple[list[str], list[str]]:
+    paths = list(filter(_is_job_file, arguments or ()))
+    return paths, [argument for argument in arguments or () if argument not in paths]
 
 
 def _is_job_file(argument: str) -> bool:

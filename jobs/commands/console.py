@@ -115,6 +115,11 @@ def _shares(counts: dict[str, int]) -> str:
     return shares + (f", and {len(used) - MAX_LISTED} more" if len(used) > MAX_LISTED else "")
 
 
+def printable(text: str) -> str:
+    """A row's text must not drive the terminal."""
+    return "".join(char if char.isprintable() or char in "\n\t" else ascii(char)[1:-1] for char in text)
+
+
 def fail(message: str, code: int) -> NoReturn:
     print(f"error: {without_credentials(message)}", file=sys.stderr)
     raise SystemExit(code)

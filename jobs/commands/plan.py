@@ -8,6 +8,7 @@ import numpy as np
 from jinja2 import Environment, nodes
 
 from cachelib.prefix import common_prefix_length
+from jobs.commands.console import printable
 from jobs.sequence import Sweep
 from jobs.tasks.registry import make_task
 from pipeline.models import Models
@@ -132,9 +133,7 @@ def _shown(request: Request, models: Models) -> str:
 
 def _printable(text: str) -> str:
     half = MAX_CHARACTERS_SHOWN // 2
-    text = text if len(text) <= MAX_CHARACTERS_SHOWN else f"{text[:half]}\n[...]\n{text[-half:]}"
-    # A row's text must not drive the terminal.
-    return "".join(char if char.isprintable() or char in "\n\t" else ascii(char)[1:-1] for char in text)
+    return printable(text if len(text) <= MAX_CHARACTERS_SHOWN else f"{text[:half]}\n[...]\n{text[-half:]}")
 
 
 def _figures(totals: _Totals, scale: float, job: Job, models: Models) -> list[str]:

@@ -8,12 +8,14 @@ from pipeline.output import names
 from pipeline.output.job_record import JobRecord
 from pipeline.output.lease import Lease, LeasedFolder, read_lease_record, wait_for_turn
 from pipeline.output.manifest import Manifest
+from pipeline.output.shards import shard_folders, unmerged_shards
 from pipeline.storage.store import Store
 
 
 class Pruned(NamedTuple):
     removed_rows: int
     questions: list[str]
+    shards: int
     num_bytes: int
 
 
@@ -41,6 +43,8 @@ def remove_unlisted(folder: LeasedFolder, manifest: Manifest, needed: Iterable[s
 def prune(store: Store) -> Pruned:
     """Leaves only the output's own rows and answers. It may be cut off, and run again."""
     last_run = wait_for_turn(store)
+    if unmerged_shards(store):
+        raise JobError(f"{store} has shards that are not merged yet, and need what is set aside; merge them first")
     record, manifest, last = JobRecord.read(store), Manifest.read(store), read_lease_record(store)
     if record is None:
         raise JobError(f"no run has written to {store}; give the output.path of a job")
@@ -55,6 +59,7 @@ def prune(store: Store) -> Pruned:
         bare = manifest.model_copy(update={"removed": [], "pending": [], "run": lease.run})
         lease.write(names.MANIFEST, bare.to_bytes())
         num_bytes = remove_unlisted(LeasedFolder(lease), bare)
+        num_shards = _remove_shards(LeasedFolder(lease))
         if record.other_questions:
             asked = record.model_copy(update={"other_questions": []})
             lease.write(
@@ -65,4 +70,15 @@ def prune(store: Store) -> Pruned:
         state = fields.get("state", "succeeded")
         lease.release("died" if state == "running" else state, fields.get("error"))
     questions = [question.stored_as.partition("#")[0] for question in record.other_questions]
-    return Pruned(sum(part.rows for part in manifest.removed), list(dict.fromkeys(questions)), num_bytes)
+    return Pruned(sum(part.rows for part in manifest.removed), list(dict.fromkeys(questions)), num_shards, num_bytes)
+
+
+def _remove_shards(folder: LeasedFolder) -> int:
+    """A shard's record of its runs goes first, so that one that is half deleted is not taken for finished."""
+    shards = shard_folders(folder.store)
+    for shard in shards:
+        folder.remove_folder(f"{shard.store.path.removeprefix(f'{folder.store.path}/')}/{names.RUNS}")
+    if names.SHARDS in folder.store.sizes():
+        folder.remove_folder(names.SHARDS)
+        folder.remove([names.MERGED])
+    return len(shards)

@@ -20,6 +20,7 @@ from pipeline.spec.explain import sections_of
 from pipeline.spec.job import Job
 from pipeline.spec.questions import QuestionSpec
 from pipeline.spec.secrets import without_secrets
+from pipeline.spec.section import MAX_COUNT
 from pipeline.storage.store import Store, damaged, json_bytes
 
 FORMAT_VERSION = 3
@@ -158,11 +159,20 @@ class JobRecord(BaseModel):
         others = [*self.other_questions, *(question for question in questions if question.stored_as not in known)]
         return self.model_copy(update={"format_version": FORMAT_VERSION, "other_questions": others})
 
+    def with_history_of(self, others: Sequence["JobRecord"]) -> "JobRecord":
+        """Knowing their questions and limits too, so that their answers are found under the same ids."""
+        record, limits = self, dict(self.earlier_limits)
+        for other in others:
+            record = record.knowing(other.known_questions)
+            for id_ in [question.id for question in other.known_questions] or [0]:
+                limits[id_] = tuple({*limits.get(id_, ()), *other.limits_below(id_, MAX_COUNT)})
+        return record.model_copy(update={"earlier_limits": limits})
+
     def limits_below(self, question_id: int, limit: int) -> tuple[int, ...]:
         """The lower values of `max_new_tokens` that a question has had."""
         last = [question.limit for question in self.known_questions if question.id == question_id]
         last += [] if question_id else [_flat(self.job)["decoding.max_new_tokens"]]
-        return tuple(each for each in (*self.earlier_limits.get(question_id, ()), *last) if each < limit)
+        return tuple(sorted({each for each in (*self.earlier_limits.get(question_id, ()), *last) if each < limit}))
 
     def to_bytes(self) -> bytes:
         return json_bytes(self.model_dump(mode="json"))

@@ -50,8 +50,23 @@ class LeaseRecord:
         return self.is_here and _process_start(self.fields["pid"]) != self.fields["process_start"]
 
     @property
+    def updated_at(self) -> float:
+        return float(self.fields.get("heartbeat", 0))
+
+    @property
     def silent_seconds(self) -> float:
-        return time.time() - float(self.fields.get("heartbeat", 0))
+        return time.time() - self.updated_at
+
+    @property
+    def state(self) -> str:
+        state = str(self.fields.get("state", "failed"))
+        if state == "running" and (self.is_gone or self.silent_seconds > LEASE_SECONDS):
+            return "died" if self.is_gone else "silent"
+        return state
+
+    @property
+    def has_finished(self) -> bool:
+        return self.state in ("succeeded", "too many errors")
 
 
 def read_lease_record(store: Store) -> LeaseRecord | None:

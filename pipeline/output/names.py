@@ -9,6 +9,7 @@ MARKERS = (SUCCESS, TRIAL)
 RESULT_FILES = (*MARKERS, SUMMARY, REPORT, OPENAI_OUTPUT)  # written at the end of a run; the marker is removed first
 SWEEP, COMPARISON = "_sweep.json", "_comparison.html"  # beside the output folders of a sweep
 REMOVED, LAST_TRIAL = "_removed", "_last_trial"
+SHARDS, MERGED = "_shards", "_state/merged.json"
 
 RUNS, STAGED = "_state/runs", "_state/staged"
 KEYS, JOURNAL, PENDING, HIDDEN = "_state/keys", "_state/journal", "_state/pending", "_state/hidden"

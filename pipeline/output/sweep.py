@@ -53,4 +53,4 @@ def _recorded(store: Store) -> dict[str, Values]:
 
 
 def _is_output(store: Store) -> bool:
-    return bool(store.sizes().keys() & {names.JOB, "_state"})
+    return bool(store.sizes().keys() & {names.JOB, names.SHARDS, "_state"})

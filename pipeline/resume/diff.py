@@ -20,12 +20,17 @@ class ResumePlan:
     num_stored + k        a duplicate of output row k, where k < i
     """
 
-    def __init__(self, scan: InputScan, stored: Stored, layout: str, omitted_inputs: Iterable[str] = ()) -> None:
-        """A part with a hidden copy of one of `omitted_inputs` is written again without it."""
+    def __init__(
+        self, scan: InputScan, stored: Stored, layout: str, omitted_inputs: Iterable[str] = (), retries: bool = True
+    ) -> None:
+        """A part with a hidden copy of one of `omitted_inputs` is written again without it.
+
+        Without `retries`, a row that had a transient error keeps it.
+        """
         self.scan, self.stored = scan, stored
         self.file_starts = np.cumsum([0, *(len(answer_file.keys) for answer_file in stored.all_files)])
         self.num_stored = int(self.file_starts[-1])
-        self.origin = self._find_origins()
+        self.origin = self._find_origins(retries)
         parts, omitted = stored.parts_by_place(layout), set(omitted_inputs)
         self.intact: dict[Slice, AnswerFile] = {}  # the parts that stay as they are
         for input_slice in scan.slices:
@@ -44,9 +49,9 @@ class ResumePlan:
         """For each of the slice's output rows."""
         return np.equal(self.origin[input_slice.positions], REQUEST)
 
-    def _find_origins(self) -> npt.NDArray[np.int64]:
+    def _find_origins(self, retries: bool) -> npt.NDArray[np.int64]:
         wanted_keys = answer_keys(self.scan.keys)
-        origin = AnswerIndex(self.stored.all_files).find(wanted_keys)
+        origin = AnswerIndex(self.stored.all_files, with_transient_errors=not retries).find(wanted_keys)
         # Of missing rows with equal keys, the first is requested and the others point to it.
         missing = np.flatnonzero(origin == REQUEST)
         missing = missing[np.argsort(wanted_keys[missing], kind="stable")]

@@ -53,7 +53,7 @@ class Assembler:
         self._resume, self._columns, self._writer = resume, columns, writer
         self._answer_files = resume.stored.all_files
         self._starts: list[int] = resume.file_starts[:-1].tolist()
-        self._answers_in = lru_cache(MAX_FILES_IN_MEMORY)(self._read_answers)
+        self._answers_in = lru_cache(MAX_FILES_IN_MEMORY + resume.stored.num_lenders)(self._read_answers)
 
     def assemble(self, part: OpenPart) -> None:
         input_slice, resume = part.slice, self._resume

@@ -47,12 +47,18 @@ NO_FILE = FileRecord(0, 0, 0)  # it may be half written when its row is read, so
 
 class NamedFiles:
     def __init__(
-        self, store: Store, references_of: Callable[[Values], list[str | bytes]], roots: MediaRoots, num_folders: int
+        self,
+        stores: list[Store],
+        references_of: Callable[[Values], list[str | bytes]],
+        roots: MediaRoots,
+        num_folders: int,
     ) -> None:
-        """`num_folders` counts those that the input's files lie in."""
+        """`stores` are the output and those that lend it answers. `num_folders` counts those of the input's files."""
         self._references_of, self._roots, self._has_one_folder = references_of, roots, num_folders < 2
-        self._known = _read_records(store)
+        own, *lent = map(_read_records, stores)
+        self._known = _combined([own, *lent]) if lent else own
         self._updates: list[npt.NDArray[np.void]] = []
+        self._has_inherited = not np.array_equal(own, self._known)
 
     def changes(self, rows: list[Values | str], beside: Sequence[File]) -> Marks:
         """For each row, a hash of what its changed files now hold; 0 if none has changed."""
@@ -72,7 +78,7 @@ class NamedFiles:
 
     def updated_records(self) -> bytes | None:
         """To be stored as `NAMED_FILES` before any answer is. None if there is nothing new."""
-        if not self._updates:
+        if not self._updates and not self._has_inherited:
             return None
         records = np.concatenate([*self._updates, self._known])
         _, first_of_path = np.unique(records["path"], return_index=True)
@@ -137,6 +143,15 @@ def _read_records(store: Store) -> npt.NDArray[np.void]:
     except ValueError:
         log.warning("%s/%s is damaged, so changes to images and recordings count from now on", store, NAMED_FILES)
     return np.empty(0, FILE_RECORD)
+
+
+def _combined(arrays: list[npt.NDArray[np.void]]) -> npt.NDArray[np.void]:
+    """Where folders first saw different content, a key without a mark is ambiguous, so any content is a change."""
+    records = np.concatenate(arrays)
+    _, firsts, places = np.unique(records["path"], return_index=True, return_inverse=True)
+    combined = records[firsts]
+    combined["first"][places[records["first"] != combined["first"][places]]] = NO_FILE.first
+    return combined
 
 
 def _path_digest(path: str) -> bytes:

@@ -7,6 +7,7 @@ another key, like the answer to a row that was edited since: its row still count
 
 from collections import defaultdict
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -32,13 +33,10 @@ class OutdatedAnswers:
             ask.earlier_limits or (ask.task.calibration and ask.task.calibration.corrected) for ask in self._asks
         ):
             return stored
-        answer_files, removed, set_aside = (
-            list(map(self._marked, files)) for files in (stored.answer_files, stored.removed, stored.set_aside)
-        )
+        kinds = ("answer_files", "removed", "set_aside", "borrowed")
+        marked: dict[str, Any] = {kind: list(map(self._marked, getattr(stored, kind))) for kind in kinds}
         outdated = [_with_other_key(keys) for arrays in self._by_reason.values() for keys in arrays]
-        return replace(
-            stored, answer_files=answer_files, removed=removed, set_aside=set_aside, outdated=joined(outdated)
-        )
+        return replace(stored, **marked, outdated=joined(outdated))
 
     def reasons(self, input_keys: RowKeys, is_new: Mask) -> dict[str, int]:
         """Why finished rows are computed again, and how many for each reason."""

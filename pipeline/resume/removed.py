@@ -75,7 +75,8 @@ def settle_removed_rows(resume: ResumePlan, job: Job, has_ids: bool) -> Removed:
     is_dropping = job.output.removed_rows == "drop"
     # Otherwise the journal's answers are set aside, and they may be a trial's, whose rows were never in the output.
     gone_keys = [keys[answer_file][gone] for answer_file, gone in is_gone.items() if answer_file.part or is_dropping]
-    if num_gone := _count_answered(gone_keys):
+    num_gone = _count_answered(gone_keys)
+    if num_gone and not job.input.shard:  # the merge checks the share of the whole output
         _check_input_has_rows(num_gone, resume)
         if job.output.removed_rows == "auto" and job.input.chunk:
             _check_share_gone(*_count_texts(intact, is_gone), "texts", has_ids)

@@ -71,7 +71,7 @@ class Stored:
     changed: list[PartEntry] = field(default_factory=list)  # current parts that someone else has written to
     removed: list[AnswerFile] = field(default_factory=list)  # the parts in `_removed/` that are as they were written
     set_aside: list[AnswerFile] = field(default_factory=list)
-    borrowed: list[AnswerFile] = field(default_factory=list)  # of the folder that a trial's folder lies in
+    borrowed: list[AnswerFile] = field(default_factory=list)  # of other folders: see `run/lenders.py`
     outdated: RowKeys = field(default_factory=lambda: joined([]))  # of answers that are not worth setting aside
 
     @classmethod
@@ -115,6 +115,11 @@ class Stored:
         return [*self.answer_files, *self.removed, *self.set_aside, *self.borrowed]
 
     @property
+    def num_lenders(self) -> int:
+        """Neighbouring rows may have their answers in a file of each."""
+        return len({file.store.path for file in self.borrowed})
+
+    @property
     def has_answers(self) -> bool:
         return bool(self.keyless or self.changed) or any(
             (file.keys["state"] == ANSWERED).any() for file in self.all_files
@@ -140,8 +145,8 @@ class Stored:
 class AnswerIndex:
     """Finds answers among some files by their keys. It sorts the keys when it is first asked."""
 
-    def __init__(self, files: list[AnswerFile]) -> None:
-        self.files = files
+    def __init__(self, files: list[AnswerFile], with_transient_errors: bool = False) -> None:
+        self.files, self._with_transient_errors = files, with_transient_errors
 
     def find(self, wanted: Digests) -> npt.NDArray[np.int64]:
         """For each key, the row of the concatenated files that has its answer, or -1."""
@@ -161,7 +166,10 @@ class AnswerIndex:
     @cached_property
     def _sorted(self) -> tuple[Digests, npt.NDArray[np.intp]]:
         keys = np.concatenate([np.empty(0, "S16"), *(answer_keys(file.keys) for file in self.files)])
-        usable = np.flatnonzero(np.concatenate([[], *(file.keys["state"] != RETRY for file in self.files)]))
+        is_final = np.concatenate([np.empty(0, bool), *(file.keys["state"] != RETRY for file in self.files)])
+        usable = np.flatnonzero(is_final)
+        if self._with_transient_errors:  # last, so that an answer wins
+            usable = np.concatenate([usable, np.flatnonzero(~is_final)])
         usable = usable[np.argsort(keys[usable], kind="stable")]
         return keys[usable], usable
 

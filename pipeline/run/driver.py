@@ -5,23 +5,26 @@ import os
 import time
 import uuid
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from pipeline.cluster.pool import ActorPool
 from pipeline.cluster.prompt_workers import PromptWorkers
-from pipeline.errors import DamagedOutputError, RunError, first_line
+from pipeline.errors import DamagedOutputError, JobError, RunError, first_line
 from pipeline.output.fits import Fit
 from pipeline.output.folder import open_folder
 from pipeline.output.lease import Lease, wait_for_turn
 from pipeline.output.manifest import Manifest
 from pipeline.output.names import MANIFEST, MARKERS, PART
+from pipeline.output.shards import folder_of, note_merged
 from pipeline.output.summary import Summary
 from pipeline.process import stopping_on_sigterm
 from pipeline.resume.writer import OutputWriter, TrialWriter
 from pipeline.run.finish import conclude, read_last_computation
+from pipeline.run.lenders import wait_for_lenders
 from pipeline.run.loop import RunLoop
+from pipeline.run.merge import Merge
 from pipeline.run.passed_data import as_table_or_frame, positions_in_frame
 from pipeline.run.plan import RunPlan
 from pipeline.run.progress import Progress, RunStats
@@ -36,14 +39,16 @@ from pipeline.task import TaskFactory
 log = logging.getLogger("shardgen")
 
 
-def run_job(job: Job, make_task: TaskFactory, data: Any = None, session: Session | None = None) -> Summary:
-    """Without a `session`, it starts actors of its own, and releases them."""
+def run_job(
+    job: Job, make_task: TaskFactory, data: Any = None, session: Session | None = None, merge: Merge | None = None
+) -> Summary:
+    """Without a `session`, it starts actors of its own, and releases them. A `merge` starts none."""
     session = session or Session()
     with session.turn():
         started, store = time.monotonic(), open_output(job)
         data = as_table_or_frame(data)
         try:
-            summary = _Stages(store, make_task, data, session, started).run(job)
+            summary = _Stages(store, make_task, data, session, started, merge).run(job)
         except DamagedOutputError:
             _withdraw_success(store)
             raise
@@ -55,6 +60,14 @@ def run_job(job: Job, make_task: TaskFactory, data: Any = None, session: Session
 
 
 def open_output(job: Job) -> Store:
+    """The folder that the job writes, which for a shard lies inside `output.path`."""
+    store = open_whole_output(job)
+    return folder_of(store, shard) if (shard := job.input.own_shard) else store
+
+
+def open_whole_output(job: Job) -> Store:
+    if job.input.shard and job.output.path is None:
+        raise JobError("input.shard needs an output.path, which all the shards share")
     return open_folder(job.output.path or os.path.join(_temporary_root().name, uuid.uuid4().hex))
 
 
@@ -79,13 +92,16 @@ class _Stages:
     one, a stage runs the job without such questions, and leaves no marker.
     """
 
-    def __init__(self, store: Store, make_task: TaskFactory, data: Any, session: Session, started: float) -> None:
+    def __init__(
+        self, store: Store, make_task: TaskFactory, data: Any, session: Session, started: float, merge: Merge | None
+    ) -> None:
         self._store, self._make_task, self._data, self._session = store, make_task, data, session
-        self._started = started
+        self._started, self._merge = started, merge
         self._fits: dict[int, Fit] = {}  # of the stages so far
 
     def run(self, job: Job) -> Summary:
         before, asked = None, set[str]()
+        wait_for_lenders(job, self._store)
         while True:
             last_run, manifest = wait_for_turn(self._store), _manifest_bytes(self._store)
             plan = self._plan(job)
@@ -99,7 +115,10 @@ class _Stages:
 
     def _plan(self, job: Job) -> RunPlan:
         store, resolve = self._store, self._session.models.resolve
-        return RunPlan(job, self._make_task, self._data, store, lambda: _withdraw_success(store), resolve, self._fits)
+        on_damage = partial(_withdraw_success, store)
+        return RunPlan(
+            job, self._make_task, self._data, store, on_damage, resolve, self._fits, self._merge, will_run=True
+        )
 
     def _run_stage(
         self, plan: RunPlan, last_run: int, manifest: bytes | None, before: Summary | None, *, is_last: bool
@@ -171,6 +190,8 @@ class _Run:
             summary = conclude(
                 self._plan, self._writer, self._stats, self._pool, self._started, last_computation, before, is_last
             )
+        if not summary.trial:
+            note_merged(self._lease, self._plan.lenders.shards)
         self._progress.conclude(summary, has_generated=not self._plan.prepared.job.generates_nothing)
         for export in self._plan.exports:
             export.conclude(self._lease, summary)
@@ -186,7 +207,9 @@ class _Run:
     def _start_pool(self, prompt_workers: PromptWorkers) -> ActorPool:
         self._pool = self._session.start_pool(self._plan.prepared, self._plan.resume.num_requests, prompt_workers)
         # Only now is an earlier output replaced: the model has proved that it runs.
-        self._writer.record.job["model"]["dtype"] = self._pool.served[0].engine.dtype
+        self._writer.record.job["model"]["dtype"] = dtype = self._pool.served[0].engine.dtype
+        if self._plan.shard:
+            self._plan.shard.agree_on_dtype(self._plan.prepared.job, dtype)
         self._writer.begin()
         self._writer.save_record()
         self._progress.restart_clock()

@@ -51,7 +51,7 @@ def complete(plan: RunPlan, writer: OutputWriter) -> None:
     manifest, asks = writer.complete(), plan.prepared.asks
     untried = (ask for ask in asks if ask.id not in plan.new_fits)
     unfitted = tuple(ask for ask in untried if ask.task.calibration and not ask.task.calibration.is_fitted)
-    if not unfitted:
+    if not unfitted or plan.job.input.shard:  # the merge fits to the rows of all shards
         return
     finished = FinishedOutput(writer.folder.store, manifest.parts, [])
     outputs = answers_by_question(unfitted, finished, plan.prepared.job.scored_columns)

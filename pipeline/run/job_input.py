@@ -7,7 +7,7 @@ from pipeline.errors import BadRowError, JobError
 from pipeline.models import Resolver
 from pipeline.prompts.tokens import PromptEncoder
 from pipeline.sources.combined import Input
-from pipeline.sources.discovery import KnownFile, open_input
+from pipeline.sources.discovery import FileChoice, KnownFile, open_input
 from pipeline.sources.pieces import in_pieces
 from pipeline.spec.job import Job
 
@@ -18,11 +18,12 @@ def open_job_input(
     data: Any = None,
     known: Mapping[str, KnownFile] | None = None,
     keeps_index: bool = False,
+    choose: FileChoice = list,
 ) -> Input:
-    """For the last three, see `open_input`."""
+    """For the last four, see `open_input`."""
     if job.input.chunk is None:
-        return open_input(job.input, data, known, keeps_index)
-    rows, models = open_input(job.input, data, known, keeps_index=True), resolve(job.model, job.head)
+        return open_input(job.input, data, known, keeps_index, choose)
+    rows, models = open_input(job.input, data, known, keeps_index=True, choose=choose), resolve(job.model, job.head)
     if job.input.chunk.tokens >= models.context_length:
         raise JobError(
             f"input.chunk.tokens is {job.input.chunk.tokens:,}, but the model's context is {models.context_length:,}; "

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import replace
 from datetime import datetime
+from functools import partial
 from typing import Any
 
 from pipeline.errors import JobError
@@ -22,13 +23,16 @@ from pipeline.resume.outdated import OutdatedAnswers
 from pipeline.resume.removed import Removed, check_kept_columns, settle_removed_rows
 from pipeline.resume.sample import draw_sample
 from pipeline.resume.scan import InputScan, scan_input
-from pipeline.resume.stored import AnswerIndex, Stored
+from pipeline.resume.stored import AnswerFile, AnswerIndex, Stored
 from pipeline.resume.version_1 import upgraded, was_begun_in_format_1, with_old_switches
 from pipeline.run.export import Export
 from pipeline.run.job_input import open_job_input
+from pipeline.run.lenders import Lenders
+from pipeline.run.merge import Merge
 from pipeline.run.prepare import PreparedJob
+from pipeline.run.shard import ShardRun
 from pipeline.run.without_model import PreparedWithoutModel
-from pipeline.sources.discovery import KnownFile
+from pipeline.sources.discovery import FileChoice, KnownFile
 from pipeline.sources.source import schema_from_text
 from pipeline.sources.tables import index_metadata
 from pipeline.spec.job import Job
@@ -56,31 +60,34 @@ class RunPlan:
         on_damage: Callable[[], None] = lambda: None,
         resolve: Resolver = resolve_models,
         new_fits: dict[int, Fit] | None = None,
+        merge: Merge | None = None,
+        will_run: bool = False,
     ) -> None:
         """Raises `JobError` for what is wrong with the job, its input or its output.
 
         `on_damage` is called, before anything else can fail, if the folder needs mending. `new_fits` are given if this
         run has already asked the questions that they are for, and now goes on to those that follow them.
+        The first shard that `will_run` records how the input is split, which is the one thing that a plan may write.
         """
         self.job, self.new_fits = job, new_fits or {}
-        self.store, self._make_task, self._data, self._resolve = store, make_task, data, resolve
+        self.store, self._make_task, self._data = store, make_task, data
+        self._merge, self._resolve = merge, merge.resolve if merge else resolve
+        self.shard = ShardRun(job, will_run) if job.input.shard else None
         earlier, stored = self._read_earlier(job)
         if stored.is_damaged:
             on_damage()
+        self.lenders = Lenders(job, store, merge.shards if merge else [], has_own_record=bool(earlier))
         self._prepare(job, earlier, stored.manifest)
         if earlier and (differences := self._differences(earlier)):
             if stored.has_answers and not job.output.overwrite:
-                listed = "".join(f"\n  {line}" for line in differences)
-                raise JobError(
-                    f"{store} holds the results of a different job:{listed}\n"
-                    "Name another output.path, or set output.overwrite=true to replace them."
-                )
+                raise _different_job(store, differences)
             earlier, stored = None, Stored()
             self._prepare(job, None, stored.manifest)
         if earlier:
-            self._check_questions(earlier, stored)
+            self._check_questions(store, earlier, stored)
             self.record = self.record.knowing(earlier.known_questions)
             self.record.results_id = earlier.results_id
+        stored = replace(stored, borrowed=self._borrow())
         prepared = self.prepared
         self.record.fits = (earlier.fits if earlier and not earlier.is_trial else {}) | prepared.fits
         limits = {ask.id: ask.earlier_limits for ask in prepared.asks if ask.earlier_limits}
@@ -88,7 +95,8 @@ class RunPlan:
         self.columns = prepared.output_columns()
         forces_last_token = job.has_model and prepared.models.generation.forced_eos_token_id is not None
         self._outdated = OutdatedAnswers(prepared.asks, self.columns, forces_last_token)
-        self.exports = [Export(job, spec, store, self.columns.schema, prepared.input.files) for spec in job.exports]
+        exports = [] if self.shard else job.exports  # the merge writes them
+        self.exports = [Export(job, spec, store, self.columns.schema, prepared.input.files) for spec in exports]
         scan = self._scan(stored)
         sizes = [size for size in (job.input.limit, job.input.sample) if size is not None]
         self.record.is_trial = bool(sizes) and min(sizes) <= scan.num_rows  # fewer rows are the whole input
@@ -117,9 +125,12 @@ class RunPlan:
         prepared, spec, prompts = self.prepared, self.prepared.job.input, self.prepared.prompts
         if spec.sample is not None:
             prepared.input = draw_sample(prepared.input, prepared.reader, spec.sample, spec.sample_seed)
+        if self.shard:
+            prepared.input = self.shard.own_rows(prepared.input, prepared.reader)
         if prompts and prompts.names_files:
             num_folders = len(prepared.input.one_file_per_folder)
-            files = NamedFiles(self.store, prompts.media_references, prepared.media_roots, num_folders)
+            stores = [self.store, *(lender.store for lender in self.lenders.lending)]
+            files = NamedFiles(stores, prompts.media_references, prepared.media_roots, num_folders)
             prepared.reader = replace(prepared.reader, files=files)
         if was_begun_in_format_1(stored.manifest) and isinstance(prompts, TextPrompts) and prompts.has_answer_gap:
             prepared.reader = replace(prepared.reader, was_scored_without_gap=True)
@@ -127,7 +138,9 @@ class RunPlan:
 
     def _settle(self, scan: InputScan, stored: Stored) -> None:
         stored = self._outdated.set_apart(stored)
-        self.resume = ResumePlan(scan, stored, self.columns.layout, self.columns.omitted_inputs)
+        self.resume = ResumePlan(scan, stored, self.columns.layout, self.columns.omitted_inputs, not self._merge)
+        if self._merge:
+            self._merge.check_has_all_answers(self.prepared, self.resume)
         self.removed = settle_removed_rows(self.resume, self.prepared.job, self.prepared.reader.id_column is not None)
 
     def _set_trial_apart(self, earlier: JobRecord) -> None:
@@ -155,6 +168,20 @@ class RunPlan:
         has_rows = is_in(sorted_digests(identities(part.keys) for part in parts), identities(keys)).all()
         return bool(has_rows and (AnswerIndex(parts).find(answer_keys(keys)) >= 0).all())
 
+    def _borrow(self) -> list[AnswerFile]:
+        for lender in list(self.lenders.lending):
+            differences = self._differences(lender.record) + lender.differences(self.record, self.prepared)
+            if lender.record.job["model"]["dtype"] == "auto":  # all its rows were refused, so it loaded no model
+                differences = [line for line in differences if not line.startswith("model.dtype:")]
+            if lender.folder is None:  # the output of the whole job, which a merge must be able to add to
+                self._check_questions(lender.store, lender.record, lender.stored)
+            if differences and lender.is_binding:
+                raise _different_job(lender.store, differences)
+            if differences:
+                log.warning("not using the answers in %s, which are of a different job", lender.store)
+                self.lenders.lending.remove(lender)
+        return [file for lender in self.lenders.lending for file in lender.stored.all_files]
+
     def _differences(self, earlier: JobRecord) -> list[str]:
         job, before = self.prepared.job, earlier.job["decoding"].get("max_new_tokens", 0)
         lines = earlier.differences(self.record)
@@ -166,7 +193,7 @@ class RunPlan:
         others = [line for line in lines if not line.startswith("prompt.tools_column:")]
         return lines if lines == others or self.prepared.chat.takes_tools else others
 
-    def _check_questions(self, earlier: JobRecord, stored: Stored) -> None:
+    def _check_questions(self, store: Store, earlier: JobRecord, stored: Stored) -> None:
         """A changed question has a new id, so all its answers would be computed again without a word."""
         job, output, refused = self.prepared.job, self.prepared.job.output, {}
         asked = {question.stored_as: name for name, question in self.record.questions.items()}
@@ -186,7 +213,7 @@ class RunPlan:
         if refused:
             listed = "".join(f"\n  {line}" for lines in refused.values() for line in lines)
             raise JobError(
-                f"{self.store} holds the answers to a different question:{listed}\n"
+                f"{store} holds the answers to a different question:{listed}\n"
                 f"Set output.redo=[{','.join(refused)}] to replace only those, or give the question a new name."
             )
 
@@ -213,23 +240,53 @@ class RunPlan:
             raise JobError(f"{self.store} has lost its {name}; restore it, or set output.overwrite=true")
 
     def _prepare(self, job: Job, earlier: JobRecord | None, manifest: Manifest) -> None:
+        self._open(job, earlier, manifest)
+        if self.shard and not self.shard.has_agreed(self.prepared):  # another shard started at the same moment
+            self._open(job, earlier, manifest)
+
+    def _open(self, job: Job, earlier: JobRecord | None, manifest: Manifest) -> None:
+        records, now = self.lenders.binding_records(earlier) if job.has_model else [], datetime.now()
+        for record in records:
+            job = with_old_switches(record.pin(job), record)
+        if self.shard:
+            job, now = self.shard.pin(job, now)
+        now = records[0].first_run_at if records else now
+        if self.shard:
+            self.prepared = self.shard.prepare(partial(self._prepared, job, earlier, manifest, now))
+        else:
+            self.prepared = self._prepared(job, earlier, manifest, now)
+        resolved = self.prepared.resolved_job(str(self.store))
+        self.record = JobRecord.of(resolved, self.prepared.fingerprints(), self.prepared.questions, now)
+
+    def _prepared(
+        self, job: Job, earlier: JobRecord | None, manifest: Manifest, now: datetime, choose: FileChoice = list
+    ) -> PreparedJob:
         known = {file.url: KnownFile(file.stamp, file.columns, file.rows) for file in manifest.files}
         columns = schema_from_text(manifest.columns) if manifest.columns else None
         has_index = columns is not None and job.keeps_removed_rows and bool(index_metadata(columns))
-        now = datetime.now()
-        if earlier and job.has_model:
-            job, now = with_old_switches(earlier.pin(job), earlier), earlier.first_run_at
-        data = open_job_input(job, self._resolve, self._data, known, keeps_index=has_index)
-        check_inputs_are_outside(self.store, data.files)
-        check_is_ours(self.store)
-        if columns and data.num_rows == 0:  # an empty export says nothing about the columns
+        data = open_job_input(job, self._resolve, self._data, known, has_index, choose)
+        output = self.shard.output if self.shard else self.store
+        check_inputs_are_outside(output, data.files)
+        check_is_ours(output)
+        if (
+            columns and data.num_rows == 0 and not (self.shard and data.schema.names)
+        ):  # an empty export says nothing about the columns
             data = data.with_columns(columns, replace_current=True)
-        fits = earlier.fits if earlier and not earlier.is_trial and not job.output.refit else {}
+        fitted = self.lenders.whole_job if self.shard else earlier
+        fits = fitted.fits if fitted and not fitted.is_trial and not job.output.refit else {}
         if job.has_model:
-            self.prepared = PreparedJob(job, self._make_task, data, now, self._resolve, earlier, fits | self.new_fits)
+            history = self.lenders.history(earlier)
+            prepared = PreparedJob(job, self._make_task, data, now, self._resolve, history, fits | self.new_fits)
         else:
-            self.prepared = PreparedWithoutModel(job, self._make_task, data)
+            prepared = PreparedWithoutModel(job, self._make_task, data)
         if columns and job.keeps_removed_rows:
-            self.prepared.input = data.with_columns(columns)
-        resolved = self.prepared.resolved_job(str(self.store))
-        self.record = JobRecord.of(resolved, self.prepared.fingerprints(), self.prepared.questions, now)
+            prepared.input = data.with_columns(columns)
+        return prepared
+
+
+def _different_job(store: Store, differences: list[str]) -> JobError:
+    listed = "".join(f"\n  {line}" for line in differences)
+    return JobError(
+        f"{store} holds the results of a different job:{listed}\n"
+        "Name another output.path, or set output.overwrite=true to replace them."
+    )

@@ -10,7 +10,7 @@ import json
 import logging
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -47,6 +47,7 @@ HIDDEN = re.compile(r"/([._]|~\$)")  # the last is Excel's lock on an open workb
 HUB_NAME = re.compile(r"(?P<scheme>hf://datasets/)?(?P<name>\w[\w.-]*/\w[\w.-]*(@[^/]+)?)(?(scheme)/?)")
 
 Partition = dict[str, str | None]
+FileChoice = Callable[[list[File]], list[File]]
 
 
 class KnownFile(NamedTuple):
@@ -58,14 +59,19 @@ class KnownFile(NamedTuple):
 
 
 def open_input(
-    spec: InputSpec, data: Any = None, known: Mapping[str, KnownFile] | None = None, keeps_index: bool = False
+    spec: InputSpec,
+    data: Any = None,
+    known: Mapping[str, KnownFile] | None = None,
+    keeps_index: bool = False,
+    choose: FileChoice = list,
 ) -> Input:
     """A file that is as `known` describes it is not opened until its rows are wanted.
 
-    A frame's default index becomes a column under a sample or a query, and with `keeps_index`.
+    A frame's default index becomes a column under a sample, a shard or a query, and with `keeps_index`.
+    Without a query, only the files that `choose` returns are opened.
     """
     if spec.query is None:
-        return _open_rows(spec, data, known, keeps_index or spec.sample is not None)
+        return _open_rows(spec, data, known, keeps_index or bool(spec.sample or spec.shard), choose)
     from pipeline.sources.sql.query import Query, run_query  # prompt workers need not load DuckDB
 
     rows = _open_rows(spec.model_copy(update={"limit": None}), data, known, keeps_index=True)
@@ -75,7 +81,9 @@ def open_input(
     return replace(_of_one(result, spec), files=rows.files)
 
 
-def _open_rows(spec: InputSpec, data: Any, known: Mapping[str, KnownFile] | None, keeps_index: bool) -> Input:
+def _open_rows(
+    spec: InputSpec, data: Any, known: Mapping[str, KnownFile] | None, keeps_index: bool, choose: FileChoice = list
+) -> Input:
     if data is not None:
         refuse_keys("input", spec, "data that is passed in", "path", "format", "subset", "split", *READING_KEYS)
         return _of_one(open_in_memory(data, keeps_index=keeps_index), spec)
@@ -95,8 +103,8 @@ def _open_rows(spec: InputSpec, data: Any, known: Mapping[str, KnownFile] | None
             files |= File(filesystem, path).ask(partial(_find, url, spec))
     sources: list[Source] = []
     remaining = spec.limit
-    for file, found in files.items():
-        earlier = (known or {}).get(str(file))
+    for file in choose(list(files)):
+        found, earlier = files[file], (known or {}).get(str(file))
         if isinstance(found, DataFile):
             source = _open_data_file(file, found, earlier)
         else:

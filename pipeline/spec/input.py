@@ -1,7 +1,8 @@
 """The keys that say where rows are, and how to read them."""
 
 import io
-from typing import Annotated, Any, Literal, Self
+import re
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import (
     AfterValidator,
@@ -20,6 +21,26 @@ CHUNK_INDEX = "chunk_index"
 CHUNK_COLUMNS = (CHUNK_INDEX, "chunk_start", "chunk_end")
 QueryMemory = Annotated[ByteSize, Field(ge=2**24, le=2**44)]
 DEFAULT_QUERY_MEMORY = ByteSize(256 << 20)
+MAX_SHARDS = 10_000
+
+
+class Shard(NamedTuple):
+    number: int  # from 0
+    total: int
+
+    def __str__(self) -> str:
+        return f"{self.number}/{self.total}"
+
+    @classmethod
+    def parse(cls, text: str) -> "Shard":
+        if not (match := re.fullmatch(r" *([0-9]{1,9}) */ *([0-9]{1,9}) *", text)):
+            raise ValueError("give the shard's number and the number of shards, such as 0/8")
+        number, total = map(int, match.groups())
+        if not 1 <= total <= MAX_SHARDS:
+            raise ValueError(f"a job can have from 1 to {MAX_SHARDS:,} shards")
+        if number >= total:
+            raise ValueError(f"shards count from 0, so the last of {total} is {total - 1}/{total}")
+        return cls(number, total)
 
 
 def _text_codec(name: str) -> str:
@@ -96,6 +117,20 @@ class InputSpec(ReadingSpec):
     limit: Annotated[int, Field(ge=0)] | None = None
     sample: Count | None = None
     sample_seed: Annotated[int, Field(ge=0, lt=2**64)] = 0
+    shard: Annotated[Text, AfterValidator(lambda text: str(Shard.parse(text)))] | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.shard and self.is_partial:
+            raise ValueError(
+                "a trial (limit or sample) runs without shards; set input.shard=null for it. "
+                "To shard a part of the input, choose that part with input.query"
+            )
+        return self
+
+    @property
+    def own_shard(self) -> Shard | None:
+        return Shard.parse(self.shard) if self.shard else None
 
     @property
     def id_columns(self) -> list[str]:

@@ -199,7 +199,7 @@ class Job(Section):
         for name in ("model", "prompt", "decoding", "engine", "cluster"):
             refuse_keys(name, getattr(self, name), what, *sections_of(Job)[name].model_fields)
         refuse_keys("eval", self.eval, what, "choices_column")
-        refuse_keys("input", self.input, what, "chunk")
+        refuse_keys("input", self.input, what, "chunk", "shard")
         refuse_keys("output", self.output, what, "openai_jsonl")
 
     def _check_head(self) -> None:

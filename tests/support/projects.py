@@ -56,7 +56,8 @@ class Project:
         assert self.listed() == expected
         assert sorted(pq.read_table(self.out).to_pylist(), key=repr) == sorted(expected, key=repr)
         assert len({str(pq.read_schema(self.out / name)) for name in self.parts()}) == 1
-        assert {path.parent.name for path in self.out.rglob("*.parquet")} <= {self.out.name, "_removed", "_last_trial"}
+        folders = {path.parent.relative_to(self.out).parts[:1] for path in self.out.rglob("*.parquet")}
+        assert folders <= {(), ("_removed",), ("_last_trial",), ("_shards",)}
 
     def removed(self):
         return [row for path in sorted(self.out.glob("_removed/*")) for row in pq.read_table(path).to_pylist()]
