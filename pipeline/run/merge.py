@@ -1,5 +1,6 @@
 """A merge is a run of the whole job that takes every answer from the shards. These are its checks, which come first."""
 
+import copy
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -47,12 +48,10 @@ class Merge:
 
     def recorded_settings(self) -> dict[str, Any]:
         """The job as the shards ran it. Only a job that every shard has just started afresh replaces the output."""
-        settings, is_new = self._record.model_dump()["job"], not any(folder.is_merged for folder in self.shards)
+        settings, is_new = copy.deepcopy(self._record.job), not any(folder.is_merged for folder in self.shards)
         overwrites = all(each.record.job["output"]["overwrite"] for each in self._finished)
         settings["output"] |= {"overwrite": overwrites and is_new, "path": None}
         settings["input"]["shard"], settings["model"]["assistant"] = None, None
-        if not settings["output"]["overwrite"] and not is_new:
-            settings["output"]["refit"] = False
         return settings
 
     def resolve(self, spec: ModelSpec, head: HeadName | None) -> Models:
