@@ -18,9 +18,12 @@ from workers.kernels.delta_net import DeltaNet, DeltaRule, torch_delta_rule, upl
 from workers.kernels.experts import Experts, MixExperts, torch_experts
 from workers.kernels.gpu.sampler import TritonSampler
 from workers.kernels.interface import (
+    Activation,
     AttentionLayer,
     GatedMlp,
     Kernels,
+    LayerNorm,
+    PostNormOp,
     ResidualNorm,
     ResidualOp,
     StepAttention,
@@ -108,6 +111,13 @@ class CheckedKernels:
         check = partial(check_norm_mlp, norm=norm, mlp=mlp, dtype=self._dtype)
         kind = _norm_kind(norm), _mlp_kind(mlp)
         return self._layer("norm and gated MLP", kind, lambda kernels: kernels.norm_mlp(norm, mlp), check)
+
+    def activated_linear(self, weights: LinearWeights, activation: Activation) -> Linear | None:
+        """Only the C kernels have this and the next, and their layers are left to the checks of the model."""
+        return self._kernels.activated_linear(weights, activation)
+
+    def linear_post_norm(self, weights: LinearWeights, norm: LayerNorm) -> PostNormOp | None:
+        return self._kernels.linear_post_norm(weights, norm)
 
     def delta_rule(self, layer: DeltaNet, dtype: torch.dtype) -> DeltaRule | None:
         return self._make(

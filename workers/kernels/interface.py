@@ -17,6 +17,8 @@ Activation = Literal["silu", "gelu", "gelu_tanh"]
 # (update or None, residual), both [tokens, width] -> [tokens, out]. See `ResidualNorm`.
 ResidualOp = Callable[[torch.Tensor | None, torch.Tensor], torch.Tensor]
 
+PostNormOp = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]  # (inputs, residual), both contiguous
+
 
 class KernelsUnavailableError(Exception):
     """These kernels cannot be built or used here."""
@@ -29,6 +31,13 @@ class RmsNorm:
 
     def to(self, device: torch.device) -> "RmsNorm":
         return RmsNorm(self.weight.to(device), self.epsilon)
+
+
+@dataclass(frozen=True, eq=False)
+class LayerNorm:
+    weight: torch.Tensor  # float32 [width]
+    bias: torch.Tensor
+    epsilon: float
 
 
 @dataclass(frozen=True, eq=False)
@@ -129,6 +138,12 @@ class Kernels(Protocol):
     def gated_mlp(self, mlp: GatedMlp) -> Linear: ...
 
     def norm_mlp(self, norm: ResidualNorm, mlp: GatedMlp) -> ResidualOp: ...
+
+    def activated_linear(self, weights: LinearWeights, activation: Activation) -> Linear | None:
+        """activation(linear(x)). None leaves it to transformers' code."""
+
+    def linear_post_norm(self, weights: LinearWeights, norm: LayerNorm) -> PostNormOp | None:
+        """norm(linear(x) + residual), as in BERT. None leaves it to transformers' code."""
 
     def delta_rule(self, layer: DeltaNet, dtype: torch.dtype) -> DeltaRule | None:
         """None leaves the layer to transformers' code. `dtype` is that of the activations."""

@@ -20,6 +20,8 @@ from workers.kernels.interface import (
     Activation,
     AttentionLayer,
     GatedMlp,
+    LayerNorm,
+    PostNormOp,
     ResidualNorm,
     ResidualOp,
     RmsNorm,
@@ -199,6 +201,12 @@ class ReferenceKernels:
 
     def has_fp8_matmul(self, device: torch.device) -> bool:
         return False
+
+    def activated_linear(self, weights: LinearWeights, activation: Activation) -> Linear | None:
+        return None
+
+    def linear_post_norm(self, weights: LinearWeights, norm: LayerNorm) -> PostNormOp | None:
+        return None
 
     def delta_rule(self, layer: DeltaNet, dtype: torch.dtype) -> DeltaRule | None:
         return None

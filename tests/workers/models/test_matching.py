@@ -5,6 +5,7 @@ import torch
 from torch import nn
 from transformers import AutoModelForCausalLM, LlamaConfig, Phi3Config
 from transformers.activations import NewGELUActivation, QuickGELUActivation
+from transformers.models.bert.modeling_bert import BertConfig, BertSelfOutput
 from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 from transformers.models.mamba2.modeling_mamba2 import Mamba2RMSNormGated
@@ -59,6 +60,29 @@ PARTS = [
     (lambda: Mamba2RMSNormGated(40, 40), False),
 ]
 OTHERS = [(lambda: Conv1D(7, 40), True), (NewGELUActivation, True), (QuickGELUActivation, False)]
+OTHERS += [
+    (lambda: nn.Sequential(nn.Linear(40, 37), nn.GELU()), True),
+    (lambda: nn.Sequential(nn.Linear(40, 37), NewGELUActivation(), nn.Linear(37, 9)), True),
+    (lambda: nn.Sequential(nn.Linear(40, 37), QuickGELUActivation(), nn.Linear(37, 9)), False),
+    (lambda: nn.Sequential(nn.Linear(40, 37), nn.GELU(), nn.Linear(37, 9), nn.Tanh()), False),
+    (lambda: nn.Sequential(nn.Tanh(), nn.Linear(40, 37), nn.GELU()), False),
+]
+
+
+class ScaledResidual(BertSelfOutput):
+    def forward(self, hidden_states, input_tensor):
+        return super().forward(hidden_states, 2 * input_tensor)
+
+
+@pytest.mark.parametrize(("make", "is_swapped"), [(BertSelfOutput, True), (ScaledResidual, False)])
+@torch.no_grad()
+def test_a_norm_after_a_residual_add_joins_the_linear_layer_before_it(make, is_swapped):
+    original = with_noise(nn.Sequential(make(BertConfig(hidden_size=45, num_attention_heads=1)))).eval()
+    swapped = copy.deepcopy(original)
+    swap_modules(swapped, CpuKernels(), torch.float32, CPU)
+    assert (type(swapped[0]) is not make) == is_swapped
+    inputs, residual = torch.randn(2, 50, 45), torch.randn(45, 50, 2).permute(2, 1, 0) + 30  # a mean far from zero
+    torch.testing.assert_close(swapped[0](inputs, residual), original[0](inputs, residual), atol=5e-5, rtol=0)
 
 
 @pytest.mark.parametrize(("make", "is_swapped"), PARTS + OTHERS)

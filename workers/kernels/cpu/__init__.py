@@ -10,13 +10,16 @@ from workers.kernels.cpu.delta_net import CpuDeltaRule
 from workers.kernels.cpu.experts import CpuExperts
 from workers.kernels.cpu.library import NATIVE, load_library
 from workers.kernels.cpu.linear import PanelLinear
-from workers.kernels.cpu.norm import CpuResidualNorm
+from workers.kernels.cpu.norm import CpuResidualNorm, residual_layer_norm
 from workers.kernels.delta_net import DeltaNet, DeltaRule
 from workers.kernels.experts import Experts, MixExperts
 from workers.kernels.interface import (
+    Activation,
     AttentionLayer,
     GatedMlp,
     KernelsUnavailableError,
+    LayerNorm,
+    PostNormOp,
     ResidualNorm,
     ResidualOp,
     StepAttention,
@@ -63,6 +66,13 @@ class CpuKernels:
 
     def norm_mlp(self, norm: ResidualNorm, mlp: GatedMlp) -> ResidualOp:
         return _chained(self.norm(norm), self.gated_mlp(mlp))
+
+    def activated_linear(self, weights: LinearWeights, activation: Activation) -> Linear | None:
+        return simulate_w8a8(weights, PanelLinear(self._library, [weights], activation, is_int16=self.has_int16_matmul))
+
+    def linear_post_norm(self, weights: LinearWeights, norm: LayerNorm) -> PostNormOp | None:
+        linear = self.linear(weights)
+        return lambda inputs, residual: residual_layer_norm(self._library, norm, linear(inputs), residual)
 
     def has_fp8_matmul(self, device: torch.device) -> bool:
         return False

@@ -1,8 +1,8 @@
-/* The activations of gated MLPs, to float32 rounding. */
+/* The activations of MLPs, to float32 rounding. */
 #pragma once
 #include "simd.h"
 
-enum { NO_GATE, SILU, GELU, GELU_TANH };
+enum { NO_ACTIVATION, SILU, GELU, GELU_TANH };
 
 INLINE floats sigmoid(floats x) {
     const floats decay = exp_negative(-absolute(x));

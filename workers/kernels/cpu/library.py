@@ -8,7 +8,7 @@ import platform
 import shlex
 import subprocess
 import tempfile
-from ctypes import c_int, c_int64, c_void_p
+from ctypes import c_float, c_int, c_int64, c_void_p
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,7 @@ SIGNATURES: dict[str, tuple[Any, list[Any]]] = {  # of the result and the argume
     "linear": (c_int, [*[c_void_p] * 3, c_int64, c_int]),
     "grouped_linear": (c_int, [c_void_p, c_void_p, c_int64, *[c_void_p] * 3, c_int64, c_int]),
     "residual_norm": (None, [*[c_void_p] * 5, c_int64, c_int64, c_int]),
+    "residual_layer_norm": (None, [c_void_p, c_void_p, c_float, c_void_p, c_void_p, c_int64, c_int64, c_int]),
     "rotate_heads": (None, [*[c_void_p] * 3, c_int64, c_int64, c_int]),
     "paged_attention": (c_int, [*[c_void_p] * 6, c_int]),
     "sample": (c_int, [c_void_p, c_int64, c_int64, c_void_p, c_int64, c_int64, c_void_p, c_int]),

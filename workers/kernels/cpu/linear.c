@@ -61,7 +61,7 @@ static void multiply_group(const Group *group, int64_t panel, const char *column
                            const char *next, const float *tiles, float *out) {
     const Weights *weights = group->weights;
     const int64_t count = group->num_tiles, ahead_step = next ? DIVIDE_UP(panel_step(weights->format), count) : 0;
-    out += panel * (weights->activation == NO_GATE ? PANEL_COLUMNS : LANES);
+    out += panel * (weights->is_gated ? LANES : PANEL_COLUMNS);
     for (int64_t i = 0; i < count; i++) {
         const int64_t start = group->tile_starts[i], height = group->tile_starts[i + 1] - start;
         const char *ahead = next ? next + i * panel_bytes(weights) / count : columns;

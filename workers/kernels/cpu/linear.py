@@ -31,13 +31,13 @@ class _Checkpoint(ctypes.Structure):
 class _Weights(ctypes.Structure):
     _fields_ = (
         *((name, c_void_p) for name in ("panels", "bias", "scales", "code_sums")),
-        *((name, c_int64) for name in ("num_panels", "features", "depth", "width", "format", "activation")),
+        *((name, c_int64) for name in ("num_panels", "features", "depth", "width", "format", "activation", "is_gated")),
         ("checkpoint", _Checkpoint),
     )
 
 
 class PanelLinear:
-    """With one part, its matmul. With a gate, an up part and an activation: `activation(gate(x)) * up(x)`."""
+    """With one part, its matmul and then any activation. With a gate and an up part: `activation(gate(x)) * up(x)`."""
 
     def __init__(
         self,
@@ -87,7 +87,7 @@ class PanelLinear:
         self._arrays = panels, by_panel(bias), by_panel(scales), by_panel(code_sums)
         sizes = len(panels), self._in_features, depth, self._out_features
         self.struct = _Weights(
-            *_addresses(self._arrays), *sizes, weight_format, ACTIVATIONS.index(activation), checkpoint
+            *_addresses(self._arrays), *sizes, weight_format, ACTIVATIONS.index(activation), len(parts) > 1, checkpoint
         )
 
     def __call__(self, inputs: torch.Tensor) -> torch.Tensor:

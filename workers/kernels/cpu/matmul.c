@@ -96,12 +96,12 @@ static void sum_any_products(const Tile *tile, floats products[TILE_ROWS][2]) {
 void multiply_tile(const Tile *tile, float *restrict out, int64_t out_stride) {
     const Weights *weights = tile->weights;
     const int64_t offset = tile->panel * PANEL_COLUMNS;
-    const int64_t columns_left = weights->width - (weights->activation == NO_GATE ? offset : offset / 2);
+    const int64_t columns_left = weights->width - (weights->is_gated ? offset / 2 : offset);
     const float *input_scales = tile->inputs + scales_start(weights, tile->rows);
     /* Another core may hold these lines, and the arithmetic hides the wait for them. */
     for (int64_t row = 0; row < tile->rows; row++) {
         __builtin_prefetch(out + row * out_stride, 1);
-        if (weights->activation == NO_GATE) __builtin_prefetch(out + row * out_stride + LANES, 1);
+        if (!weights->is_gated) __builtin_prefetch(out + row * out_stride + LANES, 1);
     }
     floats products[TILE_ROWS][2];
     sum_any_products(tile, products);
@@ -112,12 +112,13 @@ void multiply_tile(const Tile *tile, float *restrict out, int64_t out_stride) {
             b = b * input_scales[row] * load(tile->scales + LANES);
         }
         if (weights->bias) a += load(weights->bias + offset), b += load(weights->bias + offset + LANES);
-        if (weights->activation == NO_GATE) {
-            store_first(out, a, columns_left);
-            store_first(out + LANES, b, columns_left - LANES);
-        } else {
+        if (weights->is_gated) {
             store_first(out, activate(weights->activation, a) * b, columns_left);
+            continue;
         }
+        if (weights->activation != NO_ACTIVATION) a = activate(weights->activation, a), b = activate(weights->activation, b);
+        store_first(out, a, columns_left);
+        store_first(out + LANES, b, columns_left - LANES);
     }
 }
 

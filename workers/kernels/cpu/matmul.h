@@ -27,7 +27,8 @@ typedef struct {
     const int32_t *code_sums; /* [num_panels][2][LANES], for int8 */
     int64_t num_panels, features, depth, width; /* depth is in words, and in int16 it is whole vectors */
     int64_t format;
-    int64_t activation; /* unless NO_GATE, a panel's two vectors are gate and up: the output is f(gate) * up */
+    int64_t activation;
+    int64_t is_gated; /* a panel's two vectors are gate and up: the output is activation(gate) * up */
     Checkpoint checkpoint; /* unless NOT_QUANTIZED, it replaces `panels` and `scales`, in FLOAT32 or INT16 */
 } Weights;
 
@@ -65,5 +66,5 @@ INTERNAL void round_panel(const Weights *weights, float *panel, float *scales);
 /* Writes `features` as one row of a tile's inputs. */
 INTERNAL void pack_row(const Weights *weights, const float *features, float *inputs, int64_t row, int64_t rows);
 
-/* Applies the scales, the bias and the gate too. `out` is the tile's first row at the panel's first column. */
+/* Applies the scales, the bias and the activation too. `out` is the tile's first row at the panel's first column. */
 INTERNAL void multiply_tile(const Tile *tile, float *out, int64_t out_stride);

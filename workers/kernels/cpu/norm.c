@@ -34,3 +34,39 @@ void residual_norm(const Norm *norm, const Norm *update_norm, const float *updat
     const Rows context = {norm, update_norm, update, residual, out, width};
     run_tasks(normalize_rows, &context, rows, threads_for(rows * width, threads));
 }
+
+typedef struct {
+    const float *weight, *bias, *residual;
+    float *update;
+    int64_t width;
+    float epsilon;
+} LayerNormRows;
+
+static void layer_norm_rows(const void *context, int64_t first, int64_t end, int thread) {
+    const LayerNormRows *rows = context;
+    const int64_t width = rows->width;
+    const float *weight = rows->weight, *bias = rows->bias;
+    for (int64_t row = first; row < end; row++) {
+        float *values = rows->update + row * width;
+        const float *residual = rows->residual + row * width;
+        floats total = splat(0);
+        for (int64_t i = 0; i < width; i += LANES) {
+            const floats x = load_first(values + i, width - i, 0) + load_first(residual + i, width - i, 0);
+            store_first(values + i, x, width - i);
+            total += x;
+        }
+        const float mean = sum_lanes(total) / width;
+#pragma omp simd
+        for (int64_t i = 0; i < width; i++) values[i] -= mean;
+        const float scale = inverse_rms(&(Norm){weight, rows->epsilon}, values, width);
+#pragma omp simd
+        for (int64_t i = 0; i < width; i++) values[i] = weight[i] * (values[i] * scale) + bias[i];
+    }
+}
+
+/* update = layer_norm(update + residual). Both are [rows][width]. */
+void residual_layer_norm(const float *weight, const float *bias, float epsilon, float *update, const float *residual,
+                         int64_t rows, int64_t width, int threads) {
+    const LayerNormRows context = {weight, bias, residual, update, width, epsilon};
+    run_tasks(layer_norm_rows, &context, rows, threads_for(rows * width, threads));
+}

@@ -6,7 +6,7 @@ from ctypes import byref, c_float, c_void_p
 import torch
 
 from workers.kernels.cpu.library import dense_address
-from workers.kernels.interface import ResidualNorm, RmsNorm
+from workers.kernels.interface import LayerNorm, ResidualNorm, RmsNorm
 
 
 class NormStruct(ctypes.Structure):
@@ -37,3 +37,14 @@ class CpuResidualNorm:
             torch.get_num_threads(),
         )
         return out
+
+
+def residual_layer_norm(
+    library: ctypes.CDLL, norm: LayerNorm, update: torch.Tensor, residual: torch.Tensor
+) -> torch.Tensor:
+    """It overwrites `update`, and returns it."""
+    shape = len(update), len(norm.weight)
+    weights = dense_address(norm.weight, shape[1]), dense_address(norm.bias, shape[1])
+    rows = dense_address(update, *shape), dense_address(residual, *shape)
+    library.residual_layer_norm(*weights, norm.epsilon, *rows, *shape, torch.get_num_threads())
+    return update

@@ -81,10 +81,16 @@ INLINE float weigh(const int is_masked, const Layer *layer, const Tile *tile, co
 #define IF_VISIBLE(v, yes, no) \
     (is_masked ? where((LANE_NUMBERS + v * LANES >= first) & (LANE_NUMBERS + v * LANES < end), yes, splat(no)) : yes)
     floats highest = splat(row->softmax->peak), added = splat(0), squares = splat(1e-30f);
-    UNROLLED for (int v = 0; v < KEY_VECTORS; v++) highest = maximum(IF_VISIBLE(v, scores[v], -INFINITY), highest);
+    UNROLLED for (int v = 0; v < KEY_VECTORS; v++) {
+        if (!is_masked || v * LANES < end) highest = maximum(IF_VISIBLE(v, scores[v], -INFINITY), highest);
+    }
     const float peak = max_lanes(highest), drop = row->softmax->peak - peak;
     *fade = drop == 0 ? 1 : exp_negative(splat(drop))[0];
     UNROLLED for (int v = 0; v < KEY_VECTORS; v++) {
+        if (is_masked && v * LANES >= end) { /* most of a short text's tile */
+            scores[v] = splat(0);
+            continue;
+        }
         const floats weights = IF_VISIBLE(v, rough_exp(scores[v] - peak), 0);
         scores[v] = weights * IF_VISIBLE(v, load_scales(&tile->values, layer->values.dim, v), 0);
         added += weights, squares = multiply_add(scores[v], scores[v], squares);

@@ -13,9 +13,12 @@ from workers.kernels.delta_net import DeltaNet, DeltaRule
 from workers.kernels.experts import Experts, MixExperts
 from workers.kernels.gpu.tiles import MAX_HEAD_DIM, TILING, tiling_for
 from workers.kernels.interface import (
+    Activation,
     AttentionLayer,
     GatedMlp,
     KernelsUnavailableError,
+    LayerNorm,
+    PostNormOp,
     ResidualNorm,
     ResidualOp,
     StepAttention,
@@ -65,6 +68,12 @@ class TritonKernels:
 
     def has_fp8_matmul(self, device: torch.device) -> bool:
         return has_fp8_matmul(device)
+
+    def activated_linear(self, weights: LinearWeights, activation: Activation) -> Linear | None:
+        return None
+
+    def linear_post_norm(self, weights: LinearWeights, norm: LayerNorm) -> PostNormOp | None:
+        return None
 
     def delta_rule(self, layer: DeltaNet, dtype: torch.dtype) -> DeltaRule | None:
         from workers.kernels.gpu.delta_net import triton_delta_rule

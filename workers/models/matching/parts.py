@@ -1,4 +1,4 @@
-"""Recognises norms, gated MLPs and activations by watching what a module does between the calls to its children."""
+"""Recognises norms, MLPs and activations by watching what a module does between the calls to its children."""
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
@@ -14,11 +14,11 @@ from transformers.activations import NewGELUActivation
 
 from workers.device import allows_fallback
 from workers.kernels.compare import TOLERANCES
-from workers.kernels.interface import GatedMlp, RmsNorm
+from workers.kernels.interface import Activation, GatedMlp, LayerNorm, RmsNorm
 from workers.kernels.linear import LinearWeights, can_join
 from workers.kernels.reference import ACTIVATIONS, rms_norm
 from workers.models.hooks import replaced_forwards
-from workers.models.modules import linear_weights
+from workers.models.modules import is_linear, linear_weights
 
 # A test input has a token of each size, which tells apart an epsilon, a clamp or another activation.
 TEST_SCALES = (1e-4, 1e-2, 1.0, 100.0)
@@ -159,12 +159,50 @@ def match_gated_mlp(module: Any) -> GatedMlp:
     return GatedMlp(gate, up, down, closest)
 
 
+def match_plain_mlp(module: Any) -> tuple[Any, Activation, Any]:
+    """A linear layer, an activation, and a second linear layer or None."""
+    first, *rest = layers = _children_with_weights(module)
+    require(_takes_one_input(module) and len(rest) < 2 and all(map(is_linear, layers)))
+    sizes, draw = match_linear(first), Inputs(first.weight.dtype, first.weight.device)
+    inputs, replies = draw(sizes.in_features), {layer: draw(match_linear(layer).out_features) for layer in layers}
+    with answering(replies) as calls:
+        found = module(inputs)
+    require(calls[first].is_just(inputs))
+    for second in rest:
+        require(is_equal(found, replies[second]))
+        found = calls[second].input
+    activated = {name: activation(replies[first]) for name, activation in ACTIVATIONS.items()}
+    closest = min(activated, key=lambda name: _distance(found, activated[name]))
+    require(is_close(found, activated[closest]))
+    return first, closest, next(iter(rest), None)
+
+
+def match_post_norm(module: Any) -> tuple[LinearWeights, LayerNorm]:
+    """norm(linear(first input) + second input)"""
+    linear, norm = sorted(_children_with_weights(module), key=lambda child: type(child) is nn.LayerNorm)
+    require(type(norm) is nn.LayerNorm and len(inspect.signature(module.forward).parameters) == 2)
+    weights, draw = match_linear(linear), Inputs(norm.weight.dtype, norm.weight.device)
+    require(norm.weight.shape == (weights.out_features,))
+    inputs = draw(weights.in_features)
+    update, residual, normed = (draw(weights.out_features) for _ in range(3))
+    with answering({linear: update, norm: normed}) as calls:
+        require(is_equal(module(inputs, residual), normed))
+    require(calls[linear].is_just(inputs) and calls[norm].is_just(update + residual))
+    return weights, LayerNorm(norm.weight.detach().float(), norm.bias.detach().float(), norm.eps)
+
+
 def is_spelled_out_gelu(module: Any, dtype: torch.dtype, device: torch.device) -> bool:
     """GPT-2's writes out the formula, in eight passes over memory."""
     if not isinstance(module, NewGELUActivation):
         return False
     inputs = Inputs(dtype, device)(64)
     return is_close(module(inputs), ACTIVATIONS["gelu_tanh"](inputs))
+
+
+def _children_with_weights(module: nn.Module) -> list[Any]:
+    """Of a module that has none of its own."""
+    require(not [*module.parameters(recurse=False), *module.buffers(recurse=False)])
+    return [child for child in module.children() if [*child.parameters(), *child.buffers()]]
 
 
 def _takes_one_input(module: Any) -> bool:

@@ -17,11 +17,21 @@ from transformers import PreTrainedModel
 from workers.device import release_cached_memory
 from workers.kernels.compare import op_tolerance, relative_error, sample_routing
 from workers.kernels.experts import Experts, swiglu, torch_experts
-from workers.kernels.interface import Kernels, ResidualNorm
+from workers.kernels.interface import Kernels, PostNormOp, ResidualNorm
 from workers.kernels.linear import FloatWeights, Linear
 from workers.kernels.quantized import QuantizedMatrix
 from workers.models.matching import llama4
-from workers.models.matching.parts import Inputs, is_spelled_out_gelu, match_gated_mlp, match_rms_norm, or_none, require
+from workers.models.matching.parts import (
+    Inputs,
+    is_spelled_out_gelu,
+    match_gated_mlp,
+    match_linear,
+    match_plain_mlp,
+    match_post_norm,
+    match_rms_norm,
+    or_none,
+    require,
+)
 from workers.models.modules import READ_NOT_CALLED, QuantizedWeight, linear_weights
 
 QUANTIZED_PREFIX = "quantized_"  # of the child that holds a parameter of a quantized checkpoint
@@ -40,6 +50,17 @@ class KernelModule(nn.Module):
         # The move stands in for any hook of accelerate's on the original.
         out = self._function(inputs.reshape(-1, inputs.shape[-1]).to(self.weight.device).contiguous())
         return out.reshape(*inputs.shape[:-1], out.shape[1])
+
+
+class PostNormModule(nn.Module):
+    def __init__(self, function: PostNormOp) -> None:
+        super().__init__()
+        self._function = function
+
+    def forward(self, hidden_states: torch.Tensor, input_tensor: torch.Tensor) -> torch.Tensor:
+        """The arguments have the names that transformers gives them."""
+        inputs, residual = (tensor.flatten(0, -2).contiguous() for tensor in (hidden_states, input_tensor))
+        return self._function(inputs, residual).view(input_tensor.shape)
 
 
 def swap_modules(parent: nn.Module, kernels: Kernels, dtype: torch.dtype, device: torch.device) -> None:
@@ -62,7 +83,27 @@ def _replacement(module: Any, kernels: Kernels, dtype: torch.dtype, device: torc
         return KernelModule(kernels.gated_mlp(mlp), module.down_proj.weight)
     if norm := or_none(match_rms_norm)(module):
         return KernelModule(partial(kernels.norm(ResidualNorm(norm)), None), module.weight)
+    if fused := _plain_mlp(module, kernels) or _post_norm(module, kernels):
+        return fused
     return nn.GELU(approximate="tanh") if is_spelled_out_gelu(module, dtype, device) else None
+
+
+def _plain_mlp(module: nn.Module, kernels: Kernels) -> nn.Module | None:
+    if not (matched := or_none(match_plain_mlp)(module)):
+        return None
+    first, activation, second = matched
+    if not (up := kernels.activated_linear(match_linear(first), activation)):
+        return None
+    if second is None:
+        return KernelModule(up, first.weight)
+    down = kernels.linear(match_linear(second))
+    return KernelModule(lambda inputs: down(up(inputs)), first.weight)
+
+
+def _post_norm(module: nn.Module, kernels: Kernels) -> nn.Module | None:
+    matched = or_none(match_post_norm)(module)
+    function = matched and kernels.linear_post_norm(*matched)
+    return PostNormModule(function) if function else None
 
 
 def swap_experts(model: PreTrainedModel, kernels: Kernels) -> None:
