@@ -1,27 +1,31 @@
 """What the driver needs from a kind of job, and the questions that a job asks of each row."""
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pipeline.models import Models
 from pipeline.output.fits import Fit
 from pipeline.output.reader import FinishedOutput
-from pipeline.prompts.chat.format import ChatFormat
-from pipeline.prompts.prompt import Prompt, PromptNeeds, Prompts
-from pipeline.prompts.template import RowCondition
 from pipeline.sources.combined import Input
 from pipeline.sources.source import Values
 from pipeline.spec.job import Job
 from pipeline.spec.questions import QuestionSpec
 from workers.protocol.requests import Answer, ErrorKind, Request
+
+if TYPE_CHECKING:  # these bring in torch, which `shardgen peek` does without
+    from pipeline.models import Models
+    from pipeline.prompts.chat.format import ChatFormat
+    from pipeline.prompts.prompt import Prompt, PromptNeeds, Prompts
+    from pipeline.prompts.template import RowCondition
 
 Record = dict[str, Any]
 ANSWER_COLUMNS = {
@@ -241,4 +245,4 @@ def mixed_name(stored_as: str, column: str) -> str:
     return f"{stored_as}.{column}" if stored_as and column not in ANSWER_COLUMNS else column
 
 
-TaskFactory = Callable[[Job, Models | None, ChatFormat | None, Input, QuestionSpec | None], Task]
+TaskFactory = Callable[[Job, "Models | None", "ChatFormat | None", Input, QuestionSpec | None], Task]

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from jobs.api import Session, harness_model, run
     from jobs.commands.compare import compare
     from jobs.commands.merge import merge
+    from jobs.commands.peek import peek
     from jobs.commands.plan import plan
     from pipeline.errors import JobError, RunError
     from pipeline.output.summary import Summary, SweepSummary
@@ -24,6 +25,7 @@ __all__ = [
     "compare",
     "harness_model",
     "merge",
+    "peek",
     "plan",
     "run",
 ]
@@ -39,6 +41,7 @@ _HOMES = {
     "compare": "jobs.commands.compare",
     "harness_model": "jobs.api",
     "merge": "jobs.commands.merge",
+    "peek": "jobs.commands.peek",
     "plan": "jobs.commands.plan",
     "run": "jobs.api",
 }

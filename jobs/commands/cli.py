@@ -197,6 +197,21 @@ def status(
 
 
 @app.command()
+def peek(
+    output: Annotated[str, typer.Argument(metavar="OUTPUT", help="A job's or a sweep's folder.")],
+    rows: Annotated[int, typer.Option(min=0, help="How many of the latest answers to show.")] = 5,
+    limit: Annotated[int, typer.Option(min=1, help="Take the figures from about this many rows.")] = 100_000,
+    as_json: AsJson = False,
+) -> None:
+    """Show the answers so far, with label shares, errors and the share cut off. Does not disturb a run."""
+    from jobs.commands.peek import peek as peek_at
+
+    with exit_codes():
+        found = peek_at(output, rows=rows, limit=limit)
+    print(json.dumps(found, indent=2) if as_json else found)
+
+
+@app.command()
 def merge(
     output: Annotated[str, typer.Argument(metavar="OUTPUT", help="The output.path that the shards share.")],
     more: Annotated[

@@ -90,13 +90,13 @@ def _scores(labels: dict[str, Any], metrics: dict[str, Any], groups: dict[str, A
     from jobs.scoring.statistics import describe
 
     if counts := labels.get("counts"):
-        yield f"labels: {_shares(counts)}"
+        yield f"labels: {shares(counts)}"
     if "shift" in labels:
-        yield f"new rows, {labels['shift']:.1%} away from the others: {_shares(labels['new_counts'])}"
+        yield f"new rows, {labels['shift']:.1%} away from the others: {shares(labels['new_counts'])}"
     if correction := labels.get("correction"):
         method = "references; the scores are cross-validated" if correction["method"] == "references" else "the prior"
         yield f"calibrated on {correction['rows']:,} rows, to {method}"
-        yield f"labels before calibration: {_shares(labels['uncalibrated']['counts'])}"
+        yield f"labels before calibration: {shares(labels['uncalibrated']['counts'])}"
     for name, interval in metrics.items():
         before = labels.get("uncalibrated", {}).get("metrics", {}).get(name, {}).get("value")
         yield f"{name}: {describe(interval)}" + ("" if before is None else f"; before calibration {before:.4f}")
@@ -109,10 +109,11 @@ def _scores(labels: dict[str, Any], metrics: dict[str, Any], groups: dict[str, A
         )
 
 
-def _shares(counts: dict[str, int]) -> str:
+def shares(counts: dict[str, int], total: int | None = None) -> str:
+    """`total` is the number of rows, if a row may have several labels."""
     used = sorted((label for label in counts if counts[label]), key=lambda label: -counts[label])
-    shares = ", ".join(f"{label} {counts[label] / sum(counts.values()):.1%}" for label in used[:MAX_LISTED])
-    return shares + (f", and {len(used) - MAX_LISTED} more" if len(used) > MAX_LISTED else "")
+    listed = ", ".join(f"{label} {counts[label] / (total or sum(counts.values())):.1%}" for label in used[:MAX_LISTED])
+    return listed + (f", and {len(used) - MAX_LISTED} more" if len(used) > MAX_LISTED else "")
 
 
 def printable(text: str) -> str:

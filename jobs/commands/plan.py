@@ -9,6 +9,7 @@ from jinja2 import Environment, nodes
 
 from cachelib.prefix import common_prefix_length
 from jobs.commands.console import printable
+from jobs.commands.estimate import describe_estimate
 from jobs.sequence import Sweep
 from jobs.tasks.registry import make_task
 from pipeline.models import Models
@@ -96,6 +97,8 @@ def _describe(planned: RunPlan, rows: int, num_prompts: int) -> str:
     total, to_do = resume.scan.num_rows, resume.rows_to_compute
     if lines:
         lines.append("---")
+    if planned.shard:
+        lines.append(f"these figures are of shard {planned.job.input.shard} alone")
     lines.append(f"rows: {total:,}; already done: {total - to_do:,}; to do: {to_do:,}")
     if repeats := to_do - resume.rows_to_request:
         lines.append(f"rows that repeat another, and are computed once: {repeats:,}")
@@ -111,7 +114,9 @@ def _describe(planned: RunPlan, rows: int, num_prompts: int) -> str:
     if planned.prepared.questions:
         lines += _questions(planned)
     if totals.rows:
-        lines += _figures(totals, resume.num_requests / totals.rows, prepared.job, prepared.models)
+        scale = resume.num_requests / totals.rows
+        lines += _figures(totals, scale, prepared.job, prepared.models)
+        lines += describe_estimate(planned, None if totals.waiting else totals.tokens * scale)
     return "\n".join(lines)
 
 

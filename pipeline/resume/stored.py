@@ -96,11 +96,11 @@ class Stored:
         with ThreadPoolExecutor(PARALLEL_READS) as threads:
 
             def read_parts(whole: dict[str, PartEntry]) -> list[AnswerFile]:
-                return list(filter(None, threads.map(partial(_read_keys, store), whole, whole.values())))
+                return list(filter(None, threads.map(partial(read_keys, store), whole, whole.values())))
 
             def read_segments(folder: str) -> list[AnswerFile]:
                 segments = [f"{folder}/{name}" for name in store.sizes(folder) if names.run_of(name)]
-                return list(filter(None, threads.map(partial(_read_segment, store, results_id), segments)))
+                return list(filter(None, threads.map(partial(read_segment, store, results_id), segments)))
 
             answer_files = read_parts(parts) + read_segments(names.JOURNAL)
             removed_files, set_aside = read_parts(whole_parts(store, removed)), read_segments(names.SET_ASIDE)
@@ -184,7 +184,7 @@ def segment_bytes(answers: pa.Table, keys: RowKeys, results_id: str) -> bytes:
     return bytes(buffer.getvalue())
 
 
-def _read_keys(store: Store, name: str, listed: PartEntry) -> AnswerFile | None:
+def read_keys(store: Store, name: str, listed: PartEntry) -> AnswerFile | None:
     if (part := with_hidden_checked(store, listed)) is None:
         return None
     try:
@@ -199,7 +199,7 @@ def _read_keys(store: Store, name: str, listed: PartEntry) -> AnswerFile | None:
     return AnswerFile(store, name, np.frombuffer(content, kind), part, part.keys_version)
 
 
-def _read_segment(store: Store, results_id: str, name: str) -> AnswerFile | None:
+def read_segment(store: Store, results_id: str, name: str) -> AnswerFile | None:
     """Reads only its keys, since every run reads all that is set aside."""
     try:
         with store.file(name).open_bytes() as file:
