@@ -38,13 +38,14 @@ def merge_output(output: str, job: Job | None, data: Any, overrides: Iterable[st
     with collecting_rarely():
         if not is_sweep(store):
             merging = Merge(store)
-            return run_job(_whole_job(merging, output, job, overrides), make_task, data, merge=merging)
+            return run_job(_whole_job(merging, output, job, data, overrides), make_task, data, merge=merging)
         values = {name: run.values for name, run in job.runs.items()} if job else runs_in(store)
         checked, summaries = {}, {}
         for name in values:  # all are checked before any is written
             with naming_job_file(f"sweep run {name}"), overriding(log, "disabled", True):
                 merging = Merge(store.within(name))
-                whole = _whole_job(merging, f"{output.rstrip('/')}/{name}", job and job.runs[name].job, overrides)
+                given = job.runs[name].job if job else None
+                whole = _whole_job(merging, f"{output.rstrip('/')}/{name}", given, data, overrides)
                 RunPlan(whole, make_task, data, open_output(whole), merge=merging)
                 checked[name] = whole, merging
         for name, (whole, merging) in checked.items():
@@ -53,13 +54,15 @@ def merge_output(output: str, job: Job | None, data: Any, overrides: Iterable[st
         return SweepSummary(str(store), summaries, values)
 
 
-def _whole_job(merging: Merge, output: str, given: Job | None, overrides: Iterable[str]) -> Job:
+def _whole_job(merging: Merge, output: str, given: Job | None, data: Any, overrides: Iterable[str]) -> Job:
     settings = given.model_dump() if given else merging.recorded_settings()
     apply_overrides(settings, overrides)
     settings["output"]["path"], settings["input"]["shard"] = output, None
     job = Job(**settings)
     if job.input.is_partial or not job.has_model:
         raise JobError("a merge writes the whole output of the shards' job; give that job, with no limit or sample")
+    if job.input.path is None and data is None:
+        raise JobError("the shards were given their rows in Python; give the same to shardgen.merge(output, data=...)")
     if not given:
         check_has_no_hidden_values(job)
     return job

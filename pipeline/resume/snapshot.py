@@ -158,7 +158,7 @@ def _evenly_spread(parts: dict[str, PartEntry], max_rows: int) -> dict[str, Part
 def _without_repeats(files: list[AnswerFile]) -> dict[AnswerFile, Mask]:
     """Which keys of each file count. Segments have the newest answers, then pending parts, then current ones."""
     digests = {file: _slots(file.keys) for file in files}
-    seen, is_newest = sorted_digests([]), {}
+    seen, is_newest = sorted_digests([]), dict[AnswerFile, Mask]()
     for kind in ((False, False), (True, False), (True, True)):
         if not (of_kind := [file for file in files if (bool(file.part), file.is_current) == kind]):
             continue

@@ -52,6 +52,8 @@ def run_job(
         except DamagedOutputError:
             _withdraw_success(store)
             raise
+    if job.input.shard:
+        log.info("once every shard has finished, `shardgen merge` joins them in %s", open_whole_output(job))
     if is_frame(data) and job.input.query:
         return replace(summary, _is_query_of_frame=True)
     if is_frame(data) and not job.questions:  # questions give one output row for each input row

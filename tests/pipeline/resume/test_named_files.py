@@ -14,7 +14,7 @@ from pipeline.prompts.media import fetching
 from pipeline.resume import named_files
 from pipeline.resume.named_files import NAMED_FILES, NamedFiles
 from pipeline.storage.files import File
-from tests.support.commands import CHECKOUT
+from tests.support.commands import CHECKOUT, invoke
 
 FERRY, WINDOW = (CHECKOUT / f"examples/transcription/{name}.ogg" for name in ("ferry", "window"))
 
@@ -44,6 +44,21 @@ def test_only_the_rows_of_a_changed_file_are_computed_again(clips, keys):
         assert clips.run("input.limit=1").rows_kept == 3
         assert clips.run().rows_computed == 0
         clips.assert_holds(clips.fresh())
+
+
+def test_shards_and_their_merge_take_no_answer_to_a_file_as_it_was(clips):
+    def run_shards():
+        return sum(clips.run(f"input.shard={shard}").rows_computed for shard in ("0/2", "1/2"))
+
+    assert run_shards() == 4
+    shutil.copy(WINDOW, clips.clips[1])
+    assert "no answer for 2 rows" in invoke("merge", clips.out).stderr
+    assert run_shards() == 2
+    assert invoke("merge", clips.out).exit_code == 0
+    clips.assert_holds(clips.fresh())
+    assert invoke("prune", clips.out).exit_code == 0
+    shutil.copy(WINDOW, clips.clips[0])
+    assert run_shards() == 2
 
 
 def two_folders(clips):

@@ -1,5 +1,6 @@
 import itertools
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import fsspec
 import pyarrow as pa
@@ -7,9 +8,10 @@ import pyarrow.parquet as pq
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
+import shardgen
 from pipeline.errors import url_without_credentials, without_credentials
 from pipeline.storage import retry
-from shardgen import RunError
+from shardgen import Job, RunError
 from tests.support.commands import invoke
 from tests.support.projects import rows
 from tests.support.s3 import SECRET
@@ -59,6 +61,16 @@ def test_a_job_is_topped_up_on_s3_through_transient_errors(remote, bucket, s3, c
     assert f"{bucket[5:]}/out/_SUCCESS" in files
     assert not [name for name, content in files.items() if SECRET.encode() in content or "/staged/" in name]
     assert json.loads(invoke("status", f"{bucket}/out", "--json").stdout)["state"] == "succeeded"
+
+
+@pytest.mark.slow
+def test_shards_start_together_and_are_merged_on_s3(remote, bucket):
+    jobs = [Job(**remote.settings(f"input.shard={shard}")) for shard in ("0/2", "1/2")]
+    with ThreadPoolExecutor(2) as threads:
+        assert sum(summary.rows for summary in threads.map(shardgen.run, jobs)) == 10
+    assert shardgen.peek(f"{bucket}/out")["answers"] == 10
+    assert shardgen.merge(f"{bucket}/out").table().to_pylist() == remote.fresh()
+    assert "2 merged shards" in invoke("prune", f"{bucket}/out").stdout
 
 
 @pytest.mark.parametrize(("status", "code"), [("500 Oops", "Outage"), ("403 Forbidden", "AccessDenied")])

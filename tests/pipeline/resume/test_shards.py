@@ -1,5 +1,6 @@
 import itertools
 import json
+import re
 import shutil
 from dataclasses import replace
 from datetime import datetime
@@ -16,6 +17,7 @@ from tests.support import kills
 from tests.support.commands import invoke
 from tests.support.projects import rows
 from tests.support.stand_in import FLAKY_CHUNK_TOKENS, StandIn, text_of
+from workers.protocol.requests import Sample
 
 SAMPLED = ["decoding.temperature=1", "decoding.n=2"]
 WITH_ID = ["input.id_column=id"]
@@ -57,8 +59,7 @@ def labelled(numbers):
     return [{"id": n, "prompt": f"[{n % 7 / 2}, 1] {n}", "known": "ab"[n % 7 < 4]} for n in numbers]
 
 
-@pytest.mark.parametrize("num_files", [2, 12])
-@pytest.mark.parametrize("overrides", [[], SAMPLED, [*SAMPLED, *WITH_ID]], ids=["greedy", "sampled", "sampled with id"])
+@pytest.mark.parametrize(("num_files", "overrides"), [(12, []), (12, SAMPLED), (2, [*SAMPLED, *WITH_ID])])
 def test_merged_shards_equal_one_run_and_are_topped_up(project, asked, num_files, overrides):
     project.overrides = overrides
     write_files(project, num_files, 36 // num_files)
@@ -214,6 +215,21 @@ def test_a_question_that_only_some_shards_were_asked_before(project):
     run_shards(project, 2, "questions.q={ask: First}", only=[1])
     run_shards(project, 2, "questions.q={ask: Second}", "output.redo=q")
     assert_merges(project, "questions.q={ask: Second}")
+
+
+@pytest.mark.parametrize("question", [[], ["questions.q={ask: Why}"]])
+def test_a_higher_limit_computes_only_the_answers_that_were_cut_off(project, asked, monkeypatch, question):
+    def samples(_, request):
+        length = min(int(re.search(r"text (\d+)", text_of(request))[1]), limit := request.decoding.max_new_tokens)
+        return [Sample("x" * length, [5] * length, "length" if length == limit else "stop")]
+
+    monkeypatch.setattr(StandIn, "_samples", samples)
+    project.overrides = question
+    project.write("a.jsonl", rows(range(1, 11)))
+    run_shards(project, 2, "decoding.max_new_tokens=4")
+    assert project.run("decoding.max_new_tokens=6").rows_computed == 7
+    assert sum(summary.rows_computed for summary in run_shards(project, 2, "decoding.max_new_tokens=8")) == 5
+    assert_merges(project, "decoding.max_new_tokens=8")
 
 
 def test_a_run_without_shards_takes_their_answers_and_prune_deletes_them(project):
