@@ -220,7 +220,7 @@ def test_a_question_that_only_some_shards_were_asked_before(project):
 @pytest.mark.parametrize("question", [[], ["questions.q={ask: Why}"]])
 def test_a_higher_limit_computes_only_the_answers_that_were_cut_off(project, asked, monkeypatch, question):
     def samples(_, request):
-        length = min(int(re.search(r"text (\d+)", text_of(request))[1]), limit := request.decoding.max_new_tokens)
+        length = min(int(re.search(r"text\D*(\d+)", text_of(request))[1]), limit := request.decoding.max_new_tokens)
         return [Sample("x" * length, [5] * length, "length" if length == limit else "stop")]
 
     monkeypatch.setattr(StandIn, "_samples", samples)
