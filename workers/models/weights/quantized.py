@@ -130,8 +130,7 @@ def _merging_of_experts(model: PreTrainedModel) -> list[WeightConverter]:
     """
     for path, module in model.named_modules():
         if path.endswith(".experts") and hasattr(module, "gate_up_proj") and not getattr(module, "has_bias", False):
-            is_transposed = getattr(module, "is_transposed", model.config.model_type.startswith("llama4"))
-            last = [Transpose(1, 2)] if is_transposed else []
+            last = [Transpose(1, 2)] if getattr(module, "is_transposed", False) else []
             gate, up, down = (f"experts.*.{name}_proj.weight" for name in ("gate", "up", "down"))
             return [
                 WeightConverter([gate, up], "experts.gate_up_proj", [MergeModulelist(0), Concatenate(1), *last]),
@@ -271,8 +270,9 @@ def _experts_reader(
 ) -> Read | None:
     """What it reads is [experts, out, in]. `shape` and `is_transposed` are the parameter's."""
     steps = [(type(operation), getattr(operation, "dim", None)) for operation in operations]
-    if steps in ([(MergeModulelist, 0)], [(MergeModulelist, 0), (Concatenate, 1)]):
-        return None if is_transposed else partial(_merge_experts, parts)
+    last = [(Transpose, None)] if is_transposed else []
+    if steps in ([(MergeModulelist, 0), *last], [(MergeModulelist, 0), (Concatenate, 1), *last]):
+        return partial(_merge_experts, parts)
     layer = parts[0][0]
     transposed = is_transposed != layer.is_transposed
     if steps == [(Transpose, None)] and {operations[0].dim0, operations[0].dim1} == {1, 2}:
@@ -305,7 +305,7 @@ def _fill_experts(module: Any, name: str, weights: QuantizedMatrix | torch.Tenso
         module.get_submodule(QUANTIZED_PREFIX + name).fill(weights)
     else:
         delattr(module, QUANTIZED_PREFIX + name)
-        module.register_buffer(name, weights)
+        module.register_buffer(name, weights.mT if module.is_transposed else weights)
 
 
 def _run_experts(

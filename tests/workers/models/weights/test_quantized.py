@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -138,9 +139,7 @@ def test_experts_may_be_saved_one_by_one_where_the_family_holds_them_together(zo
     settings = EngineSettings(checkpoint, checkpoint, cache_bytes=4 << 20)
     assert describe(verify(settings, Hardware(CPU), requests[:1]), "")[1]
     model, _ = load_model(checkpoint, WeightConfig(CPU, torch.float32))
-    assert family == "llama4_text" or any(
-        "1.experts.quantized" in name.replace("mlp.", "") for name in model.state_dict()
-    )
+    assert any(re.search(r"\.1\..*experts\.quantized", name) for name in model.state_dict())
 
 
 def test_experts_that_were_quantized_in_different_ways_are_dequantized(zoo, tmp_path):
