@@ -250,7 +250,7 @@ def prune(output: Annotated[str, typer.Argument(metavar="OUTPUT", help="A job's 
             if pruned.questions:
                 line += f", and the answers to {', '.join(pruned.questions)} that were set aside"
             if pruned.shards:
-                line += f", and {pruned.shards:,} merged shards"
+                line += f"; also deleted {pruned.shards:,} merged shards"
             print(f"{name}: {line}" if name else line)
 
 

@@ -8,7 +8,7 @@ from pipeline.output import names
 from pipeline.output.job_record import JobRecord
 from pipeline.output.lease import Lease, LeasedFolder, read_lease_record, wait_for_turn
 from pipeline.output.manifest import Manifest
-from pipeline.output.shards import shard_folders, unmerged_shards
+from pipeline.output.shards import ShardFolder, name_of, shard_folders, unmerged_shards
 from pipeline.storage.store import Store
 
 
@@ -59,7 +59,9 @@ def prune(store: Store) -> Pruned:
         bare = manifest.model_copy(update={"removed": [], "pending": [], "run": lease.run})
         lease.write(names.MANIFEST, bare.to_bytes())
         num_bytes = remove_unlisted(LeasedFolder(lease), bare)
-        num_shards = _remove_shards(LeasedFolder(lease))
+        remove_shards(LeasedFolder(lease), shards := shard_folders(store))
+        LeasedFolder(lease).remove_folder(names.SHARDS)
+        lease.remove([names.MERGED])
         if record.other_questions:
             asked = record.model_copy(update={"other_questions": []})
             lease.write(
@@ -70,15 +72,11 @@ def prune(store: Store) -> Pruned:
         state = fields.get("state", "succeeded")
         lease.release("died" if state == "running" else state, fields.get("error"))
     questions = [question.stored_as.partition("#")[0] for question in record.other_questions]
-    return Pruned(sum(part.rows for part in manifest.removed), list(dict.fromkeys(questions)), num_shards, num_bytes)
+    return Pruned(sum(part.rows for part in manifest.removed), list(dict.fromkeys(questions)), len(shards), num_bytes)
 
 
-def _remove_shards(folder: LeasedFolder) -> int:
+def remove_shards(folder: LeasedFolder, shards: list[ShardFolder]) -> None:
     """A shard's record of its runs goes first, so that one that is half deleted is not taken for finished."""
-    shards = shard_folders(folder.store)
     for shard in shards:
-        folder.remove_folder(f"{shard.store.path.removeprefix(f'{folder.store.path}/')}/{names.RUNS}")
-    if names.SHARDS in folder.store.sizes():
-        folder.remove_folder(names.SHARDS)
-        folder.remove([names.MERGED])
-    return len(shards)
+        folder.remove_folder(f"{name_of(shard.shard)}/{names.RUNS}")
+        folder.remove_folder(name_of(shard.shard))

@@ -60,8 +60,12 @@ class ShardFolder:
         return self.last_run.fields.get("token") if self.last_run else None
 
 
+def name_of(shard: Shard) -> str:
+    return f"{names.SHARDS}/{shard.number}-of-{shard.total}"
+
+
 def folder_of(output: Store, shard: Shard) -> Store:
-    return output.within(f"{names.SHARDS}/{shard.number}-of-{shard.total}")
+    return output.within(name_of(shard))
 
 
 def shard_folders(output: Store) -> list[ShardFolder]:
@@ -101,7 +105,7 @@ def note_merged(lease: Lease, folders: Iterable[ShardFolder]) -> None:
 
 
 def read_agreement(output: Store, total: int, kind: type[Agreement]) -> Agreement | None:
-    name = _name_of(kind, total)
+    name = _file_of(kind, total)
     for attempts_left in reversed(range(READ_ATTEMPTS)):
         try:
             return kind.model_validate_json(output.read(name))
@@ -120,13 +124,13 @@ def agree(output: Store, total: int, proposal: Agreement) -> Agreement:
         output.make_folder(names.SHARDS)
         with suppress(FileExistsError):
             content = io.BytesIO(proposal.model_dump_json(indent=1).encode())
-            output.put(_name_of(type(proposal), total), content, must_be_new=True)
+            output.put(_file_of(type(proposal), total), content, must_be_new=True)
     except FileNotFoundError:
         raise RunError(f"cannot create {output}; check that its bucket exists") from None
     return read_agreement(output, total, type(proposal)) or proposal
 
 
-def _name_of(kind: type[Agreement], total: int) -> str:
+def _file_of(kind: type[Agreement], total: int) -> str:
     return f"{names.SHARDS}/_{_FILE_NAMES[kind]}-{total}.json"
 
 

@@ -17,7 +17,7 @@ from pipeline.output.folder import open_folder
 from pipeline.output.lease import Lease, wait_for_turn
 from pipeline.output.manifest import Manifest
 from pipeline.output.names import MANIFEST, MARKERS, PART
-from pipeline.output.shards import folder_of, note_merged
+from pipeline.output.shards import folder_of
 from pipeline.output.summary import Summary
 from pipeline.process import stopping_on_sigterm
 from pipeline.resume.writer import OutputWriter, TrialWriter
@@ -193,7 +193,7 @@ class _Run:
                 self._plan, self._writer, self._stats, self._pool, self._started, last_computation, before, is_last
             )
         if not summary.trial:
-            note_merged(self._lease, self._plan.lenders.shards)
+            self._plan.lenders.settle(self._lease)
         self._progress.conclude(summary, has_generated=not self._plan.prepared.job.generates_nothing)
         for export in self._plan.exports:
             export.conclude(self._lease, summary)

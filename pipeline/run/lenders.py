@@ -9,11 +9,12 @@ from dataclasses import dataclass
 from functools import partial
 
 from pipeline.errors import JobError
+from pipeline.output.cleanup import remove_shards
 from pipeline.output.integrity import PARALLEL_READS
 from pipeline.output.job_record import JobRecord
-from pipeline.output.lease import wait_for_turn
+from pipeline.output.lease import Lease, LeasedFolder, wait_for_turn
 from pipeline.output.manifest import Manifest
-from pipeline.output.shards import ShardFolder, shard_folders
+from pipeline.output.shards import ShardFolder, note_merged, shard_folders
 from pipeline.resume.stored import Stored
 from pipeline.resume.version_1 import upgraded, was_begun_in_format_1
 from pipeline.run.prepare import PreparedJob
@@ -66,13 +67,17 @@ class Lenders:
         whole = _of_whole_job(job, output) if shard and lends else None
         self.whole_job = whole.record if whole else None
         self.lending = list(filter(None, [whole, *found]))
-        self._merging, self._is_shard = merging, bool(shard)
+        self._job, self._merging = job, merging
 
-    @property
-    def shards(self) -> list[ShardFolder]:
-        """Those whose answers the whole job's output has, once this run is over."""
-        lent = [lender.folder for lender in self.lending if lender.folder]
-        return [] if self._is_shard else [*self._merging, *lent]
+    def settle(self, lease: Lease) -> None:
+        """Call once the output is complete. Under `removed_rows: drop`, no earlier shard may keep a copy of a row."""
+        if self._job.input.shard:
+            return
+        note_merged(lease, [*self._merging, *(lender.folder for lender in self.lending if lender.folder)])
+        if self._job.output.removed_rows == "drop":
+            current = {folder.shard for folder in self._merging}  # these have dropped it themselves
+            earlier = [each for each in shard_folders(lease.store) if each.is_merged and each.shard not in current]
+            remove_shards(LeasedFolder(lease), earlier)
 
     def binding_records(self, own: JobRecord | None) -> list[JobRecord]:
         """The first one that has a value for what the job leaves open decides it."""

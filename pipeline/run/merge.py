@@ -13,7 +13,7 @@ from pipeline.output.integrity import PARALLEL_READS
 from pipeline.output.job_record import JobRecord
 from pipeline.output.manifest import Manifest
 from pipeline.output.names import SHARDS
-from pipeline.output.shards import ShardFolder, Split, latest_shards, read_agreement
+from pipeline.output.shards import ShardFolder, Split, latest_shards, read_agreement, shard_folders
 from pipeline.resume import sharding
 from pipeline.resume.diff import ResumePlan
 from pipeline.resume.keys import input_row_of
@@ -42,7 +42,13 @@ class Merge:
         with ThreadPoolExecutor(PARALLEL_READS) as threads:
             found = list(threads.map(_read, self.shards))
         if problems := [each for each in found if isinstance(each, str)]:
-            raise self._refusal(problems, "Run those shards to their end, then merge again.")
+            remedy = "Run those shards to their end, then merge again."
+            if totals := {each.shard.total for each in shard_folders(output) if not each.is_merged} - {len(found)}:
+                remedy += (
+                    f" The folder also has shards out of {min(totals)}, but the last to run was one of {len(found)}; "
+                    "give all shards the same total."
+                )
+            raise self._refusal(problems, remedy)
         self._finished = [each for each in found if isinstance(each, _Finished)]
         self._record = self._common_record([each for each in self._finished if each.has_rows] or self._finished)
 

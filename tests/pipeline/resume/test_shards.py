@@ -137,6 +137,9 @@ def test_a_merge_names_the_shard_that_it_cannot_take(project, monkeypatch, zoo):
     assert "has no shards" in invoke("merge", project.out).stderr
     run_shards(project, 3, only=[0, 2])
     assert "0/3" not in assert_refused(project, "shard 1/3 is missing")
+    run_shards(project, 2, only=[0])
+    assert_refused(project, "shard 1/2 is missing", "also has shards out of 3")
+    run_shards(project, 3, only=[0])
     assert "1/3: not started" in invoke("status", project.out).stdout
     assert not kills.run_until(project, monkeypatch, 6, "input.shard=1/3")
     assert_refused(project, "shard 1/3 is unfinished")
@@ -251,6 +254,9 @@ def test_the_merge_guards_against_lost_rows(project):
     assert_refused(project, "10 of 20 finished rows are gone")
     assert merge(project, "output.removed_rows=move").exit_code == 0
     assert len(project.removed()) == 10
+    project.write("a.jsonl", rows(range(9)))
+    project.run("output.removed_rows=drop")
+    assert not project.holds_text("text 9")
 
 
 @pytest.mark.parametrize(
