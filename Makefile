@@ -5,7 +5,7 @@ OLDEST_TRITON := triton==3.6.*
 # Installing compiles nothing, which halves its time; what is imported must then be compiled only once.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-fast test-arm gpu-check lint bench constraints
+.PHONY: install demo test test-fast test-arm gpu-check lint docs bench constraints
 
 install: .venv/installed
 
@@ -42,6 +42,10 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Writes docs/job-keys.md and docs/job.schema.json from pipeline/spec.
+docs: install
+	$(BIN)/python -m docs.reference
 
 # OpenVINO's exporter needs an older transformers. It gets our torch, and neither torchvision nor its telemetry.
 .venv/openvino/installed: | install

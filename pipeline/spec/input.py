@@ -84,22 +84,41 @@ class ReadingSpec(Section):
     """How to find rows in what a path names."""
 
     format: Auto | InputFormat = "auto"
+    """`auto` goes by the file's extension."""
     encoding: Annotated[Text, AfterValidator(_text_codec)] | None = None
+    """Any Python codec, such as `cp1252` or `shift_jis`. UTF-8, UTF-16 and UTF-32 are detected."""
     delimiter: Annotated[Text, AfterValidator(_delimiter)] | None = None
+    """The delimiter of a CSV or TSV file: one character, or `tab`. By default it is detected."""
     quoting: Auto | bool = "auto"
+    """With `true`, quotes wrap fields, as in RFC 4180. With `false`, they are ordinary text."""
     escape: Annotated[Text, AfterValidator(_escape)] | None = None
+    """The [escape character](input.md#when-a-file-can-be-read-two-ways) of a CSV or TSV file: one character, or
+    `backslash`."""
     header_line: Annotated[Count | None, BeforeValidator(_header_line)] = None
+    """The line of a CSV, TSV or Excel file that has the column names, counted from 1. By default it is detected."""
     footer_rows: Auto | Annotated[int, Field(ge=0)] = "auto"
+    """How many rows at the end of a CSV, TSV or Excel file are not data, blank lines aside. `auto` finds [totals and
+    notes](input.md#when-a-file-can-be-read-two-ways)."""
     column_names: Annotated[Annotated[list[Text], Field(min_length=1)] | None, BeforeValidator(as_list)] = None
+    """Names for the columns of a CSV, TSV or Excel file without a header. With `header_line`, they replace the names on
+    that line."""
     sheet: Text | None = None
+    """The name of the Excel sheet to read. It is needed if several have values."""
     subset: Text | None = None
+    """The subset of a Hub dataset. It is needed if there are several."""
     split: Text | None = None
+    """The split of a Hub dataset or a saved `DatasetDict`. It is needed if there are several."""
 
 
 class ChunkSpec(Section):
     column: Text
+    """The text to cut. In each new row this column holds the piece, and the other columns are copied."""
     tokens: Annotated[int, Field(ge=8, le=MAX_COUNT)]  # one character may take several
+    """The most tokens in a piece, by the model's tokenizer. Leave room in the context for the rest of the prompt and
+    the answer."""
     overlap: Annotated[int, Field(ge=0)] = 0
+    """Up to this many of a piece's tokens repeat the end of the piece before, from the start of a sentence or a word.
+    It may be at most half of `tokens`."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -110,14 +129,25 @@ class ChunkSpec(Section):
 
 class InputSpec(ReadingSpec):
     path: Location | Annotated[list[Location], Field(min_length=1)] | None = None
+    """A [file, folder, glob, URL or Hub dataset](input.md#paths), or a list of them. It is required, unless Python
+    passes `data`."""
     id_column: Annotated[Text | Annotated[list[Text], Field(min_length=1)], AfterValidator(_id_columns)] | None = None
+    """A column, or a list of columns, that is unique for each row. [Reruns](reruns.md#which-row-is-which) and samples
+    go by it, and a repeated id is an error."""
     query: Text | None = None
+    """A [DuckDB query](input.md#a-query) over the table `input`. Its result becomes the job's input."""
     query_memory: QueryMemory = DEFAULT_QUERY_MEMORY
+    """The memory that the query may use before it spills to disk."""
     chunk: ChunkSpec | None = None
+    """Cuts a [long text](input.md#long-texts) into pieces, and makes a row of each piece."""
     limit: Annotated[int, Field(ge=0)] | None = None
+    """Uses only this many rows from the start, as a [trial](reruns.md#trials)."""
     sample: Count | None = None
+    """Uses only a [seeded sample](input.md#a-sample) of this many rows, as a trial."""
     sample_seed: Annotated[int, Field(ge=0, lt=2**64)] = 0
+    """The seed of that sample."""
     shard: Annotated[Text, AfterValidator(lambda text: str(Shard.parse(text)))] | None = None
+    """Runs one of several disjoint [shards](clusters.md#shards) of the rows. `0/8` is the first of eight."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:

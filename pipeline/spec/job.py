@@ -1,4 +1,4 @@
-"""A job: its sections, and the checks that span them. docs/job-file.md describes every key."""
+"""A job: its sections, and the checks that span them."""
 
 from typing import Any, Literal, NamedTuple, Self
 
@@ -33,19 +33,36 @@ class Job(Section):
     """
 
     task: Literal["generate", "label", "eval", "embed", "classify"] = "generate"
+    """What to do with each row: generate text, [label](labelling.md) it, [evaluate](eval.md) the model on it, or [embed
+    or classify](embeddings.md) it."""
     model: ModelSpec = ModelSpec()
+    """The model to run. [Models](models.md) lists the supported families."""
     input: InputSpec = InputSpec()
+    """Where the rows are, and which of them to use. [Input](input.md) says how each format is read. A key that does not
+    apply to a file's format is an error."""
     prompt: PromptSpec = PromptSpec()
+    """How a row becomes a prompt. [Prompts](prompts.md) explains templates and conversations."""
     decoding: DecodingSpec = DecodingSpec()
+    """How tokens are chosen. [Sampling](job-file.md#sampling) says what a sample depends on."""
     label: LabelSpec = LabelSpec()
+    """The keys of [`task: label`](labelling.md)."""
     eval: EvalSpec = EvalSpec()
+    """The keys of [`task: eval`](eval.md)."""
     embed: EmbedSpec = EmbedSpec()
+    """The keys of [`task: embed`](embeddings.md). `auto` follows the checkpoint's sentence-transformers files."""
     questions: dict[str, QuestionSpec] = {}
+    """Several [questions](questions.md) about each row, by name. They take the place of `task`."""
     engine: EngineSpec = EngineSpec()
+    """Speed and memory. [Performance](performance.md#tuning) says when to set these keys. Only `cache_dtype` can change
+    results, and `kernels: torch` by its rounding."""
     cluster: ClusterSpec = ClusterSpec()
+    """The Ray actors that run the model. See [Clusters](clusters.md)."""
     output: OutputSpec = OutputSpec()
+    """Where results go. [Output](output.md) describes the folder."""
     export: Exports = ExportSpec()
+    """A file to [write from the finished output](exports.md), or a list of such files."""
     sweep: dict[str, Any] = {}  # the other sections then have its first values
+    """Job keys with several values each. The job [runs once for each combination](sweeps.md)."""
     _runs: dict[str, SweepRun] = {}
 
     def __init__(self, /, **sections: Any) -> None:

@@ -20,11 +20,17 @@ def _check_unique(key: str, names: list[str]) -> None:
 
 class ExportSpec(Section):
     path: Location | None = None
+    """A `.parquet`, `.jsonl`, `.csv` or `.xlsx` file, outside the input and the output folder. It may be a URL."""
     query: Text = WHOLE_OUTPUT
+    """A [DuckDB query](input.md#a-query) over the table `output`, which is the job's finished output."""
     query_memory: QueryMemory = DEFAULT_QUERY_MEMORY
+    """The memory that the export's query may use before it spills to disk."""
     overwrite: bool = False
+    """Replaces a file that this job did not write, or that was edited since."""
     escape_formulas: bool = True
+    """In a CSV file, puts an apostrophe before text that a spreadsheet would run as a formula."""
     partition_by: ColumnNames = None
+    """Columns to [partition](exports.md#partitions) by. `path` then names a folder of parquet files."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -50,15 +56,25 @@ Exports = Annotated[
 
 
 class OutputSpec(Section):
-    path: Location | None = None  # the command needs one; Python then writes to a temporary folder
+    path: Location | None = None
+    """A folder or an fsspec URL that is new, empty, or this job's earlier output. It is required, except [from
+    Python](python.md)."""
     prefix: str = ""
+    """Goes before the names of the added columns, so that a job can run on another job's output."""
     columns: ColumnNames = None
+    """[Writes only these columns](output.md#fewer-columns). By default all are written."""
     removed_rows: Literal["auto", "move", "drop", "keep"] = "auto"
+    """What becomes of finished [rows that leave the input](reruns.md#rows-that-leave-the-input)."""
     openai_jsonl: bool = False
+    """Also writes the answers to an [OpenAI batch file](tools.md#openai-batch-files) in OpenAI's layout."""
     max_error_rate: Annotated[float, Field(ge=0, le=1)] = 0.05
+    """The share of rows that may fail. Above it, the exit code is 3."""
     overwrite: bool = False
-    refit: bool = False  # the labels' calibration and threshold
-    redo: Annotated[list[Text], BeforeValidator(as_list)] = []  # questions that may have changed
+    """Starts afresh, and replaces an earlier run's output."""
+    refit: bool = False
+    """[Fits the labels' calibration and threshold again](calibration.md#the-fit-is-frozen)."""
+    redo: Annotated[list[Text], BeforeValidator(as_list)] = []
+    """The [questions](questions.md#changing-the-questions) that are allowed to have changed since the last run."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -23,18 +23,28 @@ ALONE_PREFIX = "_answer."
 
 class _OwnKeys(Section):
     ask: Text
+    """The question, as a template over the row's columns and `choices`."""
     after: Text | None = None
+    """The name of a question whose [conversation this one continues](questions.md#follow-up-questions)."""
     when: Text | None = None
+    """A Jinja condition. Rows for which it is false are not asked."""
     few_shot_answer: Text | None = None
+    """A column or a template that gives the answers of the examples in `prompt.few_shot`. By default it is the
+    reference column."""
     extract: Text | None = None
+    """As `eval.extract`, for free text with a reference."""
     metrics: MetricNames = None
+    """As `eval.metrics`, for free text with a reference."""
     tokenizer: WordTokenizer = "auto"
+    """As `eval.tokenizer`, for free text with a reference."""
 
 
 class QuestionSpec(DecodingSpec, LabelSpec, _OwnKeys):
     """Its `label`, `decoding` and `eval` keys are checked as those sections, once the job's defaults are under them."""
 
     reference_column: Text | Annotated[dict[Text, Text], Field(min_length=1)] | None = None  # type: ignore[assignment]
+    """The column of right answers, for a [score](questions.md#scores). With a `json_schema`, it may name a column for
+    each field."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -25,13 +25,22 @@ MetricNames = Annotated[Annotated[list[Text], Field(min_length=1)] | None, Befor
 
 class LabelSpec(Section):
     choices: list[Text] | Location | None = None
+    """The labels, which `task: label` requires: a list, or a file that has a JSON list or one label on each line."""
     method: Literal["exact", "greedy"] = "exact"
+    """[`exact`](labelling.md#exact-or-greedy) scores every choice. `greedy` is faster, and may pick another label."""
     reference_column: Text | None = None
+    """The column of [known labels](labelling.md#known-labels), which the run is scored against."""
     multi: bool = False
+    """Lets any number of the choices apply to a row, as [tags](labelling.md#tags)."""
     skip_unlikely: bool = False
+    """[Skips the choices](labelling.md#exact-or-greedy) that hold almost no probability."""
     calibrate: Literal["none", "prior", "references"] = "none"
+    """How to [remove the model's bias](calibration.md#removing-a-bias) towards some labels."""
     prior: dict[Text, Share] | list[Share] | None = None
+    """Each label's expected share of the rows, for `calibrate: prior`. By default the shares are equal."""
     target_precision: Share | None = None
+    """The precision that accepted labels must have. The other rows are [marked for
+    review](calibration.md#which-rows-need-review)."""
 
     @property
     def is_fitted(self) -> bool:
@@ -59,25 +68,44 @@ class LabelSpec(Section):
 
 
 class EmbedSpec(Section):
-    """`auto` is what the checkpoint's sentence-transformers files say."""
-
     pooling: Auto | PoolingMode | Literal["last"] = "auto"
+    """How the tokens' states become one vector. A decoder without sentence-transformers files needs this key."""
     normalize: Auto | bool = "auto"
+    """Whether each vector is scaled to length 1."""
     dimensions: Count | None = None
+    """Keeps only this many leading dimensions, before normalizing. It suits models that were trained for that."""
     prompt_name: Text | None = None
+    """One of the checkpoint's named prompts, such as `query`, to put before each text in place of its default
+    prompt."""
 
 
 class EvalSpec(Section):
     reference_column: Text | None = None
+    """The column of right answers; `answer` by default. If a row has a list of them, the best match counts."""
     prediction_column: Text | None = None
+    """A column of [existing predictions](eval.md#scoring-existing-predictions) to score, in place of running a
+    model."""
     choices_column: Text | None = None
+    """The column that lists each row's options, for [multiple choice](eval.md#multiple-choice). In a CSV file, write
+    the list as JSON."""
     first_choice_index: Annotated[int, Field(ge=0, le=1)] | None = None
+    """The index that references give the first option. By default it is 0, [with one
+    exception](eval.md#multiple-choice)."""
     choice_delimiter: str = " "
+    """The text between a plain prompt, or an `answer_prefix`, and each option."""
     group_column: Text | None = None
+    """Also gives scores for each value of this column, which may have up to 1,000 values."""
     extract: Text | None = None
+    """A regular expression that [finds the answer](eval.md#extracting-the-answer) in the output and in the
+    reference."""
     metrics: MetricNames = None
+    """The [metrics](eval.md#metrics) to compute. The default is `exact_match`, or `accuracy` and `accuracy_norm` for
+    multiple choice."""
     window_tokens: Count | None = None
+    """The length of a window for [perplexity](eval.md#perplexity). By default it is the model's context, up to
+    8,192."""
     tokenizer: WordTokenizer = "auto"
+    """How BLEU, ROUGE, WER and `token_f1` split text into [words](eval.md#words)."""
 
     @property
     def is_perplexity(self) -> bool:

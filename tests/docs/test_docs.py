@@ -9,6 +9,7 @@ import os
 import re
 import shlex
 import shutil
+import subprocess
 from pathlib import Path
 
 import duckdb
@@ -17,7 +18,6 @@ import pyarrow.parquet as pq
 import pytest
 import yaml
 
-from pipeline.spec.explain import sections_of
 from pipeline.spec.loading import read_settings
 from shardgen import Job
 from tests.support.commands import CHECKOUT, invoke
@@ -32,6 +32,8 @@ BASE_JOB = {
     "decoding": {"max_new_tokens": 4},
     "output": {"path": "out/job"},
 }
+FILE_COMMANDS = ("mkdir", "cp")
+ROWS_OF_A_RUN = re.compile(r"\d+ rows \(\d+ computed, \d+ reused, \d+ failed\)")
 ORDER = {"properties": {"is_urgent": {"type": "boolean"}}, "required": ["is_urgent"], "additionalProperties": False}
 
 
@@ -40,10 +42,17 @@ def blocks(page, language):
 
 
 def commands(page):
-    """Their arguments. The harness's tasks need the Hub; test_harness.py runs it on local ones."""
+    """The arguments of shardgen's, and those that a guide moves files with, whole.
+
+    The harness's tasks need the Hub; test_harness.py runs it on local ones.
+    """
     lines = "".join(blocks(page, "sh")).replace("\\\n", "").splitlines()
-    words = [shlex.split(line, comments=True) for line in lines]
-    found = [line[line.index("shardgen") + 1 :] for line in words if "shardgen" in line]
+    found = []
+    for words in filter(None, (shlex.split(line, comments=True) for line in lines)):
+        if "shardgen" in words:
+            found.append(words[words.index("shardgen") + 1 :])
+        elif words[0] in FILE_COMMANDS:
+            found.append(words)
     return [arguments for arguments in found if arguments[0] != "harness"]
 
 
@@ -89,15 +98,26 @@ def clone(zoo, asked, tmp_path, monkeypatch):
 def succeeds(*arguments):
     result = invoke(*arguments)
     assert result.exit_code == 0, (arguments, result.stderr)
+    return result.output
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if commands(page)])
 def test_a_pages_commands_run_in_turn(clone, page):
+    printed = ""
     for arguments in commands(page):
-        if arguments[0] == "compare":
+        if arguments[0] in FILE_COMMANDS:
+            subprocess.run(arguments, check=True)
+            continue
+        if arguments[0] == "compare" and not page.startswith("guide-"):
             for folder in itertools.filterfalse(os.path.exists, itertools.takewhile("--html".__ne__, arguments[1:])):
                 succeeds("run", "job.yaml", f"output.path={folder}")
-        succeeds(*(argument.replace("/mnt/", "mnt/") for argument in arguments))
+        printed += succeeds(*(argument.replace("/mnt/", "mnt/") for argument in arguments))
+    if page.startswith("guide-"):
+        shown = ROWS_OF_A_RUN.findall("".join(blocks(page, "text")))
+        assert shown
+        assert ROWS_OF_A_RUN.findall(printed) == shown
+        for program in blocks(page, "python"):
+            exec(program.replace("/mnt/", "mnt/"), {})
     if page == "questions.md":
         assert duckdb.sql(*blocks(page, "sql")).columns == ["id", "gist", "team"]
     if page == "recipes.md":
@@ -127,16 +147,31 @@ def test_a_program_runs(clone, capsys, page):
 
 
 @pytest.mark.parametrize(
-    ("page", "example"), [("README.md", "tickets/job"), ("images.md", "images/job"), ("sweeps.md", "sweep/job")]
+    ("page", "example"),
+    [
+        ("README.md", "tickets/job"),
+        ("guide-batch.md", "demo/job"),
+        ("guide-eval.md", "eval/job"),
+        ("guide-labelling.md", "nightly/job"),
+        ("images.md", "images/job"),
+        ("sweeps.md", "sweep/job"),
+    ],
 )
 def test_a_quoted_example_is_the_file(page, example):
     assert yaml.safe_load(blocks(page, "yaml")[0]) == read_settings(str(CHECKOUT / f"examples/{example}.yaml"))
 
 
-def test_every_key_is_described():
-    manual = "".join(path.read_text() for path in PAGES.values())
-    keys = {key for section in sections_of(Job).values() for key in section.model_fields}
-    assert {key for key in keys if not re.search(rf"[`.]{key}`", manual)} == set()
+def test_the_readme_lists_every_page():
+    assert set(re.findall(r"\(docs/([\w-]+\.md)\)", PAGES["README.md"].read_text())) == PAGES.keys() - {"README.md"}
+
+
+@pytest.mark.parametrize("page", ["architecture.md", "engine.md"])
+def test_the_source_files_that_a_page_names_exist(page):
+    packages = ("jobs", "pipeline", "workers", "cachelib", "tests")
+    files = [str(path) for package in packages for path in (CHECKOUT / package).rglob("*.[pc]*")]
+    named = re.findall(r"`([\w/]+\.(?:py|c))`", PAGES[page].read_text())
+    assert named
+    assert [name for name in named if not any(file.endswith(f"/{name}") for file in files)] == []
 
 
 @pytest.mark.parametrize("page", PAGES)
