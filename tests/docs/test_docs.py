@@ -58,7 +58,7 @@ def commands(page):
 
 def job_files():
     found = [(page, yaml.safe_load(text)) for page in PAGES for text in blocks(page, "yaml")]
-    return [pytest.param(settings, id=page) for page, settings in found if "apiVersion" not in settings]
+    return [pytest.param(page, settings, id=page) for page, settings in found if "apiVersion" not in settings]
 
 
 @pytest.fixture
@@ -131,10 +131,10 @@ def test_a_pages_commands_run_in_turn(clone, page):
         assert pq.read_table("out/long_documents/whole")["error"].to_pylist() == [None] * 3
 
 
-@pytest.mark.parametrize("settings", job_files())
-def test_a_whole_job_runs_and_a_part_of_one_is_valid(clone, settings):
+@pytest.mark.parametrize(("page", "settings"), job_files())
+def test_a_whole_job_runs_and_a_part_of_one_is_valid(clone, page, settings):
     Job(**BASE_JOB | {"decoding": {}} | settings)
-    if {"model", "input", "output"} <= settings.keys():
+    if {"model", "input", "output"} <= settings.keys() and not page.startswith("guide-"):  # its commands run it
         Path("whole.json").write_text(json.dumps(settings))
         succeeds("run", "whole.json", "input.limit=2")
 

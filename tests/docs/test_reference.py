@@ -28,7 +28,7 @@ def test_it_is_up_to_date(file):
 def test_the_schema_accepts_every_job_in_the_examples_and_the_docs(schema):
     examples = [yaml.safe_load(path.read_text()) for path in CHECKOUT.glob("examples/*/*.yaml")]
     assert examples
-    for settings in examples + [case.values[0] for case in job_files()]:
+    for settings in examples + [case.values[1] for case in job_files()]:
         schema.validate(settings)
 
 
