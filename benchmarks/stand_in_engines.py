@@ -11,6 +11,8 @@ from collections import deque
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from workers.protocol.engine import EngineInfo, Report
 from workers.protocol.requests import Request, Result, Sample, Scores
 
@@ -29,7 +31,7 @@ REPORT_SECONDS = 0.5  # as in `workers.service`, which would import torch
 
 def _answer(num_tokens: int, generator: random.Random) -> Sample:
     words = generator.choices(SENTENCE.split(), k=num_tokens * 10 // 12)
-    tokens: Any = array("i", generator.choices(range(40_000), k=num_tokens))  # cheaper to send than a list
+    tokens: Any = np.array(generator.choices(range(40_000), k=num_tokens), np.int32)  # cheaper to send than a list
     return Sample(" ".join(words), tokens, "stop")
 
 

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import numpy.typing as npt
@@ -20,6 +20,7 @@ from pipeline.sources.source import Values
 from pipeline.spec.job import Job
 from pipeline.spec.questions import QuestionSpec
 from workers.protocol.requests import Answer, ErrorKind, Request
+from workers.protocol.wire import Shard, outcomes_in
 
 if TYPE_CHECKING:  # these bring in torch, which `shardgen peek` does without
     from pipeline.models import Models
@@ -115,6 +116,7 @@ class Task(ABC):
 
     answer_schema: pa.Schema  # begins with `ANSWER_COLUMNS`
     answer_kind: str | None = None  # of answers that are not generated text
+    reads_each_row = False  # for its shape and its marks, which are otherwise the job's
     unwritten: tuple[str, ...] = ()  # of `ANSWER_COLUMNS`: those that say nothing here, unless the job lists them
     needs: PromptNeeds
     columns: tuple[str, ...] = ()  # that an answer depends on, besides the prompt's
@@ -131,9 +133,15 @@ class Task(ABC):
     def request(self, row: int, prompt: Prompt, values: Values, identity: bytes, first_sample: int) -> Request:
         """What to ask of the engine. May raise `BadRowError`."""
 
-    @abstractmethod
+    def answers(self, requests: Shard, results: pa.Table) -> pa.Table:
+        """A row of `answer_schema` for each sample of each result. The columns that describe the prompt are null."""
+        pairs = zip(requests.requests(), outcomes_in(results), strict=True)
+        records = [record for request, answer in pairs for record in self.records(request, cast(Answer, answer))]
+        return pa.Table.from_pylist(records, self.answer_schema)
+
     def records(self, request: Request, answer: Answer) -> list[Record]:
-        """For each sample, the answer columns that do not describe the prompt."""
+        """`answers` for one request, unless the task makes them by columns."""
+        raise NotImplementedError
 
     def given_record(self, values: Values) -> Record:
         """In a job without a model, the answer that the row brings. May raise `BadRowError`."""
@@ -227,9 +235,6 @@ class Ask:
         columns = (column for column in self.task.answer_schema if column.name not in ANSWER_COLUMNS)
         return [column.with_name(self._mixed_name(column.name)) for column in columns]
 
-    def mixed_record(self, record: Record) -> Record:
-        return {self._mixed_name(name): value for name, value in record.items()} if self.name else record
-
     def mixed(self, samples: pa.Table, schema: pa.Schema) -> pa.Table:
         return with_schema(samples.rename_columns(list(map(self._mixed_name, samples.column_names))), schema)
 
@@ -239,6 +244,19 @@ class Ask:
 
     def _mixed_name(self, column: str) -> str:
         return mixed_name(self.stored_as, column)
+
+
+def mixed_table(answers: list[tuple[Ask, pa.Table]], schema: pa.Schema) -> pa.Table:
+    """The questions' answers, one question after another. Unlike `Ask.mixed`, its time is linear in their number."""
+    chunks = {name: [each for _, table in answers for each in table[name].chunks] for name in ANSWER_COLUMNS}
+    start, total = 0, sum(len(table) for _, table in answers)
+    for ask, table in answers:
+        for column, own in zip(ask.mixed_fields, table.columns[len(ANSWER_COLUMNS) :], strict=True):
+            after = total - start - len(table)
+            chunks[column.name] = [pa.nulls(start, column.type), *own.chunks, pa.nulls(after, column.type)]
+        start += len(table)
+    columns = (pa.chunked_array(chunks.get(each.name) or [pa.nulls(total, each.type)], each.type) for each in schema)
+    return pa.Table.from_arrays(list(columns), schema=schema)
 
 
 def mixed_name(stored_as: str, column: str) -> str:

@@ -52,7 +52,7 @@ def prompt_worker_class() -> Any:
             self._service = self._start_service(service, pickled_arguments)
 
         def build(self, pickled_rows: bytes) -> Any:
-            return self._service.build(pickle.loads(pickled_rows))
+            return self._service.serve(pickle.loads(pickled_rows))
 
     return ray.remote(PromptWorker)
 

@@ -11,5 +11,5 @@ label:
   choices: [Positive, Negative]
   reference_column: known
   calibrate: prior
-  target_precision: 0.85
+  target_precision: 0.7  # a small model and 40 references cannot show more
 output: {path: out/cascade/small}

@@ -51,22 +51,23 @@ class _Totals:
     first: list[Request] = field(default_factory=list)
 
     def add(self, batch: Batch) -> None:
-        destinations = [destination for equal_rows in batch.destinations.values() for destination in equal_rows]
-        self.rows += len(destinations) + len(batch.failures) + len(batch.skipped) + len(batch.waiting)
+        requests, repeats = batch.requests.requests(), [each for equal in batch.repeats.values() for each in equal]
+        destinations = [*batch.requests.notes, *repeats]
+        self.rows += len(destinations) + len(batch.errors) + len(batch.skipped) + len(batch.waiting)
         self.waiting += len(batch.waiting)
-        self.truncated += sum(destination.is_truncated for destination in destinations)
-        for _, error in batch.failures:
+        self.truncated += sum(int(destination["truncated"]) for destination in destinations)
+        for error in batch.errors:
             self.too_long += error.kind == "too_long"
             self.causes.add(error.kind, error.message)
-        self.first += batch.requests[: self.num_shown - len(self.first)]
-        self.sent += len(batch.requests)
-        for request in batch.requests:
+        self.first += requests[: self.num_shown - len(self.first)]
+        self.sent += len(requests)
+        for request in requests:
             self.tokens += request.num_input_tokens
             self.longest = max(self.longest, request.num_input_tokens)
             self.max_new_tokens += request.max_new_tokens
             self.sequences += request.num_sequences
         # In sorted order, a prompt shares most with the one before it. An encoder shares nothing.
-        prompts = sorted(request.prompt for request in batch.requests if not request.encoder_inputs)  # type: ignore[type-var]
+        prompts = sorted(request.prompt for request in requests if not request.encoder_inputs)  # type: ignore[type-var]
         self.shared_tokens += sum(map(common_prefix_length, prompts, prompts[1:]))
 
 

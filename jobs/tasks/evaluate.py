@@ -21,8 +21,9 @@ from pipeline.sources.features import label_names, labelled
 from pipeline.sources.source import Values
 from pipeline.spec.job import Job
 from pipeline.spec.section import refuse_keys
-from pipeline.task import ANSWER_COLUMNS, Record
+from pipeline.task import ANSWER_COLUMNS, Record, with_schema
 from workers.protocol.requests import Answer, Choices, Request, Scores
+from workers.protocol.wire import Shard
 
 MAX_WINDOW_TOKENS = 8192
 
@@ -47,8 +48,8 @@ class GenerativeEval(ScoredTask):
     def request(self, row: int, prompt: Prompt, values: Values, identity: bytes, first_sample: int) -> Request:
         return self._generate.request(row, prompt, values, identity, first_sample)
 
-    def records(self, request: Request, answer: Answer) -> list[Record]:
-        return self._generate.records(request, answer)
+    def answers(self, requests: Shard, results: pa.Table) -> pa.Table:
+        return with_schema(self._generate.answers(requests, results), self.answer_schema)
 
 
 class MultipleChoiceEval(ChoiceTask):

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import cache
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from jobs.structured.constraint import constraint_for, grammar_of
 from jobs.tasks.reasoning import Reasoning
@@ -19,9 +20,10 @@ from pipeline.prompts.text import opening
 from pipeline.sources.source import Values
 from pipeline.spec.decoding import DecodingSpec
 from pipeline.spec.job import Job
-from pipeline.task import ANSWER_COLUMNS, Record, Task
+from pipeline.task import ANSWER_COLUMNS, Record, Task, with_schema
 from workers.engine.detokenizer import Detokenizer
 from workers.protocol.requests import Answer, Decoding, OutputFormat, Request, Sample
+from workers.protocol.wire import Shard
 from workers.sampling.grammar import Guides
 
 log = logging.getLogger("shardgen")
@@ -112,6 +114,21 @@ class GenerateTask(Task):
             # A special token that is a stop string must not end the reasoning, so it is found in the answer's text.
             request.decoding = replace(decoding, format=replace(decoding.format, end_tokens=self._end_tokens))
         return request
+
+    def answers(self, requests: Shard, results: pa.Table) -> pa.Table:
+        decodings = (request.decoding for request, _ in requests.by_settings())
+        if any(decoding.grammar or decoding.tools or decoding.top_logprobs for decoding in decodings):
+            return super().answers(requests, results)
+        samples = pa.Table.from_struct_array(pc.list_flatten(results["samples"]))
+        columns = {
+            "generated_text": pc.if_else(samples["answer_start"].is_null(), None, samples["text"]),
+            "generated_tokens": samples["tokens"],
+            "finish_reason": samples["finish_reason"],
+            "num_generated_tokens": pc.list_value_length(samples["tokens"]),
+            "logprobs": samples["logprobs"],
+            self.reasoning.column: samples["reasoning"],
+        }
+        return with_schema(pa.table(columns), self.answer_schema)
 
     def records(self, request: Request, answer: Answer) -> list[Record]:
         assert isinstance(answer, list)

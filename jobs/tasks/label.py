@@ -2,14 +2,16 @@
 
 from collections import Counter
 from functools import lru_cache
-from typing import Any
+from typing import cast
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from jobs.scoring.calibration import calibration_for
 from jobs.scoring.labels import MIN_PROBABILITY
 from jobs.scoring.ratings import label_scorer
+from jobs.scoring.statistics import Numbers
 from jobs.scoring.tags import TagScorer, verdict
 from jobs.tasks.generate import end_tokens
 from jobs.tasks.scored import ChoiceTask
@@ -18,11 +20,12 @@ from pipeline.models import Models
 from pipeline.prompts.chat.format import ChatFormat
 from pipeline.prompts.prompt import Prompt, PromptNeeds
 from pipeline.sources.combined import Input
-from pipeline.sources.source import Values
+from pipeline.sources.source import Values, take_rows
 from pipeline.spec.job import Job
 from pipeline.spec.scoring import MAX_CALIBRATED_CHOICES
-from pipeline.task import ANSWER_COLUMNS, Record
+from pipeline.task import ANSWER_COLUMNS, Record, with_schema
 from workers.protocol.requests import Answer, Choices, Options, Request, Scores
+from workers.protocol.wire import Shard, outcomes_in
 
 # With `skip_unlikely`, options that hold this share of all options' probability between them may go unscored.
 TOLERANCE = 5e-4
@@ -32,7 +35,7 @@ class LabelTask(ChoiceTask):
     def __init__(self, job: Job, models: Models, chat: ChatFormat, data: Input) -> None:
         assert isinstance(job.label.choices, list)
         self._labels, self._is_greedy = job.label.choices, job.label.method == "greedy"
-        scorer = label_scorer(job, data.schema)
+        self._label_scorer = scorer = label_scorer(job, data.schema)
         scorer.check_references(data)
         super().__init__(job, models, chat, data.schema, scorer, "labels")
         self.calibration = calibration_for(job.label, scorer)
@@ -44,7 +47,6 @@ class LabelTask(ChoiceTask):
             raise JobError("the model has no end token; set decoding.stop to the text that follows a label")
         texts = tuple(label + ending for label in self._labels for ending in ("", *self._stops))
         self._choices = lru_cache(64)(self._make_choices)
-        self._owners: dict[Options, list[int]] = {}
         self.answer_schema = pa.schema(
             ANSWER_COLUMNS
             | self._reasoning.columns
@@ -67,28 +69,41 @@ class LabelTask(ChoiceTask):
     def request(self, row: int, prompt: Prompt, values: Values, identity: bytes, first_sample: int) -> Request:
         return self._chooser.request(row, prompt, self._choices(prompt.options), identity)
 
-    def records(self, request: Request, answer: Answer) -> list[Record]:
-        assert isinstance(answer, Scores)
-        assert request.choices
-        logprobs, owners = np.array(answer.logprobs), np.array(self._owners[request.choices.options])
-        best = logprobs.max()
-        weights = np.bincount(owners, np.exp(logprobs - best), len(self._labels))
-        winner, shares = int(weights.argmax()), weights / weights.sum()
-        tokens = request.choices.options[int(np.where(owners == winner, logprobs, -np.inf).argmax())]
-        record: dict[str, Any] = {
-            "generated_text": self._labels[winner],
+    def answers(self, requests: Shard, results: pa.Table) -> pa.Table:
+        scores, tables, places = results["scores"].combine_chunks(), [], []
+        for request, rows in requests.by_settings():
+            assert request.choices
+            logprobs = scores.field("logprobs").take(rows).flatten().to_numpy().reshape(len(rows), -1)
+            tables.append(self._labels_from(logprobs, request.choices))
+            places.append(rows)
+        table = take_rows(pa.concat_tables(tables), np.argsort(np.concatenate(places)))
+        if scores.field("reasoning_sample").null_count < len(table):
+            pairs = zip(table.to_pylist(), outcomes_in(results), strict=True)
+            records = [self._with_reasoning(record, cast(Scores, outcome)) for record, outcome in pairs]
+            return pa.Table.from_pylist(records, self.answer_schema)
+        return with_schema(table, self.answer_schema)
+
+    def _labels_from(self, logprobs: Numbers, choices: Choices) -> pa.Table:
+        """`logprobs` is [rows, options]. No row's numbers depend on the others."""
+        owners, best = np.array(choices.labels), logprobs.max(1)
+        starts = np.flatnonzero(np.diff(owners, prepend=-1))
+        weights = np.add.reduceat(np.exp(logprobs - best[:, None]), starts, axis=1)
+        totals, is_scored = weights.sum(1), np.logical_or.reduceat(np.isfinite(logprobs), starts, axis=1)
+        shares = np.maximum(weights / totals[:, None], is_scored * MIN_PROBABILITY)
+        columns = self._label_scorer.decide(shares[:, None], np.ones(len(shares), bool))
+        winning_options = np.where(owners == shares.argmax(1)[:, None], logprobs, -np.inf).argmax(1)
+        tokens = pa.array([choices.options[option] for option in winning_options.tolist()], pa.list_(pa.int32()))
+        if self._is_greedy:
+            columns = {"predicted_label": columns["predicted_label"], "confidence": np.exp(best).astype(np.float32)}
+        else:
+            columns["label_mass"] = (np.exp(best) * totals).astype(np.float32)
+        generated = {
+            "generated_text": columns["predicted_label"],
             "generated_tokens": tokens,
-            "finish_reason": "stop",
-            "num_generated_tokens": len(tokens),
-            "predicted_label": self._labels[winner],
-            "confidence": np.exp(best) if self._is_greedy else shares[winner],
+            "finish_reason": pa.repeat("stop", len(tokens)),
+            "num_generated_tokens": pc.list_value_length(tokens),
         }
-        if not self._is_greedy:
-            record["label_mass"] = np.exp(best) * weights.sum()
-            is_scored = np.bincount(owners, np.isfinite(logprobs), len(self._labels)) > 0
-            shares = np.maximum(shares, is_scored * MIN_PROBABILITY)
-            record["label_probabilities"] = dict(zip(self._labels, shares.tolist(), strict=True))
-        return [self._with_reasoning(record, answer)]
+        return pa.table(generated | columns)
 
     def _make_choices(self, encoded: Options) -> Choices:
         """An option for each way in which each label can end."""
@@ -106,8 +121,7 @@ class LabelTask(ChoiceTask):
             owners += [owner] * len(endings)
         if len(set(options)) < len(options):
             raise BadRowError("after this prompt, two labels have the same tokens")
-        self._owners[tuple(options)] = owners
-        return Choices(tuple(options), self._tolerance, self._is_greedy)
+        return Choices(tuple(options), self._tolerance, self._is_greedy, tuple(owners))
 
 
 class TagTask(ChoiceTask):

@@ -123,6 +123,8 @@ def _schema(response_format: Any) -> dict[str, Any] | None:
 
 
 class OpenAiBatchTask(GenerateTask):
+    reads_each_row = True
+
     def __init__(self, job: Job, models: Models, chat: ChatFormat) -> None:
         super().__init__(job, models, chat)
         self._job, self._models, self._has_named_model = job, models, False

@@ -22,6 +22,8 @@ from workers.protocol.requests import Answer, Request, Vector
 
 
 class OpenAiEmbedTask(EmbedTask):
+    reads_each_row = True
+
     unwritten = tuple(name for name in EmbedTask.unwritten if name != "sample_index")
 
     def __init__(self, job: Job, models: Models) -> None:

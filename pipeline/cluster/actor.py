@@ -1,15 +1,19 @@
 """The driver's side of one actor, which has at most one call in flight."""
 
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from pipeline.errors import first_line
 from workers.protocol.engine import EngineInfo, FatalCudaError, KernelsName, Report, SetupError, UnavailableError
-from workers.protocol.requests import Request, Result
-from workers.protocol.wire import deserialize_report, serialize_shard
+from workers.protocol.wire import NO_REQUESTS, Shard, deserialize_report, serialize_shard
+
+NOTHING_NEW = serialize_shard(NO_REQUESTS)
 
 
 class ActorError(Exception):
@@ -23,6 +27,38 @@ class ActorError(Exception):
 
 class FatalLoadError(ActorError):
     """A fatal CUDA error at load. Slower kernels may do better."""
+
+
+class Answered(NamedTuple):
+    requests: Shard
+    results: pa.Table  # in the same order
+
+    def where(self, is_chosen: npt.NDArray[np.bool_]) -> "Answered":
+        return self if is_chosen.all() else Answered(self.requests[is_chosen], self.results.filter(is_chosen))
+
+
+class Held:
+    """The requests that an actor has not answered yet."""
+
+    def __init__(self) -> None:
+        self.requests, self.sent_at = NO_REQUESTS, np.zeros(0)
+        self.load = 0  # their sequences
+        self.latency = 0.0  # of the last row that was answered
+
+    def add(self, shard: Shard) -> None:
+        if shard:
+            self.requests = Shard.joined([self.requests, shard])
+            self.sent_at = np.append(self.sent_at, np.full(len(shard), time.monotonic()))
+            self.load += shard.num_sequences
+
+    def take(self, results: pa.Table) -> Answered:
+        order = np.argsort(rows := self.requests.rows)
+        places = order[np.searchsorted(rows, results["row"].to_numpy(), sorter=order)]
+        answered, is_open = self.requests[places], np.ones(len(rows), bool)
+        self.latency, is_open[places] = time.monotonic() - self.sent_at[places[-1]], False
+        self.requests, self.sent_at = self.requests[is_open], self.sent_at[is_open]
+        self.load -= answered.num_sequences
+        return Answered(answered, results)
 
 
 class Actor:
@@ -39,10 +75,8 @@ class Actor:
         self.kernels: KernelsName = "auto"  # that it was told to load
         self.engine: EngineInfo
         self.report = Report()
-        self.rows: dict[int, tuple[Request, float]] = {}  # not yet answered, and when each was sent
-        self.load = 0  # their sequences
+        self.held = Held()
         self.rows_done = 0
-        self.latency = 0.0  # of the last row that it answered
         self.advanced_at = time.monotonic()  # when it last showed that it works, or had nothing to do
 
     @property
@@ -74,18 +108,16 @@ class Actor:
         actor.kernels = self.kernels
         return actor
 
-    def exchange(self, requests: list[Request]) -> None:
-        now = time.monotonic()
-        if not self.rows:
-            self.advanced_at = now
-        self.rows |= {request.row: (request, now) for request in requests}
-        self.load += sum(request.num_sequences for request in requests)
-        self.call = self.handle.exchange.remote(serialize_shard(requests))
+    def exchange(self, shard: Shard) -> None:
+        if not self.held.load:
+            self.advanced_at = time.monotonic()
+        self.held.add(shard)
+        self.call = self.handle.exchange.remote(serialize_shard(shard) if shard else NOTHING_NEW)
 
-    def receive(self) -> list[Result]:
+    def receive(self) -> Answered | None:
         reply, self.call, now = answer(self.call), None, time.monotonic()
         if self.ready_at is not None:
-            return self._take_report(deserialize_report(reply), now)
+            return self._take_report(*deserialize_report(reply), now)
         self.advanced_at = now
         if not self.location:
             self.location, self.placed_at = reply, now
@@ -93,22 +125,18 @@ class Actor:
             self.call = self.handle.ready.remote()
         else:
             self.engine, self.ready_at = reply, now
-        return []
+        return None
 
     def ping_node(self) -> Any:
         """A call that returns only if the actor's node is alive."""
         there = NodeAffinitySchedulingStrategy(self.node_id, soft=False)
         return ray.remote(lambda: None).options(num_cpus=0, max_retries=0, scheduling_strategy=there).remote()
 
-    def _take_report(self, report: Report, now: float) -> list[Result]:
-        if report.results or report.steps > self.report.steps:
+    def _take_report(self, report: Report, results: pa.Table, now: float) -> Answered | None:
+        if len(results) or report.steps > self.report.steps:
             self.advanced_at = now
         self.report = report
-        for result in report.results:
-            request, sent_at = self.rows.pop(result.row)
-            self.load -= request.num_sequences
-            self.latency = now - sent_at
-        return report.results
+        return self.held.take(results) if len(results) else None
 
 
 def answer(call: Any) -> Any:

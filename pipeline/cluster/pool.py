@@ -9,7 +9,7 @@ from typing import Any, cast
 
 import ray
 
-from pipeline.cluster.actor import Actor, ActorError, FatalLoadError, answer
+from pipeline.cluster.actor import Actor, ActorError, Answered, FatalLoadError, answer
 from pipeline.cluster.connection import Cluster
 from pipeline.cluster.kernel_steps import KernelSteps
 from pipeline.cluster.room import NodeHealth, RoomWatch
@@ -18,7 +18,7 @@ from pipeline.errors import JobError, RunError
 from pipeline.spec.resources import ClusterSpec
 from workers.actor import ENGINE_SERVICE, actor_class
 from workers.protocol.engine import DtypeName, EngineInfo, EngineSettings, Placement, Verification
-from workers.protocol.requests import Request, Result
+from workers.protocol.requests import Request
 
 log = logging.getLogger("shardgen")
 
@@ -37,7 +37,7 @@ class ActorFailure:
 
 @dataclass
 class Replies:
-    results: list[tuple[Actor, Result]] = field(default_factory=list)
+    results: list[tuple[Actor, Answered]] = field(default_factory=list)
     failures: list[ActorFailure] = field(default_factory=list)
 
 
@@ -111,7 +111,8 @@ class ActorPool:
         for call, actor in by_call.items():
             try:
                 if call in answered:
-                    replies.results += ((actor, result) for result in self._receive(actor))
+                    if results := self._receive(actor):
+                        replies.results.append((actor, results))
                     self._check_pulse(actor)
                 # A reply may have come while this process was paused, so a silent actor is asked twice.
                 elif self._is_overdue(actor) and not ray.wait([call], timeout=POLL_SECONDS)[0]:
@@ -161,7 +162,7 @@ class ActorPool:
         counts = Counter(actor.node_id for actor in self.placed)
         return [self.plan.size.released_on(node, counts[node.id]) for node in self._cluster.nodes()]
 
-    def _receive(self, actor: Actor) -> list[Result]:
+    def _receive(self, actor: Actor) -> Answered | None:
         was_placed, was_ready = bool(actor.location), actor.ready_at is not None
         results = actor.receive()
         if not was_placed:
@@ -196,7 +197,8 @@ class ActorPool:
         self._actors.remove(actor)
         if actor in self.served:
             self.num_lost += 1
-            is_nodes_fault = self._health.record_death(actor.device, actor.rows, error, self._has_alternative(actor))
+            rows = actor.held.requests.rows.tolist()
+            is_nodes_fault = self._health.record_death(actor.device, rows, error, self._has_alternative(actor))
             failure = ActorFailure(actor, str(error), is_nodes_fault)
             self._pending_node_checks[actor.ping_node()] = failure, time.monotonic() + PING_SECONDS
         elif actor.was_loaded:

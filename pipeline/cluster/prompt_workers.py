@@ -48,7 +48,7 @@ class Call:
 class PromptWorkers:
     """The main thread calls `follow` and `close`; the feed's thread calls the rest."""
 
-    service = "pipeline.prompts.recipe:PromptService"
+    service = "pipeline.run.requests:RequestService"
 
     def __init__(self) -> None:
         self._workers: list[_Worker] = []

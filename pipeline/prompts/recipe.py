@@ -1,10 +1,8 @@
-"""What it takes to build a job's prompts on another node, and the prompt worker's service that does so."""
+"""What it takes to build a job's prompts on another node."""
 
-import pickle
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, fields, replace
-from operator import attrgetter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Self
 
 import pyarrow as pa
@@ -19,15 +17,12 @@ from pipeline.prompts.media.speech import SpeechPrompts
 from pipeline.prompts.openai_batch import OpenAiPrompts
 from pipeline.prompts.openai_embeddings import OpenAiEmbeddingPrompts
 from pipeline.prompts.pooled import PooledPrompts
-from pipeline.prompts.prompt import BuiltPrompt, Prompt, PromptNeeds, Prompts
+from pipeline.prompts.prompt import BuiltPrompt, PromptNeeds, Prompts
 from pipeline.prompts.text import TextPrompts
 from pipeline.sources.source import Values
 from pipeline.spec.prompt import PromptSpec
-from workers.protocol.requests import RowError
-from workers.protocol.wire import front_code, front_decode
 
 AskedRow = tuple[int, Values]  # the index of a question among the job's, and the row that it is about
-_fields_after_tokens = attrgetter(*(field.name for field in fields(Prompt)[1:]))
 
 
 @dataclass(frozen=True)
@@ -79,42 +74,3 @@ def build_prompts(prompts: Sequence[Prompts], rows: list[AskedRow]) -> Iterator[
         by_question[index].append(values)
     built = {index: prompts[index].build(values) for index, values in by_question.items()}
     return (next(built[index]) for index, _ in rows)
-
-
-class PromptService:
-    def __init__(self, recipes: list[PromptRecipe], probe_rows: list[AskedRow], expected: list[BuiltPrompt]) -> None:
-        """Refuses to serve unless it builds the probe's rows as the driver did."""
-        self._prompts = make_prompts(recipes)
-        if list(map(_comparable, build_prompts(self._prompts, probe_rows))) != list(map(_comparable, expected)):
-            raise ValueError("it builds other prompts than the driver. Install the same libraries on every node")
-
-    def build(self, rows: list[AskedRow]) -> bytes:
-        return pack_prompts(build_prompts(self._prompts, rows))
-
-
-def pack_prompts(built: Iterable[BuiltPrompt]) -> bytes:
-    tokens, others = [], []
-    for prompt, num_tokens in built:
-        if isinstance(prompt, RowError):
-            rest: object = prompt
-        else:
-            rest = _fields_after_tokens(prompt)
-            tokens.append(prompt.tokens)
-        others.append((rest, num_tokens))
-    return pickle.dumps((list(front_code(tokens)), others))
-
-
-def unpack_prompts(packed: bytes) -> list[BuiltPrompt]:
-    coded, others = pickle.loads(packed)
-    tokens = front_decode(coded)
-    return [
-        (rest if isinstance(rest, RowError) else Prompt(next(tokens), *rest), num_tokens) for rest, num_tokens in others
-    ]
-
-
-def _comparable(built: BuiltPrompt) -> Hashable:
-    prompt, _ = built
-    if isinstance(prompt, RowError):
-        return prompt
-    media_keys = tuple(source.key for source in prompt.encoder_inputs), tuple(image.key for image in prompt.images)
-    return tuple(prompt.tokens), media_keys, prompt.options, prompt.second_text_start

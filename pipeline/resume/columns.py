@@ -339,13 +339,13 @@ def _copy(samples: pa.Table, source: str, ask: Ask, is_answer: bool) -> pa.Array
     values, count = samples[source], ask.num_samples
     if is_answer and source == "generated_text":  # an answer that broke its pattern has both a text and an error
         values = pc.if_else(samples["error"].is_null(), values, None)
-    if count == 1:
-        return values
-    if source == "error":  # of the first sample that has one
+    if source == "error" and count > 1:  # of the first sample that has one
         return pc.coalesce(*(values.take(np.arange(sample, len(values), count)) for sample in range(count)))
-    is_asked = pc.not_equal(samples["finish_reason"], SKIPPED).to_numpy()[::count]
-    lists = _by_row(values, count)
-    return lists if is_asked.all() else lists.take(pa.array(np.arange(len(lists)), mask=~is_asked))
+    values = values if count == 1 else _by_row(values, count)
+    if not (ask.earlier or ask.condition) or source == "finish_reason":
+        return values
+    is_skipped = pc.equal(samples["finish_reason"], SKIPPED).to_numpy()[::count]
+    return values.take(pa.array(np.arange(len(values)), mask=is_skipped)) if is_skipped.any() else values
 
 
 def _by_row(samples: pa.ChunkedArray, num_samples: int) -> pa.ChunkedArray:

@@ -2,7 +2,7 @@
 
 import time
 from bisect import bisect_right
-from collections import deque
+from collections import defaultdict, deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -12,13 +12,14 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
-from pipeline.resume.columns import OutputColumns
+from pipeline.resume.columns import MAX_CHUNK_BYTES, OutputColumns
 from pipeline.resume.diff import REQUEST, ResumePlan
 from pipeline.resume.keys import UNREADABLE
 from pipeline.resume.scan import Slice
 from pipeline.resume.stored import AnswerFile
 from pipeline.resume.writer import OutputWriter
 from pipeline.sources.source import take_rows
+from pipeline.task import Ask, mixed_table
 
 MAX_FILES_IN_MEMORY = 4
 FLUSH_SECONDS = 2.0
@@ -26,6 +27,12 @@ FLUSH_ROWS = 8192
 # Answered parts may wait for a slow row before them, or for storage. Past this, reading stops.
 BACKLOG_BYTES = 128 << 20
 ANSWER_BYTES = 1024  # a guess, for the backlog
+# Where the answer to one question of a row goes, and what is stored with it. `position` is that of its first wanted
+# sample, among all output rows.
+DESTINATION = np.dtype(
+    [(name, np.int64) for name in ("position", "ask", "num_samples", "num_input_tokens", "truncated")]
+)
+Destinations = npt.NDArray[np.void]
 
 
 class Answers(NamedTuple):
@@ -92,14 +99,14 @@ class Assembler:
         return Answers(np.empty(0, np.int64), table, answer_file.keys["state"])
 
 
-class Destination(NamedTuple):
-    """Where a row's answer goes, and what is stored with it."""
+def sample_rows(destinations: Destinations, places: npt.NDArray[np.intp]) -> npt.NDArray[np.intp]:
+    """Among the samples of all destinations, those of the ones at `places`."""
+    counts = destinations["num_samples"]
+    return _ranges((np.cumsum(counts) - counts)[places], counts[places])
 
-    position: int  # of its first wanted sample, among all output rows
-    samples: range
-    num_input_tokens: int = 0
-    is_truncated: bool = False
-    stored_with: dict[str, Any] | None = None  # further columns, for each sample
+
+def _ranges(starts: npt.NDArray[np.int64], counts: npt.NDArray[np.int64]) -> npt.NDArray[np.int64]:
+    return np.asarray((starts - np.cumsum(counts) + counts).repeat(counts) + np.arange(counts.sum()))
 
 
 class Journal:
@@ -109,8 +116,8 @@ class Journal:
         self._thread = ThreadPoolExecutor(1, "shardgen-parts")
         self._open: deque[OpenPart] = deque()
         self._writing: deque[tuple[Future[None], int]] = deque()
-        self._filed: list[tuple[int, ...]] = []
-        self._records: list[dict[str, Any]] = []
+        self._filed: dict[Ask, list[tuple[Destinations, pa.Table, npt.NDArray[Any]]]] = defaultdict(list)
+        self._num_filed = 0
         self._flushed_at = time.monotonic()
         self._answered_bytes = 0
 
@@ -122,16 +129,14 @@ class Journal:
         self._open += parts
         self._answered_bytes += sum(backlog_bytes(part) for part in parts if not part.num_waiting)
 
-    def add(self, destination: Destination, records: list[dict[str, Any]], state: int) -> None:
-        """A record for each of the destination's samples."""
-        self._filed.append(
-            (destination.position, len(records), destination.num_input_tokens, destination.is_truncated, state)
-        )
-        self._records += [record | more for record in records] if (more := destination.stored_with) else records
+    def add(self, ask: Ask, destinations: Destinations, samples: pa.Table, states: npt.NDArray[Any]) -> None:
+        """`samples` has the task's answer columns, for each sample of each destination."""
+        self._filed[ask].append((destinations, samples, states))
+        self._num_filed += len(samples)
 
     def poll(self) -> None:
         """Call often. Raises what writing a part raised."""
-        if len(self._records) >= FLUSH_ROWS or time.monotonic() - self._flushed_at >= FLUSH_SECONDS:
+        if self._num_filed >= FLUSH_ROWS or time.monotonic() - self._flushed_at >= FLUSH_SECONDS:
             self.flush()
         while self._writing and self._writing[0][0].done():
             self._writing.popleft()[0].result()
@@ -142,24 +147,27 @@ class Journal:
 
     def flush(self) -> None:
         self._flushed_at = time.monotonic()
-        if not self._records:
+        if not self._num_filed:
             return
-        filed = np.array(self._filed, np.int64)
-        firsts, _, lengths, truncated, states = filed.repeat(filed[:, 1], axis=0).T
-        positions = firsts + np.arange(len(firsts)) - (np.cumsum(filed[:, 1]) - filed[:, 1]).repeat(filed[:, 1])
-        keys, schema = self._resume.scan.keys[positions], self._columns.answer_schema
-        columns = dict(zip(schema.names, pa.array(self._records, pa.struct(schema)).flatten(), strict=True))
+        filed = [entry for entries in self._filed.values() for entry in entries]
+        destinations, states = (np.concatenate([entry[column] for entry in filed]) for column in (0, 2))
+        counts, schema = destinations["num_samples"], self._columns.answer_schema
+        positions, states = _ranges(destinations["position"], counts), states.repeat(counts)
+        keys = self._resume.scan.keys[positions]
+        by_ask = [(ask, pa.concat_tables(samples for _, samples, _ in entries)) for ask, entries in self._filed.items()]
+        columns = dict(zip(schema.names, mixed_table(by_ask, schema).columns, strict=True))
         columns |= {
             "sample_index": keys["sample"].astype(np.int32),
-            "num_input_tokens": lengths,
-            "truncated": truncated > 0,
+            "num_input_tokens": destinations["num_input_tokens"].repeat(counts),
+            "truncated": destinations["truncated"].repeat(counts) > 0,
         }
         table = pa.table(columns, schema)
+        table = table.combine_chunks() if table.nbytes < MAX_CHUNK_BYTES else table
         answers = Answers(positions, table, states.astype(np.uint8))
         keys["state"] = answers.states
         self._writer.begin()
         segment = self._writer.write_segment(table, keys)
-        self._filed, self._records = [], []
+        self._filed, self._num_filed = defaultdict(list), 0
         self._hand_to_parts(answers, segment)
 
     def drain(self) -> None:

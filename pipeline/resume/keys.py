@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 import numpy.typing as npt
+import pyarrow as pa
+import pyarrow.compute as pc
 import xxhash
 
 from pipeline.sources.source import Values
@@ -52,6 +54,43 @@ def digest(row: dict[str, Any], names: Iterable[str]) -> bytes:
         elif value is not None:
             text += f"{name}\0json\0{_ENCODER.encode(without_nulls(value))}\0"
     return xxhash.xxh3_128_digest(text.encode(errors="surrogatepass"))
+
+
+def is_flat(table: pa.Table, names: Iterable[str]) -> bool:
+    """Whether the named columns hold only whole numbers and valid text, so that `digests_of` can take them."""
+    try:
+        (table := table.select(list(names))).validate(full=True)
+    except (KeyError, pa.ArrowInvalid):
+        return False
+    kinds = (pa.types.is_string, pa.types.is_large_string, pa.types.is_integer)
+    return all(any(is_kind(column.type) for is_kind in kinds) for column in table.columns)
+
+
+def digests_of(table: pa.Table, names: Iterable[str]) -> npt.NDArray[np.uint64]:
+    """`digest` of every row, as words."""
+    texts = [pa.repeat("", len(table)).cast(pa.large_string())]
+    for name in names:
+        text = table[name].cast(pa.large_string())
+        if pa.types.is_integer(table[name].type):
+            texts.append(_concatenated(f"{name}\0json\0", text, "\0").fill_null(""))
+        else:
+            length = pc.utf8_length(text).cast(pa.large_string())
+            texts.append(_concatenated(f"{name}\0", length, "\0", text).fill_null(""))
+    return _hashed(_concatenated(*texts))
+
+
+def id_digests_of(ids: pa.ChunkedArray) -> npt.NDArray[np.uint64]:
+    """`id_digest` of every value, as words."""
+    return _hashed(_concatenated("id:", ids.cast(pa.large_string())))
+
+
+def _concatenated(*parts: str | pa.ChunkedArray) -> pa.ChunkedArray:
+    typed = (pa.scalar(part, pa.large_string()) if isinstance(part, str) else part for part in (*parts, ""))
+    return pc.binary_join_element_wise(*typed)
+
+
+def _hashed(texts: pa.ChunkedArray) -> npt.NDArray[np.uint64]:
+    return as_words(list(map(xxhash.xxh3_128_digest, texts.cast(pa.large_binary()).to_numpy(zero_copy_only=False))))
 
 
 def nan_marks(rows: list[Values | str], names: Sequence[str]) -> Marks:

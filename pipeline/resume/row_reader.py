@@ -14,16 +14,20 @@ from pipeline.resume.keys import (
     RowKeys,
     as_words,
     digest,
+    digests_of,
     id_digest,
+    id_digests_of,
+    is_flat,
     nan_marks,
     order_marks,
+    places_of,
     reasoning_marks,
     spread,
     with_order_marks,
 )
 from pipeline.resume.named_files import NamedFiles
 from pipeline.sources.source import Rows, Values
-from pipeline.sources.values import values_as_written
+from pipeline.sources.values import RowValues, values_as_written
 from pipeline.spec.section import as_list
 from pipeline.storage.files import File
 from pipeline.task import Ask
@@ -54,12 +58,19 @@ class RowReader:
     def id_columns(self) -> list[str]:
         return list(as_list(self.id_column or []))
 
+    @property
+    def all_columns(self) -> list[str]:
+        return sorted({*self.columns, *self.id_columns, *(name for ask in self.asks for name in ask.columns)})
+
+    def of_values(self) -> "RowReader":
+        """One that gives the same values and no keys, and that can be pickled."""
+        return RowReader(self.all_columns, self.id_column, ())
+
     def values(
         self, rows: Rows, read: Callable[[Rows, list[str]], list[Values | str]] = values_as_written
     ) -> list[Values | str]:
         """Each row's values, or why it has none."""
-        asked = (name for ask in self.asks for name in ask.columns)
-        values = read(rows, sorted({*self.columns, *self.id_columns, *asked}))
+        values = read(rows, self.all_columns)
         for name in self.id_columns:
             values = [f"its id, '{name}', is null" if isinstance(v, dict) and v[name] is None else v for v in values]
         for offset, fault in rows.faults.items():
@@ -71,6 +82,25 @@ class RowReader:
         values = self.values(rows)
         marks = self._marks(values, beside)
         return KeyedRows(rows, values, marks, self.keys(values, marks))
+
+    def keys_by_columns(self, rows: Rows) -> RowKeys | None:
+        """The keys that `read` gives, without Python for each row. None unless the values are text and whole numbers.
+
+        Such rows have no marks of their own, so their keys differ from a blank row's only by their digests.
+        """
+        table, ids = rows.written, self.id_columns
+        if isinstance(table, list) or rows.faults or self.files or any(ask.task.reads_each_row for ask in self.asks):
+            return None
+        if len(ids) > 1 or not is_flat(table, self.all_columns) or any(table[name].null_count for name in ids):
+            return None
+        blank: list[Values | str] = [RowValues()]
+        keys = np.tile(self.keys(blank, self._marks(blank, ())), (len(table), 1))  # [rows, keys of a row]
+        contents, nothing = digests_of(table, self.columns), as_words([digest({}, [])])
+        keys["content"] ^= (contents ^ nothing)[:, None]
+        keys["identity"] = (id_digests_of(table[ids[0]]) if ids else contents)[:, None]
+        for ask in (ask for ask in self.asks if ask.columns):
+            keys["ask_content"][:, places_of(ask, keys[0])] ^= (digests_of(table, ask.columns) ^ nothing)[:, :1]
+        return keys.reshape(-1)
 
     def _marks(self, rows: list[Values | str], beside: Sequence[File]) -> dict[str, Marks]:
         """What keeps a row from an answer that was given to another input, by the reason that a user is told."""

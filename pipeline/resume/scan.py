@@ -125,6 +125,9 @@ def _read_keys(
 ) -> Iterator[tuple[str, RowKeys]]:
     samples = sum(ask.num_samples for ask in reader.asks)
     for rows in regroup(data.read(source), itertools.repeat(max(PART_ROWS // samples, 1)), PART_BYTES // samples):
+        if stored_contents is None and not upgrade.is_needed and (keys := reader.keys_by_columns(rows)) is not None:
+            yield checksum_of(rows), keys
+            continue
         read = reader.read(rows, data.files_of(source))
         if stored_contents is not None:
             keep_widened_keys(read, reader, stored_contents)

@@ -39,7 +39,7 @@ class KeyUpgrade:
     def __init__(self, stored: Stored, reader: RowReader) -> None:
         self._reader = reader
         self._old_files = [file for file in stored.answer_files if file.keys_version < KEYS_VERSION]
-        self._is_needed = bool(self._old_files or stored.keyless)
+        self.is_needed = bool(self._old_files or stored.keyless)
         # A run that was cut off has upgraded only some parts, and shared keys show only in the whole input.
         self.needs_whole_input = bool(self._old_files) and not stored.manifest.is_complete
         self._marked: dict[str, list[npt.NDArray[np.intp]]] = defaultdict(list)  # by reason: positions of keys
@@ -47,7 +47,7 @@ class KeyUpgrade:
 
     def note(self, read: KeyedRows, start: int) -> None:
         """`start` is the position of the rows' first key in the input."""
-        if not self._is_needed:
+        if not self.is_needed:
             return
         reader, row_of = self._reader, input_row_of(read.keys)
         asked = [name for ask in reader.asks for name in ask.columns]

@@ -1,7 +1,7 @@
 """Reads the slices whose parts must be written, and cuts their rows that lack an answer into chunks."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -10,15 +10,16 @@ import numpy as np
 
 from pipeline.errors import RunError
 from pipeline.prompts.media.fetching import MediaFetcher
-from pipeline.prompts.recipe import AskedRow
 from pipeline.resume import journal
 from pipeline.resume.diff import ResumePlan
-from pipeline.resume.journal import Destination, OpenPart, backlog_bytes
+from pipeline.resume.journal import OpenPart, backlog_bytes
 from pipeline.resume.keys import identities
 from pipeline.resume.scan import Slice, checksum_of
-from pipeline.run.follow_ups import Answered, Conversations, FollowUp, WantedRow
+from pipeline.run.follow_ups import Conversations, Followed, FollowUp
 from pipeline.run.prepare import PreparedJob
+from pipeline.run.requests import WANTED, Wanted, WantedRow, Work, by_row
 from pipeline.sources.source import Rows, Values, regroup
+from pipeline.task import Record
 from workers.protocol.requests import RowError
 
 # At most about a second's work for a prompt worker, and far more than a call to it costs.
@@ -28,56 +29,57 @@ CHUNK_BYTES = 1 << 20
 
 @dataclass
 class Chunk:
-    """Rows whose prompts are built together. A row stands here once for each question that it is asked."""
-
+    work: Work = field(default_factory=Work)
     opened: list[OpenPart] = field(default_factory=list)  # the parts that begin here
-    rows: list[WantedRow] = field(default_factory=list)
-    values: list[AskedRow] = field(default_factory=list)  # of each of `rows`
-    failures: list[tuple[Destination, RowError]] = field(default_factory=list)
-    skipped: list[Destination] = field(default_factory=list)  # questions that are not asked
+    skipped: list[tuple[int, ...]] = field(default_factory=list)  # the destinations of questions that are not asked
     waiting: list[FollowUp] = field(default_factory=list)  # for answers that this run computes
-    # Of the input that the chunk covers, with the rows that need no request.
+    earlier: dict[int, list[Record]] = field(default_factory=dict)  # by a follow-up's position; see `EARLIER`
+    # Of the input that the chunk covers, with the rows that need no request. A row counts for each question.
     num_rows: int = 0
     num_bytes: int = 0
     is_before_pause: bool = False  # the next row waits for a slow file, so these should not wait for more
 
-    @property
-    def is_full(self) -> bool:
-        return self.num_rows >= CHUNK_ROWS or self.num_bytes >= CHUNK_BYTES
-
-    def add(self, row: WantedRow, values: Values | RowError | None) -> None:
-        """None for a question that is not asked."""
-        if isinstance(values, dict):
-            self.rows.append(row)
-            self.values.append((row.ask_index, values))
+    def add_follow_up(self, follow_up: FollowUp) -> None:
+        if follow_up.awaited:
+            self.waiting.append(follow_up)
             return
-        destination = Destination(row.position, row.samples, stored_with=row.stored_with)
+        row, values = follow_up.resolved()
+        if lengths := follow_up.lengths:
+            self.earlier[row.position] = lengths
         if values is None:
-            self.skipped.append(destination)
+            self.skipped.append(row.destination())
         else:
-            self.failures.append((destination, values))
+            self.work.rows.append((row, values))
 
 
 class _InputRow(NamedTuple):
     wanted: list[WantedRow]
-    stored: dict[int, Answered]  # see `Conversations.read_stored`
+    stored: dict[int, Followed]  # see `Conversations.read_stored`
     num_bytes: int
     backlog: int  # of all parts up to its own
 
 
-def read_chunks(prepared: PreparedJob, resume: ResumePlan) -> Iterator[Chunk]:
+def read_chunks(prepared: PreparedJob, resume: ResumePlan, scale: Callable[[], int] = lambda: 1) -> Iterator[Chunk]:
+    """A chunk has up to `scale()` times `CHUNK_ROWS`."""
     with closing(MediaFetcher[_InputRow]()) as fetcher:
-        yield from _Chunker(prepared, resume, fetcher).chunks()
+        yield from _Chunker(prepared, resume, fetcher, scale).chunks()
 
 
 class _Chunker:
-    def __init__(self, prepared: PreparedJob, resume: ResumePlan, fetcher: MediaFetcher[_InputRow]) -> None:
-        self._prepared, self._resume, self._fetcher = prepared, resume, fetcher
+    def __init__(
+        self, prepared: PreparedJob, resume: ResumePlan, fetcher: MediaFetcher[_InputRow], scale: Callable[[], int]
+    ) -> None:
+        self._prepared, self._resume, self._fetcher, self._scale = prepared, resume, fetcher, scale
         self._chunk, self._conversations = Chunk(), Conversations(prepared, resume)
+        self._media = prepared.prompts if prepared.prompts and prepared.prompts.names_files else None
+        self._needs_values = bool(self._media) or any(ask.earlier or ask.condition for ask in prepared.asks)
+
+    @property
+    def _is_full(self) -> bool:
+        return self._chunk.num_rows >= CHUNK_ROWS * self._scale() or self._chunk.num_bytes >= CHUNK_BYTES
 
     def chunks(self) -> Iterator[Chunk]:
         prepared, resume, fetcher, backlog = self._prepared, self._resume, self._fetcher, 0
-        media = prepared.prompts if prepared.prompts and prepared.prompts.names_files else None
         for input_slice, rows in _read_slices(prepared, resume):
             part = OpenPart(input_slice, rows.table, int(resume.needs_request(input_slice).sum()))
             backlog += backlog_bytes(part)
@@ -85,24 +87,52 @@ class _Chunker:
             while (oldest := fetcher.oldest) and backlog - oldest.backlog > journal.BACKLOG_BYTES // 2:
                 yield from self._add_fetched()
             self._chunk.opened.append(part)
-            beside, stored = prepared.input.files_of(input_slice.source), self._conversations.read_stored(input_slice)
-            row_bytes, num_unwanted = rows.table.nbytes // max(len(rows), 1), len(rows)
-            for wanted, values in _wanted_rows(prepared, resume, input_slice, rows):
-                num_unwanted -= 1
-                if media and not isinstance(values, str):
-                    row = _InputRow(wanted, stored, row_bytes, backlog)
-                    fetcher.add(row, values, media.media_references(values), beside, prepared.media_roots)
-                    if fetcher.is_full:
-                        yield from self._add_fetched()
-                elif self._add(wanted, values, stored, row_bytes).is_full:
-                    yield self._cut()
+            wanted, row_bytes = _wanted(prepared, resume, input_slice, rows), rows.table.nbytes // max(len(rows), 1)
+            if self._needs_values or isinstance(rows.written, list):
+                yield from self._add_values(input_slice, wanted, rows, row_bytes, backlog)
+            else:
+                yield from self._add_unread(wanted, rows, row_bytes)
+            num_unwanted = len(rows) - len(np.unique(wanted["row"]))
             self._chunk.num_rows += num_unwanted
             self._chunk.num_bytes += num_unwanted * row_bytes
-            if self._chunk.is_full:  # small files share a chunk
+            if self._is_full:  # small files share a chunk
                 yield self._cut()
         while fetcher.oldest:
             yield from self._add_fetched()
         yield self._cut()
+
+    def _add_unread(self, wanted: Wanted, rows: Rows, row_bytes: int) -> Iterator[Chunk]:
+        """The usual case: the rows stay in Arrow, for whoever makes their requests."""
+        assert not isinstance(rows.written, list)
+        names, ends = set(self._prepared.reader.all_columns), np.flatnonzero(np.diff(wanted["row"], append=-1)) + 1
+        read = Rows(rows.written.select([name for name in rows.written.column_names if name in names]), rows.faults)
+        done = 0  # rows
+        while done < len(ends):
+            chunk, start = self._chunk, ends[done - 1] if done else 0
+            last_by_rows = np.searchsorted(ends, start + CHUNK_ROWS * self._scale() - chunk.num_rows)
+            last = min(int(last_by_rows), done + (CHUNK_BYTES - chunk.num_bytes) // max(row_bytes, 1), len(ends) - 1)
+            piece = wanted[start : ends[last]].copy()
+            chosen, piece["row"] = np.unique(piece["row"], return_inverse=True)
+            chunk.work.unread.append((piece, read.take(chosen)))
+            chunk.num_rows += len(piece)
+            chunk.num_bytes += len(chosen) * row_bytes
+            done = last + 1
+            if self._is_full:
+                yield self._cut()
+
+    def _add_values(
+        self, input_slice: Slice, wanted: Wanted, rows: Rows, row_bytes: int, backlog: int
+    ) -> Iterator[Chunk]:
+        prepared, media, fetcher = self._prepared, self._media, self._fetcher
+        beside, stored = prepared.input.files_of(input_slice.source), self._conversations.read_stored(input_slice)
+        for questions, values in by_row(wanted, prepared.reader.values(rows) if len(wanted) else []):
+            if media and not isinstance(values, str):
+                row = _InputRow(questions, stored, row_bytes, backlog)
+                fetcher.add(row, values, media.media_references(values), beside, prepared.media_roots)
+                if fetcher.is_full:
+                    yield from self._add_fetched()
+            else:
+                yield from self._add(questions, values, stored, row_bytes)
 
     def _add_fetched(self) -> Iterator[Chunk]:
         for fetched in self._fetcher.take():
@@ -111,23 +141,23 @@ class _Chunker:
                 yield self._cut()
                 continue
             row, (values, num_bytes) = fetched
-            if self._add(row.wanted, values, row.stored, row.num_bytes + num_bytes).is_full:
-                yield self._cut()
+            yield from self._add(row.wanted, values, row.stored, row.num_bytes + num_bytes)
 
-    def _add(self, wanted: list[WantedRow], values: Values | str, stored: dict[int, Answered], num_bytes: int) -> Chunk:
-        chunk = self._chunk
-        for row in wanted:
+    def _add(
+        self, questions: list[WantedRow], values: Values | str, stored: dict[int, Followed], num_bytes: int
+    ) -> Iterator[Chunk]:
+        chunk, asks = self._chunk, self._prepared.asks
+        for row in questions:
             if isinstance(values, str):
-                chunk.add(row, RowError("input", values))
-            elif not row.ask.earlier and not row.ask.condition:
-                chunk.add(row, values)
-            elif (follow_up := self._conversations.follow_up(row, values, stored)).awaited:
-                chunk.waiting.append(follow_up)
+                chunk.work.rows.append((row, RowError("input", values)))
+            elif asks[row.ask].earlier or asks[row.ask].condition:
+                chunk.add_follow_up(self._conversations.follow_up(row, values, stored))
             else:
-                chunk.add(*follow_up.resolved())
-        chunk.num_rows += len(wanted)
+                chunk.work.rows.append((row, values))
+        chunk.num_rows += len(questions)
         chunk.num_bytes += num_bytes
-        return chunk
+        if self._is_full:
+            yield self._cut()
 
     def _cut(self) -> Chunk:
         chunk, self._chunk = self._chunk, Chunk()
@@ -149,10 +179,8 @@ def _read_slices(prepared: PreparedJob, resume: ResumePlan) -> Iterator[tuple[Sl
                 yield input_slice, rows
 
 
-def _wanted_rows(
-    prepared: PreparedJob, resume: ResumePlan, input_slice: Slice, rows: Rows
-) -> Iterator[tuple[list[WantedRow], Values | str]]:
-    values, keys = prepared.reader.values(rows), resume.scan.keys[input_slice.positions]
+def _wanted(prepared: PreparedJob, resume: ResumePlan, input_slice: Slice, rows: Rows) -> Wanted:
+    keys = resume.scan.keys[input_slice.positions]
     if checksum_of(rows) != input_slice.checksum:  # which another version of pyarrow also causes
         current_keys = prepared.reader.read(rows, prepared.input.files_of(input_slice.source)).keys
         fields = ["content", "identity"] if prepared.reader.id_column else ["content"]
@@ -164,23 +192,16 @@ def _wanted_rows(
     is_first_sample = keys["sample"] == 0
     numbers, first_of_request = np.unique((np.cumsum(is_first_sample) - 1)[missing], return_index=True)
     first_missing = missing[first_of_request]
-    positions = (input_slice.start + first_missing).tolist()
-    first_samples = keys["sample"][first_missing].tolist()
-    num_samples = np.diff(np.flatnonzero(is_first_sample), append=len(keys))[numbers].tolist()
-    is_sampled = keys["is_sampled"][first_missing].tolist()
+    wanted = np.empty(len(numbers), WANTED)
+    wanted["row"], wanted["ask"] = np.divmod(numbers, len(prepared.asks))
+    wanted["position"], wanted["first_sample"] = input_slice.start + first_missing, keys["sample"][first_missing]
+    wanted["end_sample"] = np.diff(np.flatnonzero(is_first_sample), append=len(keys))[numbers]
     # As raw bytes: NumPy would strip the zeros from a digest's end.
-    row_identities = identities(keys[first_missing]).view("V16").tolist()
-    asks = prepared.asks
-    ends_row = (np.diff(numbers // len(asks), append=-1) != 0).tolist()
-    wanted = []
-    for index, number in enumerate(numbers.tolist()):
-        row, ask_index = divmod(number, len(asks))
-        samples = range(first_samples[index], num_samples[index])
-        identity = row_identities[index] if is_sampled[index] else b""
-        wanted.append(WantedRow(positions[index], samples, identity, asks[ask_index], ask_index))
-        if ends_row[index]:
-            yield wanted, values[row]
-            wanted = []
+    wanted["is_sampled"], wanted["identity"] = (
+        keys["is_sampled"][first_missing],
+        identities(keys).view("V16")[first_missing],
+    )
+    return wanted
 
 
 def _changed(input_slice: Slice) -> RunError:

@@ -1,24 +1,23 @@
 """Makes requests for the rows without an answer. In a large job, prompt workers build their prompts."""
 
 from collections import deque
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
-from dataclasses import dataclass, field, replace
-from itertools import groupby
+from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
+import numpy as np
+
 from pipeline.cluster.prompt_workers import Call, PromptWorkers
-from pipeline.errors import BadRowError
-from pipeline.prompts.prompt import BuiltPrompt, Prompt
-from pipeline.prompts.recipe import unpack_prompts
 from pipeline.resume.diff import ResumePlan
-from pipeline.resume.journal import Destination, OpenPart
+from pipeline.resume.journal import DESTINATION, Destinations, OpenPart
 from pipeline.run.chunks import Chunk, read_chunks
 from pipeline.run.follow_ups import FollowUp
 from pipeline.run.prepare import PreparedJob
-from pipeline.task import Ask
-from workers.protocol.requests import Request, RowError
-from workers.protocol.wire import num_shared_tokens
+from pipeline.run.requests import Built, RequestMaker, Work
+from pipeline.task import Record
+from workers.protocol.requests import RowError
+from workers.protocol.wire import Shard, decompressed
 
 Item = TypeVar("Item")
 
@@ -28,6 +27,11 @@ BATCH_BYTES = 32 << 20
 MIN_TOKENS_FOR_WORKERS = 4_000_000  # the driver builds fewer in about the time that a worker takes to start
 TOKENS_PER_IMAGE = 20_000  # what decoding one costs the driver
 PROBE_ROWS = 8
+# A call to a worker costs the driver as much as some hundred rows. So a large job's chunks are several times as long,
+# as far as its prompts are shorter than this.
+TOKENS_PER_SCALED_ROW = 2500
+MAX_SCALE = 4
+MIN_REQUESTS_TO_SCALE = 100_000
 
 
 class Prefetcher(Generic[Item]):
@@ -58,14 +62,19 @@ class Prefetcher(Generic[Item]):
 
 @dataclass
 class Batch:
+    """The requests of some chunks, and what became of their other rows."""
+
     opened: list[OpenPart] = field(default_factory=list)
-    requests: list[Request] = field(default_factory=list)
-    destinations: dict[int, list[Destination]] = field(default_factory=dict)  # by request: its row, then its equals
-    asks: dict[int, Ask] = field(default_factory=dict)  # by request
-    failures: list[tuple[Destination, RowError]] = field(default_factory=list)
-    skipped: list[Destination] = field(default_factory=list)
+    errors: list[RowError] = field(default_factory=list)  # of `failed`
+    # By a request's row: the destinations of the rows that give the same request, and so get none of their own.
+    repeats: dict[int, list[np.void]] = field(default_factory=dict)
+    # For these three, see `Chunk`.
+    skipped: list[tuple[int, ...]] = field(default_factory=list)
     waiting: list[FollowUp] = field(default_factory=list)
-    _by_prompt: dict[Hashable, int] = field(default_factory=dict)
+    earlier: dict[int, list[Record]] = field(default_factory=dict)
+    _shards: list[Shard] = field(default_factory=list)
+    _failed: list[Destinations] = field(default_factory=list)
+    _by_digest: dict[bytes, int] = field(default_factory=dict)
     _num_rows: int = 0
     _num_bytes: int = 0
 
@@ -73,66 +82,47 @@ class Batch:
     def is_full(self) -> bool:
         return self._num_rows >= BATCH_ROWS or self._num_bytes >= BATCH_BYTES
 
-    def add(self, chunk: Chunk, prompts: list[BuiltPrompt], asks: tuple[Ask, ...]) -> None:
+    @property
+    def requests(self) -> Shard:
+        return Shard.joined(self._shards)
+
+    @property
+    def failed(self) -> Destinations:
+        return np.concatenate([np.empty(0, DESTINATION), *self._failed])
+
+    def add(self, chunk: Chunk, built: Built) -> None:
         self.opened += chunk.opened
-        self.failures += chunk.failures
+        self.errors += built.errors
         self.skipped += chunk.skipped
         self.waiting += chunk.waiting
+        self.earlier |= chunk.earlier
+        self._failed.append(built.failed)
         self._num_rows += chunk.num_rows
-        self._num_bytes += chunk.num_bytes
-        num_earlier, followed = len(self.requests), {index for ask in asks for index in ask.earlier}
-        for row, (_, values), (prompt, num_tokens) in zip(chunk.rows, chunk.values, prompts, strict=True):
-            position, samples, identity, ask, ask_index, stored_with, follows = row
-            if isinstance(prompt, RowError):
-                self.failures.append((Destination(position, samples, num_tokens, False, stored_with), prompt))
-                continue
-            destination = Destination(position, samples, num_tokens, prompt.is_truncated, stored_with)
-            try:
-                request = ask.task.request(position, prompt, values, identity, samples.start)
-                if ask.earlier or ask_index in followed:
-                    request = replace(request, follows=follows, is_followed=ask_index in followed)
-                self._add_request(request, destination, ask)
-            except BadRowError as error:
-                self.failures.append((destination, error.row_error()))
-        if len(asks) > 1:
-            width = sum(ask.num_samples for ask in asks)
-            by_row = groupby(self.requests[num_earlier:], key=lambda request: request.row // width)
-            self.requests[num_earlier:] = [fork for _, requests in by_row for fork in _as_forks(list(requests))]
-
-    def _add_request(self, request: Request, destination: Destination, ask: Ask) -> None:
-        # Rows with equal values were merged by their keys; these differ, but give one prompt.
-        first = request.row
-        if not request.identity:
-            first = self._by_prompt.setdefault((ask.name, request.dedup_key), request.row)
-        if first != request.row:
-            self.destinations[first].append(destination)
-            return
-        self.requests.append(request)
-        self.destinations[first], self.asks[first] = [destination], ask
-        for encoder_input in request.encoder_inputs:  # a small file can hold an hour of audio
-            self._num_bytes += memoryview(encoder_input.data).nbytes
-
-
-def _as_forks(requests: list[Request]) -> list[Request]:
-    """Tells the engine how much the questions about one row have in common. An encoder shares nothing."""
-    first, *others = requests
-    if not others or first.encoder_inputs:
-        return requests
-    length = min(num_shared_tokens(first.prompt, other.prompt) for other in others)
-    return [replace(request, fork_length=length) for request in requests]
+        self._num_bytes += chunk.num_bytes + built.num_media_bytes
+        shard = built.requests
+        firsts = np.fromiter(map(self._by_digest.setdefault, built.digests, shard.rows.tolist()), np.int64, len(shard))
+        is_repeat = firsts != shard.rows
+        for first, destination in zip(firsts[is_repeat].tolist(), shard.notes[is_repeat], strict=True):
+            self.repeats.setdefault(first, []).append(destination)
+        self._shards.append(shard[~is_repeat] if is_repeat.any() else shard)
 
 
 def read_batches(prepared: PreparedJob, resume: ResumePlan, workers: PromptWorkers | None = None) -> Iterator[Batch]:
-    """The driver builds the first prompts itself, so that a job whose rows all fail never starts an actor."""
-    batch, has_chosen = Batch(), False
-    for chunk, prompts in _with_prompts(read_chunks(prepared, resume), prepared, workers or PromptWorkers()):
-        batch.add(chunk, prompts, prepared.asks)
+    """The driver makes the first requests itself, so that a job whose rows all fail never starts an actor."""
+    batch, has_chosen, scale = Batch(), False, 1
+    chunks = read_chunks(prepared, resume, lambda: scale)
+    for chunk, built in _with_requests(chunks, prepared.request_maker, workers or PromptWorkers()):
+        batch.add(chunk, built)
         needs_actors_now = False
-        if workers and batch.requests and not has_chosen:
-            has_chosen = True
-            if _is_worth_workers(prepared, prompts, resume.num_requests):
-                _enable(workers, prepared, chunk, prompts)
+        if workers and built.requests and not has_chosen:
+            has_chosen, cost = True, _tokens_per_request(built)
+            count = prepared.job.cluster.prompt_workers
+            if cost * resume.num_requests >= MIN_TOKENS_FOR_WORKERS if count == "auto" else count:
+                probe = _probe(chunk.work, built, prepared.request_maker)
+                workers.enable(prepared.request_recipe(), probe, prepared.request_maker.build(probe).digests)
                 needs_actors_now = True  # workers start on the actors' nodes
+                if resume.num_requests >= MIN_REQUESTS_TO_SCALE:
+                    scale = int(np.clip(TOKENS_PER_SCALED_ROW // cost, 1, MAX_SCALE))
         if batch.is_full or needs_actors_now or chunk.is_before_pause:
             yield batch
             batch = Batch()
@@ -140,43 +130,38 @@ def read_batches(prepared: PreparedJob, resume: ResumePlan, workers: PromptWorke
 
 
 def batch_of(follow_ups: list[FollowUp], prepared: PreparedJob) -> Batch:
-    """The driver builds these prompts at once, while their conversations are still in the KV cache."""
+    """The driver makes these requests at once, while their conversations are still in the KV cache."""
     chunk, batch = Chunk(), Batch()
     for follow_up in follow_ups:
-        chunk.add(*follow_up.resolved())
-    batch.add(chunk, prepared.build_prompts(chunk.values), prepared.asks)
+        chunk.add_follow_up(follow_up)
+    batch.add(chunk, prepared.request_maker.build(chunk.work))
     return batch
 
 
-def _with_prompts(
-    chunks: Iterator[Chunk], prepared: PreparedJob, workers: PromptWorkers
-) -> Iterator[tuple[Chunk, list[BuiltPrompt]]]:
+def _with_requests(
+    chunks: Iterator[Chunk], maker: RequestMaker, workers: PromptWorkers
+) -> Iterator[tuple[Chunk, Built]]:
     """In input order, and as far ahead as keeps every worker busy."""
     pending: deque[tuple[Chunk, Call | None]] = deque()
 
-    def collect_oldest() -> tuple[Chunk, list[BuiltPrompt]]:
+    def collect_oldest() -> tuple[Chunk, Built]:
         chunk, call = pending.popleft()
-        packed = workers.result(call) if call else None
-        return chunk, unpack_prompts(packed) if packed else prepared.build_prompts(chunk.values)
+        reply = workers.result(call) if call else None
+        return chunk, decompressed(reply) if reply else maker.build(chunk.work)
 
     for chunk in chunks:
-        pending.append((chunk, workers.submit(chunk.values) if chunk.values else None))
+        pending.append((chunk, workers.submit(chunk.work) if chunk.work else None))
         while len(pending) > (0 if chunk.is_before_pause else workers.max_calls):
             yield collect_oldest()
     while pending:
         yield collect_oldest()
 
 
-def _is_worth_workers(prepared: PreparedJob, first_prompts: list[BuiltPrompt], num_rows: int) -> bool:
-    if (count := prepared.job.cluster.prompt_workers) != "auto":
-        return count > 0
-    num_images = sum(len(prompt.images) for prompt, _ in first_prompts if isinstance(prompt, Prompt))
-    total_tokens = sum(num_tokens for _, num_tokens in first_prompts) + num_images * TOKENS_PER_IMAGE
-    mean_tokens = total_tokens / len(first_prompts)
-    return mean_tokens * num_rows >= MIN_TOKENS_FOR_WORKERS
+def _tokens_per_request(built: Built) -> float:
+    num_tokens = built.requests.notes["num_input_tokens"].sum() + built.failed["num_input_tokens"].sum()
+    return max(float(num_tokens + built.num_images * TOKENS_PER_IMAGE) / (len(built.requests) + len(built.failed)), 1)
 
 
-def _enable(workers: PromptWorkers, prepared: PreparedJob, chunk: Chunk, prompts: list[BuiltPrompt]) -> None:
-    probe = [index for index, (prompt, _) in enumerate(prompts) if isinstance(prompt, Prompt)][:PROBE_ROWS]
-    rows, expected = [chunk.values[index] for index in probe], [prompts[index] for index in probe]
-    workers.enable([recipe.portable() for recipe in prepared.recipes], rows, expected)
+def _probe(work: Work, built: Built, maker: RequestMaker) -> Work:
+    positions = built.requests.rows[:PROBE_ROWS].tolist()
+    return Work(rows=[(row, values) for row, values in work.read(maker.reader) if row.position in positions])

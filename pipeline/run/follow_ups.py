@@ -12,27 +12,19 @@ import pyarrow as pa
 from pipeline.errors import BadRowError
 from pipeline.prompts.prompt import ROW_ANSWERS, EarlierAnswer
 from pipeline.resume.diff import REQUEST, ResumePlan
-from pipeline.resume.journal import MAX_FILES_IN_MEMORY, Destination
+from pipeline.resume.journal import MAX_FILES_IN_MEMORY, Destinations
+from pipeline.resume.keys import Mask
 from pipeline.resume.scan import Slice
 from pipeline.run.prepare import PreparedJob
+from pipeline.run.requests import WantedRow
 from pipeline.sources.source import Values, take_rows
-from pipeline.task import ANSWER_COLUMNS, EARLIER, SKIPPED, Ask, Record
+from pipeline.task import EARLIER, SKIPPED, Ask, Record
 from workers.protocol.requests import NO_ROW, RowError
 
 Positions = npt.NDArray[np.int64]
 
 
-class WantedRow(NamedTuple):
-    position: int
-    samples: range
-    identity: bytes  # empty for a row that does not sample
-    ask: Ask
-    ask_index: int
-    stored_with: Record | None = None  # see `Destination`
-    follows: int = NO_ROW  # see `Request`
-
-
-class Answered(NamedTuple):
+class Followed(NamedTuple):
     """What a later question needs of an earlier one."""
 
     outcome: EarlierAnswer | RowError | None  # None if it was not asked
@@ -42,20 +34,23 @@ class Answered(NamedTuple):
 
 @dataclass
 class FollowUp:
+    ask: Ask
     row: WantedRow
     values: Values
-    earlier: list[Answered | int]  # for each turn before it: the answer, or the position of the key that will get it
+    earlier: list[Followed | int]  # for each turn before it: the answer, or the position of the key that will get it
 
     @property
     def awaited(self) -> list[int]:
         return [each for each in self.earlier if isinstance(each, int)]
 
+    @property
+    def lengths(self) -> list[Record]:
+        return [each.lengths for each in self.earlier if isinstance(each, Followed)]
+
     def resolved(self) -> tuple[WantedRow, Values | RowError | None]:
         """The values for its prompt, or why it has none, or None if it is not asked."""
-        earlier, row = [each for each in self.earlier if isinstance(each, Answered)], self.row
-        if earlier:
-            lengths = row.ask.mixed_record({EARLIER.name: [each.lengths for each in earlier]})
-            row = row._replace(stored_with=lengths, follows=earlier[-1].request)
+        earlier, row = [each for each in self.earlier if isinstance(each, Followed)], self.row
+        row = row._replace(follows=earlier[-1].request) if earlier else row
         answers = []
         for outcome, _, _ in earlier:
             if not isinstance(outcome, EarlierAnswer):
@@ -63,7 +58,7 @@ class FollowUp:
             answers.append(outcome)
         variables = {name: value for answer in answers for name, value in answer.variables.items()}
         try:
-            is_asked = row.ask.condition is None or row.ask.condition.holds(self.values | variables)
+            is_asked = self.ask.condition is None or self.ask.condition.holds(self.values | variables)
         except BadRowError as error:
             return row, error.row_error()
         return row, self.values | {ROW_ANSWERS: answers} if is_asked else None
@@ -78,18 +73,20 @@ class Conversations:
         files, columns = resume.stored.all_files, prepared.output_columns()
         self._answers_in = lru_cache(MAX_FILES_IN_MEMORY)(lambda number: columns.read_answers(files[number]))
 
-    def ask_at(self, position: int) -> int:
-        return int(np.searchsorted(self._offsets, position % self._offsets[-1], "right")) - 1
-
-    def follow_up(self, row: WantedRow, values: Values, stored: dict[int, Answered]) -> FollowUp:
+    def follow_up(self, row: WantedRow, values: Values, stored: dict[int, Followed]) -> FollowUp:
         row_start = row.position - row.position % self._offsets[-1]
-        positions = (row_start + self._offsets[index] for index in row.ask.earlier)
-        return FollowUp(row, values, [stored.get(position) or int(self._source(position)) for position in positions])
+        positions = (row_start + self._offsets[index] for index in self.asks[row.ask].earlier)
+        return FollowUp(
+            self.asks[row.ask],
+            row,
+            values,
+            [stored.get(position) or int(self._source(position)) for position in positions],
+        )
 
-    def read_stored(self, input_slice: Slice) -> dict[int, Answered]:
+    def read_stored(self, input_slice: Slice) -> dict[int, Followed]:
         """By position: the stored answers that the slice's requests follow."""
         resume = self._resume
-        found: dict[int, Answered] = {}
+        found: dict[int, Followed] = {}
         for index, positions in self._followed(input_slice.positions).items():
             ask, positions = self.asks[index], np.unique(positions)
             positions = positions[~resume.is_new[positions]]
@@ -98,7 +95,7 @@ class Conversations:
             for number in np.unique(numbers).tolist():
                 rows = origins[numbers == number] - resume.file_starts[number]
                 answers = take_rows(ask.unmixed(self._answers_in(number)), rows)
-                answered = as_answered(ask, answers, [False] * len(rows), [NO_ROW] * len(rows))
+                answered = as_followed(ask, answers, [False] * len(rows), [NO_ROW] * len(rows))
                 found.update(zip(positions[numbers == number].tolist(), answered, strict=True))
         return found
 
@@ -130,28 +127,35 @@ class WaitingRoom:
 
     def __init__(self, conversations: Conversations) -> None:
         self._conversations, self._uses = conversations, conversations.count_uses()
-        self._answers: dict[int, Answered] = {}
+        self._answers: dict[int, Followed] = {}
         self._waiting: dict[int, list[FollowUp]] = defaultdict(list)
-        self._arrived: dict[int, list[tuple[int, Record, bool, int]]] = defaultdict(list)  # by question
         self._unchecked: list[FollowUp] = []
+        self._earlier: dict[int, list[Record]] = {}  # see `Chunk`
 
-    def add(self, follow_ups: list[FollowUp]) -> None:
+    def add(self, follow_ups: list[FollowUp], earlier: dict[int, list[Record]]) -> None:
         self._unchecked += follow_ups
+        self._earlier |= earlier
 
-    def note(self, destination: Destination, record: Record, is_retryable: bool, request: int) -> None:
-        if self._uses[position := destination.position]:
-            record = record | {"num_input_tokens": destination.num_input_tokens}
-            self._arrived[self._conversations.ask_at(position)].append((position, record, is_retryable, request))
+    def note(
+        self, index: int, destinations: Destinations, samples: pa.Table, are_retryable: Mask, requests: Positions
+    ) -> pa.Table:
+        """Takes a question's answers on their way to the journal, and returns them with what a follow-up stores."""
+        ask, positions = self._conversations.asks[index], destinations["position"]
+        if ask.earlier:
+            lengths = pa.array([self._earlier.pop(position, None) for position in positions.tolist()], EARLIER.type)
+            column = lengths.take(np.arange(len(positions)).repeat(destinations["num_samples"]))
+            samples = samples.set_column(samples.schema.get_field_index(EARLIER.name), EARLIER, column)
+        if len(used := np.flatnonzero(self._uses[positions])):  # such a question has one sample
+            name, lengths = "num_input_tokens", pa.array(destinations["num_input_tokens"], pa.int32())
+            answers = take_rows(samples.set_column(samples.schema.get_field_index(name), name, lengths), used)
+            followed = as_followed(ask, answers, are_retryable[used].tolist(), requests[used].tolist())
+            for position, answer in zip(positions[used].tolist(), followed, strict=True):
+                self._answers[position] = answer
+                self._unchecked += self._waiting.pop(position, ())
+        return samples
 
     def release(self) -> list[FollowUp]:
         """Those that now have all their earlier answers, in input order."""
-        for index, arrived in self._arrived.items():
-            ask, (positions, records, retryable, requests) = self._conversations.asks[index], zip(*arrived, strict=True)
-            # Through Arrow, so that a question sees the very values that it would read from storage.
-            answers = pa.Table.from_pylist(list(records), pa.schema([*pa.schema(ANSWER_COLUMNS), *ask.mixed_fields]))
-            answered = as_answered(ask, ask.unmixed(answers), list(retryable), list(requests))
-            self._answers.update(zip(positions, answered, strict=True))
-            self._unchecked += (follow_up for position in positions for follow_up in self._waiting.pop(position, ()))
         released = []
         for follow_up in self._unchecked:
             if missing := [position for position in follow_up.awaited if position not in self._answers]:
@@ -159,16 +163,15 @@ class WaitingRoom:
             else:
                 follow_up.earlier = [self._take(each) if isinstance(each, int) else each for each in follow_up.earlier]
                 released.append(follow_up)
-        self._arrived.clear()
         self._unchecked = []
         return sorted(released, key=lambda follow_up: follow_up.row.position)
 
-    def _take(self, position: int) -> Answered:
+    def _take(self, position: int) -> Followed:
         self._uses[position] -= 1
         return self._answers[position] if self._uses[position] else self._answers.pop(position)
 
 
-def as_answered(ask: Ask, answers: pa.Table, are_retryable: list[bool], requests: list[int]) -> list[Answered]:
+def as_followed(ask: Ask, answers: pa.Table, are_retryable: list[bool], requests: list[int]) -> list[Followed]:
     if ask.job.task == "label":  # as calibrated, with its score; references play no part
         references = pa.table({name: pa.nulls(len(answers)) for name in ask.job.scored_columns})
         answers = ask.with_derived(references, answers)
@@ -176,7 +179,7 @@ def as_answered(ask: Ask, answers: pa.Table, are_retryable: list[bool], requests
     wanted = {*lengths, *ask.variables.values(), "generated_text", "tool_calls", "error", "error_kind"}
     rows, found = answers.select([name for name in answers.column_names if name in wanted]).to_pylist(), []
     for row, is_retryable, request in zip(rows, are_retryable, requests, strict=True):
-        found.append(Answered(_outcome(ask, row, is_retryable), {name: row[name] for name in lengths}, request))
+        found.append(Followed(_outcome(ask, row, is_retryable), {name: row[name] for name in lengths}, request))
     return found
 
 

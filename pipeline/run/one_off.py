@@ -22,6 +22,7 @@ from pipeline.spec.job import Job
 from pipeline.task import TaskFactory
 from workers.protocol.engine import Verification
 from workers.protocol.requests import Answer, Request, RowError
+from workers.protocol.wire import Shard
 
 CANDIDATES_PER_ROW = 16  # the sample is drawn from the input's start, so that little is read
 
@@ -36,9 +37,9 @@ def answer_all(
     with session.turn(), session.computing() as prompt_workers, closing(ProgressDisplay(len(requests))) as display:
         pool = session.start_pool(prepared, len(requests), prompt_workers)
         dispatcher, started = Dispatcher(pool), time.monotonic()
-        dispatcher.add(requests)
+        dispatcher.add(Shard.of(requests))
         while not dispatcher.is_idle:
-            outcomes |= {result.row: result.outcome for _, result in dispatcher.advance()}
+            outcomes |= dispatcher.outcomes()
             seconds = time.monotonic() - started
             tokens = sum(actor.report.counters.generated_tokens for actor in pool.served)
             left = seconds * (len(requests) / len(outcomes) - 1) if outcomes else None
@@ -63,7 +64,8 @@ def _sample(prepared: PreparedJob, num_rows: int) -> list[Request]:
     scan = scan_input(prepared.input, prepared.reader, Stored(), "")
     row_at = input_row_of(scan.keys)
     batches = read_batches(prepared, ResumePlan(scan, Stored(), ""))
-    candidates = [replace(request, row=int(row_at[request.row])) for batch in batches for request in batch.requests]
+    requests = (request for batch in batches for request in batch.requests.requests())
+    candidates = [replace(request, row=int(row_at[request.row])) for request in requests]
     if not candidates:
         raise JobError("the input has no usable row to verify")
     rows = list(dict.fromkeys(request.row for request in candidates))

@@ -2,10 +2,10 @@
 
 import hashlib
 import logging
-import threading
 from collections.abc import Mapping
 from dataclasses import replace
 from datetime import datetime
+from functools import cached_property
 
 from pipeline.cluster.sizing import ActorPlan, Node, plan_actors
 from pipeline.errors import JobError, missing_column
@@ -16,12 +16,13 @@ from pipeline.prompts.chat.format import ChatFormat
 from pipeline.prompts.few_shot import SideFiles
 from pipeline.prompts.media.roots import MediaRoots
 from pipeline.prompts.pooled import PooledPrompts
-from pipeline.prompts.prompt import BuiltPrompt, EarlierQuestion, Prompts
-from pipeline.prompts.recipe import AskedRow, PromptRecipe, build_prompts, make_prompts
+from pipeline.prompts.prompt import EarlierQuestion, Prompts
+from pipeline.prompts.recipe import PromptRecipe, make_prompts
 from pipeline.prompts.template import RowCondition
 from pipeline.prompts.text import TextPrompts
 from pipeline.resume.columns import OutputColumns, QuestionColumns
 from pipeline.resume.row_reader import RowReader
+from pipeline.run.requests import RequestMaker, RequestRecipe
 from pipeline.sources.combined import Input
 from pipeline.sources.openai_batch import ID_COLUMN
 from pipeline.spec.inlining import with_files_inlined
@@ -52,7 +53,7 @@ class PreparedJob:
     ) -> None:
         """`now` is the date that templates see. `earlier` is the output's record; `fits` are those to keep."""
         self.job = job = with_files_inlined(job)
-        self.input = data
+        self.input, self._make_task = data, make_task
         for note in job.idle_settings():
             log.warning("%s", note)
         self.models = resolve(job.model, job.head)
@@ -78,7 +79,6 @@ class PreparedJob:
         drafts = {name: Ask(name, jobs[name], task, None) for name, task in tasks.items()}
         self.recipes = [self._recipe(name, drafts) for name in drafts]
         self._prompts: list[Prompts] = []
-        self._building = threading.Lock()
         if data.schema.names or data.num_rows:  # an empty file has no columns to check
             self._prompts = make_prompts(self.recipes)
             if lacking := [name for name in job.input.id_columns if name not in data.schema.names]:
@@ -114,9 +114,17 @@ class PreparedJob:
     def output_columns(self) -> OutputColumns:
         return (QuestionColumns if self.questions else OutputColumns)(self.input.schema, self.asks, self.job)
 
-    def build_prompts(self, rows: list[AskedRow]) -> list[BuiltPrompt]:
-        with self._building:  # the loop's thread builds follow-ups, beside the input's thread
-            return list(build_prompts(self._prompts, rows))
+    @cached_property
+    def request_maker(self) -> RequestMaker:
+        return RequestMaker([ask.task for ask in self.asks], self._prompts, self.reader.of_values(), self._followed)
+
+    def request_recipe(self) -> RequestRecipe:
+        prompts = [recipe.portable() for recipe in self.recipes]
+        return RequestRecipe(self.job, self._make_task, prompts, self.reader.of_values(), self._followed)
+
+    @property
+    def _followed(self) -> set[int]:
+        return {index for ask in self.asks for index in ask.earlier}
 
     def resolved_job(self, output: str) -> Job:
         job, target = self.job, self.models.target

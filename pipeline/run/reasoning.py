@@ -7,6 +7,7 @@ from pipeline.run.prepare import PreparedJob
 from pipeline.run.session import Session
 from pipeline.spec.job import Job
 from workers.protocol.requests import Decoding, Request, RowError
+from workers.protocol.wire import Shard
 
 QUESTION = "Is 91 a prime number?"
 SPARE_TOKENS = 2  # for white space before the delimiter
@@ -22,10 +23,10 @@ def always_reasons(prepared: PreparedJob, session: Session, num_rows: int) -> bo
     request = Request(0, prompt, Decoding(max_new_tokens=len(delimiter) + SPARE_TOKENS, keep_special_tokens=True))
     with session.computing(is_last=False) as prompt_workers:
         dispatcher = Dispatcher(session.start_pool(prepared, num_rows, prompt_workers))
-        dispatcher.add([request])
-        while not (results := list(dispatcher.advance())):
+        dispatcher.add(Shard.of([request]))
+        while not (outcomes := dispatcher.outcomes()):
             pass
-    outcome = results[0][1].outcome
+    outcome = outcomes[request.row]
     if isinstance(outcome, RowError):
         if not outcome.is_retryable:  # the system prompt alone is too long, which each row will report
             return False

@@ -3,17 +3,22 @@
 import time
 from contextlib import closing
 
+import numpy as np
+import pyarrow as pa
+
 from pipeline.errors import BadRowError, missing_column
 from pipeline.resume.diff import ResumePlan
-from pipeline.resume.journal import Destination, Journal
+from pipeline.resume.journal import DESTINATION, Journal
 from pipeline.resume.keys import ANSWERED, FAILED
 from pipeline.resume.row_reader import RowReader
 from pipeline.resume.writer import OutputWriter
 from pipeline.run.chunks import read_chunks
 from pipeline.run.prepare import PreparedJob
 from pipeline.sources.combined import Input
+from pipeline.sources.source import Values
 from pipeline.spec.job import Job
-from pipeline.task import Ask, TaskFactory, error_record
+from pipeline.task import Ask, Record, Task, TaskFactory, error_record
+from workers.protocol.requests import RowError
 
 WAIT_SECONDS = 0.01
 
@@ -39,20 +44,26 @@ class PreparedWithoutModel(PreparedJob):
 
 def copy_answers(prepared: PreparedJob, resume: ResumePlan, writer: OutputWriter) -> None:
     """Returns with every part written."""
-    task = prepared.asks[0].task
+    (ask,) = prepared.asks
     with closing(Journal(resume, prepared.output_columns(), writer)) as journal:
         for chunk in read_chunks(prepared, resume):
             journal.open(chunk.opened)
-            for destination, error in chunk.failures:
-                journal.add(destination, [error_record(error.kind, error.message)], FAILED)
-            for row, (_, values) in zip(chunk.rows, chunk.values, strict=True):
-                try:
-                    record, state = task.given_record(values), ANSWERED
-                except BadRowError as error:
-                    record, state = error_record(error.kind, str(error)), FAILED
-                journal.add(Destination(row.position, row.samples), [record], state)
+            rows = chunk.work.read(prepared.reader)
+            records = [_given_record(ask.task, values) for _, values in rows]
+            destinations = np.array([row.destination() for row, _ in rows], DESTINATION)
+            states = np.array([FAILED if record.get("error") else ANSWERED for record in records], np.uint8)
+            journal.add(ask, destinations, pa.Table.from_pylist(records, ask.task.answer_schema), states)
             journal.poll()
             while not journal.has_room:
                 time.sleep(WAIT_SECONDS)
                 journal.poll()
         journal.drain()
+
+
+def _given_record(task: Task, values: Values | RowError) -> Record:
+    if isinstance(values, RowError):
+        return error_record(values.kind, values.message)
+    try:
+        return task.given_record(values)
+    except BadRowError as error:
+        return error_record(error.kind, str(error))

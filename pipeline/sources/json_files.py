@@ -1,5 +1,6 @@
 """JSON Lines, JSON documents and plain text. Strings stay strings: no dates are guessed."""
 
+import io
 import json
 import logging
 import re
@@ -7,12 +8,13 @@ import sys
 from collections.abc import Iterator
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import IO, Any
 
 import pyarrow as pa
+import pyarrow.json
 
 from pipeline.errors import JobError
-from pipeline.sources.limits import MAX_DEPTH, bounded_lines, is_too_deep
+from pipeline.sources.limits import MAX_DEPTH, MAX_LINE_CHARACTERS, bounded_lines, is_too_deep
 from pipeline.sources.records import Record, open_records
 from pipeline.sources.source import Source
 from pipeline.storage.files import File
@@ -20,6 +22,8 @@ from pipeline.storage.files import File
 log = logging.getLogger("shardgen")
 
 DECODER = json.JSONDecoder()
+BLOCK_CHARACTERS = 1 << 18
+FLAT_TYPES = {str: pa.string(), int: pa.int64(), bool: pa.bool_()}
 TOO_DEEP = f"nested over {MAX_DEPTH} deep; store the deep part as JSON text"
 ESCAPED_HALF = re.compile(r"\\u[dD]")
 HALF_A_PAIR = re.compile("[\ud800-\udfff]")
@@ -38,7 +42,7 @@ def open_json(file: File, limit: int | None, is_table: bool | None) -> Source:
     except ValueError:
         raise JobError(f"{file} has a number of over {sys.get_int_max_str_digits():,} digits; quote it") from None
     if items is None:
-        return open_records(file, partial(json_lines, file), limit)
+        return open_records(file, partial(json_lines if limit is not None else _json_blocks, file), limit)
     records = [_record(f"item {number}", item, json.dumps(item)) for number, item in enumerate(items, 1)]
     return open_records(file, partial(iter, records), limit)
 
@@ -51,7 +55,41 @@ def open_text(file: File, limit: int | None) -> Source:
 
 
 def json_lines(file: File) -> Iterator[Record]:
-    for place, line in _lines(file):
+    return _records(_lines(file))
+
+
+def _json_blocks(file: File) -> Iterator[Record | pa.Table]:
+    """The same rows as `json_lines`. Arrow parses the blocks of lines on which it cannot differ from Python."""
+    with file.open_text() as text:
+        number = 1
+        while block := text.read(BLOCK_CHARACTERS):
+            block += "" if block.endswith("\n") else text.readline(MAX_LINE_CHARACTERS + 1)
+            num_lines = block.count("\n") + (not block.endswith("\n"))
+            if (table := _flat_table(block, num_lines)) is not None:
+                yield table
+            else:
+                yield from _records(_lines_in(io.StringIO(block), file, number))
+            number += num_lines
+
+
+def _flat_table(block: str, num_lines: int) -> pa.Table | None:
+    """If each line is one object, with the keys of the first, and with text, whole numbers or booleans as in that."""
+    is_whole = block.startswith("{") and block.endswith(("}", "}\n")) and len(block) <= MAX_LINE_CHARACTERS
+    if not is_whole or block.count("}\n{") != num_lines - 1:
+        return None
+    try:
+        schema = pa.schema({key: FLAT_TYPES[type(value)] for key, value in DECODER.raw_decode(block)[0].items()})
+        content = block.encode()
+        reading = pa.json.ReadOptions(use_threads=False, block_size=len(content) + 1)
+        parsing = pa.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="error")
+        (table := pa.json.read_json(pa.BufferReader(content), reading, parsing)).validate(full=True)
+    except (KeyError, ValueError, RecursionError, pa.ArrowException):
+        return None
+    return table if len(table) == num_lines and schema and not any(each.null_count for each in table.columns) else None
+
+
+def _records(lines: Iterator[tuple[str, str]]) -> Iterator[Record]:
+    for place, line in lines:
         try:
             value, end = DECODER.raw_decode(line) if line[0] == "{" else (None, 0)
             if end < len(line):  # the slower way also takes spaces, and the byte-order marks of joined files
@@ -87,9 +125,13 @@ def _document_rows(file: File, is_table: bool | None) -> list[Any] | None:
 
 def _lines(file: File) -> Iterator[tuple[str, str]]:
     with file.open_text() as text:
-        for number, line in enumerate(bounded_lines(text, file), 1):
-            if line and not line.isspace():
-                yield f"line {number}", line.removesuffix("\n")
+        yield from _lines_in(text, file, 1)
+
+
+def _lines_in(text: IO[str], file: File, first_number: int) -> Iterator[tuple[str, str]]:
+    for number, line in enumerate(bounded_lines(text, file, first_number), first_number):
+        if line and not line.isspace():
+            yield f"line {number}", line.removesuffix("\n")
 
 
 def _record(place: str, value: Any, text: str) -> Record:

@@ -12,8 +12,8 @@ MAX_SPARSE_FIELDS = 1_000  # where most rows lack most of them
 MAX_EMPTY_COLUMNS = 100  # between the filled ones of a sheet
 
 
-def bounded_lines(text: IO[str], name: object) -> Iterator[str]:
-    number = 0
+def bounded_lines(text: IO[str], name: object, first_number: int = 1) -> Iterator[str]:
+    number = first_number - 1
     while line := text.readline(MAX_LINE_CHARACTERS + 1):
         number += 1
         if len(line) > MAX_LINE_CHARACTERS:

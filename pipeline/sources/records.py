@@ -12,6 +12,7 @@ from types import NoneType
 from typing import Any, NamedTuple
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from pipeline.errors import JobError, first_line
 from pipeline.sources.limits import MAX_FIELDS, MAX_SPARSE_FIELDS, too_many_columns
@@ -59,6 +60,17 @@ class ValueType:
             for key, key_values in by_key.items():
                 self.fields[key].add(key_values)
 
+    def add_table(self, table: pa.Table) -> None:
+        """Of rows without nulls, lists or objects. A column's extremes stand for all its values."""
+        self._classes.add(dict)
+        self.num_values += len(table)
+        for name, column in zip(table.column_names, table.columns, strict=True):
+            extremes = (
+                list(pc.min_max(column).as_py().values()) if pa.types.is_integer(column.type) else [column[0].as_py()]
+            )
+            self.fields[name].add(extremes)
+            self.fields[name].num_values += len(table) - len(extremes)
+
     @property
     def has_too_many_keys(self) -> bool:
         """Arrow gives every row a slot for every key, so keys that few rows share cost rows times keys."""
@@ -100,29 +112,34 @@ class Record(NamedTuple):
     size: int = 0  # in characters
 
 
-Parse = Callable[[], Iterator[Record]]
+Parse = Callable[[], Iterator[Record | pa.Table]]  # a table stands for many records; it comes only without a limit
 
 
 def open_records(file: File, parse: Parse, limit: int | None, schema: pa.Schema | None = None) -> Source:
     """Without a `schema`, the values are JSON's."""
 
-    def batches() -> Iterator[list[Record]]:
+    def batches() -> Iterator[list[Record] | pa.Table]:
         return _batched(islice(parse(), limit or None))
 
     if schema is not None:
         return _source(file, parse, limit, schema, sum(map(len, batches())))
     row_type, key_sets = ValueType(), Counter[tuple[str, ...]]()
     for records in batches():
-        rows = [record.values for record in records]
-        row_type.add(rows)
+        if isinstance(records, list):
+            row_type.add(rows := [record.values for record in records])
+        else:
+            row_type.add_table(records)
+            rows = [dict.fromkeys(records.column_names)]
         if row_type.has_too_many_keys:
             raise too_many_columns(file)
         if len(set(map(folded, row_type.fields))) < len(row_type.fields):
             key_sets.update(map(tuple, rows))
     if spellings := _commonest_spellings(row_type, key_sets):
-        return open_records(file, lambda: (r._replace(values=renamed(r.values, spellings)) for r in parse()), limit)
+        return open_records(
+            file, lambda: (r._replace(values=renamed(r.values, spellings)) for r in _each(parse())), limit
+        )
     if row_type.num_values and not row_type.fields:
-        first = next(parse())
+        first = next(_each(parse()))
         raise JobError(f"{file} has no readable row ({first.place}: {first.fault or 'no fields'}); check input.format")
     schema = pa.schema({name: column.arrow_type() for name, column in row_type.fields.items()})
     return _source(file, parse, limit, schema, row_type.num_values)
@@ -131,6 +148,10 @@ def open_records(file: File, parse: Parse, limit: int | None, schema: pa.Schema 
 def _source(file: File, parse: Parse, limit: int | None, schema: pa.Schema, num_rows: int) -> Source:
     def read() -> Iterator[Rows]:
         for records in _batched(islice(parse(), limit)):
+            if not isinstance(records, list) and records.schema == schema:
+                yield Rows(records)
+                continue
+            records = records if isinstance(records, list) else list(_each([records]))
             faults = {row: f"{file}, {r.place}: {r.fault}" for row, r in enumerate(records) if r.fault}
             rows = [record.values for record in records]
             try:
@@ -163,9 +184,19 @@ def _commonest_spellings(row_type: ValueType, key_sets: Iterable[tuple[str, ...]
     return {name: spelling for name, spelling in spellings.items() if name != spelling}
 
 
-def _batched(records: Iterable[Record]) -> Iterator[list[Record]]:
-    batch, size = [], 0
+def _each(records: Iterable[Record | pa.Table]) -> Iterator[Record]:
+    for each in records:
+        yield from [each] if isinstance(each, Record) else (Record("a row", values) for values in each.to_pylist())
+
+
+def _batched(records: Iterable[Record | pa.Table]) -> Iterator[list[Record] | pa.Table]:
+    batch: list[Record] = []
+    size = 0
     for record in records:
+        if not isinstance(record, Record):
+            yield from filter(len, [batch, record])
+            batch, size = [], 0
+            continue
         batch.append(record)
         if (size := size + record.size) >= BATCH_BYTES or len(batch) == BATCH_ROWS:
             yield batch

@@ -81,7 +81,10 @@ def _joined(group: list[Rows]) -> Rows:
         faults |= {start + row: fault for row, fault in rows.faults.items()}
         start += len(rows)
     parts = [rows.written for rows in group]
-    written = list(chain.from_iterable(parts)) if isinstance(parts[0], list) else pa.concat_tables(parts)
+    if any(isinstance(part, list) for part in parts):
+        written = list(chain.from_iterable(part if isinstance(part, list) else part.to_pylist() for part in parts))
+    else:
+        written = pa.concat_tables(parts)
     return Rows(pa.concat_tables([rows.table for rows in group]), faults, written)
 
 

@@ -5,7 +5,7 @@ import signal
 from pipeline.cluster import prompt_workers
 from pipeline.cluster.pool import ActorPool
 from pipeline.cluster.prompt_workers import PromptWorkers
-from pipeline.run.prepare import PreparedJob
+from pipeline.run.requests import RequestMaker
 from tests.support import stand_in
 from tests.support.projects import Project, rows
 from tests.support.ray_cluster import wait_until
@@ -27,7 +27,7 @@ def test_workers_build_the_prompts_and_one_that_is_lost_costs_no_row(zoo, cluste
     monkeypatch.setattr("pipeline.run.chunks.CHUNK_ROWS", 10)
     monkeypatch.setattr(prompt_workers, "REPLY_SECONDS", 3)
     built_by_driver, submitted = [], []
-    build, submit = PreparedJob.build_prompts, PromptWorkers.submit
+    build, submit = RequestMaker.build_prompts, PromptWorkers.submit
     faults = {5: signal.SIGKILL, 14: signal.SIGSTOP}
 
     def count_and_build(prepared, values):
@@ -41,7 +41,7 @@ def test_workers_build_the_prompts_and_one_that_is_lost_costs_no_row(zoo, cluste
                 process.send_signal(fault)
         return submit(workers, values)
 
-    monkeypatch.setattr(PreparedJob, "build_prompts", count_and_build)
+    monkeypatch.setattr(RequestMaker, "build_prompts", count_and_build)
     monkeypatch.setattr(PromptWorkers, "submit", submit_after_fault)
     # The actor holds every CPU of its node.
     summary = project.run("cluster={actors: 1, cpus_per_actor: 2, gpus_per_actor: 0, prompt_workers: 1}")

@@ -114,6 +114,7 @@ def without_ray(monkeypatch, service=StandIn):
     """Puts one engine in this process in place of Ray. Returns the list of requests that reach it."""
     import torch
 
+    from pipeline.cluster.actor import Held
     from pipeline.cluster.pool import Replies
     from pipeline.cluster.sizing import Node
     from pipeline.run import session
@@ -123,19 +124,18 @@ def without_ray(monkeypatch, service=StandIn):
     asked = []
 
     class LocalActor:
-        is_busy, load, rows_done, latency = False, 0, 0, 0
+        is_busy, rows_done = False, 0
 
         def __init__(self, settings):
-            self.service, self.rows, self.location, self.report = service(settings), {}, {}, Report()
+            self.service, self.held, self.location, self.report = service(settings), Held(), {}, Report()
             self.engine, self.ready_at, self.advanced_at = self.service.ready(), time.monotonic(), time.monotonic()
 
-        def exchange(self, requests):
-            asked.extend(requests)
-            self.rows |= {request.row: (request, 0) for request in requests}
-            self.report = deserialize_report(
-                serialize_report(self.service.exchange(deserialize_shard(serialize_shard(requests))))
-            )
-            self.results += self.report.results
+        def exchange(self, shard):
+            asked.extend(shard.requests())
+            self.held.add(shard)
+            report = self.service.exchange(deserialize_shard(serialize_shard(shard)))
+            self.report, results = deserialize_report(serialize_report(report))
+            self.results += [results] if len(results) else []
 
     def make_pool(cluster, plan, settings, spec):
         actor = LocalActor(settings)
@@ -143,9 +143,7 @@ def without_ray(monkeypatch, service=StandIn):
 
         def poll():
             results, actor.results = actor.results, []
-            for result in results:
-                del actor.rows[result.row]
-            return Replies([(actor, result) for result in results])
+            return Replies([(actor, actor.held.take(each)) for each in results])
 
         def verify(requests):
             return verification.verify(settings, Hardware(torch.device("cpu")), requests)

@@ -2,7 +2,7 @@
 
 import hashlib
 from array import array
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -53,6 +53,7 @@ class Choices:
     options: Options
     tolerance: float = 0.0  # options that together have at most this share of all options' probability may be skipped
     is_greedy: bool = False  # follows the likeliest allowed token, and scores only the option that this ends in
+    labels: tuple[int, ...] = ()  # the label that each option stands for, in order; the engine does not use it
 
 
 @dataclass(frozen=True)
@@ -209,20 +210,13 @@ class Request:
             return num_generated
         return sum(map(len, self.choices.options)) + (num_generated if self.thinking else 0)
 
-    @property
-    def dedup_key(self) -> Hashable:
-        """Requests with equal keys have the same answer, unless they sample."""
-        media_keys = tuple([each.key for each in self.encoder_inputs] + [image.key for image in self.images])
-        prompt = array("i", self.prompt).tobytes()
-        return prompt, id(self.decoding), self.first_sample, media_keys, self.choices, self.thinking, self.pooling
-
 
 @dataclass(frozen=True)
 class Sample:
     """`text` is the answer alone. Tokens and log-probabilities cover the reasoning too."""
 
     text: str
-    tokens: list[int]  # in the driver, a NumPy array (`workers.protocol.wire`)
+    tokens: list[int]
     finish_reason: Literal["stop", "length"]
     logprobs: list[float] | None = None
     top_logprobs: list[TopLogprobs] | None = None

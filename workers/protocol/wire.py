@@ -1,90 +1,214 @@
-"""Serializes requests and reports. The driver handles every row of a cluster, so both formats are cheap for it.
-
-A prompt leaves out the tokens that it shares with the one before it. An answer's tokens arrive as one
-array: as Python integers, they would take a third of the driver's time.
-"""
+"""Requests and results in columns, as the driver keeps them and as they travel. The driver never loops over them."""
 
 import pickle
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import fields, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
 
 from cachelib.tokens import TOKEN_BYTES
 from workers.protocol.engine import Report
-from workers.protocol.requests import Request, Result, Sample
+from workers.protocol.requests import Answer, Request, Result, RowError, Sample, Scores, Vector
 
 BLOCK_BYTES = 256
-# The number of bytes in common with the prompt before, and the bytes after those.
-FrontCoded = tuple[int, bytes]
-# As tuples, the fields after the first two cost half of what their objects would.
-_rest_of_request = attrgetter(*(field.name for field in fields(Request)[2:]))
-_rest_of_sample = attrgetter(*(field.name for field in fields(Sample)[2:]))
+CODEC = "lz4"  # neighbours in a shard begin alike, so it carries each prefix about once
+
+_SENT_NUMBERS = ("row", "first_sample", "fork_length", "follows", "is_followed")
+NUMBERS = np.dtype([(name, np.int64) for name in (*_SENT_NUMBERS, "num_sequences", "num_input_tokens")])
+# The columns of `Shard.objects`. Requests with the same settings share one tuple of them, which is pickled once.
+PROMPT, IDENTITY, SETTINGS, ORDER = range(4)
+_SETTINGS = ("decoding", "encoder_inputs", "detected_prefix", "choices", "images", "thinking", "pooling")
+_numbers_of, _settings_of = attrgetter(*NUMBERS.names or ()), attrgetter(*_SETTINGS)
+
+_SAMPLE = pa.struct(
+    {
+        "text": pa.string(),
+        "tokens": pa.list_(pa.int32()),
+        "finish_reason": pa.string(),
+        "logprobs": pa.list_(pa.float64()),
+        "top_logprobs": pa.list_(pa.list_(pa.struct({"token": pa.int32(), "logprob": pa.float64()}))),
+        "reasoning": pa.string(),
+        "answer_start": pa.int32(),
+        "num_skipped_characters": pa.int32(),
+    }
+)
+# A row for each `Result`, with one of the last four columns set.
+RESULTS = pa.schema(
+    {
+        "row": pa.int64(),
+        "samples": pa.list_(_SAMPLE),
+        "scores": pa.struct(
+            {"logprobs": pa.list_(pa.float64()), "is_likeliest": pa.list_(pa.bool_()), "reasoning_sample": _SAMPLE}
+        ),
+        "vector": pa.binary(),
+        "error": pa.struct({"kind": pa.string(), "message": pa.string(), "is_transient": pa.bool_()}),
+    }
+)
 
 
-def serialize_shard(requests: list[Request]) -> bytes:
-    """Shards are sorted, so each prefix is sent once. Plain pickle is several times faster than Ray's."""
-    prompts = list(front_code([request.prompt for request in requests]))
-    return pickle.dumps(([request.row for request in requests], prompts, list(map(_rest_of_request, requests))))
+@dataclass(frozen=True)
+class Shard:
+    """Some requests. What has no fixed size is held by reference, so choosing or joining them copies no prompt."""
+
+    numbers: npt.NDArray[np.void]  # [requests] of `NUMBERS`
+    objects: npt.NDArray[np.object_]  # [requests, 4]
+    notes: npt.NDArray[Any]  # [requests]: the driver's own, which no actor gets
+
+    @classmethod
+    def of(cls, requests: Sequence[Request], notes: npt.NDArray[Any] | None = None) -> "Shard":
+        objects, shared = np.empty((len(requests), 4), object), dict[tuple[int, ...], tuple[Any, ...]]()
+        for place, request in enumerate(requests):
+            prompt, settings = array("i", request.prompt).tobytes(), _settings_of(request)
+            objects[place, SETTINGS] = shared.setdefault(tuple(map(id, settings)), settings)
+            objects[place, PROMPT], objects[place, IDENTITY] = prompt, request.identity
+            objects[place, ORDER] = _order(request, prompt)
+        numbers = np.array(list(map(_numbers_of, requests)), NUMBERS)
+        return cls(numbers, objects, np.zeros(len(requests), bool) if notes is None else notes)
+
+    @classmethod
+    def joined(cls, shards: Sequence["Shard"]) -> "Shard":
+        if len(shards := [shard for shard in shards if len(shard)]) < 2:
+            return shards[0] if shards else NO_REQUESTS
+        columns = zip(*((shard.numbers, shard.objects, shard.notes) for shard in shards), strict=True)
+        # As plain bytes, which NumPy joins without comparing the fields of their types.
+        return cls(*(_joined(arrays) for arrays in columns))
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def __getitem__(self, chosen: slice | npt.NDArray[Any]) -> "Shard":
+        return Shard(self.numbers[chosen], self.objects[chosen], self.notes[chosen])
+
+    @property
+    def rows(self) -> npt.NDArray[np.int64]:
+        return self.numbers["row"]
+
+    @property
+    def num_sequences(self) -> int:
+        return int(self.numbers["num_sequences"].sum())
+
+    def requests(self) -> list[Request]:
+        return _requests(self.numbers, self.objects[:, :ORDER].T.tolist())
+
+    def by_settings(self) -> list[tuple[Request, npt.NDArray[np.intp]]]:
+        """The places of the requests that have the same settings, and one of them."""
+        ids = np.fromiter(map(id, self.objects[:, SETTINGS]), np.uint64, len(self))
+        order = np.argsort(ids, kind="stable")
+        groups = np.split(order, np.flatnonzero(np.diff(ids[order])) + 1)
+        return list(zip(self[np.array([group[0] for group in groups])].requests(), groups, strict=True))
+
+    def sorted(self) -> "Shard":
+        """Makes neighbours of the prompts that share most, and of encoder inputs that need least padding."""
+        keys = self.objects[:, ORDER].tolist()
+        return self[np.array(sorted(range(len(keys)), key=keys.__getitem__), np.intp)]
+
+    def num_shared_tokens(self, first: int, second: int) -> int:
+        """Of two requests' prompts. Behind an encoder, nothing is shared."""
+        if self.objects[first, SETTINGS][_SETTINGS.index("encoder_inputs")]:
+            return 0
+        return num_shared_bytes(self.objects[first, ORDER], self.objects[second, ORDER]) // TOKEN_BYTES
 
 
-def deserialize_shard(shard: bytes) -> list[Request]:
-    rows, prompts, rests = pickle.loads(shard)
-    return [Request(row, prompt, *rest) for row, prompt, rest in zip(rows, front_decode(prompts), rests, strict=True)]
+NO_REQUESTS = Shard.of([])
+
+
+def _joined(arrays: Sequence[npt.NDArray[Any]]) -> npt.NDArray[Any]:
+    if not (kind := arrays[0].dtype).names:
+        return np.concatenate(arrays)
+    return np.concatenate([each.view(f"V{kind.itemsize}") for each in arrays]).view(kind)
+
+
+def _order(request: Request, prompt: bytes) -> bytes:
+    """Bytes compare fastest, and put equal beginnings side by side as tokens would.
+
+    Each image's key takes the place of its first tokens, so that prompts differ where their images do.
+    """
+    for image in request.images:
+        start, key = image.start * TOKEN_BYTES, image.key[: (image.end - image.start) * TOKEN_BYTES]
+        prompt = prompt[:start] + key + prompt[start + len(key) :]
+    for encoder_input in reversed(request.encoder_inputs):
+        prompt = (2**32 - 1 - encoder_input.length).to_bytes(4) + encoder_input.key + prompt
+    return prompt
+
+
+def _requests(numbers: npt.NDArray[np.void], objects: list[list[Any]]) -> list[Request]:
+    requests = []
+    for counts, prompt, identity, settings in zip(numbers.tolist(), *objects, strict=True):
+        fields = dict(zip(_SENT_NUMBERS, counts, strict=False)) | dict(zip(_SETTINGS, settings, strict=True))
+        requests.append(Request(prompt=array("i", prompt), identity=identity, **fields))
+    return requests
+
+
+def compressed(value: object) -> bytes:
+    """Plain pickle is several times faster than Ray's."""
+    pickled = pickle.dumps(value, protocol=5)
+    return len(pickled).to_bytes(8) + bytes(pa.compress(pickled, CODEC, asbytes=True))
+
+
+def decompressed(content: bytes) -> Any:
+    return pickle.loads(pa.decompress(memoryview(content)[8:], int.from_bytes(content[:8]), CODEC))
+
+
+def serialize_shard(shard: Shard) -> bytes:
+    return compressed((shard.numbers.tobytes(), shard.objects[:, :ORDER].T.tolist()))
+
+
+def deserialize_shard(content: bytes) -> list[Request]:
+    numbers, objects = decompressed(content)
+    return _requests(np.frombuffer(numbers, NUMBERS), objects)
 
 
 def serialize_report(report: Report) -> bytes:
-    results = []
-    for result in report.results:
-        outcome: Any = result.outcome
-        if isinstance(outcome, list):
-            outcome = [
-                (sample.text, array("i", sample.tokens).tobytes(), _rest_of_sample(sample)) for sample in outcome
-            ]
-        results.append((result.row, outcome, result.detected_tokens))
-    return pickle.dumps((replace(report, results=[]), results))
+    return pickle.dumps((replace(report, results=[]), results_batch(report.results).serialize().to_pybytes()))
 
 
-def deserialize_report(serialized: bytes) -> Report:
-    unpickled: tuple[Report, list[Any]] = pickle.loads(serialized)
-    report, results = unpickled
-    for row, outcome, detected_tokens in results:
-        if isinstance(outcome, list):
-            outcome = [Sample(text, _token_array(tokens), *rest) for text, tokens, rest in outcome]
-        report.results.append(Result(row, outcome, detected_tokens))
-    return report
+def deserialize_report(content: bytes) -> tuple[Report, pa.Table]:
+    """The report without its results, and those."""
+    report, results = pickle.loads(content)
+    return report, pa.Table.from_batches([pa.ipc.read_record_batch(pa.py_buffer(results), RESULTS)])
 
 
-def _token_array(tokens: bytes) -> Any:
-    return np.frombuffer(tokens, np.int32)
+def results_batch(results: list[Result]) -> pa.RecordBatch:
+    return pa.RecordBatch.from_pylist([{"row": each.row} | _cells(each.outcome) for each in results], RESULTS)
 
 
-def front_code(prompts: Iterable[Sequence[int]]) -> Iterator[FrontCoded]:
-    previous = b""
-    for prompt in prompts:
-        current = array("i", prompt).tobytes()
-        shared = num_shared_bytes(previous, current)
-        yield shared, current[shared:]
-        previous = current
+def _cells(outcome: Answer | RowError) -> dict[str, Any]:
+    match outcome:
+        case RowError():
+            return {"error": vars(outcome)}
+        case Vector():
+            return {"vector": outcome.values}
+        case Scores(reasoning_sample=sample):
+            return {"scores": vars(outcome) | {"reasoning_sample": sample and vars(sample)}}
+        case _:
+            return {"samples": list(map(vars, outcome))}
 
 
-def front_decode(prompts: Iterable[FrontCoded]) -> Iterator["array[int]"]:
-    current = b""
-    for shared, rest in prompts:
-        current = current[:shared] + rest
-        yield array("i", current)
+def outcomes_in(results: pa.Table) -> list[Answer | RowError]:
+    """For what cannot be done by columns."""
+    outcomes: list[Answer | RowError] = []
+    for cells in results.to_pylist():
+        if cells["error"]:
+            outcomes.append(RowError(**cells["error"]))
+        elif scores := cells["scores"]:
+            sample = scores.pop("reasoning_sample")
+            outcomes.append(Scores(**scores, reasoning_sample=sample and _sample(sample)))
+        elif cells["vector"] is not None:
+            outcomes.append(Vector(cells["vector"]))
+        else:
+            outcomes.append(list(map(_sample, cells["samples"])))
+    return outcomes
 
 
-def prompt_bytes(request: Request) -> bytes:
-    """The tokens, with each image's key in place of its first ones, so that prompts differ where their images do."""
-    tokens = array("i", request.prompt).tobytes()
-    for image in request.images:
-        start, key = image.start * TOKEN_BYTES, image.key[: (image.end - image.start) * TOKEN_BYTES]
-        tokens = tokens[:start] + key + tokens[start + len(key) :]
-    return tokens
+def _sample(fields: dict[str, Any]) -> Sample:
+    if fields["top_logprobs"]:
+        fields["top_logprobs"] = [[(each["token"], each["logprob"]) for each in top] for top in fields["top_logprobs"]]
+    return Sample(**fields)
 
 
 def num_shared_tokens(first: Sequence[int], second: Sequence[int]) -> int:

@@ -71,6 +71,7 @@ def test_a_follow_up_answers_as_a_plain_job_does(project, zoo, tmp_path, is_chat
 
 
 def test_a_question_that_is_not_asked_is_null_without_an_error_and_is_not_scored(project, stood_in):
+    project.overrides.append("prompt.truncate=prompt")
     summary = project.run(asking(ROUTED))
     written = summary.table().to_pylist()
     wanted = [row for row in written if row["team"] == "b" and row["id"] != 3]
@@ -146,14 +147,15 @@ def test_a_failure_passes_down_the_chain_and_is_retried_with_it(project, stood_i
     project.assert_holds(project.fresh())
 
 
-@pytest.mark.parametrize("num_settled", [5, 42, 47])
+@pytest.mark.parametrize("num_settled", [5, 30])
 def test_an_interrupted_chain_resumes_and_asks_nothing_twice(project, stood_in, monkeypatch, num_settled):
     expected, total, settled, settle = project.fresh(asking(ROUTED)), len(stood_in), [], RunLoop._settle
 
-    def interrupted(loop, request, result):
-        if len(settled) == num_settled:
+    def interrupted(loop, answered):
+        if len(settled) >= num_settled:
             raise KeyboardInterrupt
-        settled.append(settle(loop, request, result))
+        settle(loop, answered)
+        settled.extend(answered.requests.rows)
 
     with monkeypatch.context() as patch:
         patch.setattr(RunLoop, "_settle", interrupted)
@@ -161,7 +163,7 @@ def test_an_interrupted_chain_resumes_and_asks_nothing_twice(project, stood_in, 
             project.run(asking(ROUTED))
     stood_in.clear()
     project.run(asking(ROUTED))
-    assert len(stood_in) == total - num_settled
+    assert len(stood_in) == total - len(settled)
     project.assert_holds(expected)
 
 

@@ -2,8 +2,10 @@ from array import array
 from dataclasses import replace
 from types import SimpleNamespace
 
+import pyarrow as pa
 import pytest
 
+from pipeline.cluster.actor import Held
 from pipeline.cluster.dispatcher import Dispatcher, ShardQueue
 from pipeline.cluster.pool import Replies
 from pipeline.cluster.sizing import Node, plan_actors
@@ -11,8 +13,16 @@ from pipeline.resume.keys import digest, id_digest
 from pipeline.run.progress import describe
 from pipeline.spec.resources import ClusterSpec
 from workers.protocol.engine import Report
-from workers.protocol.requests import Decoding, Request, Result, RowError, Sample, Scores
-from workers.protocol.wire import deserialize_report, deserialize_shard, serialize_report, serialize_shard
+from workers.protocol.requests import Decoding, Request, Result, RowError, Sample, Scores, Vector
+from workers.protocol.wire import (
+    Shard,
+    deserialize_report,
+    deserialize_shard,
+    outcomes_in,
+    results_batch,
+    serialize_report,
+    serialize_shard,
+)
 
 GIB = 1 << 30
 
@@ -20,26 +30,31 @@ GIB = 1 << 30
 def test_rows_with_one_prefix_form_one_shard():
     queue = ShardQueue()
     topics = [1, 2, 3] * 9 + [1, 1, 3]
-    queue.extend([Request(row, [topic] * 40 + [row], Decoding()) for row, topic in enumerate(topics)])
-    assert [[request.prompt[0] for request in queue.take(10)] for _ in range(3)] == [[1] * 11, [2] * 9, [3] * 10]
+    queue.extend(Shard.of([Request(row, [topic] * 40 + [row], Decoding()) for row, topic in enumerate(topics)]))
+    shards = [queue.take(10).requests() for _ in range(3)]
+    assert [[request.prompt[0] for request in shard] for shard in shards] == [[1] * 11, [2] * 9, [3] * 10]
 
 
 def test_a_shard_carries_each_prefix_once_and_arrives_whole():
     prompts = [[topic] * 1000 + [row] * (row % 3) for topic in (7, 70_000) for row in range(50)]
     decoding = Decoding()
     requests = [Request(row, prompt, decoding, b"id", first_sample=row % 2) for row, prompt in enumerate(prompts)]
-    shard = serialize_shard(requests)
+    shard = serialize_shard(Shard.of(requests))
     assert deserialize_shard(shard) == [replace(request, prompt=array("i", request.prompt)) for request in requests]
     assert len(shard) < 2 * 4000 + 100 * len(requests)
 
 
 def test_a_report_arrives_whole():
-    others = [Result(1, RowError("worker", "lost")), Result(2, Scores([-1.0], [True]), [5])]
-    sample = Sample("hi", [3, 200_000], "length", [-0.5, -2.0])
-    report = deserialize_report(serialize_report(Report([*others, Result(3, [sample])], steps=9)))
-    (arrived,) = report.results.pop().outcome
-    assert report == Report(others, steps=9)
-    assert replace(arrived, tokens=arrived.tokens.tolist()) == sample
+    sample = Sample("hi", [3, 200_000], "length", [-0.5, -2.0], [[(3, -0.5)], []], "hm", None, 2)
+    outcomes = [
+        RowError("worker", "lost"),
+        Scores([-1.0], [True], sample),
+        Vector(b""),
+        [sample, Sample("", [], "stop")],
+    ]
+    sent = Report([Result(row, outcome) for row, outcome in enumerate(outcomes)], steps=9)
+    report, results = deserialize_report(serialize_report(sent))
+    assert (report, results["row"].to_pylist(), outcomes_in(results)) == (Report(steps=9), [0, 1, 2, 3], outcomes)
 
 
 class PacedActor:
@@ -49,17 +64,12 @@ class PacedActor:
     is_busy, advanced_at, rows_done = False, float("inf"), 0
 
     def __init__(self, pace):
-        self.pace, self.rows = pace, {}
-
-    @property
-    def load(self):
-        return len(self.rows)
-
-    def exchange(self, requests):
-        self.rows |= {request.row: request for request in requests}
+        self.pace, self.held = pace, Held()
+        self.exchange = self.held.add
 
     def answer(self):
-        return [(self, Result(self.rows.popitem()[0], [])) for _ in range(min(self.pace, len(self.rows)))]
+        results = [Result(row, []) for row in self.held.requests.rows[-self.pace :].tolist()]
+        return [(self, self.held.take(pa.table(results_batch(results))))] if results else []
 
 
 def test_faster_actors_pull_more_and_the_input_is_read_only_as_needed():
@@ -68,13 +78,28 @@ def test_faster_actors_pull_more_and_the_input_is_read_only_as_needed():
     dispatcher, num_read, answered = Dispatcher(pool), 0, []
     while num_read < 1000 or not dispatcher.is_idle:
         while num_read < 1000 and dispatcher.wants_rows:
-            dispatcher.add([Request(row, [row], Decoding()) for row in range(num_read, num_read + 10)])
+            dispatcher.add(Shard.of([Request(row, [row], Decoding()) for row in range(num_read, num_read + 10)]))
             num_read += 10
-        answered += (result.row for _, result in dispatcher.advance())
-        assert max(len(actor.rows) for actor in actors) <= 20
+        answered += dispatcher.outcomes()
+        assert max(actor.held.load for actor in actors) <= 20
         assert num_read - len(answered) <= 2 * 20 + 32 + 10
     assert sorted(answered) == list(range(1000))
     assert fast.rows_done > 3 * slow.rows_done > 0
+
+
+@pytest.mark.parametrize("is_lost", [False, True])
+def test_a_follow_up_goes_to_the_actor_that_has_its_conversation_while_that_lives(is_lost):
+    actors = [PacedActor(1), PacedActor(1)]
+    pool = SimpleNamespace(ready=actors, placed=actors, poll=lambda: Replies([*actors[-1].answer()]))
+    dispatcher = Dispatcher(pool)
+    dispatcher.add(Shard.of([Request(row, [row], Decoding()) for row in range(6)]))
+    (answered,) = dispatcher.outcomes()
+    pool.poll = Replies
+    dispatcher.add(Shard.of([Request(10, [answered, 1], Decoding(), follows=answered)]))
+    expected = actors[0] if is_lost else actors[1]
+    pool.ready = pool.placed = actors[:1] if is_lost else actors
+    dispatcher.advance()
+    assert [actor for actor in actors if 10 in actor.held.requests.rows] == [expected]
 
 
 def node(cpus, gpus=0, memory=64, busy_gpus=0, **others):

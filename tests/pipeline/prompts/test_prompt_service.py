@@ -2,6 +2,7 @@
 
 import pickle
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,9 +10,9 @@ import soundfile
 
 from jobs.tasks.registry import make_task
 from pipeline.cluster.prompt_workers import PromptWorkers
-from pipeline.prompts.recipe import PromptService
 from pipeline.run.feed import read_batches
 from pipeline.run.plan import RunPlan
+from pipeline.run.requests import RequestService, WantedRow, Work
 from pipeline.storage.store import Store
 from shardgen import Job
 from tests.support.models import downloaded
@@ -36,9 +37,9 @@ class LocalWorkers(PromptWorkers):
         if not self.started:
             if self.unreachable:
                 shutil.rmtree(self.unreachable)
-            self.started = PromptService(*pickle.loads(self._arguments))
-        self.num_rows += len(pickle.loads(call))
-        return self.started.build(pickle.loads(call))
+            self.started = RequestService(*pickle.loads(self._arguments))
+        self.num_rows += len(pickle.loads(call).read(self.started.reader))
+        return self.started.serve(pickle.loads(call))
 
 
 @pytest.fixture
@@ -57,11 +58,11 @@ def fed(plan, workers=None):
     """The requests with the rows that they answer, and the rows that failed."""
     requests, failures = [], []
     for batch in read_batches(plan.prepared, plan.resume, workers):
-        requests += [
-            (request.dedup_key, request.identity, batch.destinations[request.row]) for request in batch.requests
-        ]
-        failures += batch.failures
-    return requests, sorted(failures, key=lambda failure: failure[0].position)
+        for request, destination in zip(batch.requests.requests(), batch.requests.notes, strict=True):
+            comparable = replace(request, encoder_inputs=[each.key for each in request.encoder_inputs])
+            requests.append((comparable, [each.item() for each in (destination, *batch.repeats.get(request.row, ()))]))
+        failures += zip(batch.failed.tolist(), batch.errors, strict=True)
+    return requests, sorted(failures, key=lambda failure: failure[0])
 
 
 @pytest.mark.parametrize(
@@ -70,6 +71,7 @@ def fed(plan, workers=None):
         ["decoding={temperature: 1, n: 2, max_new_tokens: 9}", "prompt.few_shot.answer=answer"],
         ["task=label", "label={choices: [aye, nay], reference_column: answer}"],
         ["task=eval", "eval={choices_column: options, reference_column: answer}"],
+        ["task=eval", "eval={metrics: [exact_match, 'operator:eq']}", "decoding.max_new_tokens=9"],
     ],
 )
 def test_a_worker_that_cannot_reach_the_jobs_files_builds_the_same_requests(project, tmp_path, task):
@@ -104,7 +106,7 @@ def test_the_driver_reads_audio_files_and_a_worker_decodes_them(project, tmp_pat
 def test_rows_that_differ_but_give_one_prompt_are_asked_once(project):
     project.write("a.jsonl", [{"text": text} for text in ("a", "b", "c", "d", "C", "D")])
     requests, _ = fed(plan_of(project, "prompt.template='{{ text | lower }}'"), LocalWorkers())
-    assert [[row.position for row in rows] for *_, rows in requests] == [[0], [1], [2, 4], [3, 5]]
+    assert [[row[0] for row in rows] for *_, rows in requests] == [[0], [1], [2, 4], [3, 5]]
 
 
 @pytest.mark.parametrize(("count", "min_tokens", "num_rows"), [("auto", 10_000, 0), ("auto", 100, 8), (0, 100, 0)])
@@ -118,5 +120,6 @@ def test_only_a_large_job_uses_workers(project, monkeypatch, count, min_tokens, 
 def test_a_worker_that_builds_other_prompts_than_the_driver_refuses_to_serve(project):
     project.write("a.jsonl", [{"prompt": "a"}])
     prepared = plan_of(project).prepared
+    ours, theirs = (Work(rows=[(WantedRow(0, range(1), b"", 0), {"prompt": text})]) for text in "ab")
     with pytest.raises(ValueError, match="other prompts than the driver"):
-        PromptService(prepared.recipes, [(0, {"prompt": "a"})], prepared.build_prompts([(0, {"prompt": "b"})]))
+        RequestService(prepared.request_recipe(), theirs, prepared.request_maker.build(ours).digests)

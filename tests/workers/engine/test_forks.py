@@ -7,6 +7,7 @@ from tests.support.cached_engines import cached_engine
 from tests.support.engines import answers, random_tokens
 from tests.support.oracle import greedy
 from workers.protocol.requests import Decoding, ImageInput, Request
+from workers.protocol.wire import Shard
 
 DECODING, NUM_QUESTIONS, QUESTION_TOKENS = Decoding(max_new_tokens=4), 3, 5
 
@@ -35,5 +36,7 @@ def test_a_shard_keeps_a_rows_questions_together_even_where_only_images_tell_row
         for number, (question, image) in enumerate((question, image) for question in range(4) for image in images)
     ]
     queue = ShardQueue()
-    queue.extend(requests)
-    assert [request.images[0] for request in queue.take(13)] == [image for image in images[:3] for _ in range(4)]
+    queue.extend(Shard.of(requests))
+    assert [request.images[0] for request in queue.take(13).requests()] == [
+        image for image in images[:3] for _ in range(4)
+    ]

@@ -2,6 +2,7 @@ import base64
 import io
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -27,8 +28,9 @@ def prepare(model, data=None, prompt=None, **sections):
     job = Job(model={"name": model}, prompt=prompt, output={"path": "unused"}, **sections)
     plan = RunPlan(job, make_task, data and pa.table(data), Store(job.output.path))
     batches = list(read_batches(plan.prepared, plan.resume))
-    errors = [error.message for batch in batches for _, error in batch.failures]
-    return [request for batch in batches for request in batch.requests], errors, plan.prepared.models.tokenizer
+    errors = [error.message for batch in batches for error in batch.errors]
+    requests = [replace(each, prompt=list(each.prompt)) for batch in batches for each in batch.requests.requests()]
+    return requests, errors, plan.prepared.models.tokenizer
 
 
 def test_text_goes_to_the_encoder_and_the_answer_prefix_to_the_decoder(zoo):

@@ -12,7 +12,7 @@ from PIL import Image
 from pipeline.errors import JobError
 from pipeline.prompts.media import images
 from pipeline.prompts.prompt import PromptNeeds
-from pipeline.prompts.recipe import build_prompts, make_prompts, pack_prompts, unpack_prompts
+from pipeline.prompts.recipe import build_prompts, make_prompts
 from shardgen import Job, plan
 from tests.support.prompts import built, models_of, real_template, recipe_of
 from tests.support.vision import image_file, processor_of, vision_model
@@ -81,7 +81,7 @@ def test_every_way_to_give_an_image(zoo, tmp_path):
     lines = [{"url": "/v1/chat/completions", "body": json.dumps({"messages": chat})} for chat in chats[:2]]
     prompts += built(models, lines, is_batch=True)
     expected = stock(models, turn(WIDE, "What?"))
-    for prompt, _ in unpack_prompts(pack_prompts((prompt, 0) for prompt in prompts)):
+    for prompt in prompts:
         assert (list(prompt.tokens), [image.content for image in prompt.images]) == (expected, [WIDE])
 
 
