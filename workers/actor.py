@@ -97,6 +97,10 @@ def actor_class() -> Any:
 
         def load(self, pickled_arguments: bytes) -> Any:
             self._service = self._start_service(self._service_name, pickled_arguments)
+            from workers.protocol.requests import Result
+            from workers.protocol.wire import results_batch
+
+            results_batch([Result(0, [])])  # Arrow's first use imports much, which would look like a hang later
             return self._service.ready()
 
         def ready(self) -> Any:

@@ -76,6 +76,7 @@ class Actor:
         self.engine: EngineInfo
         self.report = Report()
         self.held = Held()
+        self.is_draining = False  # its node is about to go, so it only finishes what it holds
         self.rows_done = 0
         self.advanced_at = time.monotonic()  # when it last showed that it works, or had nothing to do
 

@@ -49,6 +49,10 @@ class Cluster:
         ]
         return self.released_room.added_to(nodes)
 
+    def draining_nodes(self) -> set[str]:
+        """The ids of those that are about to be taken away. Ray places no new actor there."""
+        return set(state.state.get_draining_nodes())
+
 
 def _connection_id() -> Hashable:
     return worker.global_worker.current_cluster_and_job if ray.is_initialized() else None

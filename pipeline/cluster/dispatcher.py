@@ -83,7 +83,10 @@ class Dispatcher:
         return answered
 
     def _hand_out(self) -> None:
-        actors, num_placed = self._pool.ready, len(self._pool.placed)
+        actors, num_placed = [actor for actor in self._pool.ready if not actor.is_draining], len(self._pool.placed)
+        for actor in self._pool.ready:
+            if actor.is_draining and actor.held.load and not actor.is_busy:
+                actor.exchange(NO_REQUESTS)
         for actor in [actor for actor in self._follow_ups if actor not in actors or actor in self._isolating]:
             self._queue.put_back(Shard.joined(self._follow_ups.pop(actor)))
         # Near the end, or in a small job, the first actor must not take what others could run.

@@ -48,6 +48,7 @@ class ActorPool:
         self._cluster, self.plan, self._settings, self._spec = cluster, plan, settings, spec
         self._actors: list[Actor] = []
         self._pending_node_checks: dict[Any, tuple[ActorFailure, float]] = {}  # by the ping of the lost actor's node
+        self._drained_failures: list[ActorFailure] = []
         self._warned: set[str] = set()
         self._places = dict(plan.places)
         self._health, self._kernel_steps = NodeHealth(), KernelSteps(settings.kernels)
@@ -119,10 +120,11 @@ class ActorPool:
                     self._check_pulse(actor)
             except ActorError as error:
                 self._replace(actor, error)
-        replies.failures = self._finish_node_checks(answered)
+        replies.failures, self._drained_failures = self._finish_node_checks(answered) + self._drained_failures, []
         self._room.check(min_actors, self.placed, self.served)
         self._return_to_nodes()
         self._follow_nodes()
+        self._release_drained()
         return replies
 
     def end_job(self) -> None:
@@ -195,6 +197,10 @@ class ActorPool:
     def _replace(self, actor: Actor, error: ActorError) -> None:
         ray.kill(actor.handle)
         self._actors.remove(actor)
+        if actor.is_draining:  # its replacement has been asked for
+            self.num_lost += 1
+            self._drained_failures.append(ActorFailure(actor, "its node was taken away", is_node_lost=True))
+            return
         if actor in self.served:
             self.num_lost += 1
             rows = actor.held.requests.rows.tolist()
@@ -253,14 +259,27 @@ class ActorPool:
         return len(waiting)
 
     def _follow_nodes(self) -> None:
-        if not self.plan.is_elastic or time.monotonic() - self._nodes_seen_at < NODES_SECONDS:
+        if time.monotonic() - self._nodes_seen_at < NODES_SECONDS:
             return
-        self._nodes_seen_at, nodes = time.monotonic(), self._cluster.nodes()
+        self._nodes_seen_at, draining = time.monotonic(), self._cluster.draining_nodes()
+        for actor in self.placed:
+            if actor.node_id in draining and not actor.is_draining:
+                log.info("the node at %s is draining; replacing its actor", actor.location["node"])
+                actor.is_draining = True
+                self._request(1)
+        if not self.plan.is_elastic:
+            return
+        nodes = [node for node in self._cluster.nodes() if node.id not in draining]
         # A new node counts as empty: what runs on it may be our own waiting actors.
         places = sum(self._places.setdefault(node.id, self.plan.places_on_empty(node)) for node in nodes)
         if (more := min(places, self.plan.max_count) - len(self._actors)) > 0:
             log.info("the cluster has grown; adding %d actor(s)", more)
             self._request(more)
+
+    def _release_drained(self) -> None:
+        for actor in [actor for actor in self._actors if actor.is_draining and not actor.held.load]:
+            ray.kill(actor.handle)
+            self._actors.remove(actor)
 
     def _request(self, count: int) -> None:
         size, barred = self.plan.size, self._health.barred

@@ -11,6 +11,8 @@ from contextlib import suppress
 
 import pytest
 import ray
+from ray._raylet import GcsClient
+from ray.core.generated import autoscaler_pb2
 
 from jobs.commands.status import read_status
 from pipeline.cluster import dispatcher
@@ -111,6 +113,25 @@ def test_rows_that_kill_or_hang_actors_become_errors_and_no_others(project, node
     assert "process died" in errors["POISON"][1]
     assert "no progress for 1 s" in errors["HANG"][1]
     assert summary.actors_lost >= 4
+
+
+def test_a_draining_node_finishes_its_rows_and_gets_no_more(project, nodes, monkeypatch):
+    nodes.add(STAND_IN_SLOWNESS="200")
+    project.write("a.jsonl", rows(range(200)))
+    welcome = ActorPool._welcome
+
+    def drain_the_first(pool, actor):
+        welcome(pool, actor)
+        if len(pool.served) == 1:
+            nodes.add()
+            reason = autoscaler_pb2.DrainNodeReason.DRAIN_NODE_REASON_PREEMPTION
+            assert GcsClient(address=nodes.address).drain_node(actor.node_id, reason, "a spot instance", 0)[0]
+
+    monkeypatch.setattr(ActorPool, "_welcome", drain_the_first)
+    summary = project.run("cluster.actors=1")
+    drained, replacement = summary.actors
+    assert 0 < drained["rows"] < 50
+    assert (drained["rows"] + replacement["rows"], summary.rows_failed, summary.actors_lost) == (200, 0, 0)
 
 
 def test_nodes_that_come_late_get_work_and_lost_ones_count_against_no_row(project, nodes, monkeypatch):

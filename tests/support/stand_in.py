@@ -124,7 +124,7 @@ def without_ray(monkeypatch, service=StandIn):
     asked = []
 
     class LocalActor:
-        is_busy, rows_done = False, 0
+        is_busy, is_draining, rows_done = False, False, 0
 
         def __init__(self, settings):
             self.service, self.held, self.location, self.report = service(settings), Held(), {}, Report()

@@ -1,4 +1,4 @@
-"""Requests and results in columns, as the driver keeps them and as they travel. The driver never loops over them."""
+"""Requests and results in columns, as the driver keeps them and as they travel."""
 
 import pickle
 from array import array
@@ -20,8 +20,9 @@ CODEC = "lz4"  # neighbours in a shard begin alike, so it carries each prefix ab
 
 _SENT_NUMBERS = ("row", "first_sample", "fork_length", "follows", "is_followed")
 NUMBERS = np.dtype([(name, np.int64) for name in (*_SENT_NUMBERS, "num_sequences", "num_input_tokens")])
-# The columns of `Shard.objects`. Requests with the same settings share one tuple of them, which is pickled once.
-PROMPT, IDENTITY, SETTINGS, ORDER = range(4)
+# The columns of `Shard.objects`. Requests share one tuple of equal settings, and one prefix, so each is pickled once.
+# A prompt is its prefix and then its suffix. `ORDER` is the suffix too, unless there are images or encoder inputs.
+PREFIX, SUFFIX, IDENTITY, SETTINGS, ORDER = range(5)
 _SETTINGS = ("decoding", "encoder_inputs", "detected_prefix", "choices", "images", "thinking", "pooling")
 _numbers_of, _settings_of = attrgetter(*NUMBERS.names or ()), attrgetter(*_SETTINGS)
 
@@ -56,17 +57,21 @@ class Shard:
     """Some requests. What has no fixed size is held by reference, so choosing or joining them copies no prompt."""
 
     numbers: npt.NDArray[np.void]  # [requests] of `NUMBERS`
-    objects: npt.NDArray[np.object_]  # [requests, 4]
+    objects: npt.NDArray[np.object_]  # [requests, 5]
     notes: npt.NDArray[Any]  # [requests]: the driver's own, which no actor gets
 
     @classmethod
     def of(cls, requests: Sequence[Request], notes: npt.NDArray[Any] | None = None) -> "Shard":
-        objects, shared = np.empty((len(requests), 4), object), dict[tuple[int, ...], tuple[Any, ...]]()
-        for place, request in enumerate(requests):
-            prompt, settings = array("i", request.prompt).tobytes(), _settings_of(request)
+        objects, shared = np.empty((len(requests), 5), object), dict[tuple[int, ...], tuple[Any, ...]]()
+        prompts, prefix = [array("i", request.prompt).tobytes() for request in requests], b""
+        if prompts and not any(request.images or request.encoder_inputs for request in requests):
+            # In whole blocks, so that the shards of one job mostly have equal prefixes.
+            prefix = prompts[0][: num_shared_bytes(min(prompts), max(prompts)) // BLOCK_BYTES * BLOCK_BYTES]
+        for place, (request, prompt) in enumerate(zip(requests, prompts, strict=True)):
+            suffix, settings = prompt[len(prefix) :], _settings_of(request)
             objects[place, SETTINGS] = shared.setdefault(tuple(map(id, settings)), settings)
-            objects[place, PROMPT], objects[place, IDENTITY] = prompt, request.identity
-            objects[place, ORDER] = _order(request, prompt)
+            objects[place, PREFIX], objects[place, SUFFIX] = prefix, suffix
+            objects[place, IDENTITY], objects[place, ORDER] = request.identity, _order(request, suffix)
         numbers = np.array(list(map(_numbers_of, requests)), NUMBERS)
         return cls(numbers, objects, np.zeros(len(requests), bool) if notes is None else notes)
 
@@ -75,7 +80,6 @@ class Shard:
         if len(shards := [shard for shard in shards if len(shard)]) < 2:
             return shards[0] if shards else NO_REQUESTS
         columns = zip(*((shard.numbers, shard.objects, shard.notes) for shard in shards), strict=True)
-        # As plain bytes, which NumPy joins without comparing the fields of their types.
         return cls(*(_joined(arrays) for arrays in columns))
 
     def __len__(self) -> int:
@@ -104,20 +108,23 @@ class Shard:
 
     def sorted(self) -> "Shard":
         """Makes neighbours of the prompts that share most, and of encoder inputs that need least padding."""
-        keys = self.objects[:, ORDER].tolist()
+        prefixes, keys = self.objects[:, PREFIX], self.objects[:, ORDER]
+        keys = (keys if len(set(prefixes.tolist())) == 1 else prefixes + keys).tolist()
         return self[np.array(sorted(range(len(keys)), key=keys.__getitem__), np.intp)]
 
     def num_shared_tokens(self, first: int, second: int) -> int:
         """Of two requests' prompts. Behind an encoder, nothing is shared."""
         if self.objects[first, SETTINGS][_SETTINGS.index("encoder_inputs")]:
             return 0
-        return num_shared_bytes(self.objects[first, ORDER], self.objects[second, ORDER]) // TOKEN_BYTES
+        prompts = (self.objects[place, PREFIX] + self.objects[place, ORDER] for place in (first, second))
+        return num_shared_bytes(*prompts) // TOKEN_BYTES
 
 
 NO_REQUESTS = Shard.of([])
 
 
 def _joined(arrays: Sequence[npt.NDArray[Any]]) -> npt.NDArray[Any]:
+    """Records are joined as plain bytes, since NumPy would compare their fields for each array."""
     if not (kind := arrays[0].dtype).names:
         return np.concatenate(arrays)
     return np.concatenate([each.view(f"V{kind.itemsize}") for each in arrays]).view(kind)
@@ -138,9 +145,9 @@ def _order(request: Request, prompt: bytes) -> bytes:
 
 def _requests(numbers: npt.NDArray[np.void], objects: list[list[Any]]) -> list[Request]:
     requests = []
-    for counts, prompt, identity, settings in zip(numbers.tolist(), *objects, strict=True):
+    for counts, prefix, suffix, identity, settings in zip(numbers.tolist(), *objects, strict=True):
         fields = dict(zip(_SENT_NUMBERS, counts, strict=False)) | dict(zip(_SETTINGS, settings, strict=True))
-        requests.append(Request(prompt=array("i", prompt), identity=identity, **fields))
+        requests.append(Request(prompt=array("i", prefix + suffix), identity=identity, **fields))
     return requests
 
 

@@ -35,6 +35,14 @@ def test_rows_with_one_prefix_form_one_shard():
     assert [[request.prompt[0] for request in shard] for shard in shards] == [[1] * 11, [2] * 9, [3] * 10]
 
 
+def test_shards_with_other_prefixes_sort_as_whole_prompts():
+    groups = [[[7] * length + [row] for row in (9, 1, 8)] for length in (200, 70, 0, 200)]
+    shard = Shard.joined([Shard.of([Request(0, prompt, Decoding()) for prompt in prompts]) for prompts in groups])
+    expected = sorted(prompt for prompts in groups for prompt in prompts)
+    assert [list(request.prompt) for request in shard.sorted().requests()] == expected
+    assert (shard.num_shared_tokens(0, 3), shard.num_shared_tokens(0, 10)) == (70, 200)
+
+
 def test_a_shard_carries_each_prefix_once_and_arrives_whole():
     prompts = [[topic] * 1000 + [row] * (row % 3) for topic in (7, 70_000) for row in range(50)]
     decoding = Decoding()
@@ -61,7 +69,7 @@ class PacedActor:
     """Answers `pace` rows at each poll."""
 
     engine = SimpleNamespace(max_sequences=8, steps_in_flight=1)
-    is_busy, advanced_at, rows_done = False, float("inf"), 0
+    is_busy, is_draining, advanced_at, rows_done = False, False, float("inf"), 0
 
     def __init__(self, pace):
         self.pace, self.held = pace, Held()
@@ -98,6 +106,7 @@ def test_a_follow_up_goes_to_the_actor_that_has_its_conversation_while_that_live
     dispatcher.add(Shard.of([Request(10, [answered, 1], Decoding(), follows=answered)]))
     expected = actors[0] if is_lost else actors[1]
     pool.ready = pool.placed = actors[:1] if is_lost else actors
+    actors[0].answer()  # which makes room
     dispatcher.advance()
     assert [actor for actor in actors if 10 in actor.held.requests.rows] == [expected]
 
