@@ -15,7 +15,7 @@ from pipeline.errors import JobError, suggestion
 from pipeline.output.fits import Correction, Fit, Parameters, Threshold
 from pipeline.output.reader import FinishedOutput
 from pipeline.spec.scoring import MAX_CALIBRATED_CHOICES, LabelSpec
-from pipeline.task import UNCALIBRATED, Calibration
+from pipeline.task import UNCALIBRATED, Calibration, uncalibrated
 
 log = logging.getLogger("shardgen")
 
@@ -126,13 +126,14 @@ class LabelCalibration(Calibration):
         """Of the rows with an answer, and of those of them with a reference."""
         scorer, generator = self._scorer, np.random.default_rng(0)
         names = list(scorer.answer_columns) if self._corrects else [scorer.answer_name, "confidence"]
-        stored = [scorer.prefix + (UNCALIBRATED if self._corrects else "") + name for name in names]
+        shown = [scorer.prefix + name for name in names]
+        stored = [*shown, *(scorer.prefix + UNCALIBRATED + name for name in names)]  # the latter, if a part has them
         max_rows = MAX_PROBABILITIES // len(scorer.labels) if self._corrects else MAX_REFERENCES
         needs_everything = self._prior is not None and not self.fit.correction
         pools = _Pool(max_rows if needs_everything else 0), _Pool(min(max_rows, MAX_REFERENCES))
         num_incomplete = 0
         for part in output.read([*stored, *scorer.reference_columns]):
-            answers, known = part.select(stored).rename_columns(names), scorer.known(part)
+            answers, known = uncalibrated(part, scorer.prefix).select(shown).rename_columns(names), scorer.known(part)
             is_incomplete = self.lacks_probabilities(answers)
             is_usable = answers["confidence"].is_valid().to_numpy() & ~is_incomplete
             num_incomplete += int(is_incomplete.sum())

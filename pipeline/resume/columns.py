@@ -378,8 +378,11 @@ class QuestionOutput(FinishedOutput):
         for part in (self.read_stored or super().read)([*inputs, stored]):
             samples = stored_samples(part, self.question)
             rows = take_rows(part.select(inputs), pc.list_parent_indices(part[stored]).to_numpy())
+            own = {ALONE_PREFIX + name for name in samples.column_names}
             found = {
-                name: rows[name] if name in inputs else samples[name.removeprefix(ALONE_PREFIX)] for name in columns
+                name: rows[name] if name in inputs else samples[name.removeprefix(ALONE_PREFIX)]
+                for name in columns
+                if name in inputs or name in own
             }
             yield pa.table(found)
 

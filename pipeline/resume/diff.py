@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 import numpy.typing as npt
 
+from pipeline.output.manifest import PartEntry
 from pipeline.resume.keys import RETRY, Mask, answer_keys, row_starts, starts_a_run
 from pipeline.resume.scan import InputScan, Slice
 from pipeline.resume.stored import AnswerFile, AnswerIndex, Stored
@@ -48,6 +49,14 @@ class ResumePlan:
     def needs_request(self, input_slice: Slice) -> npt.NDArray[np.bool_]:
         """For each of the slice's output rows."""
         return np.equal(self.origin[input_slice.positions], REQUEST)
+
+    def unchanged_parts(self) -> list[PartEntry] | None:
+        """The output's parts, if they have exactly the input's rows and answers, under whatever columns."""
+        files = [file for file in self.stored.answer_files if file.is_current]
+        places = [(each.slot, each.index, each.checksum) for each in self.scan.slices]
+        if [(file.entry.slot, file.entry.index, file.entry.checksum) for file in files] != places:
+            return None
+        return [file.entry for file in files] if all(map(self._is_intact, self.scan.slices, files)) else None
 
     def _find_origins(self, retries: bool) -> npt.NDArray[np.int64]:
         wanted_keys = answer_keys(self.scan.keys)

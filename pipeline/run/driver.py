@@ -137,6 +137,7 @@ class _Stages:
                         plan = self._plan(as_always_reasoning(plan.job))
                     else:
                         plan.record.job["prompt"]["always_reasons"] = False
+                plan.fit_in_advance()
                 summary = _Run(plan, lease, session, self._started).run(before, is_last)
             except KeyboardInterrupt:
                 lease.release("interrupted")

@@ -46,25 +46,6 @@ def read_last_computation(plan: RunPlan) -> dict[str, Any] | None:
     return {key: value for key, value in summary.items() if key not in ("errors", "first_error", "last_computation")}
 
 
-def complete(plan: RunPlan, writer: OutputWriter) -> None:
-    """Commits the parts. Labels that lack their calibration get it now, and the parts are written again."""
-    manifest, asks = writer.complete(), plan.prepared.asks
-    untried = (ask for ask in asks if ask.id not in plan.new_fits)
-    unfitted = tuple(ask for ask in untried if ask.task.calibration and not ask.task.calibration.is_fitted)
-    if not unfitted or plan.job.input.shard:  # the merge fits to the rows of all shards
-        return
-    finished = FinishedOutput(writer.folder.store, manifest.parts, [])
-    outputs = answers_by_question(unfitted, finished, plan.prepared.job.scored_columns)
-    for ask, answers in zip(unfitted, outputs, strict=True):
-        assert ask.task.calibration
-        with naming_question(ask.name):
-            ask.task.calibration.fit_to(answers)
-    if (columns := plan.prepared.output_columns()).layout != plan.columns.layout:
-        plan.columns = columns
-        writer.record.fits |= plan.prepared.fits
-        writer.derive_again(columns, manifest)
-
-
 def conclude(
     plan: RunPlan,
     writer: OutputWriter,
@@ -76,7 +57,9 @@ def conclude(
     is_last: bool,
 ) -> Summary:
     """For `before` and `is_last`, see `_Stages` in driver.py."""
-    complete(plan, writer)
+    manifest = writer.complete()
+    if plan.fit_to(FinishedOutput(writer.folder.store, manifest.parts, [])):
+        writer.derive_again(plan.columns, manifest)
     slices = plan.resume.scan.slices
     parts, causes = [writer.parts[input_slice] for input_slice in slices], Causes()
     finished = FinishedOutput(writer.folder.store, parts, [])

@@ -14,7 +14,9 @@ from pipeline.output.fits import Fit
 from pipeline.output.folder import check_inputs_are_outside, check_is_ours
 from pipeline.output.job_record import JobRecord
 from pipeline.output.manifest import Manifest
+from pipeline.output.reader import FinishedOutput
 from pipeline.prompts.text import TextPrompts
+from pipeline.resume.columns import answers_by_question
 from pipeline.resume.diff import ResumePlan
 from pipeline.resume.keys import answer_keys, identities, is_in, sorted_digests
 from pipeline.resume.lost_keys import check_damaged_parts, recover_keys
@@ -36,6 +38,7 @@ from pipeline.sources.discovery import FileChoice, KnownFile
 from pipeline.sources.source import schema_from_text
 from pipeline.sources.tables import index_metadata
 from pipeline.spec.job import Job
+from pipeline.spec.questions import naming_question
 from pipeline.storage.store import Store
 from pipeline.task import TaskFactory
 
@@ -93,6 +96,9 @@ class RunPlan:
         limits = {ask.id: ask.earlier_limits for ask in prepared.asks if ask.earlier_limits}
         self.record.earlier_limits = (earlier.earlier_limits if earlier else {}) | limits
         self.columns = prepared.output_columns()
+        # The merge fits to the rows of all shards.
+        untried = () if self.shard else (ask for ask in prepared.asks if ask.id not in self.new_fits)
+        self._unfitted = tuple(ask for ask in untried if ask.task.calibration and not ask.task.calibration.is_fitted)
         forces_last_token = job.has_model and prepared.models.generation.forced_eos_token_id is not None
         self._outdated = OutdatedAnswers(prepared.asks, self.columns, forces_last_token)
         exports = [] if self.shard else job.exports  # the merge writes them
@@ -113,6 +119,28 @@ class RunPlan:
         if earlier and self.record.is_trial and would_change_rows:
             self._set_trial_apart(earlier)
         check_kept_columns(self.removed, self.columns)
+
+    def fit_to(self, output: FinishedOutput) -> bool:
+        """Fits the calibrations that have no fit yet. Returns whether that changed the columns."""
+        asks, self._unfitted = self._unfitted, ()
+        outputs = answers_by_question(asks, output, self.job.scored_columns) if asks else ()
+        for ask, answers in zip(asks, outputs, strict=True):
+            assert ask.task.calibration
+            with naming_question(ask.name):
+                ask.task.calibration.fit_to(answers)
+        if not asks or (columns := self.prepared.output_columns()).layout == self.columns.layout:
+            return False
+        self.columns = columns
+        self.record.fits |= self.prepared.fits
+        return True
+
+    def fit_in_advance(self) -> None:
+        """If the output has all that a fit needs, its parts are then written once, and not before and after."""
+        resume, scored = self.resume, set(self.job.scored_columns)
+        parts = resume.unchanged_parts() if self._unfitted and not self.outer_record else None
+        has_references = parts and all(scored.isdisjoint(part.omitted) for part in parts)
+        if parts and has_references and self.fit_to(FinishedOutput(self.store, parts, [])):
+            self.resume = ResumePlan(resume.scan, resume.stored, self.columns.layout, self.columns.omitted_inputs)
 
     def recomputed_rows(self) -> list[str]:
         """A line for each reason why finished rows, which are unchanged, are computed again."""

@@ -199,6 +199,14 @@ def test_kept_and_returning_rows_are_corrected_from_the_models_own_answers(proje
     assert not asked
 
 
+@pytest.mark.parametrize("before", ["label.calibrate=prior", "output.columns=[id]"])
+def test_a_fit_to_a_finished_folder_equals_a_first_runs(project, before):
+    project.run(before, "label.reference_column=null")
+    for keys in (["label.calibrate=references"], ["label.target_precision=0.8"]):
+        project.run(*keys)
+        project.assert_holds(project.fresh(*keys))
+
+
 def test_a_large_output_is_fitted_on_a_sample(project, monkeypatch):
     monkeypatch.setattr(calibration, "MAX_PROBABILITIES", 3 * 40)
     for number in range(1, 4):
