@@ -85,11 +85,11 @@ def labels(
     )
     limit, picks = operations / peak_rates()["int16"], []
     print(f"the whole tree has {nodes} nodes; its limit is {limit:.1f} s")
-    for method in ("greedy", "exact"):
+    for method in ("method=greedy", "skip_unlikely=true", "method=exact"):
         keys = (
             "task=label",
             f"label.choices={json.dumps(intents)}",
-            f"label.method={method}",
+            f"label.{method}",
             "label.reference_column=known",
         )
         summary, output = run_job(model, table, *keys)
@@ -100,7 +100,7 @@ def labels(
             f"{seconds / limit:.2f} times the limit; {valid}/{len(table)} valid labels; "
             f"accuracy {summary['metrics']['accuracy']['value']:.3f}"
         )
-    print(f"they disagree on {sum(a != b for a, b in zip(*picks, strict=True))} rows")
+    print(f"greedy and exact disagree on {sum(a != b for a, b in zip(picks[0], picks[-1], strict=True))} rows")
 
 
 @app.command()

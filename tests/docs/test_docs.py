@@ -89,6 +89,9 @@ def clone(zoo, asked, tmp_path, monkeypatch):
     Path("tickets.csv").write_text("id,text,known_team\n1,Charged twice,billing\n2,It crashes,bug\n")
     Path("tickets").mkdir()
     pq.write_table(pa.table({"body": ["Charged twice"]}), "tickets/a.parquet")
+    Path("banking77").mkdir()
+    Path("banking77/categories.json").write_text('["card", "fee"]')
+    Path("banking77/test.csv").write_text("text,category\n" + "My card?,card\nWhat fee?,fee\n" * 4)
     Path("order.json").write_text(json.dumps(ORDER))
     body = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 4}
     line = {"custom_id": "a", "method": "POST", "url": "/v1/chat/completions", "body": body}
@@ -154,6 +157,7 @@ def test_a_program_runs(clone, capsys, page):
         ("guide-eval.md", "eval/job"),
         ("guide-labelling.md", "nightly/job"),
         ("images.md", "images/job"),
+        ("walkthrough.md", "banking77/job"),
         ("sweeps.md", "sweep/job"),
     ],
 )
