@@ -5,6 +5,7 @@ import json
 import uuid
 from collections.abc import Sequence
 from datetime import datetime
+from functools import cache
 from importlib import metadata
 from typing import Any, Self
 
@@ -287,6 +288,7 @@ def _scrubbed(value: Any) -> Any:
     return url_without_credentials(value) if isinstance(value, str) else value
 
 
+@cache
 def _version(library: str) -> str | None:
     try:
         return metadata.version(library)

@@ -16,19 +16,14 @@ from ray.core.generated import autoscaler_pb2
 
 from jobs.commands.status import read_status
 from pipeline.cluster import dispatcher
+from pipeline.cluster.actor import Actor
 from pipeline.cluster.pool import ActorPool
 from shardgen import JobError, RunError
 from tests.support import stand_in
 from tests.support.commands import COMMAND, invoke
 from tests.support.projects import Project, rows
-from tests.support.ray_cluster import RayCluster, wait_until
+from tests.support.ray_cluster import QUICK_TO_MISS_A_NODE, RayCluster, wait_until
 from workers.actor import ENGINE_SERVICE
-
-QUICK_TO_MISS_A_NODE = {
-    "health_check_initial_delay_ms": 0,
-    "health_check_period_ms": 500,
-    "health_check_failure_threshold": 4,
-}
 
 
 @pytest.fixture(scope="module")
@@ -118,16 +113,16 @@ def test_rows_that_kill_or_hang_actors_become_errors_and_no_others(project, node
 def test_a_draining_node_finishes_its_rows_and_gets_no_more(project, nodes, monkeypatch):
     nodes.add(STAND_IN_SLOWNESS="200")
     project.write("a.jsonl", rows(range(200)))
-    welcome = ActorPool._welcome
+    exchange, has_drained = Actor.exchange, []
 
-    def drain_the_first(pool, actor):
-        welcome(pool, actor)
-        if len(pool.served) == 1:
+    def drain_at_the_first_shard(actor, shard):
+        exchange(actor, shard)
+        if not has_drained:
             nodes.add()
             reason = autoscaler_pb2.DrainNodeReason.DRAIN_NODE_REASON_PREEMPTION
-            assert GcsClient(address=nodes.address).drain_node(actor.node_id, reason, "a spot instance", 0)[0]
+            has_drained.append(GcsClient(address=nodes.address).drain_node(actor.node_id, reason, "a spot instance", 0))
 
-    monkeypatch.setattr(ActorPool, "_welcome", drain_the_first)
+    monkeypatch.setattr(Actor, "exchange", drain_at_the_first_shard)
     summary = project.run("cluster.actors=1")
     drained, replacement = summary.actors
     assert 0 < drained["rows"] < 50

@@ -1,16 +1,19 @@
 """After a fatal CUDA error at load, the driver starts the actor again with slower kernels."""
 
+import json
+
 import pytest
 
 from pipeline.cluster.pool import ActorPool
 from shardgen import RunError
 from tests.support.projects import Project, rows
-from tests.support.ray_cluster import RayCluster
+from tests.support.ray_cluster import QUICK_TO_MISS_A_NODE, RayCluster
 
 
 @pytest.fixture(scope="module")
 def head(tmp_path_factory):
-    cluster = RayCluster(tmp_path_factory.mktemp("ray"), "--num-cpus=0", "--include-dashboard=false")
+    config = f"--system-config={json.dumps(QUICK_TO_MISS_A_NODE)}"
+    cluster = RayCluster(tmp_path_factory.mktemp("ray"), "--num-cpus=0", config, "--include-dashboard=false")
     yield cluster
     cluster.close()
 

@@ -16,6 +16,11 @@ from huggingface_hub import constants
 from pipeline.cluster.head import offline_head_environment
 
 RAY = str(Path(sys.executable).with_name("ray"))
+QUICK_TO_MISS_A_NODE = {
+    "health_check_initial_delay_ms": 0,
+    "health_check_period_ms": 500,
+    "health_check_failure_threshold": 4,
+}
 
 
 def free_port():
