@@ -235,9 +235,6 @@ class Ask:
         columns = (column for column in self.task.answer_schema if column.name not in ANSWER_COLUMNS)
         return [column.with_name(self._mixed_name(column.name)) for column in columns]
 
-    def mixed(self, samples: pa.Table, schema: pa.Schema) -> pa.Table:
-        return with_schema(samples.rename_columns(list(map(self._mixed_name, samples.column_names))), schema)
-
     def unmixed(self, answers: pa.Table) -> pa.Table:
         schema = self.task.answer_schema
         return with_schema(answers, schema, list(map(self._mixed_name, schema.names)))
@@ -247,7 +244,7 @@ class Ask:
 
 
 def mixed_table(answers: list[tuple[Ask, pa.Table]], schema: pa.Schema) -> pa.Table:
-    """The questions' answers, one question after another. Unlike `Ask.mixed`, its time is linear in their number."""
+    """The questions' answers, one question after another, in time that is linear in their number."""
     chunks = {name: [each for _, table in answers for each in table[name].chunks] for name in ANSWER_COLUMNS}
     start, total = 0, sum(len(table) for _, table in answers)
     for ask, table in answers:

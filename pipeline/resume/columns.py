@@ -3,21 +3,14 @@
 A plain job's part has a row for each sample. With questions, it has one for each input row.
 """
 
-import os
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from tempfile import TemporaryFile
-
 import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
-from pyarrow import feather
 
 from pipeline.errors import JobError, suggestion
 from pipeline.output.causes import Causes
-from pipeline.output.reader import FinishedOutput
 from pipeline.resume.keys import RETRY, Mask, RowKeys, adopt, answer_keys, input_row_of, places_of, row_starts
 from pipeline.resume.stored import AnswerFile, AnswerIndex
 from pipeline.sources.features import features_metadata, features_of
@@ -26,7 +19,6 @@ from pipeline.sources.tables import index_metadata
 from pipeline.sources.unification import conform
 from pipeline.sources.values import values_in_table
 from pipeline.spec.job import Job
-from pipeline.spec.questions import ALONE_PREFIX
 from pipeline.task import (
     ANSWER_COLUMNS,
     SKIPPED,
@@ -35,6 +27,7 @@ from pipeline.task import (
     Ask,
     error_record,
     mixed_name,
+    mixed_table,
     uncalibrated,
     with_schema,
 )
@@ -302,7 +295,7 @@ class QuestionColumns(OutputColumns):
         keys = answer_file.keys
         asked = [ask for ask in self._asks if len(places_of(ask, keys))]
         table = answer_file.read([stored_column(ask.stored_as) for ask in asked]) if asked else None
-        tables = [pa.Table.from_pylist([error_record("input", NOT_ASKED)], self.answer_schema)]
+        by_ask, start = [], 1  # after the error
         row_of = np.zeros(len(keys) + 1, np.intp)  # the last is for -1
         for ask in asked:
             assert table is not None
@@ -311,9 +304,11 @@ class QuestionColumns(OutputColumns):
                 samples = uncalibrated(stored_samples(table, ask.stored_as))
             else:
                 samples = take_rows(ask.unmixed(table), rows)
-            row_of[rows] = sum(map(len, tables)) + np.arange(len(rows))
-            tables.append(ask.mixed(samples, self.answer_schema))
-        return take_rows(pa.concat_tables(tables), row_of[wanted])
+            row_of[rows] = start + np.arange(len(rows))
+            start += len(rows)
+            by_ask.append((ask, with_schema(samples, ask.task.answer_schema)))
+        error = pa.Table.from_pylist([error_record("input", NOT_ASKED)], self.answer_schema)
+        return take_rows(pa.concat_tables([error, mixed_table(by_ask, self.answer_schema)]), row_of[wanted])
 
 
 def _copies(asks: tuple[Ask, ...], job: Job, inputs: pa.Schema) -> dict[str, dict[str, str]]:
@@ -364,53 +359,3 @@ def stored_column(question: str) -> str:
 
 def stored_samples(part: pa.Table, question: str) -> pa.Table:
     return pa.Table.from_struct_array(pc.list_flatten(part[stored_column(question)]))
-
-
-@dataclass(frozen=True, kw_only=True)
-class QuestionOutput(FinishedOutput):
-    """What a job that asked one question alone would have written: a row for each sample."""
-
-    question: str  # its stored name
-    read_stored: Callable[[list[str]], Iterator[pa.Table]] | None = None  # in place of reading the parts
-
-    def read(self, columns: list[str]) -> Iterator[pa.Table]:
-        inputs, stored = [name for name in columns if not name.startswith(ALONE_PREFIX)], stored_column(self.question)
-        for part in (self.read_stored or super().read)([*inputs, stored]):
-            samples = stored_samples(part, self.question)
-            rows = take_rows(part.select(inputs), pc.list_parent_indices(part[stored]).to_numpy())
-            own = {ALONE_PREFIX + name for name in samples.column_names}
-            found = {
-                name: rows[name] if name in inputs else samples[name.removeprefix(ALONE_PREFIX)]
-                for name in columns
-                if name in inputs or name in own
-            }
-            yield pa.table(found)
-
-
-def answers_by_question(asks: tuple[Ask, ...], finished: FinishedOutput, scored: list[str]) -> Iterator[FinishedOutput]:
-    """For each question, an output with a row for each of its samples. They last until the iterator ends.
-
-    `scored` names the input's columns that they may be asked for. Opening a part takes time for every question
-    that it holds, so each is read once, into a temporary file from which one column can be read alone.
-    """
-    if not asks[0].name:
-        yield finished
-        return
-    with TemporaryFile() as file:
-        spans: list[dict[str, tuple[int, int]]] = []  # for each part and column, its offset and size
-        for part in finished.read([*dict.fromkeys(scored), *(stored_column(ask.stored_as) for ask in asks)]):
-            spans.append({})
-            for name in part.column_names:
-                sink = pa.BufferOutputStream()
-                feather.write_feather(part.select([name]), sink)
-                spans[-1][name] = file.tell(), file.write(sink.getvalue())
-        file.flush()
-
-        def read(wanted: list[str]) -> Iterator[pa.Table]:
-            names = list(dict.fromkeys(wanted))
-            for span in spans:
-                contents = (os.pread(file.fileno(), size, offset) for offset, size in map(span.__getitem__, names))
-                yield pa.table([feather.read_table(pa.BufferReader(data)).column(0) for data in contents], names)
-
-        for ask in asks:
-            yield QuestionOutput(finished.store, finished.parts, [], question=ask.stored_as, read_stored=read)

@@ -17,8 +17,8 @@ from pipeline.output.causes import Causes
 from pipeline.output.names import REPORT, SUMMARY
 from pipeline.output.reader import FinishedOutput
 from pipeline.output.summary import Summary, summary_record
-from pipeline.resume.columns import answers_by_question
 from pipeline.resume.keys import input_row_of, places_of
+from pipeline.resume.question_output import answers_by_question
 from pipeline.resume.writer import OutputWriter
 from pipeline.run.plan import RunPlan
 from pipeline.run.progress import RunStats

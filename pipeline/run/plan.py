@@ -16,12 +16,12 @@ from pipeline.output.job_record import JobRecord
 from pipeline.output.manifest import Manifest
 from pipeline.output.reader import FinishedOutput
 from pipeline.prompts.text import TextPrompts
-from pipeline.resume.columns import answers_by_question
 from pipeline.resume.diff import ResumePlan
 from pipeline.resume.keys import answer_keys, identities, is_in, sorted_digests
 from pipeline.resume.lost_keys import check_damaged_parts, recover_keys
 from pipeline.resume.named_files import NamedFiles
 from pipeline.resume.outdated import OutdatedAnswers
+from pipeline.resume.question_output import answers_by_question
 from pipeline.resume.removed import Removed, check_kept_columns, settle_removed_rows
 from pipeline.resume.sample import draw_sample
 from pipeline.resume.scan import InputScan, scan_input

@@ -24,8 +24,8 @@ from pipeline.output.job_record import JobRecord
 from pipeline.output.manifest import Manifest
 from pipeline.output.names import SUMMARY
 from pipeline.output.reader import FinishedOutput, read_parts
-from pipeline.resume.columns import QuestionOutput
 from pipeline.resume.keys import digest
+from pipeline.resume.question_output import QuestionOutput
 from pipeline.resume.row_reader import row_id
 from pipeline.sources.source import Values, schema_from_text, take_rows
 from pipeline.spec.input import CHUNK_COLUMNS
