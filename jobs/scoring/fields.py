@@ -13,9 +13,9 @@ from jobs.scoring.scorer import Scorer
 from jobs.scoring.statistics import Measure
 from pipeline.errors import BadRowError, JobError, suggestion
 from pipeline.output.reader import FinishedOutput
-from pipeline.resume.keys import without_nulls
 from pipeline.sources.features import ClassLabel
 from pipeline.sources.source import take_rows
+from pipeline.sources.values import without_nulls
 from pipeline.spec.job import Job
 
 Path = tuple[str, ...]  # of a field, through nested objects; empty for an answer that is no object

@@ -17,7 +17,6 @@ from pipeline.prompts.chat.messages import (
     image_parts,
     with_ask,
     with_column_images,
-    without_nulls,
 )
 from pipeline.prompts.columns import ColumnKind, is_text
 from pipeline.prompts.media.files import references_in
@@ -25,7 +24,7 @@ from pipeline.prompts.media.images import ImageReader, Picture, images_in
 from pipeline.prompts.prompt import ROW_TOOLS, Tool, is_null
 from pipeline.prompts.template import RowTemplate
 from pipeline.prompts.tokens import PromptEncoder
-from pipeline.sources.values import is_json
+from pipeline.sources.values import is_json, without_nulls
 from pipeline.spec.prompt import PromptSpec
 
 Row = dict[str, Any]

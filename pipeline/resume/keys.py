@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 import xxhash
 
 from pipeline.sources.source import Values
+from pipeline.sources.values import without_nulls
 from pipeline.task import Ask
 
 # One for each output row.
@@ -289,13 +290,6 @@ def _as_digests(words: npt.NDArray[Any]) -> Digests:
 
 def _as_text(value: Any) -> str:
     return xxhash.xxh3_128_hexdigest(value) if isinstance(value, bytes) else str(value)
-
-
-def without_nulls(value: Any) -> Any:
-    """Arrow pads a struct with the keys of other rows, which must not change this row."""
-    if isinstance(value, dict):
-        return {key: without_nulls(item) for key, item in value.items() if item is not None}
-    return [without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
 _ENCODER = json.JSONEncoder(sort_keys=True, default=_as_text)

@@ -81,8 +81,7 @@ class PreparedJob:
         self._prompts: list[Prompts] = []
         if data.schema.names or data.num_rows:  # an empty file has no columns to check
             self._prompts = make_prompts(self.recipes)
-            if lacking := [name for name in job.input.id_columns if name not in data.schema.names]:
-                raise missing_column("input.id_column", lacking[0], data.schema.names)
+            self._check_id_columns()
         self.prompts = next(iter(self._prompts), None)  # all questions have the same chat template and media
         if job.prompt.max_pixels and self.prompts and not self.prompts.names_files:
             raise JobError("prompt.max_pixels: these rows have no images; set prompt.image_column, or remove it")
@@ -159,6 +158,11 @@ class PreparedJob:
             draft_tokens=engine.draft_tokens,
             kernels=engine.kernels,
         )
+
+    def _check_id_columns(self) -> None:
+        names = self.input.schema.names
+        if lacking := [name for name in self.job.input.id_columns if name not in names]:
+            raise missing_column("input.id_column", lacking[0], names)
 
     def _recipe(self, name: str, asks: dict[str, Ask]) -> PromptRecipe:
         spec, data, questions, needs = self.job.prompt, self.input, self.job.questions, asks[name].task.needs

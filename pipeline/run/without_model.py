@@ -6,7 +6,7 @@ from contextlib import closing
 import numpy as np
 import pyarrow as pa
 
-from pipeline.errors import BadRowError, missing_column
+from pipeline.errors import BadRowError
 from pipeline.resume.diff import ResumePlan
 from pipeline.resume.journal import DESTINATION, Journal
 from pipeline.resume.keys import ANSWERED, FAILED
@@ -29,8 +29,8 @@ class PreparedWithoutModel(PreparedJob):
     def __init__(self, job: Job, make_task: TaskFactory, data: Input) -> None:
         self.job, self.input, self.prompts, self.questions = job, data, None, {}
         self.awaited_fits = set()
-        if data.schema.names and (lacking := [name for name in job.input.id_columns if name not in data.schema.names]):
-            raise missing_column("input.id_column", lacking[0], data.schema.names)
+        if data.schema.names:  # an empty file has no columns to check
+            self._check_id_columns()
         task = make_task(job, None, None, data, None)
         self.asks = (Ask("", job, task, None),)
         self.reader = RowReader(list(task.columns), job.input.id_columns or None, self.asks)

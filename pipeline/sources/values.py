@@ -47,6 +47,13 @@ def python_values(column: pa.ChunkedArray) -> list[Any]:
     return [_parsed(value, kind) for value in values] if holds_json(kind) else values
 
 
+def without_nulls(value: Any) -> Any:
+    """Arrow pads a struct with the keys of other rows, which must not change this row. Stored keys depend on this."""
+    if isinstance(value, dict):
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    return [without_nulls(item) for item in value] if isinstance(value, list) else value
+
+
 def _parsed(value: Any, kind: pa.DataType) -> Any:
     if value is None:
         return None

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from pipeline.errors import BadRowError
+from pipeline.sources.values import without_nulls
 
 Message = dict[str, Any]
 Part = dict[str, Any]
@@ -103,13 +104,6 @@ def map_text(value: Any, change: Callable[[str], str]) -> Any:
     if isinstance(value, dict):
         return {map_text(key, change): map_text(item, change) for key, item in value.items()}
     return value
-
-
-def without_nulls(value: Any) -> Any:
-    """Arrow pads a struct with the keys of other rows."""
-    if isinstance(value, dict):
-        return {key: without_nulls(item) for key, item in value.items() if item is not None}
-    return [without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
 def _clean_message(message: Any, number: int) -> Message:
