@@ -138,6 +138,7 @@ class JobRecord(BaseModel):
     questions: dict[str, QuestionRecord] = {}
     other_questions: list[QuestionRecord] = []  # that the job does not ask, and whose answers are set aside
     is_trial: bool = False
+    is_dtype_chosen_by_cpu: bool = False  # under `model.dtype: auto`. Before format 3, this was not recorded.
     # These two are by the id of a question. For the second, see `Ask`.
     fits: dict[int, Fit] = {}
     earlier_limits: dict[int, tuple[int, ...]] = {}

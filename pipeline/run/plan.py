@@ -80,6 +80,9 @@ class RunPlan:
         if stored.is_damaged:
             on_damage()
         self.lenders = Lenders(job, store, merge.shards if merge else [], has_own_record=bool(earlier))
+        is_dtype_binding = stored.has_answers or self.lenders.lending or self.shard
+        if earlier and earlier.is_dtype_chosen_by_cpu and not is_dtype_binding:
+            earlier.job["model"]["dtype"] = "auto"  # so this run's devices choose again
         self._prepare(job, earlier, stored.manifest)
         if earlier and (differences := self._differences(earlier)):
             if stored.has_answers and not job.output.overwrite:
@@ -285,6 +288,23 @@ class RunPlan:
             self.prepared = self._prepared(job, earlier, manifest, now)
         resolved = self.prepared.resolved_job(str(self.store))
         self.record = JobRecord.of(resolved, self.prepared.fingerprints(), self.prepared.questions, now)
+        self.record.is_dtype_chosen_by_cpu = any(record.is_dtype_chosen_by_cpu for record in records)
+        if self.job.model.dtype == "auto" and job.model.dtype != "auto":
+            self._keep_cpu_dtype_off_gpus(job.model.dtype)
+
+    def _keep_cpu_dtype_off_gpus(self, dtype: str) -> None:
+        """`dtype` is the folder's. GPUs would compute it in float32, which is not what the job's `auto` asks for."""
+        if dtype != "int16" and not self.record.is_dtype_chosen_by_cpu:
+            return
+        afresh = "output.overwrite=true"
+        if self.shard or self.job.output.overwrite:  # the shards' agreement and a cut-off run both outlast `overwrite`
+            afresh += " and model.dtype=bfloat16"
+        self.prepared.why_not_on_gpus = (
+            f"{self.shard.output if self.shard else self.store} was begun on a CPU, in {dtype}, and a folder keeps one "
+            "dtype. GPUs would add to it in float32, which is several times slower than bfloat16 and takes twice the "
+            f"memory.\nName another output.path, or set {afresh} to replace its answers. "
+            f"To keep them and go on in float32, set model.dtype={dtype}."
+        )
 
     def _prepared(
         self, job: Job, earlier: JobRecord | None, manifest: Manifest, now: datetime, choose: FileChoice = list

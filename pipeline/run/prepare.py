@@ -41,6 +41,8 @@ CACHE_KEYS = ("cache_memory", "cache_dtype", "prefix_sharing")
 
 
 class PreparedJob:
+    why_not_on_gpus: str | None = None  # set by the run's plan, since only the cluster shows whether it has GPUs
+
     def __init__(
         self,
         job: Job,
@@ -139,7 +141,10 @@ class PreparedJob:
         return {**self.models.fingerprints(), **digests, "kind_of_answer": kind}
 
     def plan_actors(self, spec: ClusterSpec, nodes: list[Node], num_rows: int) -> ActorPlan:
-        return plan_actors(spec, nodes, self.models.weight_bytes, num_rows)
+        plan = plan_actors(spec, nodes, self.models.weight_bytes, num_rows)
+        if plan.size.gpus and self.why_not_on_gpus:
+            raise JobError(self.why_not_on_gpus)
+        return plan
 
     def engine_settings(self) -> EngineSettings:
         models, engine = self.models, self.job.engine

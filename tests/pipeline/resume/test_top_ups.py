@@ -1,18 +1,22 @@
 import json
 import os
 import shutil
+from contextlib import nullcontext
+from dataclasses import replace
 from datetime import datetime
+from types import SimpleNamespace
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from pipeline.cluster.sizing import Node
 from pipeline.run import plan as run_plan
 from pipeline.storage import files
 from shardgen import Job, JobError, RunError, run
 from tests.support.commands import invoke
 from tests.support.projects import rows
-from tests.support.stand_in import FLAKY_CHUNK_TOKENS, text_of
+from tests.support.stand_in import FLAKY_CHUNK_TOKENS, StandIn, text_of
 
 SAMPLED = ["decoding.temperature=1", "decoding.n=2"]
 
@@ -156,6 +160,63 @@ def test_a_different_job_is_refused_with_the_difference(project, override, diffe
     with pytest.raises(JobError, match=difference):
         project.run(override)
     assert project.files() == before
+
+
+@pytest.fixture
+def use_devices(monkeypatch):
+    """Sets how many GPUs Ray has, and the dtype that `auto` means there. Returns the dtypes that are then loaded."""
+
+    def use(gpus, auto):
+        loaded, resources = [], {"CPU": 1, "GPU": gpus}
+        cluster = SimpleNamespace(nodes=lambda: [Node(resources, resources)], can_grow=False, is_connected=True)
+
+        def ready(self):
+            loaded.append(auto if self._settings.dtype == "auto" else self._settings.dtype)
+            return replace(original(self), dtype=loaded[-1])
+
+        monkeypatch.setattr("pipeline.run.session.connect", lambda: nullcontext(cluster))
+        monkeypatch.setattr(StandIn, "ready", ready)
+        return loaded
+
+    original = StandIn.ready
+    return use
+
+
+@pytest.mark.parametrize("dtype", ["int16", "float32"])
+def test_gpus_add_to_a_folder_that_a_cpu_began_only_if_the_job_names_its_dtype(project, use_devices, dtype):
+    project.write("a.jsonl", rows(range(6)))
+    use_devices(0, dtype)
+    project.run("input.limit=1")
+    project.run("input.limit=2")
+    before, loaded = project.whole_run(), use_devices(1, "bfloat16")
+    with pytest.raises(JobError, match=rf"(?s)on a CPU, in {dtype}.*overwrite=true to replace.*model.dtype={dtype}"):
+        project.run()
+    assert (project.whole_run(), loaded) == (before, [])
+    assert project.run(f"model.dtype={dtype}").rows_reused == 2
+    assert project.run().rows_reused == 6  # with nothing to compute, the devices do not matter
+    assert project.run("output.overwrite=true").rows_reused == 0
+    project.write("b.jsonl", rows([6]))
+    assert project.run().rows_reused == 6
+    assert loaded == [dtype, "bfloat16", "bfloat16"]
+
+
+def test_gpus_choose_the_dtype_again_if_the_cpu_answered_nothing(project, use_devices):
+    project.write("a.jsonl", [{"prompt": "FLAKY"}])
+    use_devices(0, "int16")
+    assert project.run(f"engine.chunk_tokens={FLAKY_CHUNK_TOKENS}").rows_failed == 1
+    loaded = use_devices(1, "bfloat16")
+    assert (project.run().rows_failed, loaded) == (0, ["bfloat16"])
+
+
+def test_a_shard_on_gpus_is_refused_the_dtype_of_a_shard_on_a_cpu(project, use_devices):
+    project.write("a.jsonl", rows(range(12)))
+    use_devices(0, "int16")
+    project.run("input.shard=0/2")
+    loaded = use_devices(1, "bfloat16")
+    with pytest.raises(JobError, match=r"overwrite=true and model\.dtype=bfloat16"):
+        project.run("input.shard=1/2")
+    project.run("input.shard=0/2", "output.overwrite=true", "model.dtype=bfloat16")
+    assert loaded == ["bfloat16"]
 
 
 def test_answers_depend_on_the_context_that_a_longrope_model_runs_at(project, zoo):
