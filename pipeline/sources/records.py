@@ -184,22 +184,37 @@ def _commonest_spellings(row_type: ValueType, key_sets: Iterable[tuple[str, ...]
     return {name: spelling for name, spelling in spellings.items() if name != spelling}
 
 
-def _each(records: Iterable[Record | pa.Table]) -> Iterator[Record]:
-    for each in records:
-        yield from [each] if isinstance(each, Record) else (Record("a row", values) for values in each.to_pylist())
+def _each(items: Iterable[Record | pa.Table]) -> Iterator[Record]:
+    for item in items:
+        if isinstance(item, Record):
+            yield item
+        else:
+            yield from (Record("a row", values) for values in item.to_pylist())
 
 
-def _batched(records: Iterable[Record | pa.Table]) -> Iterator[list[Record] | pa.Table]:
-    batch: list[Record] = []
-    size = 0
-    for record in records:
-        if not isinstance(record, Record):
-            yield from filter(len, [batch, record])
-            batch, size = [], 0
-            continue
-        batch.append(record)
-        if (size := size + record.size) >= BATCH_BYTES or len(batch) == BATCH_ROWS:
-            yield batch
-            batch, size = [], 0
+def _batched(items: Iterable[Record | pa.Table]) -> Iterator[list[Record] | pa.Table]:
+    """Batches end at the same rows whichever parser read them, because a part's checksum depends on its chunks."""
+    batch: list[Record | pa.Table] = []
+    room, size = BATCH_ROWS, 0
+    for item in items:
+        if isinstance(item, Record):
+            room, size = room - 1, size + item.size
+        else:
+            while len(item) > room:
+                yield _joined([*batch, item[:room]])
+                item = item[room:]
+                batch, room, size = [], BATCH_ROWS, 0
+            room, size = room - len(item), size + item.nbytes
+        batch.append(item)
+        if not room or size >= BATCH_BYTES:
+            yield _joined(batch)
+            batch, room, size = [], BATCH_ROWS, 0
     if batch:
-        yield batch
+        yield _joined(batch)
+
+
+def _joined(batch: list[Record | pa.Table]) -> list[Record] | pa.Table:
+    tables = [item for item in batch if not isinstance(item, Record)]
+    if len(tables) == len(batch) and all(table.schema == tables[0].schema for table in tables):
+        return pa.concat_tables(tables).combine_chunks()
+    return list(_each(batch))

@@ -8,6 +8,7 @@ import pyarrow as pa
 import pytest
 
 from jobs.tasks.registry import make_task
+from pipeline.resume.scan import checksum_of
 from pipeline.run.plan import RunPlan
 from pipeline.sources import json_files
 from pipeline.sources.discovery import open_input
@@ -75,6 +76,21 @@ def test_json_lines_read_the_same_in_blocks(tmp_path, monkeypatch, odd):
             patch.setattr(json_files, "_flat_table", lambda *block: tables.append(flat_table(*block)) or tables[-1])
             assert read(path) == expected
     assert any(table is not None for table in tables)
+
+
+@pytest.mark.parametrize("max_bytes", [1 << 30, 1_500_000])
+def test_parts_have_the_same_checksums_wherever_blocks_end(tmp_path, max_bytes):
+    """Otherwise an edit to one row would have every later part written again."""
+
+    def checksums(first_text, limit):
+        texts = [first_text, *(f"text {number} " * 50 for number in range(9000))]
+        (path := tmp_path / "rows.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+        data = open_input(InputSpec(path=str(path), limit=limit))  # with a limit, Python parses every line
+        return list(map(checksum_of, regroup(data.read(data.sources[0]), [3000] * 9, max_bytes)))
+
+    expected = checksums("a", limit=10**6)
+    assert checksums("a", limit=None) == expected
+    assert checksums("a" * 2000, limit=None)[1:] == expected[1:]
 
 
 @pytest.mark.parametrize(
