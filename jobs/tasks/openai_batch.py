@@ -212,17 +212,14 @@ class OpenAiBatchTask(GenerateTask):
         return decoding, choice
 
     def _with_effort(self, decoding: Decoding, effort: str | None) -> Decoding:
-        """A line that asks for reasoning gets it before a schema or a required call too, if the model would think."""
+        """A line that asks for reasoning gets it before a schema or a required call too, if the model can reason."""
         form = self._reasoning_format
         if form is None or effort is None:
             return decoding
         if effort == "none":
             return replace(decoding, max_thinking_tokens=0)
-        # Some models that never think have the reasoning delimiters all the same.
-        thinks = (
-            form.template_place is not Place.BEFORE_REASONING or form.empty_reasoning or form.delimiters.answer_header
-        )
-        if thinks and not decoding.max_thinking_tokens and decoding.num_beams == 1:
+        can_reason = form.has_switch or form.is_opened_by_model or form.template_place is not Place.BEFORE_REASONING
+        if can_reason and not decoding.max_thinking_tokens and decoding.num_beams == 1:
             return replace(decoding, max_thinking_tokens=decoding.max_new_tokens)
         return decoding
 

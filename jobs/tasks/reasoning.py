@@ -182,9 +182,7 @@ class Reasoning:
 
     def _warn(self, job: Job, form: ReasoningFormat) -> None:
         place = self._prefix_place or form.template_place
-        would_think = place is Place.IN_REASONING or (
-            place is Place.BEFORE_REASONING and bool(form.empty_reasoning or form.delimiters.answer_header)
-        )
+        would_think = place is Place.IN_REASONING or (place is Place.BEFORE_REASONING and form.is_opened_by_model)
         if would_think and self._budget == 0 and job.decoding.max_thinking_tokens is None:
             log.warning(
                 "the model's reasoning (%s) is closed at once, so that the answer comes next; set "

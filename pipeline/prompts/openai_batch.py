@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from pipeline.errors import BadRowError, JobError
 from pipeline.models import Models
+from pipeline.prompts.chat.dialect import probe_with
 from pipeline.prompts.chat.format import ChatFormat
 from pipeline.prompts.few_shot import SideFiles
 from pipeline.prompts.openai_responses import Body, as_chat_body
@@ -130,7 +131,17 @@ class OpenAiPrompts:
             return RowError("input", "body.reasoning_effort should be a text, such as low")
         # A template that reads none of these has one way to answer, which the effort cannot change.
         implied: dict[str, Any] = {name: effort != "none" for name in THINKING_SWITCHES if chat.reads(name)}
-        if (level := nearest_effort(chat.source, effort)) != effort and effort not in self._replaced_efforts:
+        wanted = "minimal" if effort == "none" and self._refuses_no_effort else effort
+        if (level := nearest_effort(chat.source, wanted)) != effort and effort not in self._replaced_efforts:
             self._replaced_efforts.add(effort)
             log.warning("the chat template has no reasoning effort '%s', so such lines get '%s'", effort, level)
         return implied | {"reasoning_effort": level} | given
+
+    @cached_property
+    def _refuses_no_effort(self) -> bool:
+        arguments = dict.fromkeys(THINKING_SWITCHES, False) | {"reasoning_effort": "none"}
+        try:
+            self._format.template.render(probe_with("user", "Hello"), template_args=arguments)
+        except BadRowError:
+            return True
+        return False

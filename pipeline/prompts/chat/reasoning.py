@@ -13,6 +13,8 @@ from pipeline.spec.prompt import PromptSpec
 from workers.protocol.requests import ReasoningDelimiters
 
 QUESTION, REASONING, ANSWER = "aQuestion", "aReasoning", "anAnswer"
+# Not `thinking`, which templates of models without a switch also name, as a field of earlier messages.
+SWITCHES = ("enable_thinking", "reasoning_effort")
 
 
 class Place(Enum):
@@ -31,6 +33,15 @@ class ReasoningFormat:
     turn_start: str | None = None  # the last word of the template's prompt, where the model starts to reason by itself
     template_place: Place | None = None  # with the job's own arguments
     is_left_to_model: bool = False  # the template neither opens nor closes it, and has no empty reasoning to write
+    has_switch: bool = False  # the template takes an argument that tells the model to reason
+
+    @property
+    def is_opened_by_model(self) -> bool:
+        """Whether the model begins to reason after a prompt that leaves it free to.
+
+        Some models that never reason have the delimiters all the same.
+        """
+        return bool(self.empty_reasoning or self.delimiters.answer_header)
 
     def place_of(self, prompt_end: str) -> Place:
         text, delimiters = prompt_end.rstrip(), self.delimiters
@@ -101,7 +112,8 @@ def as_rendered(known: ReasoningFormat, template: ChatTemplate, spec: PromptSpec
         return template.render(messages, template_args=arguments).rpartition(QUESTION)[2]
 
     if spec.chat is not False:
-        known = replace(known, template_place=known.place_of(after_question(system=spec.system)))
+        place = known.place_of(after_question(system=spec.system))
+        known = replace(known, template_place=place, has_switch=any(map(template.reads, SWITCHES)))
     if known.delimiters.separator:
         return known
     thinking, not_thinking = after_question(enable_thinking=True), after_question(enable_thinking=False)

@@ -225,6 +225,35 @@ def test_answers_that_began_in_place_of_the_reasoning_are_replaced(unled_thinker
     assert len(asked) == 2
 
 
+@pytest.mark.parametrize(
+    ("name", "delimiters", "reasoning"),
+    [
+        ("mistral_medium_3_5", MISTRAL, "m"),
+        ("mistral_large_4", MISTRAL, "m"),  # which refuses the effort "none"
+        ("gemma4", ["<|channel>thought", "<channel|>"], "m"),
+        ("qwen3_instruct_2507", THINK, None),  # which has no switch, and never reasons
+    ],
+)
+def test_a_batch_lines_effort_lets_it_reason_before_a_schema(tmp_path, monkeypatch, name, delimiters, reasoning):
+    without_ray(monkeypatch, RealEngine)
+    opening, closing = delimiters
+    # Unless its reasoning is opened for it, this model answers at once.
+    model = scripted(tmp_path / "model", tokenizer_with(name, delimiters), ["7", "</s>", opening, "m", closing])
+    schema = {"type": "json_schema", "json_schema": {"schema": {"const": 7}}}
+    body = {"messages": [{"role": "user", "content": "3, 4"}]}
+    line = {"method": "POST", "url": "/v1/chat/completions"}
+    lines = [
+        line | {"custom_id": str(effort), "body": body | {"response_format": schema, "reasoning_effort": effort}}
+        for effort in ("high", "none", None)
+    ]
+    project = Project(tmp_path, model)
+    project.write("a.jsonl", lines)
+    table = project.run("prompt.system=Add.", "decoding.max_new_tokens=12", "output.max_error_rate=1").table()
+    assert table["error"].to_pylist() == [None] * 3
+    assert table["reasoning"].to_pylist() == [reasoning, None, None]
+    assert table["generated_text"].to_pylist() == ["7"] * 3
+
+
 def test_verify_and_the_harness_ask_too(unled_thinker, tmp_path, monkeypatch):
     asked, project = without_ray(monkeypatch, RealEngine), Project(tmp_path, unled_thinker)
     project.write("a.jsonl", rows([0]))
