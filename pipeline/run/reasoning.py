@@ -20,6 +20,8 @@ def always_reasons(prepared: PreparedJob, session: Session, num_rows: int) -> bo
     opening = chat.reasoning.delimiters.opening
     text = chat.render(with_system([{"role": "user", "content": QUESTION}], chat.spec.system))
     prompt, delimiter = (tokenizer.encode(part, add_special_tokens=False) for part in (text, opening))
+    if len(prompt) >= prepared.models.context_length:  # the system prompt alone is too long, which each row will report
+        return False
     request = Request(0, prompt, Decoding(max_new_tokens=len(delimiter) + SPARE_TOKENS, keep_special_tokens=True))
     with session.computing(is_last=False) as prompt_workers:
         dispatcher = Dispatcher(session.start_pool(prepared, num_rows, prompt_workers))
@@ -28,7 +30,7 @@ def always_reasons(prepared: PreparedJob, session: Session, num_rows: int) -> bo
             pass
     outcome = outcomes[request.row]
     if isinstance(outcome, RowError):
-        if not outcome.is_retryable:  # the system prompt alone is too long, which each row will report
+        if not outcome.is_retryable:  # it does not fit the KV cache, and neither will the rows
             return False
         raise RunError(f"cannot ask the model whether it always reasons: {outcome.message}")
     assert isinstance(outcome, list)

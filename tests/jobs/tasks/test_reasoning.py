@@ -254,6 +254,10 @@ def test_a_batch_lines_effort_lets_it_reason_before_a_schema(tmp_path, monkeypat
     assert table["generated_text"].to_pylist() == ["7"] * 3
 
 
+def test_a_system_prompt_that_fills_the_context_fails_the_rows_and_not_the_question(answer, unled_thinker):
+    assert answer(unled_thinker, prompt={"system": "x" * 300}, decoding={"regex": "7"})["error_kind"] == "too_long"
+
+
 def test_verify_and_the_harness_ask_too(unled_thinker, tmp_path, monkeypatch):
     asked, project = without_ray(monkeypatch, RealEngine), Project(tmp_path, unled_thinker)
     project.write("a.jsonl", rows([0]))
