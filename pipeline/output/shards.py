@@ -105,33 +105,49 @@ def note_merged(lease: Lease, folders: Iterable[ShardFolder]) -> None:
 
 
 def read_agreement(output: Store, total: int, kind: type[Agreement]) -> Agreement | None:
-    name = _file_of(kind, total)
-    for attempts_left in reversed(range(READ_ATTEMPTS)):
-        try:
-            return kind.model_validate_json(output.read(name))
-        except FileNotFoundError:
-            break
-        except ValidationError as error:
-            if not attempts_left:
-                raise damaged(output, name, error, "delete it, and start the shards again") from None
-            time.sleep(PAUSE_SECONDS)
-    return None
+    return _find_agreement(output, total, kind)[0]
 
 
 def agree(output: Store, total: int, proposal: Agreement) -> Agreement:
     """The first proposal stands."""
-    try:
-        output.make_folder(names.SHARDS)
-        with suppress(FileExistsError):
-            content = io.BytesIO(proposal.model_dump_json(indent=1).encode())
-            output.put(_file_of(type(proposal), total), content, must_be_new=True)
-    except FileNotFoundError:
-        raise RunError(f"cannot create {output}; check that its bucket exists") from None
-    return read_agreement(output, total, type(proposal)) or proposal
+    tried = None
+    while True:
+        agreement, name = _find_agreement(output, total, type(proposal))
+        if agreement or name == tried:
+            return agreement or proposal
+        tried = name
+        try:
+            output.make_folder(names.SHARDS)
+            with suppress(FileExistsError):
+                output.put(name, io.BytesIO(proposal.model_dump_json(indent=1).encode()), must_be_new=True)
+        except FileNotFoundError:
+            raise RunError(f"cannot create {output}; check that its bucket exists") from None
 
 
-def _file_of(kind: type[Agreement], total: int) -> str:
-    return f"{names.SHARDS}/_{_FILE_NAMES[kind]}-{total}.json"
+def _find_agreement(output: Store, total: int, kind: type[Agreement]) -> tuple[Agreement | None, str]:
+    """With the name of its file, or else the name that a proposal must take.
+
+    A shard that is killed as it proposes leaves half a file. To delete that would race with the other shards, so the
+    next proposal takes the next name, and the last file counts.
+    """
+    listing, number = output.sizes(names.SHARDS), 0
+    while _file_of(kind, total, number + 1) in listing:
+        number += 1
+    name = f"{names.SHARDS}/{_file_of(kind, total, number)}"
+    for _ in range(READ_ATTEMPTS):
+        try:
+            return kind.model_validate_json(output.read(name)), name
+        except FileNotFoundError:
+            return None, name
+        except ValidationError as error:
+            if error.errors()[0]["type"] != "json_invalid":
+                raise damaged(output, name, error, "delete it, and start the shards again") from None
+            time.sleep(PAUSE_SECONDS)
+    return None, f"{names.SHARDS}/{_file_of(kind, total, number + 1)}"
+
+
+def _file_of(kind: type[Agreement], total: int, number: int) -> str:
+    return f"_{_FILE_NAMES[kind]}-{total}{f'.{number}' if number else ''}.json"
 
 
 def _merged_runs(output: Store) -> dict[str, str | None]:

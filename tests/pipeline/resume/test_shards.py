@@ -158,6 +158,17 @@ def test_a_merge_names_the_shard_that_it_cannot_take(project, monkeypatch, zoo):
         run_shards(project, 4, "prompt.system=Hi")
 
 
+def test_a_shard_that_was_killed_in_the_middle_of_a_proposal_holds_nothing_up(project, monkeypatch):
+    monkeypatch.setattr(shard_files, "PAUSE_SECONDS", 0)
+    project.write("a.jsonl", rows(range(6)))
+    (project.out / "_shards").mkdir(parents=True)
+    for name, half in {"_split-2.json": "", "_split-2.1.json": '{"first_run', "_dtype-2.json": "{"}.items():
+        (project.out / "_shards" / name).write_text(half)
+    run_shards(project, 2)
+    assert_merges(project)
+    assert len(list(project.out.glob("_shards/*.json"))) == 5
+
+
 def test_a_killed_merge_resumes(project, monkeypatch):
     project.overrides = SAMPLED
     project.write("a.jsonl", rows(range(12)))
