@@ -76,12 +76,12 @@ class PartitionedTarget(Target):
             if name not in files:
                 self._root.remove(name)
                 _remove_empty_folders(self._root, name)
-        for name, path in files.items():
-            if digests[name] not in present:
-                parent, _, own = name.rpartition("/")
-                with path.open("rb") as content:
-                    self.replace(content, self._root.within(parent), own)
-        self._root.make_folder("")
+        with self._staging(self._root) as staging:
+            for name, path in files.items():
+                if digests[name] not in present:
+                    self._root.make_folder(name.rpartition("/")[0])
+                    with path.open("rb") as content:
+                        self.replace(content, self._root, name, staging)
         self._root.put(SUCCESS, io.BytesIO())
 
     def _parts(self) -> list[str]:

@@ -12,6 +12,7 @@ from tempfile import TemporaryFile
 from typing import IO
 
 import pyarrow as pa
+import xxhash
 from fsspec.implementations.local import LocalFileSystem
 from fsspec.utils import glob_translate
 
@@ -92,8 +93,8 @@ class Target:
         """Only an attempt shows whether a bucket exists and takes files."""
         if not self._is_local:
             try:
-                with _staging(self._folder) as staged:
-                    self._folder.put(staged, io.BytesIO())
+                with self._staging(self._folder) as staging:
+                    self._folder.put(f"{staging}/{uuid.uuid4().hex}", io.BytesIO())
             except (FileNotFoundError, RunError) as error:
                 raise RunError(f"cannot create export.path ({self}): {first_line(error)}") from None
 
@@ -120,30 +121,34 @@ class Target:
         with TemporaryFile() as content:
             write_result(result, content, self.extension, self._escape_formulas)
             content.seek(0)
-            yield {digest_of(content)}, lambda: self.replace(content, self._folder, self._name)
+            yield {digest_of(content)}, lambda: self._replace_file(content)
 
-    def replace(self, content: IO[bytes], folder: Store, name: str) -> None:
-        size, old = content.seek(0, os.SEEK_END), folder.file(name)
-        with _staging(folder) as staged:
-            path, keeps_access = folder.file(staged).path, self._is_local and old.is_file()
-            if keeps_access:  # so that a private file's new rows are never readable by others
-                folder.put(staged, io.BytesIO())
-                with suppress(PermissionError):  # some mounts have no modes
-                    os.chmod(path, 0o600)
-            folder.put(staged, content)
-            if keeps_access:
-                _copy_access(old.path, path)
-            folder.promote(staged, name, size)
+    def _replace_file(self, content: IO[bytes]) -> None:
+        with self._staging(self._folder) as staging:
+            self.replace(content, self._folder, self._name, staging)
 
+    def replace(self, content: IO[bytes], folder: Store, name: str, staging: str) -> None:
+        """`name` and `staging` are both within `folder`."""
+        size, old, staged = content.seek(0, os.SEEK_END), folder.file(name), f"{staging}/{uuid.uuid4().hex}"
+        path, keeps_access = folder.file(staged).path, self._is_local and old.is_file()
+        if keeps_access:  # so that a private file's new rows are never readable by others
+            folder.put(staged, io.BytesIO())
+            with suppress(PermissionError):  # some mounts have no modes
+                os.chmod(path, 0o600)
+        folder.put(staged, content)
+        if keeps_access:
+            _copy_access(old.path, path)
+        folder.promote(staged, name, size)
 
-@contextmanager
-def _staging(folder: Store) -> Iterator[str]:
-    staged = f".shardgen-{uuid.uuid4().hex}"
-    folder.make_folder("")
-    try:
-        yield staged
-    finally:
-        folder.remove(staged)
+    @contextmanager
+    def _staging(self, folder: Store) -> Iterator[str]:
+        """A hidden folder within `folder`. Its name is always the same, so what a killed run left goes with it."""
+        staging = f".shardgen-{xxhash.xxh3_64_hexdigest(os.fsencode(self._name))}"
+        folder.make_folder(staging)
+        try:
+            yield staging
+        finally:
+            folder.remove_folder(staging)
 
 
 def _copy_access(old: str, new: str) -> None:

@@ -18,6 +18,7 @@ import pytest
 import shardgen
 from pipeline.run.export import Export
 from pipeline.run.export.target import Target
+from pipeline.storage.store import Store
 from shardgen import JobError, RunError
 from tests.support.commands import invoke
 from tests.support.projects import Project, rows
@@ -186,6 +187,20 @@ def test_the_job_knows_its_file_after_a_kill_and_after_a_move(project, monkeypat
     for path in ("old/all.csv", "new/all.csv"):
         project.run(f"export.path={path}")
         assert exported_ids(path) == [0, 1, 2]
+
+
+@pytest.mark.parametrize("export", ["{path: exports/all.csv}", "{path: exports/by_id, partition_by: id}"])
+def test_the_next_run_removes_the_rows_that_a_killed_export_had_staged(project, monkeypatch, export):
+    project.write("a.jsonl", rows(range(2)))
+    with monkeypatch.context() as patch:
+        real = Store.promote
+        patch.setattr(Store, "promote", lambda store, *more: None if "/exports" in store.path else real(store, *more))
+        for tidying in ("remove", "remove_folder"):
+            patch.setattr(Store, tidying, lambda *_: None)
+        project.run(f"export={export}")
+    assert list(Path("exports").rglob(".*"))
+    project.run(f"export={export}")
+    assert not list(Path("exports").rglob(".*"))
 
 
 @pytest.mark.parametrize("name", ["all.csv", "all.jsonl", "all.parquet"])
