@@ -16,6 +16,8 @@ OBJECT_STORE_BYTES = 512 << 20  # only requests and results pass through it
 AGENT_PORTS = ("metrics_agent_port", "metrics_export_port", "dashboard_agent_listen_port", "runtime_env_agent_port")
 # Above Ray's own range, and below the one that the system deals from, so a port that is free stays free.
 QUIET_PORTS = range(20_000, 32_768)
+# Ray asks Google's metadata address about a TPU, and may take a laptop's NPU or any VFIO device for one.
+NO_TPU = {"TPU": 0}
 
 
 def free_ports() -> Iterator[int]:
@@ -64,6 +66,7 @@ def main() -> None:
     head: Any = ray.init(
         "local",
         include_dashboard=False,
+        resources=NO_TPU,
         object_store_memory=OBJECT_STORE_BYTES,
         log_to_driver=False,
         _system_config={"AUTH_MODE": "token"},  # which a driver takes over, whatever its environment says

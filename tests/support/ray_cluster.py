@@ -1,5 +1,6 @@
 """A real Ray cluster on loopback, in processes of its own."""
 
+import json
 import os
 import signal
 import socket
@@ -14,6 +15,7 @@ import ray
 from huggingface_hub import constants
 
 from pipeline.cluster.head import offline_head_environment
+from pipeline.cluster.head_program import NO_TPU
 
 RAY = str(Path(sys.executable).with_name("ray"))
 QUICK_TO_MISS_A_NODE = {
@@ -41,6 +43,7 @@ class RayCluster:
     def __init__(self, home, *head_options):
         self._home, self._nodes = home, []
         self.environment = os.environ | offline_head_environment(home) | {"HF_HOME": constants.HF_HOME}
+        self.environment["RAY_OVERRIDE_RESOURCES"] = json.dumps(NO_TPU)
         self.environment["XDG_CACHE_HOME"] = os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache")
         self.environment["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
         port, dashboard_port = free_port(), free_port()
