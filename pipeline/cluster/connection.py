@@ -181,7 +181,7 @@ def _load_token(loader: Any, token: str) -> None:
     os.putenv(TOKEN_VARIABLE, token)
     try:
         loader.reset_cache()
-        loader.has_token(ignore_auth_mode=True)
+        loader.has_token()
     finally:
         if TOKEN_VARIABLE in os.environ:
             os.putenv(TOKEN_VARIABLE, os.environ[TOKEN_VARIABLE])

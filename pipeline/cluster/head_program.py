@@ -35,9 +35,9 @@ def main() -> None:
 
     import ray
     from ray._private import node
-    from ray._raylet import DASHBOARD_AGENT_LISTEN_PORT_NAME, persist_port  # type: ignore[attr-defined]
 
     ray_node: Any = node.Node
+    raylet: Any = ray._raylet
 
     class LeanNode(ray_node):  # type: ignore[misc]
         def __init__(self, ray_params: Any, **options: Any) -> None:
@@ -48,8 +48,9 @@ def main() -> None:
         def start_head_processes(self) -> None:
             print(f"Ray's own logs are in {self.get_logs_dir_path()}", file=sys.stderr, flush=True)
             # This one port it can be told only through the file that the agent would write.
-            port = self.dashboard_agent_listen_port
-            persist_port(self.get_session_dir_path(), self.node_id, DASHBOARD_AGENT_LISTEN_PORT_NAME, port)
+            if hasattr(raylet, "persist_port"):  # before Ray 2.54, agents report no ports
+                name, port = raylet.DASHBOARD_AGENT_LISTEN_PORT_NAME, self.dashboard_agent_listen_port
+                raylet.persist_port(self.get_session_dir_path(), self.node_id, name, port)
             super().start_head_processes()
 
         # Nothing here needs these, and they are half of Ray's start. The first is what asks which cloud it is on.
