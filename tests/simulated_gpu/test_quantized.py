@@ -2,6 +2,7 @@
 
 import pytest
 
+from jobs.commands.verify import describe
 from tests.simulated_gpu.jobs import (
     A100,
     ATTENTION,
@@ -19,6 +20,11 @@ from tests.simulated_gpu.jobs import (
     text_requests,
 )
 from tests.support.quantized import FORMATS, fp8_format, quantized
+from tests.support.running import CUDA
+from tests.support.simulated_gpu import simulated_gpu
+from workers.engine.hardware import Hardware
+from workers.protocol.engine import Checkpoint, EngineSettings
+from workers.verification import verify
 
 pytestmark = pytest.mark.simulated_gpu
 
@@ -46,6 +52,15 @@ def test_a_checkpoint_agrees_with_float32(zoo, format_name, capability, kernels)
     job = run_job(path, text_requests("llama"), DENSE | kernels, gpu={"capability": capability})
     assert job.info.batch_invariant
     assert_agrees_with_float32(job, twin, COARSE if "fp8" in format_name and kernels >= W8A8 else BFLOAT16)
+
+
+def test_verify_measures_the_w8a8_matmuls_that_auto_chooses_against_the_exact_engine(zoo):
+    checkpoint = Checkpoint(quantized(zoo.path(**SIZES, num_hidden_layers=1), "compressed fp8 by channel")[0])
+    settings = EngineSettings(checkpoint, checkpoint, max_sequences=4, speculation="never", kernels="torch")
+    with simulated_gpu():
+        found = verify(settings, Hardware(CUDA), text_requests("llama")[2:4])
+    assert (found.engine.dtype, describe(found, "")[1]) == ("bfloat16", True)
+    assert found.loss.expected_rise > 0
 
 
 def test_fp8_by_block_agrees_with_float32(zoo, monkeypatch):

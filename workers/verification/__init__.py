@@ -12,6 +12,7 @@ from workers.engine.build import build_engine
 from workers.engine.engine import Engine
 from workers.engine.hardware import Hardware
 from workers.loading import load_runner
+from workers.models.weights.load import with_fastest_matmul
 from workers.protocol.engine import DtypeName, EngineSettings, SetupError, Verification
 from workers.protocol.requests import Answer, Choices, Request, RowError, Scores
 from workers.verification.reference import load_reference
@@ -23,7 +24,8 @@ def verify(settings: EngineSettings, hardware: Hardware, requests: list[Request]
     """What is quantized is meant to differ, so the replay checks an exact engine, and the loss is measured apart."""
     if settings.model.head:
         return verify_vectors(settings, hardware, requests)
-    weights = replace(hardware.weight_config(settings.dtype), with_tower=settings.with_images)
+    weights = with_fastest_matmul(settings.model, hardware.weight_config(settings.dtype))
+    weights = replace(weights, with_tower=settings.with_images)
     exact = replace(settings, cache_dtype="auto")
     if weights.quantization:
         exact = replace(exact, dtype=cast(DtypeName, replace(weights, quantization=None).name))

@@ -2,6 +2,7 @@
 
 import gc
 from dataclasses import replace
+from typing import get_args
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ from workers.engine.build import build_any_engine
 from workers.engine.hardware import Hardware
 from workers.engine.pooling import pool
 from workers.kernels.compare import QUANTIZED, logit_tolerance
+from workers.kernels.linear import Quantization
 from workers.models.heads import load_projection
 from workers.models.reference import in_float32
 from workers.models.runners.encoder import Text, padded_inputs, plain_forward
@@ -33,7 +35,7 @@ def verify_vectors(settings: EngineSettings, hardware: Hardware, requests: list[
 
     weights = hardware.weight_config(settings.dtype)
     tolerance = logit_tolerance(torch.int16 if info.dtype == "int16" else weights.dtype)
-    if weights.quantization or settings.cache_bits:
+    if info.dtype in get_args(Quantization) or settings.cache_bits:
         tolerance = QUANTIZED.logits
     model, _ = load_model(settings.model, replace(weights, quantization=None, is_int16=False))
     projection, comparisons = load_projection(settings.model, model), []
