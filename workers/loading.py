@@ -1,12 +1,12 @@
 """Loads a checkpoint onto the fastest path and kernels that pass the probe."""
 
 import gc
-import itertools
 from collections import deque
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import TypeVar
 
 import torch
 from accelerate.hooks import remove_hook_from_submodules
@@ -15,11 +15,16 @@ from transformers import PreTrainedModel
 from workers.checkpoints.config import ModelPath, possible_paths, unsupported
 from workers.checkpoints.images import has_processor, load_processor
 from workers.checks.attention import cases_of, check_attention, check_long_context
-from workers.checks.encoder import EncoderProbe
 from workers.checks.int16 import finding_sensitive_layers
 from workers.checks.kernels import CheckedKernels
-from workers.checks.model import ImageProbe, Probe
-from workers.device import allows_fallback, release_cached_memory, returning_freed_memory, triton_problem
+from workers.checks.model import EncoderProbe, ImageProbe, Probe
+from workers.device import (
+    allows_fallback,
+    has_fp8_matmul,
+    release_cached_memory,
+    returning_freed_memory,
+    triton_problem,
+)
 from workers.kernels.compare import MismatchError, Warn, fall_back
 from workers.kernels.cpu import CpuKernels
 from workers.kernels.gpu import TritonKernels
@@ -32,7 +37,7 @@ from workers.models.encoders.vision import Tower, take_tower
 from workers.models.heads import load_projection
 from workers.models.matching.decoder import MatchedDecoder, match_decoder
 from workers.models.matching.swap import swap_experts
-from workers.models.runners.base import ModelRunner
+from workers.models.runners.base import ModelRunner, Runner
 from workers.models.runners.encoder import FLAT_FAMILIES, EncoderRunner
 from workers.models.runners.flat import FlatRunner
 from workers.models.runners.fused import FusedRunner
@@ -49,6 +54,8 @@ from workers.models.weights.load import (
 )
 from workers.protocol.engine import Checkpoint, KernelsName, UnavailableError
 
+AnyRunner = TypeVar("AnyRunner", bound=Runner)
+
 INT16_MATMULS = partial(CpuKernels, has_int16_matmul=True)
 
 
@@ -63,12 +70,11 @@ class _Attempt:
 
 
 class _AttemptError(Exception):
-    def __init__(self, reason: str, *, was_fused: bool = False) -> None:
-        super().__init__(reason)
+    def __init__(self, cause: Exception, *, was_fused: bool = False) -> None:
+        super().__init__(str(cause) or type(cause).__name__)
         self.was_fused = was_fused
 
 
-@returning_freed_memory()
 def load_runner(
     checkpoint: Checkpoint,
     weights: WeightConfig,
@@ -82,70 +88,19 @@ def load_runner(
     weights = replace(weights, with_tower=weights.with_tower and has_processor(checkpoint, config))
     if weights.with_tower:  # the padded paths take no images
         paths = ["flat"]
-    ways = _ways_to_compute(checkpoint, weights, kernels, warn)
-    attempts = deque(_Attempt(tried, path, backend, kernels == "auto") for path in paths for tried, backend in ways)
-    if (faster := with_fastest_matmul(checkpoint, weights)) != weights:
-        attempts.appendleft(replace(attempts[0], weights=faster))
-    problems: list[str] = []
-    while attempts:
-        attempt = attempts.popleft()
-        try:
-            # Each attempt patches its model, so it loads its own.
-            runner = _load_and_check(checkpoint, attempt, cache_bits, warn)
-        except _AttemptError as error:
-            problems.append(str(error))
-            if attempt.weights.is_int16:  # the fault may be int16's, so float32 is tried before other layers are
-                if isinstance(error.__cause__, MismatchError) and not attempt.spares_layers:
-                    attempts.appendleft(replace(attempt, make_kernels=INT16_MATMULS, spares_layers=True))
-            elif error.was_fused:
-                attempts.appendleft(replace(attempt, may_fuse=False))
-        else:
-            if weights.is_int16 and not weights.is_auto:  # an output folder keeps its dtype on any device
-                runner.dtype = weights.name
-            if problems:
-                way = _describe(attempt, weights, runner)
-                warn(f"{checkpoint.name} runs {way}, because a faster way failed: {problems[-1]}")
-            if attempt.weights.quantization == "fp8" and not attempt.make_kernels().has_fp8_matmul(runner.device):
-                warn(
-                    f"model.dtype fp8 costs some accuracy, and is no faster on {runner.device}; "
-                    "it pays with the Triton kernels on Ada, Hopper or later"
-                )
-            return runner
-        gc.collect()  # a model and its runner refer to each other, and a GPU may not hold two
-    reason = f"in {weights.name}, {problems[0]}" if weights.quantization else problems[0]
-    raise unsupported(checkpoint.name, config, reason)
+    attempts = _attempts(checkpoint, weights, paths, kernels, warn)
+    return _load_fastest(checkpoint, weights, attempts, partial(_try_decoder, cache_bits=cache_bits), warn)
 
 
-@returning_freed_memory()
-@torch.inference_mode()
 def load_encoder(checkpoint: Checkpoint, weights: WeightConfig, warn: Warn, kernels: KernelsName) -> EncoderRunner:
     """For a checkpoint with a head, whose config `is_encoder`."""
-    config = load_config(checkpoint)
-    paths: list[ModelPath] = ["flat", "padded"] if config.model_type in FLAT_FAMILIES else ["padded"]
-    ways = _ways_to_compute(checkpoint, weights, kernels, warn)
-    problems: list[str] = []
-    for path, (tried, make_kernels) in itertools.product(paths, ways):
-        if path == "flat" and make_kernels is ReferenceKernels:  # torch's attention wants a padded batch
-            continue
-        release_cached_memory()
-        model, _ = load_model(checkpoint, tried)
-        try:
-            backend = make_kernels()
-            probe = EncoderProbe(model, is_quantized=tried.quantization is not None)
-            runner = EncoderRunner(model, _checked(backend, tried, warn), path)
-            probe.check(runner, is_int16=tried.is_int16)
-        except Exception as error:  # modeling code that we have not seen can fail in any way
-            if not allows_fallback(error):
-                raise
-            problems.append(str(error) or type(error).__name__)
-            continue
-        if problems:
-            way = f"in {tried.name} on the {path} path with {backend.name} kernels"
-            warn(f"{checkpoint.name} runs {way}, because a faster way failed: {problems[-1]}")
-        runner.dtype = tried.name if weights.is_auto else weights.name  # an output folder keeps its dtype
-        runner.weights, runner.projection = format_name(checkpoint, tried), load_projection(checkpoint, model)
-        return runner
-    raise unsupported(checkpoint.name, config, problems[0])
+    paths: list[ModelPath] = ["flat", "padded"] if load_config(checkpoint).model_type in FLAT_FAMILIES else ["padded"]
+    attempts = [
+        attempt
+        for attempt in _attempts(checkpoint, weights, paths, kernels, warn)
+        if attempt.path == "padded" or attempt.make_kernels is not ReferenceKernels  # torch's attention wants padding
+    ]
+    return _load_fastest(checkpoint, weights, attempts, _try_encoder, warn)
 
 
 def usable_kernels(asked: KernelsName, device: torch.device, warn: Warn) -> KernelsName:
@@ -155,23 +110,17 @@ def usable_kernels(asked: KernelsName, device: torch.device, warn: Warn) -> Kern
     return asked
 
 
-def _ways_to_compute(
-    checkpoint: Checkpoint, weights: WeightConfig, kernels: KernelsName, warn: Warn
-) -> list[tuple[WeightConfig, Callable[[], Kernels]]]:
-    """Fastest first: int16 if it is wanted and can run, and then each backend in floats."""
+def _attempts(
+    checkpoint: Checkpoint, weights: WeightConfig, paths: list[ModelPath], kernels: KernelsName, warn: Warn
+) -> list[_Attempt]:
+    """Fastest first. On each path: int16 if it is wanted and can run, and then each backend in floats."""
     backends = _backends(weights, usable_kernels(kernels, weights.device, warn))
     ways = [(replace(weights, is_int16=False), backend) for backend in backends]
     if weights.is_int16 and CpuKernels in backends:
         ways.insert(0, (weights, partial(INT16_MATMULS, has_int16_cache=True)))
     elif weights.is_int16 and not weights.is_auto:
         warn(f"{checkpoint.name} computes in float32, because only the C kernels for CPUs have model.dtype int16")
-    return ways
-
-
-def _checked(kernels: Kernels, weights: WeightConfig, warn: Warn) -> Kernels:
-    # A prepacked matmul would be held twice to be checked, and the reference kernels need no check.
-    checks_layers = kernels.replaces_modules and not kernels.prepacks_weights
-    return CheckedKernels(kernels, weights.dtype, warn, checks_layers=checks_layers)
+    return [_Attempt(tried, path, backend, kernels == "auto") for path in paths for tried, backend in ways]
 
 
 def _backends(weights: WeightConfig, kernels: KernelsName) -> list[Callable[[], Kernels]]:
@@ -185,28 +134,96 @@ def _backends(weights: WeightConfig, kernels: KernelsName) -> list[Callable[[], 
     return [ReferenceKernels]
 
 
+@returning_freed_memory()
 @torch.inference_mode()
-def _load_and_check(checkpoint: Checkpoint, attempt: _Attempt, cache_bits: int | None, warn: Warn) -> ModelRunner:
+def _load_fastest(
+    checkpoint: Checkpoint,
+    weights: WeightConfig,
+    planned: list[_Attempt],
+    try_loading: Callable[[Checkpoint, _Attempt, Warn], AnyRunner],
+    warn: Warn,
+) -> AnyRunner:
+    attempts, problems = deque(planned), list[str]()
+    if (faster := with_fastest_matmul(checkpoint, weights)) != weights:
+        attempts.appendleft(replace(attempts[0], weights=faster))
+    while attempts:
+        attempt = attempts.popleft()
+        try:
+            runner = try_loading(checkpoint, attempt, warn)
+        except _AttemptError as error:
+            problems.append(str(error))
+            if attempt.weights.is_int16:  # the fault may be int16's, so float32 is tried before other layers are
+                if isinstance(error.__cause__, MismatchError) and not attempt.spares_layers:
+                    attempts.appendleft(replace(attempt, make_kernels=INT16_MATMULS, spares_layers=True))
+            elif error.was_fused:
+                attempts.appendleft(replace(attempt, may_fuse=False))
+        else:
+            # A dtype that the job names stays, since its output folder keeps that name on any device.
+            runner.dtype = attempt.weights.name if weights.is_auto else weights.name
+            runner.weights = format_name(checkpoint, attempt.weights)
+            if problems:
+                way = _describe(attempt, weights, runner)
+                warn(f"{checkpoint.name} runs {way}, because a faster way failed: {problems[-1]}")
+            is_fp8_fast = attempt.make_kernels is TritonKernels and has_fp8_matmul(runner.device)
+            if attempt.weights.quantization == "fp8" and not is_fp8_fast:
+                warn(
+                    f"model.dtype fp8 costs some accuracy, and is no faster on {runner.device}; "
+                    "it pays with the Triton kernels on Ada, Hopper or later"
+                )
+            return runner
+        gc.collect()  # a model and its runner refer to each other, and a GPU may not hold two
+    reason = f"in {weights.name}, {problems[0]}" if weights.quantization else problems[0]
+    raise unsupported(checkpoint.name, load_config(checkpoint), reason)
+
+
+def _load(checkpoint: Checkpoint, attempt: _Attempt, warn: Warn) -> tuple[PreTrainedModel, Encoder | None, Kernels]:
+    """Each attempt patches its model, so it loads its own."""
     weights = attempt.weights
     try:
         kernels = attempt.make_kernels()
     except KernelsUnavailableError as error:
-        raise _AttemptError(str(error)) from error
-    kernels = _checked(kernels, weights, warn)
+        raise _AttemptError(error) from error
     release_cached_memory()  # of any earlier attempt or model
     try:
         model, encoder = load_model(checkpoint, weights)
     except Exception as error:  # modeling code may not allow for weights that stay in 16 bits
         if not weights.is_int16 or isinstance(error, UnavailableError) or not allows_fallback(error):
             raise
-        raise _AttemptError(str(error) or type(error).__name__) from error
+        raise _AttemptError(error) from error
     release_cached_memory()
-    processor = load_processor(checkpoint, model.config) if weights.with_tower else None
+    # A prepacked matmul would be held twice to be checked, and the reference kernels need no check.
+    checks_layers = kernels.replaces_modules and not kernels.prepacks_weights
+    return model, encoder, CheckedKernels(kernels, weights.dtype, warn, checks_layers=checks_layers)
+
+
+def _sparing_layers(attempt: _Attempt, model: PreTrainedModel, kernels: Kernels) -> AbstractContextManager[set[str]]:
+    return finding_sensitive_layers(model, kernels) if attempt.spares_layers else nullcontext(set())
+
+
+def _try_encoder(checkpoint: Checkpoint, attempt: _Attempt, warn: Warn) -> EncoderRunner:
+    model, _, kernels = _load(checkpoint, attempt, warn)
+    try:
+        with _sparing_layers(attempt, model, kernels) as spared:
+            probe = EncoderProbe(model, is_quantized=attempt.weights.quantization is not None)
+        runner = EncoderRunner(model, kernels, attempt.path)
+        runner.has_int16_matmul, runner.float32_layers = kernels.has_int16_matmul, sorted(spared)
+        probe.check(runner)
+    except Exception as error:  # modeling code that we have not seen can fail in any way
+        if not allows_fallback(error):
+            raise
+        raise _AttemptError(error) from error
+    runner.projection = load_projection(checkpoint, model)
+    return runner
+
+
+def _try_decoder(checkpoint: Checkpoint, attempt: _Attempt, warn: Warn, cache_bits: int | None) -> ModelRunner:
+    model, encoder, kernels = _load(checkpoint, attempt, warn)
+    processor = load_processor(checkpoint, model.config) if attempt.weights.with_tower else None
 
     matched = images = None
     try:
-        is_quantized = weights.quantization is not None
-        with finding_sensitive_layers(model, kernels) if attempt.spares_layers else nullcontext(set[str]()) as spared:
+        is_quantized = attempt.weights.quantization is not None
+        with _sparing_layers(attempt, model, kernels) as spared:
             probe = Probe(model, encoder, kernels.tiling, is_quantized=is_quantized)
             image_probe = ImageProbe(model, processor, is_quantized=is_quantized) if processor else None
         if processor:
@@ -228,9 +245,8 @@ def _load_and_check(checkpoint: Checkpoint, attempt: _Attempt, cache_bits: int |
     except Exception as error:  # modeling code that we have not seen can fail in any way
         if not allows_fallback(error):
             raise
-        raise _AttemptError(str(error) or type(error).__name__, was_fused=matched is not None) from error
+        raise _AttemptError(error, was_fused=matched is not None) from error
 
-    runner.dtype, runner.weights = weights.name, format_name(checkpoint, weights)
     if checkpoint.head:
         runner.projection = load_projection(checkpoint, model)
     if isinstance(runner, FlatRunner) and runner.stages and kernels.supports_graphs and attempt.may_use_graphs:
@@ -283,7 +299,7 @@ def _try_graphs(
     fall_back(f"{name} runs without CUDA graphs", check_graphs, runner.drop_graphs, warn)
 
 
-def _describe(attempt: _Attempt, asked: WeightConfig, runner: ModelRunner) -> str:
+def _describe(attempt: _Attempt, asked: WeightConfig, runner: Runner) -> str:
     if attempt.spares_layers:
         names = runner.float32_layers
         layers = f" and {len(names)} of its linear layers, such as {names[0]}," if names else ""

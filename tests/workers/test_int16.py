@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from jobs.commands.verify import describe
 from tests.support.engines import family_requests, make_engine, outcomes, random_tokens, requests_for
+from tests.support.heads import headed
 from tests.support.oracle import all_logits, plain_model
 from tests.support.quantized import quantized
 from tests.support.running import cache_for, related_rows, run_in_chunks
@@ -17,6 +18,7 @@ from tests.support.vision import image_request, mixed_rows, plain_logprobs, visi
 from workers.engine.build import build_engine
 from workers.engine.hardware import Hardware
 from workers.kernels.compare import relative_error
+from workers.loading import load_encoder
 from workers.models.reference import plain_logits
 from workers.models.weights.load import load_model
 from workers.protocol.engine import Checkpoint, EngineSettings
@@ -126,6 +128,18 @@ def test_what_int16_does_not_suit_stays_in_float32(zoo, tmp_path, change, warnin
     assert warning in info.warnings[0]
     (found,) = run_in_chunks(engine.runner, cache_for(engine.runner), [row], 9)
     assert relative_error(found, all_logits(path, row)) < 5e-3
+
+
+def test_an_encoder_falls_back_in_the_same_way(zoo, tmp_path):
+    def drown(weights):
+        weights["encoder.layer.1.intermediate.dense.weight"][3] *= 1e5
+        weights["encoder.layer.1.output.dense.weight"][:, 3] = 0
+
+    checkpoint, warnings = Checkpoint(changed(headed(zoo, "bert"), tmp_path, drown), head="embed"), []
+    runner = load_encoder(checkpoint, CPU.weight_config("auto"), warnings.append, "auto")
+    assert (runner.dtype, runner.path) == ("int16", "flat")
+    assert "encoder.layer.1.output.dense" in runner.float32_layers
+    assert "in float32 and the rest in int16" in warnings[0]
 
 
 def drown_the_experts_inputs(weights):

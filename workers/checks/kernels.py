@@ -81,9 +81,6 @@ class CheckedKernels:
     def tiling(self) -> Tiling:
         return self._kernels.tiling
 
-    def has_fp8_matmul(self, device: torch.device) -> bool:
-        return self._kernels.has_fp8_matmul(device)
-
     def check_attention(self, layer: AttentionLayer) -> None:
         self._kernels.check_attention(layer)
 

@@ -1,8 +1,6 @@
-"""Checks, at load, that the engine's way of running a model gives the logits of an uncached forward in float32.
+"""Checks, at load, that the engine's way of running a model gives the outputs of an uncached forward in float32.
 
-Three rows go through a few steps. The first starts alone, with a stem that spans several tiles of keys. The
-second forks from it inside a block, so that the two get cascade attention over the stem, and follows the same tokens
-at another pace. The third is unrelated, and joins late.
+A probe holds the expected outputs, so build it before the model is adapted to the kernels.
 """
 
 import math
@@ -28,6 +26,7 @@ from workers.models.encoders.seq2seq import Encoder
 from workers.models.modules import find_head
 from workers.models.reference import FIRST_ORDINARY_TOKEN, image_inputs, in_float32, plain_logits, sample_encoder_input
 from workers.models.runners.base import ModelRunner
+from workers.models.runners.encoder import EncoderRunner, Text, padded_inputs, plain_forward
 from workers.protocol.requests import ImageInput
 
 STEPS = np.array([(5, 1, 7), (1, 2, 2), (1, 1, 1)])  # after the stem: the tokens that each row keeps
@@ -35,12 +34,12 @@ DRAFT_STEP, WRONG_DRAFT = 1, [4, 5]  # run after that step's tokens, and rolled 
 TAIL_TOKENS, _, SHORT_TOKENS = STEPS.sum(0).tolist()
 INTO_BLOCK = 3  # the stem's tokens beyond its last whole tile
 
-
-HEIGHT, WIDTH = 96, 160
-TOKENS_BEFORE, TOKENS_AFTER = 3, 4
-KEY = b"probe"
+IMAGE_SHAPE, IMAGE_KEY = (96, 160, 3), b"probe"
+TOKENS_BEFORE_IMAGE, TOKENS_AFTER_IMAGE = 3, 4
 # One tile is enough, and SmolVLM would enlarge any image to a dozen.
-OPTIONS: dict[str, dict[str, Any]] = {name: {"do_image_splitting": False} for name in ("idefics3", "smolvlm")}
+IMAGE_OPTIONS: dict[str, dict[str, Any]] = {name: {"do_image_splitting": False} for name in ("idefics3", "smolvlm")}
+
+ENCODER_LENGTHS = (150, 37, 5)  # the first is longer than ModernBERT's window, and than a tile of keys
 
 
 class _Logits(NamedTuple):
@@ -49,29 +48,32 @@ class _Logits(NamedTuple):
 
 
 class _Expected:
-    """The logits in float32, and a tolerance that follows from how far transformers' own rounding moves them."""
+    """The outputs in float32, and a tolerance that follows from how far transformers' own rounding moves them."""
 
     def __init__(self, model: PreTrainedModel, forward: Callable[[], torch.Tensor], *, is_quantized: bool) -> None:
-        self._has_experts = any(name.endswith("experts") for name, _ in model.named_modules())
-        self._dtype = model.dtype
-        self._logits = rounded = _centered(forward())
+        self.outputs = rounded = forward()
         if model.dtype != torch.float32:
             with in_float32(model):
-                self._logits = _centered(forward())
-        self.noise = relative_error(rounded[None], self._logits[None])
+                self.outputs = forward()
+        self.noise = relative_error(rounded[None], self.outputs[None])
         self.tolerance = logit_tolerance(model.dtype, self.noise, is_quantized=is_quantized)
 
+
+class _ExpectedLogits(_Expected):
+    def __init__(self, model: PreTrainedModel, forward: Callable[[], torch.Tensor], *, is_quantized: bool) -> None:
+        super().__init__(model, lambda: _centered(forward()), is_quantized=is_quantized)
+        self._has_experts = any(name.endswith("experts") for name, _ in model.named_modules())
+        self._dtype = model.dtype
+
     def compare(self, found: torch.Tensor, places: list[int] | slice, subject: str, runner: ModelRunner) -> None:
-        found, expected = _centered(found), self._logits[places]
+        found, expected = _centered(found), self.outputs[places]
         error, tolerance = relative_error(found[None], expected[None]), self.tolerance
         if runner.has_int16_matmul:
             # Any rounding sends a rare token to another expert, which moves its logits as far as bfloat16 would.
             tolerance = logit_tolerance(torch.bfloat16 if self._has_experts else torch.int16)
             if error <= tolerance:
-                error, tolerance = (
-                    float(((found - expected).norm(dim=1) / expected.norm(dim=1)).median()),
-                    MAX_INT16_ERROR,
-                )
+                token_errors = (found - expected).norm(dim=1) / expected.norm(dim=1)
+                error, tolerance = float(token_errors.median()), MAX_INT16_ERROR
         if error <= tolerance:
             return
         reason = f"{subject} differ from an uncached forward's by {error:.1%}"
@@ -87,7 +89,12 @@ def _centered(logits: torch.Tensor) -> torch.Tensor:
 
 
 class Probe:
-    """Holds the expected logits. Build it before the model is adapted."""
+    """Three rows go through a few steps.
+
+    The first starts alone, with a stem that spans several tiles of keys. The second forks from it inside a block, so
+    that the two get cascade attention over the stem, and follows the same tokens at another pace. The third is
+    unrelated, and joins late.
+    """
 
     def __init__(self, model: PreTrainedModel, encoder: Encoder | None, tiling: Tiling, *, is_quantized: bool) -> None:
         shared_keys = math.ceil(MIN_SAVED_KEYS / tiling.key_tile) * tiling.key_tile
@@ -100,7 +107,7 @@ class Probe:
             rows = zip(self._rows, self._encoder_inputs, strict=True)
             return torch.cat([plain_logits(model, row, encoder, encoder_input) for row, encoder_input in rows])
 
-        self._expected = _Expected(model, forward, is_quantized=is_quantized)
+        self._expected = _ExpectedLogits(model, forward, is_quantized=is_quantized)
         self._found: dict[int | None, list[_Logits]] = {}  # of every run so far, by the cache's bits
 
     def check(self, runner: ModelRunner) -> None:
@@ -156,20 +163,21 @@ class Probe:
 
 
 class ImageProbe:
-    """Holds the expected logits. Build it before the model is adapted."""
+    """One row with an image."""
 
     def __init__(self, model: PreTrainedModel, processor: Any, *, is_quantized: bool) -> None:
-        self._options = OPTIONS.get(model.config.model_type, {})
-        self._picture = Image.fromarray(np.random.default_rng(0).integers(0, 256, (HEIGHT, WIDTH, 3), dtype=np.uint8))
+        self._options = IMAGE_OPTIONS.get(model.config.model_type, {})
+        self._picture = Image.fromarray(np.random.default_rng(0).integers(0, 256, IMAGE_SHAPE, dtype=np.uint8))
         alone = preprocess(processor, self._picture, **self._options)
         places = np.flatnonzero(alone["input_ids"][0] == model.config.image_token_id)
         span = alone["input_ids"][0, places[0] : places[-1] + 1].tolist()
         ordinary = range(FIRST_ORDINARY_TOKEN, min(model.config.get_text_config().vocab_size, 1000))
         text = random.Random(0).choices(
-            [token for token in ordinary if token not in span], k=TOKENS_BEFORE + TOKENS_AFTER
+            [token for token in ordinary if token not in span], k=TOKENS_BEFORE_IMAGE + TOKENS_AFTER_IMAGE
         )
-        self._tokens = [*text[:TOKENS_BEFORE], *span, *text[TOKENS_BEFORE:]]
-        self._image = ImageInput(KEY, b"", TOKENS_BEFORE, TOKENS_BEFORE + len(span), grid_of(processor, alone))
+        self._tokens = [*text[:TOKENS_BEFORE_IMAGE], *span, *text[TOKENS_BEFORE_IMAGE:]]
+        start = TOKENS_BEFORE_IMAGE
+        self._image = ImageInput(IMAGE_KEY, b"", start, start + len(span), grid_of(processor, alone))
 
         def forward() -> torch.Tensor:
             inputs = image_inputs(model, processor, self._tokens, [self._picture], **self._options)
@@ -177,7 +185,7 @@ class ImageProbe:
             logits: torch.Tensor = model(input_ids=ids, **inputs, use_cache=False).logits
             return logits[0]
 
-        self._expected = _Expected(model, forward, is_quantized=is_quantized)
+        self._expected = _ExpectedLogits(model, forward, is_quantized=is_quantized)
         self._features: torch.Tensor | None = None
 
     def check(self, runner: ModelRunner) -> None:
@@ -186,7 +194,7 @@ class ImageProbe:
         if self._features is None:
             tower = runner.images.tower
             (self._features,) = tower.encode([tower.prepare(self._picture, **self._options)])
-        runner.images.add(KEY, self._features)
+        runner.images.add(IMAGE_KEY, self._features)
         storage = PagedStorage(runner.layout, runner.layout.pages_for(len(self._tokens)), runner.device)
         cache, image = CacheManager(storage, TokenTable()), self._image
         sequence = cache.tokens.add(self._tokens)
@@ -198,3 +206,25 @@ class ImageProbe:
             cache.commit([sequence], [count])
         runner.images.clear()
         self._expected.compare(torch.cat(found), slice(None), "its logits for an image", runner)
+
+
+class EncoderProbe:
+    """Texts that run together must get the final states that each has alone."""
+
+    def __init__(self, model: PreTrainedModel, *, is_quantized: bool) -> None:
+        config, draw = model.config, random.Random(0)
+        vocabulary = range(FIRST_ORDINARY_TOKEN, config.vocab_size)
+        ending = [config.eos_token_id] if config.is_encoder_decoder else []  # which BART's head looks for
+        lengths = (min(length, context_length(config) - 1) for length in ENCODER_LENGTHS)
+        self._texts = [Text(draw.choices(vocabulary, k=length) + ending) for length in lengths]
+
+        def forward() -> torch.Tensor:
+            alone = (plain_forward(model, padded_inputs(model, [text]))[0][0] for text in self._texts)
+            return torch.cat(list(alone)).float().cpu()
+
+        self._expected = _Expected(model, forward, is_quantized=is_quantized)
+
+    def check(self, runner: EncoderRunner) -> None:
+        error = relative_error(runner.run(self._texts).states.cpu()[None], self._expected.outputs[None])
+        if not error <= max(self._expected.tolerance, MAX_INT16_ERROR if runner.has_int16_matmul else 0):
+            raise MismatchError(f"its states differ from an uncached forward's by {error:.1%}")

@@ -116,9 +116,6 @@ class Kernels(Protocol):
     has_int16_matmul: bool  # whether they round float weights and inputs to int16
     has_int16_cache: bool  # whether their attention wants the KV cache in int16
 
-    def has_fp8_matmul(self, device: torch.device) -> bool:
-        """Whether W8A8 in fp8 is faster there than 16 bits."""
-
     @property
     def tiling(self) -> Tiling:
         """What attention is planned with. Read it after `check_attention`, which may change it."""

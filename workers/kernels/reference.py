@@ -199,9 +199,6 @@ class ReferenceKernels:
     def norm_mlp(self, norm: ResidualNorm, mlp: GatedMlp) -> ResidualOp:
         return _after_norm(norm, self.gated_mlp(mlp))
 
-    def has_fp8_matmul(self, device: torch.device) -> bool:
-        return False
-
     def activated_linear(self, weights: LinearWeights, activation: Activation) -> Linear | None:
         return None
 

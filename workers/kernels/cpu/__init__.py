@@ -74,9 +74,6 @@ class CpuKernels:
         linear = self.linear(weights)
         return lambda inputs, residual: residual_layer_norm(self._library, norm, linear(inputs), residual)
 
-    def has_fp8_matmul(self, device: torch.device) -> bool:
-        return False
-
     def delta_rule(self, layer: DeltaNet, dtype: torch.dtype) -> DeltaRule | None:
         return CpuDeltaRule(self._target_flags)
 

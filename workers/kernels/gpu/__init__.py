@@ -8,7 +8,6 @@ from functools import partial
 
 import torch
 
-from workers.device import has_fp8_matmul
 from workers.kernels.delta_net import DeltaNet, DeltaRule
 from workers.kernels.experts import Experts, MixExperts
 from workers.kernels.gpu.tiles import MAX_HEAD_DIM, TILING, tiling_for
@@ -65,9 +64,6 @@ class TritonKernels:
 
     def norm_mlp(self, norm: ResidualNorm, mlp: GatedMlp) -> ResidualOp:
         return self._layers.after_norm(norm, self._layers.mlp(mlp))
-
-    def has_fp8_matmul(self, device: torch.device) -> bool:
-        return has_fp8_matmul(device)
 
     def activated_linear(self, weights: LinearWeights, activation: Activation) -> Linear | None:
         return None

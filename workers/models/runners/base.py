@@ -17,23 +17,20 @@ from workers.models.heads import Projection
 from workers.models.modules import find_head
 
 
-class ModelRunner(ABC):
+class Runner(ABC):
+    """A loaded model of any kind."""
+
     path: ModelPath
-    layout: CacheLayout
-    encoder: Encoder | None = None
-    images: ImageFeatures | None = None
     # Set at load.
-    has_int16_matmul = False
-    projection: Projection | None = None  # for a checkpoint with a head, whose "logits" are its final states
-    float32_layers: Sequence[str] = ()  # the names of those that int16 does not suit
     dtype: str  # as a job's model.dtype would name it
     weights: str  # the name of their format
-    is_batch_invariant = False  # a token's logits do not depend on the rest of its step, bit for bit
+    has_int16_matmul = False
+    float32_layers: Sequence[str] = ()  # the names of those that int16 does not suit
+    projection: Projection | None = None  # for a checkpoint with a head
 
     def __init__(self, model: PreTrainedModel) -> None:
         self.devices: list[torch.device] = [model.device]  # those that can work on different steps at once, in order
         self.context_length = context_length(model.config)
-        self.vocabulary_size = find_head(model)[1]
 
     @property
     def device(self) -> torch.device:
@@ -47,6 +44,19 @@ class ModelRunner(ABC):
     @abstractmethod
     def attention(self) -> str:
         """What computes it, for the summary."""
+
+
+class ModelRunner(Runner):
+    """A model with a KV cache or recurrent state. If it has a head, its "logits" are its final states."""
+
+    layout: CacheLayout
+    encoder: Encoder | None = None
+    images: ImageFeatures | None = None
+    is_batch_invariant = False  # a token's logits do not depend on the rest of its step, bit for bit
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        super().__init__(model)
+        self.vocabulary_size = find_head(model)[1]
 
     @abstractmethod
     def run(

@@ -17,12 +17,13 @@ from cachelib.arrays import Ints, ranges
 from cachelib.layout import BLOCK_SIZE, CacheLayout, LayerShape
 from cachelib.storage import PagedStorage
 from cachelib.transfer import upload
-from workers.checkpoints.config import ModelPath, context_length
+from workers.checkpoints.config import ModelPath
 from workers.kernels.interface import AttentionLayer, Kernels, StepAttention
 from workers.kernels.plan import plan_bidirectional_attention
 from workers.models.heads import Projection
 from workers.models.hooks import WITH_MASK_RULES, MaskRule, route_attention
 from workers.models.matching.swap import swap_modules
+from workers.models.runners.base import Runner
 from workers.protocol.requests import Request
 
 # Their layers see positions only through `position_embeddings`, and attend through transformers' interface.
@@ -64,16 +65,12 @@ def plain_forward(model: PreTrainedModel, inputs: dict[str, torch.Tensor]) -> tu
     return states[0] if states else output[0], getattr(output, "logits", None)
 
 
-class EncoderRunner:
-    # Set at load.
+class EncoderRunner(Runner):
     projection: Projection
-    dtype: str
-    weights: str
 
     def __init__(self, model: PreTrainedModel, kernels: Kernels, path: ModelPath) -> None:
-        self.path, self.device, self.context_length = path, model.device, context_length(model.config)
-        self.attention = kernels.name if path == "flat" else "the model's own"
-        self._model, self._kernels = model, kernels
+        super().__init__(model)
+        self.path, self._model, self._kernels = path, model, kernels
         self._storage: PagedStorage | None = None  # the kernels read keys and values from pages
         self._reaches: dict[nn.Module, int | None] = {}  # by attention module
         # Of the pass in progress.
@@ -87,6 +84,10 @@ class EncoderRunner:
             for layer in layers:
                 layer.register_forward_pre_hook(partial(self._unpad, layer is layers[0]), with_kwargs=True)
             layers[-1].register_forward_hook(self._pad)
+
+    @property
+    def attention(self) -> str:
+        return self._kernels.name if self.path == "flat" else "the model's own"
 
     @torch.inference_mode()
     def run(self, texts: Sequence[Text]) -> Encoded:
