@@ -129,8 +129,7 @@ def _check(job: Job, earlier: list[tuple[str, Job]], session: Session) -> None:
         with_files_inlined(job)
         session.models.resolve(job.model, job.head)
     for spec in [] if job.input.shard else job.exports:
-        query = Query(spec.query, "export.query", "output", spec.query_memory)
-        if plan and not _any_overlap(paths_named_by(query), written):
+        if plan and not _any_overlap(paths_named_by(Query.of_export(spec)), written):
             Export(job, spec, output, plan.columns.schema, plan.prepared.input.files)
         else:
             Export(job, spec, output, None, [])

@@ -20,7 +20,7 @@ class Pruned(NamedTuple):
 
 
 def remove_unlisted(folder: LeasedFolder, manifest: Manifest, needed: Iterable[str] = ()) -> int:
-    """Keeps what the manifest names, and the files `needed`. Returns the size of the rest."""
+    """Keeps what the manifest names, and the files `needed`. Returns the number of bytes that it deleted."""
     keep = {*needed, *(part.name for part in manifest.parts)}
     keep |= {names.pending(part.name) for part in manifest.pending}
     keep |= {names.removed(part.name) for part in manifest.removed}
@@ -50,7 +50,8 @@ def prune(store: Store) -> Pruned:
         raise JobError(f"no run has written to {store}; give the output.path of a job")
     if not manifest.is_complete or manifest.results_id != record.results_id:
         raise JobError(f"the last run on {store} did not finish, and needs what is set aside; run its job first")
-    lease, fields = Lease(store, max(last_run, manifest.run) + 1), last.fields if last else {}
+    lease = Lease(store, max(last_run, manifest.run) + 1)
+    folder, fields = LeasedFolder(lease), last.fields if last else {}
     lease.progress = fields.get("progress", {})  # so that `status` still tells of the last run
     try:
         if Manifest.read(store) != manifest:
@@ -58,9 +59,10 @@ def prune(store: Store) -> Pruned:
         # The questions are forgotten last: until then their names are taken, by answers that may still be there.
         bare = manifest.model_copy(update={"removed": [], "pending": [], "run": lease.run})
         lease.write(names.MANIFEST, bare.to_bytes())
-        num_bytes = remove_unlisted(LeasedFolder(lease), bare)
-        remove_shards(LeasedFolder(lease), shards := shard_folders(store))
-        LeasedFolder(lease).remove_folder(names.SHARDS)
+        num_bytes = remove_unlisted(folder, bare)
+        shards = shard_folders(store)
+        remove_shards(folder, shards)
+        folder.remove_folder(names.SHARDS)
         lease.remove([names.MERGED])
         if record.other_questions:
             asked = record.model_copy(update={"other_questions": []})

@@ -1,9 +1,5 @@
 """Refuses an output folder that a run could not write, or where it would destroy something."""
 
-import os
-
-from fsspec.implementations.local import LocalFileSystem
-
 from pipeline.errors import JobError
 from pipeline.output.integrity import refuse_stray_parquet
 from pipeline.output.names import JOB, MANIFEST, PART, SWEEP
@@ -15,21 +11,21 @@ MARKS = {JOB: b"format_version", MANIFEST: b"results_id"}  # other tools use the
 
 
 def check_inputs_are_outside(store: Store, inputs: list[File]) -> None:
-    if any(_holds(store, file) for file in inputs):
+    folder = store.file("").real_location
+    if any(file.real_location.startswith(f"{folder}/") for file in inputs):
         raise JobError(f"output.path ({store}) holds files of the input; give the output a folder of its own")
 
 
 def open_folder(url: str) -> Store:
     store = Store(url)
-    if store.is_local and RAY_JOB_FOLDER in os.path.realpath(store.path) + "/":
+    if store.is_local and RAY_JOB_FOLDER in store.file("").real_location + "/":
         raise JobError(
             f"output.path ({store}) is in the Ray job's temporary working folder, which Ray deletes; "
             "give an absolute path on shared storage, or a URL such as s3://bucket/out"
         )
     if store.is_file():
         raise JobError(f"output.path ({store}) is a file; name a folder")
-    if store.is_local:
-        _check_writable(store)
+    store.check_is_writable(f"output.path ({store})")
     return store
 
 
@@ -43,17 +39,3 @@ def check_is_ours(store: Store) -> None:
     if not is_ours and (foreign := [name for name in visible if not (has_state and PART.fullmatch(name))]):
         raise JobError(f"output.path ({store}) holds other files, such as {foreign[0]}; name a new or empty folder")
     refuse_stray_parquet(store)
-
-
-def _holds(store: Store, file: File) -> bool:
-    if store.is_local and isinstance(file.filesystem, LocalFileSystem):
-        return os.path.realpath(file.path).startswith(os.path.realpath(store.path) + "/")
-    return str(file).startswith(f"{store}/")
-
-
-def _check_writable(store: Store) -> None:
-    nearest = store.path
-    while not os.path.lexists(nearest):
-        nearest = os.path.dirname(nearest)
-    if not os.path.isdir(nearest) or not os.access(nearest, os.W_OK):
-        raise JobError(f"cannot create output.path ({store}): {nearest} is not a folder that you can write to")

@@ -22,14 +22,14 @@ def digest_of(content: bytes) -> str:
 
 
 def whole_parts(store: Store, parts: dict[str, PartEntry]) -> dict[str, PartEntry]:
-    """Those that are as they were written, by file name, with fresh stamps. Reads only those whose stamp changed."""
+    """The parts that are as they were written, by file name, with fresh stamps. Reads only those with a new stamp."""
     with ThreadPoolExecutor(PARALLEL_READS) as threads:
         checked = threads.map(partial(_if_whole, store), parts, parts.values())
         return {name: part for name, part in zip(parts, checked, strict=True) if part}
 
 
 def with_hidden_checked(store: Store, part: PartEntry) -> PartEntry | None:
-    """With a fresh stamp; or None, if the part's hidden columns are not as they were written."""
+    """The part with a fresh stamp for its hidden columns, or None if they are not as they were written."""
     if part.hidden is None:
         return part
     try:

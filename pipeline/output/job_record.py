@@ -73,14 +73,14 @@ class QuestionRecord(BaseModel):
         return xxhash.xxh3_64_intdigest(json.dumps(described).encode())
 
     def raises_limit_of(self, earlier: "QuestionRecord") -> bool:
-        """And changes nothing else. With a higher limit, a search may prefer another beam even to a finished one."""
+        """Whether only `max_new_tokens` is higher. Never with beams, where that can change a finished answer."""
         before, after = (
             each.model_copy(update={"settings": each.settings | {"max_new_tokens": 0}}) for each in (earlier, self)
         )
         return self.limit > earlier.limit and "num_beams" not in self.settings and before.id_as("") == after.id_as("")
 
     def differences(self, later: "QuestionRecord", name: str) -> list[str]:
-        """A change in an earlier question is that one's."""
+        """A line for each change. A change in a question that this one follows is reported for that question."""
         lines = []
         if later.after != self.after and later.follows != self.follows:
             lines.append(f"questions.{name}.after: {_change(self.after, later.after)}")
@@ -139,9 +139,8 @@ class JobRecord(BaseModel):
     other_questions: list[QuestionRecord] = []  # that the job does not ask, and whose answers are set aside
     is_trial: bool = False
     is_dtype_chosen_by_cpu: bool = False  # under `model.dtype: auto`. Before format 3, this was not recorded.
-    # These two are by the id of a question. For the second, see `Ask`.
-    fits: dict[int, Fit] = {}
-    earlier_limits: dict[int, tuple[int, ...]] = {}
+    fits: dict[int, Fit] = {}  # by a question's id
+    earlier_limits: dict[int, tuple[int, ...]] = {}  # by a question's id: its earlier values of `max_new_tokens`
 
     @model_validator(mode="after")
     def _upgrade(self) -> Self:
@@ -156,13 +155,13 @@ class JobRecord(BaseModel):
         return [*self.questions.values(), *self.other_questions]
 
     def knowing(self, questions: list[QuestionRecord]) -> "JobRecord":
-        """With those of `questions` that it lacks among its `other_questions`."""
+        """A copy whose `other_questions` also has those of `questions` that this record lacks."""
         known = {question.stored_as for question in self.known_questions}
         others = [*self.other_questions, *(question for question in questions if question.stored_as not in known)]
         return self.model_copy(update={"format_version": FORMAT_VERSION, "other_questions": others})
 
     def with_history_of(self, others: Sequence["JobRecord"]) -> "JobRecord":
-        """Knowing their questions and limits too, so that their answers are found under the same ids."""
+        """A copy that also knows the others' questions and limits, so their answers are found under the same ids."""
         record, limits = self, dict(self.earlier_limits)
         for other in others:
             record = record.knowing(other.known_questions)
@@ -202,7 +201,7 @@ class JobRecord(BaseModel):
 
     @classmethod
     def read(cls, store: Store) -> "JobRecord | None":
-        """From the manifest's spare copy, if `_job.json` is lost."""
+        """Reads the manifest's spare copy if `_job.json` is lost."""
         try:
             content = store.read_json(JOB)
         except DamagedOutputError:
@@ -267,7 +266,7 @@ def _differ(key: str, before: Any, after: Any) -> bool:
 
 
 def _change(before: Any, after: Any) -> str:
-    """Of long values, the part where they first differ."""
+    """Describes a change. If the values are long, it shows only the place where they first differ."""
     old, new = (json.dumps(value, ensure_ascii=False) for value in (before, after))
     same = next((index for index, pair in enumerate(zip(old, new, strict=False)) if pair[0] != pair[1]), 0)
     start = max(0, same - MAX_CHARACTERS_SHOWN // 4) if max(len(old), len(new)) > MAX_CHARACTERS_SHOWN else 0

@@ -33,7 +33,7 @@ LEASE_SECONDS = 60.0
 
 @dataclass(frozen=True)
 class LeaseRecord:
-    """What the newest run last said of itself."""
+    """The last heartbeat of the newest run."""
 
     run: int
     fields: dict[str, Any]  # empty if it died as it began
@@ -151,13 +151,11 @@ class Lease:
 
     def _claim(self) -> None:
         store, name = self.store, _record_name(self.run)
-        try:
+        with store.creating():
             for folder in (RUNS, KEYS, HIDDEN, JOURNAL, PENDING, SET_ASIDE):
                 store.make_folder(folder)
             with suppress(FileExistsError):  # a retried write may meet its own first attempt
                 store.put(name, io.BytesIO(self._heartbeat()), must_be_new=True)
-        except FileNotFoundError:
-            raise RunError(f"cannot create {store}; check that its bucket exists") from None
         lease_record = read_lease_record(store)
         if lease_record is None or lease_record.fields.get("token") != self._record["token"]:
             raise _taken(store)

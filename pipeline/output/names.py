@@ -40,6 +40,6 @@ def removed(part: str) -> str:
 
 
 def run_of(name: str) -> int | None:
-    """Of a part, a segment, or a part's file in `_state`. None for a file that is not ours."""
+    """The run that wrote a part, a journal file or a part's file in `_state`. None for a file that is not ours."""
     match = PART.fullmatch(name) or re.fullmatch(r"(part-\d{6}-\d{5}-)?(?P<run>\d{6})(_\d+)?(\.arrow)?", name)
     return int(match["run"]) if match else None

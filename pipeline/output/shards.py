@@ -12,7 +12,7 @@ from typing import TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from pipeline.errors import DamagedOutputError, RunError
+from pipeline.errors import DamagedOutputError
 from pipeline.output import names
 from pipeline.output.integrity import PARALLEL_READS
 from pipeline.output.lease import Lease, LeaseRecord, read_lease_record
@@ -69,7 +69,7 @@ def folder_of(output: Store, shard: Shard) -> Store:
 
 
 def shard_folders(output: Store) -> list[ShardFolder]:
-    """All that exist, also those from when the job had another number of shards."""
+    """Every shard's folder, including those from when the job had another number of shards."""
     matches = filter(None, map(FOLDER.fullmatch, output.sizes(names.SHARDS)))
     shards = sorted(Shard(int(match[1]), int(match[2])) for match in matches)
     merged = _merged_runs(output) if shards else {}
@@ -116,16 +116,14 @@ def agree(output: Store, total: int, proposal: Agreement) -> Agreement:
         if agreement or name == tried:
             return agreement or proposal
         tried = name
-        try:
+        with output.creating():
             output.make_folder(names.SHARDS)
             with suppress(FileExistsError):
                 output.put(name, io.BytesIO(proposal.model_dump_json(indent=1).encode()), must_be_new=True)
-        except FileNotFoundError:
-            raise RunError(f"cannot create {output}; check that its bucket exists") from None
 
 
 def _find_agreement(output: Store, total: int, kind: type[Agreement]) -> tuple[Agreement | None, str]:
-    """With the name of its file, or else the name that a proposal must take.
+    """The agreement and the name of its file; or else None, and the name that a proposal must take.
 
     A shard that is killed as it proposes leaves half a file. To delete that would race with the other shards, so the
     next proposal takes the next name, and the last file counts.
@@ -151,7 +149,7 @@ def _file_of(kind: type[Agreement], total: int, number: int) -> str:
 
 
 def _merged_runs(output: Store) -> dict[str, str | None]:
-    """By shard, the token of a run. Without the file, shards are only read again."""
+    """For each shard, the token of the run that was merged. If the file is lost, the shards are just read again."""
     with suppress(DamagedOutputError):
         if isinstance(runs := output.read_json(names.MERGED), dict):
             return runs

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from pydantic import Field, TypeAdapter
 
-from pipeline.errors import JobError, RunError
+from pipeline.errors import JobError
 from pipeline.output import names
 from pipeline.storage.store import Store, json_bytes
 
@@ -24,7 +24,7 @@ def check_can_hold_sweep(store: Store) -> None:
 
 
 def runs_in(store: Store) -> dict[str, Values]:
-    """By the name of its folder. The record only describes: a run that it lacks still counts."""
+    """Each run's values, by the name of its folder. A run that `_sweep.json` lacks still counts, without values."""
     recorded, listing = _recorded(store), store.sizes()
     others = (name for name in listing if name not in recorded and not name.startswith(("_", ".")))
     return recorded | {name: {} for name in others if _is_output(store.within(name))}
@@ -37,11 +37,9 @@ def record_runs(store: Store, runs: dict[str, Values]) -> None:
     if recorded == earlier:
         return
     content, staged = json_bytes({"runs": recorded}), f".shardgen-{uuid.uuid4().hex}"
-    try:
+    with store.creating():
         store.make_folder("")
         store.put(staged, io.BytesIO(content))
-    except FileNotFoundError:
-        raise RunError(f"cannot create {store}; check that its bucket exists") from None
     store.promote(staged, names.SWEEP, len(content))
 
 

@@ -18,7 +18,7 @@ from pipeline.output.integrity import PARALLEL_READS
 from pipeline.resume.keys import as_words
 from pipeline.resume.row_reader import RowReader
 from pipeline.sources.combined import Input
-from pipeline.sources.folders import root_of
+from pipeline.sources.listing import root_of
 from pipeline.sources.opening import reading
 from pipeline.sources.source import BATCH_ROWS, Rows, Source
 from pipeline.sources.unification import conform

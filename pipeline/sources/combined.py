@@ -40,7 +40,7 @@ class Input:
         return list({str(file).rpartition("/")[0]: file for file in self.files}.values())
 
     def files_of(self, source: Source) -> list[File]:
-        """The file that its rows come from. A query's rows may come from any, so each folder has one here."""
+        """The source's own file. A query's rows may come from any file, so it gets one from each folder."""
         own = self._files_by_name.get(source.name)
         return [own] if own else self.one_file_per_folder
 

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 from semantic_text_splitter import TextSplitter
 
-FULL = 0.97  # of the tokens: the search for what fits stops here
-SHORT = 0.25  # of what fits: a shorter piece, such as a heading, takes in more
+FULL = 0.97  # a text with this share of the allowed tokens is taken as the most that fits
+SHORT = 0.25  # a piece below this share of what fits, such as a heading, takes in more text
 LOOKAHEAD = 100  # characters, which show whether the text ends a sentence at the limit
 SENTENCE_END = re.compile(r"""[.!?]["')\]\u2019\u201d]*\s+(?=[^\sa-z])|[\u3002\uff01\uff1f]\s*""")
 WORD_START = re.compile(r"\s(?=\S)")
@@ -26,7 +26,7 @@ class Cutter:
     overlap: int
 
     def spans(self, text: str) -> Iterator[tuple[int, int]]:
-        """Together they cover every character. Each begins and ends after the one before. An empty text has one."""
+        """The spans cover every character. Each begins and ends after the one before. An empty text has one span."""
         start, end = 0, self._end(text, 0, 0)
         yield start, end
         while end < len(text):
@@ -36,7 +36,7 @@ class Cutter:
             yield start, end
 
     def _end(self, text: str, start: int, done: int) -> int:
-        """Of the piece that begins at `start`, and whose new text begins at `done`."""
+        """The end of the piece that begins at `start`, and whose new text begins at `done`."""
         limit = start + self._fitting(lambda size: text[start : start + size], len(text) - start, self.tokens)
         if limit == len(text):
             return limit
@@ -48,7 +48,7 @@ class Cutter:
         return done + 1 if start == done else done
 
     def _overlap_start(self, text: str, start: int, end: int) -> int:
-        """At a sentence if that keeps half of the overlap, and otherwise at a word."""
+        """The overlap starts at a sentence if that keeps half of it, and otherwise at a word."""
         if not self.overlap:
             return end
         size = self._fitting(lambda size: text[end - size : end], end - start - 1, self.overlap)
@@ -79,7 +79,7 @@ class Cutter:
 
 
 def _best_end(text: str, start: int, limit: int) -> int:
-    """That of a paragraph if there is one; or else of a sentence, a line, a word or a character."""
+    """The end of a paragraph if there is one, or else that of a sentence, a line, a word or a character."""
     room, window = limit - start, text[start : limit + LOOKAHEAD]
     if SENTENCE_END.search(window, room // 2, room + 1):  # in prose, a lone line break only wraps the text
         window = LINE_BREAKS.sub(lambda match: match[0] if match[0].count("\n") > 1 else " " * len(match[0]), window)

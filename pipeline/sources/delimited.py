@@ -101,7 +101,7 @@ class Dialect:
         return all(len(cells) == width for cells in lines) and (self.skips_spaces or not is_prose)
 
     def needs_quotes(self, row: Row) -> bool:
-        """Whether it shows that the file was written with quoting."""
+        """Whether the row shows that the file was written with quoting."""
         has_doubled_quote = any('"' in cell and cell not in "".join(row.lines) for cell in row.cells)
         return has_doubled_quote or len(row.lines) > 1 or any(self.delimiter in cell for cell in row.cells)
 
@@ -131,6 +131,7 @@ class Dialect:
 
 
 def _noting(lines: Iterator[str], taken: list[str]) -> Iterator[str]:
+    """Passes the lines on, and appends each to `taken`."""
     for line in lines:
         taken.append(line)
         yield line
@@ -173,7 +174,7 @@ def _open(file: File, limit: int | None, spec: InputSpec, dialects: list[Dialect
     def data_rows(is_checking: bool) -> Iterator[Row]:
         rows: Iterator[Row] = islice(dialect.rows(file, start), int(has_header), None)
         if is_checking and dialect.quoting and not dialect.escape:
-            rows = _minding_backslashes(rows, file, dialect, len(names))
+            rows = _detecting_backslashes(rows, file, dialect, len(names))
         if spec.footer_rows != "auto":
             return without_last(rows, spec.footer_rows)
         return without_notes(rows, len(names), lambda row: len(row.lines), say)
@@ -192,8 +193,11 @@ def _open(file: File, limit: int | None, spec: InputSpec, dialects: list[Dialect
     return open_records(file, parse, limit, text_schema(names))
 
 
-def _minding_backslashes(rows: Iterator[Row], file: File, dialect: Dialect, width: int) -> Iterator[Row]:
-    """Only a malformed row is evidence: in a sound one, a field may end in a backslash."""
+def _detecting_backslashes(rows: Iterator[Row], file: File, dialect: Dialect, width: int) -> Iterator[Row]:
+    """Raises `BackslashesFoundError` if a malformed row is sound with backslashes as escapes.
+
+    Only a malformed row is evidence, because a field in a sound row may end in a backslash.
+    """
     spark, has_tried = _as_spark_writes(dialect), False
 
     def check(number: int) -> None:

@@ -1,11 +1,8 @@
 """Finds what `input.path` names, and opens it.
 
-On a local disk, links to folders are followed. A folder named `day=2026-01-31` is a Hive partition, and gives its
-files' rows that column, as text.
+A folder named `day=2026-01-31` is a Hive partition, and gives its files' rows that column, as text.
 """
 
-import errno
-import glob
 import json
 import logging
 import os
@@ -18,12 +15,10 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 import xxhash
-from fsspec.implementations.local import LocalFileSystem
-from fsspec.utils import glob_translate
 
 from pipeline.errors import JobError, RunError, without_credentials
 from pipeline.sources.combined import Input, first_rows
-from pipeline.sources.folders import check_parquet_folders, root_of
+from pipeline.sources.folders import check_parquet_folders
 from pipeline.sources.lakehouse import (
     ICEBERG_METADATA,
     DataFile,
@@ -32,17 +27,19 @@ from pipeline.sources.lakehouse import (
     reading_table,
     table_format,
 )
-from pipeline.sources.opening import FORMATS, READING_KEYS, open_file, reading
+from pipeline.sources.listing import files_matching, files_under, root_of
+from pipeline.sources.opening import FORMATS, READING_KEYS, format_of, open_file, reading
 from pipeline.sources.source import Rows, Source, schema_from_text
 from pipeline.sources.tables import choose_split, index_metadata, open_hub, open_in_memory
 from pipeline.spec.input import InputSpec
 from pipeline.spec.section import refuse_keys
-from pipeline.storage.files import COMPRESSIONS, File, full_url, locate
+from pipeline.storage.files import File, full_url, locate
 
 log = logging.getLogger("shardgen")
 
 HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 READER_VERSION = 3  # raise it when a file would give other rows, so that unchanged files are read once more
+LINE_FORMATS = ("csv", "tsv", "jsonl", "text", "openai-batch")
 HIDDEN = re.compile(r"/([._]|~\$)")  # the last is Excel's lock on an open workbook
 HUB_NAME = re.compile(r"(?P<scheme>hf://datasets/)?(?P<name>\w[\w.-]*/\w[\w.-]*(@[^/]+)?)(?(scheme)/?)")
 
@@ -65,7 +62,7 @@ def open_input(
     keeps_index: bool = False,
     choose: FileChoice = list,
 ) -> Input:
-    """A file that is as `known` describes it is not opened until its rows are wanted.
+    """A file that has not changed since `known` was recorded is not opened until its rows are wanted.
 
     A frame's default index becomes a column under a sample, a shard or a query, and with `keeps_index`.
     Without a query, only the files that `choose` returns are opened.
@@ -77,7 +74,7 @@ def open_input(
     rows = _open_rows(spec.model_copy(update={"limit": None}), data, known, keeps_index=True)
     if not rows.schema.names:  # an empty file
         return replace(rows, limit=spec.limit)
-    result = run_query(Query(spec.query, "input.query", "input", spec.query_memory), rows, spec.limit)
+    result = run_query(Query.of_input(spec), rows, spec.limit)
     return replace(_of_one(result, spec), files=rows.files)
 
 
@@ -141,7 +138,7 @@ def _open(file: File, partition: Partition, spec: InputSpec, limit: int | None, 
     def open_now(limit: int | None) -> Source:
         return _with_partition(open_file(file, spec, limit), partition)
 
-    # The stamp of a file of whole lines is followed by its size.
+    # If a file ends with a line break, its stamp is followed by a space and its size.
     earlier_stamp, _, earlier_size = ((earlier and earlier.stamp) or "").partition(" ")
     if earlier and stamp == earlier_stamp:
         stamp = earlier.stamp
@@ -154,10 +151,8 @@ def _open(file: File, partition: Partition, spec: InputSpec, limit: int | None, 
 
 
 def _size_of_whole_lines(file: File, spec: InputSpec, earlier_size: int) -> int | None:
-    """Of a local file that ends with a line break. Raises if it had one, and has since been cut short."""
-    kind = FORMATS.get(file.extension) if spec.format == "auto" else spec.format
-    is_plain = isinstance(file.filesystem, LocalFileSystem) and not file.path.lower().endswith(tuple(COMPRESSIONS))
-    if not is_plain or kind not in ("csv", "tsv", "jsonl", "text", "openai-batch"):
+    """The size of a local text file that ends with a line break. Raises if it did, and has since been cut short."""
+    if not file.is_local or file.compression or format_of(file, spec) not in LINE_FORMATS:
         return None
     with reading(str(file)), file.open_bytes() as raw:
         raw.seek(max((size := raw.seek(0, os.SEEK_END)) - 4, 0))
@@ -216,15 +211,15 @@ def _find(url: str, spec: InputSpec) -> Mapping[File, Partition | DataFile]:
     if spec.format in ("delta", "iceberg"):
         raise JobError(f"input.format is {spec.format}, but there is no such table at {location}; name its folder")
     if is_file:
-        return {File(filesystem, path): {}}
-    if File(filesystem, f"{path}/state.json").is_file() and File(filesystem, f"{path}/dataset_info.json").is_file():
+        return {location: {}}
+    if (location / "state.json").is_file() and (location / "dataset_info.json").is_file():
         state = json.loads(filesystem.cat_file(f"{path}/state.json"))  # from `save_to_disk`
         return {File(filesystem, f"{path}/{entry['filename']}"): {} for entry in state["_data_files"]}
     if location.is_folder():
-        root, matches = path, _files_under(filesystem, path)
+        root, matches = path, files_under(filesystem, path)
     else:
         root = root_of(path)
-        matches = _files_matching(filesystem, path)
+        matches = files_matching(filesystem, path)
         if not matches:
             raise JobError(f"input.path: there is nothing at {full_url(filesystem, path)}; check the path")
     parquet = (match for match in matches if FORMATS.get(File(filesystem, match).extension) == "parquet")
@@ -252,80 +247,6 @@ def _data_files(filesystem: Any, root: str, paths: list[str], spec: InputSpec) -
     if others := sorted(map(str, set(visible) - set(files))):
         log.warning("not reading %d files of other formats, such as %s", len(others), others[0])
     return files
-
-
-def _files_under(filesystem: Any, folder: str) -> list[str]:
-    if not isinstance(filesystem, LocalFileSystem):
-        return list(filesystem.find(folder))
-    return _walk([folder])
-
-
-def _files_matching(filesystem: Any, pattern: str) -> list[str]:
-    """A folder that matches stands for its files."""
-    if not glob.has_magic(pattern):
-        return []
-    if not isinstance(filesystem, LocalFileSystem):
-        matches = filesystem.glob(pattern, detail=True).items()
-        return [f for path, info in matches for f in (filesystem.find(path) if info["type"] == "directory" else [path])]
-    level = os.path.dirname(pattern.partition("**")[0]) if "**" in pattern else pattern
-    while glob.has_magic(level):  # `glob` passes over what it cannot enter
-        for path in glob.glob(level):
-            _check_reachable(path)
-        level = os.path.dirname(level)
-    if "**" in pattern:  # Python's own would follow links in circles
-        tops = filter(os.path.isdir, glob.glob(os.path.dirname(pattern.partition("**")[0]), include_hidden=True))
-        matcher = re.compile(f"{glob_translate(pattern)}|{glob_translate(f'{pattern}/**')}")
-        return list(filter(matcher.match, _walk(sorted(tops, key=_real_first))))
-    matched = sorted(glob.glob(pattern, include_hidden=True), key=_real_first)
-    files = [*(path for path in matched if not os.path.isdir(path)), *_walk(list(filter(os.path.isdir, matched)))]
-    by_place: dict[tuple[str, str], str] = {}
-    for path in files:
-        folder, name = os.path.split(path)
-        by_place.setdefault((os.path.realpath(folder), name), path)
-    return list(by_place.values())
-
-
-def _walk(folders: list[str]) -> list[str]:
-    """A folder is read once, by its own name if it has one here: `latest -> monday` repeats no row."""
-    pending, seen = list(folders), set()
-    files: list[str] = []
-    for top in pending:
-        for folder, subfolders, names in os.walk(top, onerror=_refuse_folder):
-            if (real := os.path.realpath(folder)) in seen:
-                subfolders.clear()
-                continue
-            seen.add(real)
-            subfolders[:] = sorted(name for name in subfolders if not _is_skipped(name))
-            pending += filter(os.path.islink, (os.path.join(folder, name) for name in subfolders))
-            files += (os.path.join(folder, name) for name in names)
-    for path in filter(os.path.islink, files):
-        _check_reachable(path)
-    return files
-
-
-def _real_first(path: str) -> tuple[bool, int, str]:
-    folder = path if os.path.isdir(path) else os.path.dirname(path)
-    return os.path.realpath(folder) != folder.rstrip("/"), path.count("/"), path
-
-
-def _is_skipped(name: str) -> bool:
-    return name.startswith((".", "_")) or name == "lost+found"
-
-
-def _check_reachable(path: str) -> None:
-    """Rows that are only out of reach must not count as having left the input."""
-    if _is_skipped(os.path.basename(path)):
-        return
-    if not os.path.exists(path):
-        raise JobError(
-            f"input.path: {path} links to {os.path.realpath(path)}, which is away; restore it, or remove the link"
-        )
-    if os.path.isdir(path) and not os.access(path, os.R_OK | os.X_OK):
-        _refuse_folder(PermissionError(errno.EACCES, os.strerror(errno.EACCES), path))
-
-
-def _refuse_folder(error: OSError) -> None:
-    raise JobError(f"input.path: cannot read the folder {error.filename}: {error.strerror}; mend it, or move it away")
 
 
 def _partition_of(path: str, root: str) -> Partition:

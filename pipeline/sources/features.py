@@ -22,7 +22,7 @@ class ClassLabel(int):
 
 
 def features_of(schema: pa.Schema) -> Features:
-    """Of the columns whose Arrow type does not say it all."""
+    """The features of the columns whose Arrow type does not say it all."""
     try:
         features = json.loads((schema.metadata or {})[METADATA_KEY])["info"]["features"].items()
     except (LookupError, TypeError, ValueError, AttributeError):
@@ -35,7 +35,7 @@ def features_metadata(features: Features) -> dict[bytes, bytes]:
 
 
 def label_names(schema: pa.Schema, column: str) -> list[str] | None:
-    """Of a ClassLabel column, or one of lists of them."""
+    """The names of a ClassLabel column, or of a column of lists of ClassLabels."""
     feature = features_of(schema).get(column)
     feature = feature.get("feature", feature) if isinstance(feature, dict) else None
     return feature.get("names") if isinstance(feature, dict) and feature.get("_type") == "ClassLabel" else None

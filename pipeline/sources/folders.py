@@ -2,7 +2,6 @@
 
 import logging
 import posixpath
-import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,10 +11,6 @@ from pipeline.sources.lakehouse import table_format
 from pipeline.storage.files import File
 
 log = logging.getLogger("shardgen")
-
-
-def root_of(pattern: str) -> str:
-    return re.split(r"[*?\[]", pattern)[0].rpartition("/")[0]
 
 
 def check_parquet_folders(filesystem: Any, root: str, paths: Iterable[str]) -> None:

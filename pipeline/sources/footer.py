@@ -39,7 +39,7 @@ def without_notes(
     next_line, follows_gap = None, False
     for row in rows:
         has_gap = next_line is not None and row.number > next_line
-        # Where blank lines part all rows, one more sets nothing apart.
+        # If every row follows a blank line, a blank line marks no footer.
         if len(row.cells) == 1 < width and (held or (has_gap and not follows_gap)) and len(held) < MAX_NOTES:
             held.append(row)
         else:
@@ -71,7 +71,7 @@ def without_total(read: Callable[[], Iterable[RowT]], name: object, say: Callabl
 
 
 def _figures_of_total(cells: list[str]) -> dict[int, str]:
-    """By column. Empty unless the row is the word Total and then only numbers, in any format."""
+    """The row's numbers by column, if it is the word Total and then only numbers, in any format."""
     if not TOTAL.fullmatch(next(filter(str.strip, cells), "")):
         return {}
     figures = dict([(column, cell.strip()) for column, cell in enumerate(cells) if cell.strip()][1:])

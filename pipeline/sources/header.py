@@ -29,7 +29,7 @@ class Line(NamedTuple):
 
 
 def without_titles(rows: list[Line]) -> list[Line]:
-    """Titles fill the first cells of at most half the table's width, above a row that fills it with names."""
+    """A title fills at most half of the table's width, and stands above a row that has a name in every column."""
     if len(rows) > 1 and _heads_one_column(rows[0], rows[1]):
         return rows
     widths = [filled_width(cells) for _, cells in rows]
@@ -62,7 +62,7 @@ def check_header(sample: list[Line], table: list[Line], name: object) -> None:
     if len(table) < 2:
         return
     header, *rows = table
-    # A job must name the columns that it reads, so this explains an error and hides none.
+    # A warning is enough: if this line is no header, the job fails on the columns that it names.
     if numbers := [pair[0] for pair in zip(header.cells, rows[0].cells, strict=False) if _are_numbers(pair)]:
         message = "%s: taking line %d as the header, though it holds %s; if it is a row, set input.column_names"
         log.warning(message, name, header.number, numbers[0])
@@ -78,7 +78,7 @@ def check_header(sample: list[Line], table: list[Line], name: object) -> None:
 
 
 def _word_above_numbers(upper: list[Line], lower: list[Line]) -> str | None:
-    """Of the first of `upper`, if each of them has a unit or a name in a column of numbers, and nothing of a row."""
+    """A word from the first row of `upper`, if each of those rows has words above numbers, and is unlike `lower`."""
     columns = [list(filter(str.strip, cells)) for cells in zip_longest(*(row.cells for row in lower), fillvalue="")]
     words = []
     for row in upper:

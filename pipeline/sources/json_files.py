@@ -30,7 +30,7 @@ HALF_A_PAIR = re.compile("[\ud800-\udfff]")
 
 
 def open_json(file: File, limit: int | None, is_table: bool | None) -> Source:
-    """Goes by content, since both layouts are saved under both extensions. `is_table` is as in `_rows_in`."""
+    """Tells JSON Lines from a document by content, since both go by both extensions. See `_rows_in` for `is_table`."""
     try:
         items = _document_rows(file, is_table)
     except JobError:
@@ -73,7 +73,7 @@ def _json_blocks(file: File) -> Iterator[Record | pa.Table]:
 
 
 def _flat_table(block: str, num_lines: int) -> pa.Table | None:
-    """If each line is one object, with the keys of the first, and with text, whole numbers or booleans as in that."""
+    """None unless each line is one object with the first line's keys and types: text, integers or booleans."""
     is_whole = block.startswith("{") and block.endswith(("}", "}\n")) and len(block) <= MAX_LINE_CHARACTERS
     if not is_whole or block.count("}\n{") != num_lines - 1:
         return None
@@ -175,12 +175,12 @@ def _rows_in(document: Any, name: object, is_table: bool | None) -> list[Any]:
 
 
 def _is_list_of_rows(value: Any) -> bool:
-    """Chat messages are one row's."""
+    """A list of chat messages is one row's value, and not a list of rows."""
     return isinstance(value, list) and all(isinstance(row, dict) and "role" not in row for row in value)
 
 
 def _of_pandas(document: dict[str, Any]) -> list[Any] | None:
-    """By `to_json`'s `orient`: table, split, index, and its default, columns."""
+    """The rows of what `to_json` wrote with the `orient` table, split, index or columns."""
     data, columns = document.get("data"), document.get("columns")
     if document.keys() == {"schema", "data"} and isinstance(data, list):
         return data

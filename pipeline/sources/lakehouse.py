@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import pyarrow as pa
-from fsspec.implementations.local import LocalFileSystem
 
 from pipeline.errors import JobError, RunError, first_line, require_extra
 from pipeline.sources.source import BATCH_ROWS, Rows, spool
@@ -53,8 +52,7 @@ def reading_table(file: File) -> Iterator[None]:
     except (JobError, RunError):
         raise
     except Exception as error:  # neither library has a common base for its errors
-        is_remote = not isinstance(file.filesystem, LocalFileSystem)
-        is_outage = is_remote and isinstance(error, OSError) and not isinstance(error, FileNotFoundError)
+        is_outage = not file.is_local and isinstance(error, OSError) and not isinstance(error, FileNotFoundError)
         raise (RunError if is_outage else JobError)(f"cannot read {file}: {first_line(error)}") from None
 
 
@@ -65,10 +63,9 @@ def _open_delta(folder: File) -> dict[File, DataFile]:
 
     table = DeltaTable(str(folder))
     schema = pa.schema(table.schema().to_arrow())
-    is_local = isinstance(folder.filesystem, LocalFileSystem)
     try:
         files = table.to_pyarrow_dataset(
-            filesystem=fs.SubTreeFileSystem(folder.path, fs.LocalFileSystem()) if is_local else None
+            filesystem=fs.SubTreeFileSystem(folder.path, fs.LocalFileSystem()) if folder.is_local else None
         )
     except DeltaProtocolError:
         # Only a scan of the whole table applies deletion vectors and column mapping. Its order varies, so it runs once.
@@ -129,7 +126,7 @@ def _current_iceberg_metadata(folder: File) -> File:
     has_gap = len(set(numbers)) <= numbers[-1] - numbers[0]
     if has_gap or numbers.count(numbers[0]) > 1 or numbers.count(numbers[-1]) > 1:
         raise JobError(
-            f"{folder} has rival metadata files, so its current version is in doubt; "
+            f"{folder} has conflicting metadata files, so its current version is in doubt; "
             "set input.path to the .metadata.json file that the table's catalog names"
         )
     return File(folder.filesystem, versions[-1][1])

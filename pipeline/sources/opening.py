@@ -63,8 +63,12 @@ def reading(name: str) -> Iterator[None]:
         raise JobError(f"cannot read {name}: {first_line(error)}") from None
 
 
+def format_of(file: File, spec: InputSpec) -> InputFormat | None:
+    return FORMATS.get(file.extension) if spec.format == "auto" else spec.format
+
+
 def _open(file: File, spec: InputSpec, limit: int | None) -> Source:
-    kind = FORMATS.get(file.extension) if spec.format == "auto" else spec.format
+    kind = format_of(file, spec)
     if kind:
         refuse_keys("input", spec, f"{kind} files", *(key for key, kinds in READING_KEYS.items() if kind not in kinds))
     if spec.format == "auto" and kind == "jsonl" and looks_like_openai_batch(file):

@@ -17,7 +17,7 @@ from pipeline.sources.source import BATCH_BYTES, BATCH_ROWS, Rows, Source
 from pipeline.sources.values import fault_in, is_json, json_array, values_as_written
 from pipeline.spec.input import CHUNK_COLUMNS, ChunkSpec
 
-RULES = 1  # raise it when a text would be cut differently, so that unchanged files are read once more
+CUTTING_VERSION = 1  # raise it when a text would be cut differently, so that unchanged files are read again
 ADDED = pa.schema(zip(CHUNK_COLUMNS, (pa.int32(), pa.int64(), pa.int64()), strict=True))
 Spans = npt.NDArray[np.int64]  # [pieces, 2]
 
@@ -30,7 +30,7 @@ def in_pieces(data: Input, spec: ChunkSpec, count_tokens: Callable[[str], int], 
     for source in data.sources:
         # What follows the space in a stamp is the file's size, which `discovery.py` compares.
         version, space, size = (source.stamp or "").partition(" ")
-        stamp = xxhash.xxh3_128_hexdigest(repr((RULES, version, spec, tokenizer_id)).encode()) + space + size
+        stamp = xxhash.xxh3_128_hexdigest(repr((CUTTING_VERSION, version, spec, tokenizer_id)).encode()) + space + size
         num_rows = 0 if source.num_rows == 0 else None
         cut = Source(source.name, pieces.schema, num_rows, partial(pieces.read, source), source.stamp and stamp)
         if remaining is not None:
@@ -113,7 +113,7 @@ class _Pieces:
 
 
 def _row_bytes(table: pa.Table, spans: list[Spans]) -> npt.NDArray[np.int64]:
-    """Of the rows that are copied."""
+    """The size of each row that is copied for several pieces, and 0 for the others."""
     return np.array([table.slice(row, 1).nbytes if len(each) > 1 else 0 for row, each in enumerate(spans)], np.int64)
 
 

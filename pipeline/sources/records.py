@@ -7,6 +7,7 @@ in the last line is not lost, and once for its rows.
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from itertools import chain, islice
 from types import NoneType
 from typing import Any, NamedTuple
@@ -36,7 +37,7 @@ class ValueType:
         self._has_only_nan = True  # among the floats
 
     def add(self, values: list[Any]) -> None:
-        """Takes many at once, which keeps the loops in C."""
+        """Takes many values at once, which keeps the loops in C."""
         classes = set(map(type, values))
         self._classes |= classes - {NoneType}
         self.num_values += len(values) - (values.count(None) if NoneType in classes else 0)
@@ -61,7 +62,7 @@ class ValueType:
                 self.fields[key].add(key_values)
 
     def add_table(self, table: pa.Table) -> None:
-        """Of rows without nulls, lists or objects. A column's extremes stand for all its values."""
+        """Adds rows that have no nulls, lists or objects. A column's extremes stand for all its values."""
         self._classes.add(dict)
         self.num_values += len(table)
         for name, column in zip(table.column_names, table.columns, strict=True):
@@ -80,7 +81,7 @@ class ValueType:
         return num_keys > (MAX_SPARSE_FIELDS if is_sparse else MAX_FIELDS)
 
     def arrow_type(self) -> pa.DataType:
-        """JSON, if there is none for some part of the values."""
+        """JSON text, if some part of the values has no one Arrow type."""
         classes = self._classes
         if self._has_only_nan and not classes <= {int, float}:  # pandas writes NaN for a missing value of any type
             classes = classes - {float}
@@ -116,7 +117,7 @@ Parse = Callable[[], Iterator[Record | pa.Table]]  # a table stands for many rec
 
 
 def open_records(file: File, parse: Parse, limit: int | None, schema: pa.Schema | None = None) -> Source:
-    """Without a `schema`, the values are JSON's."""
+    """Without a `schema`, one is inferred from the values, which must be those of JSON."""
 
     def batches() -> Iterator[list[Record] | pa.Table]:
         return _batched(islice(parse(), limit or None))
@@ -135,9 +136,7 @@ def open_records(file: File, parse: Parse, limit: int | None, schema: pa.Schema 
         if len(set(map(folded, row_type.fields))) < len(row_type.fields):
             key_sets.update(map(tuple, rows))
     if spellings := _commonest_spellings(row_type, key_sets):
-        return open_records(
-            file, lambda: (r._replace(values=renamed(r.values, spellings)) for r in _each(parse())), limit
-        )
+        return open_records(file, partial(_respelt, parse, spellings), limit)
     if row_type.num_values and not row_type.fields:
         first = next(_each(parse()))
         raise JobError(f"{file} has no readable row ({first.place}: {first.fault or 'no fields'}); check input.format")
@@ -182,6 +181,10 @@ def _commonest_spellings(row_type: ValueType, key_sets: Iterable[tuple[str, ...]
         commonest.setdefault(folded(name), name)
     spellings = {name: commonest[folded(name)] for name in row_type.fields if folded(name) not in apart}
     return {name: spelling for name, spelling in spellings.items() if name != spelling}
+
+
+def _respelt(parse: Parse, spellings: dict[str, str]) -> Iterator[Record]:
+    return (record._replace(values=renamed(record.values, spellings)) for record in _each(parse()))
 
 
 def _each(items: Iterable[Record | pa.Table]) -> Iterator[Record]:

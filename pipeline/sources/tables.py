@@ -15,7 +15,7 @@ METADATA_KEY = b"pandas"
 UNNAMED_INDEX = "__index_level_"
 
 
-def open_in_memory(data: Any, keeps_index: bool = False) -> Source:
+def open_in_memory(data: Any, keeps_index: bool) -> Source:
     datasets = sys.modules.get("datasets")  # whoever made a data set has imported it; others need not wait for that
     if datasets and isinstance(data, datasets.Dataset):
         return _open_dataset("the data set", data.with_format("arrow"), len(data))
@@ -41,7 +41,7 @@ def has_default_index(frame: Any) -> bool:
 
 
 def open_frame(frame: Any, keeps_index: bool = False) -> Source:
-    """The default index is left out, unless the job picks rows and so `keeps_index`."""
+    """The default index is left out without `keeps_index`, which a job sets if it picks rows."""
     import pandas as pd
 
     has_index = keeps_index or not has_default_index(frame)

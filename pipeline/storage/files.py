@@ -1,13 +1,15 @@
 """Opens any fsspec URL, as bytes or as text."""
 
+import hashlib
 import io
 import json
+import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import IO, Any, TypeVar
+from typing import IO, Any, TypeVar, cast
 
 import fsspec
 import pyarrow as pa
@@ -20,7 +22,7 @@ from pipeline.storage.retry import RetryingReader, is_disk_fault, retried
 Value = TypeVar("Value")
 COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
 BUFFER_BYTES = 1 << 20
-# What filesystems call the things that change with a file. Locally, `created` is the time of its last change.
+# The fields of fsspec's `info` that change when a file does. Locally, `created` is the time of its last change.
 VERSION_FIELDS = ("mtime", "created", "ETag", "etag", "generation", "LastModified", "last_modified", "blob_id")
 
 
@@ -56,8 +58,21 @@ class File:
         return replace(self, path=f"{self.path.rstrip('/')}/{name}")
 
     @property
+    def is_local(self) -> bool:
+        return isinstance(self.filesystem, LocalFileSystem)
+
+    @property
+    def real_location(self) -> str:
+        """Where the file is once symbolic links are followed."""
+        return os.path.realpath(self.path) if self.is_local else str(self)
+
+    @property
+    def compression(self) -> str | None:
+        return COMPRESSIONS.get(self._suffixes[-1]) if self._suffixes else None
+
+    @property
     def extension(self) -> str:
-        """Of the content: `.csv` for `rows.CSV.gz`."""
+        """The extension of the content, such as `.csv` for `rows.CSV.gz`."""
         suffixes = [suffix for suffix in self._suffixes if suffix not in COMPRESSIONS]
         return suffixes[-1] if suffixes else ""
 
@@ -85,36 +100,28 @@ class File:
         info = self.ask(lambda: self.filesystem.info(self.path))
         if tag := info.get("ETag") or info.get("md5Hash"):
             return str(tag)
-        digest = xxhash.xxh3_128()
         with self.open_bytes() as raw:
-            while block := raw.read(BUFFER_BYTES):
-                digest.update(block)
-        return digest.hexdigest()
+            return hashlib.file_digest(cast(io.BufferedIOBase, raw), xxhash.xxh3_128).hexdigest()
 
     def ask(self, call: Callable[[], Value]) -> Value:
-        return call() if isinstance(self.filesystem, LocalFileSystem) else retried(f"read {self}", call)
+        """Makes a request about this file, and retries it if the storage is remote."""
+        return call() if self.is_local else retried(f"read {self}", call)
 
     @contextmanager
     def open_bytes(self) -> Iterator[IO[bytes]]:
-        compression = COMPRESSIONS.get(self._suffixes[-1]) if self._suffixes else None
-        open_raw = partial(self.filesystem.open, self.path, "rb")
-        is_local = isinstance(self.filesystem, LocalFileSystem)
-        with (
-            self._minding_disk(),
-            open(self.path, "rb")
-            if is_local
-            else io.BufferedReader(RetryingReader(str(self), open_raw), BUFFER_BYTES) as raw,
-        ):
-            yield pa.CompressedInputStream(raw, compression) if compression else raw
-
-    @contextmanager
-    def _minding_disk(self) -> Iterator[None]:
         try:
-            yield
+            with self._open_raw() as raw:
+                yield pa.CompressedInputStream(raw, self.compression) if self.compression else raw
         except OSError as error:
             if is_disk_fault(error):
                 raise RunError(f"cannot read {self}: {first_line(error)}; check the disk or the mount") from None
             raise
+
+    def _open_raw(self) -> IO[bytes]:
+        if self.is_local:
+            return open(self.path, "rb")
+        reader = RetryingReader(str(self), partial(self.filesystem.open, self.path, "rb"))
+        return io.BufferedReader(reader, BUFFER_BYTES)
 
     @contextmanager
     def open_text(self, newline: str | None = None) -> Iterator[IO[str]]:
@@ -148,7 +155,7 @@ class File:
         if self.encoding:
             return self.encoding
         with self.open_bytes() as raw:
-            return json.detect_encoding(raw.read(4))  # by its byte-order mark or zero bytes, so for any text
+            return json.detect_encoding(raw.read(4))  # it looks at the first bytes alone, so it suits any text
 
 
 def read_text(url: str, what: str) -> str:

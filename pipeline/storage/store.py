@@ -4,13 +4,13 @@ import copy
 import json
 import os
 import shutil
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import IO, Any, TypeVar
 
 from fsspec.implementations.local import LocalFileSystem
 
-from pipeline.errors import DamagedOutputError, RunError, first_line
+from pipeline.errors import DamagedOutputError, JobError, RunError, first_line
 from pipeline.storage.files import File, full_url, locate
 from pipeline.storage.retry import retried
 
@@ -38,7 +38,7 @@ class Store:
         return File(self.filesystem, self._at(name))
 
     def sizes(self, folder: str = "") -> dict[str, int]:
-        """Of what a folder holds now, by name."""
+        """The size of each file and folder that `folder` holds now, by name."""
 
         def look() -> list[dict[str, Any]]:
             self.filesystem.invalidate_cache()
@@ -59,7 +59,7 @@ class Store:
         return bool(self._do("open", lambda: self.filesystem.isfile(self.path)))
 
     def find(self, name: str) -> list[str]:
-        """The files under a folder, at any depth; of a file, itself."""
+        """The files under a folder, at any depth. If `name` is a file, only that one."""
         paths = self._do("list", lambda: self.filesystem.find(self._at(name)))
         return [path.removeprefix(f"{self.path}/") for path in paths]
 
@@ -79,7 +79,7 @@ class Store:
             raise damaged(self, name, error) from None
 
     def put(self, name: str, content: IO[bytes], *, must_be_new: bool = False) -> None:
-        """A reader may see half of it. The folder that it goes in must exist."""
+        """Not atomic: a reader may see half of the file. The folder that it goes in must exist."""
 
         def write() -> None:
             content.seek(0)
@@ -114,6 +114,24 @@ class Store:
         except NotImplementedError:  # such as SFTP, which renames instead
             self._do("write to", lambda: self.filesystem.mv(source, target))
         self.remove(staged)
+
+    @contextmanager
+    def creating(self) -> Iterator[None]:
+        """Explains why the first write to this folder finds no place to write."""
+        try:
+            yield
+        except FileNotFoundError:
+            raise RunError(f"cannot create {self}; check that its bucket exists") from None
+
+    def check_is_writable(self, what: str) -> None:
+        """Raises `JobError` for a local folder that can be neither written to nor created. Writes nothing."""
+        if not self.is_local:
+            return
+        nearest = self.path
+        while not os.path.lexists(nearest):
+            nearest = os.path.dirname(nearest)
+        if not os.path.isdir(nearest) or not os.access(nearest, os.W_OK | os.X_OK):
+            raise JobError(f"cannot create {what}: {nearest} is not a folder that you can write to")
 
     def make_folder(self, name: str) -> None:
         # An object store has no folders, and s3fs would try to create the bucket.

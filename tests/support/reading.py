@@ -1,4 +1,6 @@
-"""What the readers make of an input."""
+"""What the readers make of an input, and what an exported CSV file holds."""
+
+import csv
 
 from pipeline.sources.discovery import open_input
 from pipeline.sources.values import values_as_written
@@ -35,3 +37,12 @@ def faults(path, **keys):
 def saved(path, content):
     path.write_bytes(content.encode() if isinstance(content, str) else content)
     return path
+
+
+def read_csv(path):
+    with open(path, encoding="utf-8", newline="") as file:
+        return list(csv.reader(file))
+
+
+def exported_ids(path="all.csv"):
+    return [int(row[0]) for row in read_csv(path)[1:]]

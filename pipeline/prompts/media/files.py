@@ -8,8 +8,6 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import IO, Any, NamedTuple
 
-from fsspec.implementations.local import LocalFileSystem
-
 from pipeline.errors import BadRowError, JobError, RunError, first_line, without_credentials
 from pipeline.prompts.media.mp3 import lacks_length
 from pipeline.prompts.media.roots import WEB, MediaRoots
@@ -88,7 +86,7 @@ def is_converted(media: File | bytes) -> bool:
     if isinstance(media, bytes):
         return needs_conversion(media) if is_image(media) else lacks_length(media)
     size = _checked_size(media)
-    if not isinstance(media.filesystem, LocalFileSystem) and media.extension in NEVER_CONVERTED:
+    if not media.is_local and media.extension in NEVER_CONVERTED:
         return False  # which spares a download
     with media.open_bytes() as stream:
         head, limit = _checked_head(stream, size)
@@ -135,8 +133,7 @@ def _fetch(url: str, beside: Sequence[File], roots: MediaRoots, budget: int | No
 
 def _checked_size(file: File) -> int:
     """Opening a pipe would wait for ever."""
-    is_local = isinstance(file.filesystem, LocalFileSystem)
-    info = file.ask(lambda: file.filesystem.info(os.path.realpath(file.path) if is_local else file.path))
+    info = file.ask(lambda: file.filesystem.info(os.path.realpath(file.path) if file.is_local else file.path))
     if info["type"] != "file":
         raise JobError("it is not a regular file")
     _check_limit(size := int(info["size"] or 0), MAX_AUDIO_BYTES)

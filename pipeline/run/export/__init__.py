@@ -30,12 +30,12 @@ log = logging.getLogger("shardgen")
 
 class Export:
     def __init__(self, job: Job, spec: ExportSpec, output: Store, schema: pa.Schema | None, inputs: list[File]) -> None:
-        """`job` still names its files, and `schema` is the output's. Raises `JobError`, and writes nothing.
+        """Checks the export and writes nothing. `job` must still name its files, and not have them inlined.
 
-        Without a `schema`, this only checks the path, and that the query is well formed.
+        `schema` is the output's. Without one, this checks only the path, and that the query is well formed.
         """
         self._spec, self._output, self._schema = spec, output, schema or pa.schema([])
-        self._query = Query(spec.query, "export.query", "output", spec.query_memory)
+        self._query = Query.of_export(spec)
         self._target = _target_of(spec)
         self._target.check_is_apart(job, output, inputs)
         if any(self._target.overlaps(_target_of(other)) for other in job.exports if other is not spec):

@@ -31,8 +31,13 @@ FORMULA = r"^([\t\r]|\s*[=+\-@])"  # some spreadsheets trim a cell before they l
 NUMBER = r"^ *[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
 
 # Excel's limits.
-MAX_SHEET_ROWS, MAX_SHEET_COLUMNS, MAX_CELL_CHARACTERS, MAX_DIGITS, FIRST_YEAR = 1_048_576, 16_384, 32_767, 15, 1900
-MIN_COLUMN_WIDTH, MAX_COLUMN_WIDTH, WIDTH_ROWS = 10, 80, 100  # in characters, to fit the first rows
+MAX_SHEET_ROWS, MAX_SHEET_COLUMNS = 1_048_576, 16_384
+MAX_CELL_CHARACTERS = 32_767
+MAX_DIGITS = 15
+FIRST_YEAR = 1900
+
+MIN_COLUMN_WIDTH, MAX_COLUMN_WIDTH = 10, 80  # in characters
+WIDTH_ROWS = 100  # a column is made wide enough for this many of the first rows
 # A workbook has `_x001B_` for a character that XML lacks, so text that looks like that is escaped too.
 NOT_IN_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
 
@@ -149,10 +154,9 @@ def _write_workbook(result: Source, file: IO[bytes]) -> None:
     sheet.freeze_panes = "A2"
     records = (row for rows in result.read() for row in _records(rows, names))
     text_columns = {column.name for column in result.schema if column.type in TEXT_TYPES}
-    first_rows, wrapped = (
-        [dict(zip(names, names, strict=True)), *islice(records, WIDTH_ROWS)],
-        Alignment(wrap_text=True),
-    )
+    header = dict(zip(names, names, strict=True))
+    first_rows = [header, *islice(records, WIDTH_ROWS)]
+    wrapped = Alignment(wrap_text=True)
     for number, name in enumerate(names, 1):
         width = max(len(str(row[name])) for row in first_rows) + 2
         sheet.column_dimensions[get_column_letter(number)].width = min(max(width, MIN_COLUMN_WIDTH), MAX_COLUMN_WIDTH)

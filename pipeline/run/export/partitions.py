@@ -1,4 +1,4 @@
-"""`export.partition_by`: a folder of Hive-style parquet. Only its files that have such a name are ever replaced."""
+"""`export.partition_by`: a folder of Hive-style parquet. Only files with Hive-style names are ever replaced."""
 
 import errno
 import io
@@ -32,7 +32,7 @@ class PartitionedTarget(Target):
         super().__init__(spec)
         self.extension, self._columns = ".parquet", spec.partition_by or []
         self._root = self._folder.within(self._name)
-        self._sample = "".join(f"/{name}=1" for name in self._columns) + "/part-0.parquet"
+        self._inner_path = "".join(f"/{name}=1" for name in self._columns) + "/part-0.parquet"
 
     def check_columns(self, schema: pa.Schema) -> None:
         for name in self._columns:
@@ -51,7 +51,7 @@ class PartitionedTarget(Target):
     def check_is_writable(self) -> None:
         if self.file.is_file():
             raise JobError(f"export.path ({self}) is a file, and export.partition_by writes a folder; name another")
-        self._check_can_create(self._root.path)
+        self._root.check_is_writable(f"export.path ({self})")
 
     def digests(self) -> set[str]:
         return {f"{self._digest_of(self._root.file(name))} {name}" for name in self._parts()}

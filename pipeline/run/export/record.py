@@ -1,14 +1,15 @@
 """`_state/exports.json`: the digests of the files that a job exported, by which it knows them again."""
 
 import hashlib
+import io
 import posixpath
 from collections.abc import Collection
-from typing import IO
+from typing import IO, cast
 
 from pydantic import TypeAdapter
 
 from pipeline.output.lease import Lease
-from pipeline.storage.files import BUFFER_BYTES, File
+from pipeline.storage.files import File
 from pipeline.storage.store import Store
 
 EXPORTS = "_state/exports.json"
@@ -17,7 +18,7 @@ _BY_PATH = TypeAdapter(dict[str, Versions])
 
 
 class ExportRecord:
-    """Of one export. It outlasts `output.overwrite`, which replaces the answers and not the job."""
+    """The record of one export. It outlasts `output.overwrite`, which replaces the answers and not the job."""
 
     def __init__(self, output: Store, file: File) -> None:
         self._output, self._path = output, str(file)
@@ -58,7 +59,4 @@ class ExportRecord:
 
 
 def digest_of(content: IO[bytes]) -> str:
-    digest = hashlib.sha256()
-    while block := content.read(BUFFER_BYTES):
-        digest.update(block)
-    return digest.hexdigest()
+    return hashlib.file_digest(cast(io.BufferedIOBase, content), "sha256").hexdigest()

@@ -13,7 +13,6 @@ from typing import IO
 
 import pyarrow as pa
 import xxhash
-from fsspec.implementations.local import LocalFileSystem
 from fsspec.utils import glob_translate
 
 from pipeline.errors import JobError, RunError, first_line
@@ -28,7 +27,7 @@ from pipeline.storage.store import Store
 
 
 class Target:
-    _sample = ""  # of a folder: the rest of the path of a file in it
+    _inner_path = ""  # if the export is a folder: the path of an example file within it
 
     def __init__(self, spec: ExportSpec) -> None:
         assert spec.path
@@ -37,7 +36,7 @@ class Target:
             raise JobError(f"export.path ({url}) cannot be written over HTTP; give a path, or a URL such as s3://")
         self._named = named = File(*locate(url))
         self.extension = "." + url.rpartition(".")[2].lower()
-        self._is_local = isinstance(named.filesystem, LocalFileSystem)
+        self._is_local = named.is_local
         # A symbolic link stays, and the file that it points to is replaced.
         self.file = File(named.filesystem, os.path.realpath(named.path)) if self._is_local else named
         parent, slash, self._name = (self.file.path if self._is_local else url).rpartition("/")
@@ -51,16 +50,16 @@ class Target:
         return posixpath.basename(url) == posixpath.basename(self._named.path)
 
     def check_is_apart(self, job: Job, output: Store, inputs: list[File]) -> None:
-        """From the output, and from all that this run or a later one reads. `export.overwrite` does not lift this."""
-        place, folder = str(self.file), _real(output.file(""))
+        """Refuses a path in the output, or one that this run or a later one reads, even with `export.overwrite`."""
+        place, folder = str(self.file), output.file("").real_location
         if f"{place}/".startswith(f"{folder}/") or folder.startswith(f"{place}/"):
             raise JobError(f"export.path ({self}) is inside output.path; put it beside that folder")
-        if any(f"{_real(file)}/".startswith(f"{place}/") for file in inputs):
+        if any(f"{file.real_location}/".startswith(f"{place}/") for file in inputs):
             raise JobError(f"export.path ({self}) is among the input's files; name one elsewhere")
         # The input may reach the export's folder through a link.
         folders = {File(file.filesystem, posixpath.dirname(file.path)) for file in inputs}
-        linked = (f"{folder}/{self._name}" for folder in folders if _real(folder) == posixpath.dirname(place))
-        spellings = {path + self._sample for path in (place, str(self), *linked)}
+        linked = (f"{folder}/{self._name}" for folder in folders if folder.real_location == posixpath.dirname(place))
+        spellings = {path + self._inner_path for path in (place, str(self), *linked)}
         for key, location in _locations_read(job):
             if any(reads(location, path, with_folders=not key.endswith(".query")) for path in spellings):
                 raise JobError(
@@ -79,15 +78,7 @@ class Target:
     def check_is_writable(self) -> None:
         if self.file.is_folder() or (self._is_local and os.path.lexists(self.file.path) and not self.file.is_file()):
             raise JobError(f"export.path ({self}) exists and is not a regular file; name another")
-        self._check_can_create(self._folder.path)
-
-    def _check_can_create(self, nearest: str) -> None:
-        if not self._is_local:
-            return
-        while not os.path.lexists(nearest):
-            nearest = os.path.dirname(nearest)
-        if not os.path.isdir(nearest) or not os.access(nearest, os.W_OK | os.X_OK):
-            raise JobError(f"cannot create export.path ({self}): {nearest} is not a folder that you can write to")
+        self._folder.check_is_writable(f"export.path ({self})")
 
     def try_remote_write(self) -> None:
         """Only an attempt shows whether a bucket exists and takes files."""
@@ -99,7 +90,7 @@ class Target:
                 raise RunError(f"cannot create export.path ({self}): {first_line(error)}") from None
 
     def digests(self) -> set[str]:
-        """One for each file that is there now."""
+        """The digest of each file that the export has now."""
         self.file.filesystem.invalidate_cache()
         return set(filter(None, [self._digest_of(self.file)]))
 
@@ -161,7 +152,7 @@ def _copy_access(old: str, new: str) -> None:
 
 
 def _locations_read(job: Job) -> Iterator[tuple[str, str]]:
-    """Each with its key."""
+    """Every path or pattern that the job reads, with the job key that names it."""
     prompt = job.prompt
     values = [
         *(("input.path", path) for path in (job.input.path if isinstance(job.input.path, list) else [job.input.path])),
@@ -173,9 +164,9 @@ def _locations_read(job: Job) -> Iterator[tuple[str, str]]:
     ]
     for name, question in job.questions.items():
         values += ((f"questions.{name}.{key}", getattr(question, key)) for key in ("choices", "json_schema"))
-    queries = [Query(each.query, "export.query", "output", each.query_memory) for each in job.exports]
+    queries = list(map(Query.of_export, job.exports))
     if job.input.query:
-        queries.append(Query(job.input.query, "input.query", "input", job.input.query_memory))
+        queries.append(Query.of_input(job.input))
     values += ((query.key, path) for query in queries for path in paths_named_by(query))
     # Some of these keys take a value in place of a path.
     return ((key, value) for key, value in values if isinstance(value, str) and value and not value.startswith("{"))
@@ -190,7 +181,7 @@ def reads(location: str, path: str, with_folders: bool) -> bool:
         return False
     else:
         file = File(*locate(location))
-        patterns = {str(file).rstrip("/"), _real(file)}
+        patterns = {str(file).rstrip("/"), file.real_location}
     candidates = [path]
     while with_folders and "/" in candidates[-1]:
         candidates.append(candidates[-1].rpartition("/")[0])
@@ -202,7 +193,3 @@ def _matches(pattern: str, path: str) -> bool:
         return bool(re.match(glob_translate(pattern), path))
     except (ValueError, re.error):  # it is no pattern
         return False
-
-
-def _real(file: File) -> str:
-    return os.path.realpath(file.path) if isinstance(file.filesystem, LocalFileSystem) else str(file)

@@ -58,7 +58,7 @@ class Originals:
                 )
 
     def restored(self, column: pa.ChunkedArray, name: str) -> pa.Array:
-        """As JSON text. `name` is the input's column that the values come from."""
+        """The values in their original forms, as JSON text. `name` is the input's column that they come from."""
         first_form = "SELECT written FROM forms WHERE name = ? AND in_table = ? ORDER BY rowid LIMIT 1"
         texts = []
         for in_table in map(json.dumps, column.to_pylist()):

@@ -1,40 +1,32 @@
 """Runs a query once, in bounded memory, and keeps its result in a temporary file."""
 
 import itertools
-import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from datetime import UTC, datetime
-from functools import cache
-from tempfile import NamedTemporaryFile, TemporaryDirectory
-from typing import IO, Any
+from tempfile import TemporaryDirectory
+from typing import Any
 
 import duckdb
 import numpy as np
 import pyarrow as pa
-from fsspec import AbstractFileSystem
-from fsspec.implementations.local import LocalFileSystem
 
-from pipeline.errors import JobError, RunError, url_without_credentials
+from pipeline.errors import JobError, RunError
 from pipeline.sources.combined import Input
-from pipeline.sources.discovery import open_input
 from pipeline.sources.features import features_metadata, features_of
-from pipeline.sources.folders import check_parquet_folders, root_of
 from pipeline.sources.openai_batch import is_openai_batch
 from pipeline.sources.source import BATCH_BYTES, BATCH_ROWS, Rows, Source, regroup, spool
 from pipeline.sources.sql.originals import Originals
+from pipeline.sources.sql.other_files import check_parquet_patterns, register_other_files
 from pipeline.sources.sql.statement import Statement
 from pipeline.sources.sql.types import cast_exactly, computed_type, for_duckdb, passed_on_type
 from pipeline.sources.tables import UNNAMED_INDEX, index_metadata
 from pipeline.sources.values import fault_in
 from pipeline.spec.input import InputSpec
+from pipeline.spec.output import ExportSpec
 from pipeline.spec.secrets import hiding_secrets, secrets_in, without_secrets
-from pipeline.storage.files import locate
-from pipeline.storage.retry import retried
 
-PARQUET_PATTERN = re.compile(r"\*.*\.parquet$")
 FETCH_ROWS = 256  # few, since a row may hold an image
 SETTINGS = {
     # With one thread, equal input gives an equal result: its order, its ties and the rounding of its sums.
@@ -52,6 +44,8 @@ SETUP = (
 
 
 class StreamedTable:
+    """The input as an Arrow stream, which DuckDB may scan more than once."""
+
     def __init__(self, data: Input) -> None:
         self._data = data
         self._schema = pa.schema([(column.name, for_duckdb(column.type)) for column in data.schema])
@@ -89,9 +83,18 @@ class StreamedTable:
 @dataclass(frozen=True)
 class Query:
     text: str
-    key: str  # of the job, for messages
+    key: str  # the job key that holds it, for messages
     table: str  # what the text calls the rows
     memory_bytes: int
+
+    @classmethod
+    def of_input(cls, spec: InputSpec) -> "Query":
+        assert spec.query is not None
+        return cls(spec.query, "input.query", "input", spec.query_memory)
+
+    @classmethod
+    def of_export(cls, spec: ExportSpec) -> "Query":
+        return cls(spec.query, "export.query", "output", spec.query_memory)
 
 
 @dataclass(frozen=True)
@@ -102,7 +105,7 @@ class _Bound:
 
 
 def paths_named_by(query: Query) -> list[str]:
-    """Opens none of them."""
+    """The texts in a query that may name files. None of the files is opened."""
     with _connected(query, StreamedTable(Input([], pa.schema([]), None))) as connection:
         return Statement(connection, query.text, query.key, query.table).paths
 
@@ -181,17 +184,9 @@ def _explained(error: Exception, query: Query) -> BaseException:
 
 def _bind(connection: duckdb.DuckDBPyConnection, query: Query, table: StreamedTable, inputs: pa.Schema) -> _Bound:
     statement = Statement(connection, query.text, query.key, query.table)
-    # Other files are read with the input's storage clients and credentials, which needs no extension.
-    urls = [location for location in statement.locations if "://" in location]
-    for filesystem in {type(filesystem): filesystem for filesystem, _ in map(locate, urls)}.values():
-        if not isinstance(filesystem, LocalFileSystem):
-            filesystem.invalidate_cache()
-            connection.register_filesystem(_for_duckdb(filesystem))
+    register_other_files(connection, statement, query.key)
     if query.table == "input":  # an export reads its output before that is marked as finished
-        for filesystem, path in (locate(text) for text in statement.locations if PARQUET_PATTERN.search(text)):
-            check_parquet_folders(filesystem, root_of(path), filesystem.glob(path))
-    for path in {name for name in statement.table_names if name.lower().endswith(".xlsx")}:
-        connection.register(path, _read_workbooks(path, query.key))
+        check_parquet_patterns(statement)
     table.columns_read = [name for name in inputs.names if statement.may_read(name.lower())]
     connection.register(query.table, table)
     view = connection.table(query.table)
@@ -222,50 +217,6 @@ def _bind(connection: duckdb.DuckDBPyConnection, query: Query, table: StreamedTa
                 origins[name] = origin
         names.append(name)
     return _Bound(relation, names, origins)
-
-
-def _read_workbooks(path: str, key: str) -> pa.Table:
-    """DuckDB would need an extension, and would guess types: an id such as 007 would no longer join."""
-    try:
-        data = open_input(InputSpec(path=path, format="xlsx", header_line=1, footer_rows=0))
-        tables = [rows.table for source in data.sources for rows in data.read(source)]
-    except JobError as error:
-        cause = re.sub(r"; set input\.sheet .*", "; keep only one", str(error).removeprefix("input.path: "))
-        raise JobError(f"{key} cannot read a workbook: {cause}") from None
-    return pa.concat_tables([data.schema.empty_table(), *tables])
-
-
-def _for_duckdb(filesystem: Any) -> Any:
-    """DuckDB seeks in a file and asks when it changed. A web server need not allow the first, nor say the second."""
-    if "http" not in filesystem.protocol:
-        return filesystem
-    folder = TemporaryDirectory(prefix="shardgen-query-")
-
-    @cache
-    def download(url: str) -> str:
-        with NamedTemporaryFile(dir=folder.name, delete=False) as copy:
-            retried(f"read {url_without_credentials(url)}", lambda: filesystem.get_file(url, copy.name))
-        return copy.name
-
-    class Downloads(AbstractFileSystem):  # type: ignore[misc]
-        protocol, cachable = filesystem.protocol, False
-
-        def glob(self, path: str, **options: Any) -> list[str]:
-            return [path]  # a question mark begins the URL's query
-
-        def unstrip_protocol(self, name: str) -> str:
-            return name
-
-        def size(self, path: str) -> int:
-            return os.path.getsize(download(path))
-
-        def modified(self, path: str) -> datetime:
-            return datetime.fromtimestamp(os.path.getmtime(download(path)), UTC)
-
-        def open(self, path: str, mode: str = "rb", **options: Any) -> IO[bytes]:
-            return open(download(path), "rb")
-
-    return Downloads()
 
 
 def _schema_of(bound: _Bound, exported: pa.Schema, inputs: pa.Schema) -> pa.Schema:

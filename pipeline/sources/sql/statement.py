@@ -21,7 +21,7 @@ PICKING_FUNCTIONS = {
 
 
 class Statement:
-    """Names are in lower case, as SQL ignores theirs."""
+    """Column names are in lower case here, because SQL ignores their case."""
 
     def __init__(self, connection: duckdb.DuckDBPyConnection, text: str, key: str, table: str) -> None:
         statements = connection.extract_statements(text)
@@ -52,7 +52,7 @@ class Statement:
 
     @property
     def table_names(self) -> list[str]:
-        """Of the tables that are neither the job's nor the query's own, as they are written."""
+        """The names, as written, of the tables that are neither the job's rows nor defined by the query."""
         nodes = _nodes_in(self._other_tables)
         return [".".join(node["qualified_name"]["path"]) for node in nodes if node.get("type") == "BASE_TABLE"]
 
@@ -95,7 +95,7 @@ class Statement:
         return [text for text in (value if isinstance(value, list) else [value]) if isinstance(text, str)]
 
     def selecting_also(self, names: list[str]) -> str | None:
-        """None where more columns would change the rows. With an aggregate, the text does not bind."""
+        """The query with more columns, or None if they would change its rows. With an aggregate, it fails to bind."""
         root = copy.deepcopy(self._root)
         node = root["statements"][0]["node"]
         is_distinct = any(m["type"] == "DISTINCT_MODIFIER" and not m["distinct_on_targets"] for m in node["modifiers"])

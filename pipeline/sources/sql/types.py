@@ -27,7 +27,7 @@ def passed_on_type(original: pa.DataType) -> pa.DataType:
 
 
 def computed_type(kind: pa.DataType, sql_type: Any) -> pa.DataType:
-    """`kind` is what DuckDB makes of `sql_type`: plain text of JSON, and decimals of a sum of integers."""
+    """`kind` is how DuckDB exports `sql_type`. It gives JSON as plain text, and a sum of integers as a decimal."""
     if str(sql_type) == "JSON":
         return JSON
     if str(sql_type) == "HUGEINT":

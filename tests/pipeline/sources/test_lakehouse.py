@@ -67,7 +67,7 @@ def test_an_iceberg_table_has_only_its_current_rows(tmp_path):
         read(path / "data")
     newest = max((path / "metadata").glob("*.metadata.json"))
     shutil.copy(newest, newest.with_name(f"{newest.name[:5]}-failed.metadata.json"))
-    with pytest.raises(JobError, match="rival metadata files"):
+    with pytest.raises(JobError, match="conflicting metadata files"):
         read(path)
 
 

@@ -250,13 +250,13 @@ def test_a_linked_folder_is_read_and_none_twice(tmp_path, pattern):
 
 
 @pytest.mark.parametrize("pattern", ["", "*", "*/*.csv", "**/*.csv", "*/**"])
-def test_a_link_to_a_folder_that_is_away_stops_the_run(tmp_path, pattern):
+def test_a_link_to_a_folder_that_is_missing_stops_the_run(tmp_path, pattern):
     (tmp_path / "monday").mkdir()
     saved(tmp_path / "monday/rows.csv", "day\nmonday\n")
     (tmp_path / ".#lock").symlink_to("nowhere")
     assert read(tmp_path / pattern) == [{"day": "monday"}]
     (tmp_path / "tuesday").symlink_to(tmp_path / "unmounted")
-    with pytest.raises(JobError, match=r"tuesday links to .*unmounted, which is away"):
+    with pytest.raises(JobError, match=r"tuesday links to .*unmounted, which is missing"):
         read(tmp_path / pattern)
 
 
