@@ -11,7 +11,7 @@ COMMIT = "c" * 40
 
 
 class Hub:
-    def __init__(self):
+    def __init__(self, address="127.0.0.1"):
         self.repositories = {}  # folders by name
         self.refusal = lambda path: None  # an HTTP status, or None
         self.refusal_headers = {}
@@ -37,9 +37,9 @@ class Hub:
             def log_message(self, *_):
                 pass
 
-        self._server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+        self._server = ThreadingHTTPServer((address, 0), Handler)
         threading.Thread(target=self._server.serve_forever, args=(0.01,), daemon=True).start()
-        self.url = f"http://127.0.0.1:{self._server.server_port}"
+        self.url = f"http://{address}:{self._server.server_port}"
 
     def close(self):
         self._server.shutdown()

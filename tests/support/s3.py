@@ -10,14 +10,14 @@ SECRET = "dummy/Secret+Key"
 
 
 class S3Server:
-    def __init__(self):
+    def __init__(self, address="127.0.0.1"):
         logging.getLogger("werkzeug").setLevel(logging.ERROR)
         self.refusal = lambda request: None  # given a WSGI environment: a status and an S3 error code, or None
         self._app = DomainDispatcherApplication(create_backend_app)
-        self._server = make_server("127.0.0.1", 0, self._answer, threaded=True)
+        self._server = make_server(address, 0, self._answer, threaded=True)
         threading.Thread(target=self._server.serve_forever, daemon=True).start()
         self.environment = {
-            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{self._server.port}",
+            "AWS_ENDPOINT_URL": f"http://{address}:{self._server.port}",
             "AWS_ACCESS_KEY_ID": "dummy",
             "AWS_SECRET_ACCESS_KEY": SECRET,
             "AWS_DEFAULT_REGION": "us-east-1",
