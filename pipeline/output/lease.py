@@ -23,6 +23,7 @@ import psutil
 
 from pipeline.errors import RunError
 from pipeline.output.names import HIDDEN, JOURNAL, KEYS, PENDING, RUNS, SET_ASIDE, STAGED
+from pipeline.storage.retry import OutageError
 from pipeline.storage.store import Store, json_bytes
 
 log = logging.getLogger("shardgen")
@@ -121,6 +122,8 @@ class Lease:
             self.store.put(staged, file)
             self.check()
             self.store.promote(staged, name, file.seek(0, io.SEEK_END))
+        except OutageError:
+            raise
         except (FileNotFoundError, RunError) as error:
             with suppress(RunError):
                 self.store.remove(staged)  # half a file may be what fills the disk
@@ -144,6 +147,8 @@ class Lease:
         with suppress(RunError):
             try:
                 self._beat()
+            except OutageError:
+                return
             except RunError:  # on a full disk, a record can still be emptied, which frees the folder
                 self.check()
                 self.store.put(_record_name(self.run), io.BytesIO())

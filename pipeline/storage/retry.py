@@ -19,8 +19,12 @@ PERMANENT = (FileExistsError, IsADirectoryError, NotADirectoryError, PermissionE
 DISK_FAULTS = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.ENOMEM, errno.EMFILE)
 
 
-def retried(what: str, call: Callable[[], Value]) -> Value:
-    """Raises a permanent error as it is, and `RunError` for an outage. `what` reads like "read s3://a/b"."""
+class OutageError(RunError):
+    """Every attempt has failed."""
+
+
+def retried(what: str, call: Callable[[], Value], is_hopeless: Callable[[], bool] = lambda: False) -> Value:
+    """Raises a permanent error as it is, and else `OutageError`. `what` reads like "read s3://a/b"."""
 
     def warn(state: Any) -> None:
         log.warning("cannot %s (%s); trying again", what, _describe(state.outcome.exception()))
@@ -28,7 +32,7 @@ def retried(what: str, call: Callable[[], Value]) -> Value:
     attempts = tenacity.Retrying(
         retry=tenacity.retry_if_exception(lambda error: is_retryable(error) and not _lacks_credentials(error)),
         wait=tenacity.wait_exponential(FIRST_PAUSE_SECONDS),
-        stop=tenacity.stop_after_attempt(MAX_ATTEMPTS),
+        stop=lambda state: state.attempt_number >= MAX_ATTEMPTS or is_hopeless(),
         before_sleep=warn,
         reraise=True,
     )
@@ -37,7 +41,7 @@ def retried(what: str, call: Callable[[], Value]) -> Value:
     except Exception as error:
         if not is_retryable(error):
             raise
-        raise RunError(f"cannot {what}: {_describe(error)}; check the storage and its credentials") from None
+        raise OutageError(f"cannot {what}: {_describe(error)}; check the storage and its credentials") from None
 
 
 def is_retryable(error: BaseException) -> bool:

@@ -6,16 +6,33 @@ import os
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from typing import IO, Any, TypeVar
 
 from fsspec.implementations.local import LocalFileSystem
 
 from pipeline.errors import DamagedOutputError, JobError, RunError, first_line
 from pipeline.storage.files import File, full_url, locate
-from pipeline.storage.retry import retried
+from pipeline.storage.retry import OutageError, retried
 
 Value = TypeVar("Value")
 MAX_LISTINGS = 100
+
+
+@dataclass
+class _Link:
+    """Where packets are dropped, all the attempts at one request take minutes, and a failing run makes many more."""
+
+    is_down: bool = False  # a request has used up its attempts, so each gets only one until some request succeeds
+
+    def request(self, what: str, call: Callable[[], Value]) -> Value:
+        try:
+            value = retried(what, call, lambda: self.is_down)
+        except OutageError:
+            self.is_down = True
+            raise
+        self.is_down = False
+        return value
 
 
 class Store:
@@ -25,6 +42,7 @@ class Store:
         self.filesystem, path = locate(url)
         self.path = path.rstrip("/") or "/"
         self.is_local = isinstance(self.filesystem, LocalFileSystem)
+        self._link = _Link()  # which the stores within this one share
 
     def __str__(self) -> str:
         return full_url(self.filesystem, self.path)
@@ -157,7 +175,7 @@ class Store:
 
     def _do(self, verb: str, call: Callable[[], Value]) -> Value:
         try:
-            return call() if self.is_local else retried(f"{verb} {self}", call)
+            return call() if self.is_local else self._link.request(f"{verb} {self}", call)
         except (FileNotFoundError, FileExistsError):
             raise
         except (OSError, ValueError) as error:

@@ -4,7 +4,9 @@ Each has its own network, processes, name, /tmp, /dev/shm, home folder and insta
 filesystem and the dependencies, both read-only. Needs `unshare`, `nsenter` and `ip`, but not root.
 """
 
+import json
 import os
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -13,6 +15,7 @@ from pathlib import Path
 import psutil
 
 from pipeline.cluster.head import offline_head_environment
+from pipeline.cluster.head_program import NO_TPU
 
 INSIDE = "SHARDGEN_IN_NAMESPACES"
 OWN_PROCESSES = ["--pid", "--fork", "--kill-child", "--mount-proc"]  # all of them end when the first does
@@ -47,7 +50,8 @@ class Host:
         self._install(wheel)
         self._environment = environment | offline_head_environment(self._folder / "home")
         self._environment |= {"HOME": "/tmp/home", "PATH": "/tmp/venv/bin:/usr/bin:/bin", "LANG": "C.UTF-8"}
-        self._environment |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1", "PYTHONUSERBASE": "/tmp/home"}
+        self._environment |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1", "HEAD_ADDRESS": ADDRESSES["head"]}
+        self._environment["RAY_OVERRIDE_RESOURCES"] = json.dumps(NO_TPU)
         setup = ["sh", "-ec", SETUP, "sh", self._folder, sysconfig.get_path("purelib"), name]
         self._first = subprocess.Popen(["unshare", "--net", "--uts", *OWN_PROCESSES, *setup], stdout=subprocess.PIPE)
         assert self._first.stdout.readline() == b"ready\n"
@@ -64,10 +68,11 @@ class Host:
         with log.open("w") as file:
             return subprocess.Popen([*enter, *command], env=self._environment, stdout=file, stderr=file)
 
-    def count_packets_without_a_route(self):
-        """Attempts to reach an address outside the bridge's network."""
+    def check_stayed_inside(self):
+        """The kernel counts each attempt to reach an address that has no route."""
         lines = Path(f"/proc/{self.pid}/net/snmp").read_text().splitlines()
-        return int(dict(zip(lines[0].split(), lines[1].split(), strict=True))["OutNoRoutes"])
+        count = int(dict(zip(lines[0].split(), lines[1].split(), strict=True))["OutNoRoutes"])
+        assert not count, f"{self.name} looked {count} times for a route out of the bridge's network"
 
     def _install(self, wheel):
         for name in ("home", "work", "libraries"):
@@ -79,7 +84,9 @@ class Host:
         subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv], check=True)
         pip = [sys.executable, "-m", "pip", "--python", venv / "bin/python", "install", "--quiet", "--no-compile"]
         subprocess.run([*pip, "--no-index", "--no-deps", "--ignore-installed", wheel], check=True)
-        (next(venv.glob("lib/*/site-packages")) / "libraries.pth").write_text("/tmp/libraries\n")
+        packages = next(venv.glob("lib/*/site-packages"))
+        (packages / "libraries.pth").write_text("/tmp/libraries\n")
+        shutil.copy(Path(__file__).with_name("host_startup.py"), packages / "sitecustomize.py")
 
 
 class Cut:

@@ -5,12 +5,12 @@ import shutil
 import signal
 import sys
 
-from s3fs import S3FileSystem
+from aiobotocore.client import AioBaseClient
 
 from pipeline.cluster.actor import Actor
 from tests.support.stand_in import text_of
 
-S3_CHANGES = {"put_object": "write", "copy_object": "copy", "delete_object": "delete", "delete_objects": "delete"}
+S3_CHANGES = {"PutObject": "write", "CopyObject": "copy", "DeleteObject": "delete", "DeleteObjects": "delete"}
 DISK_CHANGES = {
     "open": "write",
     "os.rename": "rename",
@@ -27,25 +27,22 @@ class ProcessKiller:
 
     def __init__(self, patch, root, point, random, note):
         self.num_points, self._root, self._point, self._random, self._note = 0, root, point, random, note
-        self._copy, self._last_change = shutil.copyfileobj, None
-        real_call = S3FileSystem._call_s3
+        self._copy = shutil.copyfileobj
+        real_call = AioBaseClient._make_api_call
 
-        async def call_s3(filesystem, method, *arguments, **keys):
-            if method not in S3_CHANGES:
-                return await real_call(filesystem, method, *arguments, **keys)
-            self._reach(f"before a {S3_CHANGES[method]}", keys.get("Key", ""))
-            reply = await real_call(filesystem, method, *arguments, **keys)
-            self._last_change = S3_CHANGES[method], keys.get("Key", "")
-            return reply
+        async def call_s3(client, operation, keys):
+            if operation in S3_CHANGES:
+                self._reach(f"before a {S3_CHANGES[operation]}", keys.get("Key", ""))
 
-        patch.setattr(S3FileSystem, "_call_s3", call_s3)
+            return await real_call(client, operation, keys)
+
+        patch.setattr(AioBaseClient, "_make_api_call", call_s3)
         patch.setattr(shutil, "copyfileobj", self._copy_in_halves)
         sys.addaudithook(self._audit)
 
     def end(self):
         """Every other change is followed by the point before the next one."""
-        if self._last_change:
-            self._reach("after the last change", self._last_change[1])
+        self._reach("after the last change", "")
 
     def _audit(self, event, arguments):
         if event not in DISK_CHANGES:
@@ -60,7 +57,6 @@ class ProcessKiller:
         if event == "os.remove" and not is_in_rmtree and not os.path.exists(path):
             return
         self._reach(f"before a {DISK_CHANGES[event]}", path)
-        self._last_change = DISK_CHANGES[event], path
 
     def _copy_in_halves(self, source, target, *arguments):
         if (path := str(getattr(target, "path", ""))).startswith(self._root):

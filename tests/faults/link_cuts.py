@@ -27,7 +27,8 @@ from tests.support.s3 import S3Server
 NUM_ROWS, SAMPLES = 1500, 2
 LIMIT_SECONDS = 900  # for anything that is waited for, on a busy machine
 RAY = ["python", "-m", "ray.scripts.scripts"]
-# A raylet waits only 15 s for agents to choose ports, which a busy machine may not meet.
+# A raylet waits only 15 s for its agents' ports, which a busy machine may not meet. All but one can be given.
+START_ATTEMPTS = 6
 PORTS = ["--dashboard-agent-grpc-port=7001", "--runtime-env-agent-port=7002", "--metrics-export-port=7003"]
 JOB = f"""
 model: {{name: tiny/llama}}
@@ -122,10 +123,13 @@ class Site:
     def _start_ray(self, host, *options):
         log = self.scratch / f"{host.name}.log"
         options += ("--block", f"--node-ip-address={host.address}", "--object-store-memory=100000000", *PORTS)
-        self._nodes[host] = node = host.start(*RAY, "start", *options, log=log)
-        wait_for(lambda: "Ray runtime started" in log.read_text() or node.poll() is not None, f"Ray on {host.name}")
-        assert node.poll() is None, log.read_text()
-        say(f"Ray runs on {host.name}")
+        for _ in range(START_ATTEMPTS):
+            self._nodes[host] = host.start(*RAY, "start", *options, log=log)
+            wait_for(lambda: "runtime started" in log.read_text() or self._nodes[host].poll() is not None, "Ray")
+            host.check_stayed_inside()
+            if self._nodes[host].poll() is None:
+                return say(f"Ray runs on {host.name}")
+        raise AssertionError(log.read_text())
 
 
 def _credentials(keys):
@@ -170,6 +174,8 @@ class Run:
     def finish(self):
         """Returns the outcome and the summary."""
         assert self._process.wait(LIMIT_SECONDS) == 0, self._log.read_text()
+        for host in self._site.hosts:
+            host.check_stayed_inside()
         files = self._site.files(f"{self._name}/")
         summary = json.loads(files["out/_summary.json"])
         shares = ", ".join(f"{actor['rows']} on {actor['node']}" for actor in summary["actors"])
@@ -263,8 +269,6 @@ def main():
         say(f"{name}: {CASES[name].__doc__}")
         CASES[name](site).check_equals(expected, has_same_history=True)
         say("its output equals the undisturbed run's")
-    stray = {host.name: host.count_packets_without_a_route() for host in site.hosts}
-    say(f"attempts to reach any other address: {stray}")
     shutil.rmtree(scratch, ignore_errors=True)
 
 

@@ -86,6 +86,16 @@ def test_a_lasting_failure_is_explained_and_resumable(remote, s3, status, code):
     assert remote.run().rows_reused == 10
 
 
+@pytest.mark.slow
+def test_a_run_that_loses_the_store_waits_for_it_only_once(remote, s3, asked, monkeypatch):
+    monkeypatch.setattr("pipeline.output.lease.HEARTBEAT_SECONDS", 999)
+    attempts = []
+    s3.refusal = lambda request: attempts.append(request["PATH_INFO"]) or ("500 Oops", "Outage") if asked else None
+    with pytest.raises(RunError, match="check the storage"):
+        remote.run()
+    assert retry.MAX_ATTEMPTS <= len(attempts) <= retry.MAX_ATTEMPTS + 3
+
+
 def test_a_missing_bucket_is_not_created(remote):
     result = invoke("run", remote.job_file("output.path=s3://no-such-bucket/out"))
     assert result.exit_code in (1, 2)
