@@ -121,9 +121,8 @@ def test_a_pages_commands_run_in_turn(clone, page):
         assert ROWS_OF_A_RUN.findall(printed) == shown
         for program in blocks(page, "python"):
             exec(program.replace("/mnt/", "mnt/"), {})
-    if page == "questions.md":
-        assert duckdb.sql(*blocks(page, "sql")).columns == ["id", "gist", "team"]
     if page == "recipes.md":
+        assert duckdb.sql(blocks(page, "sql")[0]).columns == ["id", "gist", "team"]
         assert pq.read_table("out/cascade/reviews.parquet")["label"].null_count == 0
         assert Path("out/best_of_n/train.jsonl").exists()
         assert json.loads(Path("out/best_of_n/best.jsonl").read_text().splitlines()[0])["messages"][1]["content"]
