@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
+from typing import cast
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -22,8 +23,8 @@ from pipeline.spec.decoding import DecodingSpec
 from pipeline.spec.job import Job
 from pipeline.task import ANSWER_COLUMNS, Record, Task, with_schema
 from workers.engine.detokenizer import Detokenizer
-from workers.protocol.requests import Answer, Decoding, OutputFormat, Request, Sample
-from workers.protocol.wire import Shard
+from workers.protocol.requests import Decoding, OutputFormat, Request, Sample
+from workers.protocol.wire import Shard, outcomes_in
 from workers.sampling.grammar import Guides
 
 log = logging.getLogger("shardgen")
@@ -47,6 +48,7 @@ PREFERENCES = {
     "max_new_tokens": None,
 }
 TOP_LOGPROBS = pa.list_(pa.list_(pa.struct({"token": pa.string(), "logprob": pa.float32()})))
+STRUCTURE_COLUMNS = ("generated_text", "parsed", "tool_calls", "finish_reason", "error", "error_kind")
 # Output folders store this text, and openai_output.py compares with it, so it must not change.
 CUT_OFF_IN_REASONING = "the answer was cut off before the thought was closed; raise decoding.max_new_tokens"
 
@@ -116,9 +118,6 @@ class GenerateTask(Task):
         return request
 
     def answers(self, requests: Shard, results: pa.Table) -> pa.Table:
-        decodings = (request.decoding for request, _ in requests.by_settings())
-        if any(decoding.grammar or decoding.tools or decoding.top_logprobs for decoding in decodings):
-            return super().answers(requests, results)
         samples = pa.Table.from_struct_array(pc.list_flatten(results["samples"]))
         columns = {
             "generated_text": pc.if_else(samples["answer_start"].is_null(), None, samples["text"]),
@@ -128,18 +127,35 @@ class GenerateTask(Task):
             "logprobs": samples["logprobs"],
             self.reasoning.column: samples["reasoning"],
         }
-        return with_schema(pa.table(columns), self.answer_schema)
+        if samples["top_logprobs"].null_count < len(samples):
+            tops = map(self._with_token_texts, samples["top_logprobs"].to_pylist())
+            columns["top_logprobs"] = pa.array(tops, TOP_LOGPROBS)
+        answers = with_schema(pa.table(columns), self.answer_schema)
+        if any(request.decoding.grammar or request.decoding.tools for request, _ in requests.by_settings()):
+            return self._with_structure(answers, requests, results)
+        return answers
 
-    def records(self, request: Request, answer: Answer) -> list[Record]:
-        assert isinstance(answer, list)
-        records = [self._record(sample) for sample in answer]
-        if request.decoding.grammar or request.decoding.tools:
-            for record, sample in zip(records, answer, strict=True):
-                try:
-                    self._add_structure(record, sample, request.decoding)
-                except BadRowError as error:
-                    record |= {"finish_reason": "error", "error": str(error), "error_kind": error.kind}
-        return records
+    def _with_token_texts(self, tops: list[list[Record]] | None) -> list[list[Record]] | None:
+        """`tops` has the likeliest tokens at each position of one sample."""
+        if tops is None:
+            return None
+        return [[each | {"token": self.token_text(each["token"])} for each in top] for top in tops]
+
+    def _with_structure(self, answers: pa.Table, requests: Shard, results: pa.Table) -> pa.Table:
+        """Parses each sample, which is the one step that cannot be done by columns."""
+        changing = answers.select([name for name in STRUCTURE_COLUMNS if name in answers.column_names])
+        pairs = zip(requests.requests(), cast(list[list[Sample]], outcomes_in(results)), strict=True)
+        samples = ((sample, request.decoding) for request, answer in pairs for sample in answer)
+        records = changing.to_pylist()
+        for record, (sample, decoding) in zip(records, samples, strict=True):
+            try:
+                self._add_structure(record, sample, decoding)
+            except BadRowError as error:
+                record |= {"finish_reason": "error", "error": str(error), "error_kind": error.kind}
+        changed = pa.Table.from_pylist(records, changing.schema)
+        for field, column in zip(changed.schema, changed.columns, strict=True):
+            answers = answers.set_column(answers.schema.get_field_index(field.name), field, column)
+        return answers
 
     def _add_structure(self, record: Record, sample: Sample, decoding: Decoding) -> None:
         """The answer's calls, or else its parsed value. Raises `BadRowError` if they are not valid."""
@@ -155,22 +171,6 @@ class GenerateTask(Task):
             parsed = constraint_for(grammar).parse(replace(sample, text=record["generated_text"]))
             record["parsed"] = parsed if grammar == self.decoding.grammar else None
         record["tool_calls"] = calls
-
-    def _record(self, sample: Sample) -> Record:
-        record: Record = {
-            "generated_text": None if sample.answer_start is None else sample.text,
-            "generated_tokens": sample.tokens,
-            "finish_reason": sample.finish_reason,
-            "num_generated_tokens": len(sample.tokens),
-            "logprobs": sample.logprobs,
-            self.reasoning.column: sample.reasoning,
-        }
-        if sample.top_logprobs is not None:
-            record["top_logprobs"] = [
-                [{"token": self.token_text(token), "logprob": logprob} for token, logprob in top]
-                for top in sample.top_logprobs
-            ]
-        return record
 
 
 def decoding_of(spec: DecodingSpec, job: Job, models: Models) -> Decoding:
