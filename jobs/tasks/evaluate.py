@@ -14,6 +14,7 @@ from jobs.tasks.generate import GenerateTask
 from jobs.tasks.scored import ChoiceTask, ScoredTask, with_choices
 from pipeline.errors import BadRowError, JobError
 from pipeline.models import Models
+from pipeline.output.reader import FinishedOutput
 from pipeline.prompts.chat.format import ChatFormat
 from pipeline.prompts.prompt import Prompt, PromptNeeds, is_null
 from pipeline.sources.combined import Input
@@ -21,35 +22,26 @@ from pipeline.sources.features import label_names, labelled
 from pipeline.sources.source import Values
 from pipeline.spec.job import Job
 from pipeline.spec.section import refuse_keys
-from pipeline.task import ANSWER_COLUMNS, Record, with_schema
+from pipeline.task import ANSWER_COLUMNS, Record
 from workers.protocol.requests import Answer, Choices, Request, Scores
-from workers.protocol.wire import Shard
 
 MAX_WINDOW_TOKENS = 8192
 
 
-class GenerativeEval(ScoredTask):
+class GenerativeEval(GenerateTask):
     def __init__(
-        self, job: Job, models: Models, chat: ChatFormat, schema: pa.Schema, fields: FieldScorer | None = None
+        self, job: Job, models: Models, chat: ChatFormat, schema: pa.Schema, scorer: AnswerScorer | FieldScorer
     ) -> None:
-        """With `fields`, a schema's answers are scored by field, not as text."""
-        scorer = fields or AnswerScorer(job, schema)
-        super().__init__(scorer, models, None)
-        self._generate = GenerateTask(job, models, chat, schema)
-        self.answer_schema = self._generate.answer_schema
-        self.needs = replace(self._generate.needs, known_answer=scorer.known_answer)
+        super().__init__(job, models, chat, schema)
+        self._scorer, self.reads_whole_row = scorer, scorer.reads_whole_row
+        self.derived_schema, self.derivation = scorer.derived_schema, scorer.derivation
+        self.needs = replace(self.needs, known_answer=scorer.known_answer)
 
-    def shape(self, values: Values) -> tuple[int, bool]:
-        return self._generate.shape(values)
+    def derive(self, inputs: pa.Table, answers: pa.Table) -> list[pa.Array]:
+        return self._scorer.derive(inputs, answers)
 
-    def depends_on_own_reasoning(self, values: Values) -> bool:
-        return self._generate.depends_on_own_reasoning(values)
-
-    def request(self, row: int, prompt: Prompt, values: Values, identity: bytes, first_sample: int) -> Request:
-        return self._generate.request(row, prompt, values, identity, first_sample)
-
-    def answers(self, requests: Shard, results: pa.Table) -> pa.Table:
-        return with_schema(self._generate.answers(requests, results), self.answer_schema)
+    def conclude(self, finished: FinishedOutput) -> dict[str, Any]:
+        return self._scorer.conclude(finished)
 
 
 class MultipleChoiceEval(ChoiceTask):

@@ -1,5 +1,6 @@
 """Chooses the task that a job names."""
 
+from jobs.scoring.answers import AnswerScorer
 from jobs.scoring.fields import FieldScorer
 from jobs.structured.constraint import field_kinds
 from jobs.tasks.evaluate import ColumnEval, GenerativeEval, MultipleChoiceEval, PerplexityEval
@@ -47,4 +48,4 @@ def make_task(
         return PerplexityEval(job, models, chat, data.schema)
     if job.eval.choices_column:
         return MultipleChoiceEval(job, models, chat, data)
-    return GenerativeEval(job, models, chat, data.schema)
+    return GenerativeEval(job, models, chat, data.schema, AnswerScorer(job, data.schema))
