@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import numpy.typing as npt
@@ -19,8 +19,8 @@ from pipeline.sources.combined import Input
 from pipeline.sources.source import Values
 from pipeline.spec.job import Job
 from pipeline.spec.questions import QuestionSpec
-from workers.protocol.requests import Answer, ErrorKind, Request
-from workers.protocol.wire import Shard, outcomes_in
+from workers.protocol.requests import ErrorKind, Request
+from workers.protocol.wire import Shard
 
 if TYPE_CHECKING:  # these bring in torch, which `shardgen peek` does without
     from pipeline.models import Models
@@ -29,6 +29,7 @@ if TYPE_CHECKING:  # these bring in torch, which `shardgen peek` does without
     from pipeline.prompts.template import RowCondition
 
 Record = dict[str, Any]
+Columns = dict[str, Any]  # by name, whatever `pa.table` takes
 ANSWER_COLUMNS = {
     "sample_index": pa.int32(),
     "generated_text": pa.string(),
@@ -69,6 +70,13 @@ def with_schema(answers: pa.Table, schema: pa.Schema, names: list[str] | None = 
         for name, column in zip(names or schema.names, schema, strict=True)
     ]
     return pa.Table.from_arrays(columns, schema=schema)
+
+
+def finished_answers(columns: Columns, schema: pa.Schema) -> pa.Table:
+    """For a task that scores or pools, and so is never cut off. Unless `columns` count them, there are no tokens."""
+    count = len(next(iter(columns.values())))
+    defaults = {"finish_reason": pa.repeat("stop", count), "num_generated_tokens": np.zeros(count, np.int32)}
+    return with_schema(pa.table(defaults | columns), schema)
 
 
 def uncalibrated(table: pa.Table, prefix: str = "") -> pa.Table:
@@ -133,15 +141,9 @@ class Task(ABC):
     def request(self, row: int, prompt: Prompt, values: Values, identity: bytes, first_sample: int) -> Request:
         """What to ask of the engine. May raise `BadRowError`."""
 
+    @abstractmethod
     def answers(self, requests: Shard, results: pa.Table) -> pa.Table:
         """A row of `answer_schema` for each sample of each result. The columns that describe the prompt are null."""
-        pairs = zip(requests.requests(), outcomes_in(results), strict=True)
-        records = [record for request, answer in pairs for record in self.records(request, cast(Answer, answer))]
-        return pa.Table.from_pylist(records, self.answer_schema)
-
-    def records(self, request: Request, answer: Answer) -> list[Record]:
-        """`answers` for one request, unless the task makes them by columns."""
-        raise NotImplementedError
 
     def given_record(self, values: Values) -> Record:
         """In a job without a model, the answer that the row brings. May raise `BadRowError`."""

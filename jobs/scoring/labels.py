@@ -81,6 +81,10 @@ class LabelScorer(Scorer):
             PROBABILITIES: self._by_label(shares, has_answer),
         }
 
+    def answers_from(self, probabilities: Numbers) -> dict[str, pa.Array]:
+        """`answer_columns`, from the model's own probabilities, [rows, labels]."""
+        return self.decide(probabilities[:, None], np.ones(len(probabilities), bool))
+
     def picks(self, answers: Column) -> Indexes:
         """[rows, distributions]: the index of each row's answer."""
         return np.asarray(pc.index_in(answers, pa.array(self.labels)).fill_null(NO_PICK), np.intp)[:, None]

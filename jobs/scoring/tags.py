@@ -53,13 +53,8 @@ class TagScorer(LabelScorer):
             PROBABILITIES: self._by_label(distributions[:, :, 1], has_answer),
         }
 
-    def record(self, yes: Numbers) -> dict[str, Any]:
-        """`answer_columns` of one row, from each tag's probability."""
-        return {
-            self.answer_name: [label for label, share in zip(self.labels, yes, strict=True) if share > 0.5],
-            "confidence": np.maximum(yes, 1 - yes).prod(),
-            PROBABILITIES: dict(zip(self.labels, yes.tolist(), strict=True)),
-        }
+    def answers_from(self, probabilities: Numbers) -> dict[str, pa.Array]:
+        return self.decide(np.stack([1 - probabilities, probabilities], 2), np.ones(len(probabilities), bool))
 
     def picks(self, answers: Column) -> Indexes:
         picks = np.zeros((len(answers), len(self.labels)), np.intp)

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from jobs.scoring.answers import AnswerScorer
 from jobs.scoring.choices import as_text, choices_in
@@ -22,8 +23,9 @@ from pipeline.sources.features import label_names, labelled
 from pipeline.sources.source import Values
 from pipeline.spec.job import Job
 from pipeline.spec.section import refuse_keys
-from pipeline.task import ANSWER_COLUMNS, Record
-from workers.protocol.requests import Answer, Choices, Request, Scores
+from pipeline.task import ANSWER_COLUMNS, Columns, Record, finished_answers
+from workers.protocol.requests import Choices, Request
+from workers.protocol.wire import Shard
 
 MAX_WINDOW_TOKENS = 8192
 
@@ -63,10 +65,8 @@ class MultipleChoiceEval(ChoiceTask):
             raise BadRowError("a choice has no tokens, so it would always be the likeliest")
         return self._chooser.request(row, prompt, Choices(prompt.options), identity)
 
-    def records(self, request: Request, answer: Answer) -> list[Record]:
-        assert isinstance(answer, Scores)
-        record = {"finish_reason": "stop", "num_generated_tokens": 0, "choice_logprobs": answer.logprobs}
-        return [self._with_reasoning(record, answer)]
+    def _columns(self, requests: Shard, logprobs: pa.ListArray) -> Columns:
+        return {"choice_logprobs": logprobs}
 
 
 class PerplexityEval(ScoredTask):
@@ -104,11 +104,14 @@ class PerplexityEval(ScoredTask):
         windows = tuple(tokens[start : start + self._window] for start in range(0, len(tokens), self._window))
         return with_choices(row, Prompt([self._start]), Choices(windows), self._context)
 
-    def records(self, request: Request, answer: Answer) -> list[Record]:
-        assert isinstance(answer, Scores)
-        assert request.choices
-        scored = {"log_likelihood": sum(answer.logprobs), "num_scored_tokens": sum(map(len, request.choices.options))}
-        return [{"finish_reason": "stop", "num_generated_tokens": 0, **scored}]
+    def answers(self, requests: Shard, results: pa.Table) -> pa.Table:
+        logprobs = pc.struct_field(results["scores"], "logprobs").to_pylist()
+        windows = [request.choices.options for request in requests.requests() if request.choices]
+        columns = {
+            "log_likelihood": [sum(of_text) for of_text in logprobs],
+            "num_scored_tokens": [sum(map(len, of_text)) for of_text in windows],
+        }
+        return finished_answers(columns, self.answer_schema)
 
 
 class ColumnEval(ScoredTask):
@@ -134,7 +137,7 @@ class ColumnEval(ScoredTask):
     def request(self, row: int, prompt: Prompt, values: Values, identity: bytes, first_sample: int) -> Request:
         raise NotImplementedError
 
-    def records(self, request: Request, answer: Answer) -> list[Record]:
+    def answers(self, requests: Shard, results: pa.Table) -> pa.Table:
         raise NotImplementedError
 
 

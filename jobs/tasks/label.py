@@ -2,7 +2,6 @@
 
 from collections import Counter
 from functools import lru_cache
-from typing import cast
 
 import numpy as np
 import pyarrow as pa
@@ -23,9 +22,9 @@ from pipeline.sources.combined import Input
 from pipeline.sources.source import Values, take_rows
 from pipeline.spec.job import Job
 from pipeline.spec.scoring import MAX_CALIBRATED_CHOICES
-from pipeline.task import ANSWER_COLUMNS, Record, with_schema
-from workers.protocol.requests import Answer, Choices, Options, Request, Scores
-from workers.protocol.wire import Shard, outcomes_in
+from pipeline.task import ANSWER_COLUMNS, Columns
+from workers.protocol.requests import Choices, Options, Request
+from workers.protocol.wire import Shard
 
 # With `skip_unlikely`, options that hold this share of all options' probability between them may go unscored.
 TOLERANCE = 5e-4
@@ -69,19 +68,14 @@ class LabelTask(ChoiceTask):
     def request(self, row: int, prompt: Prompt, values: Values, identity: bytes, first_sample: int) -> Request:
         return self._chooser.request(row, prompt, self._choices(prompt.options), identity)
 
-    def answers(self, requests: Shard, results: pa.Table) -> pa.Table:
-        scores, tables, places = results["scores"].combine_chunks(), [], []
+    def _columns(self, requests: Shard, logprobs: pa.ListArray) -> Columns:
+        tables, places = [], []
         for request, rows in requests.by_settings():
             assert request.choices
-            logprobs = scores.field("logprobs").take(rows).flatten().to_numpy().reshape(len(rows), -1)
-            tables.append(self._labels_from(logprobs, request.choices))
+            tables.append(self._labels_from(_as_matrix(logprobs.take(rows)), request.choices))
             places.append(rows)
         table = take_rows(pa.concat_tables(tables), np.argsort(np.concatenate(places)))
-        if scores.field("reasoning_sample").null_count < len(table):
-            pairs = zip(table.to_pylist(), outcomes_in(results), strict=True)
-            records = [self._with_reasoning(record, cast(Scores, outcome)) for record, outcome in pairs]
-            return pa.Table.from_pylist(records, self.answer_schema)
-        return with_schema(table, self.answer_schema)
+        return dict(zip(table.column_names, table.columns, strict=True))
 
     def _labels_from(self, logprobs: Numbers, choices: Choices) -> pa.Table:
         """`logprobs` is [rows, options]. No row's numbers depend on the others."""
@@ -90,20 +84,14 @@ class LabelTask(ChoiceTask):
         weights = np.add.reduceat(np.exp(logprobs - best[:, None]), starts, axis=1)
         totals, is_scored = weights.sum(1), np.logical_or.reduceat(np.isfinite(logprobs), starts, axis=1)
         shares = np.maximum(weights / totals[:, None], is_scored * MIN_PROBABILITY)
-        columns = self._label_scorer.decide(shares[:, None], np.ones(len(shares), bool))
+        columns = self._label_scorer.answers_from(shares)
         winning_options = np.where(owners == shares.argmax(1)[:, None], logprobs, -np.inf).argmax(1)
         tokens = pa.array([choices.options[option] for option in winning_options.tolist()], pa.list_(pa.int32()))
         if self._is_greedy:
             columns = {"predicted_label": columns["predicted_label"], "confidence": np.exp(best).astype(np.float32)}
         else:
             columns["label_mass"] = (np.exp(best) * totals).astype(np.float32)
-        generated = {
-            "generated_text": columns["predicted_label"],
-            "generated_tokens": tokens,
-            "finish_reason": pa.repeat("stop", len(tokens)),
-            "num_generated_tokens": pc.list_value_length(tokens),
-        }
-        return pa.table(generated | columns)
+        return pa.table(columns | {"generated_text": columns["predicted_label"], "generated_tokens": tokens})
 
     def _make_choices(self, encoded: Options) -> Choices:
         """An option for each way in which each label can end."""
@@ -147,12 +135,16 @@ class TagTask(ChoiceTask):
             raise BadRowError("after this prompt, two tags have the same tokens")
         return self._chooser.request(row, prompt, Choices(prompt.options), identity)
 
-    def records(self, request: Request, answer: Answer) -> list[Record]:
-        assert isinstance(answer, Scores)
-        no, yes = np.array(answer.logprobs).reshape(-1, 2).T
-        record = self._tags.record(np.exp(yes - np.logaddexp(no, yes)))
-        record |= {"generated_text": ", ".join(record["predicted_labels"]), "finish_reason": "stop"}
-        return [self._with_reasoning(record | {"num_generated_tokens": 0}, answer)]
+    def _columns(self, requests: Shard, logprobs: pa.ListArray) -> Columns:
+        verdicts = _as_matrix(logprobs)
+        no, yes = verdicts[:, 0::2], verdicts[:, 1::2]
+        columns = self._tags.answers_from(np.exp(yes - np.logaddexp(no, yes)))
+        return columns | {"generated_text": pc.binary_join(columns["predicted_labels"], ", ")}
+
+
+def _as_matrix(logprobs: pa.ListArray) -> Numbers:
+    """[rows, options]"""
+    return np.asarray(logprobs.flatten()).reshape(len(logprobs), -1)
 
 
 def _extends_any(tokens: tuple[int, ...], others: list[tuple[int, ...]]) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from jobs.tasks.openai_output import OpenAiOutput
-from jobs.tasks.pooled import FINISHED, NO_DECODING, EmbedTask, normalized
+from jobs.tasks.pooled import NO_DECODING, EmbedTask, Floats
 from pipeline.errors import BadRowError
 from pipeline.models import Models
 from pipeline.output.names import OPENAI_OUTPUT
@@ -17,8 +17,9 @@ from pipeline.prompts.openai_embeddings import texts_of
 from pipeline.prompts.prompt import Prompt
 from pipeline.sources.source import Values
 from pipeline.spec.job import Job
-from pipeline.task import ANSWER_COLUMNS, Record
-from workers.protocol.requests import Answer, Request, Vector
+from pipeline.task import ANSWER_COLUMNS, finished_answers
+from workers.protocol.requests import Request
+from workers.protocol.wire import Shard
 
 
 class OpenAiEmbedTask(EmbedTask):
@@ -49,14 +50,13 @@ class OpenAiEmbedTask(EmbedTask):
         pooling = replace(self._pooling, text_starts=starts, dimensions=dimensions)
         return Request(row, prompt.tokens[skipped:], NO_DECODING, pooling=pooling)
 
-    def records(self, request: Request, answer: Answer) -> list[Record]:
-        assert isinstance(answer, Vector)
-        assert request.pooling
-        vectors = np.frombuffer(answer.values, np.float32).reshape(request.num_windows, -1)
-        return [
-            FINISHED | {"embedding": normalized(values) if self.normalizes else values}
-            for values in vectors[:, : request.pooling.dimensions]
-        ]
+    def answers(self, requests: Shard, results: pa.Table) -> pa.Table:
+        embeddings: list[Floats] = []
+        for request, values in zip(requests.requests(), results["vector"].to_pylist(), strict=True):
+            assert request.pooling
+            vectors = np.frombuffer(values, np.float32).reshape(request.num_windows, -1)
+            embeddings += list(self._embeddings(vectors, request.pooling.dimensions))
+        return finished_answers({"embedding": embeddings}, self.answer_schema)
 
     def conclude(self, finished: FinishedOutput) -> dict[str, Any]:
         if self._job.output.openai_jsonl:

@@ -19,11 +19,11 @@ from pipeline.sources.source import Values
 from pipeline.spec.job import Job
 from pipeline.spec.scoring import LabelSpec
 from pipeline.spec.section import refuse_keys
-from pipeline.task import ANSWER_COLUMNS, Record, Task
-from workers.protocol.requests import Answer, Decoding, Pooling, PoolingMode, Request, Vector
+from pipeline.task import ANSWER_COLUMNS, Columns, Task, finished_answers
+from workers.protocol.requests import Decoding, Pooling, PoolingMode, Request
+from workers.protocol.wire import Shard
 
 NO_DECODING = Decoding(max_new_tokens=0)
-FINISHED: Record = {"finish_reason": "stop", "num_generated_tokens": 0}
 Floats = npt.NDArray[np.floating[Any]]
 
 
@@ -49,12 +49,13 @@ class PooledTask(Task):
             pooling = Pooling(pooling.modes, pooling.first_token, prompt.second_text_start)
         return Request(row, prompt.tokens, NO_DECODING, pooling=pooling)
 
-    def records(self, request: Request, answer: Answer) -> list[Record]:
-        assert isinstance(answer, Vector)
-        return [FINISHED | self._columns(np.frombuffer(answer.values, np.float32))]
+    def answers(self, requests: Shard, results: pa.Table) -> pa.Table:
+        vectors = np.frombuffer(b"".join(results["vector"].to_pylist()), np.float32).reshape(len(results), -1)
+        return finished_answers(self._columns(vectors), self.answer_schema)
 
     @abstractmethod
-    def _columns(self, values: Floats) -> Record: ...
+    def _columns(self, vectors: Floats) -> Columns:
+        """`vectors` is [rows, outputs]."""
 
 
 class EmbedTask(PooledTask):
@@ -78,18 +79,21 @@ class EmbedTask(PooledTask):
         self.dimensions = spec.dimensions or min(files.dimensions or width, width)
         if self.dimensions > width:
             raise JobError(f"embed.dimensions is {self.dimensions}, but {name} gives only {width}; lower it")
-        self.normalizes = files.normalizes if spec.normalize == "auto" else spec.normalize
+        self._normalizes = files.normalizes if spec.normalize == "auto" else spec.normalize
         self.needs = PromptNeeds(instruction=_instruction(job, models))
         self._pooling = Pooling(modes, 0 if files.pools_prompt else _length_of(self.needs.instruction, models))
         self.answer_schema = pa.schema(ANSWER_COLUMNS | {"embedding": pa.list_(pa.float32(), self.dimensions)})
 
-    def _columns(self, values: Floats) -> Record:
-        values = values[: self.dimensions]
-        return {"embedding": normalized(values) if self.normalizes else values}
+    def _columns(self, vectors: Floats) -> Columns:
+        values = self._embeddings(vectors, self.dimensions).ravel()
+        return {"embedding": pa.FixedSizeListArray.from_arrays(values, self.dimensions)}
 
-
-def normalized(values: Floats) -> Floats:
-    return values / np.float32(max(float(np.sqrt(np.square(values, dtype=np.float64).sum())), 1e-12))
+    def _embeddings(self, vectors: Floats, dimensions: int | None) -> Floats:
+        vectors = vectors[:, :dimensions]
+        if not self._normalizes:
+            return vectors
+        lengths = np.sqrt(np.square(vectors, dtype=np.float64).sum(1, keepdims=True))
+        return np.asarray(vectors / np.maximum(lengths, 1e-12).astype(np.float32))
 
 
 def _instruction(job: Job, models: Models) -> str:
@@ -137,20 +141,12 @@ class ClassifyTask(PooledTask):
     def conclude(self, finished: FinishedOutput) -> dict[str, Any]:
         return self._scorer.conclude(finished) if self._scorer else {}
 
-    def _columns(self, values: Floats) -> Record:
-        logits = values.astype(np.float64)
+    def _columns(self, vectors: Floats) -> Columns:
         if self._kind == "one output":
-            return {"score": logits[0]}
-        if self._kind == "regression":
-            return {"scores": self._by_label(logits)}
+            return {"score": vectors[:, 0]}
+        if not self._scorer:
+            return {"scores": pa.StructArray.from_arrays(list(vectors.T), self._labels)}
+        logits = vectors.astype(np.float64)
         if isinstance(self._scorer, TagScorer):
-            return self._scorer.record(np.exp(-np.logaddexp(0, -logits)))
-        shares, best = np.exp(logits - np.logaddexp.reduce(logits)), int(logits.argmax())
-        return {
-            "predicted_label": self._labels[best],
-            "confidence": shares[best],
-            "label_probabilities": self._by_label(shares),
-        }
-
-    def _by_label(self, values: Floats) -> dict[str, float]:
-        return dict(zip(self._labels, values.tolist(), strict=True))
+            return self._scorer.answers_from(np.exp(-np.logaddexp(0, -logits)))
+        return self._scorer.answers_from(np.exp(logits - np.logaddexp.reduce(logits, 1, keepdims=True)))

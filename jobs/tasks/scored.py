@@ -1,9 +1,11 @@
 """What tasks with scores have in common."""
 
+from abc import abstractmethod
 from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from jobs.scoring.scorer import Scorer
 from jobs.tasks.generate import decoding_of
@@ -16,8 +18,9 @@ from pipeline.prompts.prompt import Prompt
 from pipeline.sources.source import Values
 from pipeline.spec.decoding import DecodingSpec
 from pipeline.spec.job import Job
-from pipeline.task import Record, Task
-from workers.protocol.requests import Choices, Decoding, Request, Scores
+from pipeline.task import ANSWER_COLUMNS, Columns, Task, finished_answers
+from workers.protocol.requests import Choices, Decoding, Request
+from workers.protocol.wire import Shard
 
 NO_DECODING = Decoding()
 
@@ -58,12 +61,20 @@ class ChoiceTask(ScoredTask):
     def depends_on_own_reasoning(self, values: Values) -> bool:
         return self._reasoning.is_left_to_model and self._reasoning.is_skipped
 
-    def _with_reasoning(self, record: Record, scores: Scores) -> Record:
-        if (sample := scores.reasoning_sample) is None:
-            return record
-        tokens = [*sample.tokens, *record.get("generated_tokens", ())]
-        generated = {"generated_tokens": tokens, "num_generated_tokens": len(tokens)}
-        return record | generated | {self._reasoning.column: sample.reasoning}
+    def answers(self, requests: Shard, results: pa.Table) -> pa.Table:
+        scores = results["scores"].combine_chunks()
+        columns, samples = self._columns(requests, scores.field("logprobs")), scores.field("reasoning_sample")
+        tokens = columns.get("generated_tokens", pa.nulls(len(scores), ANSWER_COLUMNS["generated_tokens"]))
+        if samples.null_count < len(samples):
+            columns[self._reasoning.column] = pc.struct_field(samples, "reasoning")
+            pairs = zip(pc.struct_field(samples, "tokens").to_pylist(), tokens.to_pylist(), strict=True)
+            tokens = pa.array([own if before is None else before + (own or []) for before, own in pairs], tokens.type)
+        columns |= {"generated_tokens": tokens, "num_generated_tokens": pc.list_value_length(tokens).fill_null(0)}
+        return finished_answers(columns, self.answer_schema)
+
+    @abstractmethod
+    def _columns(self, requests: Shard, logprobs: pa.ListArray) -> Columns:
+        """The task's own, from the log-probabilities of each request's options."""
 
 
 class Chooser:
