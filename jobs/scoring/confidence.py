@@ -7,27 +7,47 @@ import numpy as np
 import numpy.typing as npt
 from scipy.special import expit
 
-from jobs.scoring.statistics import Indexes, Numbers
+from jobs.scoring.statistics import Indexes, Measure, Numbers
 
 # Evenly spaced in log-odds, since confidences crowd near 1. The first takes every row.
 THRESHOLDS = np.concatenate([[0], expit(np.linspace(-12, 17, 2901))])
+BINS = 10
 MAX_POINTS = 100
 NUM_MISTAKES = 10
 
 
+def calibration_error(confidence: Numbers, is_right: Numbers, has_answer: npt.NDArray[np.bool_]) -> Measure:
+    """Its counts are three for each bin of confidence: the rows, their confidence, and those that are right."""
+    by_bin = np.zeros((len(confidence), 3, BINS))
+    bins = np.minimum(confidence * BINS, BINS - 1).astype(int)
+    by_bin[np.arange(len(confidence)), :, bins] = np.stack([has_answer, confidence, is_right], 1)
+    return Measure(by_bin.reshape(len(confidence), 3 * BINS), _error_of_bins)
+
+
+def _error_of_bins(sums: Numbers) -> float:
+    rows, confidence, right = sums.reshape(3, -1)
+    return float(abs(confidence - right).sum() / rows.sum()) if rows.any() else np.nan
+
+
+def describe_bins(sums: Numbers) -> list[dict[str, float]]:
+    """From the sums of the counts of `calibration_error`."""
+    return [
+        {"from": number / BINS, "rows": int(rows), "confidence": total / rows, "accuracy": right / rows}
+        for number, (rows, total, right) in enumerate(sums.reshape(3, -1).T.tolist())
+        if rows
+    ]
+
+
 class ConfidenceFigures:
-    def __init__(self, num_bins: int) -> None:
-        self._bins = np.zeros((3, num_bins))  # rows, their confidence, and those that are right
+    def __init__(self) -> None:
         self._by_threshold = np.zeros((2, len(THRESHOLDS)))  # rows, and those that are right
         self._mistakes: list[tuple[float, int, list[int], list[int]]] = []
         self._num_rows = 0
 
     def add(self, confidence: Numbers, known: Indexes, picked: Indexes, is_scored: npt.NDArray[np.bool_]) -> None:
         """The rows of the next part."""
-        rows, num_bins = np.flatnonzero(is_scored), self._bins.shape[1]
+        rows = np.flatnonzero(is_scored)
         confidence, is_right = confidence[rows], (known == picked).all(1)[rows]
-        bins = np.minimum(confidence * num_bins, num_bins - 1).astype(int)
-        self._bins += [np.bincount(bins, weights, num_bins) for weights in (None, confidence, is_right)]
         places = np.searchsorted(THRESHOLDS, confidence, "right") - 1
         self._by_threshold += [np.bincount(places, weights, len(THRESHOLDS)) for weights in (None, is_right)]
         wrong = np.flatnonzero(~is_right)
@@ -37,23 +57,14 @@ class ConfidenceFigures:
         self._mistakes = sorted(self._mistakes)[:NUM_MISTAKES]
         self._num_rows += len(is_scored)
 
-    def figures(self, shown: Callable[[list[int]], Any]) -> dict[str, Any]:
-        """`shown` names a row's answer or reference."""
-        num_bins = self._bins.shape[1]
-        return {
-            "calibration": [
-                {"from": number / num_bins, "rows": int(rows), "confidence": total / rows, "accuracy": right / rows}
-                for number, (rows, total, right) in enumerate(self._bins.T.tolist())
-                if rows
-            ],
-            "precision_curve": self._curve(),
-            "confident_mistakes": [
-                {"row": row, "confidence": -float(negated), "predicted": shown(picked), "reference": shown(known)}
-                for negated, row, picked, known in self._mistakes
-            ],
-        }
+    def mistakes(self, shown: Callable[[list[int]], Any]) -> list[dict[str, Any]]:
+        """The most confident ones. `shown` names a row's answer or reference."""
+        return [
+            {"row": row, "confidence": -float(negated), "predicted": shown(picked), "reference": shown(known)}
+            for negated, row, picked, known in self._mistakes
+        ]
 
-    def _curve(self) -> list[dict[str, float]]:
+    def precision_curve(self) -> list[dict[str, float]]:
         """From the highest threshold down, at about equal steps in the share that is accepted."""
         rows, right = self._by_threshold[:, ::-1].cumsum(1)
         if not rows[-1]:

@@ -5,6 +5,7 @@ from collections import Counter
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 import pyarrow as pa
 
 from jobs.scoring.choices import as_text
@@ -83,11 +84,16 @@ class FieldScorer(Scorer):
         return {name: Measure.mean_of(np.add.reduceat(values, starts) / sizes) for name, values in scores.items()}
 
     def conclude(self, finished: FinishedOutput) -> dict[str, Any]:
-        figures = super().conclude(finished)
-        fields = {}
-        for path, labels in self._distributions(finished).items():
-            name = self._names_by_path[path]
+        sums = self.score_sums()
+        tallies = {path: _Tally() for path, kind in self._kinds.items() if kind in COUNTED_KINDS}
+        parts = finished.read(list(dict.fromkeys([*self.columns(), self.prediction_column, *self._references])))
+        for part, new_rows in zip(parts, finished.new_rows, strict=True):
+            sums.add(part)
+            self._count_values(part, new_rows, tallies)
+        figures, fields = self._scores_in(sums), {}
+        for path, name in self._names_by_path.items():
             accuracy = figures["metrics"].pop(name + ACCURACY, None)
+            labels = tallies[path].figures() if path in tallies else {}
             fields[name] = {"labels": labels, "metrics": {"accuracy": accuracy} if accuracy else {}}
         return figures | {"fields": fields}
 
@@ -124,21 +130,18 @@ class FieldScorer(Scorer):
             value = _from_json(value)
         return value.strip() if isinstance(value, str) else without_nulls(value)
 
-    def _distributions(self, finished: FinishedOutput) -> dict[Path, dict[str, Any]]:
-        tallies = {path: _Tally() for path, kind in self._kinds.items() if kind in COUNTED_KINDS}
-        parts = finished.read([self.prediction_column, f"{self.prefix}finish_reason", *self._references])
-        for part, new_rows in zip(parts, finished.new_rows, strict=True):
-            is_asked = ~self.is_skipped(part)
-            part, new_rows = take_rows(part, np.flatnonzero(is_asked)), new_rows[is_asked]
-            answers, rows = part[self.prediction_column].to_pylist(), self.rows(part, self._references)
-            for path, tally in list(tallies.items()):
-                is_compared = path in self._sources and self._kinds[path] != "array"
-                for answer, row, is_new in zip(answers, rows, new_rows.tolist(), strict=True):
-                    given = None if answer is None else _texts(self._given(answer, path))
-                    tally.add(given, self._known(row, path) if is_compared else None, is_new)
-                if tally.is_too_varied:
-                    del tallies[path]
-        return {path: tallies[path].figures() if path in tallies else {} for path in self._kinds}
+    def _count_values(self, part: pa.Table, new_rows: npt.NDArray[np.bool_], tallies: dict[Path, "_Tally"]) -> None:
+        """A field with too many values loses its tally."""
+        is_asked = ~self.is_skipped(part)
+        part, new_rows = take_rows(part, np.flatnonzero(is_asked)), new_rows[is_asked]
+        answers, rows = part[self.prediction_column].to_pylist(), self.rows(part, self._references)
+        for path, tally in list(tallies.items()):
+            is_compared = path in self._sources and self._kinds[path] != "array"
+            for answer, row, is_new in zip(answers, rows, new_rows.tolist(), strict=True):
+                given = None if answer is None else _texts(self._given(answer, path))
+                tally.add(given, self._known(row, path) if is_compared else None, is_new)
+            if tally.is_too_varied:
+                del tallies[path]
 
 
 class _Tally:

@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from copy import copy
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -11,8 +12,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from jobs.scoring.choices import Numbering, as_text, read_columns
-from jobs.scoring.confidence import ConfidenceFigures
-from jobs.scoring.scorer import Scorer
+from jobs.scoring.confidence import ConfidenceFigures, calibration_error, describe_bins
+from jobs.scoring.scorer import Scorer, ScoreSums
 from jobs.scoring.statistics import Indexes, Measure, Numbers
 from pipeline.errors import BadRowError, JobError
 from pipeline.output.fits import Parameters
@@ -25,7 +26,6 @@ from pipeline.task import UNCALIBRATED
 
 log = logging.getLogger("shardgen")
 
-BINS = 10
 FAILED, OTHER = "(error)", "(not a choice)"
 LOW_MASS = 0.05
 UNKNOWN, NO_PICK = -1, -2  # the index of a missing reference, and of the answer of an error row
@@ -33,6 +33,16 @@ PROBABILITIES = "label_probabilities"
 HELD_OUT = "_held_out."  # before a column that is corrected by a fit which did not see the row
 MIN_PROBABILITY = float(np.finfo(np.float32).tiny)  # of a label that was scored; one that was skipped has 0
 Column: TypeAlias = pa.Array | pa.ChunkedArray
+
+
+@dataclass
+class _Agreement:
+    """How the answers compare with the references, in the parts so far."""
+
+    by_label: npt.NDArray[np.int64]  # [3, labels]: right answers, answers, and references
+    by_confidence: ConfidenceFigures = field(default_factory=ConfidenceFigures)
+    confusion: Counter[tuple[int, ...]] = field(default_factory=Counter)
+    num_strays: int = 0  # references that are none of the labels
 
 
 class LabelScorer(Scorer):
@@ -115,13 +125,13 @@ class LabelScorer(Scorer):
     def before_calibration(self, finished: FinishedOutput) -> dict[str, Any]:
         """The counts and the scores of the model's own labels."""
         before = copy(self)
-        before._version, before._group_column = UNCALIBRATED, None
+        before._version, before.group_column = UNCALIBRATED, None
         before.prediction_column = self.prefix + UNCALIBRATED + self.answer_name
-        counts = np.zeros(len(self.labels), np.int64)
-        for part in finished.read([before.prediction_column]):
-            counts += self._label_counts(self.picks(part.column(0)))
-        metrics = before.scores(finished)["metrics"] if self._reference else {}
-        return {"counts": dict(zip(self.labels, counts.tolist(), strict=True)), "metrics": metrics}
+        counts, sums = np.zeros(len(self.labels), np.int64), before.score_sums()
+        for part in finished.read(before.columns()):
+            counts += self._label_counts(self.picks(part[before.prediction_column]))
+            sums.add(part)
+        return {"counts": dict(zip(self.labels, counts.tolist(), strict=True)), "metrics": sums.figures()["metrics"]}
 
     def check_references(self, data: Input) -> None:
         """Raises `JobError` if they are letters or count from 1. Stops reading at one that shows otherwise."""
@@ -159,68 +169,69 @@ class LabelScorer(Scorer):
             return {}
         known, picked, confidence = self._judged(part)
         is_right = (known == picked).all(1).astype(np.float64)
-        by_bin = np.zeros((len(part), 3, BINS))  # rows, confidence, right
-        by_bin[np.arange(len(part)), :, np.minimum(confidence * BINS, BINS - 1).astype(int)] = np.stack(
-            [picked[:, 0] != NO_PICK, confidence, is_right], 1
-        )
         measures = {
             "accuracy": Measure.mean_of(is_right),
             **self._f1_measures(self._as_flags(known), self._as_flags(picked)),
-            "calibration_error": Measure(by_bin.reshape(len(part), 3 * BINS), _calibration_error),
+            "calibration_error": calibration_error(confidence, is_right, picked[:, 0] != NO_PICK),
         }
         for measure in measures.values():
             measure.counts[known[:, 0] == UNKNOWN] = np.nan
         return measures
 
     def conclude(self, finished: FinishedOutput) -> dict[str, Any]:
-        counts, masses = np.zeros((2, len(self.labels)), np.int64), np.zeros(2)  # of earlier rows, and of new ones
-        has_mass = self.is_tree
-        parts = finished.read([self.prediction_column, *([f"{self.prefix}label_mass"] if has_mass else [])])
+        counts = np.zeros((2, len(self.labels)), np.int64)  # of earlier rows, and of new ones
+        total_mass, num_masses = 0.0, 0
+        sums, agreement = self.score_sums(), _Agreement(np.zeros((3, len(self.labels)), np.int64))
+        parts = finished.read([*self.columns(), *([f"{self.prefix}label_mass"] if self.is_tree else [])])
         for part, is_new in zip(parts, finished.new_rows, strict=True):
             picks = self.picks(part[self.prediction_column])
             counts += self._label_counts(picks[~is_new]), self._label_counts(picks[is_new])
-            mass = self.numbers(part, "label_mass") if has_mass else np.zeros(0)
-            masses += np.nansum(mass), np.isfinite(mass).sum()
+            sums.add(part)
+            if self.is_tree:
+                masses = self.numbers(part, "label_mass")
+                total_mass += float(np.nansum(masses))
+                num_masses += int(np.isfinite(masses).sum())
+            if self._reference:
+                self._add_to(agreement, part)
         old, new = (Counter(dict(zip(self.labels, each, strict=True))) for each in counts.tolist())
         labels = distribution(self.labels, new, old)
-        labels["mean_mass"] = masses[0] / masses[1] if masses[1] else None
-        if masses[1] and labels["mean_mass"] < LOW_MASS:
-            log.warning(
-                "the labels hold %.2g of the probability: the model wants to say something else", labels["mean_mass"]
-            )
+        labels["mean_mass"] = mass = total_mass / num_masses if num_masses else None
+        if mass is not None and mass < LOW_MASS:
+            log.warning("the labels hold %.2g of the probability: the model wants to say something else", mass)
         if self._reference:
-            labels |= self._against_references(finished)
-        return super().conclude(finished) | {"labels": labels}
+            labels |= self._figures_of(agreement, sums)
+        return self._scores_in(sums) | {"labels": labels}
 
-    def _against_references(self, finished: FinishedOutput) -> dict[str, Any]:
-        by_label, by_confidence = np.zeros((3, len(self.labels)), np.int64), ConfidenceFigures(BINS)
-        confusion: Counter[tuple[int, ...]] = Counter()
-        strays = 0
-        for part in finished.read(list(dict.fromkeys(self.reads))):
-            known, picked, confidence = self._judged(part)
-            is_known = known[:, 0] != UNKNOWN
-            by_confidence.add(confidence, known, picked, is_known & (picked[:, 0] != NO_PICK))
-            known, picked = known[is_known], picked[is_known]
-            is_picked, applies = self._as_flags(picked), self._as_flags(known)
-            by_label += [flags.sum(0) for flags in (is_picked & applies, is_picked, applies)]
-            strays += int(self._is_stray(known).sum())
-            confusion.update(self._confusion(known, picked))
-        if strays:
+    def _add_to(self, agreement: _Agreement, part: pa.Table) -> None:
+        known, picked, confidence = self._judged(part)
+        is_known = known[:, 0] != UNKNOWN
+        agreement.by_confidence.add(confidence, known, picked, is_known & (picked[:, 0] != NO_PICK))
+        known, picked = known[is_known], picked[is_known]
+        is_picked, applies = self._as_flags(picked), self._as_flags(known)
+        agreement.by_label += [flags.sum(0) for flags in (is_picked & applies, is_picked, applies)]
+        agreement.num_strays += int(self._is_stray(known).sum())
+        agreement.confusion.update(self._confusion(known, picked))
+
+    def _figures_of(self, agreement: _Agreement, sums: ScoreSums) -> dict[str, Any]:
+        if strays := agreement.num_strays:
             log.warning(
                 "%d rows' '%s' is not one of %s; they count as wrong", strays, self._reference, self._labels_name
             )
-        figures = {
-            "by_label": {
-                label: {
-                    "precision": hits / picks if picks else None,
-                    "recall": hits / references if references else None,
-                    "references": references,
-                }
-                for label, (hits, picks, references) in zip(self.labels, by_label.T.tolist(), strict=True)
-            },
-            "confusion": self._nested(confusion),
+        by_label = {
+            label: {
+                "precision": hits / picks if picks else None,
+                "recall": hits / references if references else None,
+                "references": references,
+            }
+            for label, (hits, picks, references) in zip(self.labels, agreement.by_label.T.tolist(), strict=True)
         }
-        return figures | by_confidence.figures(self._shown)
+        return {
+            "by_label": by_label,
+            "confusion": self._nested(agreement.confusion),
+            "calibration": describe_bins(sums.totals("calibration_error")),
+            "precision_curve": agreement.by_confidence.precision_curve(),
+            "confident_mistakes": agreement.by_confidence.mistakes(self._shown),
+        }
 
     def _judged(self, part: pa.Table) -> tuple[Indexes, Indexes, Numbers]:
         """Each row's reference, its answer, and its confidence."""
@@ -315,8 +326,3 @@ def _macro_f1(sums: Numbers) -> float:
     """Over the labels that are known or picked at least once."""
     hits, appearances = sums.reshape(2, -1)
     return float((hits[appearances > 0] / appearances[appearances > 0]).mean()) if appearances.any() else np.nan
-
-
-def _calibration_error(sums: Numbers) -> float:
-    rows, confidence, right = sums.reshape(3, -1)
-    return float(abs(confidence - right).sum() / rows.sum()) if rows.any() else np.nan

@@ -1,6 +1,7 @@
 """Labels that are all numbers, whose probabilities also give an expected score."""
 
 import math
+from collections import defaultdict
 from typing import Any
 
 import numpy as np
@@ -9,9 +10,9 @@ import pyarrow.compute as pc
 
 from jobs.scoring.choices import as_text
 from jobs.scoring.labels import PROBABILITIES, UNKNOWN, Column, LabelScorer, probability_matrix
+from jobs.scoring.scorer import ScoreSums
 from jobs.scoring.statistics import Interval, Measure, Numbers, Z
 from jobs.scoring.tags import TagScorer
-from pipeline.output.reader import FinishedOutput
 from pipeline.spec.job import Job
 
 
@@ -45,33 +46,49 @@ class RatingScorer(LabelScorer):
     def measure(self, part: pa.Table) -> dict[str, Measure]:
         if not self._reference:
             return {}
-        scores, references = self._pairs(part)
+        scores, references = self.pairs(part)
         return super().measure(part) | {"mean_absolute_error": Measure.mean_of(abs(scores - references))}
 
-    def scores(self, finished: FinishedOutput) -> dict[str, Any]:
-        """Ranks are not sums over rows, so the pairs are held in memory."""
-        figures = super().scores(finished)
-        if not figures["metrics"]:
-            return figures
-        pairs, groups = [], []
-        numbers = {name: number for number, name in enumerate(figures["groups"])}
-        for part in finished.read(self.columns()):
-            pairs.append(self._pairs(part))
-            groups += [np.array([numbers[name] for name in self.group_names(part).tolist()])] if numbers else []
-        all_pairs, group_of = np.hstack(pairs), np.concatenate([[], *groups])
-        figures["metrics"]["rank_correlation"] = rank_correlation(all_pairs)
-        for name, number in numbers.items():
-            figures["groups"][name]["metrics"]["rank_correlation"] = rank_correlation(all_pairs[:, group_of == number])
-        return figures
+    def score_sums(self) -> ScoreSums:
+        return _WithRanks(self) if self._reference else super().score_sums()
 
     def _expected(self, probabilities: Column) -> Numbers:
         return np.asarray(probability_matrix(probabilities) @ self._ratings)
 
-    def _pairs(self, part: pa.Table) -> Numbers:
+    def pairs(self, part: pa.Table) -> Numbers:
         """[2, rows]: scores and references. A reference may lie between two choices."""
         references = np.array([number_in(as_text(value)) for value in self.values(part, str(self._reference))])
         references[self.known(part)[:, 0] == UNKNOWN] = np.nan
         return np.stack([self._expected(part[self.prefix + self._version + PROBABILITIES]), references])
+
+
+class _WithRanks(ScoreSums):
+    """Ranks are not sums over rows, so the pairs are held in memory."""
+
+    def __init__(self, scorer: RatingScorer) -> None:
+        super().__init__(scorer)
+        self._ratings = scorer
+        self._pairs: dict[str | None, list[Numbers]] = defaultdict(list)  # by group, or under None without groups
+
+    def add(self, part: pa.Table) -> None:
+        super().add(part)
+        pairs = self._ratings.pairs(part)
+        if not self._ratings.group_column:
+            self._pairs[None].append(pairs)
+            return
+        names = self._ratings.group_names(part)
+        for name in np.unique(names).tolist():
+            self._pairs[name].append(pairs[:, names == name])
+
+    def figures(self) -> dict[str, Any]:
+        figures = super().figures()
+        by_group = {name: np.hstack(pairs) for name, pairs in self._pairs.items()}
+        if figures["metrics"]:
+            all_pairs = np.hstack([np.zeros((2, 0)), *by_group.values()])
+            figures["metrics"]["rank_correlation"] = rank_correlation(all_pairs)
+        for name, group in figures["groups"].items():
+            group["metrics"]["rank_correlation"] = rank_correlation(by_group[name])
+        return figures
 
 
 def rank_correlation(pairs: Numbers) -> Interval:

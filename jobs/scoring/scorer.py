@@ -32,7 +32,7 @@ class Scorer(ABC):
     def __init__(self, job: Job, schema: pa.Schema) -> None:
         self.prefix, self._schema, self._names = job.output.prefix, schema, schema.names
         self._expects_unscored = job.label.is_fitted  # which is fitted to a few rows, for the sake of the others
-        self._group_column = self.input_column("eval.group_column", job.eval.group_column)
+        self.group_column = self.input_column("eval.group_column", job.eval.group_column)
 
     @abstractmethod
     def derive(self, inputs: pa.Table, answers: pa.Table) -> list[pa.Array]: ...
@@ -55,7 +55,7 @@ class Scorer(ABC):
 
     def columns(self) -> list[str]:
         own = (self.prefix + name for name in ("sample_index", "finish_reason"))
-        return list(dict.fromkeys([*own, *self.reads, *filter(None, [self._group_column])]))
+        return list(dict.fromkeys([*own, *self.reads, *filter(None, [self.group_column])]))
 
     def is_skipped(self, part: pa.Table) -> npt.NDArray[np.bool_]:
         """For each sample, whether `when` left its question out."""
@@ -71,37 +71,58 @@ class Scorer(ABC):
         return np.asarray(part[self.prefix + name].cast(pa.float64()).to_numpy(), np.float64)
 
     def group_names(self, part: pa.Table) -> npt.NDArray[np.str_]:
-        return np.array(["null" if value is None else str(value) for value in python_values(part[self._group_column])])
+        return np.array(["null" if value is None else str(value) for value in python_values(part[self.group_column])])
+
+    def score_sums(self) -> "ScoreSums":
+        return ScoreSums(self)
 
     def conclude(self, finished: FinishedOutput) -> dict[str, Any]:
-        """Figures for the summary."""
-        figures = self.scores(finished)
+        """Figures for the summary, from one reading of the parts."""
+        sums = self.score_sums()
+        for part in finished.read(self.columns()):
+            sums.add(part)
+        return self._scores_in(sums)
+
+    def _scores_in(self, sums: "ScoreSums") -> dict[str, Any]:
+        figures = sums.figures()
         if (unscored := figures["rows_unscored"]) and not self._expects_unscored:
             log.warning("%d rows have nothing to be scored against, and are left out of the scores", unscored)
         return figures
 
-    def scores(self, finished: FinishedOutput) -> dict[str, Any]:
-        whole: dict[str, Sums] = {}
-        groups: dict[str, dict[str, Sums]] = {}
-        num_rows = 0
-        for part in finished.read(self.columns()):
-            measures, starts = self.measure(part), self.row_starts(part)
-            num_rows += len(starts)
-            _add(whole, measures, slice(None))
-            if self._group_column:
-                names = self.group_names(part)[starts]
-                for name in np.unique(names).tolist():
-                    _add(groups.setdefault(name, {}), measures, names == name)
-                if len(groups) > MAX_GROUPS:
-                    raise JobError(
-                        f"eval.group_column has over {MAX_GROUPS:,} values; name a coarser one (the answers are kept)"
-                    )
-        unscored = num_rows - max((sums.num_rows for sums in whole.values()), default=num_rows)
+
+class ScoreSums:
+    """The scores of a whole output and of each group of its rows, which are summed a part at a time."""
+
+    def __init__(self, scorer: Scorer) -> None:
+        self._scorer, self._num_rows = scorer, 0
+        self._whole: dict[str, Sums] = {}
+        self._groups: dict[str, dict[str, Sums]] = {}
+
+    def add(self, part: pa.Table) -> None:
+        """`part` has the scorer's `columns`."""
+        measures, starts = self._scorer.measure(part), self._scorer.row_starts(part)
+        self._num_rows += len(starts)
+        _add(self._whole, measures, slice(None))
+        if self._scorer.group_column:
+            names = self._scorer.group_names(part)[starts]
+            for name in np.unique(names).tolist():
+                _add(self._groups.setdefault(name, {}), measures, names == name)
+            if len(self._groups) > MAX_GROUPS:
+                raise JobError(
+                    f"eval.group_column has over {MAX_GROUPS:,} values; name a coarser one (the answers are kept)"
+                )
+
+    def totals(self, metric: str) -> Numbers:
+        """The sums of its `Measure.counts`. Empty if there was no part."""
+        return self._whole[metric].totals if self._whole else np.zeros(0)
+
+    def figures(self) -> dict[str, Any]:
+        unscored = self._num_rows - max((sums.num_rows for sums in self._whole.values()), default=self._num_rows)
         by_group = {
             name: {"rows": max(sums.num_rows for sums in by_metric.values()), "metrics": _intervals(by_metric)}
-            for name, by_metric in sorted(groups.items())
+            for name, by_metric in sorted(self._groups.items())
         }
-        return {"metrics": _intervals(whole), "groups": by_group, "rows_unscored": unscored}
+        return {"metrics": _intervals(self._whole), "groups": by_group, "rows_unscored": unscored}
 
 
 def _add(sums: dict[str, Sums], measures: dict[str, Measure], rows: Any) -> None:
