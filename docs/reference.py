@@ -1,8 +1,12 @@
 """Writes the reference of job keys, and a JSON Schema for editors, from the models in pipeline/spec."""
 
+import ast
+import inspect
 import json
 import re
 from collections.abc import Iterator
+from functools import cache
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, get_args
 
@@ -37,6 +41,12 @@ class AsWritten(GenerateJsonSchema):
             return {"anyOf": [*inner.get("anyOf", [inner]), {"type": "string"}]}
         return inner
 
+    def model_schema(self, schema: Any) -> Schema:
+        section = super().model_schema(schema)
+        for name, key in section["properties"].items():
+            key["description"] = re.sub(r"\[(.+?)\]\((.+?)\)", r"\1 (docs/\2)", _description(schema["cls"], name))
+        return section
+
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
 
@@ -47,7 +57,6 @@ def json_schema() -> str:
         for note in ("title", "description"):  # a class's name and docstring are for programmers
             section.pop(note, None)
         for name, key in section.get("properties", {}).items():
-            key["description"] = re.sub(r"\[(.+?)\]\((.+?)\)", r"\1 (docs/\2)", _on_one_line(key["description"]))
             if section is schema and name != "task":  # a heading with nothing under it is null
                 key.pop("default")
                 forms = {form: key.pop(form) for form in list(key) if form != "description"}
@@ -61,24 +70,25 @@ def keys_page() -> str:
     return "\n".join([INTRODUCTION, *_section(Job, "", {}), ""])
 
 
-def _section(model: type[BaseModel], path: str, homes: dict[tuple[str, str | None], str]) -> Iterator[str]:
+def _section(model: type[BaseModel], path: str, homes: dict[tuple[str, str], str]) -> Iterator[str]:
     """Its table, and then the sections inside it. `homes` has where each key was first described."""
     properties = model.model_json_schema()["properties"]
     shared: dict[str, list[str]] = {}
     yield "| Key | Type | Default | Description |\n| --- | --- | --- | --- |"
     for name, field in _own_keys_first(model):
-        if (home := homes.setdefault((name, field.description), path)) != path:
+        description = _description(model, name)
+        if (home := homes.setdefault((name, description), path)) != path:
             shared.setdefault(home, []).append(f"`{name}`")
         elif _inner(field.annotation):
-            yield f"| `{name}` | [section](#{(path + name).replace('.', '')}) | | {_first_sentence(field)} |"
+            yield f"| `{name}` | [section](#{(path + name).replace('.', '')}) | | {_first_sentence(description)} |"
         else:
             kind = "size" if _is_size(field.annotation) else _type(properties[name])
-            yield f"| `{name}` | {kind} | {_default(field)} | {_on_one_line(field.description)} |"
+            yield f"| `{name}` | {kind} | {_default(field)} | {description} |"
     for home, names in shared.items():
         yield f"\nIt also takes these keys of [`{home[:-1]}`](#{home[:-1]}): {', '.join(names)}."
     for name, field in _own_keys_first(model):
         if inner := _inner(field.annotation):
-            yield f"\n{'###' if path else '##'} {path}{name}\n\n{_on_one_line(field.description)}\n"
+            yield f"\n{'###' if path else '##'} {path}{name}\n\n{_description(model, name)}\n"
             yield from _section(inner, f"{path}{name}.", homes)
 
 
@@ -123,14 +133,28 @@ def _literal(value: Any) -> str:
     return f"`{value if isinstance(value, str) and value.strip() else json.dumps(value)}`"
 
 
-def _first_sentence(field: FieldInfo) -> str:
-    return re.split(r"(?<=\.) ", _on_one_line(field.description))[0]
+def _first_sentence(description: str) -> str:
+    return re.split(r"(?<=\.) ", description)[0]
 
 
-def _on_one_line(description: str | None) -> str:
-    if not description:
-        raise ValueError("every key in pipeline/spec needs a docstring")
-    return " ".join(description.split())
+def _description(model: type[BaseModel], key: str) -> str:
+    """The docstring under a key, on one line. pydantic could read them too, but would at every import."""
+    declaring = next(kind for kind in model.__mro__ if key in inspect.get_annotations(kind))
+    if key not in (docstrings := _docstrings(declaring)):
+        raise ValueError(f"the key '{key}' of {declaring.__name__} needs a docstring")
+    return " ".join(docstrings[key].split())
+
+
+@cache
+def _docstrings(model: type) -> dict[str, str]:
+    (definition,) = ast.parse(inspect.getsource(model)).body
+    assert isinstance(definition, ast.ClassDef)
+    docstrings = {}
+    for pair in pairwise(definition.body):
+        match pair:
+            case ast.AnnAssign(target=ast.Name(id=key)), ast.Expr(value=ast.Constant(value=str(text))):
+                docstrings[key] = text
+    return docstrings
 
 
 GENERATED = {

@@ -29,9 +29,7 @@ def as_list(value: Any) -> Any:
 class Section(BaseModel):
     """The docstring under a key is its entry in the manual and in the JSON Schema. `make docs` writes both."""
 
-    model_config = ConfigDict(
-        extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True, use_attribute_docstrings=True
-    )
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
 
 
 def refuse_keys(name: str, section: Section, what: str, *keys: str) -> None:
