@@ -5,7 +5,7 @@ OLDEST_TRITON := triton==3.6.*
 # Installing compiles nothing, which halves its time; what is imported must then be compiled only once.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-fast test-arm gpu-check lint docs bench constraints
+.PHONY: install demo test test-fast test-arm kill-points link-cuts gpu-check lint docs bench constraints
 
 install: .venv/installed
 
@@ -32,6 +32,13 @@ test-fast: install
 test-arm: install
 	apt-get install --yes --no-install-recommends gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user
 	$(BIN)/pytest -q tests/workers/kernels/test_arm.py
+
+# Too slow for CI. ARGS=--help describes each. Arrow's own allocator makes a fork costly.
+kill-points: install
+	ARROW_DEFAULT_MEMORY_POOL=system $(BIN)/python -m tests.faults.kill_points $(ARGS)
+
+link-cuts: install
+	$(BIN)/python -m tests.faults.link_cuts $(ARGS)
 
 # Installs only if there is no .venv and GPU_PYTHON names no other Python, so that it runs without a network.
 gpu-check: $(if $(GPU_PYTHON)$(wildcard .venv/installed),,install)

@@ -44,13 +44,26 @@ def leave_this_machines_network():
     _bring_up("services")
 
 
+def install_wheel(scratch):
+    """Returns a virtual environment for hosts to copy. It has no path to the checkout."""
+    venv, python = scratch / "venv", [sys.executable, "-m"]
+    subprocess.run([*python, "hatchling", "build", "-t", "wheel", "-d", scratch], check=True, capture_output=True)
+    subprocess.run([*python, "venv", "--without-pip", venv], check=True)
+    pip = [*python, "pip", "--python", venv / "bin/python", "install", "--quiet", "--no-compile", "--no-index"]
+    subprocess.run([*pip, "--no-deps", "--ignore-installed", *scratch.glob("*.whl")], check=True)
+    packages = next(venv.glob("lib/*/site-packages"))
+    (packages / "libraries.pth").write_text("/tmp/libraries\n")
+    shutil.copy(Path(__file__).with_name("host_startup.py"), packages / "sitecustomize.py")
+    return venv
+
+
 class Host:
-    def __init__(self, name, scratch, wheel, environment):
+    def __init__(self, name, scratch, venv, environment):
         self.name, self.address, self._folder = name, ADDRESSES[name], scratch / name
-        self._install(wheel)
+        self._furnish(venv)
         self._environment = environment | offline_head_environment(self._folder / "home")
         self._environment |= {"HOME": "/tmp/home", "PATH": "/tmp/venv/bin:/usr/bin:/bin", "LANG": "C.UTF-8"}
-        self._environment |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1", "HEAD_ADDRESS": ADDRESSES["head"]}
+        self._environment |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1", "HEAD_ADDRESS": f"{ADDRESSES['head']}:6379"}
         self._environment["RAY_OVERRIDE_RESOURCES"] = json.dumps(NO_TPU)
         setup = ["sh", "-ec", SETUP, "sh", self._folder, sysconfig.get_path("purelib"), name]
         self._first = subprocess.Popen(["unshare", "--net", "--uts", *OWN_PROCESSES, *setup], stdout=subprocess.PIPE)
@@ -74,19 +87,13 @@ class Host:
         count = int(dict(zip(lines[0].split(), lines[1].split(), strict=True))["OutNoRoutes"])
         assert not count, f"{self.name} looked {count} times for a route out of the bridge's network"
 
-    def _install(self, wheel):
+    def _furnish(self, venv):
         for name in ("home", "work", "libraries"):
             (self._folder / name).mkdir(parents=True)
         lines = [f"{address} {name}\n" for name, address in (ADDRESSES | {"localhost": "127.0.0.1"}).items()]
         (self._folder / "hosts").write_text("".join(lines))
         (self._folder / "nsswitch.conf").write_text("passwd: files\ngroup: files\nhosts: files\n")  # no DNS
-        venv = self._folder / "venv"
-        subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv], check=True)
-        pip = [sys.executable, "-m", "pip", "--python", venv / "bin/python", "install", "--quiet", "--no-compile"]
-        subprocess.run([*pip, "--no-index", "--no-deps", "--ignore-installed", wheel], check=True)
-        packages = next(venv.glob("lib/*/site-packages"))
-        (packages / "libraries.pth").write_text("/tmp/libraries\n")
-        shutil.copy(Path(__file__).with_name("host_startup.py"), packages / "sitecustomize.py")
+        shutil.copytree(venv, self._folder / "venv", symlinks=True)
 
 
 class Cut:

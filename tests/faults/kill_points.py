@@ -8,6 +8,7 @@ import argparse
 import faulthandler
 import gc
 import json
+import multiprocessing
 import os
 import random
 import shutil
@@ -18,7 +19,7 @@ import tempfile
 import traceback
 from collections import Counter
 from contextlib import ExitStack, redirect_stderr, redirect_stdout
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import tests.conftest  # noqa: F401  (first, since it keeps the libraries on this machine)
@@ -33,14 +34,14 @@ from pipeline.run import chunks, feed
 from tests.faults import engine
 from tests.faults.killers import ActorKiller, ProcessKiller
 from tests.faults.outcome import Outcome
-from tests.faults.places import Bucket, Folder
+from tests.faults.places import Bucket, Folder, serving_s3
 from tests.faults.planted import BUGS
 from tests.faults.simulation import Simulation
-from tests.faults.stories import JOBS, Story
+from tests.faults.stories import Story
 from tests.support.models import ModelZoo
 from tests.support.ray_cluster import RayCluster, wait_until
 
-LIMIT_SECONDS = {"disk": 30, "s3": 120, "ray": 240}  # for one command, on a busy machine
+LIMIT_SECONDS = {"disk": 120, "s3": 300, "ray": 300}  # for one command, on a busy machine
 
 
 class Telling:
@@ -119,8 +120,8 @@ class Telling:
                 os._exit(0)
         status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
         noted = list(map(json.loads, notes.read_text().splitlines()))
-        self.kills += [note | {"command": name, "attempt": label} for note in noted if "victim" in note]
-        if status == -signal.SIGKILL and any(note.get("victim") == "process" for note in noted):
+        self.kills += [{"victim": name, "attempt": label} | note for note in noted if "moment" in note]
+        if status == -signal.SIGKILL and any("point" in note for note in noted):
             return None
         assert status != 1, f"{name} hung ({label})"
         assert not status, f"{name} crashed with status {status} ({label})"
@@ -195,62 +196,72 @@ def _shardgen(*arguments):
 
 def _options():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--points", type=int, default=2000, help="stop after the story that reaches so many kills")
-    parser.add_argument("--seed", type=int, default=0, help="of the first story; with --points 1, the only one")
+    parser.add_argument("--stories", type=int, default=200, help="each has about a dozen kills")
+    parser.add_argument("--seed", type=int, default=0, help="of the first story")
     parser.add_argument(
         "--on",
         choices=list(LIMIT_SECONDS),
         default="disk",
         help="disk and s3 (moto) simulate Ray, so a seed repeats its kills exactly; ray is real, and writes to disk",
     )
+    parser.add_argument("--jobs", type=int, default=2, help="stories at a time")
     parser.add_argument("--plant", choices=list(BUGS), help="a bug, which the check must then find")
-    parser.add_argument("--kills", type=argparse.FileType("a"), help="a file that gets a line of JSON for each kill")
+    parser.add_argument("--kills", type=Path, help="a file that gets a line of JSON for each story, with its kills")
     return parser.parse_args()
+
+
+def _warm_up(scratch, model, options):
+    ssl.create_default_context = cache(ssl.create_default_context)  # the Hub's client makes one in every fork
+    tellings = [Telling(seed, scratch / "warm", model, Folder(scratch / "warm/root"), options) for seed in range(50)]
+    for telling in {telling.story.job: telling for telling in tellings}.values():
+        telling.warm_up()
+    gc.freeze()
+
+
+def _tell(scratch, model, options, seed):
+    """Returns the story's kills, and what went wrong."""
+    work = scratch / str(seed)
+    telling = Telling(
+        seed, work, model, Bucket(f"story-{seed}") if options.on == "s3" else Folder(work / "root"), options
+    )
+    try:
+        telling.check()
+    except Exception as error:
+        return {"seed": seed, "kills": telling.kills, "failure": f"{error!r:.500}; see {work}"}
+    shutil.rmtree(work)
+    return {"seed": seed, "kills": telling.kills, "failure": None}
 
 
 def main():
     options, scratch = _options(), Path(tempfile.mkdtemp(prefix="shardgen-kills-"))
     tempfile.tempdir, os.environ["TOKENIZERS_PARALLELISM"] = str(scratch), "false"  # a killed process tidies nothing
-    model, counts, failed = ModelZoo(scratch).path(max_position_embeddings=2048), Counter(), []
+    model, counts, num_failed = ModelZoo(scratch).path(max_position_embeddings=2048), Counter(), 0
     with ExitStack() as stack:
-        bucket = stack.enter_context(Bucket.served()) if options.on == "s3" else None
+        if options.on == "s3":
+            stack.enter_context(serving_s3())
         if options.on == "ray":
-            cluster = RayCluster(scratch, "--num-cpus=2", "--include-dashboard=false")
+            cluster = RayCluster(scratch, f"--num-cpus={2 * options.jobs}", "--include-dashboard=false")
             stack.callback(cluster.close)
             os.environ["RAY_ADDRESS"] = cluster.address
-        ssl.create_default_context = cache(ssl.create_default_context)  # the Hub's client makes one in every fork
-        jobs = set(JOBS)
-        for seed in range(100):
-            telling = Telling(seed, scratch / "warm", model, Folder(scratch / "warm/root"), options)
-            if telling.story.job in jobs:
-                jobs.remove(telling.story.job)
-                telling.warm_up()
-        gc.freeze()
-        seed = options.seed
-        while counts.total() < options.points:
-            work = scratch / str(seed)
-            telling = Telling(seed, work, model, bucket or Folder(work / "root"), options)
-            try:
-                telling.check()
-                if options.on == "ray":
-                    wait_until(lambda: not cluster.actors())
-                shutil.rmtree(work)
-            except Exception as error:
-                failed.append(seed)
-                print(f"seed {seed} ({telling.story.job}): {error!r:.500}; see {work}", flush=True)
-            for kill in telling.kills:
-                counts["actor" if kill["victim"] == "actor" else kill["command"], kill["moment"]] += 1
-                if options.kills:
-                    print(json.dumps({"on": options.on, "seed": seed, **kill}), file=options.kills, flush=True)
-            seed += 1
-            if options.points == 1:
-                break
+        _warm_up(scratch, model, options)
+        tellers = stack.enter_context(multiprocessing.get_context("fork").Pool(options.jobs))
+        seeds = range(options.seed, options.seed + options.stories)
+        for story in tellers.imap_unordered(partial(_tell, scratch, model, options), seeds):
+            counts.update((kill["victim"], kill["moment"]) for kill in story["kills"])
+            if story["failure"]:
+                num_failed += 1
+                print(f"seed {story['seed']}: {story['failure']}", flush=True)
+            if options.kills:
+                with options.kills.open("a") as file:
+                    file.write(json.dumps(story) + "\n")
+        if options.on == "ray":
+            wait_until(lambda: not cluster.actors())
     for (victim, moment), count in sorted(counts.items()):
         print(f"{count:6}  {victim}: {moment}")
-    print(f"{counts.total()} kills in the stories {options.seed} to {seed - 1}, of which {len(failed)} failed")
-    if not failed:
+    print(f"{counts.total()} kills in {options.stories} stories, of which {num_failed} failed")
+    if not num_failed:
         shutil.rmtree(scratch)
-    sys.exit(bool(failed))
+    sys.exit(bool(num_failed))
 
 
 if __name__ == "__main__":

@@ -70,7 +70,7 @@ class ProcessKiller:
     def _reach(self, moment, path):
         self.num_points += 1
         if self.num_points - 1 == self._point:
-            self._note(victim="process", moment=moment, where=path.removeprefix(self._root))
+            self._note(point=self._point, moment=moment, where=path.removeprefix(self._root))
             os.kill(os.getpid(), signal.SIGKILL)
 
 

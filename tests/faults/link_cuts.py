@@ -13,13 +13,14 @@ import sys
 import tempfile
 import threading
 import time
+import traceback
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import boto3
 import psutil
 
-from tests.faults.hosts import ADDRESSES, Cut, Host, leave_this_machines_network
+from tests.faults.hosts import ADDRESSES, Cut, Host, install_wheel, leave_this_machines_network
 from tests.faults.outcome import Outcome
 from tests.support.hub import Hub
 from tests.support.s3 import S3Server
@@ -27,8 +28,13 @@ from tests.support.s3 import S3Server
 NUM_ROWS, SAMPLES = 1500, 2
 LIMIT_SECONDS = 900  # for anything that is waited for, on a busy machine
 RAY = ["python", "-m", "ray.scripts.scripts"]
-# A raylet waits only 15 s for its agents' ports, which a busy machine may not meet. All but one can be given.
-START_ATTEMPTS = 6
+# With these, Ray starts on a busy machine too.
+PATIENCE = {
+    "RAY_worker_register_timeout_seconds": "300",
+    "RAY_agent_register_timeout_ms": "300000",
+    "RAY_DASHBOARD_STARTUP_TIMEOUT_S": "300",
+    "RAY_DASHBOARD_SUBPROCESS_MODULE_WAIT_READY_TIMEOUT": "300",
+}
 PORTS = ["--dashboard-agent-grpc-port=7001", "--runtime-env-agent-port=7002", "--metrics-export-port=7003"]
 JOB = f"""
 model: {{name: tiny/llama}}
@@ -64,19 +70,20 @@ class Site:
         rows = "".join(json.dumps({"id": n, "prompt": f"row {n % 1000}"}) + "\n" for n in range(NUM_ROWS))
         self.s3.put_object(Bucket="cuts", Key="rows.jsonl", Body=rows)
         make_model = "import sys, pathlib, tests.support.models as m; m.ModelZoo(pathlib.Path(sys.argv[1])).path()"
-        subprocess.run([sys.executable, "-c", make_model, scratch / "hub"], check=True, capture_output=True)
-        hub.repositories["tiny/llama"] = next((scratch / "hub").iterdir())
-        subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", scratch], check=True)
+        making = subprocess.Popen([sys.executable, "-c", make_model, scratch / "hub"])  # while Ray starts
+        venv = install_wheel(scratch)
         environment = keys | {"HF_ENDPOINT": hub.url, "HF_HUB_DISABLE_TELEMETRY": "1", "OMP_NUM_THREADS": "1"}
         environment |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32), "RAY_worker_niceness": "0"}
-        environment |= {"RAY_worker_register_timeout_seconds": "300", "RAY_agent_register_timeout_ms": "300000"}
-        self.hosts = [Host(name, scratch, next(scratch.glob("*.whl")), environment) for name in list(ADDRESSES)[1:]]
+        environment |= PATIENCE
+        self.hosts = [Host(name, scratch, venv, environment) for name in list(ADDRESSES)[1:]]
         self.head, *self.workers, self.laptop = self.hosts
         self.laptop.write("job.yaml", JOB)
         self._nodes = {}
         self._start_ray(self.head, "--head", "--num-cpus=0", f"--dashboard-host={self.head.address}")
         for worker in self.workers:
             self._join(worker)
+        assert making.wait() == 0
+        hub.repositories["tiny/llama"] = next((scratch / "hub").iterdir())
 
     def cut_off(self, host):
         return Cut(host, [None, *(other for other in self.hosts if other is not host)])
@@ -123,13 +130,11 @@ class Site:
     def _start_ray(self, host, *options):
         log = self.scratch / f"{host.name}.log"
         options += ("--block", f"--node-ip-address={host.address}", "--object-store-memory=100000000", *PORTS)
-        for _ in range(START_ATTEMPTS):
-            self._nodes[host] = host.start(*RAY, "start", *options, log=log)
-            wait_for(lambda: "runtime started" in log.read_text() or self._nodes[host].poll() is not None, "Ray")
-            host.check_stayed_inside()
-            if self._nodes[host].poll() is None:
-                return say(f"Ray runs on {host.name}")
-        raise AssertionError(log.read_text())
+        self._nodes[host] = node = host.start(*RAY, "start", *options, log=log)
+        wait_for(lambda: "Ray runtime started" in log.read_text() or node.poll() is not None, f"Ray on {host.name}")
+        assert node.poll() is None, log.read_text()
+        host.check_stayed_inside()
+        say(f"Ray runs on {host.name}")
 
 
 def _credentials(keys):
@@ -265,10 +270,17 @@ def main():
     expected, _ = Run(site, "undisturbed").finish()
     assert [row["id"] for row in expected.listed["out"]] == [n for n in range(NUM_ROWS) for _ in range(SAMPLES)]
     assert not any(row["error"] for row in expected.listed["out"])
+    failed = []
     for name in (name for name in CASES if name in cases):
         say(f"{name}: {CASES[name].__doc__}")
-        CASES[name](site).check_equals(expected, has_same_history=True)
-        say("its output equals the undisturbed run's")
+        try:
+            CASES[name](site).check_equals(expected, has_same_history=True)
+            say("its output equals the undisturbed run's")
+        except AssertionError:
+            traceback.print_exc()
+            failed.append(name)
+    if failed:
+        sys.exit(f"failed: {', '.join(failed)}")
     shutil.rmtree(scratch, ignore_errors=True)
 
 

@@ -25,39 +25,39 @@ class Folder:
 
 
 class Bucket:
-    NAME = "faults"
-    root = f"s3://{NAME}"
-
-    def __init__(self):
+    def __init__(self, name):
+        self._name, self.root = name, f"s3://{name}"
         self._client, self._contents = boto3.client("s3"), {}  # by ETag
-        self._client.create_bucket(Bucket=self.NAME)
-
-    @classmethod
-    @contextmanager
-    def served(cls):
-        """By moto, in a process of its own."""
-        ours, theirs = multiprocessing.Pipe()
-        server = multiprocessing.get_context("fork").Process(target=_serve, args=(theirs,))
-        server.start()
-        try:
-            os.environ.update(ours.recv())
-            yield cls()
-        finally:
-            server.kill()
+        self._client.create_bucket(Bucket=name)
 
     def files(self):
         for each in (objects := self._objects()):
             if each["ETag"] not in self._contents:
-                self._contents[each["ETag"]] = self._client.get_object(Bucket=self.NAME, Key=each["Key"])["Body"].read()
+                self._contents[each["ETag"]] = self._client.get_object(Bucket=self._name, Key=each["Key"])[
+                    "Body"
+                ].read()
         return {each["Key"]: self._contents[each["ETag"]] for each in objects}
 
     def clear(self):
         if keys := [{"Key": each["Key"]} for each in self._objects()]:
-            self._client.delete_objects(Bucket=self.NAME, Delete={"Objects": keys})
+            self._client.delete_objects(Bucket=self._name, Delete={"Objects": keys})
 
     def _objects(self):
-        pages = self._client.get_paginator("list_objects_v2").paginate(Bucket=self.NAME)
+        pages = self._client.get_paginator("list_objects_v2").paginate(Bucket=self._name)
         return [each for page in pages for each in page.get("Contents", [])]
+
+
+@contextmanager
+def serving_s3():
+    """By moto, in a process of its own."""
+    ours, theirs = multiprocessing.Pipe()
+    server = multiprocessing.get_context("fork").Process(target=_serve, args=(theirs,))
+    server.start()
+    try:
+        os.environ.update(ours.recv())
+        yield
+    finally:
+        server.kill()
 
 
 def _serve(connection):

@@ -21,6 +21,7 @@ from tests.faults.engine import Unordered
 from tests.support.stand_in import text_of
 from workers.protocol.wire import deserialize_shard, serialize_report
 
+LIMIT_SECONDS = 3600  # on the simulated clock
 SLOW_SECONDS = 3.8  # long enough for an idle actor to help, and too short for a story's cluster.hang_seconds
 
 
@@ -125,6 +126,7 @@ class Simulation:
     def _wait(self, calls, num_returns=1, timeout=None):
         for waiting in self.actors_on(None):
             waiting.look_for_room()
+        assert self.now < LIMIT_SECONDS, "the run hangs"
         self.now = max(self.now, min([self.now + timeout, *(call.due for call in calls)]))
         ready = [call for call in calls if call.due <= self.now][:num_returns]
         return ready, [call for call in calls if call not in ready]
