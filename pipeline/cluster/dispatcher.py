@@ -13,12 +13,16 @@ import numpy.typing as npt
 import pyarrow as pa
 
 from pipeline.cluster.actor import Actor, Answered
-from pipeline.cluster.pool import ActorFailure, ActorPool
+from pipeline.cluster.pool import POLL_SECONDS, ActorFailure, ActorPool
 from pipeline.errors import RunError
 from workers.protocol.requests import NO_ROW, Answer, Result, RowError
 from workers.protocol.wire import NO_REQUESTS, Shard, outcomes_in, results_batch
 
 IDLE_SECONDS = 3.0  # after this, an actor helps with rows that others are slow with
+# A call costs the driver about a millisecond, and an actor that is short of rows replies after every step. So calls
+# that bring no rows go out in rounds, which are further apart the more actors there are.
+ROUND_SECONDS_PER_ACTOR = 0.005
+MAX_ROUND_SECONDS = 0.5
 MAX_FAILURES_IN_A_ROW = 10  # beyond two for each actor
 POISON_GROUPS = 8  # that a dead actor's rows are split into
 MAX_DEATHS_ALONE = 2  # before a row is given up
@@ -32,6 +36,7 @@ class Dispatcher:
         self._copied: set[int] = set()
         self._isolating: dict[Actor, int] = {}  # with the size of its group
         self._failures_in_a_row = 0
+        self._next_round_at = 0.0
         self._answered_by: list[tuple[Actor, npt.NDArray[np.int64]]] = []  # the rows of the last `advance`
         self._follow_ups: dict[Actor, list[Shard]] = defaultdict(list)
 
@@ -52,10 +57,12 @@ class Dispatcher:
                 shard = shard[~is_its]
         self._queue.extend(shard)
 
-    def advance(self) -> Answered | None:
-        """Hands out work, then takes in whatever the actors report within a moment."""
+    def advance(self, seconds: float = POLL_SECONDS) -> Answered | None:
+        """Hands out work, then takes in whatever the actors report within that time."""
         self._hand_out()
-        replies, settled, self._answered_by = self._pool.poll(), [], []
+        if any(actor.held.load and not actor.is_busy for actor in self._pool.ready):
+            seconds = max(min(seconds, self._next_round_at - time.monotonic()), 0)
+        replies, settled, self._answered_by = self._pool.poll(seconds=seconds), [], []
         for actor, answered in replies.results:
             if len((answered := self._first_answers(answered)).requests):
                 actor.rows_done += len(answered.requests)
@@ -84,9 +91,6 @@ class Dispatcher:
 
     def _hand_out(self) -> None:
         actors, num_placed = [actor for actor in self._pool.ready if not actor.is_draining], len(self._pool.placed)
-        for actor in self._pool.ready:
-            if actor.is_draining and actor.held.load and not actor.is_busy:
-                actor.exchange(NO_REQUESTS)
         for actor in [actor for actor in self._follow_ups if actor not in actors or actor in self._isolating]:
             self._queue.put_back(Shard.joined(self._follow_ups.pop(actor)))
         # Near the end, or in a small job, the first actor must not take what others could run.
@@ -107,8 +111,19 @@ class Dispatcher:
                     shard = Shard.joined([shard, self._queue.take(room)])
                 elif is_idle and not shard and time.monotonic() - actor.advanced_at > IDLE_SECONDS:
                     shard = self._stragglers(actor)
-            if shard or not is_idle:
+            if shard:
                 actor.exchange(shard)
+        self._ask_for_results()
+
+    def _ask_for_results(self) -> None:
+        """Of the actors that hold rows, and were given no more."""
+        actors, now = self._pool.ready, time.monotonic()
+        if now < self._next_round_at:
+            return
+        self._next_round_at = now + min(ROUND_SECONDS_PER_ACTOR * (len(actors) - 1), MAX_ROUND_SECONDS)
+        for actor in actors:
+            if actor.held.load and not actor.is_busy:
+                actor.exchange(NO_REQUESTS)
 
     def _stragglers(self, helper: Actor) -> Shard:
         """Rows that have been out for longer than the helper needs for one. Those sent last are taken first."""

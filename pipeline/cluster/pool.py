@@ -102,13 +102,11 @@ class ActorPool:
         self._warn(found.engine.warnings)
         return found
 
-    def poll(self, min_actors: int = 1) -> Replies:
-        """Waits a moment for replies."""
+    def poll(self, min_actors: int = 1, seconds: float = POLL_SECONDS) -> Replies:
+        """Waits up to that long for the first reply."""
         by_call = {actor.call: actor for actor in self._actors if actor.is_busy}
         calls, replies = [*by_call, *self._pending_node_checks], Replies()
-        if not ray.wait(calls, timeout=POLL_SECONDS)[0]:
-            calls = []
-        answered = set(ray.wait(calls, num_returns=len(calls), timeout=0)[0])
+        answered = _answered(calls, seconds)
         for call, actor in by_call.items():
             try:
                 if call in answered:
@@ -316,6 +314,14 @@ class ActorPool:
         for warning in set(warnings) - self._warned:
             log.warning("%s", warning)
         self._warned.update(warnings)
+
+
+def _answered(calls: list[Any], seconds: float) -> set[Any]:
+    if not calls:
+        time.sleep(seconds)
+    elif ray.wait(calls, timeout=seconds)[0]:
+        return set(ray.wait(calls, num_returns=len(calls), timeout=0)[0])
+    return set()
 
 
 def _has_failed(call: Any) -> bool:

@@ -25,6 +25,7 @@ from pipeline.sources.source import take_rows
 from pipeline.task import SKIPPED, Record, error_record, with_schema
 from workers.protocol.requests import NO_ROW, RowError
 
+BRIEF_SECONDS = 0.02
 NOT_ASKED: Record = {"finish_reason": SKIPPED, "num_generated_tokens": 0}
 Places = npt.NDArray[np.intp]
 
@@ -60,14 +61,15 @@ class RunLoop:
         return self._dispatcher if self._dispatcher and not self._dispatcher.is_idle else None
 
     def _advance(self, feed: Prefetcher[Batch]) -> None:
-        dispatcher = self._busy_dispatcher
+        dispatcher, seconds = self._busy_dispatcher, POLL_SECONDS
         if not feed.has_ended and self._journal.has_room and (dispatcher is None or dispatcher.wants_rows):
             # Waiting for the reader is harmless only if there is nothing to collect meanwhile.
             if batch := feed.take(0 if dispatcher else POLL_SECONDS):
                 self._accept(batch)
+            seconds = BRIEF_SECONDS  # the next batch may be ready long before an actor replies
         elif dispatcher is None:
-            time.sleep(POLL_SECONDS / 10)
-        if (dispatcher := self._busy_dispatcher) and (answered := dispatcher.advance()):
+            time.sleep(BRIEF_SECONDS)
+        if (dispatcher := self._busy_dispatcher) and (answered := dispatcher.advance(seconds)):
             self._settle(answered)
         while self._waiting and (follow_ups := self._waiting.release()):
             self._accept(batch_of(follow_ups, self._plan.prepared))

@@ -141,7 +141,7 @@ def without_ray(monkeypatch, service=StandIn):
         actor = LocalActor(settings)
         actor.results = []
 
-        def poll():
+        def poll(seconds):
             results, actor.results = actor.results, []
             return Replies([(actor, actor.held.take(each)) for each in results])
 

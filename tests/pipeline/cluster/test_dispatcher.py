@@ -82,7 +82,7 @@ class PacedActor:
 
 def test_faster_actors_pull_more_and_the_input_is_read_only_as_needed():
     slow, fast = actors = [PacedActor(1), PacedActor(4)]
-    pool = SimpleNamespace(ready=actors, placed=actors, poll=lambda: Replies(slow.answer() + fast.answer()))
+    pool = SimpleNamespace(ready=actors, placed=actors, poll=lambda seconds: Replies(slow.answer() + fast.answer()))
     dispatcher, num_read, answered = Dispatcher(pool), 0, []
     while num_read < 1000 or not dispatcher.is_idle:
         while num_read < 1000 and dispatcher.wants_rows:
@@ -95,14 +95,32 @@ def test_faster_actors_pull_more_and_the_input_is_read_only_as_needed():
     assert fast.rows_done > 3 * slow.rows_done > 0
 
 
+def test_many_actors_that_get_no_rows_are_asked_for_results_only_in_rounds(monkeypatch):
+    clock, calls, actors = SimpleNamespace(now=0.0), [], [PacedActor(1) for _ in range(100)]
+    monkeypatch.setattr("pipeline.cluster.dispatcher.time", SimpleNamespace(monotonic=lambda: clock.now))
+
+    def poll(seconds):
+        clock.now += min(seconds, 0.01) + 0.001  # actors that are short of rows reply after every step
+        return Replies()
+
+    dispatcher = Dispatcher(SimpleNamespace(ready=actors, placed=actors, poll=poll))
+    dispatcher.add(Shard.of([Request(row, [row], Decoding()) for row in range(100)]))
+    dispatcher.advance()
+    for actor in actors:
+        actor.exchange = calls.append
+    while clock.now < 1.2:
+        dispatcher.advance()
+    assert len(calls) == 2 * len(actors)
+
+
 @pytest.mark.parametrize("is_lost", [False, True])
 def test_a_follow_up_goes_to_the_actor_that_has_its_conversation_while_that_lives(is_lost):
     actors = [PacedActor(1), PacedActor(1)]
-    pool = SimpleNamespace(ready=actors, placed=actors, poll=lambda: Replies([*actors[-1].answer()]))
+    pool = SimpleNamespace(ready=actors, placed=actors, poll=lambda seconds: Replies([*actors[-1].answer()]))
     dispatcher = Dispatcher(pool)
     dispatcher.add(Shard.of([Request(row, [row], Decoding()) for row in range(6)]))
     (answered,) = dispatcher.outcomes()
-    pool.poll = Replies
+    pool.poll = lambda seconds: Replies()
     dispatcher.add(Shard.of([Request(10, [answered, 1], Decoding(), follows=answered)]))
     expected = actors[0] if is_lost else actors[1]
     pool.ready = pool.placed = actors[:1] if is_lost else actors
