@@ -54,12 +54,12 @@ def copy_to_removed(folder: LeasedFolder, name: str, source: AnswerFile, is_copi
 def _parquet_bytes(table: pa.Table) -> bytes:
     buffer = pa.BufferOutputStream()
     rows_in_group = max(len(table) // (table.nbytes // MAX_CHUNK_BYTES + 1), 1)
-    pq.write_table(table, buffer, row_group_size=rows_in_group, compression="zstd", use_dictionary=_not_floats(table))
+    pq.write_table(table, buffer, row_group_size=rows_in_group, compression="zstd", use_dictionary=_texts(table))
     return bytes(buffer.getvalue())
 
 
-def _not_floats(table: pa.Table) -> list[str]:
-    """The paths of those columns in parquet. A dictionary of floats takes long to build, and makes the file larger."""
+def _texts(table: pa.Table) -> list[str]:
+    """Their paths in parquet. A dictionary of token ids or floats is slow to build, and saves nothing."""
     pq.write_metadata(table.schema, buffer := pa.BufferOutputStream())
     leaves = pq.read_metadata(pa.BufferReader(buffer.getvalue())).schema
-    return [leaf.path for leaf in leaves if leaf.physical_type not in ("FLOAT", "DOUBLE")]
+    return [leaf.path for leaf in leaves if leaf.physical_type == "BYTE_ARRAY"]

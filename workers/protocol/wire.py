@@ -86,7 +86,11 @@ class Shard:
         return len(self.numbers)
 
     def __getitem__(self, chosen: slice | npt.NDArray[Any]) -> "Shard":
-        return Shard(self.numbers[chosen], self.objects[chosen], self.notes[chosen])
+        if isinstance(chosen, slice):
+            return Shard(self.numbers[chosen], self.objects[chosen], self.notes[chosen])
+        # `take` copies whole records, where indexing goes field by field.
+        places = np.flatnonzero(chosen) if chosen.dtype == bool else chosen
+        return Shard(self.numbers.take(places), self.objects.take(places, axis=0), self.notes.take(places))
 
     @property
     def rows(self) -> npt.NDArray[np.int64]:
