@@ -20,6 +20,7 @@ from typing import Any
 import numpy as np
 import typer
 
+from benchmarks.cores import CoreUse
 from benchmarks.stand_in_engines import ACTORS_PER_PROCESS, MAX_SEQUENCES, ROWS_PER_SECOND, SLOT_LOGS
 from benchmarks.workloads import Data, read_rows
 
@@ -77,6 +78,7 @@ def idle(actors: int = 64, processes: int = 64, seconds: int = 60, replay: bool 
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as logs:
         os.environ[SLOT_LOGS] = logs
         _append(Path(folder, "in", "a.jsonl"), texts, range(count))
+        core_use = CoreUse()
         run = measure(Path(folder), texts, "PacedEngine", processes, replay)
         times = np.concatenate([np.fromfile(log) for log in Path(logs).iterdir()]).reshape(-1, 4)
     times = times[np.argsort(times[:, 1])]
@@ -87,6 +89,8 @@ def idle(actors: int = 64, processes: int = 64, seconds: int = 60, replay: bool 
         span = until - arrivals.min()
         busy = (ends.clip(max=until) - starts.clip(max=until)).sum() / (actors * MAX_SEQUENCES * span)
         print(f"from the first row until {title} ({span:.1f} s): {1 - busy:.1%} of the slots idle")
+    cores = core_use.between(arrivals.min(), arrivals.max())
+    print("cores in use until the last row is sent:", ", ".join(f"{role} {use:.2f}" for role, use in cores.items()))
 
 
 @app.command()

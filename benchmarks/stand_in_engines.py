@@ -6,13 +6,15 @@ import math
 import os
 import random
 import time
-from array import array
-from collections import deque
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+import pyarrow.compute as pc
 
+from workers.protocol import wire
 from workers.protocol.engine import EngineInfo, Report
 from workers.protocol.requests import Request, Result, Sample, Scores
 
@@ -27,6 +29,8 @@ STEP_SECONDS = 4.3 * MAX_SEQUENCES / 1024 / MEAN_TOKENS
 ROWS_PER_SECOND = 1024 / 4.3
 LOAD_SECONDS = 15  # for the weights; prompt workers start meanwhile
 REPORT_SECONDS = 0.5  # as in `workers.service`, which would import torch
+NUM_ANSWERS = 256 * 11  # variants, by lengths
+ROW, ARRIVAL, START, END = range(4)
 
 
 def _answer(num_tokens: int, generator: random.Random) -> Sample:
@@ -75,43 +79,59 @@ class PacedEngine(InstantEngine):
 
     A row takes the slot that is free first, for a step for each of its tokens. The times are worked out as it
     arrives, and logged as (row, arrival, start, end).
+
+    A real actor has a core of its own to make an object of each request and result. Here all share the driver's
+    cores, so this one keeps both in columns. The driver sends and gets the same bytes.
     """
 
     def __init__(self, *_: object) -> None:
         super().__init__()
         time.sleep(LOAD_SECONDS)
+        rows = np.arange(NUM_ANSWERS)
+        self._stock = wire.results_batch(list(map(self._result, rows.tolist(), _num_tokens(rows).tolist())))
+        wire.deserialize_shard, wire.results_batch = _rows_in, lambda results: results
         self._slots_free_at = [0.0] * self._num_slots  # a heap
-        self._starts: deque[float] = deque()  # of the rows that wait
-        self._running: list[tuple[float, int, int]] = []  # a heap of (end, row, tokens)
+        self._held = np.empty((0, 4))  # as in the log
         self._log = Path(os.environ[SLOT_LOGS], str(os.getpid())).open("ab", buffering=0)  # noqa: SIM115
 
-    def exchange(self, requests: list[Request]) -> Report:
-        self._place(requests)
+    def exchange(self, rows: Any) -> Report:
+        self._place(rows)
         time.sleep(self._seconds_to_report())
-        now, results = time.monotonic(), []
-        while self._running and self._running[0][0] <= now:
-            results.append(self._result(*heapq.heappop(self._running)[1:]))
+        has_ended = self._held[:, END] <= time.monotonic()
+        ended, self._held = self._held[has_ended, ROW].astype(np.int64), self._held[~has_ended]
         self._steps += 1
-        return Report(results, steps=self._steps)
+        return Report(self._results(ended), steps=self._steps)
 
-    def _place(self, requests: list[Request]) -> None:
-        now, times = time.monotonic(), array("d")
-        for request in requests:
-            num_tokens = MEAN_TOKENS + 16 * (request.row * 7 % 11 - 5)  # half to one and a half times the mean
-            start = max(now, self._slots_free_at[0])
-            end = start + num_tokens * STEP_SECONDS
-            heapq.heapreplace(self._slots_free_at, end)
-            heapq.heappush(self._running, (end, request.row, num_tokens))
-            self._starts.append(start)
-            times.extend((request.row, now, start, end))
-        self._log.write(times)
+    def _place(self, rows: npt.NDArray[np.int64]) -> None:
+        now, slots, durations = time.monotonic(), self._slots_free_at, _num_tokens(rows) * STEP_SECONDS
+        freed_at = [heapq.heapreplace(slots, max(now, slots[0]) + each) for each in durations.tolist()]
+        starts = np.maximum(freed_at, now)
+        times = np.column_stack([rows, np.full(len(rows), now), starts, starts + durations])
+        self._held = np.concatenate([self._held, times])
+        self._log.write(times.tobytes())
 
     def _seconds_to_report(self) -> float:
         """Until a step finishes a row while at most half a batch waits, or a report is due."""
-        now = time.monotonic()
-        while self._starts and self._starts[0] <= now:
-            self._starts.popleft()
-        half = self._num_slots // 2
-        runs_short_at = self._starts[-half - 1] if len(self._starts) > half else now
-        first_end = self._running[0][0] if self._running else math.inf
+        now, half, starts = time.monotonic(), self._num_slots // 2, self._held[:, START]  # which only rise
+        runs_short_at = starts[-half - 1] if len(starts) > half else now
+        first_end = self._held[:, END].min(initial=math.inf)
         return min(max(runs_short_at - now, first_end - now, STEP_SECONDS), REPORT_SECONDS)
+
+    def _results(self, rows: npt.NDArray[np.int64]) -> Any:
+        """Stock answers, each with its own row's number before its text."""
+        stock = self._stock.take(rows % NUM_ANSWERS)
+        samples = stock["samples"]
+        fields = dict(zip(samples.type.value_type.names, samples.values.flatten(), strict=True))
+        fields["text"] = pc.binary_join_element_wise(pa.array(rows).cast(pa.string()), fields["text"], "/")
+        own = pa.ListArray.from_arrays(samples.offsets, pa.StructArray.from_arrays(fields.values(), fields))
+        return pa.RecordBatch.from_arrays([pa.array(rows), own, *stock.columns[2:]], schema=wire.RESULTS)
+
+
+def _num_tokens(rows: npt.NDArray[np.int64]) -> npt.NDArray[np.int64]:
+    """From half to one and a half times the mean."""
+    return MEAN_TOKENS + 16 * (rows * 7 % 11 - 5)
+
+
+def _rows_in(shard: bytes) -> npt.NDArray[np.int64]:
+    numbers, _ = wire.decompressed(shard)
+    return np.frombuffer(numbers, wire.NUMBERS)["row"]
