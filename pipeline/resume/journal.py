@@ -16,7 +16,7 @@ from pipeline.resume.columns import MAX_CHUNK_BYTES, OutputColumns
 from pipeline.resume.diff import REQUEST, ResumePlan
 from pipeline.resume.keys import UNREADABLE
 from pipeline.resume.scan import Slice
-from pipeline.resume.stored import AnswerFile
+from pipeline.resume.stored import AnswerFile, split_by_file
 from pipeline.resume.writer import OutputWriter
 from pipeline.sources.source import take_rows
 from pipeline.task import Ask, mixed_table
@@ -67,11 +67,8 @@ class Assembler:
         origins = resume.origin[input_slice.positions]
         part_origin = resume.num_stored + input_slice.start  # origins from here on are rows of this part
         found = list(part.fresh)
-        elsewhere = np.flatnonzero((origins != REQUEST) & (origins < part_origin))
-        file_numbers = np.searchsorted(self._starts, origins[elsewhere], "right") - 1
-        for number in np.unique(file_numbers).tolist():
-            rows = elsewhere[file_numbers == number]
-            found.append(self._answers_in(number).take(origins[rows] - self._starts[number], rows + input_slice.start))
+        for number, places, rows in split_by_file(self._starts, np.where(origins < part_origin, origins, REQUEST)):
+            found.append(self._answers_in(number).take(rows, places + input_slice.start))
 
         row_at = np.empty(len(origins), np.int64)
         positions = np.concatenate([answers.positions for answers in found]) - input_slice.start

@@ -158,10 +158,8 @@ class AnswerIndex:
     def by_file(self, wanted: Digests) -> Iterator[tuple[AnswerFile, npt.NDArray[np.intp], npt.NDArray[np.intp]]]:
         """Each file that answers some of the keys, their positions among `wanted`, and their rows in the file."""
         found, starts = self.find(wanted), np.cumsum([0, *(len(file.keys) for file in self.files)])
-        numbers = np.searchsorted(starts, found, "right") - 1
-        for number in np.unique(numbers[found >= 0]).tolist():
-            positions = np.flatnonzero(numbers == number)
-            yield self.files[number], positions, found[positions] - starts[number]
+        for number, places, rows in split_by_file(starts, found):
+            yield self.files[number], places, rows
 
     @cached_property
     def _sorted(self) -> tuple[Digests, npt.NDArray[np.intp]]:
@@ -172,6 +170,20 @@ class AnswerIndex:
             usable = np.concatenate([usable, np.flatnonzero(~is_final)])
         usable = usable[np.argsort(keys[usable], kind="stable")]
         return keys[usable], usable
+
+
+def split_by_file(
+    starts: npt.ArrayLike, rows: npt.NDArray[np.int64]
+) -> Iterator[tuple[int, npt.NDArray[np.intp], npt.NDArray[np.intp]]]:
+    """`rows` count through files that begin at `starts`, and are -1 where no file has them.
+
+    Gives each file's number, the places of its rows among `rows`, and those rows counted within the file.
+    """
+    starts = np.asarray(starts)
+    numbers = np.searchsorted(starts, rows, "right") - 1
+    for number in np.unique(numbers[rows >= 0]).tolist():
+        places = np.flatnonzero(numbers == number)
+        yield number, places, rows[places] - starts[number]
 
 
 def segment_bytes(answers: pa.Table, keys: RowKeys, results_id: str) -> bytes:

@@ -15,6 +15,7 @@ from pipeline.resume.diff import REQUEST, ResumePlan
 from pipeline.resume.journal import MAX_FILES_IN_MEMORY, Destinations
 from pipeline.resume.keys import Mask
 from pipeline.resume.scan import Slice
+from pipeline.resume.stored import split_by_file
 from pipeline.run.prepare import PreparedJob
 from pipeline.run.requests import WantedRow
 from pipeline.sources.source import Values, take_rows
@@ -90,13 +91,10 @@ class Conversations:
         for index, positions in self._followed(input_slice.positions).items():
             ask, positions = self.asks[index], np.unique(positions)
             positions = positions[~resume.is_new[positions]]
-            origins = resume.origin[positions]
-            numbers = np.searchsorted(resume.file_starts, origins, "right") - 1
-            for number in np.unique(numbers).tolist():
-                rows = origins[numbers == number] - resume.file_starts[number]
+            for number, places, rows in split_by_file(resume.file_starts, resume.origin[positions]):
                 answers = take_rows(ask.unmixed(self._answers_in(number)), rows)
                 answered = as_followed(ask, answers, [False] * len(rows), [NO_ROW] * len(rows))
-                found.update(zip(positions[numbers == number].tolist(), answered, strict=True))
+                found.update(zip(positions[places].tolist(), answered, strict=True))
         return found
 
     def count_uses(self) -> npt.NDArray[np.int32]:

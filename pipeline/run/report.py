@@ -159,13 +159,9 @@ def _cell(scalar: pa.Scalar) -> str:
         return "(cannot be shown)"
     if isinstance(value, float):
         return f"{value:.4g}"
-    text = (
-        value
-        if isinstance(value, str)
-        else ""
-        if value is None
-        else json.dumps(value, ensure_ascii=False, default=_other)
-    )
+    if value is None:
+        return ""
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=_other)
     return _shortened(text, MAX_OPENED_CHARACTERS)
 
 
