@@ -253,11 +253,14 @@ def number_copies(keys: RowKeys) -> None:
     words = keys["content"][starts]
     words[:, 0] = keys["identity"][starts, 0]  # the content's first word, before a changed file altered it
     order = np.argsort(_as_digests(words), kind="stable")
-    ranks = np.arange(len(order))
-    is_first_copy = starts_a_run(_as_digests(words)[order])
-    rank_of_first_copy = np.maximum.accumulate(np.where(is_first_copy, ranks, 0))
-    words[order, 1] += (ranks - rank_of_first_copy).astype("u8")
+    words[order, 1] += copy_numbers(_as_digests(words)[order]).astype("u8")
     keys["identity"] = words[input_row_of(keys)]
+
+
+def copy_numbers(ordered: Digests) -> npt.NDArray[np.intp]:
+    """For each, how many equal ones stand before it."""
+    ranks = np.arange(len(ordered))
+    return ranks - np.maximum.accumulate(np.where(starts_a_run(ordered), ranks, 0))
 
 
 def starts_a_run(ordered: Digests) -> npt.NDArray[np.bool_]:

@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
 import xxhash
 
 from pipeline.resume.keys import (
@@ -88,10 +90,8 @@ class RowReader:
 
         Such rows have no marks of their own, so their keys differ from a blank row's only by their digests.
         """
-        table, ids = rows.written, self.id_columns
-        if isinstance(table, list) or rows.faults or self.files or any(ask.task.reads_each_row for ask in self.asks):
-            return None
-        if len(ids) > 1 or not is_flat(table, self.all_columns) or any(table[name].null_count for name in ids):
+        table, ids = self._flat_table(rows), self.id_columns
+        if table is None or self.files or any(ask.task.reads_each_row for ask in self.asks):
             return None
         blank: list[Values | str] = [RowValues()]
         keys = np.tile(self.keys(blank, self._marks(blank, ())), (len(table), 1))  # [rows, keys of a row]
@@ -135,11 +135,21 @@ class RowReader:
         """Doing it again takes them off."""
         return with_order_marks(keys, self.asks, rows, order_marks(rows, self.templated_columns, self.chat_columns))
 
-    def identities(self, rows: Rows) -> list[bytes]:
-        """One for each row, before its copies are numbered."""
-        if self.id_column:
-            return self._ids(replace(self, columns=[], asks=()).values(rows))
-        return self._contents(self.values(rows))
+    def identities(self, rows: Rows) -> npt.NDArray[np.uint64]:
+        """[rows, 2], before the copies of a row are numbered."""
+        ids = self.id_columns
+        reader = replace(self, columns=[], asks=()) if ids else self
+        if (table := reader._flat_table(rows)) is not None:
+            return id_digests_of(table[ids[0]]) if ids else digests_of(table, self.columns)
+        values = reader.values(rows)
+        return as_words(self._ids(values) if ids else self._contents(values))
+
+    def _flat_table(self, rows: Rows) -> pa.Table | None:
+        """The rows, if their digests can be taken by columns."""
+        table, ids = rows.written, self.id_columns
+        if isinstance(table, list) or rows.faults or len(ids) > 1 or not is_flat(table, self.all_columns):
+            return None
+        return None if any(table[name].null_count for name in ids) else table
 
     def _contents(self, rows: list[Values | str]) -> list[bytes]:
         return [_fault_digest(row) if isinstance(row, str) else digest(row, self.columns) for row in rows]

@@ -10,10 +10,10 @@ import numpy as np
 import numpy.typing as npt
 import xxhash
 
-from pipeline.resume.keys import Digests, starts_a_run
+from pipeline.resume.keys import Digests, copy_numbers
 from pipeline.resume.row_reader import RowReader
 from pipeline.sources.combined import Input
-from pipeline.sources.source import BATCH_ROWS, Rows, Source
+from pipeline.sources.source import Rows, Source
 
 
 def draw_sample(data: Input, reader: RowReader, size: int, seed: int) -> Input:
@@ -33,17 +33,16 @@ def _identities_in(data: Input, source: Source, reader: RowReader) -> Digests:
     """Equal for the copies of a row."""
     digests = bytearray()
     for rows in data.read(source):
-        for start in range(0, len(rows), BATCH_ROWS):  # a table in memory comes in one piece
-            digests += b"".join(reader.identities(rows.slice(start, min(start + BATCH_ROWS, len(rows)))))
+        for batch in rows.batches():
+            digests += reader.identities(batch).tobytes()
     return np.frombuffer(digests, "S16")
 
 
 def _choose(identities: Digests, size: int, seed: int) -> npt.NDArray[np.bool_]:
     order = np.argsort(identities, kind="stable")
     identities = identities[order]
-    ranks = np.arange(len(order))
-    first_copy = np.maximum.accumulate(np.where(starts_a_run(identities), ranks, 0))
-    copy_number = ranks - first_copy
+    copy_number = copy_numbers(identities)
+    first_copy = np.arange(len(order)) - copy_number
     drawers = np.empty(len(order), [("identity", "S16"), ("copy", "<u8")])
     drawers["identity"], drawers["copy"] = identities, copy_number
     draws = np.fromiter((xxhash.xxh3_64_intdigest(drawer, seed) for drawer in drawers.view("V24")), "u8", len(order))

@@ -15,12 +15,11 @@ import numpy.typing as npt
 import xxhash
 
 from pipeline.output.integrity import PARALLEL_READS
-from pipeline.resume.keys import as_words
 from pipeline.resume.row_reader import RowReader
 from pipeline.sources.combined import Input
 from pipeline.sources.listing import root_of
 from pipeline.sources.opening import reading
-from pipeline.sources.source import BATCH_ROWS, Rows, Source
+from pipeline.sources.source import Rows, Source
 from pipeline.sources.unification import conform
 from pipeline.spec.input import InputSpec, Shard
 from pipeline.spec.job import Job
@@ -66,12 +65,9 @@ def shards_of_rows(identities: npt.NDArray[np.uint64], total: int) -> npt.NDArra
 def own_rows(data: Input, reader: RowReader, shard: Shard) -> Input:
     def of_shard(source: Source) -> Source:
         def read() -> Iterator[Rows]:
-            for batch in source.read():
-                for start in range(0, len(batch), BATCH_ROWS):  # a table in memory comes in one piece
-                    rows = batch.slice(start, min(start + BATCH_ROWS, len(batch)))
-                    identities = reader.identities(conform(rows, data.schema, source.name))
-                    shards = shards_of_rows(as_words(identities), shard.total)
-                    yield rows.take(np.flatnonzero(shards == shard.number))
+            for rows in (batch for whole in source.read() for batch in whole.batches()):
+                identities = reader.identities(conform(rows, data.schema, source.name))
+                yield rows.take(np.flatnonzero(shards_of_rows(identities, shard.total) == shard.number))
 
         return replace(source, num_rows=None, read=read)
 

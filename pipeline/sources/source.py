@@ -1,6 +1,7 @@
 """What the driver reads from, whatever the format."""
 
 import base64
+from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain
@@ -34,6 +35,10 @@ class Rows:
         faults = {row - start: fault for row, fault in self.faults.items() if start <= row < end}
         return Rows(self.table.slice(start, end - start), faults, self.written[start:end])
 
+    def batches(self) -> Iterator["Rows"]:
+        """For work that copies its rows, since a table in memory comes in one piece."""
+        return (self.slice(start, min(start + BATCH_ROWS, len(self))) for start in range(0, len(self), BATCH_ROWS))
+
     def take(self, indices: npt.NDArray[np.intp]) -> "Rows":
         rows, written = indices.tolist(), self.as_written
         faults = {position: self.faults[row] for position, row in enumerate(rows) if row in self.faults}
@@ -60,18 +65,24 @@ def regroup(batches: Iterable[Rows], sizes: Iterable[int], max_bytes: int = 1 <<
         group: list[Rows] = []
         num_rows = num_bytes = 0
         while num_rows < size and (batch := rest or next(filter(None, remaining), None)):
-            count = min(size - num_rows, len(batch))
-            while count > 1 and num_bytes + batch.table.slice(0, count).nbytes > max_bytes:
-                count //= 2
-            head, rest = batch.slice(0, count), batch.slice(count, len(batch))
-            if group and num_bytes + head.table.nbytes > max_bytes:
+            count = _num_rows_within(batch.table[: size - num_rows], max_bytes - num_bytes)
+            if not count and group:
                 rest = batch
                 break
+            count = max(count, 1)
+            head, rest = batch.slice(0, count), batch.slice(count, len(batch))
             group.append(head)
             num_rows, num_bytes = num_rows + count, num_bytes + head.table.nbytes
         if not group:
             return
         yield _joined(group)
+
+
+def _num_rows_within(table: pa.Table, max_bytes: int) -> int:
+    """All that fit, so that reading a group again by its length gives the same chunks, and the same checksum."""
+    if table.nbytes <= max_bytes:
+        return len(table)
+    return bisect_right(range(1, len(table)), max_bytes, key=lambda count: table[:count].nbytes)
 
 
 def _joined(group: list[Rows]) -> Rows:
@@ -115,7 +126,8 @@ def renamed(row: Values, spellings: dict[str, str]) -> Values:
 def take_rows(table: pa.Table, indices: npt.NDArray[np.intp]) -> pa.Table:
     """Arrow's own `take` lacks some types, such as the string views of Polars, and fails on a column of over 2 GiB."""
     try:
-        return table.take(indices)
+        first, last = (int(indices.min()), int(indices.max())) if len(indices) else (0, -1)
+        return table[first : last + 1].take(indices - first)  # it copies all that it is given into one chunk first
     except (pa.ArrowNotImplementedError, pa.ArrowInvalid, pa.ArrowCapacityError):
         return pa.concat_tables([table.slice(0, 0), *(table.slice(index, 1) for index in indices.tolist())])
 

@@ -93,6 +93,12 @@ def test_parts_have_the_same_checksums_wherever_blocks_end(tmp_path, max_bytes):
     assert checksums("a" * 2000, limit=None)[1:] == expected[1:]
 
 
+def test_a_part_that_its_bytes_ended_has_the_same_checksum_when_read_again():
+    batches = [Rows(pa.table({"text": [f"{row} " * 900 for row in range(1024)]}))] * 2
+    groups = list(regroup(batches, [3000] * 9, 3_000_000))
+    assert list(map(checksum_of, regroup(batches, map(len, groups)))) == list(map(checksum_of, groups))
+
+
 @pytest.mark.parametrize(
     "sections",
     [
@@ -116,4 +122,5 @@ def test_keys_are_the_same_by_columns(zoo, tmp_path, sections):
     reader = RunPlan(job, make_task, table, Store(str(tmp_path))).prepared.reader
     rows = Rows(pa.concat_tables([table[:7], table[7:]]))
     assert np.array_equal(reader.keys_by_columns(rows), reader.read(rows).keys)
+    assert np.array_equal(reader.identities(rows), reader.identities(Rows(table, as_written=table.to_pylist())))
     assert reader.keys_by_columns(Rows(table.set_column(3, "count", pa.array([1.0] * 40)))) is None
