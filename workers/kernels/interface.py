@@ -87,6 +87,11 @@ class AttentionLayer:
         return self.shape.key_dim + self.is_latent * self.shape.value_dim
 
 
+def after_norm(norm: ResidualOp, linear: Linear) -> ResidualOp:
+    """For a backend that does not fuse the two."""
+    return lambda update, residual: linear(norm(update, residual))
+
+
 class StepAttention(Protocol):
     def __call__(
         self,

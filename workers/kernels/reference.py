@@ -27,6 +27,7 @@ from workers.kernels.interface import (
     RmsNorm,
     Rotary,
     StepAttention,
+    after_norm,
 )
 from workers.kernels.linear import Linear, LinearWeights, join, torch_linear
 from workers.kernels.plan import FIRST_PARTIAL, AttentionPlan, Tiling
@@ -62,7 +63,7 @@ class _SpanBatch:
     padding: torch.Tensor  # [spans, keys], true past a span's last key
 
 
-class ReferenceAttention:
+class ReferenceStep:
     def __init__(self, plan: AttentionPlan, device: torch.device) -> None:
         slots = upload(plan.slots, device, torch.long)
         self._pages, self._offsets = slots // BLOCK_SIZE, slots % BLOCK_SIZE
@@ -101,6 +102,10 @@ class ReferenceAttention:
             out *= torch.sigmoid(log_total - layer.sinks.view(log_total.shape[1:]))
         return out.view(num_tokens, heads, -1).to(query.dtype)
 
+    def attend_fused(self, layer: AttentionLayer, pool: LayerPool, qkv: torch.Tensor, rotary: Rotary) -> torch.Tensor:
+        query, key, value = rotated_heads(layer, qkv, rotary, self._positions)
+        return self(layer, pool, query, (key, value)).flatten(1)
+
     def _attend(
         self, layer: AttentionLayer, pool: LayerPool, grouped: torch.Tensor, batch: _SpanBatch
     ) -> tuple[torch.Tensor, torch.Tensor]:
@@ -116,9 +121,8 @@ class ReferenceAttention:
         if layer.window is not None:
             hidden |= distance >= layer.window
 
-        queries = (
-            grouped[batch.queries].float() * layer.scale
-        )  # 16 bits would round large scores by more than they differ
+        # In float32, since 16 bits would round large scores by more than they differ.
+        queries = grouped[batch.queries].float() * layer.scale
         scores = torch.einsum("sqhgd,skhd->sqhgk", queries, keys.float())
         if layer.softcap is not None:
             scores = torch.tanh(scores / layer.softcap) * layer.softcap
@@ -175,7 +179,7 @@ class ReferenceKernels:
         """They handle every layer."""
 
     def prepare(self, plan: AttentionPlan, device: torch.device) -> StepAttention:
-        return _ReferenceStep(plan, device)
+        return ReferenceStep(plan, device)
 
     def linear(self, weights: LinearWeights) -> Linear:
         return torch_linear(weights)
@@ -184,7 +188,7 @@ class ReferenceKernels:
         return partial(_add_and_normalize, norm)
 
     def norm_linear(self, norm: ResidualNorm, weights: LinearWeights) -> ResidualOp:
-        return _after_norm(norm, self.linear(weights))
+        return after_norm(self.norm(norm), self.linear(weights))
 
     def gated_mlp(self, mlp: GatedMlp) -> Linear:
         gate_and_up, down = self.linear(join([mlp.gate, mlp.up])), self.linear(mlp.down)
@@ -197,7 +201,7 @@ class ReferenceKernels:
         return gated_mlp
 
     def norm_mlp(self, norm: ResidualNorm, mlp: GatedMlp) -> ResidualOp:
-        return _after_norm(norm, self.gated_mlp(mlp))
+        return after_norm(self.norm(norm), self.gated_mlp(mlp))
 
     def activated_linear(self, weights: LinearWeights, activation: Activation) -> Linear | None:
         return None
@@ -210,12 +214,6 @@ class ReferenceKernels:
 
     def experts(self, experts: Experts) -> MixExperts | None:
         return None
-
-
-class _ReferenceStep(ReferenceAttention):
-    def attend_fused(self, layer: AttentionLayer, pool: LayerPool, qkv: torch.Tensor, rotary: Rotary) -> torch.Tensor:
-        query, key, value = rotated_heads(layer, qkv, rotary, self._positions)
-        return self(layer, pool, query, (key, value)).flatten(1)
 
 
 def rms_norm(norm: RmsNorm, inputs: torch.Tensor) -> torch.Tensor:
@@ -244,7 +242,3 @@ def _add_and_normalize(norm: ResidualNorm, update: torch.Tensor | None, residual
     if update is not None:
         residual += rms_norm(norm.update_norm, update) if norm.update_norm else update
     return rms_norm(norm.norm, residual).to(residual.dtype)
-
-
-def _after_norm(norm: ResidualNorm, linear: Linear) -> ResidualOp:
-    return lambda update, residual: linear(_add_and_normalize(norm, update, residual))

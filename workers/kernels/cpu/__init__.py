@@ -23,6 +23,7 @@ from workers.kernels.interface import (
     ResidualNorm,
     ResidualOp,
     StepAttention,
+    after_norm,
 )
 from workers.kernels.linear import Linear, LinearWeights, simulate_w8a8
 from workers.kernels.plan import AttentionPlan, Tiling
@@ -57,7 +58,7 @@ class CpuKernels:
         return CpuResidualNorm(self._library, norm)
 
     def norm_linear(self, norm: ResidualNorm, weights: LinearWeights) -> ResidualOp:
-        return _chained(self.norm(norm), self.linear(weights))
+        return after_norm(self.norm(norm), self.linear(weights))
 
     def gated_mlp(self, mlp: GatedMlp) -> Linear:
         gate_and_up = PanelLinear(self._library, [mlp.gate, mlp.up], mlp.activation, is_int16=self.has_int16_matmul)
@@ -65,7 +66,7 @@ class CpuKernels:
         return lambda inputs: down(gated(inputs))
 
     def norm_mlp(self, norm: ResidualNorm, mlp: GatedMlp) -> ResidualOp:
-        return _chained(self.norm(norm), self.gated_mlp(mlp))
+        return after_norm(self.norm(norm), self.gated_mlp(mlp))
 
     def activated_linear(self, weights: LinearWeights, activation: Activation) -> Linear | None:
         return simulate_w8a8(weights, PanelLinear(self._library, [weights], activation, is_int16=self.has_int16_matmul))
@@ -79,7 +80,3 @@ class CpuKernels:
 
     def experts(self, experts: Experts) -> MixExperts | None:
         return CpuExperts(experts, self._target_flags, is_int16=self.has_int16_matmul)
-
-
-def _chained(norm: ResidualOp, linear: Linear) -> ResidualOp:
-    return lambda update, residual: linear(norm(update, residual))
