@@ -16,6 +16,7 @@ from tests.support.triton_runs import DEVICE
 from workers.checks.kernels import check_delta_rule
 from workers.kernels.compare import MismatchError
 from workers.kernels.cpu.delta_net import CpuDeltaRule
+from workers.kernels.cpu.library import load_library
 from workers.kernels.delta_net import DeltaNet, torch_delta_rule, upload_tables
 from workers.kernels.gpu import delta_net as gpu_delta_net
 from workers.kernels.gpu.delta_net import triton_delta_rule
@@ -25,7 +26,7 @@ from workers.models.recurrent.mixers import TracedMixer
 CPU = torch.device("cpu")
 RULES = {
     "torch": lambda: (torch_delta_rule, CPU),
-    "c": lambda: (CpuDeltaRule(), CPU),
+    "c": lambda: (CpuDeltaRule(load_library()), CPU),
     "triton": lambda: (triton_delta_rule, DEVICE),
 }
 WIDTH = 16
@@ -96,7 +97,7 @@ def test_the_bits_of_short_runs_do_not_depend_on_cuts_or_drafts(name, monkeypatc
 
 @pytest.mark.parametrize("shape", [(2, 4, 128, 128), (3, 3, 40, 72, 3), (1, 1, 256, 256)])
 def test_the_c_kernel_equals_the_reference(target_flags, shape):
-    check_delta_rule(CpuDeltaRule(target_flags), layer_of(*shape), torch.float32)
+    check_delta_rule(CpuDeltaRule(load_library(target_flags)), layer_of(*shape), torch.float32)
 
 
 @pytest.mark.parametrize(("shape", "dtype"), [((1, 1, 128, 32), torch.bfloat16), ((1, 2, 36, 40, 3), torch.float32)])

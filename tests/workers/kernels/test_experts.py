@@ -5,7 +5,7 @@ import torch
 
 from workers.checks.doctor import kernel_checks
 from workers.kernels.compare import sample_routing
-from workers.kernels.cpu.experts import CpuExperts
+from workers.kernels.cpu import CpuKernels
 from workers.kernels.experts import Experts, torch_experts
 from workers.kernels.gpu import TritonKernels
 from workers.kernels.gpu import experts as gpu_experts
@@ -70,7 +70,7 @@ def test_a_tokens_bits_do_not_depend_on_its_neighbours():
 def test_the_c_kernel_equals_the_reference_whatever_the_neighbours(target_flags, activation):
     experts = transposed_with_biases(activation)
     experts.up[1] = experts.up[1].bfloat16()  # stored in half the room of the others
-    kernel, inputs = CpuExperts(experts, target_flags), sample_routing(experts, top_k=3)
+    kernel, inputs = CpuKernels(target_flags).experts(experts), sample_routing(experts, top_k=3)
     found = kernel(*inputs)
     torch.testing.assert_close(found, torch_experts(experts, *inputs))
     assert kernel(*(x[:0] for x in inputs)).shape == (0, WIDTH)

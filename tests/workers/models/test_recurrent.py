@@ -20,6 +20,7 @@ from tests.support.simulated_gpu import simulated_gpu
 from workers.checks.doctor import kernel_checks
 from workers.kernels.cpu import CpuKernels
 from workers.kernels.cpu.delta_net import CpuDeltaRule
+from workers.kernels.cpu.library import load_library
 from workers.kernels.experts import torch_experts
 from workers.kernels.gpu import TritonKernels
 
@@ -29,6 +30,10 @@ ONE_HEAD = SHORT | {"linear_num_key_heads": 1, "linear_num_value_heads": 1}
 ROWS = [random_tokens(length, length) for length in (6, 5, 3)]
 
 
+def c_kernel():
+    return CpuDeltaRule(load_library())
+
+
 @pytest.fixture
 def remembering(zoo):
     return lambda family, **keys: with_slow_decay(zoo.path(family, **keys))
@@ -36,7 +41,7 @@ def remembering(zoo):
 
 @pytest.fixture
 def c_rule(monkeypatch):
-    rule = mock.Mock(wraps=CpuDeltaRule())
+    rule = mock.Mock(wraps=c_kernel())
     monkeypatch.setattr(CpuKernels, "delta_rule", lambda *_: rule)
     return rule
 
@@ -68,7 +73,7 @@ def test_a_delta_net_with_quantized_projections_keeps_its_kernel(remembering, c_
 @pytest.mark.parametrize(
     ("family", "kernels", "wrong", "subject"),
     [
-        ("qwen3_5_text", "delta_rule", lambda *_: lambda *call: CpuDeltaRule()(*call) * 1.01, "gated delta nets"),
+        ("qwen3_5_text", "delta_rule", lambda *_: lambda *call: c_kernel()(*call) * 1.01, "gated delta nets"),
         ("qwen3_moe", "experts", lambda _, experts: lambda *call: torch_experts(experts, *call) * 1.01, "experts"),
     ],
 )

@@ -37,7 +37,7 @@ class CpuKernels:
     def __init__(
         self, target_flags: tuple[str, ...] = NATIVE, *, has_int16_matmul: bool = False, has_int16_cache: bool = False
     ) -> None:
-        self._target_flags, self._library = target_flags, load_library(target_flags)
+        self._library = load_library(target_flags)
         self.has_int16_matmul, self.has_int16_cache = has_int16_matmul, has_int16_cache
         self.tiling = Tiling(key_tile=self._library.key_tile(has_int16_cache))
 
@@ -76,7 +76,7 @@ class CpuKernels:
         return lambda inputs, residual: residual_layer_norm(self._library, norm, linear(inputs), residual)
 
     def delta_rule(self, layer: DeltaNet, dtype: torch.dtype) -> DeltaRule | None:
-        return CpuDeltaRule(self._target_flags)
+        return CpuDeltaRule(self._library)
 
     def experts(self, experts: Experts) -> MixExperts | None:
-        return CpuExperts(experts, self._target_flags, is_int16=self.has_int16_matmul)
+        return CpuExperts(self._library, experts, is_int16=self.has_int16_matmul)

@@ -7,7 +7,7 @@ import torch
 
 from cachelib.layout import STATE_UNIT_FLOATS, units_for
 from cachelib.storage import StatePool
-from workers.kernels.cpu.library import NATIVE, address, dense_address, load_library
+from workers.kernels.cpu.library import address, dense_address
 from workers.kernels.delta_net import LENGTH_EPSILON, DeltaNet, StateTables
 
 SIZES = (
@@ -26,8 +26,8 @@ class _DeltaStep(ctypes.Structure):
 
 
 class CpuDeltaRule:
-    def __init__(self, target_flags: tuple[str, ...] = NATIVE) -> None:
-        self._kernel = load_library(target_flags).delta_rule
+    def __init__(self, library: ctypes.CDLL) -> None:
+        self._kernel = library.delta_rule
 
     def __call__(
         self,

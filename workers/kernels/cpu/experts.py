@@ -1,12 +1,12 @@
 """A mixture's experts as two grouped matmuls: tokens are sorted by expert, so each one's weights are read once."""
 
+import ctypes
 from functools import partial
 
 import numpy as np
 import torch
 from torch.nn import functional
 
-from workers.kernels.cpu.library import NATIVE, load_library
 from workers.kernels.cpu.linear import GroupedLinear, PanelLinear
 from workers.kernels.experts import Experts, expert_layer
 from workers.kernels.linear import LinearWeights
@@ -15,8 +15,7 @@ from workers.kernels.linear import LinearWeights
 class CpuExperts:
     """Has its own copy of the weights."""
 
-    def __init__(self, experts: Experts, target_flags: tuple[str, ...] = NATIVE, *, is_int16: bool = False) -> None:
-        library = load_library(target_flags)
+    def __init__(self, library: ctypes.CDLL, experts: Experts, *, is_int16: bool) -> None:
         prepack = partial(PanelLinear, library, is_int16=is_int16)
         self._num_experts, self._activation = len(experts.up), experts.activation
         ups = (expert_layer(experts.up, experts.up_bias, expert) for expert in range(self._num_experts))
