@@ -39,12 +39,17 @@ class RowQuantizer:
     def row_bytes(self) -> int:
         return self.code_bytes + SCALE_BYTES * (self.dim // self.group)
 
+    @property
+    def rotation_size(self) -> int:
+        """The features that are rotated together: the largest power of two that divides `dim`, up to a limit."""
+        return min(self.dim & -self.dim, LARGEST_ROTATION)
+
     def rotate(self, values: torch.Tensor) -> torch.Tensor:
         """A Hadamard rotation spreads outliers over all features, so that they do not set a whole group's step.
 
         It keeps dot products, and is its own inverse.
         """
-        size = min(self.dim & -self.dim, LARGEST_ROTATION)
+        size = self.rotation_size
         return (values.float().reshape(-1, size) @ hadamard(size, values.device)).view(values.shape)
 
     def quantize(self, values: torch.Tensor) -> torch.Tensor:

@@ -10,14 +10,12 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-from cachelib.arrays import Ints, offsets_of, ranges
+from cachelib.arrays import Floats, Ints, offsets_of, ranges
 from cachelib.transfer import upload
 from workers.engine.scheduler import Scheduler
 from workers.engine.step import ScheduledSequences
 from workers.models.heads import Projection
 from workers.protocol.requests import PoolingMode, Request, RowError, Vector
-
-Floats = npt.NDArray[np.float32]
 
 
 def pool(states: torch.Tensor, requests: Sequence[Request], starts: Ints, ends: Ints) -> torch.Tensor:

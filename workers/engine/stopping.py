@@ -2,15 +2,13 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import Literal
 
 from cachelib.arrays import Ints
 from workers.engine.detokenizer import Detokenizer, Endings
 from workers.engine.reasoning import ReasoningReader, answer_start_of, reasoning_text
-from workers.protocol.requests import Request, RowError, Sample
+from workers.protocol.requests import FinishReason, Request, RowError, Sample
 from workers.sequence import ANSWERING, ReasoningState, Sequence, SequenceGroup
 
-Reason = Literal["stop", "length"]
 NO_VALID_TOKEN = RowError(
     "worker",
     "no token could be chosen: the logits overflowed (try model.dtype: bfloat16 or float32), "
@@ -28,7 +26,9 @@ class Stops:
         if request.thinking:
             self.reasoning_reader.closings.watch([request.thinking.delimiters.closing])
 
-    def after(self, group: SequenceGroup, before: ReasoningState, tokens: Ints) -> tuple[ReasoningState, Reason | None]:
+    def after(
+        self, group: SequenceGroup, before: ReasoningState, tokens: Ints
+    ) -> tuple[ReasoningState, FinishReason | None]:
         """Returns the reasoning state after the newest generated token, and the finish reason if it is the last.
 
         Ask about the tokens in order, so that nothing is kept beyond a stop.
@@ -57,7 +57,7 @@ class Stops:
         return any(stop in text for stop in request.decoding.stop)
 
 
-def sample_of(sequence: Sequence, tokens: Ints, reason: Reason, state: ReasoningState) -> Sample:
+def sample_of(sequence: Sequence, tokens: Ints, reason: FinishReason, state: ReasoningState) -> Sample:
     """A sample without text. It shares the sequence's lists of log-probabilities, which may get one more entry."""
     decoding = sequence.group.decoding
     return Sample(

@@ -10,8 +10,8 @@ from torch.nn import functional
 from cachelib.quantization import hadamard
 
 ROTATED = 64  # features at a time; the depth is padded to a multiple
-LARGEST_CODE = 127
-TINY = 1e-30
+MAX_CODE = 127
+MIN_MAGNITUDE = 1e-30
 MIN_ROWS, WIDTH_STEP = 24, 8  # what cuBLAS asks of an integer matmul
 
 
@@ -19,13 +19,13 @@ def quantize_weights(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Two neighbouring codes together stay within 128, so that x86's 16-bit sum of their products cannot overflow."""
     rows = rotate(weight)
     sizes = rows.abs()
-    scales = (sizes[:, ::2] + sizes[:, 1::2]).amax(1).clamp(min=TINY) / LARGEST_CODE
+    scales = (sizes[:, ::2] + sizes[:, 1::2]).amax(1).clamp(min=MIN_MAGNITUDE) / MAX_CODE
     return (rows / scales[:, None]).round().to(torch.int8), scales
 
 
 def quantize_rows(rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Inputs' codes, and a float32 scale for each row. It does not rotate."""
-    scales = rows.float().abs().amax(1).clamp(min=TINY) / LARGEST_CODE
+    scales = rows.float().abs().amax(1).clamp(min=MIN_MAGNITUDE) / MAX_CODE
     return (rows / scales[:, None]).round().to(torch.int8), scales
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-FinishReason = Literal["stop", "length", "error"]
+FinishReason = Literal["stop", "length"]
 ErrorKind = Literal["input", "too_long", "invalid_output", "worker"]
 Options = tuple[tuple[int, ...], ...]
 # As sentence-transformers names them, and in the order in which its older files join several.
@@ -217,7 +217,7 @@ class Sample:
 
     text: str
     tokens: list[int]
-    finish_reason: Literal["stop", "length"]
+    finish_reason: FinishReason
     logprobs: list[float] | None = None
     top_logprobs: list[TopLogprobs] | None = None
     reasoning: str | None = None

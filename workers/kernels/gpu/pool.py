@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from cachelib.layout import BLOCK_SIZE
-from cachelib.quantization import LARGEST_ROTATION, RowQuantizer
+from cachelib.quantization import RowQuantizer
 from cachelib.storage import Slots
 from workers.kernels.gpu.hadamard import hadamard
 
@@ -48,7 +48,7 @@ def _row_format(dim: int, quantizer: RowQuantizer | None) -> RowFormat:
         quantizer.row_bytes,
         groups_tile * group_tile,
         quantizer.bits,
-        rotation=min(dim & -dim, LARGEST_ROTATION),
+        rotation=quantizer.rotation_size,
         group=quantizer.group,
         groups_tile=groups_tile,
         bytes_tile=group_tile * quantizer.bits // 8,

@@ -11,7 +11,7 @@ from workers.kernels.gpu.hadamard import hadamard
 from workers.kernels.gpu.pool import round_to_integer
 
 ROTATED = tl.constexpr(int8.ROTATED)
-INT8_MAX, INT8_MIN_MAGNITUDE = tl.constexpr(int8.LARGEST_CODE), tl.constexpr(int8.TINY)
+INT8_MAX, INT8_MIN_MAGNITUDE = tl.constexpr(int8.MAX_CODE), tl.constexpr(int8.MIN_MAGNITUDE)
 FP8_MAX, FP8_MIN_MAGNITUDE = tl.constexpr(fp8.MAX_CODE), tl.constexpr(fp8.MIN_MAGNITUDE)
 MAX_CHUNK = 4096  # features that a program holds at a time
 FEATURES_PER_WARP = 512

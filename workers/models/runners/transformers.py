@@ -32,11 +32,11 @@ from workers.models.matching.swap import swap_modules
 from workers.models.matching.trace import TRACE_ENCODER_TOKENS, TracedLayer, trace_attention
 from workers.models.modules import HeadFilter, find_head
 from workers.models.recurrent.layers import RecurrentLayers
+from workers.models.reference import FIRST_ORDINARY_TOKEN
 from workers.models.runners.flat import FlatRunner, Step
 from workers.models.runners.stages import LayerStack
 
 POSITIONS = "positions"  # among a step's arrays
-ORDINARY_TOKEN = 4  # not padding, which some models give no position
 
 
 class _Layer(NamedTuple):
@@ -230,8 +230,9 @@ class PositionTable(torch.nn.Module):
             raise _CapturedError
 
         decoder.embed_positions.register_forward_hook(capture)
+        tokens = torch.full((1, context_length), FIRST_ORDINARY_TOKEN, device=model.device)  # padding has no position
         with suppress(_CapturedError):
-            decoder(input_ids=torch.full((1, context_length), ORDINARY_TOKEN, device=model.device), use_cache=False)
+            decoder(input_ids=tokens, use_cache=False)
         table = decoder.embed_positions = cls(tables[0])
         return table
 
