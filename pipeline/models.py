@@ -31,7 +31,6 @@ log = logging.getLogger("shardgen")
 WEIGHT_PATTERNS = ("*.safetensors", "*model*.bin")
 TOKENIZER_PROBE = " It's 12345.67,  UnBelievably\tso!\n\nCafe\u0301 \ufb01n \u4e16\u754c \U0001f642 snake_case(x) "
 OTHER_HEADS = re.compile(r"For(TokenClassification|QuestionAnswering|MultipleChoice|\w*RewardModel)$")
-ADAPTER_CONFIG = "adapter_config.json"
 UNMERGEABLE_ADAPTER_KEYS = ("alora_invocation_tokens", "layer_replication", "arrow_config")
 
 
@@ -175,9 +174,9 @@ def _check_head(key: str, name: str, config: PreTrainedConfig, head: HeadName | 
 
 def _resolve_adapter(name: str) -> Checkpoint:
     require_extra("lora", "adapters", "peft")
-    adapter = _pin("model.adapter", name, None, False, ADAPTER_CONFIG)
+    adapter = _pin("model.adapter", name, None, False, hub.ADAPTER_CONFIG)
     with _loading("model.adapter", name):
-        settings = json.loads(Path(str(hub.fetch(adapter, ADAPTER_CONFIG))).read_bytes())
+        settings = json.loads(Path(str(hub.fetch(adapter, hub.ADAPTER_CONFIG))).read_bytes())
         kind = settings["peft_type"]
     if kind != "LORA":
         raise JobError(f"model.adapter: {name} is of type {kind}, and only LoRA can be merged")
@@ -308,7 +307,8 @@ def _fingerprint(checkpoint: Checkpoint, subfolders: Iterable[str] = ()) -> str:
     if checkpoint.revision:
         return checkpoint.revision
     digest, folder = xxhash.xxh3_128(), Path(checkpoint.name)
-    configs = (path for name in ("config.json", "generation_config.json", ADAPTER_CONFIG) for path in folder.glob(name))
+    names = ("config.json", "generation_config.json", hub.ADAPTER_CONFIG)
+    configs = (path for name in names for path in folder.glob(name))
     for path in [*configs, *(file for inner in ("", *subfolders) for file in _weight_files(folder / inner))]:
         with path.open("rb") as file:
             while block := file.read(1 << 24):

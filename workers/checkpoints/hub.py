@@ -30,10 +30,9 @@ VOCABULARY_FILES = (  # of tokenizers without a tokenizer.json
 )
 FEATURE_FILES = ("processor_config.json", "preprocessor_config.json")
 # In the order that the loaders try them.
-WEIGHT_FILES = (
-    *("model.safetensors", "model.safetensors.index.json"),
-    *("pytorch_model.bin", "pytorch_model.bin.index.json"),
-)
+SAFETENSORS_FILES = ("model.safetensors", "model.safetensors.index.json")
+WEIGHT_FILES = (*SAFETENSORS_FILES, "pytorch_model.bin", "pytorch_model.bin.index.json")
+ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 # mistral-common does this when it encodes, but the templates that it writes do not.
 STRIP_ASSISTANT_TURNS = (
@@ -89,10 +88,16 @@ def fetch_first(checkpoint: Checkpoint, names: tuple[str, ...]) -> Path | None:
     return next(filter(None, (fetch(checkpoint, name) for name in names)), None)
 
 
-def fetch_weights(checkpoint: Checkpoint) -> None:
-    file = fetch_first(checkpoint, WEIGHT_FILES)
-    if checkpoint.revision and file and file.suffix == ".json":
-        fetch_all(checkpoint, set(json.loads(file.read_bytes())["weight_map"].values()))
+def fetch_weights(checkpoint: Checkpoint, names: tuple[str, ...] = WEIGHT_FILES) -> list[Path]:
+    """The first of these files that the checkpoint has, or the shards that it lists if it is an index."""
+    first = fetch_first(checkpoint, names)
+    if first is None:
+        return []
+    if first.suffix != ".json":
+        return [first]
+    shards = sorted(set(json.loads(first.read_bytes())["weight_map"].values()))
+    fetch_all(checkpoint, shards)
+    return [first.parent / name for name in shards]
 
 
 def load_tokenizer(checkpoint: Checkpoint, *, as_saved: bool = False) -> PreTrainedTokenizerBase:
@@ -177,11 +182,11 @@ def _from_tekken(checkpoint: Checkpoint, file: Path) -> PreTrainedTokenizerBase:
 def is_outage(error: BaseException) -> bool:
     """Whether the network, the Hub or the disk is behind an error, whatever a library has wrapped it in."""
     is_offline = any(isinstance(cause, errors.OfflineModeIsEnabled) for cause in causes_of(error))
-    return not is_offline and any(map(_is_passing, causes_of(error)))
+    return not is_offline and any(map(_is_transient, causes_of(error)))
 
 
 def unavailable(what: str, error: BaseException) -> UnavailableError:
-    cause = next(filter(_is_passing, causes_of(error)), error.__cause__ or error)
+    cause = next(filter(_is_transient, causes_of(error)), error.__cause__ or error)
     reason = str(cause).strip().partition("\n")[0].rstrip(".") or type(cause).__name__
     return UnavailableError(f"cannot fetch {what}: {reason}. Run the same command again once it can be reached")
 
@@ -193,7 +198,7 @@ def causes_of(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__ or error.__context__
 
 
-def _is_passing(error: BaseException) -> bool:
+def _is_transient(error: BaseException) -> bool:
     if isinstance(error, HTTP_ERRORS):
         return error.response.status_code in (408, 429) or error.response.status_code >= 500
     is_network = isinstance(error, httpx2.TransportError | ConnectionError | TimeoutError | errors.FileMetadataError)

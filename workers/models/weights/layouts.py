@@ -4,14 +4,12 @@ No code is ever rounded again. Everything is inferred from the tensors, so lists
 single layers need no reading.
 """
 
-import json
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from math import ceil
-from pathlib import Path
 from types import EllipsisType
 from typing import Any, NamedTuple
 
@@ -31,8 +29,6 @@ Tensors = Mapping[str, torch.Tensor]  # by suffix
 AWQ_PLACES = (0, 4, 1, 5, 2, 6, 3, 7)  # in a word, of each of eight neighbouring outputs
 MXFP4_GROUP = 32
 
-
-SAFETENSORS_FILES = ("model.safetensors", "model.safetensors.index.json")
 # They are not used: where inputs are quantized, each token gets a scale of its own.
 INPUT_SCALES = (
     ".input_scale",
@@ -295,9 +291,11 @@ class StoredLayer:
 def open_checkpoint(checkpoint: Checkpoint, config: PreTrainedConfig, dtype: torch.dtype) -> Iterator[dict[str, Any]]:
     """The state dict of the unquantized model, with a `StoredLayer` for each weight that is quantized."""
     stored = stored_format(checkpoint.name, config)
+    if not (paths := hub.fetch_weights(checkpoint, hub.SAFETENSORS_FILES)):
+        raise unreadable(checkpoint.name, f"it is quantized, and has no {' or '.join(hub.SAFETENSORS_FILES)}")
     with ExitStack() as stack:
         state: dict[str, Any] = {}
-        for path in _paths(checkpoint):
+        for path in paths:
             # Not mapped: pages that were read would count as the actor's memory for as long as the file is open.
             file = stack.enter_context(safe_open(path, "pt", backend="pread"))
             keys = (key for key in file.offset_keys() if not key.endswith(INPUT_SCALES))
@@ -305,15 +303,6 @@ def open_checkpoint(checkpoint: Checkpoint, config: PreTrainedConfig, dtype: tor
         if stored:
             _group_layers(state, checkpoint.name, stored, dtype)
         yield state
-
-
-def _paths(checkpoint: Checkpoint) -> list[Path]:
-    first = hub.fetch_first(checkpoint, SAFETENSORS_FILES)
-    if first is None:
-        raise unreadable(checkpoint.name, f"it is quantized, and has no {' or '.join(SAFETENSORS_FILES)}")
-    if first.suffix != ".json":
-        return [first]
-    return [first.parent / name for name in sorted(set(json.loads(first.read_bytes())["weight_map"].values()))]
 
 
 def _group_layers(state: dict[str, Any], name: str, stored: StoredFormat, dtype: torch.dtype) -> None:

@@ -46,7 +46,6 @@ from workers.models.heads import StatesModel
 from workers.models.modules import quantize_linears
 from workers.models.reference import use_float32_attention
 from workers.models.weights.half import HALF_DTYPES, place_half_layers
-from workers.models.weights.layouts import SAFETENSORS_FILES
 from workers.models.weights.quantized import Place, load_quantized, place_float_layers, place_stored_layers
 from workers.protocol.engine import Checkpoint, SetupError
 
@@ -73,9 +72,7 @@ class WeightConfig:
 
     device: torch.device
     dtype: torch.dtype
-    quantization: Quantization | None = (
-        None  # of the linear layers, or of their inputs alone, if the checkpoint is quantized
-    )
+    quantization: Quantization | None = None  # of the linear layers; in a quantized checkpoint, only of their inputs
     num_devices: int = 1  # with more, the layers are shared out, from `device` on
     with_tower: bool = False  # for images
     is_auto: bool = False  # the job left the dtype open
@@ -218,7 +215,7 @@ def _placer(
     if (
         checkpoint.adapter
         or not (quantization or weights.is_int16)
-        or not hub.fetch_first(checkpoint, SAFETENSORS_FILES)
+        or not hub.fetch_first(checkpoint, hub.SAFETENSORS_FILES)
     ):
         return None
     if not quantization:
@@ -250,7 +247,7 @@ def _merge(model: PreTrainedModel, encoder: Encoder | None, adapter: Checkpoint,
     from workers.models.weights.lora import merge_adapter  # peft is an extra
 
     with _reading(adapter):
-        hub.fetch(adapter, "adapter_config.json")
+        hub.fetch(adapter, hub.ADAPTER_CONFIG)
         file = hub.fetch_first(adapter, hub.ADAPTER_FILES)
     if file is None:
         raise SetupError(f"model.adapter: {adapter.name} has no {hub.ADAPTER_FILES[0]}")
