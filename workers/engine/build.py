@@ -29,7 +29,7 @@ from workers.kernels.sampler import TorchSampler
 from workers.loading import load_encoder, load_runner, usable_kernels
 from workers.models.encoders.image_cache import MAX_KEPT_BYTES
 from workers.models.reference import FIRST_ORDINARY_TOKEN, sample_encoder_input
-from workers.models.runners.base import ModelRunner
+from workers.models.runners.base import ModelRunner, Runner
 from workers.models.weights.load import load_config
 from workers.protocol.engine import EngineInfo, EngineSettings, FatalCudaError, SetupError
 from workers.protocol.requests import Choices, Decoding, Request
@@ -45,11 +45,11 @@ SPEECH_BATCH_DIVISOR = 4  # a recording's cross-attention state is as large as 1
 ENCODER_BATCH_FACTOR = 4  # its rows are done in one step, so an actor must hold more of them
 NOTABLE_LOSS = 0.02
 
-
+# For sizing the KV cache.
 MIB = 1 << 20
 TYPICAL_TOKENS = 512  # decides only how two models with unlike state split the memory
-SHARED_MEMORY_SHARE = 0.5
-TRIAL_SHARE = 0.25
+SHARED_MEMORY_SHARE = 0.5  # of a CPU's free memory
+TRIAL_SHARE = 0.25  # of a GPU's, for the KV cache of the trial that measures the peak
 AUTO_DRAFT_TOKENS = 1  # for each row of a full step; longer drafts pay only in steps with fewer rows
 OWN_MEMORY_SHARE, PEAK_MARGIN = 0.95, 1.5  # the rest is for fragmentation, graphs, and steps unlike the trial's
 
@@ -77,7 +77,11 @@ def build_any_engine(
         max_sequences=settings.max_sequences or hardware.max_sequences * ENCODER_BATCH_FACTOR,
         max_in_flight=1 + hardware.steps_ahead,
     )
-    return EncoderEngine(runner, limits), EngineInfo(
+    return EncoderEngine(runner, limits), _info(settings, runner, limits, warnings)
+
+
+def _info(settings: EngineSettings, runner: Runner, limits: StepLimits, warnings: list[str]) -> EngineInfo:
+    return EngineInfo(
         device=str(runner.device),
         dtype=runner.dtype,
         threads=torch.get_num_threads(),
@@ -161,21 +165,11 @@ def assemble_engine(
     engine = make_engine(cache_bytes, policy)
     cache = engine.scheduler.cache
     growth = cache.layout.growth_pages
-    return engine, EngineInfo(
-        device=str(target.device),
-        dtype=target.dtype,
-        threads=torch.get_num_threads(),
-        attention=target.attention,
-        model_path=target.path,
-        chunk_tokens=limits.chunk_tokens,
-        max_sequences=limits.max_sequences,
+    return engine, replace(
+        _info(settings, target, limits, warnings),
         cache_tokens=cache.num_pages // growth * BLOCK_SIZE if growth else None,
         cache_loss=cache_loss,
-        warnings=tuple(dict.fromkeys(warnings)),
-        weights=target.weights,
         batch_invariant=target.is_batch_invariant and not settings.model.head and not isinstance(sampler, TorchSampler),
-        steps_in_flight=limits.max_in_flight,
-        kernels=settings.kernels,
     )
 
 
