@@ -152,11 +152,7 @@ def match_gated_mlp(module: Any) -> GatedMlp:
     with answering(projections | {module.down_proj: output}) as calls:
         require(is_equal(module(inputs), output))
     require(all(calls[projection].is_just(inputs) for projection in projections))
-    found = calls[module.down_proj].input
-    gated = {name: activation(gates) * values for name, activation in ACTIVATIONS.items()}
-    closest = min(gated, key=lambda name: _distance(found, gated[name]))
-    require(is_close(found, gated[closest]))
-    return GatedMlp(gate, up, down, closest)
+    return GatedMlp(gate, up, down, _match_activation(calls[module.down_proj].input, gates, values))
 
 
 def match_plain_mlp(module: Any) -> tuple[Any, Activation, Any]:
@@ -171,10 +167,15 @@ def match_plain_mlp(module: Any) -> tuple[Any, Activation, Any]:
     for second in rest:
         require(is_equal(found, replies[second]))
         found = calls[second].input
-    activated = {name: activation(replies[first]) for name, activation in ACTIVATIONS.items()}
-    closest = min(activated, key=lambda name: _distance(found, activated[name]))
-    require(is_close(found, activated[closest]))
-    return first, closest, next(iter(rest), None)
+    return first, _match_activation(found, replies[first]), next(iter(rest), None)
+
+
+def _match_activation(found: torch.Tensor, inputs: torch.Tensor, factors: torch.Tensor | int = 1) -> Activation:
+    """The one with which `found` is activation(inputs) * factors."""
+    expected = {name: activation(inputs) * factors for name, activation in ACTIVATIONS.items()}
+    closest = min(expected, key=lambda name: _distance(found, expected[name]))
+    require(is_close(found, expected[closest]))
+    return closest
 
 
 def match_post_norm(module: Any) -> tuple[LinearWeights, LayerNorm]:
