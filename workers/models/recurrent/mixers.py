@@ -6,6 +6,7 @@ that holds those runs' states.
 """
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -59,11 +60,11 @@ def trace_mixers(model: PreTrainedModel) -> list[TracedMixer]:
 
     cache.update_conv_state = partial(watch, "conv", cache.update_conv_state)
     cache.update_recurrent_state = partial(watch, "recurrent", cache.update_recurrent_state)
-    hooks = [module.register_forward_pre_hook(enter, with_kwargs=True) for module in model.modules()]
-    hooks += [module.register_forward_hook(leave) for module in model.modules()]
-    model(input_ids=torch.arange(4, 7, device=model.device)[None], cache=cache, use_cache=True)
-    for hook in hooks:
-        hook.remove()
+    with ExitStack() as hooks:
+        for module in model.modules():
+            hooks.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
+            hooks.enter_context(module.register_forward_hook(leave))
+        model(input_ids=torch.arange(4, 7, device=model.device)[None], cache=cache, use_cache=True)
     return list(mixers.values())
 
 

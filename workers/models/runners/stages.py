@@ -8,7 +8,7 @@ next. accelerate's hooks fetch them from the first device, which makes that devi
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -121,14 +121,13 @@ def take_layers(model: PreTrainedModel) -> LayerStack | None:
 def _watch(model: PreTrainedModel, modules: list[nn.Module]) -> list[_Call]:
     """The calls to these modules in one pass, in the order in which they end."""
     calls: list[_Call] = []
-    hooks = [
-        module.register_forward_hook(lambda *call: calls.append(_Call(*call)), with_kwargs=True) for module in modules
-    ]
     route_attention(model, attend_to_nothing)
     positions = torch.arange(WATCHED_TOKENS, device=model.device)[None]
-    model(input_ids=positions, position_ids=positions, use_cache=False)
-    for hook in hooks:
-        hook.remove()
+    with ExitStack() as hooks:
+        for module in modules:
+            hook = module.register_forward_hook(lambda *call: calls.append(_Call(*call)), with_kwargs=True)
+            hooks.enter_context(hook)
+        model(input_ids=positions, position_ids=positions, use_cache=False)
     return calls
 
 
