@@ -1,23 +1,18 @@
-"""What a device can do, whether torch can use it, and its memory."""
+"""What a device can do, whether torch can use it, and which of its errors allow a fallback."""
 
 import ctypes
 import os
-import platform
 import shutil
 import sysconfig
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
-from typing import Protocol, Self, TypeVar
 
 import torch
 
 Version = tuple[int, int]
 DRIVER_LIBRARY = "libcuda.so.1"
 INSTALL_PAGE = "https://pytorch.org/get-started/locally/"
-
 
 AMPERE, ADA, HOPPER = (8, 0), (8, 9), (9, 0)
 # CUDA's own words for the errors that it calls sticky. torch and Triton both quote them.
@@ -36,18 +31,6 @@ FATAL_CUDA_ERRORS = (
     "cublas_status_execution_failed",  # how cuBLAS and cuDNN report an earlier kernel's fault
     "cudnn_status_execution_failed",
 )
-
-TRIM_THRESHOLD, TOP_PAD, MMAP_THRESHOLD = -1, -2, -3  # as numbered in malloc.h
-MEBIBYTES_WHILE_LOADING = {TRIM_THRESHOLD: 1, TOP_PAD: 0, MMAP_THRESHOLD: 1}
-MEBIBYTES_WHILE_RUNNING = {TRIM_THRESHOLD: 512, TOP_PAD: 64, MMAP_THRESHOLD: 32}
-SEGMENT_ROUNDING = 2 << 20  # torch's CUDA allocator rounds a large segment up to a multiple of this
-
-
-class Movable(Protocol):
-    def to(self, device: torch.device) -> Self: ...
-
-
-Weights = TypeVar("Weights", bound=Movable)
 
 
 def is_gpu_build() -> bool:
@@ -132,7 +115,7 @@ def _triton_starts() -> bool:
 
 
 @cache
-def capability(device: torch.device) -> tuple[int, int]:
+def capability(device: torch.device) -> Version:
     """Triton's interpreter, on a CPU, has every feature."""
     return torch.cuda.get_device_capability(device) if device.type == "cuda" else HOPPER
 
@@ -183,49 +166,3 @@ def is_fatal(error: BaseException | None) -> bool:
 def allows_fallback(error: BaseException) -> bool:
     """Whether a slower way may be tried after it. That would not fit either, or would meet a broken CUDA context."""
     return not (is_out_of_memory(error) or is_fatal(error))
-
-
-def release_cached_memory() -> None:
-    """Call it before allocating what stays on a GPU.
-
-    torch's allocator would cut that from any larger segment that is free. It can give back only whole segments, so
-    the rest would be lost to the KV cache.
-    """
-    torch.cuda.empty_cache()
-
-
-def without_stranding(make: Callable[[], Weights], device: torch.device) -> Weights:
-    """For weights that are computed on a device. If they land in a temporary's segment, they are moved out of it."""
-    if device.type != "cuda":
-        return make()
-    before = _stranded_bytes(device)
-    weights = make()
-    if _stranded_bytes(device) - before <= SEGMENT_ROUNDING:
-        return weights
-    weights = weights.to(torch.device("cpu"))
-    release_cached_memory()
-    return weights.to(device)
-
-
-def _stranded_bytes(device: torch.device) -> int:
-    release_cached_memory()
-    return torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-
-
-@contextmanager
-def returning_freed_memory() -> Iterator[None]:
-    """For loading, where scratch tensors in the heap would leave holes between the weights, as large as those.
-
-    Afterwards freed memory is kept, or each step would fault its activations in again.
-    """
-    _configure(MEBIBYTES_WHILE_LOADING)
-    try:
-        yield
-    finally:
-        _configure(MEBIBYTES_WHILE_RUNNING)
-
-
-def _configure(mebibytes: dict[int, int]) -> None:
-    if platform.libc_ver()[0] == "glibc":
-        for option, size in mebibytes.items():
-            ctypes.CDLL(None).mallopt(option, size << 20)

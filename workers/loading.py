@@ -18,19 +18,14 @@ from workers.checks.attention import cases_of, check_attention, check_long_conte
 from workers.checks.int16 import finding_sensitive_layers
 from workers.checks.kernels import CheckedKernels
 from workers.checks.model import EncoderProbe, ImageProbe, Probe
-from workers.device import (
-    allows_fallback,
-    has_fp8_matmul,
-    release_cached_memory,
-    returning_freed_memory,
-    triton_problem,
-)
+from workers.device import allows_fallback, has_fp8_matmul, triton_problem
 from workers.kernels.compare import MismatchError, Warn, fall_back
 from workers.kernels.cpu import CpuKernels
 from workers.kernels.gpu import TritonKernels
 from workers.kernels.gpu.graphs import CudaRecorder
 from workers.kernels.interface import Kernels, KernelsUnavailableError
 from workers.kernels.reference import ReferenceKernels
+from workers.memory import release_cached_memory, returning_freed_memory
 from workers.models.encoders.image_cache import ImageFeatures
 from workers.models.encoders.seq2seq import Encoder
 from workers.models.encoders.vision import Tower, take_tower

@@ -4,11 +4,9 @@ import gc
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import psutil
 import torch
 
-from workers.cores import CGROUP
-from workers.device import release_cached_memory
+from workers.memory import free_host_bytes, release_cached_memory
 from workers.models.weights.load import WeightConfig
 from workers.protocol.engine import CPU_SEQUENCES, GPU_SEQUENCES, DtypeName
 
@@ -67,7 +65,7 @@ class Hardware:
     def free_bytes(self) -> int:
         """What this actor may still take, on its fullest device. Call it with the weights loaded."""
         if self.device.type == "cpu":
-            return int(min(psutil.virtual_memory().available, _container_free_bytes()) * self.memory_share)
+            return int(free_host_bytes() * self.memory_share)
         self.release_memory()
         return min(
             min(free, int(total * self.memory_share) - torch.cuda.memory_reserved(number))
@@ -87,17 +85,3 @@ class Hardware:
             torch.cuda.reset_peak_memory_stats(number)
         action()
         return max(torch.cuda.max_memory_reserved(number) - held for number, held in enumerate(before))
-
-
-def _container_free_bytes() -> float:
-    """psutil reports the host's memory; a container is killed at its own limit."""
-    for limit, statistics, used in (
-        ("memory.max", "memory.stat", "anon"),  # cgroup v2
-        ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"),  # v1
-    ):
-        try:
-            counts = dict(line.split() for line in (CGROUP / statistics).read_text().splitlines())
-            return int((CGROUP / limit).read_text()) - int(counts[used])
-        except (OSError, KeyError, ValueError):  # another version, or the limit is "max"
-            continue
-    return float("inf")

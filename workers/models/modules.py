@@ -10,7 +10,6 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from workers.checkpoints.quantization import FP8_MATMUL_DEPTH
-from workers.device import without_stranding
 from workers.kernels.linear import (
     CheckpointWeights,
     FloatWeights,
@@ -22,6 +21,7 @@ from workers.kernels.linear import (
     torch_linear,
 )
 from workers.kernels.quantized import QuantizedMatrix
+from workers.memory import without_stranding
 
 READ_NOT_CALLED = {"dt_proj"}  # Mamba multiplies by this layer's weight itself
 UPCAST_VALUES = 1 << 20  # at a time

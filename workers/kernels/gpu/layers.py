@@ -7,7 +7,7 @@ from typing import Any, assert_never
 
 import torch
 
-from workers.device import has_fp8_matmul, without_stranding
+from workers.device import has_fp8_matmul
 from workers.kernels import fp8
 from workers.kernels.gpu.dequantize import checkpoint_matmuls
 from workers.kernels.gpu.matmul import Matmul, first_invariant, float_matmuls, w8a8_matmuls
@@ -25,6 +25,7 @@ from workers.kernels.linear import (
     simulate_w8a8,
 )
 from workers.kernels.quantized import QuantizedMatrix, group_order, in_group_order
+from workers.memory import without_stranding
 
 Operand = FloatWeights | W8A8Weights | CheckpointWeights  # weights as a matmul takes them
 

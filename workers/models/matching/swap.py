@@ -14,12 +14,12 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from workers.device import release_cached_memory
 from workers.kernels.compare import op_tolerance, relative_error, sample_routing
 from workers.kernels.experts import Experts, swiglu, torch_experts
 from workers.kernels.interface import Kernels, PostNormOp, ResidualNorm
 from workers.kernels.linear import FloatWeights, Linear
 from workers.kernels.quantized import QuantizedMatrix
+from workers.memory import release_cached_memory
 from workers.models.matching import llama4
 from workers.models.matching.parts import (
     Inputs,

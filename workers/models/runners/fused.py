@@ -16,10 +16,10 @@ from cachelib.arrays import Ints
 from cachelib.batch import Batch
 from cachelib.storage import PagedStorage
 from cachelib.transfer import upload
-from workers.device import release_cached_memory
 from workers.kernels.gpu.graphs import GraphInputs
 from workers.kernels.interface import GatedMlp, Kernels, ResidualNorm, ResidualOp, RmsNorm
 from workers.kernels.linear import join
+from workers.memory import release_cached_memory
 from workers.models.encoders.image_cache import ImageFeatures
 from workers.models.matching.decoder import MatchedDecoder, MatchedLayer, cap_logits
 from workers.models.matching.swap import swap_modules

@@ -30,10 +30,10 @@ from transformers.quantizers.auto import register_quantizer
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from workers.device import without_stranding
 from workers.kernels.experts import torch_experts
 from workers.kernels.linear import FloatWeights, Quantization
 from workers.kernels.quantized import QuantizedMatrix, can_concatenate, concatenate, stack
+from workers.memory import without_stranding
 from workers.models.matching import llama4
 from workers.models.matching.swap import QUANTIZED_PREFIX, read_experts
 from workers.models.modules import READ_NOT_CALLED, CheckpointLinear, QuantizedLinear, QuantizedWeight, stand_in
