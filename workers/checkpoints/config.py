@@ -35,9 +35,7 @@ POSITIONS_AFTER_PADDING = {"roberta", "xlm-roberta", "xlm-roberta-xl", "camember
 LANGUAGE_MODELS_WITHOUT_A_CLASS = {"glm4v_text", "step3p5"}  # they run inside their multimodal one
 UNSTATED_CONTEXT = 1 << 17
 RELATIVE_CONTEXT = 4096  # T5 states no limit, but its encoder's memory grows with the square
-
-
-SCALE_BITS = 1  # for each weight, at most: a float32 for each group of 32
+SCALE_BITS = 1  # for each quantized weight, at most: a float32 for each group of 32
 
 
 def unsupported(name: str, config: PreTrainedConfig, reason: str) -> SetupError:
@@ -87,10 +85,9 @@ def has_attention_layers(config: PreTrainedConfig) -> bool:
 
 def names_cache_position(model_class: type["PreTrainedModel"]) -> bool:
     """Remote code written for transformers 4 takes its positions from that argument."""
-    module = inspect.getmodule(model_class)
-    return not model_class.__module__.startswith("transformers.") and "cache_position" in inspect.getsource(
-        module or model_class
-    )
+    if model_class.__module__.startswith("transformers."):
+        return False
+    return "cache_position" in inspect.getsource(inspect.getmodule(model_class) or model_class)
 
 
 def possible_paths(model_class: type["PreTrainedModel"], config: PreTrainedConfig) -> list[ModelPath]:
@@ -199,9 +196,8 @@ def _reason_to_refuse_head(config: PreTrainedConfig, head: HeadName) -> str | No
     if not hasattr(config, "vocab_size") or model_kind(config) == "speech":
         return "it does not read text alone"
     known = MODEL_MAPPING_NAMES if head == "embed" else MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
-    return (
-        None if config.model_type in known or getattr(config, "auto_map", None) else "transformers has no class for it"
-    )
+    has_class = config.model_type in known or getattr(config, "auto_map", None)
+    return None if has_class else "transformers has no class for it"
 
 
 def weight_bytes(config: PreTrainedConfig, value_bytes: int) -> int:

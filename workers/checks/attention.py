@@ -99,10 +99,8 @@ def _attend(kernels: Kernels, case: AttentionCase, bits: int | None = None, *, i
     cache = case.cache(num_tokens, bits)
     pool = cache.storage.layers[0]
     noise = Noise(pool.device)
-    angles, vectors = (
-        noise(num_tokens, layer.shape.key_dim // (4 if case.head_norm else 2)),
-        case.draw(noise, num_tokens),
-    )
+    angles = noise(num_tokens, layer.shape.key_dim // (4 if case.head_norm else 2))
+    vectors = case.draw(noise, num_tokens)
     rotary = Rotary(angles.cos(), angles.sin(), case.head_norm, case.head_norm)
     outputs: list[torch.Tensor] = []
 

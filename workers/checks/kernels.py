@@ -47,7 +47,6 @@ STEP_COUNTS, NUM_AFTER = np.array([(10, 3, 1), (1, 3, 150)]), np.array([1, 2, 1]
 STATES_BEFORE, STATES_AFTER, NUM_STATES = [0, 1, 4], [0, 1, 2, 3], 5
 FIRST_UNIT, PAGE_UNITS = 2, 3  # so that a state starts inside a page, and its matrices cross pages
 
-
 SAMPLER_KERNELS: dict[str, Callable[[], Sampler]] = {"cpu": CpuSampler, "cuda": TritonSampler}
 CHECK_VOCABULARY = 5008  # more than a tile, not whole groups, and a multiple of 16 as most vocabularies are
 CHECK_DRAWS = (  # row, temperature, top-k, top-p, min-p, mask

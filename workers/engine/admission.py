@@ -60,9 +60,8 @@ class Admission:
                 deferred.append(waiting.popleft())
                 continue
             cache.open(sequence.id, max_reused, encoder_input, self._shared_with_next(waiting), images, fork_length)
-            if (images and not self._images_are_ready(waiting)) or not self._reserve(
-                sequence, length, num_batch_slots, load
-            ):
+            is_ready = not images or self._images_are_ready(waiting)
+            if not (is_ready and self._reserve(sequence, length, num_batch_slots, load)):
                 cache.free(sequence.id)
                 break
             admitted.append(waiting.popleft().id)

@@ -132,14 +132,8 @@ def assemble_engine(
     tokenizer = load_tokenizer(settings.tokenizer)
     cache_loss = _check_quantization(settings, target, tokenizer, warnings)
     policy = _policy(settings, target, draft_model)
-    if (
-        draft_model
-        and draft_model.encoder
-        and target.encoder
-        and draft_model.encoder.fingerprint == target.encoder.fingerprint
-    ):
-        target.encoder.share()
-        draft_model.encoder = target.encoder
+    if draft_model:
+        _share_equal_encoder(target, draft_model)
 
     is_torch = usable_kernels(settings.kernels, target.device, warnings.append) == "torch"
     sampler = TorchSampler() if is_torch else load_sampler(target.devices[-1], warnings.append)
@@ -171,6 +165,13 @@ def assemble_engine(
         cache_loss=cache_loss,
         batch_invariant=target.is_batch_invariant and not settings.model.head and not isinstance(sampler, TorchSampler),
     )
+
+
+def _share_equal_encoder(target: ModelRunner, assistant: ModelRunner) -> None:
+    """As with Distil-Whisper and its teacher. Each recording is then encoded once."""
+    if target.encoder and assistant.encoder and assistant.encoder.fingerprint == target.encoder.fingerprint:
+        target.encoder.share()
+        assistant.encoder = target.encoder
 
 
 def step_limits(settings: EngineSettings, hardware: Hardware, runner: ModelRunner) -> StepLimits:

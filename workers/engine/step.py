@@ -12,7 +12,6 @@ from cachelib.batch import ImageInput
 if TYPE_CHECKING:
     import torch
 
-
 STEPS_BEFORE_GROWING = 200
 # Each failure restarts the unfinished rows, so the wait before growing again increases exponentially.
 PATIENCE_FACTOR = 4

@@ -36,7 +36,6 @@ from workers.kernels.plan import FIRST_PARTIAL, AttentionPlan, Tiling
 MAX_GATHERED_KEYS = 1 << 15
 MAX_SCORES_PER_HEAD = 1 << 20
 
-
 ACTIVATIONS: dict[Activation, Callable[[torch.Tensor], torch.Tensor]] = {
     "silu": functional.silu,
     "gelu": functional.gelu,

@@ -22,13 +22,10 @@ NO_MASK = -1
 GROUP_SIZE = 256
 MAX_SCRATCH_SCORES = 1 << 23  # bounds the copies of the scores, however many draws read them
 
-
 LIKELY_NUCLEUS = 256  # most nuclei are smaller, which saves sorting the vocabulary
-
 
 Words = npt.NDArray[np.uint64]
 _GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
-
 
 # A draw's 32-bit words. `Draw` in cpu/sampler.c has the same layout.
 NOISE_KEY_LOW, NOISE_KEY_HIGH, ROW, POSITION, TOP_K, MASK_ROW, TEMPERATURE, TOP_P, MIN_P = range(9)

@@ -1,1 +1,1 @@
-"""Stock transformers models, run over a flat batch and proven at load."""
+"""Loads transformers' models, and adapts them to a flat batch and the kernels."""

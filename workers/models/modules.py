@@ -155,9 +155,8 @@ def linear_weights(module: Any) -> LinearWeights | None:
 
 def quantize_linears(parent: nn.Module, quantization: Quantization, skipped: Collection[nn.Module | None] = ()) -> None:
     # By name, so that each original is released before the next is quantized.
-    for name in [
-        name for name, child in parent.named_children() if name not in READ_NOT_CALLED and child not in skipped
-    ]:
+    names = [name for name, child in parent.named_children() if name not in READ_NOT_CALLED and child not in skipped]
+    for name in names:
         if isinstance(weights := linear_weights(parent.get_submodule(name)), FloatWeights):
             setattr(parent, name, QuantizedLinear(weights, quantization, weights.device))
         else:

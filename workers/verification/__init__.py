@@ -32,30 +32,11 @@ def verify(settings: EngineSettings, hardware: Hardware, requests: list[Request]
     if weights.quantization and hardware.is_own_memory:  # leaves room for the second copy of the weights
         exact = replace(exact, cache_bytes=settings.cache_bytes or hardware.free_bytes() // 10)
     engine, info = build_engine(exact, hardware)
-    # Each window of a recording is a row of its own here.
-    windows = [
-        replace(
-            request,
-            encoder_inputs=encoder_inputs,
-            decoding=replace(request.decoding, logprobs=True),
-            choices=_in_full(request.choices),
-        )
-        for request in requests
-        for encoder_inputs in (request.encoder_inputs[window : window + 1] for window in range(request.num_windows))
-    ]
+    windows = [window for request in requests for window in _windows_to_compare(request)]
     answered, errors = _answer(engine, windows)
     loss = None
     if (settings.cache_bits or weights.quantization) and answered:
-        texts = (
-            Text(
-                [*request.prompt, *tokens],
-                len(request.prompt),
-                next(iter(request.encoder_inputs), None),
-                request.images,
-            )
-            for request, answer in answered
-            for tokens in _continuations(request, answer)
-        )
+        texts = (text for request, answer in answered for text in _texts_of(request, answer))
         lossy = engine.runner
         if weights.quantization:
             lossy = load_runner(settings.model, weights, lambda _: None, kernels=settings.kernels)
@@ -75,16 +56,24 @@ def verify(settings: EngineSettings, hardware: Hardware, requests: list[Request]
     return Verification(info, [replay.compare(*pair) for pair in answered], errors, loss)
 
 
-def _in_full(choices: Choices | None) -> Choices | None:
-    return choices and Choices(choices.options)
+def _windows_to_compare(request: Request) -> list[Request]:
+    """Each window of a recording becomes a row of its own, with log-probabilities and with no option skipped."""
+    choices = request.choices and Choices(request.choices.options)
+    request = replace(request, decoding=replace(request.decoding, logprobs=True), choices=choices)
+    return [replace(request, encoder_inputs=(window,)) for window in request.encoder_inputs] or [request]
 
 
-def _continuations(request: Request, answer: Answer) -> list[Sequence[int]]:
+def _texts_of(request: Request, answer: Answer) -> list[Text]:
+    """The prompt with each sample, or with the best option."""
+    continuations: list[Sequence[int]]
     if isinstance(answer, Scores):
         assert request.choices
-        return [request.choices.options[answer.logprobs.index(max(answer.logprobs))]]
-    assert isinstance(answer, list)
-    return [sample.tokens for sample in answer]
+        continuations = [request.choices.options[answer.logprobs.index(max(answer.logprobs))]]
+    else:
+        assert isinstance(answer, list)
+        continuations = [sample.tokens for sample in answer]
+    prompt, encoder_input = request.prompt, next(iter(request.encoder_inputs), None)
+    return [Text([*prompt, *tokens], len(prompt), encoder_input, request.images) for tokens in continuations]
 
 
 def _answer(engine: Engine, requests: list[Request]) -> tuple[list[tuple[Request, Answer]], list[str]]:

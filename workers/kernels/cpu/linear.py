@@ -51,7 +51,6 @@ class PanelLinear:
         self._library = library
         self._in_features, self._out_features = parts[0].in_features, parts[0].out_features
         lanes, weights = library.vector_lanes(), join(parts)
-
         is_int16 = is_int16 and not weights.needs_float32
 
         def by_panel(values: torch.Tensor | None) -> torch.Tensor | None:

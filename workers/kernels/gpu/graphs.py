@@ -20,7 +20,6 @@ from workers.kernels.plan import AttentionPlan, Tiling
 
 Action = Callable[[], None]
 
-
 SIZES = (16, 32, *range(64, 1024, 64), *range(1024, 2048 + 1, 128))  # in tokens
 
 

@@ -22,7 +22,6 @@ from workers.kernels.linear import FloatWeights
 ROW_GROUP = tl.constexpr(8)  # tiles of rows that go through the weights together, which they find in the L2 cache
 MIN_LARGE_TILES = 96  # with fewer, they would leave part of a GPU idle
 
-
 Weights = TypeVar("Weights")
 Matmul = Callable[[Weights, Inputs], torch.Tensor]
 MIN_LIBRARY_ROWS = 16  # below this cuBLAS changes to kernels that sum in another order

@@ -18,7 +18,6 @@ from workers.kernels.gpu.hadamard import hadamard
 
 MIN_TILE = 16  # that a matmul takes
 
-
 BLOCK = tl.constexpr(BLOCK_SIZE)
 MIN_STEP = tl.constexpr(1e-30)
 STORED_FEATURES = 2048  # by one program

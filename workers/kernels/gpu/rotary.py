@@ -110,9 +110,7 @@ def rotate_and_store(
     query_norm, key_norm = rotary.query_norm, rotary.key_norm
     num_tokens, rows = len(qkv), STORED_FEATURES // max(key.tile, value.tile)
     queries = qkv.new_empty(num_tokens, layer.heads, key.dim)
-    num_programs = triton.cdiv(num_tokens * layer.heads, rows) + triton.cdiv(
-        num_tokens * layer.shape.num_kv_heads, rows
-    )
+    num_programs = sum(triton.cdiv(num_tokens * heads, rows) for heads in (layer.heads, layer.shape.num_kv_heads))
     rotate_and_store_heads[(num_programs,)](
         qkv.contiguous(),
         None if rotary.is_by_token else positions,

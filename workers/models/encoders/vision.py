@@ -114,16 +114,14 @@ class Tower:
     def _encode_batch(self, crops: list[Crop]) -> torch.Tensor:
         inputs = {name: _joined([crop.inputs[name] for crop in crops]) for name in crops[0].inputs}
         pixels = upload(inputs.pop("pixel_values"), self._device).to(self._dtype)  # grids and sizes stay on the host
+        lengths = [crop.num_patches for crop in crops]
         if "image_position_ids" in inputs:
-            positions, lengths = (
-                upload(inputs["image_position_ids"], self._device),
-                [crop.num_patches for crop in crops],
-            )
+            positions = upload(inputs["image_position_ids"], self._device)
             return self._encode_patches(pixels[None], positions[None], lengths)[:, None]
         if hasattr(self._base, "connector"):
             return self._encode_tiles(pixels[:, 0]).flatten(0, 1)[:, None]
         # Pixtral lays its images end to end, and keeps them apart only by a mask.
-        self._attention.lengths = [crop.num_patches for crop in crops] if "image_sizes" in inputs else None
+        self._attention.lengths = lengths if "image_sizes" in inputs else None
         with UploadOnUse() if pixels.is_cuda and inputs else nullcontext():
             output = self._base.get_image_features(pixel_values=pixels, **inputs, return_dict=True)
         levels = [output.pooler_output, *getattr(output, "deepstack_features", ())]

@@ -30,7 +30,6 @@ NUM_PROBE_TOKENS = 24
 # Of an embedding table that was trained whole, peft saves these beside the one that it loads.
 SPARE_COPY = re.compile(r"\.(modules_to_save|original_module)\.weight$")
 
-
 PEFT_PREFIX = "base_model.model."
 ROOT = re.compile(r"(?:(?:model|language_model|text_model)\.)*([^.]+)")
 TOWER = re.compile(r"vis(ual|ion)|audio|multi_modal|connector")
