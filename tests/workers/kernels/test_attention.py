@@ -39,10 +39,10 @@ def dense_attention(layer, query, keys, values):
     return (weights @ values.double().repeat_interleave(group, 0)).transpose(0, 1).float()
 
 
-def stale_cache(layer, bits, device="cpu"):
+def stale_cache(layer, bits=None, device="cpu", is_int16=False):
     """For one layer. Its unused slots are NaN."""
     window = layer.window if layer.shape.attention_type == "window" else 0
-    layout = CacheLayout((layer.shape,), torch.float32, window=window, bits=bits)
+    layout = CacheLayout((layer.shape,), torch.float32, window=window, bits=bits, is_int16=is_int16)
     cache = make_cache(400, layout, device, prefix_sharing=False)
     cache.storage.pages.fill_(255)
     return cache
@@ -104,7 +104,7 @@ def test_cpu_kernel_equals_dense_attention(layer, bits, target_flags):
 @pytest.mark.parametrize("bits", [None, 4])
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("layer", LAYERS)
-def test_portable_kernel_equals_dense_attention(layer, bits, device):
+def test_the_reference_kernel_equals_dense_attention(layer, bits, device):
     check_against_dense(ReferenceKernels(), layer, bits, device)
 
 
@@ -118,29 +118,39 @@ def attend_to_own_tokens(kernels, layer, cache, sequences, counts, heads):
     return dict(zip(batch.tokens.tolist(), out.view(torch.int32), strict=True)), len(plan.passes)
 
 
-@pytest.mark.parametrize("bits", [None, 8, 4])
-@pytest.mark.parametrize("layer", LAYERS)
-def test_a_query_gets_equal_bits_however_it_is_batched(layer, bits, target_flags):
-    torch.manual_seed(0)
-    kernels, shape, draw = CpuKernels(target_flags), layer.shape, random.Random(0)
+def random_heads(layer, num_tokens):
+    shape = layer.shape
     sizes = (layer.heads, layer.query_dim), (shape.num_kv_heads, shape.key_dim), (shape.num_kv_heads, shape.value_dim)
-    heads = [torch.randn(count, 600, dim) for count, dim in sizes]
-    heads[1][:, 40] *= 300  # for many queries, earlier sums now fade to a signed zero
-    heads[2][:, 40] = -0.0
-    prefix = list(range(213))
-    endings = [list(range(start, start + 90)) for start in (300, 400, 500)]
+    return [torch.randn(count, num_tokens, dim) for count, dim in sizes]
 
-    found, cache, max_passes = {}, stale_cache(layer, bits), 0
-    parent = opened(cache, prefix)
+
+def attend_in_chunks(kernels, layer, cache, prefix, endings, steps, heads):
+    """A prefix of 213 tokens, and then a fork for each ending. A step has a number of tokens for each fork."""
+    found, max_passes, parent = {}, 0, opened(cache, prefix)
     for count in (1, 1, 17, 2, 130, 62):
         found |= attend_to_own_tokens(kernels, layer, cache, [parent], [count], heads)[0]
     children = [forked(cache, parent) for _ in endings]
     for child, ending in zip(children, endings, strict=True):
         cache.tokens.extend(child, ending)
-    for counts in zip(*(draw.sample([1, 1, 1, 1, 2, 3, 5, 9, 67], 9) for _ in children), strict=True):
+    for counts in steps:
         outputs, passes = attend_to_own_tokens(kernels, layer, cache, children, counts, heads)
         found, max_passes = found | outputs, max(max_passes, passes)
-    assert max_passes > 1 or shape.attention_type == "window"
+    assert max_passes > 1 or layer.shape.attention_type == "window"
+    return found
+
+
+@pytest.mark.parametrize("bits", [None, 8, 4])
+@pytest.mark.parametrize("layer", LAYERS)
+def test_a_query_gets_equal_bits_however_it_is_batched(layer, bits, target_flags):
+    torch.manual_seed(0)
+    kernels, draw, heads = CpuKernels(target_flags), random.Random(0), random_heads(layer, 600)
+    heads[1][:, 40] *= 300  # for many queries, earlier sums now fade to a signed zero
+    heads[2][:, 40] = -0.0
+    prefix = list(range(213))
+    endings = [list(range(start, start + 90)) for start in (300, 400, 500)]
+
+    steps = zip(*(draw.sample([1, 1, 1, 1, 2, 3, 5, 9, 67], 9) for _ in endings), strict=True)
+    found = attend_in_chunks(kernels, layer, stale_cache(layer, bits), prefix, endings, steps, heads)
 
     torch.set_num_threads(1)
     for tokens in (prefix + ending for ending in endings):

@@ -6,9 +6,16 @@ import numpy as np
 import pytest
 import torch
 
-from cachelib.layout import BLOCK_SIZE, CacheLayout, LayerShape
-from tests.support.caches import forked, make_cache, opened
-from tests.workers.kernels.test_attention import LAYERS, attend_to_own_tokens, dense_attention
+from cachelib.layout import BLOCK_SIZE, LayerShape
+from tests.support.caches import opened
+from tests.workers.kernels.test_attention import (
+    LAYERS,
+    attend_in_chunks,
+    attend_to_own_tokens,
+    dense_attention,
+    random_heads,
+    stale_cache,
+)
 from workers.checks.kernels import check_experts
 from workers.kernels.compare import Noise, relative_error, sample_quantized
 from workers.kernels.cpu import CpuKernels
@@ -99,21 +106,8 @@ def test_experts_are_in_int16_too(kernels):
         check_experts(kernels.experts(experts), experts)
 
 
-def stale_cache(layer):
-    window = layer.window if layer.shape.attention_type == "window" else 0
-    cache = make_cache(200, CacheLayout((layer.shape,), torch.float32, window, is_int16=True), prefix_sharing=False)
-    cache.storage.pages.fill_(255)  # every scale is NaN
-    return cache
-
-
-def random_heads(layer, num_tokens):
-    shape = layer.shape
-    sizes = (layer.heads, layer.query_dim), (shape.num_kv_heads, shape.key_dim), (shape.num_kv_heads, shape.value_dim)
-    return [torch.randn(count, num_tokens, dim) for count, dim in sizes]
-
-
 def attend_alone(kernels, layer, tokens, heads):
-    cache = stale_cache(layer)
+    cache = stale_cache(layer, is_int16=True)
     outputs, _ = attend_to_own_tokens(kernels, layer, cache, [opened(cache, tokens)], [len(tokens)], heads)
     return torch.stack([outputs[token] for token in tokens]).view(torch.float32)
 
@@ -124,17 +118,8 @@ def test_attention_is_near_the_dense_one_and_has_equal_bits_however_it_is_batche
     heads[2] *= torch.rand(400, 1) * 10  # values of unlike scales
     endings = [list(range(start, start + 80)) for start in (220, 320)]
 
-    found, cache, max_passes = {}, stale_cache(layer), 0
-    parent = opened(cache, prefix)
-    for count in (1, 1, 17, 2, 130, 62):
-        found |= attend_to_own_tokens(kernels, layer, cache, [parent], [count], heads)[0]
-    children = [forked(cache, parent) for _ in endings]
-    for child, ending in zip(children, endings, strict=True):
-        cache.tokens.extend(child, ending)
-    for counts in [(1, 67), (1, 1), (9, 2), (67, 1), (2, 9)]:
-        outputs, passes = attend_to_own_tokens(kernels, layer, cache, children, counts, heads)
-        found, max_passes = found | outputs, max(max_passes, passes)
-    assert max_passes > 1 or layer.shape.attention_type == "window"
+    steps = [(1, 67), (1, 1), (9, 2), (67, 1), (2, 9)]
+    found = attend_in_chunks(kernels, layer, stale_cache(layer, is_int16=True), prefix, endings, steps, heads)
 
     for tokens in (prefix + ending for ending in endings):
         alone = attend_alone(kernels, layer, tokens, heads)
@@ -166,7 +151,7 @@ def test_an_overflow_survives_the_cache(kernels, part):
 
 
 def test_torch_reads_what_the_kernels_write_and_writes_the_same(kernels):
-    layer, cache = LAYERS[1], stale_cache(LAYERS[1])
+    layer, cache = LAYERS[1], stale_cache(LAYERS[1], is_int16=True)
     heads, sequence = random_heads(layer, 20), opened(cache, list(range(20)))
     table = torch.from_numpy(cache.reserve([sequence], [20]).block_tables[0, 0].copy()).long()
     cache.commit([sequence], [0])
