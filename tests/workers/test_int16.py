@@ -1,7 +1,6 @@
 """Whole models in int16, against an uncached forward in float32."""
 
 import shutil
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -176,4 +175,3 @@ def test_auto_is_int16_and_verify_allows_for_its_rounding(zoo):
     assert agrees
     assert "rows in int16 on cpu" in text
     assert 1e-4 < max(comparison.logprob_error for comparison in verification.comparisons) < 0.02
-    assert verify(replace(settings, dtype="int8"), CPU, requests[:1]).engine.dtype == "float32"

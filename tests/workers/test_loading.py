@@ -21,7 +21,6 @@ from workers.kernels.sampler import TorchSampler
 from workers.models.weights import load as weight_loading
 from workers.models.weights.load import WeightConfig, load_model, use_tested_defaults
 from workers.protocol.engine import Checkpoint, EngineSettings, SetupError
-from workers.verification import verify
 
 
 def build(path, **settings):
@@ -171,10 +170,3 @@ def test_fp8_weights_stay_near_the_exact_model_and_are_said_to_be_no_faster_here
     assert (info.dtype, info.attention) == ("fp8", "cpu-kernel")
     assert "no faster" in warning
     assert 1e-3 < mean_logprob_error(engine, zoo.path(family), family) < 0.5
-
-
-def test_verify_measures_what_fp8_costs_against_the_exact_model(zoo):
-    settings = EngineSettings(Checkpoint(zoo.path()), Checkpoint(zoo.path()), dtype="fp8", speculation="never")
-    found = verify(settings, Hardware(torch.device("cpu")), family_requests("llama", max_new_tokens=10))
-    assert found.engine.dtype == "float32"
-    assert 1e-3 < found.loss.expected_rise < 0.2

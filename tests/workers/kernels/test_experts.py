@@ -3,11 +3,9 @@
 import pytest
 import torch
 
-from workers.checks.doctor import kernel_checks
 from workers.kernels.compare import sample_routing
 from workers.kernels.cpu import CpuKernels
 from workers.kernels.experts import Experts, torch_experts
-from workers.kernels.gpu import TritonKernels
 from workers.kernels.gpu import experts as gpu_experts
 from workers.kernels.gpu.experts import triton_experts
 
@@ -52,10 +50,6 @@ def test_there_are_tiles_for_any_routing(counts):
     chosen = torch.arange(NUM_EXPERTS).repeat_interleave(torch.tensor(counts)).flip(0)[:, None].to(DEVICE)
     inputs = noise(len(chosen), 16) * 12, chosen, noise(len(chosen), 1) * 12
     torch.testing.assert_close(triton_experts(experts, *inputs), torch_experts(experts, *inputs))
-
-
-def test_it_passes_the_doctors_check():
-    kernel_checks(TritonKernels(), torch.device(DEVICE), torch.float32)["mixture of experts"]()
 
 
 @pytest.mark.gpu

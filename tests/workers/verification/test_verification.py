@@ -109,8 +109,9 @@ def test_a_lossy_cache_is_measured_at_load_and_by_verify(zoo):
     assert f"about {harmful.cache_loss:.1%}" in harmful.warnings[0]
 
 
-def test_the_loss_from_int8_weights_is_measured_against_the_exact_model(zoo):
-    found = verify(settings_for(zoo.path(), dtype="int8"), CPU, family_requests("llama", max_new_tokens=20))
+@pytest.mark.parametrize(("dtype", "least", "most"), [("int8", 1e-5, 0.02), ("fp8", 1e-3, 0.2)])
+def test_the_loss_from_w8a8_is_measured_against_the_exact_model(zoo, dtype, least, most):
+    found = verify(settings_for(zoo.path(), dtype=dtype), CPU, family_requests("llama", max_new_tokens=10))
     assert found.engine.dtype == "float32"
-    assert 1e-5 < found.loss.expected_rise < 0.02
-    assert describe(found, "dtype int8")[1]
+    assert least < found.loss.expected_rise < most
+    assert describe(found, f"dtype {dtype}")[1]

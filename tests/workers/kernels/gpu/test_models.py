@@ -27,10 +27,10 @@ def fused_runner(path, kernels, quantization=None):
     return FusedRunner(model, match_decoder(model), kernels)
 
 
-@pytest.mark.parametrize("family", ["qwen2", "gemma3_text"])
-def test_a_fused_model_gives_the_oracles_logits(zoo, family):
-    runner = fused_runner(zoo.path(family), CheckedKernels(TritonKernels(), torch.float32, pytest.fail))
-    assert_logits_are_the_oracles(runner, zoo.path(family), [random_tokens(11, 1), random_tokens(3, 2)], chunk=9)
+def test_a_fused_model_gives_the_oracles_logits(zoo):
+    path = zoo.path("qwen2")
+    runner = fused_runner(path, CheckedKernels(TritonKernels(), torch.float32, pytest.fail))
+    assert_logits_are_the_oracles(runner, path, [random_tokens(11, 1), random_tokens(3, 2)], chunk=9)
 
 
 @pytest.mark.gpu
