@@ -38,6 +38,7 @@ class ChosenDtype(BaseModel, frozen=True):
 
     model: str
     dtype: str
+    is_chosen_by_cpu: bool = False
 
 
 Agreement = TypeVar("Agreement", Split, ChosenDtype)

@@ -211,10 +211,11 @@ class _Run:
         self._pool = self._session.start_pool(self._plan.prepared, self._plan.resume.num_requests, prompt_workers)
         # Only now is an earlier output replaced: the model has proved that it runs.
         self._writer.record.job["model"]["dtype"] = dtype = self._pool.served[0].engine.dtype
+        is_cpu = not self._pool.plan.size.gpus
         if self._plan.prepared.job.model.dtype == "auto":
-            self._writer.record.is_dtype_chosen_by_cpu = not self._pool.plan.size.gpus
+            self._writer.record.is_dtype_chosen_by_cpu = is_cpu
         if self._plan.shard:
-            self._plan.shard.agree_on_dtype(self._plan.prepared.job, dtype)
+            self._plan.shard.agree_on_dtype(self._plan.prepared.job, dtype, is_cpu=is_cpu)
         self._writer.begin()
         self._writer.save_record()
         self._progress.restart_clock()

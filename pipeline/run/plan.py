@@ -288,7 +288,8 @@ class RunPlan:
             self.prepared = self._prepared(job, earlier, manifest, now)
         resolved = self.prepared.resolved_job(str(self.store))
         self.record = JobRecord.of(resolved, self.prepared.fingerprints(), self.prepared.questions, now)
-        self.record.is_dtype_chosen_by_cpu = any(record.is_dtype_chosen_by_cpu for record in records)
+        pinned_by: list[JobRecord | ShardRun] = [*records, self.shard] if self.shard else [*records]
+        self.record.is_dtype_chosen_by_cpu = any(each.is_dtype_chosen_by_cpu for each in pinned_by)
         if self.job.model.dtype == "auto" and job.model.dtype != "auto":
             self._keep_cpu_dtype_off_gpus(job.model.dtype)
 

@@ -24,6 +24,7 @@ class ShardRun:
         self._split = read_agreement(self.output, self._shard.total, Split)
         self._dealt = self._split.files if self._split else None
         self._files: list[File] | None = None  # its own, if the input is split by file
+        self.is_dtype_chosen_by_cpu = False  # if it takes its dtype from another shard
 
     def pin(self, job: Job, now: datetime) -> tuple[Job, datetime]:
         """With the date, and the revision and dtype that the job leaves open, as the first shard had them."""
@@ -33,6 +34,7 @@ class ShardRun:
         chosen = read_agreement(self.output, self._shard.total, ChosenDtype)
         if chosen and chosen.model == model.name and model.dtype == "auto":
             model = model.model_copy(update={"dtype": chosen.dtype})
+            self.is_dtype_chosen_by_cpu = chosen.is_chosen_by_cpu
         return job.model_copy(update={"model": model}), split.first_run_at if split else now
 
     def prepare(self, prepare: Callable[[FileChoice], PreparedJob]) -> PreparedJob:
@@ -59,10 +61,11 @@ class ShardRun:
         self._dealt = self._split.files
         return self._split == proposal
 
-    def agree_on_dtype(self, job: Job, dtype: str) -> None:
+    def agree_on_dtype(self, job: Job, dtype: str, *, is_cpu: bool) -> None:
         """`job` is as it was pinned, and `dtype` is what its actors have loaded."""
         if job.model.dtype == "auto":
-            chosen = agree(self.output, self._shard.total, ChosenDtype(model=job.model.name, dtype=dtype))
+            proposal = ChosenDtype(model=job.model.name, dtype=dtype, is_chosen_by_cpu=is_cpu)
+            chosen = agree(self.output, self._shard.total, proposal)
             if chosen.model == job.model.name and chosen.dtype != dtype:
                 raise RunError(
                     f"model.dtype: this shard's devices chose {dtype}, and another shard's chose {chosen.dtype} first; "

@@ -208,9 +208,10 @@ def test_gpus_choose_the_dtype_again_if_the_cpu_answered_nothing(project, use_de
     assert (project.run().rows_failed, loaded) == (0, ["bfloat16"])
 
 
-def test_a_shard_on_gpus_is_refused_the_dtype_of_a_shard_on_a_cpu(project, use_devices):
+@pytest.mark.parametrize("dtype", ["int16", "float32"])
+def test_a_shard_on_gpus_is_refused_the_dtype_of_a_shard_on_a_cpu(project, use_devices, dtype):
     project.write("a.jsonl", rows(range(12)))
-    use_devices(0, "int16")
+    use_devices(0, dtype)
     project.run("input.shard=0/2")
     loaded = use_devices(1, "bfloat16")
     with pytest.raises(JobError, match=r"overwrite=true and model\.dtype=bfloat16"):
