@@ -14,7 +14,7 @@ from pipeline.prompts.chat.messages import INSTRUCTING_ROLES, Message, image_par
 from pipeline.prompts.chat.template import GuardedChat
 from pipeline.prompts.columns import ColumnKind, choose_column, column_kind, uses_chat
 from pipeline.prompts.content import DEFAULT_COLUMN, Row, RowContent, RowTools, defines_tools
-from pipeline.prompts.few_shot import SideFiles, as_recorded, naming_example, refuse_scored_examples
+from pipeline.prompts.few_shot import FewShot, as_recorded, naming_example, refuse_scored_examples
 from pipeline.prompts.media.images import ImageReader, Picture
 from pipeline.prompts.prompt import ROW_ANSWERS, ROW_TEMPLATE_ARGS, EarlierAnswer, EarlierQuestion, PromptNeeds, Tool
 from pipeline.prompts.template import RowTemplate
@@ -48,7 +48,7 @@ class PromptBuilder:
         vocabulary_size: int,
         max_characters: float,
         needs: PromptNeeds,
-        files: SideFiles,
+        few_shot: FewShot | None = None,
         images: ImageReader | None = None,
     ) -> None:
         self._vocabulary_size, self._max_characters = vocabulary_size, max_characters
@@ -103,7 +103,9 @@ class PromptBuilder:
         self._example_pictures: list[Picture] = []
         self.examples: list[tuple[Any, str]] = []  # as the model reads them, for the fingerprint
         self._asked = [*text_columns, *_columns_of(ask)]
-        self._given_examples = files.examples(self._asked, needs.known_answer, self.content.media_references)
+        self._given_examples = (
+            few_shot.examples(self._asked, needs.known_answer, self.content.media_references) if few_shot else []
+        )
         for example in self._given_examples:
             with naming_example(example.place):
                 self._add_example(example.row, example.answer)

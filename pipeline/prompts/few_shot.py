@@ -28,15 +28,15 @@ class Example(NamedTuple):
     urls: frozenset[str]  # of the files that the examples come from
 
 
-class SideFiles:
+class FewShot:
     """Reads the examples once, and keeps them. So a copy works on a node that cannot reach their file."""
 
-    def __init__(self, spec: PromptSpec, example_answer: str | None = None) -> None:
-        """Each question has its own `example_answer`, in place of `prompt.few_shot.answer`."""
-        if spec.few_shot and example_answer:
-            spec = spec.model_copy(update={"few_shot": spec.few_shot.model_copy(update={"answer": example_answer})})
-        self._spec = spec
-        self._examples: list[Example] | None = None
+    def __init__(self, spec: PromptSpec, answer: str | None = None) -> None:
+        """Each question has its own `answer`, in place of `prompt.few_shot.answer`."""
+        self._spec, self._media_roots = spec.few_shot, spec.media_roots
+        if self._spec and answer:
+            self._spec = self._spec.model_copy(update={"answer": answer})
+        self._examples: list[Example] = []
 
     def examples(
         self,
@@ -44,13 +44,12 @@ class SideFiles:
         known_answer: Callable[[Values], str] | None,
         media_references: Callable[[Values], list[str | bytes]],
     ) -> list[Example]:
-        if self._examples is None:
-            spec, roots = self._spec.few_shot, self._spec.media_roots
-            self._examples = read_examples(spec, roots, columns, known_answer, media_references) if spec else []
+        if self._spec and not self._examples:
+            self._examples = _read_examples(self._spec, self._media_roots, columns, known_answer, media_references)
         return self._examples
 
 
-def read_examples(
+def _read_examples(
     spec: FewShotSpec,
     media_roots: list[str] | None,
     columns: list[str],

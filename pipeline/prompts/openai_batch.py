@@ -13,7 +13,6 @@ from pipeline.errors import BadRowError, JobError
 from pipeline.models import Models
 from pipeline.prompts.chat.dialect import probe_with
 from pipeline.prompts.chat.format import ChatFormat
-from pipeline.prompts.few_shot import SideFiles
 from pipeline.prompts.openai_responses import Body, as_chat_body
 from pipeline.prompts.prompt import ROW_FILES, ROW_TEMPLATE_ARGS, ROW_TOOLS, BuiltPrompt, PromptNeeds
 from pipeline.prompts.text import TextPrompts
@@ -47,7 +46,7 @@ def nearest_effort(template: str, effort: str) -> str:
 
 
 class OpenAiPrompts:
-    def __init__(self, spec: PromptSpec, models: Models, chat: ChatFormat, files: SideFiles) -> None:
+    def __init__(self, spec: PromptSpec, models: Models, chat: ChatFormat) -> None:
         refuse_keys(
             "prompt",
             spec,
@@ -60,7 +59,7 @@ class OpenAiPrompts:
         )
         if spec.tools_column:
             raise JobError("prompt.tools_column does not apply to an OpenAI batch file, whose lines have their tools")
-        self._spec, self._models, self._format, self._files = spec, models, chat, files
+        self._spec, self._models, self._format = spec, models, chat
         self.columns = ["body", "url"]
         self._replaced_efforts: set[str] = set()
         self.examples: list[tuple[Any, str]] = []
@@ -96,9 +95,7 @@ class OpenAiPrompts:
         return self._prompts_from("prompt", spec)
 
     def _prompts_from(self, column: str, spec: PromptSpec) -> TextPrompts:
-        return TextPrompts(
-            spec, pa.schema({column: pa.string()}), self._models, self._format, PromptNeeds(), self._files
-        )
+        return TextPrompts(spec, pa.schema({column: pa.string()}), self._models, self._format, PromptNeeds())
 
     def _question(self, row: dict[str, Any]) -> dict[str, Any] | RowError:
         if endpoint_of(row["url"]) == EMBEDDINGS:

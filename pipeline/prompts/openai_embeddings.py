@@ -11,7 +11,6 @@ import pyarrow as pa
 from pipeline.errors import BadRowError
 from pipeline.models import Models
 from pipeline.prompts.chat.format import ChatFormat
-from pipeline.prompts.few_shot import SideFiles
 from pipeline.prompts.pooled import PooledPrompts
 from pipeline.prompts.prompt import BuiltPrompt, Prompt
 from pipeline.sources.openai_batch import EMBEDDINGS, endpoint_of
@@ -41,10 +40,10 @@ class OpenAiEmbeddingPrompts:
     names_files = False
     chat_template = None
 
-    def __init__(self, spec: PromptSpec, models: Models, chat: ChatFormat, instruction: str, files: SideFiles) -> None:
+    def __init__(self, spec: PromptSpec, models: Models, chat: ChatFormat, instruction: str) -> None:
         refuse_keys("prompt", spec, "an OpenAI batch file, whose lines are the texts", *PromptSpec.model_fields)
         schema = pa.schema({"input": pa.string()})
-        self._texts = PooledPrompts(PromptSpec(column="input"), schema, models, chat, instruction, files)
+        self._texts = PooledPrompts(PromptSpec(column="input"), schema, models, chat, instruction)
         self.columns = ["body", "url"]
         self.examples: list[tuple[Any, str]] = []
 

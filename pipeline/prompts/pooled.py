@@ -12,7 +12,6 @@ from pipeline.models import Models
 from pipeline.prompts.builder import Draft, PromptBuilder
 from pipeline.prompts.chat.format import ChatFormat
 from pipeline.prompts.columns import choose_column, column_kind, is_text
-from pipeline.prompts.few_shot import SideFiles
 from pipeline.prompts.prompt import ROW_TEMPLATE_ARGS, BuiltPrompt, Prompt, PromptNeeds
 from pipeline.prompts.text import MAX_CHARACTERS_PER_TOKEN, MIN_CHARACTERS_REFUSED, longest_that_fits
 from pipeline.spec.prompt import PromptSpec
@@ -51,9 +50,7 @@ def max_text_length(models: Models) -> int:
 class PooledPrompts:
     names_files = False
 
-    def __init__(
-        self, spec: PromptSpec, schema: pa.Schema, models: Models, chat: ChatFormat, instruction: str, files: SideFiles
-    ) -> None:
+    def __init__(self, spec: PromptSpec, schema: pa.Schema, models: Models, chat: ChatFormat, instruction: str) -> None:
         self._spec, self._instruction, self._limit = spec, instruction, max_text_length(models)
         self._lowers_case = models.sentence_files.lowers_case
         self._column = choose_column(spec, schema.names, has_ask=False)
@@ -67,7 +64,7 @@ class PooledPrompts:
         def builder(keys: PromptSpec) -> PromptBuilder:
             needs = PromptNeeds(is_whole_text=not is_chat)
             keys = keys.model_copy(update={"tools_column": False})
-            return PromptBuilder(keys, schema, chat, models.vocabulary_size, self._max_characters, needs, files)
+            return PromptBuilder(keys, schema, chat, models.vocabulary_size, self._max_characters, needs)
 
         self._builders = [first := builder(spec)]
         if spec.pair_column:

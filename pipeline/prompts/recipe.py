@@ -11,7 +11,7 @@ from pipeline.errors import JobError
 from pipeline.models import Models
 from pipeline.prompts.builder import ASK_KEY
 from pipeline.prompts.chat.format import ChatFormat
-from pipeline.prompts.few_shot import SideFiles
+from pipeline.prompts.few_shot import FewShot
 from pipeline.prompts.media.images import ImageReader
 from pipeline.prompts.media.speech import SpeechPrompts
 from pipeline.prompts.openai_batch import OpenAiPrompts
@@ -35,20 +35,20 @@ class PromptRecipe:
     models: Models
     chat: ChatFormat
     needs: PromptNeeds
-    files: SideFiles
+    few_shot: FewShot
     name: str = ""  # of the question
 
     def make(self, images: ImageReader | None = None) -> Prompts:
         if self.models.kind == "speech":
             return SpeechPrompts(self.spec, self.schema, self.models)
         if self.models.target.head and self.is_openai_batch:
-            return OpenAiEmbeddingPrompts(self.spec, self.models, self.chat, self.needs.instruction, self.files)
+            return OpenAiEmbeddingPrompts(self.spec, self.models, self.chat, self.needs.instruction)
         if self.models.target.head:
-            return PooledPrompts(self.spec, self.schema, self.models, self.chat, self.needs.instruction, self.files)
+            return PooledPrompts(self.spec, self.schema, self.models, self.chat, self.needs.instruction)
         if self.is_openai_batch:
-            return OpenAiPrompts(self.spec, self.models, self.chat, self.files)
+            return OpenAiPrompts(self.spec, self.models, self.chat)
         try:
-            return TextPrompts(self.spec, self.schema, self.models, self.chat, self.needs, self.files, images)
+            return TextPrompts(self.spec, self.schema, self.models, self.chat, self.needs, self.few_shot, images)
         except JobError as error:
             if not self.name:
                 raise
@@ -57,7 +57,7 @@ class PromptRecipe:
             raise JobError(message.replace("prompt.few_shot.answer", f"{key}.few_shot_answer")) from None
 
     def portable(self) -> Self:
-        """Call after `make`: `files` then holds the examples' answers, and the task's scorer can stay behind."""
+        """Call after `make`: `few_shot` then holds the examples' answers, and the task's scorer can stay behind."""
         return replace(self, needs=replace(self.needs, known_answer=None))
 
 

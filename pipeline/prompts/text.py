@@ -14,7 +14,7 @@ from pipeline.models import Models
 from pipeline.prompts.builder import Draft, PromptBuilder
 from pipeline.prompts.chat.format import ChatFormat
 from pipeline.prompts.columns import is_text
-from pipeline.prompts.few_shot import SideFiles
+from pipeline.prompts.few_shot import FewShot
 from pipeline.prompts.media.images import ImageReader
 from pipeline.prompts.prompt import BuiltPrompt, Prompt, PromptNeeds
 from pipeline.sources.values import is_json
@@ -120,7 +120,7 @@ class TextPrompts:
         models: Models,
         chat: ChatFormat,
         needs: PromptNeeds,
-        files: SideFiles,
+        few_shot: FewShot | None = None,
         images: ImageReader | None = None,
     ) -> None:
         refuse_keys("prompt", spec, "a model that reads text", "audio_column", "task")
@@ -156,7 +156,7 @@ class TextPrompts:
             self.max_prompt_tokens = self._context - min(needs.answer_room, self._context // 2)
         max_characters = max(self._context * MAX_CHARACTERS_PER_TOKEN, MIN_CHARACTERS_REFUSED)
         self._builder = PromptBuilder(
-            spec, schema, chat, models.vocabulary_size, max_characters, needs, files, self._images
+            spec, schema, chat, models.vocabulary_size, max_characters, needs, few_shot, self._images
         )
         self.columns, self.examples = self._builder.columns, self._builder.examples
         self.row_columns, self.check_input = self._builder.row_columns, self._builder.check_input

@@ -13,7 +13,7 @@ from pipeline.models import Resolver, resolve_models
 from pipeline.output.fits import Fit
 from pipeline.output.job_record import JobRecord, QuestionRecord, with_stored_names
 from pipeline.prompts.chat.format import ChatFormat
-from pipeline.prompts.few_shot import SideFiles
+from pipeline.prompts.few_shot import FewShot
 from pipeline.prompts.media.roots import MediaRoots
 from pipeline.prompts.pooled import PooledPrompts
 from pipeline.prompts.prompt import EarlierQuestion, Prompts
@@ -180,8 +180,8 @@ class PreparedJob:
             )
             known_answer, example_answer = first.task.needs.known_answer, questions[first.name].few_shot_answer
             needs = replace(needs, ask=questions[name].ask, earlier=tuple(earlier), known_answer=known_answer)
-        files = SideFiles(spec, example_answer)
-        return PromptRecipe(spec, data.schema, data.is_openai_batch, self.models, self.chat, needs, files, name)
+        few_shot = FewShot(spec, example_answer)
+        return PromptRecipe(spec, data.schema, data.is_openai_batch, self.models, self.chat, needs, few_shot, name)
 
     def _completed(self, drafts: dict[str, Ask], earlier: JobRecord | None, fits: Mapping[int, Fit]) -> tuple[Ask, ...]:
         """With their ids, and all that depends on those. An id depends on those of the questions before it."""

@@ -11,7 +11,7 @@ import pyarrow as pa
 from jobs.tasks.generate import GenerateTask
 from pipeline.models import resolve_models
 from pipeline.prompts.chat.format import ChatFormat
-from pipeline.prompts.few_shot import SideFiles
+from pipeline.prompts.few_shot import FewShot
 from pipeline.prompts.media.files import with_media
 from pipeline.prompts.media.roots import MediaRoots
 from pipeline.prompts.prompt import PromptNeeds
@@ -52,7 +52,7 @@ def recipe_of(models, rows, needs=None, is_batch=False, **keys):
     spec = PromptSpec(**keys)
     schema = pa.Table.from_pylist(rows).schema
     chat = ChatFormat(spec, models.tokenizer, datetime.now())
-    return PromptRecipe(spec, schema, is_batch, models, chat, needs or PromptNeeds(), SideFiles(spec))
+    return PromptRecipe(spec, schema, is_batch, models, chat, needs or PromptNeeds(), FewShot(spec))
 
 
 def built(models, rows, needs=None, is_batch=False, **keys):

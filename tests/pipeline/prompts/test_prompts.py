@@ -8,7 +8,6 @@ from transformers import AutoTokenizer
 from pipeline.errors import BadRowError, JobError
 from pipeline.prompts.builder import PromptBuilder
 from pipeline.prompts.chat.format import ChatFormat
-from pipeline.prompts.few_shot import SideFiles
 from pipeline.prompts.prompt import PromptNeeds
 from pipeline.spec.prompt import PromptSpec
 from tests.support.models import SPECIAL_TOKENS, VOCABULARY, byte_tokenizer
@@ -18,7 +17,7 @@ def build(rows, tokenizer=None, **keys):
     table = pa.Table.from_pylist(rows)
     spec, tokenizer = PromptSpec(**keys), tokenizer or byte_tokenizer()
     builder = PromptBuilder(
-        spec, table.schema, ChatFormat(spec, tokenizer, datetime.now()), VOCABULARY, 999, PromptNeeds(), SideFiles(spec)
+        spec, table.schema, ChatFormat(spec, tokenizer, datetime.now()), VOCABULARY, 999, PromptNeeds()
     )
     return builder.build(table.select(builder.columns).to_pylist())
 
