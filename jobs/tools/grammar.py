@@ -2,13 +2,13 @@
 
 import json
 import re
-from collections.abc import Iterable
 from functools import lru_cache
 from itertools import takewhile
 from typing import Any
 
 from llguidance import regex_to_lark
 
+from pipeline.prompts.tokens import any_of
 from workers.protocol.requests import Grammar
 from workers.sampling.grammar import JSON_OPTIONS
 
@@ -66,11 +66,6 @@ class LarkWriter:
 
 def _quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
-
-
-def any_of(texts: Iterable[str]) -> re.Pattern[str]:
-    """With a group, so that `split` keeps them."""
-    return re.compile(f"({'|'.join(map(re.escape, sorted(texts, key=len, reverse=True))) or '(?!)'})")
 
 
 def common_start(first: str, second: str) -> str:

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Collection
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 from transformers.utils.chat_parsing import parse_response
@@ -11,10 +11,10 @@ from transformers.utils.chat_parsing.response_templates import load_response_tem
 
 from jobs.structured.constraint import Constraint, constraint_for
 from jobs.tools.formats import Call, CallFormat, HarmonyFormat, Reply, Signatures
-from jobs.tools.grammar import any_of
 from jobs.tools.learning import learn_format
 from pipeline.errors import BadRowError, JobError, first_line
 from pipeline.prompts.chat.format import ChatFormat
+from pipeline.prompts.tokens import any_of
 from workers.protocol.requests import Decoding, Grammar, Sample, Tools
 
 NO_PARAMETERS: dict[str, Any] = {"properties": {}, "additionalProperties": False}
@@ -150,9 +150,9 @@ class CallReader:
 
     @cached_property
     def format(self) -> CallFormat | HarmonyFormat | None:
-        arguments = {"add_generation_prompt": False}
+        render = partial(self._chat.template.render, template_args={"add_generation_prompt": False})
         end_markers = [marker for token in self._end_tokens if (marker := self._decode([token]))]
-        return learn_format(lambda messages, tools: self._chat.render(messages, tools, arguments), end_markers)
+        return learn_format(render, end_markers)
 
     @cached_property
     def _response_template(self) -> ResponseTemplateReader | None:

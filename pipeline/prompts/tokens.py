@@ -127,7 +127,9 @@ def _wrapping(tokenizer: PreTrainedTokenizerBase) -> tuple[list[int], list[int]]
 
 
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:
-    return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
+    """Matches the longest first, and nothing if there are none. It is one group, so that `split` keeps them."""
+    alternatives = "|".join(map(re.escape, sorted(texts, key=len, reverse=True)))
+    return re.compile(f"({alternatives or '(?!)'})")
 
 
 def replacers(mapping: dict[str, str]) -> tuple[Callable[[str], str], Callable[[str], str]]:

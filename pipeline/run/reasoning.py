@@ -18,7 +18,7 @@ def always_reasons(prepared: PreparedJob, session: Session, num_rows: int) -> bo
     chat, tokenizer = prepared.chat, prepared.models.tokenizer
     assert chat.reasoning
     opening = chat.reasoning.delimiters.opening
-    text = chat.render(with_system([{"role": "user", "content": QUESTION}], chat.spec.system))
+    text = chat.template.render(with_system([{"role": "user", "content": QUESTION}], chat.spec.system))
     prompt, delimiter = (tokenizer.encode(part, add_special_tokens=False) for part in (text, opening))
     if len(prompt) >= prepared.models.context_length:  # the system prompt alone is too long, which each row will report
         return False

@@ -12,8 +12,7 @@ from pipeline.errors import BadRowError, JobError
 from pipeline.prompts.chat.dialect import TOOL_PROBE, probe_with
 from pipeline.prompts.chat.messages import Message
 from pipeline.prompts.chat.reasoning import THINK_TAGS, ReasoningFormat, as_rendered, known_format
-from pipeline.prompts.chat.template import Arguments, ChatTemplate
-from pipeline.prompts.prompt import Tool
+from pipeline.prompts.chat.template import ChatTemplate
 from pipeline.spec.prompt import PromptSpec
 from pipeline.storage.files import read_text
 
@@ -38,12 +37,6 @@ class ChatFormat:
     def template(self) -> ChatTemplate:
         return ChatTemplate(self.spec, self.tokenizer, self._own_source, self.now)
 
-    def render(
-        self, messages: list[Message], tools: list[Tool] | None = None, template_args: Arguments | None = None
-    ) -> str:
-        """Of clean messages. Raises `BadRowError`."""
-        return self.template.render(messages, tools, template_args)
-
     @cached_property
     def takes_tools(self) -> bool:
         if not self.has_template:
@@ -60,7 +53,8 @@ class ChatFormat:
         question: list[Message] = [{"role": "user", "content": "Hello"}]
         turns = [*question, {"role": "assistant", "content": "Hi"}]
         try:
-            opening, whole = self.render(question), self.render(turns, None, {"add_generation_prompt": False})
+            opening = self.template.render(question)
+            whole = self.template.render(turns, template_args={"add_generation_prompt": False})
         except BadRowError:
             return ""
         gap = re.match(rf"{re.escape(opening)}(\s*)Hi", whole)
