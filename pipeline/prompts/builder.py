@@ -137,14 +137,12 @@ class PromptBuilder:
         except RecursionError:
             return BadRowError("the messages or tools are nested too deeply")
 
-    def encode(self, drafts: list[Draft | BadRowError]) -> list["array[int] | BadRowError"]:
+    def encode(self, drafts: list[Draft | BadRowError], *, is_bare: bool = False) -> list["array[int] | BadRowError"]:
+        """With `is_bare`, a text lacks the tokens that the tokenizer puts around one."""
         contents = [draft.content if isinstance(draft, Draft) else draft for draft in drafts]
-        encoded = iter(self._encoder.encode([text for text in contents if isinstance(text, str)]))
+        texts = [text for text in contents if isinstance(text, str)]
+        encoded = iter(self._encoder.encode(texts, start=not is_bare, end=not is_bare))
         return [next(encoded) if isinstance(item, str) else item for item in contents]
-
-    def encode_bare(self, texts: list[str]) -> list["array[int] | BadRowError"]:
-        """Marked texts, without the tokens that the tokenizer puts around one."""
-        return self._encoder.encode(texts, start=False, end=False)
 
     def continued(self, draft: Draft, tokens: Sequence[int], texts: tuple[str, ...]) -> tuple[Sequence[int], Options]:
         """Given texts to follow a prompt: its tokens that stand, and those of each text."""

@@ -13,7 +13,7 @@ from pipeline.prompts.builder import Draft, PromptBuilder
 from pipeline.prompts.chat.format import ChatFormat
 from pipeline.prompts.columns import choose_column, column_kind, is_text
 from pipeline.prompts.prompt import ROW_TEMPLATE_ARGS, BuiltPrompt, Prompt, PromptNeeds
-from pipeline.prompts.text import MAX_CHARACTERS_PER_TOKEN, MIN_CHARACTERS_REFUSED, longest_that_fits
+from pipeline.prompts.text import longest_that_fits, max_characters_for
 from pipeline.spec.prompt import PromptSpec
 from workers.protocol.requests import RowError
 
@@ -59,7 +59,7 @@ class PooledPrompts:
         is_chat = kind == "messages" or spec.chat is True or bool(spec.chat_template or spec.template_args)
         if (is_chat or kind == "tokens") and (spec.pair_column or instruction):
             raise JobError("chat messages and token ids take no prompt.pair_column, nor a prompt of the checkpoint's")
-        self._max_characters = max(self._limit * MAX_CHARACTERS_PER_TOKEN, MIN_CHARACTERS_REFUSED)
+        self._max_characters = max_characters_for(self._limit)
 
         def builder(keys: PromptSpec) -> PromptBuilder:
             needs = PromptNeeds(is_whole_text=not is_chat)
@@ -110,13 +110,16 @@ class PooledPrompts:
         """The first or the second text of each row, without the wrapping."""
         builder = self._builders[number]
         drafts = [builder.draft(row | {ROW_TEMPLATE_ARGS: {"add_generation_prompt": False}}) for row in rows]
-        contents = [draft.content if isinstance(draft, Draft) else draft for draft in drafts]
-        texts = [text for text in contents if isinstance(text, str)]
         if not builder.chat:
-            texts = [self._instruction + text if number == 0 else text for text in texts]
-            texts = [text.lower() for text in texts] if self._lowers_case else texts
-        encoded = iter(builder.encode_bare(texts))
-        return [next(encoded) if isinstance(item, str) else item for item in contents]
+            drafts = [self._prepared(draft, self._instruction if number == 0 else "") for draft in drafts]
+        return list(builder.encode(drafts, is_bare=True))
+
+    def _prepared(self, draft: Draft | BadRowError, instruction: str) -> Draft | BadRowError:
+        """As sentence-transformers prepares a text."""
+        if not isinstance(draft, Draft) or not isinstance(draft.content, str):
+            return draft
+        text = instruction + draft.content
+        return Draft(text.lower() if self._lowers_case else text)
 
     def _prompt(self, row: Row, texts: list[Sequence[int]], *, is_truncated: bool) -> BuiltPrompt:
         before, between, after, num_of_first_type = self._wrapping

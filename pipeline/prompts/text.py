@@ -22,16 +22,16 @@ from pipeline.spec.prompt import PromptSpec
 from pipeline.spec.section import refuse_keys
 from workers.protocol.requests import EncoderInput, Options, RowError
 
-TOLERANCE = 0.005  # of the budget
-
-
+MAX_UNUSED_SHARE = 0.005  # of its budget of tokens, that a truncated text may leave
 # M2M100, mBART, NLLB and Marian, in that order.
 LANGUAGE_TOKEN = re.compile(r"__(\w+)__|([a-z]{2}_[A-Z]{2})|([a-z]{3}_[A-Z][a-z]{3})|>>([\w-]+)<<")
-
-
-# Past this many characters for each token of the context, a prompt is too long without being tokenised.
 MAX_CHARACTERS_PER_TOKEN = 64
 MIN_CHARACTERS_REFUSED = 1 << 20
+
+
+def max_characters_for(num_tokens: int) -> int:
+    """A text with more cannot fit that many tokens, so it is refused without being tokenised."""
+    return max(num_tokens * MAX_CHARACTERS_PER_TOKEN, MIN_CHARACTERS_REFUSED)
 
 
 def longest_that_fits(length: int, count_tokens: Callable[[int], int], budget: int) -> int | None:
@@ -42,7 +42,7 @@ def longest_that_fits(length: int, count_tokens: Callable[[int], int], budget: i
         return None
     if at_high <= budget:
         return high
-    while high - low > 1 and budget - at_low > TOLERANCE * budget:
+    while high - low > 1 and budget - at_low > MAX_UNUSED_SHARE * budget:
         # Tokens grow about evenly with characters; the margin bounds the steps where they do not.
         margin = max((high - low) // 16, 1)
         guess = min(max(low + (high - low) * (budget - at_low) // (at_high - at_low), low + margin), high - margin)
@@ -55,6 +55,8 @@ def longest_that_fits(length: int, count_tokens: Callable[[int], int], budget: i
 
 @dataclass(frozen=True)
 class Opening:
+    """How an encoder-decoder model is told what to write, which for a translation model is the language."""
+
     start: int  # the decoder's first token
     forced: int | None = None  # its first generated token
     source_prefix: tuple[int, ...] = ()
@@ -154,7 +156,7 @@ class TextPrompts:
                 "prompt", spec, "a decoder-only model (ask for it in the template)", "language", "source_language"
             )
             self.max_prompt_tokens = self._context - min(needs.answer_room, self._context // 2)
-        max_characters = max(self._context * MAX_CHARACTERS_PER_TOKEN, MIN_CHARACTERS_REFUSED)
+        max_characters = max_characters_for(self._context)
         self._builder = PromptBuilder(
             spec, schema, chat, models.vocabulary_size, max_characters, needs, few_shot, self._images
         )
