@@ -42,7 +42,7 @@ class Reasoning:
         self._check(job)
         if self._stops_at_closing(job.decoding.stop):
             self._format = None
-        self.may_think = self._format is not None and self._budget != 0
+        self.may_reason = self._format is not None and self._budget != 0
         self.is_left_to_model = bool(self._format and self._format.is_left_to_model and not self._prefix_place)
         # Whether a model that always reasons must be given empty reasoning.
         self.is_skipped = self._budget == 0 or (self._budget is None and bool(self._prefix))
@@ -52,13 +52,13 @@ class Reasoning:
             self.max_added_tokens = len(self._encode(added)) + TAIL_TOKENS
             self._warn(job, form)
         self.column = COLUMN
-        if self.may_think and schema and job.output.prefix + COLUMN in schema.names:
+        if self.may_reason and schema and job.output.prefix + COLUMN in schema.names:
             self.column = f"generated_{COLUMN}"
             log.warning("the input has a column '%s', so the model's reasoning is in '%s'", COLUMN, self.column)
 
     @property
     def columns(self) -> dict[str, pa.DataType]:
-        return {self.column: pa.string()} if self.may_think else {}
+        return {self.column: pa.string()} if self.may_reason else {}
 
     def added_to(self, needs: PromptNeeds) -> PromptNeeds:
         """Choices and an answer's prefix are tokenised after the closing delimiter, so the prompt includes it."""
@@ -182,8 +182,8 @@ class Reasoning:
 
     def _warn(self, job: Job, form: ReasoningFormat) -> None:
         place = self._prefix_place or form.template_place
-        would_think = place is Place.IN_REASONING or (place is Place.BEFORE_REASONING and form.is_opened_by_model)
-        if would_think and self._budget == 0 and job.decoding.max_thinking_tokens is None:
+        would_reason = place is Place.IN_REASONING or (place is Place.BEFORE_REASONING and form.is_opened_by_model)
+        if would_reason and self._budget == 0 and job.decoding.max_thinking_tokens is None:
             log.warning(
                 "the model's reasoning (%s) is closed at once, so that the answer comes next; set "
                 "decoding.max_thinking_tokens to let it think first, or to 0 to silence this",

@@ -13,15 +13,11 @@ WORDS = {"True": "true", "False": "false", "None": "null"}
 DEPTHS = {"[": 1, "{": 1, "]": -1, "}": -1}
 TOKENS = r"""(?P<python>'(?:\\.|[^'\\])*')|"(?:\\.|[^"\\])*"|(?P<key>[\w.$-]+)(?=\s*:)|[\w.+-]+|\S"""
 _DECODER = json.JSONDecoder(strict=False)  # a line break inside a string can mean only one thing
-
+TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array", dict: "object"}
+TEXT_TYPES = ("string", "str")  # datasets of tools often give Python's names
+MAX_DEPTH = 4  # of references and unions that are followed
 
 Schema = dict[str, Any]
-
-TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array", dict: "object"}
-MAX_DEPTH = 4
-
-
-TEXT_TYPES = ("string", "str")  # datasets of tools often give Python's names
 
 
 def read_json(text: str, start: int) -> tuple[Any, int]:

@@ -18,8 +18,6 @@ from pipeline.prompts.tokens import any_of
 from workers.protocol.requests import Decoding, Grammar, Sample, Tools
 
 NO_PARAMETERS: dict[str, Any] = {"properties": {}, "additionalProperties": False}
-
-
 CALL_CUT_OFF = "the answer was cut off before its tool calls were complete; raise decoding.max_new_tokens"
 
 

@@ -13,13 +13,14 @@ from pipeline.prompts.chat.format import ChatFormat
 from pipeline.prompts.chat.messages import INSTRUCTING_ROLES, Message, image_parts, texts_if_simple, with_system
 from pipeline.prompts.chat.template import GuardedChat
 from pipeline.prompts.columns import ColumnKind, choose_column, column_kind, uses_chat
-from pipeline.prompts.content import DEFAULT_COLUMN, Row, RowContent, RowTools, defines_tools
+from pipeline.prompts.content import TOOLS_COLUMN, RowContent, RowTools, defines_tools
 from pipeline.prompts.few_shot import FewShot, as_recorded, naming_example, refuse_scored_examples
 from pipeline.prompts.media.images import ImageReader, Picture
 from pipeline.prompts.prompt import ROW_ANSWERS, ROW_TEMPLATE_ARGS, EarlierAnswer, EarlierQuestion, PromptNeeds, Tool
 from pipeline.prompts.template import RowTemplate
 from pipeline.prompts.tokens import OptionEncoder, PromptEncoder, Trusted
 from pipeline.sources.combined import Input
+from pipeline.sources.source import Values
 from pipeline.sources.values import values_as_written
 from pipeline.spec.prompt import PromptSpec
 from workers.protocol.requests import Options
@@ -115,19 +116,19 @@ class PromptBuilder:
 
     def check_input(self, data: Input, is_scored: bool) -> None:
         """Refuses what only the rows can show. It reads them only for a job that may have such a fault."""
-        if self._lacks_tools and any(defines_tools(row[DEFAULT_COLUMN]) for row in _rows(data, [DEFAULT_COLUMN])):
+        if self._lacks_tools and any(defines_tools(row[TOOLS_COLUMN]) for row in _rows(data, [TOOLS_COLUMN])):
             raise JobError(
-                f"the column '{DEFAULT_COLUMN}' defines tools, but no chat template shows them; use a model that was "
+                f"the column '{TOOLS_COLUMN}' defines tools, but no chat template shows them; use a model that was "
                 "trained to call them, give prompt.chat_template, or set prompt.tools_column to false"
             )
         if is_scored and self._asked:
             refuse_scored_examples(self._given_examples, data, self._asked, _rows(data, self._asked))
 
-    def build(self, rows: list[Row]) -> list["array[int] | BadRowError"]:
+    def build(self, rows: list[Values]) -> list["array[int] | BadRowError"]:
         """Each row's prompt, or why it has none. A row holds the values of `columns`."""
         return self.encode(list(map(self.draft, rows)))
 
-    def draft(self, row: Row) -> Draft | BadRowError:
+    def draft(self, row: Values) -> Draft | BadRowError:
         try:
             if self.kind == "tokens":
                 return Draft(self.content.token_ids(row, self._vocabulary_size))
@@ -162,7 +163,7 @@ class PromptBuilder:
         delimiter = self._needs.delimiter
         return delimiter if delimiter is not None else "" if prompt[-1:].isspace() else " "
 
-    def _add_example(self, row: Row, answer: str) -> None:
+    def _add_example(self, row: Values, answer: str) -> None:
         if self.chat:
             turns, pictures = self.content.turns(row)
             self._turns += [*turns, self._assistant_turn(answer, is_choice=True)]
@@ -183,13 +184,13 @@ class PromptBuilder:
             "content": prefix + (self._gap_after(prefix) if prefix and is_choice else "") + answer,
         }
 
-    def _follow_ups(self, row: Row) -> Iterator[tuple[EarlierAnswer, str]]:
+    def _follow_ups(self, row: Values) -> Iterator[tuple[EarlierAnswer, str]]:
         """Each earlier answer, and the ask that follows it."""
         for answer, ask in zip(row.get(ROW_ANSWERS, ()), self._later_asks, strict=True):
             row = row | answer.variables
             yield answer, ask.render(row)
 
-    def _draft(self, row: Row) -> Draft:
+    def _draft(self, row: Values) -> Draft:
         system = self._system.render(row) if self._system else None
         if self.chat:
             text, pictures, tools = self._chat_text(row, system)
@@ -219,7 +220,7 @@ class PromptBuilder:
             text = Trusted(text + ending) if isinstance(text, Trusted) else text + self._encoder.mark(ending)
         return Draft(text, pictures, tools)
 
-    def _chat_text(self, row: Row, system: str | None) -> tuple[str, list[Picture], list[Tool]]:
+    def _chat_text(self, row: Values, system: str | None) -> tuple[str, list[Picture], list[Tool]]:
         assert self.chat
         assert self._guarded
         turns, pictures = self.content.turns(row)
@@ -250,7 +251,7 @@ def _check_needs(needs: PromptNeeds, spec: PromptSpec, kind: ColumnKind) -> None
         raise JobError("token ids are used as they are, so no question can follow them; give the rows as text")
 
 
-def _rows(data: Input, columns: list[str]) -> Iterator[Row]:
+def _rows(data: Input, columns: list[str]) -> Iterator[Values]:
     for source in data.sources:
         for rows in data.read(source):
             yield from (row for row in values_as_written(rows, columns) if not isinstance(row, str))

@@ -24,13 +24,11 @@ from pipeline.prompts.media.images import ImageReader, Picture, images_in
 from pipeline.prompts.prompt import ROW_TOOLS, Tool, is_null
 from pipeline.prompts.template import RowTemplate
 from pipeline.prompts.tokens import PromptEncoder
+from pipeline.sources.source import Values
 from pipeline.sources.values import is_json, without_nulls
 from pipeline.spec.prompt import PromptSpec
 
-Row = dict[str, Any]
-
-
-DEFAULT_COLUMN = "tools"
+TOOLS_COLUMN = "tools"
 
 
 @dataclass(frozen=True)
@@ -44,7 +42,7 @@ class RowContent:
     encoder: PromptEncoder
     images: ImageReader | None
 
-    def media_references(self, row: Row) -> list[str | bytes]:
+    def media_references(self, row: Values) -> list[str | bytes]:
         """None for a model that takes no images, so that nothing is read for it."""
         if not self.images or not self.images.takes_images:
             return []
@@ -56,7 +54,7 @@ class RowContent:
                 return []
         return references_in(images)
 
-    def turns(self, row: Row) -> tuple[list[Message], list[Picture]]:
+    def turns(self, row: Values) -> tuple[list[Message], list[Picture]]:
         turns = self._messages(self._value(row))
         pictures: list[Picture] = []
         if self.kind != "text" or self.spec.image_column:
@@ -66,7 +64,7 @@ class RowContent:
                     turn["content"] = [page for part in turn["content"] for page in self._pages(part, row, pictures)]
         return with_ask(turns, self.ask.render(row)) if self.ask else turns, pictures
 
-    def text(self, row: Row) -> tuple[str, list[Picture]]:
+    def text(self, row: Values) -> tuple[str, list[Picture]]:
         """Marked, for a prompt without a chat template."""
         text = self._value(row)
         if self.column and self.spec.chat is False:  # already rendered
@@ -79,31 +77,31 @@ class RowContent:
                 text = self.encoder.mark(self.images.plain_placeholder) * len(pictures) + text
         return text, pictures
 
-    def token_ids(self, row: Row, vocabulary_size: int) -> "array[int]":
+    def token_ids(self, row: Values, vocabulary_size: int) -> "array[int]":
         tokens = self._value(row)
         for token in tokens:
             if token is None or not 0 <= token < vocabulary_size:
                 raise BadRowError(f"token ids run from 0 to {vocabulary_size - 1}, but one is {json.dumps(token)}")
         return array("i", tokens)
 
-    def _column_images(self, row: Row) -> list[Any]:
+    def _column_images(self, row: Values) -> list[Any]:
         return images_in(row.get(self.spec.image_column)) if self.spec.image_column else []
 
-    def _pages(self, part: Part, row: Row, pictures: list[Picture]) -> list[Part]:
+    def _pages(self, part: Part, row: Values, pictures: list[Picture]) -> list[Part]:
         """An image's part, once for each of its pages, which are added to `pictures`."""
         if part["type"] != "image":
             return [part]
         pictures += (pages := self._pictures([part["image"]], row))
         return [part.copy() for _ in pages]
 
-    def _pictures(self, images: list[Any], row: Row) -> list[Picture]:
+    def _pictures(self, images: list[Any], row: Values) -> list[Picture]:
         if not images:
             return []
         if not self.images:
             raise BadRowError("the model takes no images")
         return [page for image in images for page in self.images.read(image, row)]
 
-    def _value(self, row: Row) -> Any:
+    def _value(self, row: Values) -> Any:
         if self.template:
             value = self.template.render(row)
         elif not self.column:
@@ -143,7 +141,7 @@ class RowTools:
         self.is_left_out = False  # whether the input's tools go unused
         if self.is_given or self._is_guessed:
             if chat.takes_tools:
-                self.column = DEFAULT_COLUMN if self._is_guessed else self.column
+                self.column = TOOLS_COLUMN if self._is_guessed else self.column
             elif self.is_given:
                 raise JobError(
                     f"prompt.{'tools' if self.of_job else 'tools_column'} needs a chat template that shows tools; "
@@ -156,7 +154,7 @@ class RowTools:
     def is_given(self) -> bool:
         return bool(self.of_job or self.column)
 
-    def of(self, row: dict[str, Any]) -> list[Tool]:
+    def of(self, row: Values) -> list[Tool]:
         """Raises `BadRowError`."""
         if (given := row.get(ROW_TOOLS)) is not None:
             return clean_tools(given)
@@ -208,16 +206,16 @@ def _parsed(value: Any) -> Any:
 
 
 def _may_hold_tools(schema: pa.Schema) -> bool:
-    if DEFAULT_COLUMN not in schema.names:
+    if TOOLS_COLUMN not in schema.names:
         return False
-    kind = schema.field(DEFAULT_COLUMN).type
+    kind = schema.field(TOOLS_COLUMN).type
     kind = getattr(kind, "value_type", kind)
     return is_text(kind) or is_json(kind) or pa.types.is_struct(kind)
 
 
 def _shows_tools_itself(spec: PromptSpec) -> bool:
-    is_printed = re.search(rf"\{{[{{%][^}}]*\b{DEFAULT_COLUMN}\b", f"{spec.template} {spec.system}")
-    return bool(is_printed) or spec.column == DEFAULT_COLUMN or DEFAULT_COLUMN in spec.template_args
+    is_printed = re.search(rf"\{{[{{%][^}}]*\b{TOOLS_COLUMN}\b", f"{spec.template} {spec.system}")
+    return bool(is_printed) or spec.column == TOOLS_COLUMN or TOOLS_COLUMN in spec.template_args
 
 
 def _is_prose(value: Any) -> bool:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pipeline.errors import BadRowError, JobError, missing_column
 from pipeline.prompts.chat.messages import Message, parts_of
@@ -18,12 +18,10 @@ from pipeline.sources.values import values_as_written
 from pipeline.spec.input import InputSpec
 from pipeline.spec.prompt import FewShotSpec, PromptSpec
 
-Row = dict[str, Any]
-
 
 class Example(NamedTuple):
     place: str  # such as "row 2 of worked.csv"
-    row: Row
+    row: Values
     answer: str
     urls: frozenset[str]  # of the files that the examples come from
 
@@ -53,8 +51,8 @@ def _read_examples(
     spec: FewShotSpec,
     media_roots: list[str] | None,
     columns: list[str],
-    known_answer: Callable[[Row], str] | None,
-    media_references: Callable[[Row], list[str | bytes]],
+    known_answer: Callable[[Values], str] | None,
+    media_references: Callable[[Values], list[str | bytes]],
 ) -> list[Example]:
     """The file's first rows, with the images that they name. `columns` are those that a question needs."""
     try:
@@ -90,7 +88,7 @@ def _read_examples(
     return examples
 
 
-def refuse_scored_examples(examples: list[Example], data: Input, columns: list[str], rows: Iterable[Row]) -> None:
+def refuse_scored_examples(examples: list[Example], data: Input, columns: list[str], rows: Iterable[Values]) -> None:
     """The prompt of such a row would hold its own answer. `rows` are the input's, with the question's `columns`."""
     if not examples or examples[0].urls.isdisjoint(_urls(data)):
         return
@@ -121,7 +119,7 @@ def naming_example(place: str) -> Iterator[None]:
         raise JobError(f"prompt.few_shot: {place}: {error}") from None
 
 
-def _labelled_rows(batch: Rows, path: str) -> list[Row]:
+def _labelled_rows(batch: Rows, path: str) -> list[Values]:
     schema, rows = batch.table.schema, []
     names = {column: label_names(schema, column) for column in schema.names}
     for row in values_as_written(batch, schema.names):

@@ -17,6 +17,7 @@ from pipeline.prompts.openai_responses import Body, as_chat_body
 from pipeline.prompts.prompt import ROW_FILES, ROW_TEMPLATE_ARGS, ROW_TOOLS, BuiltPrompt, PromptNeeds
 from pipeline.prompts.text import TextPrompts
 from pipeline.sources.openai_batch import EMBEDDINGS, endpoint_of
+from pipeline.sources.source import Values
 from pipeline.spec.prompt import PromptSpec
 from pipeline.spec.section import refuse_keys
 from workers.protocol.requests import RowError
@@ -97,35 +98,37 @@ class OpenAiPrompts:
     def _prompts_from(self, column: str, spec: PromptSpec) -> TextPrompts:
         return TextPrompts(spec, pa.schema({column: pa.string()}), self._models, self._format, PromptNeeds())
 
-    def _question(self, row: dict[str, Any]) -> dict[str, Any] | RowError:
-        if endpoint_of(row["url"]) == EMBEDDINGS:
-            return RowError("input", f"{EMBEDDINGS} needs a job of its own, with task embed")
-        if (field := ENDPOINTS.get(endpoint_of(row["url"]))) is None:
-            return RowError("input", f"the url {row['url']!r} is not supported; use {' or '.join(ENDPOINTS)}")
+    def _question(self, row: Values) -> Values | RowError:
+        """The line as a row with the column `messages` or `prompt`."""
         try:
-            body = body_of(row)
+            return self._checked_question(row)
         except BadRowError as error:
-            return RowError("input", str(error))
+            return error.row_error()
+
+    def _checked_question(self, row: Values) -> Values:
+        if endpoint_of(row["url"]) == EMBEDDINGS:
+            raise BadRowError(f"{EMBEDDINGS} needs a job of its own, with task embed")
+        if (field := ENDPOINTS.get(endpoint_of(row["url"]))) is None:
+            raise BadRowError(f"the url {row['url']!r} is not supported; use {' or '.join(ENDPOINTS)}")
+        body = body_of(row)
         value = body.get(field)
         if not isinstance(value, list if field == "messages" else str):
-            return RowError(
-                "input", f"body.{field} should be {'a list of messages' if field == 'messages' else 'one text'}"
-            )
+            raise BadRowError(f"body.{field} should be {'a list of messages' if field == 'messages' else 'one text'}")
         if field == "prompt":
-            unused = [name for name in ("tools", "chat_template_kwargs", "reasoning_effort") if body.get(name)]
-            return RowError("input", f"body.{unused[0]} needs /v1/chat/completions") if unused else {field: value}
-        if isinstance(arguments := self._template_args(body), RowError):
-            return arguments
+            if unused := [name for name in ("tools", "chat_template_kwargs", "reasoning_effort") if body.get(name)]:
+                raise BadRowError(f"body.{unused[0]} needs /v1/chat/completions")
+            return {field: value}
+        arguments = self._template_args(body)
         return {field: value, ROW_TOOLS: body.get("tools"), ROW_TEMPLATE_ARGS: arguments, ROW_FILES: row.get(ROW_FILES)}
 
-    def _template_args(self, body: dict[str, Any]) -> dict[str, Any] | RowError:
+    def _template_args(self, body: Body) -> dict[str, Any]:
         given, effort = body.get("chat_template_kwargs") or {}, body.get("reasoning_effort")
         if not isinstance(given, dict):
-            return RowError("input", "body.chat_template_kwargs should be an object")
+            raise BadRowError("body.chat_template_kwargs should be an object")
         if effort is None or not (chat := self._chat.chat):
             return given
         if not isinstance(effort, str):
-            return RowError("input", "body.reasoning_effort should be a text, such as low")
+            raise BadRowError("body.reasoning_effort should be a text, such as low")
         # A template that reads none of these has one way to answer, which the effort cannot change.
         implied: dict[str, Any] = {name: effort != "none" for name in THINKING_SWITCHES if chat.reads(name)}
         wanted = "minimal" if effort == "none" and self._refuses_no_effort else effort

@@ -14,10 +14,10 @@ from pipeline.prompts.chat.format import ChatFormat
 from pipeline.prompts.columns import choose_column, column_kind, is_text
 from pipeline.prompts.prompt import ROW_TEMPLATE_ARGS, BuiltPrompt, Prompt, PromptNeeds
 from pipeline.prompts.text import longest_that_fits, max_characters_for
+from pipeline.sources.source import Values
 from pipeline.spec.prompt import PromptSpec
 from workers.protocol.requests import RowError
 
-Row = dict[str, Any]
 Tokens = Sequence[int] | BadRowError
 
 
@@ -86,10 +86,10 @@ class PooledPrompts:
                     f"prompt.truncate names '{spec.truncate}', but it must name a column of text that is read"
                 )
 
-    def media_references(self, row: Row) -> list[str | bytes]:
+    def media_references(self, row: Values) -> list[str | bytes]:
         return []
 
-    def build(self, rows: list[Row]) -> Iterator[BuiltPrompt]:
+    def build(self, rows: list[Values]) -> Iterator[BuiltPrompt]:
         whole, rows = rows, list(map(self._within_characters, rows))
         by_text = [self._encode(number, rows) for number in range(len(self._builders))]
         for row, given, texts in zip(rows, whole, zip(*by_text, strict=True), strict=True):
@@ -99,14 +99,14 @@ class PooledPrompts:
                 tokens = [text for text in texts if not isinstance(text, BadRowError)]
                 yield self._prompt(row, tokens, is_truncated=row is not given)
 
-    def _within_characters(self, row: Row) -> Row:
+    def _within_characters(self, row: Values) -> Values:
         """So that a huge text which is to be cut anyway is not tokenised whole."""
         name, length = self._spec.truncate, self._max_characters // 2
         return (
             row | {name: row[name][:length]} if name and isinstance(row[name], str) and len(row[name]) > length else row
         )
 
-    def _encode(self, number: int, rows: list[Row]) -> list[Tokens]:
+    def _encode(self, number: int, rows: list[Values]) -> list[Tokens]:
         """The first or the second text of each row, without the wrapping."""
         builder = self._builders[number]
         drafts = [builder.draft(row | {ROW_TEMPLATE_ARGS: {"add_generation_prompt": False}}) for row in rows]
@@ -121,7 +121,7 @@ class PooledPrompts:
         text = instruction + draft.content
         return Draft(text.lower() if self._lowers_case else text)
 
-    def _prompt(self, row: Row, texts: list[Sequence[int]], *, is_truncated: bool) -> BuiltPrompt:
+    def _prompt(self, row: Values, texts: list[Sequence[int]], *, is_truncated: bool) -> BuiltPrompt:
         before, between, after, num_of_first_type = self._wrapping
         length = len(before) + len(between) + len(after) + sum(map(len, texts))
         if length > self._limit:
@@ -139,7 +139,7 @@ class PooledPrompts:
         second_start = 0 if num_of_first_type is None else len(before) + len(texts[0]) + num_of_first_type
         return Prompt(tokens, is_truncated=is_truncated, second_text_start=second_start), len(tokens)
 
-    def _shortened(self, row: Row, texts: list[Sequence[int]], excess: int) -> list[Sequence[int]] | None:
+    def _shortened(self, row: Values, texts: list[Sequence[int]], excess: int) -> list[Sequence[int]] | None:
         """A text that ends with the column loses its last tokens, as in transformers. Otherwise the column is cut."""
         name = self._spec.truncate
         assert name

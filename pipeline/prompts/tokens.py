@@ -2,9 +2,6 @@
 
 Prompts arrive *marked*: each control token that a template wrote has been replaced by a private
 alias. Whatever still looks like a control token came from a row, and is encoded as ordinary text.
-
-A token may span the join, as " yes" does after "Answer: ". So each continuation is tokenised together with
-the prompt's end, and the prompt gives up the tokens that any of them changes.
 """
 
 import json
@@ -22,9 +19,7 @@ from pipeline.errors import BadRowError
 from workers.protocol.requests import Options
 
 ALIAS_START = "\ue000"
-
-
-TAIL_CHARACTERS = 32
+TAIL_CHARACTERS = 32  # of a prompt, that are tokenised again with each option
 
 
 class Trusted(str):
@@ -143,6 +138,12 @@ def replacers(mapping: dict[str, str]) -> tuple[Callable[[str], str], Callable[[
 
 
 class OptionEncoder:
+    """Tokenises the texts that are scored after a prompt.
+
+    A token may span the join, as " yes" does after "Answer: ". So each text is tokenised together with
+    the prompt's end, and the prompt gives up the tokens that any of them changes.
+    """
+
     def __init__(self, encoder: PromptEncoder) -> None:
         self._encoder = encoder
         self._split_tail = lru_cache(64)(self._split)

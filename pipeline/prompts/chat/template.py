@@ -22,8 +22,6 @@ from pipeline.spec.prompt import PromptSpec
 # Tags that structure the text within a turn. System prompts name them, and templates look for them in earlier turns.
 REASONING_TAG = re.compile(r"</?(?:\w+:)?think(?:ing)?>|\[/?THINK\]|<\|channel>|<channel\|>")
 TOOL_TAG = re.compile(r"</?(?:tool\w*|function\w*|arg_\w+)>")
-
-
 TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
 
 Arguments = dict[str, Any]

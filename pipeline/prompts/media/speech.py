@@ -17,8 +17,6 @@ from workers.protocol.requests import DetectedPrefix, EncoderInput
 
 TASKS = ("transcribe", "translate")
 MIN_MULTILINGUAL_VOCABULARY = 51865  # the English-only tokenizer has language tokens too, but one token fewer
-
-
 AUDIO_TYPES = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary(), pa.null())
 
 
