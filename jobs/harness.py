@@ -136,7 +136,7 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
             keys = {"max_new_tokens": max_new_tokens, "stop": list(filter(None, options.pop("until")))}
             temperature = options.pop("temperature", 1)
             keys["temperature"] = temperature if options.pop("do_sample") else 0
-            spec = Job(**job.model_dump() | {"decoding": job.decoding.model_dump() | options | keys}).decoding
+            spec = job.decoding_with(options | keys)
             if spec.max_new_tokens >= self.max_length:
                 raise JobError(
                     f"max_gen_toks ({spec.max_new_tokens}) must be below the model's context ({self.max_length})"

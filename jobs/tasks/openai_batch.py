@@ -195,7 +195,7 @@ class OpenAiBatchTask(GenerateTask):
         if settings.get("logprobs") == 1 and "top_logprobs" not in (*self.answer_schema.names, *settings):
             keys.pop("top_logprobs", None)  # the earliest folders of format 1 took it for true
         try:
-            spec = Job(**self._job.model_dump() | {"decoding": self._job.decoding.model_dump() | keys}).decoding
+            spec = self._job.decoding_with(keys)
             decoding = decoding_of(spec, self._job, self._models)
         except JobError as error:
             raise BadRowError(f"the body's settings are wrong: {error}") from None

@@ -2,13 +2,7 @@
 
 from typing import Annotated, Any, Self
 
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    Field,
-    JsonValue,
-    model_validator,
-)
+from pydantic import BaseModel, BeforeValidator, Field, JsonValue, model_validator
 
 from pipeline.spec.section import MAX_COUNT, Auto, Count, Location, Section, Text, as_list
 from workers.protocol.requests import MAX_TOP_LOGPROBS

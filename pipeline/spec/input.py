@@ -4,15 +4,9 @@ import io
 import re
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    ByteSize,
-    Field,
-    model_validator,
-)
+from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, model_validator
 
-from pipeline.spec.section import MAX_COUNT, Auto, Count, Location, Section, Text, as_list
+from pipeline.spec.section import MAX_COUNT, Auto, Count, Location, Names, Section, Text, as_list
 
 InputFormat = Literal[
     "parquet", "arrow", "jsonl", "json", "csv", "tsv", "xlsx", "text", "openai-batch", "delta", "iceberg"
@@ -99,7 +93,7 @@ class ReadingSpec(Section):
     footer_rows: Auto | Annotated[int, Field(ge=0)] = "auto"
     """How many rows at the end of a CSV, TSV or Excel file are not data, blank lines aside. `auto` finds [totals and
     notes](input.md#when-a-file-can-be-read-two-ways)."""
-    column_names: Annotated[Annotated[list[Text], Field(min_length=1)] | None, BeforeValidator(as_list)] = None
+    column_names: Names = None
     """Names for the columns of a CSV, TSV or Excel file without a header. With `header_line`, they replace the names on
     that line."""
     sheet: Text | None = None

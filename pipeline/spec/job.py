@@ -115,6 +115,10 @@ class Job(Section):
             sections = self.questions[name].sections(self.decoding, self.eval.group_column)
             return Job(**self.model_dump(exclude={"questions", "sweep"}) | sections)
 
+    def decoding_with(self, keys: dict[str, Any]) -> DecodingSpec:
+        """For one request that brings keys of its own. They are checked as the job's are."""
+        return Job(**self.model_dump() | {"decoding": self.decoding.model_dump() | keys}).decoding
+
     def followed_by(self, name: str) -> list[str]:
         """The questions whose conversation this one continues, from the first."""
         chain = [name]

@@ -6,11 +6,10 @@ from typing import Annotated, Literal, Self
 from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
 from pipeline.spec.input import DEFAULT_QUERY_MEMORY, QueryMemory
-from pipeline.spec.section import Location, Section, Text, as_list
+from pipeline.spec.section import Location, Names, Section, Text, as_list
 
 EXPORT_EXTENSIONS = (".parquet", ".jsonl", ".csv", ".xlsx")
 WHOLE_OUTPUT = "SELECT * FROM output"
-ColumnNames = Annotated[Annotated[list[Text], Field(min_length=1)] | None, BeforeValidator(as_list)]
 
 
 def _check_unique(key: str, names: list[str]) -> None:
@@ -29,7 +28,7 @@ class ExportSpec(Section):
     """Replaces a file that this job did not write, or that was edited since."""
     escape_formulas: bool = True
     """In a CSV file, puts an apostrophe before text that a spreadsheet would run as a formula."""
-    partition_by: ColumnNames = None
+    partition_by: Names = None
     """Columns to [partition](exports.md#partitions) by. `path` then names a folder of parquet files."""
 
     @model_validator(mode="after")
@@ -61,7 +60,7 @@ class OutputSpec(Section):
     Python](python.md)."""
     prefix: str = ""
     """Goes before the names of the added columns, so that a job can run on another job's output."""
-    columns: ColumnNames = None
+    columns: Names = None
     """[Writes only these columns](output.md#fewer-columns). By default all are written."""
     removed_rows: Literal["auto", "move", "drop", "keep"] = "auto"
     """What becomes of finished [rows that leave the input](reruns.md#rows-that-leave-the-input)."""

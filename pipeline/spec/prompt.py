@@ -2,11 +2,7 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import (
-    BeforeValidator,
-    JsonValue,
-    model_validator,
-)
+from pydantic import BeforeValidator, JsonValue, model_validator
 
 from pipeline.spec.input import ReadingSpec
 from pipeline.spec.section import Auto, Count, Location, Section, Text, as_list

@@ -10,8 +10,8 @@ from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, mod
 
 from pipeline.errors import JobError
 from pipeline.spec.decoding import DecodingSpec
-from pipeline.spec.scoring import LabelSpec, MetricNames, WordTokenizer
-from pipeline.spec.section import Section, Text
+from pipeline.spec.scoring import LabelSpec, WordTokenizer
+from pipeline.spec.section import Names, Section, Text
 
 log = logging.getLogger("shardgen")
 
@@ -33,7 +33,7 @@ class _OwnKeys(Section):
     reference column."""
     extract: Text | None = None
     """As `eval.extract`, for free text with a reference."""
-    metrics: MetricNames = None
+    metrics: Names = None
     """As `eval.metrics`, for free text with a reference."""
     tokenizer: WordTokenizer = "auto"
     """As `eval.tokenizer`, for free text with a reference."""

@@ -2,11 +2,7 @@
 
 from typing import Annotated, Self
 
-from pydantic import (
-    ByteSize,
-    Field,
-    model_validator,
-)
+from pydantic import ByteSize, Field, model_validator
 
 from pipeline.spec.section import AsPath, Auto, Count, Location, Section, Text
 from workers.protocol.engine import CacheDtypeName, DtypeName, KernelsName, SpeculationMode

@@ -4,13 +4,9 @@ from collections import Counter
 from typing import Annotated, Literal, Self
 
 import regex
-from pydantic import (
-    BeforeValidator,
-    Field,
-    model_validator,
-)
+from pydantic import Field, model_validator
 
-from pipeline.spec.section import Auto, Count, Location, Section, Text, as_list
+from pipeline.spec.section import Auto, Count, Location, Names, Section, Text
 from workers.protocol.requests import PoolingMode
 
 MAX_CHOICES = 100_000
@@ -20,7 +16,6 @@ DEFAULT_REFERENCE = "answer"
 WORD_METRICS = ("token_f1", "bleu", "rouge", "rouge1", "rouge2", "rougeL", "wer")
 WordTokenizer = Literal["auto", "13a", "none", "intl", "zh", "char", "ja-mecab", "ko-mecab"]
 Share = Annotated[float, Field(gt=0, lt=1)]
-MetricNames = Annotated[Annotated[list[Text], Field(min_length=1)] | None, BeforeValidator(as_list)]
 
 
 class LabelSpec(Section):
@@ -98,7 +93,7 @@ class EvalSpec(Section):
     extract: Text | None = None
     """A regular expression that [finds the answer](eval.md#extracting-the-answer) in the output and in the
     reference."""
-    metrics: MetricNames = None
+    metrics: Names = None
     """The [metrics](eval.md#metrics) to compute. The default is `exact_match`, or `accuracy` and `accuracy_norm` for
     multiple choice."""
     window_tokens: Count | None = None

@@ -3,12 +3,7 @@
 import os
 from typing import Annotated, Any, Literal
 
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-)
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from pipeline.errors import JobError
 
@@ -24,6 +19,9 @@ Location = Annotated[Text, AsPath]
 
 def as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
+
+
+Names = Annotated[Annotated[list[Text], Field(min_length=1)] | None, BeforeValidator(as_list)]
 
 
 class Section(BaseModel):
