@@ -90,13 +90,14 @@ def _scores(labels: dict[str, Any], metrics: dict[str, Any], groups: dict[str, A
     from jobs.scoring.statistics import describe
 
     if counts := labels.get("counts"):
-        yield f"labels: {shares(counts)}"
+        yield f"labels: {shares(counts, labels.get('rows'))}"
     if "shift" in labels:
-        yield f"new rows, {labels['shift']:.1%} away from the others: {shares(labels['new_counts'])}"
+        of_new_rows = shares(labels["new_counts"], labels.get("new_rows"))
+        yield f"new rows, {labels['shift']:.1%} away from the others: {of_new_rows}"
     if correction := labels.get("correction"):
         method = "references; the scores are cross-validated" if correction["method"] == "references" else "the prior"
         yield f"calibrated on {correction['rows']:,} rows, to {method}"
-        yield f"labels before calibration: {shares(labels['uncalibrated']['counts'])}"
+        yield f"labels before calibration: {shares(labels['uncalibrated']['counts'], labels.get('rows'))}"
     for name, interval in metrics.items():
         before = labels.get("uncalibrated", {}).get("metrics", {}).get(name, {}).get("value")
         yield f"{name}: {describe(interval)}" + ("" if before is None else f"; before calibration {before:.4f}")

@@ -180,12 +180,14 @@ class LabelScorer(Scorer):
 
     def conclude(self, finished: FinishedOutput) -> dict[str, Any]:
         counts = np.zeros((2, len(self.labels)), np.int64)  # of earlier rows, and of new ones
+        num_answered = np.zeros(2, np.int64)  # likewise
         total_mass, num_masses = 0.0, 0
         sums, agreement = self.score_sums(), _Agreement(np.zeros((3, len(self.labels)), np.int64))
         parts = finished.read([*self.columns(), *([f"{self.prefix}label_mass"] if self.is_tree else [])])
         for part, is_new in zip(parts, finished.new_rows, strict=True):
             picks = self.picks(part[self.prediction_column])
             counts += self._label_counts(picks[~is_new]), self._label_counts(picks[is_new])
+            num_answered += np.bincount(is_new[picks[:, 0] != NO_PICK], minlength=2)
             sums.add(part)
             if self.is_tree:
                 masses = self.numbers(part, "label_mass")
@@ -194,13 +196,17 @@ class LabelScorer(Scorer):
             if self._reference:
                 self._add_to(agreement, part)
         old, new = (Counter(dict(zip(self.labels, each, strict=True))) for each in counts.tolist())
-        labels = distribution(self.labels, new, old)
+        labels = distribution(self.labels, new, old) | self._denominators(*num_answered.tolist())
         labels["mean_mass"] = mass = total_mass / num_masses if num_masses else None
         if mass is not None and mass < LOW_MASS:
             log.warning("the labels hold %.2g of the probability: the model wants to say something else", mass)
         if self._reference:
             labels |= self._figures_of(agreement, sums)
         return self._scores_in(sums) | {"labels": labels}
+
+    def _denominators(self, num_old: int, num_new: int) -> dict[str, Any]:
+        """Figures for turning counts into shares. The counts of labels add up to the rows, so they need none."""
+        return {}
 
     def _add_to(self, agreement: _Agreement, part: pa.Table) -> None:
         known, picked, confidence = self._judged(part)

@@ -25,7 +25,6 @@ from jobs.scoring.labels import (
 from jobs.scoring.statistics import Indexes, Measure, Numbers
 from pipeline.errors import BadRowError, JobError
 from pipeline.output.fits import Parameters
-from pipeline.output.reader import FinishedOutput
 from pipeline.sources.combined import Input
 
 STRAY = 2  # in a first column that stands for the tags which are no choice
@@ -92,10 +91,8 @@ class TagScorer(LabelScorer):
             )
         return "\n".join(verdict(label, bool(applies)) for label, applies in zip(self.labels, known, strict=True))
 
-    def conclude(self, finished: FinishedOutput) -> dict[str, Any]:
-        figures = super().conclude(finished)
-        figures["labels"]["multi"] = True
-        return figures
+    def _denominators(self, num_old: int, num_new: int) -> dict[str, Any]:
+        return {"multi": True, "rows": num_old + num_new, "new_rows": num_new}
 
     def _indexes(self, references: list[Any]) -> Indexes:
         known = np.zeros((len(references), len(self.labels)), np.intp)

@@ -319,15 +319,15 @@ def test_choices_that_are_numbers_give_an_expected_score(project, reference):
     assert of_odd_rows == pytest.approx(spearmanr(scores[1::2], known[1::2])[0], abs=1e-3)
 
 
-@pytest.mark.parametrize("as_written", [list, ", ".join, json.dumps, repr, lambda tags: str(np.array(tags))])
-def test_tags_are_scored_against_references_in_any_usual_form(project, as_written):
+@pytest.mark.parametrize("forms", [[list], [", ".join, json.dumps, repr, lambda tags: str(np.array(tags))]])
+def test_tags_are_scored_against_references_in_any_usual_form(project, forms):
     generator = np.random.default_rng(0)
     applies = generator.random((80, 3)) < [0.2, 0.5, 0.9]
     applies[~applies.any(1), 0] = True
     logits = (generator.normal(size=(80, 3)) + 3 * applies).round(2)
     rows = [
         {"id": number, "prompt": json.dumps([[0, each] for each in logits[number]]).replace("], [", ",")[1:-1]}
-        | {"known": as_written([label for label, flag in zip(LABELS, applies[number], strict=True) if flag])}
+        | {"known": forms[number % len(forms)](np.array(LABELS)[applies[number]].tolist())}
         for number in range(80)
     ]
     project.write("a.jsonl", rows)
@@ -337,12 +337,24 @@ def test_tags_are_scored_against_references_in_any_usual_form(project, as_writte
     for average in ("micro", "macro"):
         expected = f1_score(applies, logits > 0, average=average)
         assert summary.metrics[f"{average}_f1"]["value"] == pytest.approx(expected)
-    if as_written is list:
+    if forms == [list]:
         shifted = project.run("label.multi=true", "label.calibrate=prior", "label.prior=[0.2,0.5,0.9]")
         assert probabilities(shifted.table().to_pylist()).mean(0) == pytest.approx([0.2, 0.5, 0.9], abs=1e-4)
         fitted = project.run("label.multi=true", "label.calibrate=references", "label.target_precision=0.6")
         assert fitted.metrics["accuracy"]["value"] > summary.metrics["accuracy"]["value"] + 0.2
         assert fitted.labels["review"]["share_accepted"] > 0.5
+
+
+def test_a_tags_share_is_of_the_rows(project):
+    only_a, nothing = "[0,9,9,0,9,0]", "[9,0,9,0,9,0]"  # no and yes, for each tag
+    project.write("a.jsonl", [{"id": number, "prompt": nothing if number else only_a} for number in range(8)])
+    command = "run", project.job_file("label.multi=true", "label.reference_column=null")
+    assert "labels: a 12.5%" in invoke(*command).stdout
+    project.write("b.jsonl", [{"id": 8, "prompt": only_a}, {"id": 9, "prompt": nothing}])
+    assert "away from the others: a 50.0%" in invoke(*command).stdout
+    page = (project.out / "_report.html").read_text()
+    assert "The 2 new rows" in page
+    assert "<td>a</td><td>2</td><td>20.0%</td>" in page
 
 
 @pytest.mark.parametrize(
