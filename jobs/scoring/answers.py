@@ -13,7 +13,7 @@ import regex
 
 from jobs.scoring.choices import Numbering, as_text, choices_in, read_columns, references_in
 from jobs.scoring.metrics import BUILT_IN, EXACT_MATCH, Metric, built_in, users_metric
-from jobs.scoring.scorer import Scorer
+from jobs.scoring.scorer import Scorer, row_starts
 from jobs.scoring.statistics import Measure
 from pipeline.errors import BadRowError, JobError, suggestion
 from pipeline.sources.combined import Input
@@ -106,7 +106,7 @@ class AnswerScorer(Scorer):
             texts = [None if error else text for text, error in pairs]
             found = extract_all(self._pattern, (text for text in texts if text is not None))
             predictions = [None if text is None else found[text] for text in texts]
-        starts = [*np.flatnonzero(answers["sample_index"].to_numpy() == 0).tolist(), len(rows)]
+        starts = [*row_starts(answers).tolist(), len(rows)]
         columns = [pa.array(predictions, pa.string())]
         for name, metric in self._metrics.items():
             if metric:
@@ -126,7 +126,7 @@ class AnswerScorer(Scorer):
 
     def measure(self, part: pa.Table) -> dict[str, Measure]:
         """A row counts once, with the mean over its samples."""
-        starts, measures = self.row_starts(part), {}
+        starts, measures = row_starts(part, self.prefix), {}
         sizes = np.diff(starts, append=len(part))[:, None]
         for name, metric in self._metrics.items():
             measure = Measure.mean_of(self.numbers(part, name))

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from jobs.scoring.choices import as_text
 from jobs.scoring.labels import FAILED, distribution
-from jobs.scoring.scorer import Scorer
+from jobs.scoring.scorer import Scorer, row_starts
 from jobs.scoring.statistics import Measure
 from pipeline.errors import BadRowError, JobError, suggestion
 from pipeline.output.reader import FinishedOutput
@@ -79,7 +79,7 @@ class FieldScorer(Scorer):
         scores = {"exact_match": self.numbers(part, "exact_match")}
         for path, matches in zip(self._sources, part[f"{self.prefix}field_matches"].flatten(), strict=True):
             scores[self._names_by_path[path] + ACCURACY] = matches.cast(pa.float64()).to_numpy()
-        starts = self.row_starts(part)
+        starts = row_starts(part, self.prefix)
         sizes = np.diff(starts, append=len(part))
         return {name: Measure.mean_of(np.add.reduceat(values, starts) / sizes) for name, values in scores.items()}
 

@@ -9,7 +9,7 @@ import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jobs.scoring.statistics import Measure, Numbers, Sums
+from jobs.scoring.statistics import Indexes, Measure, Numbers, Sums
 from pipeline.errors import JobError, missing_column
 from pipeline.output.reader import FinishedOutput
 from pipeline.sources.features import label_names, labelled_values
@@ -20,6 +20,11 @@ from pipeline.task import SKIPPED
 log = logging.getLogger("shardgen")
 
 MAX_GROUPS = 1000
+
+
+def row_starts(answers: pa.Table, prefix: str = "") -> Indexes:
+    """The place of each input row's first sample."""
+    return np.flatnonzero(answers[f"{prefix}sample_index"].to_numpy() == 0)
 
 
 class Scorer(ABC):
@@ -63,9 +68,6 @@ class Scorer(ABC):
             return np.zeros(len(part), bool)
         return np.asarray(pc.equal(part[reason], SKIPPED))
 
-    def row_starts(self, part: pa.Table) -> npt.NDArray[np.intp]:
-        return np.flatnonzero(part[f"{self.prefix}sample_index"].to_numpy() == 0)
-
     def numbers(self, part: pa.Table, name: str) -> Numbers:
         """Null is NaN."""
         return np.asarray(part[self.prefix + name].cast(pa.float64()).to_numpy(), np.float64)
@@ -100,7 +102,7 @@ class ScoreSums:
 
     def add(self, part: pa.Table) -> None:
         """`part` has the scorer's `columns`."""
-        measures, starts = self._scorer.measure(part), self._scorer.row_starts(part)
+        measures, starts = self._scorer.measure(part), row_starts(part, self._scorer.prefix)
         self._num_rows += len(starts)
         _add(self._whole, measures, slice(None))
         if self._scorer.group_column:

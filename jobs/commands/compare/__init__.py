@@ -37,8 +37,8 @@ class Comparison(dict[str, Any]):
             lines = [describe_pair(self, max_listed)]
         else:
             lines = [f"{len(runs):,} output(s), on the {self['rows']:,} rows that all of them have"]
-            if self["questions_left_out"]:
-                lines.append(f"not asked in all: {', '.join(self['questions_left_out'])}")
+        if left_out := self["questions_left_out"]:
+            lines.append(f"not asked in {'both' if len(runs) == 2 else 'all'}: {', '.join(left_out)}")
         if self["unfinished"]:
             lines.append(f"not finished, and left out: {', '.join(self['unfinished'])}")
         for ranking in rankings:
@@ -88,7 +88,7 @@ def compare(
             f"The metrics that they share are: {', '.join(dict.fromkeys(known)) or 'none'}"
         )
     if len(stores) == 2 and [output.store for output in opened] == stores:
-        found |= _of_pair(opened, shared, questions, found["questions_left_out"])
+        found |= _of_pair(opened, shared, questions)
     if html is not None:
         write_page(found, os.fspath(html))
     return found
@@ -175,7 +175,7 @@ def _flattened(job: Job) -> Iterable[tuple[str, str]]:
             yield key, value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def _of_pair(outputs: list[Output], shared: SharedRows, questions: list[str], left_out: list[str]) -> dict[str, Any]:
+def _of_pair(outputs: list[Output], shared: SharedRows, questions: list[str]) -> dict[str, Any]:
     def of(question: str | None) -> dict[str, Any]:
         a, b = (output.answers(question, rows) for output, rows in zip(outputs, shared.positions, strict=True))
         return differences(a, b, shared)
@@ -188,4 +188,4 @@ def _of_pair(outputs: list[Output], shared: SharedRows, questions: list[str], le
     }
     if not questions:
         return found | of(None)
-    return found | {"questions": {name: of(name) for name in questions}, "questions_not_in_both": left_out}
+    return found | {"questions": {name: of(name) for name in questions}}

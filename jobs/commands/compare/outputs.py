@@ -15,7 +15,7 @@ from jobs.scoring.fields import FieldScorer
 from jobs.scoring.labels import LabelScorer
 from jobs.scoring.perplexity import PerplexityScorer
 from jobs.scoring.ratings import label_scorer
-from jobs.scoring.scorer import Scorer
+from jobs.scoring.scorer import Scorer, row_starts
 from jobs.scoring.statistics import Measure
 from jobs.scoring.tags import TagScorer
 from jobs.structured.constraint import field_kinds
@@ -76,7 +76,7 @@ class Output:
             )
         sample_index = [] if self.job.questions else [f"{self.job.output.prefix}sample_index"]
         for part in read_parts(self.store, [*columns, *sample_index], self._parts):
-            starts = _row_starts(part, self.job) if sample_index else np.arange(len(part))
+            starts = row_starts(part, self.job.output.prefix) if sample_index else np.arange(len(part))
             yield from take_rows(part.select(columns), starts).to_pylist()
 
     def _classifier_scorer(self) -> Scorer:
@@ -97,7 +97,7 @@ class Output:
         samples: list[list[Any]] = []
         measured, tokens = [], []
         for part in output.read(list(dict.fromkeys([*own, answer, *(scorer.columns() if scorer else ())]))):
-            texts, starts = part[answer].to_pylist(), _row_starts(part, job)
+            texts, starts = part[answer].to_pylist(), row_starts(part, prefix)
             samples += (texts[start:end] for start, end in pairwise([*starts, len(part)]))
             prompt, generated = (part[name].fill_null(0).to_numpy().astype(np.int64) for name in own[1:])
             tokens.append(np.stack([prompt[starts], np.add.reduceat(generated, starts)], 1))
@@ -171,7 +171,3 @@ def _scorer_for(job: Job, question: str | None, inputs: pa.Schema) -> Scorer | N
     if job.task == "label":
         return label_scorer(job, inputs)
     return PerplexityScorer(job, inputs) if job.eval.is_perplexity else AnswerScorer(job, inputs, to_derive=False)
-
-
-def _row_starts(part: pa.Table, job: Job) -> npt.NDArray[np.intp]:
-    return np.flatnonzero(part[f"{job.output.prefix}sample_index"].to_numpy() == 0)

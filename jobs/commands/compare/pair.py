@@ -52,8 +52,6 @@ def describe_pair(found: dict[str, Any], max_listed: int) -> str:
     for name, question in found.get("questions", {}).items():
         lines.append(f"{name}: {question['rows_with_other_answers']:,} have another answer")
         lines += (f"  {line}" for line in _describe_differences(question, found["paired_by"], max_listed))
-    if found.get("questions_not_in_both"):
-        lines.append(f"not asked in both: {', '.join(found['questions_not_in_both'])}")
     return "\n".join(lines)
 
 
