@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from jobs.structured.constraint import Notices, constraint_for
 from jobs.tasks.generate import TOP_LOGPROBS, GenerateTask, decoding_of
-from jobs.tasks.openai_output import OpenAiOutput
+from jobs.tasks.openai_output import TextBodies, output_lines
 from jobs.tasks.reasoning import reasoning_format
 from jobs.tools.calling import TOOL_CALLS, ToolChoice
 from pipeline.errors import BadRowError, JobError
@@ -180,8 +180,9 @@ class OpenAiBatchTask(GenerateTask):
 
     def conclude(self, finished: FinishedOutput) -> dict[str, Any]:
         if self._job.output.openai_jsonl:
-            output = OpenAiOutput(self._job, self._models.tokenizer, self.token_text, self.answer_schema.names)
-            finished.files[OPENAI_OUTPUT] = output.lines(finished)
+            bodies = TextBodies(self._job.model.name, self._models.tokenizer, self.token_text)
+            prefix, names = self._job.output.prefix, self.answer_schema.names
+            finished.files[OPENAI_OUTPUT] = output_lines(finished, prefix, names, bodies.of)
         return {}
 
     def _line_settings(self, body: Body) -> tuple[Decoding, ToolChoice]:

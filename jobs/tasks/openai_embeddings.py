@@ -1,5 +1,6 @@
 """The task `embed` on an OpenAI batch file. Each text of a line is an output row, as a sample is."""
 
+import base64
 import json
 from dataclasses import replace
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from jobs.tasks.openai_output import OpenAiOutput
+from jobs.tasks.openai_output import Row, output_lines
 from jobs.tasks.pooled import NO_DECODING, EmbedTask, Floats
 from pipeline.errors import BadRowError
 from pipeline.models import Models
@@ -24,7 +25,6 @@ from workers.protocol.wire import Shard
 
 class OpenAiEmbedTask(EmbedTask):
     reads_each_row = True
-
     unwritten = tuple(name for name in EmbedTask.unwritten if name != "sample_index")
 
     def __init__(self, job: Job, models: Models) -> None:
@@ -60,6 +60,17 @@ class OpenAiEmbedTask(EmbedTask):
 
     def conclude(self, finished: FinishedOutput) -> dict[str, Any]:
         if self._job.output.openai_jsonl:
-            output = OpenAiOutput(self._job, None, str, self.answer_schema.names)
-            finished.files[OPENAI_OUTPUT] = output.lines(finished)
+            prefix, names = self._job.output.prefix, self.answer_schema.names
+            finished.files[OPENAI_OUTPUT] = output_lines(finished, prefix, names, self._body)
         return {}
+
+    def _body(self, samples: list[Row], tag: str) -> dict[str, Any]:
+        vectors, read = [sample["embedding"] for sample in samples], samples[0]["num_input_tokens"]
+        if json.loads(samples[0]["body"]).get("encoding_format") == "base64":
+            vectors = [base64.b64encode(np.array(vector, "<f4").tobytes()).decode() for vector in vectors]
+        return {
+            "object": "list",
+            "model": self._job.model.name,
+            "data": [{"object": "embedding", "index": index, "embedding": each} for index, each in enumerate(vectors)],
+            "usage": {"prompt_tokens": read, "total_tokens": read},
+        }

@@ -1,23 +1,21 @@
 """An output's rows as the lines of an OpenAI batch's output file."""
 
-import base64
 import json
 import time
 from collections.abc import Callable, Iterator
 from functools import cached_property
-from itertools import accumulate, groupby
+from itertools import accumulate, pairwise
 from typing import Any
 
 import llguidance.hf
-import numpy as np
 import xxhash
 
+from jobs.scoring.scorer import row_starts
 from jobs.structured.constraint import CUT_OFF, ENDED_EARLY
 from jobs.tasks.generate import CUT_OFF_IN_REASONING
 from jobs.tools.reading import CALL_CUT_OFF
 from pipeline.output.reader import FinishedOutput
-from pipeline.sources.openai_batch import EMBEDDINGS, endpoint_of
-from pipeline.spec.job import Job
+from pipeline.sources.openai_batch import endpoint_of
 
 Row = dict[str, Any]
 
@@ -31,33 +29,40 @@ FAILURES = {
 }
 
 
-class OpenAiOutput:
-    def __init__(self, job: Job, tokenizer: Any, token_text: Callable[[int], str], answer_names: list[str]) -> None:
-        self._job, self._token_text, self._answer_names = job, token_text, answer_names
-        self._tokenizer, self._now = tokenizer, int(time.time())
+def output_lines(
+    finished: FinishedOutput, prefix: str, answer_names: list[str], body_of: Callable[[list[Row], str], dict[str, Any]]
+) -> Iterator[bytes]:
+    """`body_of` gets the samples of a line that did not fail, and the tag that its ids end in."""
+    for table in finished.read([*INPUT_COLUMNS, *(prefix + name for name in answer_names)]):
+        rows = table.rename_columns([*INPUT_COLUMNS, *answer_names]).to_pylist()
+        for start, end in pairwise([*row_starts(table, prefix).tolist(), len(rows)]):
+            samples, custom_id = rows[start:end], rows[start]["custom_id"]
+            tag = xxhash.xxh3_64_hexdigest(str(custom_id).encode())
+            status, body = _failure(samples) or (200, body_of(samples, tag))
+            response = {"status_code": status, "request_id": f"req_{tag}", "body": body}
+            line = {"id": f"batch_req_{tag}", "custom_id": custom_id, "response": response, "error": None}
+            yield json.dumps(line, ensure_ascii=False).encode() + b"\n"
 
-    def lines(self, finished: FinishedOutput) -> Iterator[bytes]:
-        added, prefix = self._answer_names, self._job.output.prefix
-        for table in finished.read([*INPUT_COLUMNS, *(prefix + name for name in added)]):
-            rows = table.rename_columns([*INPUT_COLUMNS, *added]).to_pylist()
-            starts = (table[f"{prefix}sample_index"].to_numpy() == 0).cumsum()
-            for _, samples in groupby(zip(starts, rows, strict=True), key=lambda pair: pair[0]):
-                yield json.dumps(self._line([row for _, row in samples]), ensure_ascii=False).encode() + b"\n"
 
-    def _line(self, samples: list[Row]) -> dict[str, Any]:
-        custom_id = samples[0]["custom_id"]
-        tag = xxhash.xxh3_64_hexdigest(str(custom_id).encode())
-        if failed := next((sample for sample in samples if _finish_reason(sample) == "error"), None):
-            status, kind, code = FAILURES[failed["error_kind"]]
-            body = {"error": {"message": failed["error"], "type": kind, "param": None, "code": code}}
-        elif endpoint_of(samples[0]["url"]) == EMBEDDINGS:
-            status, body = 200, self._embeddings(samples)
-        elif endpoint_of(samples[0]["url"]) == "/v1/responses":
-            status, body = 200, self._response(samples[0], tag)
-        else:
-            status, body = 200, self._completion(samples, tag)
-        response = {"status_code": status, "request_id": f"req_{tag}", "body": body}
-        return {"id": f"batch_req_{tag}", "custom_id": custom_id, "response": response, "error": None}
+def _failure(samples: list[Row]) -> tuple[int, dict[str, Any]] | None:
+    """The status and the body, if any sample failed."""
+    if not (failed := next((sample for sample in samples if _finish_reason(sample) == "error"), None)):
+        return None
+    status, kind, code = FAILURES[failed["error_kind"]]
+    return status, {"error": {"message": failed["error"], "type": kind, "param": None, "code": code}}
+
+
+class TextBodies:
+    """The bodies of completions, chat completions and responses."""
+
+    def __init__(self, model_name: str, tokenizer: Any, token_text: Callable[[int], str]) -> None:
+        self._model_name, self._tokenizer, self._token_text = model_name, tokenizer, token_text
+        self._now = int(time.time())
+
+    def of(self, samples: list[Row], tag: str) -> dict[str, Any]:
+        if endpoint_of(samples[0]["url"]) == "/v1/responses":
+            return self._response(samples[0], tag)
+        return self._completion(samples, tag)
 
     def _completion(self, samples: list[Row], tag: str) -> dict[str, Any]:
         is_chat = endpoint_of(samples[0]["url"]) != "/v1/completions"
@@ -66,20 +71,9 @@ class OpenAiOutput:
             "id": f"chatcmpl-{tag}" if is_chat else f"cmpl-{tag}",
             "object": "chat.completion" if is_chat else "text_completion",
             "created": self._now,
-            "model": self._job.model.name,
+            "model": self._model_name,
             "choices": [self._choice(sample, is_chat, tag) for sample in samples],
             "usage": {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written},
-        }
-
-    def _embeddings(self, samples: list[Row]) -> dict[str, Any]:
-        vectors, read = [sample["embedding"] for sample in samples], samples[0]["num_input_tokens"]
-        if json.loads(samples[0]["body"]).get("encoding_format") == "base64":
-            vectors = [base64.b64encode(np.array(vector, "<f4").tobytes()).decode() for vector in vectors]
-        return {
-            "object": "list",
-            "model": self._job.model.name,
-            "data": [{"object": "embedding", "index": index, "embedding": each} for index, each in enumerate(vectors)],
-            "usage": {"prompt_tokens": read, "total_tokens": read},
         }
 
     def _response(self, sample: Row, tag: str) -> dict[str, Any]:
@@ -104,7 +98,7 @@ class OpenAiOutput:
             "id": f"resp_{tag}",
             "object": "response",
             "created_at": self._now,
-            "model": self._job.model.name,
+            "model": self._model_name,
             "status": status,
             "incomplete_details": {"reason": "max_output_tokens"} if is_cut_off else None,
             "output": output,
