@@ -57,7 +57,8 @@ class Sweep:
         summaries, data = {}, as_table_or_frame(data)
         with session.turn():
             log.info("checking the sweep's %s run(s)", f"{len(self.jobs):,}")
-            with overriding(log, "disabled", True):  # each gives its notices when it runs
+            # Each run plans again, and gives its notices then. A plan holds a key for every row, so none is kept.
+            with overriding(log, "disabled", True):
                 for _ in self.plans(data, session.models.resolve):
                     pass
             record_runs(self._store, self._values)
@@ -89,12 +90,8 @@ def run_in_turn(
 ) -> None:
     """Each job comes with the name of its file. What `on_job` raises ends the sequence."""
     with Session(keeps_actors=len(jobs) > 1 or bool(jobs[0][1].sweep)) as session:
-        with overriding(log, "disabled", True):  # each job gives its notices when it runs
-            for index, (name, job) in enumerate(jobs[1:], 1):  # the first checks itself as it runs
-                earlier = [(file, each) for file, other in jobs[:index] for each in _plain_jobs(other)]
-                with naming_job_file(name):
-                    for each in _plain_jobs(job):
-                        _check(each, earlier, session)
+        if len(jobs) > 1:
+            _check_later_jobs(jobs, session)
         for number, (name, job) in enumerate(jobs, 1):
             if len(jobs) > 1:
                 log.info("job %d of %d: %s", number, len(jobs), without_credentials(name))
@@ -107,8 +104,15 @@ def run_in_turn(
                 raise
 
 
-def _plain_jobs(job: Job) -> Iterable[Job]:
-    return Sweep(job).jobs.values() if job.sweep else [job]
+def _check_later_jobs(jobs: list[tuple[str, Job]], session: Session) -> None:
+    """The first checks itself as it runs."""
+    earlier: list[tuple[str, Job]] = []
+    for name, job in jobs:
+        with naming_job_file(name), overriding(log, "disabled", True):  # each job gives its notices when it runs
+            runs = list(Sweep(job).jobs.values()) if job.sweep else [job]
+            for run in runs if earlier else ():
+                _check(run, earlier, session)
+        earlier += ((name, run) for run in runs)
 
 
 def _check(job: Job, earlier: list[tuple[str, Job]], session: Session) -> None:
@@ -142,9 +146,8 @@ def _written_by(job: Job) -> list[str]:
 def _may_depend_on(job: Job, outputs: list[str]) -> bool:
     if job.input.query:  # it may read any file, and can take long
         return True
-    inputs = [job.input.path] if isinstance(job.input.path, str) else job.input.path or []
     examples = job.prompt.few_shot.path if job.prompt.few_shot else None
-    return _any_overlap(filter(None, [*inputs, examples, job.output.path]), outputs)
+    return _any_overlap(filter(None, [*as_list(job.input.path or []), examples, job.output.path]), outputs)
 
 
 def _any_overlap(locations: Iterable[str], others: Iterable[str]) -> bool:
