@@ -42,23 +42,23 @@ def test_probabilities_are_those_of_the_whole_choice_and_the_end_of_the_turn(pro
     )
 
 
-def test_a_tags_probability_is_that_of_yes_against_no(project, smollm):
-    project.model, tokenizer, tags = smollm, AutoTokenizer.from_pretrained(smollm), ["refund", "late delivery"]
-    project.write("a.jsonl", [{"prompt": "I want my money back. Is this about a refund, or a late delivery?"}])
-    (row,) = project.run("task=label", f"label.choices={json.dumps(tags)}", "label.multi=true").table().to_pylist()
-    messages = [{"role": "user", "content": row["prompt"]}]
-    prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-    answers = [tokenizer.encode(f"{tag}: {word}") for tag in tags for word in ("no", "yes")]
-    expected = likelihoods(smollm, prompt, answers).view(2, 2).softmax(1)[:, 1].tolist()
-    assert list(row["label_probabilities"].values()) == pytest.approx(expected, abs=1e-3)
-    assert row["predicted_labels"] == [tag for tag, share in zip(tags, expected, strict=True) if share > 0.5]
-
-
 @pytest.fixture
 def tokenizer(project, zoo, smollm):
     """A real one, which the project uses with a tiny model."""
     project.model, project.overrides = zoo.path(vocab_size=49_152, eos_token_id=2), [f"model.tokenizer={smollm}"]
     return AutoTokenizer.from_pretrained(smollm)
+
+
+def test_a_tags_probability_is_that_of_yes_against_no(project, tokenizer):
+    tags = ["refund", "late delivery"]
+    project.write("a.jsonl", [{"prompt": "I want my money back. Is this about a refund, or a late delivery?"}])
+    (row,) = project.run("task=label", f"label.choices={json.dumps(tags)}", "label.multi=true").table().to_pylist()
+    messages = [{"role": "user", "content": row["prompt"]}]
+    prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    answers = [tokenizer.encode(f"{tag}: {word}") for tag in tags for word in ("no", "yes")]
+    expected = likelihoods(project.model, prompt, answers).view(2, 2).softmax(1)[:, 1].tolist()
+    assert list(row["label_probabilities"].values()) == pytest.approx(expected, abs=1e-3)
+    assert row["predicted_labels"] == [tag for tag, share in zip(tags, expected, strict=True) if share > 0.5]
 
 
 def test_a_token_may_span_the_join_of_prompt_and_choice(project, tokenizer, asked):

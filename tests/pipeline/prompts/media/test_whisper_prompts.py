@@ -43,7 +43,7 @@ def start(path, **prompt):
 )
 def test_the_saved_language_and_task_are_transformers(tmp_path, generation, config, without):
     path = saved_with(tmp_path, generation, config, without)
-    stock = WhisperForConditionalGeneration(WhisperConfig(encoder_layers=0, decoder_layers=0, vocab_size=50257))
+    stock = WhisperForConditionalGeneration(WhisperConfig(encoder_layers=0, decoder_layers=0, d_model=6))
     settings = GenerationConfig.from_pretrained(path, return_timestamps=False)
     expected = stock._retrieve_init_tokens(None, 1, settings, WhisperConfig.from_pretrained(path), 3000, {})
     tokens, text = start(path)
