@@ -350,7 +350,7 @@ def test_a_tags_share_is_of_the_rows(project):
     project.write("a.jsonl", [{"id": number, "prompt": nothing if number else only_a} for number in range(8)])
     command = "run", project.job_file("label.multi=true", "label.reference_column=null")
     assert "labels: a 12.5%" in invoke(*command).stdout
-    project.write("b.jsonl", [{"id": 8, "prompt": only_a}, {"id": 9, "prompt": nothing}])
+    project.write("b.jsonl", [{"id": 8, "prompt": f"{only_a} new"}, {"id": 9, "prompt": f"{nothing} new"}])
     assert "away from the others: a 50.0%" in invoke(*command).stdout
     page = (project.out / "_report.html").read_text()
     assert "The 2 new rows" in page

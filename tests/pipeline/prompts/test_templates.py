@@ -45,7 +45,7 @@ def test_a_chat_template_file_renders_as_in_transformers(tmp_path):
     messages = [{"role": role, "content": "café"} for role in ("user", "assistant", "user")]
     expected = tokenizer.apply_chat_template(messages, chat_template=source, tokenize=False, add_generation_prompt=True)
     spec = PromptSpec(chat_template=path)
-    assert ChatFormat(spec, tokenizer, datetime.now()).render(messages) == expected
+    assert ChatFormat(spec, tokenizer, datetime.now()).template.render(messages) == expected
 
 
 @pytest.mark.parametrize("source", ["{text}", "{{ number }}: {text}", "{% if number %}'{text}'{% endif %}"])
