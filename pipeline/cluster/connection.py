@@ -4,6 +4,7 @@ import logging
 import os
 import socket
 import threading
+import warnings
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -26,6 +27,10 @@ CONNECT_SECONDS = 10
 NO_CLIENT = (
     "shardgen's driver must run on a node of the cluster, so it cannot use Ray Client (ray://). "
     "Send the job with `ray job submit`, or run it on the head"
+)
+SAME_VERSIONS = (
+    f"The driver needs the same Python and Ray as the cluster, and has Ray {ray.__version__}. "
+    "If `ray --version` on the head shows another, install that here: pip install 'ray[default]==VERSION'"
 )
 
 
@@ -123,7 +128,8 @@ def _joined(join: Callable[[], Cluster]) -> Iterator[Cluster]:
 
 
 def _init(address: str) -> None:
-    with keeping_sigterm_handler():
+    # Before 2.56, Ray warns every driver of a coming change that does not affect our actors.
+    with keeping_sigterm_handler(), warnings.catch_warnings(action="ignore", category=FutureWarning):
         ray.init(address, **QUIET)
 
 
@@ -142,6 +148,9 @@ def _join(address: str) -> Cluster:
             socket.create_connection((parts.hostname, parts.port or 6379), CONNECT_SECONDS).close()
         _init(address)
     except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
+        # Releases differ in whether they want a token, and Ray checks the token before it compares versions.
+        if isinstance(error, ray.exceptions.AuthenticationError) or "Version mismatch" in str(error):
+            advice = SAME_VERSIONS
         raise RunError(f"cannot join the Ray cluster at {address}: {_on_one_line(error)}. {advice}") from None
     return Cluster(can_grow=True, actor_environment={})
 
