@@ -18,8 +18,8 @@ from pipeline.models import Models
 from pipeline.output.names import OPENAI_OUTPUT
 from pipeline.output.reader import FinishedOutput
 from pipeline.prompts.chat.format import ChatFormat
-from pipeline.prompts.chat.reasoning import Place
-from pipeline.prompts.openai_batch import THINKING_SWITCHES, body_of, nearest_effort
+from pipeline.prompts.chat.reasoning import Place, ReasoningFormat
+from pipeline.prompts.openai_batch import THINKING_SWITCHES, body_of, template_effort
 from pipeline.prompts.openai_responses import Body
 from pipeline.prompts.prompt import Prompt
 from pipeline.sources.openai_batch import endpoint_of
@@ -122,6 +122,11 @@ def _schema(response_format: Any) -> dict[str, Any] | None:
     raise BadRowError("body.response_format should be of type text, json_object, or json_schema with a schema")
 
 
+def _shows_reasoning(form: ReasoningFormat) -> bool:
+    """Whether the template shows that the model reasons, apart from any switch."""
+    return form.is_opened_by_model or form.template_place is not Place.BEFORE_REASONING
+
+
 class OpenAiBatchTask(GenerateTask):
     reads_each_row = True
 
@@ -149,23 +154,26 @@ class OpenAiBatchTask(GenerateTask):
         return decoding.n, decoding.temperature > 0
 
     def is_asked_anew(self, values: Values) -> bool:
-        """Part of the output format. Such lines were once error rows, or got the template's default effort."""
+        """Part of the output format. Such lines were once error rows, or did not get the effort that they ask for."""
         body = json.loads(values["body"])
         if values["url"] not in ("/v1/chat/completions", "/v1/completions") or body.get("top_p") == 0:
             return True
         effort = body.get("reasoning_effort")
-        has_effort = isinstance(effort, str) and self._chat.has_template
-        return has_effort and nearest_effort(self._chat.template.source, effort) != effort
+        if isinstance(effort, str) and self._chat.has_template and template_effort(self._chat, effort) != effort:
+            return True
+        form = self._reasoning_format
+        needs_switch = form is not None and form.has_switch and not _shows_reasoning(form)
+        asks_for_reasoning = needs_switch and settings_in(body).get("reasoning_effort") not in (None, "none")
+        return asks_for_reasoning and self._is_constrained(values)
 
     def depends_on_own_reasoning(self, values: Values) -> bool:
         if not values or not self.reasoning.is_left_to_model:
             return self.reasoning.is_left_to_model
         try:
-            decoding, choice = self._line_settings(body_of(values))
+            decoding, _ = self._line_settings(body_of(values))
         except BadRowError:
             return False
-        is_constrained = decoding.grammar is not None or choice.mode == "required"
-        return is_constrained or decoding.max_thinking_tokens is not None or self.reasoning.is_skipped
+        return self._is_constrained(values) or decoding.max_thinking_tokens is not None or self.reasoning.is_skipped
 
     def request(self, row: int, prompt: Prompt, values: Values, identity: bytes, first_sample: int) -> Request:
         body = body_of(values)
@@ -184,6 +192,13 @@ class OpenAiBatchTask(GenerateTask):
             prefix, names = self._job.output.prefix, self.answer_schema.names
             finished.files[OPENAI_OUTPUT] = output_lines(finished, prefix, names, bodies.of)
         return {}
+
+    def _is_constrained(self, values: Values) -> bool:
+        try:
+            decoding, choice = self._line_settings(body_of(values))
+        except BadRowError:
+            return False
+        return decoding.grammar is not None or choice.mode == "required"
 
     def _line_settings(self, body: Body) -> tuple[Decoding, ToolChoice]:
         if body.get("tools"):
@@ -219,7 +234,7 @@ class OpenAiBatchTask(GenerateTask):
             return decoding
         if effort == "none":
             return replace(decoding, max_thinking_tokens=0)
-        can_reason = form.has_switch or form.is_opened_by_model or form.template_place is not Place.BEFORE_REASONING
+        can_reason = form.has_switch or _shows_reasoning(form)
         if can_reason and not decoding.max_thinking_tokens and decoding.num_beams == 1:
             return replace(decoding, max_thinking_tokens=decoding.max_new_tokens)
         return decoding

@@ -36,6 +36,17 @@ def body_of(row: dict[str, Any]) -> Body:
 
 
 @lru_cache(64)
+def template_effort(chat: ChatFormat, effort: str) -> str:
+    """The level that the template gets for a line's. If it refuses `none`, that is its lowest."""
+    if effort == "none":
+        arguments = dict.fromkeys(THINKING_SWITCHES, False) | {"reasoning_effort": effort}
+        try:
+            chat.template.render(probe_with("user", "Hello"), template_args=arguments)
+        except BadRowError:
+            effort = "minimal"
+    return nearest_effort(chat.template.source, effort)
+
+
 def nearest_effort(template: str, effort: str) -> str:
     """Of the levels that a chat template's source names. Of two that are as near, the higher."""
     tags = " ".join(tag for tag in re.findall(r"\{[{%].*?[}%]\}", template, re.DOTALL) if "effort" in tag)
@@ -131,17 +142,7 @@ class OpenAiPrompts:
             raise BadRowError("body.reasoning_effort should be a text, such as low")
         # A template that reads none of these has one way to answer, which the effort cannot change.
         implied: dict[str, Any] = {name: effort != "none" for name in THINKING_SWITCHES if chat.reads(name)}
-        wanted = "minimal" if effort == "none" and self._refuses_no_effort else effort
-        if (level := nearest_effort(chat.source, wanted)) != effort and effort not in self._replaced_efforts:
+        if (level := template_effort(self._format, effort)) != effort and effort not in self._replaced_efforts:
             self._replaced_efforts.add(effort)
             log.warning("the chat template has no reasoning effort '%s', so such lines get '%s'", effort, level)
         return implied | {"reasoning_effort": level} | given
-
-    @cached_property
-    def _refuses_no_effort(self) -> bool:
-        arguments = dict.fromkeys(THINKING_SWITCHES, False) | {"reasoning_effort": "none"}
-        try:
-            self._format.template.render(probe_with("user", "Hello"), template_args=arguments)
-        except BadRowError:
-            return True
-        return False

@@ -248,7 +248,14 @@ def test_a_batch_lines_effort_lets_it_reason_before_a_schema(tmp_path, monkeypat
     ]
     project = Project(tmp_path, model)
     project.write("a.jsonl", lines)
-    table = project.run("prompt.system=Add.", "decoding.max_new_tokens=12", "output.max_error_rate=1").table()
+    overrides = "prompt.system=Add.", "decoding.max_new_tokens=12", "output.max_error_rate=1"
+    with monkeypatch.context() as earlier:  # when the effort did not reach these templates
+        earlier.setattr("pipeline.sources.discovery.READER_VERSION", 0)
+        earlier.setattr("jobs.tasks.openai_batch.OpenAiBatchTask.is_asked_anew", lambda *_: False)
+        earlier.setattr("jobs.tasks.openai_batch.OpenAiBatchTask._with_effort", lambda _, decoding, effort: decoding)
+        earlier.setattr("pipeline.prompts.openai_batch.template_effort", lambda _, effort: effort)
+        assert project.run(*overrides).table()["reasoning"].to_pylist() == [None] * 3
+    table = project.run(*overrides).table()
     assert table["error"].to_pylist() == [None] * 3
     assert table["reasoning"].to_pylist() == [reasoning, None, None]
     assert table["generated_text"].to_pylist() == ["7"] * 3

@@ -175,7 +175,7 @@ def test_only_lines_whose_effort_is_replaced_are_computed_again(scripted, monkey
     with monkeypatch.context() as earlier:
         earlier.setattr("pipeline.sources.discovery.READER_VERSION", 0)  # or the unchanged file would not be read
         earlier.setattr(OpenAiBatchTask, "is_asked_anew", lambda *_: False)
-        earlier.setattr("pipeline.prompts.openai_batch.nearest_effort", lambda _, effort: effort)
+        earlier.setattr("pipeline.prompts.openai_batch.template_effort", lambda _, effort: effort)
         assert answered(scripted, **bodies)["low"].message.content == "max"
     summary = scripted.run()
     assert (summary.table()["generated_text"].to_pylist(), summary.rows_computed) == (["high", "max"], 1)
