@@ -64,7 +64,7 @@ class Host:
         self._environment = environment | offline_head_environment(self._folder / "home")
         self._environment |= {"HOME": "/tmp/home", "PATH": "/tmp/venv/bin:/usr/bin:/bin", "LANG": "C.UTF-8"}
         self._environment |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1", "HEAD_ADDRESS": f"{ADDRESSES['head']}:6379"}
-        self._environment["RAY_OVERRIDE_RESOURCES"] = json.dumps(NO_TPU)
+        self._environment |= {"RAY_OVERRIDE_RESOURCES": json.dumps(NO_TPU), "PYTHONUNBUFFERED": "1"}
         setup = ["sh", "-ec", SETUP, "sh", self._folder, sysconfig.get_path("purelib"), name]
         self._first = subprocess.Popen(["unshare", "--net", "--uts", *OWN_PROCESSES, *setup], stdout=subprocess.PIPE)
         assert self._first.stdout.readline() == b"ready\n"

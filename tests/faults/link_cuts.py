@@ -70,7 +70,7 @@ class Site:
         rows = "".join(json.dumps({"id": n, "prompt": f"row {n % 1000}"}) + "\n" for n in range(NUM_ROWS))
         self.s3.put_object(Bucket="cuts", Key="rows.jsonl", Body=rows)
         make_model = "import sys, pathlib, tests.support.models as m; m.ModelZoo(pathlib.Path(sys.argv[1])).path()"
-        making = subprocess.Popen([sys.executable, "-c", make_model, scratch / "hub"])  # while Ray starts
+        making = subprocess.Popen([sys.executable, "-c", make_model, scratch / "hub"], stderr=subprocess.DEVNULL)
         venv = install_wheel(scratch)
         environment = keys | {"HF_ENDPOINT": hub.url, "HF_HUB_DISABLE_TELEMETRY": "1", "OMP_NUM_THREADS": "1"}
         environment |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32), "RAY_worker_niceness": "0"}
