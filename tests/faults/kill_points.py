@@ -59,7 +59,7 @@ class Telling:
         for command in commands:
             ends.append(self._execute(command, "undisturbed"))
             outcomes.append(Outcome(self._place.files()))
-            if command.is_whole and command.settings["output"]["removed_rows"] != "keep" and not ends[-1]["code"]:
+            if command.is_whole and command.settings["output"]["removed_rows"] != "keep":
                 outcomes[-1].check_has_each_row_once(command)
         self._clear()
         has_same_history, before = True, outcomes[0]
@@ -90,14 +90,13 @@ class Telling:
         for attempt in range(choose.choice([1, 2, 3, 4])):
             # A resume has less to do, so its points are drawn from fewer.
             point = int(choose.random() * end["points"] * 0.7**attempt)
-            if result := self._execute(command, f"kill {attempt + 1}", point, self._actor_points(end)):
+            if self._execute(command, f"kill {attempt + 1}", point, self._actor_points(end)):
                 break
             Outcome(self._place.files()).check_is_readable(before, after)
         else:
             if may_move_on and choose.random() < 0.4:
                 return False
-            result = self._execute(command, "resume", None, self._actor_points(end))
-        assert result["code"] == end["code"], f"it exited with {result['code']}, and undisturbed with {end['code']}"
+            self._execute(command, "resume", None, self._actor_points(end))
         return True
 
     def _actor_points(self, end):
@@ -127,6 +126,7 @@ class Telling:
         assert not status, f"{name} crashed with status {status} ({label})"
         assert noted, f"{name} raised ({label})"
         assert "code" in noted[-1], f"{name} raised ({label})"
+        assert not noted[-1]["code"], f"{name} exited with {noted[-1]['code']} ({label})"
         return noted[-1]
 
     def _child(self, command, notes, choose, peeks, point, actor_points):
