@@ -161,6 +161,11 @@ def _without_followers(job: Job, names: set[str]) -> Job:
     questions = {name: each for name, each in job.questions.items() if names.isdisjoint(job.followed_by(name))}
     redo = [name for name in job.output.redo if name in questions]
     kept = {"questions": questions, "export": Job.model_fields["export"].default}
+    # Keys that only the followers use would now be refused.
+    defaults = {key: value for each in questions.values() for key, value in each.defaults_from(job.decoding).items()}
+    kept["decoding"] = type(job.decoding)(**defaults)
+    if not any(each.reference_column for each in questions.values()):
+        kept["eval"] = Job.model_fields["eval"].default
     return job.model_copy(update=kept | {"output": job.output.model_copy(update={"columns": None, "redo": redo})})
 
 

@@ -81,7 +81,7 @@ class Telling:
                 self._scale_down(patch)
                 Simulation(patch, self._random)
                 with redirect_stdout(nowhere), redirect_stderr(nowhere):
-                    self._invoke(command)
+                    assert not self._invoke(command), f"story {self._seed} fails undisturbed"
                     _shardgen("peek", f"{self._place.root}/out")
 
     def _disturb(self, command, end, before, after, may_move_on):

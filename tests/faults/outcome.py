@@ -54,7 +54,7 @@ class Outcome:
 
     def check_has_each_row_once(self, command):
         """Against the input itself, in case the undisturbed run is wrong too."""
-        samples = command.settings["decoding"].get("n", 1)
+        samples = command.settings.get("decoding", {}).get("n", 1)
         wanted = [row["id"] for _, rows in sorted(command.files.items()) for row in rows for _ in range(samples)]
         _check_rows([row["id"] for row in self.listed["out"]], wanted, "the ids")
 

@@ -24,6 +24,7 @@ JOBS = {
         "questions.more={after: why, ask: More}",
     ],
     "calibrated follow-up": [
+        "decoding.max_new_tokens=4",
         f"questions.team={{{LABEL}, calibrate: prior}}",
         "questions.why={after: team, when: \"team == 'a'\", ask: Why}",
     ],
@@ -55,7 +56,7 @@ class Story:
         self._removed_rows = choose.choice(["move", "move", "drop", "keep"])
         self._ids, self._gone = itertools.count(), []
         self._settings = {"model": {"name": model}, "input": {"path": str(data)}, "output": {"path": f"{root}/out"}}
-        self._set("decoding.max_new_tokens=4", "engine.max_sequences=4", "output.max_error_rate=1", *JOBS[self.job])
+        self._set("engine.max_sequences=4", "output.max_error_rate=1", *JOBS[self.job])
         self._set(f"output.removed_rows={self._removed_rows}", "cluster={cpus_per_actor: 1, hang_seconds: 4}")
         self._set(f"cluster.actors={choose.choice([1, 2, 2])}")
         if self._chance(0.7):

@@ -182,6 +182,13 @@ def test_a_follow_up_sees_the_calibrated_label(project, stood_in):
     project.assert_holds(project.fresh())
 
 
+def test_the_job_may_have_keys_that_only_a_calibrated_labels_follow_up_uses(project, stood_in):
+    project.overrides.append(asking({name: ROUTED[name] for name in ("team", "why")}, team={"calibrate": "prior"}))
+    summary = project.run("decoding.max_new_tokens=7", "eval.group_column=known")
+    assert {request.decoding.max_new_tokens for request in stood_in if not request.choices} == {7}
+    assert summary.questions["why"]["groups"]
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
