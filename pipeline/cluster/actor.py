@@ -29,6 +29,10 @@ class FatalLoadError(ActorError):
     """A fatal CUDA error at load. Slower kernels may do better."""
 
 
+class LostReplyError(ActorError):
+    """The actor lives, but its connection broke, and took a reply with it. Its rows are not to blame."""
+
+
 class Answered(NamedTuple):
     requests: Shard
     results: pa.Table  # in the same order
@@ -79,6 +83,7 @@ class Actor:
         self.is_draining = False  # its node is about to go, so it only finishes what it holds
         self.rows_done = 0
         self.advanced_at = time.monotonic()  # when it last showed that it works, or had nothing to do
+        self._has_lost_reply = False
 
     @property
     def is_busy(self) -> bool:
@@ -116,7 +121,17 @@ class Actor:
         self.call = self.handle.exchange.remote(serialize_shard(shard) if shard else NOTHING_NEW)
 
     def receive(self) -> Answered | None:
-        reply, self.call, now = answer(self.call), None, time.monotonic()
+        try:
+            reply, self.call, now = answer(self.call), None, time.monotonic()
+        except ActorError as error:
+            is_unavailable = isinstance(error.__cause__, ray.exceptions.ActorUnavailableError)
+            if not is_unavailable or self.ready_at is None or self._has_lost_reply:
+                raise
+            # Ray may say the same of a process that has just died. Another call tells the two apart.
+            self.call, self._has_lost_reply = self.handle.locate.remote(), True
+            return None
+        if self._has_lost_reply:
+            raise LostReplyError("the connection to it broke")
         if self.ready_at is not None:
             return self._take_report(*deserialize_report(reply), now)
         self.advanced_at = now

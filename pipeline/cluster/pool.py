@@ -9,7 +9,7 @@ from typing import Any, cast
 
 import ray
 
-from pipeline.cluster.actor import Actor, ActorError, Answered, FatalLoadError, answer
+from pipeline.cluster.actor import Actor, ActorError, Answered, FatalLoadError, LostReplyError, answer
 from pipeline.cluster.connection import Cluster
 from pipeline.cluster.kernel_steps import KernelSteps
 from pipeline.cluster.room import NodeHealth, RoomWatch
@@ -203,7 +203,7 @@ class ActorPool:
             self.num_lost += 1
             rows = actor.held.requests.rows.tolist()
             is_nodes_fault = self._health.record_death(actor.device, rows, error, self._has_alternative(actor))
-            failure = ActorFailure(actor, str(error), is_nodes_fault)
+            failure = ActorFailure(actor, str(error), is_nodes_fault or isinstance(error, LostReplyError))
             self._pending_node_checks[actor.ping_node()] = failure, time.monotonic() + PING_SECONDS
         elif actor.was_loaded:
             log.warning("replacing an actor on %s that was lost between jobs: %s", actor.location["node"], error)

@@ -100,7 +100,7 @@ class Telling:
         return True
 
     def _actor_points(self, end):
-        count = self._random.choice([1, 2, 3] if self._options.on == "ray" else [0, 1, 2, 3])
+        count = self._random.choice([1, 2, 3] if self._options.on == "ray" else [1, 2, 3, 4])
         return {int(self._random.random() * end["actor_points"]) for _ in range(count)}
 
     def _execute(self, command, label, point=None, actor_points=()):

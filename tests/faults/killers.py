@@ -103,7 +103,8 @@ class ActorKiller:
         self._lone_rows.update(held.rows if len(held) == 1 else ())
         self._struck.add(actor)
         ways = ["killed", "killed", *["frozen"] * (not actor.is_loading)]
-        way = self._random.choice(ways + ["killed after its reply", "lost with its node"] * bool(self._simulation))
+        ways += ["killed after its reply", "lost with its node", "cut off"] * bool(self._simulation)
+        way = self._random.choice(ways)
         self._strike(actor, way)
         self._note(victim="actor", moment=way + " while loading" * actor.is_loading, where=f"{len(held)} rows held")
 
@@ -112,6 +113,8 @@ class ActorKiller:
             os.kill(actor.location["pid"], signal.SIGSTOP if way == "frozen" else signal.SIGKILL)
         elif way == "frozen":
             actor.handle.freeze()
+        elif way == "cut off":
+            actor.handle.lose_reply()
         elif way == "lost with its node":
             self._simulation.replace_node(actor.node_id)
         else:

@@ -25,7 +25,7 @@ from tests.faults.outcome import Outcome
 from tests.support.hub import Hub
 from tests.support.s3 import S3Server
 
-NUM_ROWS, SAMPLES = 1500, 2
+SAMPLES = 2
 LIMIT_SECONDS = 900  # for anything that is waited for, on a busy machine
 RAY = ["python", "-m", "ray.scripts.scripts"]
 # With these, Ray starts on a busy machine too.
@@ -60,14 +60,15 @@ def wait_for(condition, what):
 class Site:
     """The hosts, with Ray on them, and the two services."""
 
-    def __init__(self, scratch):
+    def __init__(self, scratch, num_rows):
+        self.num_rows = num_rows
         self.scratch, store, hub = scratch, S3Server(ADDRESSES["services"]), Hub(ADDRESSES["services"])
         keys = {name: value for name, value in store.environment.items() if name != "AWS_MAX_ATTEMPTS"}
         self.s3 = boto3.client(
             "s3", keys["AWS_DEFAULT_REGION"], endpoint_url=keys["AWS_ENDPOINT_URL"], **_credentials(keys)
         )
         self.s3.create_bucket(Bucket="cuts")
-        rows = "".join(json.dumps({"id": n, "prompt": f"row {n % 1000}"}) + "\n" for n in range(NUM_ROWS))
+        rows = "".join(json.dumps({"id": n, "prompt": f"row {n % 1000}"}) + "\n" for n in range(num_rows))
         self.s3.put_object(Bucket="cuts", Key="rows.jsonl", Body=rows)
         make_model = "import sys, pathlib, tests.support.models as m; m.ModelZoo(pathlib.Path(sys.argv[1])).path()"
         making = subprocess.Popen([sys.executable, "-c", make_model, scratch / "hub"], stderr=subprocess.DEVNULL)
@@ -151,6 +152,10 @@ class Run:
         command = ["python", "-m", "shardgen", "run", "job.yaml", f"output.path={self._url}", *keys]
         self._process = site.laptop.start(*submit, *command, log=self._log)
 
+    @property
+    def log(self):
+        return self._log.read_text()
+
     def wait_for_rows(self):
         """Until more rows are done than now."""
         before = self._rows_done()
@@ -158,8 +163,8 @@ class Run:
         say(f"{self._rows_done()} rows are done")
 
     def wait_for_line(self, text):
-        self._wait_while_running(lambda: text in self._log.read_text(), repr(text))
-        say(next(line for line in self._log.read_text().splitlines() if text in line))
+        self._wait_while_running(lambda: text in self.log, repr(text))
+        say(next(line for line in self.log.splitlines() if text in line))
 
     def peek(self):
         log = self._site.scratch / "peek.log"
@@ -167,18 +172,17 @@ class Run:
         assert peek.wait(LIMIT_SECONDS) == 0, log.read_text()
         found = json.loads(log.read_text())
         say(f"peek from the laptop: {found['state']}, {found['answers']} answers")
-        assert 0 < found["answers"] < NUM_ROWS * SAMPLES
+        assert 0 < found["answers"] < self._site.num_rows * SAMPLES
 
     def fail(self):
         assert self._process.wait(LIMIT_SECONDS), "the job succeeded"
-        log = self._log.read_text()
-        assert "Traceback" not in log, log
-        assert "failed with exit code 1" in log, log
-        say(next(line for line in log.splitlines() if line.startswith("error:")))
+        assert "Traceback" not in self.log, self.log
+        assert "failed with exit code 1" in self.log, self.log
+        say(next(line for line in self.log.splitlines() if line.startswith("error:")))
 
     def finish(self):
         """Returns the outcome and the summary."""
-        assert self._process.wait(LIMIT_SECONDS) == 0, self._log.read_text()
+        assert self._process.wait(LIMIT_SECONDS) == 0, self.log
         for host in self._site.hosts:
             host.check_stayed_inside()
         files = self._site.files(f"{self._name}/")
@@ -189,7 +193,7 @@ class Run:
 
     def _wait_while_running(self, condition, what):
         wait_for(lambda: self._process.poll() is not None or condition(), what)
-        assert self._process.poll() is None, f"the job ended before {what}: {self._log.read_text()}"
+        assert self._process.poll() is None, f"the job ended before {what}: {self.log}"
 
     def _rows_done(self):
         with suppress(self._site.s3.exceptions.NoSuchKey):  # a new run has just removed its predecessor's record
@@ -199,7 +203,7 @@ class Run:
 
 
 def short_cuts(site):
-    """A worker's link, and then the driver's link to the store, come back before anything is given up."""
+    """A worker's link, and then the driver's link to the store, come back before Ray or the driver gives up."""
     run = Run(site, "short", "cluster.prompt_workers=2")
     run.wait_for_rows()
     with site.slowed():
@@ -212,8 +216,8 @@ def short_cuts(site):
                     run.peek()
                 time.sleep(max(end - time.monotonic(), 0))
             run.wait_for_rows()
-    outcome, summary = run.finish()
-    assert summary["actors_lost"] == 0
+    outcome, _ = run.finish()
+    assert "process died" not in run.log
     return outcome
 
 
@@ -243,7 +247,7 @@ def lost_store(site):
         run.fail()
     wait_for(lambda: not site.actors(), "the actors to end")
     outcome, summary = Run(site, "store", attempt=2).finish()
-    assert 0 < summary["rows_reused"] < NUM_ROWS
+    assert 0 < summary["rows_reused"] < site.num_rows
     return outcome
 
 
@@ -262,16 +266,17 @@ CASES = {case.__name__: case for case in (short_cuts, lost_worker, lost_store, c
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--case", action="append", choices=list(CASES), help="all by default")
-    cases = parser.parse_args().case or CASES
+    parser.add_argument("--rows", type=int, default=1500, help="a fast machine may need more, or jobs end too soon")
+    options = parser.parse_args()
     leave_this_machines_network()
     scratch = Path(tempfile.mkdtemp(prefix="shardgen-cuts-"))
     say(f"the logs are in {scratch}, and stay if a check fails")
-    site = Site(scratch)
+    site = Site(scratch, options.rows)
     expected, _ = Run(site, "undisturbed").finish()
-    assert [row["id"] for row in expected.listed["out"]] == [n for n in range(NUM_ROWS) for _ in range(SAMPLES)]
+    assert [row["id"] for row in expected.listed["out"]] == [n for n in range(site.num_rows) for _ in range(SAMPLES)]
     assert not any(row["error"] for row in expected.listed["out"])
     failed = []
-    for name in (name for name in CASES if name in cases):
+    for name in (name for name in CASES if name in (options.case or CASES)):
         say(f"{name}: {CASES[name].__doc__}")
         try:
             CASES[name](site).check_equals(expected, has_same_history=True)

@@ -30,6 +30,7 @@ class Call:
     due: float
     value: object = None
     has_failed: bool = False
+    is_lost: bool = False  # on its way back
 
 
 class SimulatedActor:
@@ -37,7 +38,7 @@ class SimulatedActor:
         self._simulation, self._call, self._is_dead, self.node_id = simulation, None, False, None
         self._barred = label_selector["ray.io/node-id"][len("!in(") : -1].split(",") if label_selector else []
         self._located = Call(math.inf)
-        self.locate = SimpleNamespace(remote=lambda: self._located)
+        self.locate = SimpleNamespace(remote=lambda: self._send("locate") if self.node_id else self._located)
         for method in ("load", "ready", "reset", "exchange"):
             setattr(self, method, SimpleNamespace(remote=lambda *arguments, name=method: self._send(name, *arguments)))
         simulation.actors.append(self)
@@ -46,7 +47,7 @@ class SimulatedActor:
         simulation = self._simulation
         if free := [node.id for node in simulation.nodes() if node.free["CPU"] and node.id not in self._barred]:
             self.node_id, self._call = simulation.random.choice(free), self._located
-            self._call.value = {"node": self.node_id, "node_id": self.node_id, "gpu_ids": []}
+            self._call.value = self._locate()
             self._call.due = simulation.now + simulation.random.random()
 
     def die(self, keeps_reply=False):
@@ -55,6 +56,9 @@ class SimulatedActor:
             self._simulation.actors.remove(self)
             if self._call and not keeps_reply and self._call.due > self._simulation.now:
                 self._call.has_failed = True
+
+    def lose_reply(self):
+        self._call.is_lost = True
 
     def freeze(self):
         self._call.due = math.inf
@@ -66,6 +70,9 @@ class SimulatedActor:
         if not self._is_dead:
             call.value = getattr(self, f"_{name}")(*arguments)
         return call
+
+    def _locate(self):
+        return {"node": self.node_id, "node_id": self.node_id, "gpu_ids": []}
 
     def _load(self, arguments):
         self._engine = Unordered(*pickle.loads(arguments))
@@ -131,8 +138,10 @@ class Simulation:
         ready = [call for call in calls if call.due <= self.now][:num_returns]
         return ready, [call for call in calls if call not in ready]
 
-    @staticmethod
-    def _get(call):
+    def _get(self, call):
+        # Ray may not know yet that an actor has died.
+        if call.is_lost or (call.has_failed and self.random.random() < 0.3):
+            raise ray.exceptions.ActorUnavailableError("the connection was reset", None)
         if call.has_failed:
             raise ray.exceptions.ActorDiedError
         return call.value
