@@ -5,7 +5,7 @@ OLDEST_TRITON := triton==3.6.*
 # Installing compiles nothing, which halves its time; what is imported must then be compiled only once.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-fast test-arm kill-points link-cuts gpu-check lint docs bench constraints
+.PHONY: install demo test test-fast test-oldest test-arm kill-points link-cuts gpu-check lint docs bench constraints
 
 install: .venv/installed
 
@@ -20,13 +20,28 @@ demo: install
 	@$(BIN)/python examples/demo/show.py
 
 # A new worker would be given the test that killed the last one, so a crash or a hang in native code ends the run.
-PYTEST := $(BIN)/pytest -q -n 2 --dist loadgroup --no-loadscope-reorder --max-worker-restart 0
+PYTEST_OPTIONS := -q -n 2 --dist loadgroup --no-loadscope-reorder --max-worker-restart 0
+PYTEST := $(BIN)/pytest $(PYTEST_OPTIONS)
 
 test: install
 	$(PYTEST)
 
 test-fast: install
 	$(PYTEST) -m 'not slow'
+
+# The lower bounds of Ray and transformers, in an environment that takes every other package from .venv.
+OLDEST := .venv/oldest
+$(OLDEST)/installed: .venv/installed
+	$(BIN)/python -m venv --clear $(@D)
+	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
+	  > $$(echo $(@D)/lib/*/site-packages)/rest.pth
+	sed -nE 's/^ *"(ray\[default\]|transformers)>=([0-9.]+),.*/\1==\2/p' pyproject.toml > $(@D)/bounds.txt
+	test $$(wc -l < $(@D)/bounds.txt) -eq 2
+	$(@D)/bin/pip install --quiet --no-compile --requirement $(@D)/bounds.txt
+	touch $@
+
+test-oldest: $(OLDEST)/installed
+	$(OLDEST)/bin/python -m pytest $(PYTEST_OPTIONS) -m 'not triton and not triton_compile' $(ARGS)
 
 # As root, on Debian or Ubuntu. `make test` skips this test unless these packages are there.
 test-arm: install

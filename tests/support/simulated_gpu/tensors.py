@@ -75,6 +75,8 @@ class CudaTensors(TorchFunctionMode):
         if name in MATMULS:
             self._gpu.matmuls[name] += 1
             function = partial(MATMULS[name], self._gpu)
+        if name == "histc":
+            function = _histc
         return self._run(name, function, arguments, options, inputs, number)
 
     def _common_gpu(self, name, arguments, inputs):
@@ -158,6 +160,11 @@ class CudaTensors(TorchFunctionMode):
                 raise Violation(f"{name} on cuda:{number} escapes the capture on cuda:{thread.device}, at {caller()}")
             thread.graph.add(function, arguments, options, fresh)
         return result
+
+
+def _histc(tensor, *arguments, **options):
+    """Only CUDA's takes integers."""
+    return torch.histc(tensor.double(), *arguments, **options).to(tensor.dtype)
 
 
 def _pinned(tensor):
