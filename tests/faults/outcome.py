@@ -33,7 +33,10 @@ class Outcome:
     def check_is_readable(self, before, after):
         """At any moment of a command that leads from one outcome to the other."""
         for folder, rows in self.listed.items():
-            assert len(rows) == len(set(map(repr, rows))), f"the manifest of {folder} lists a row twice"
+            # Without an id, a kept copy of a value may equal a row that is still in the input.
+            earlier, later = (Counter(map(repr, each.listed.get(folder, []))) for each in (before, after))
+            for row, count in Counter(map(repr, rows)).items():
+                assert count <= max(1, earlier[row], later[row]), f"the manifest of {folder} lists {row} twice"
         if "out/_SUCCESS" in self._files:
             assert self.globbed("out") in (before.globbed("out"), after.globbed("out")), "_SUCCESS is on other rows"
         for name, content in self.exports.items():

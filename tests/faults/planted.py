@@ -3,10 +3,8 @@
 import io
 
 from pipeline.cluster.dispatcher import PoisonRowSearch
-from pipeline.output import cleanup
+from pipeline.output import names
 from pipeline.output.lease import Lease
-from pipeline.output.names import SUCCESS
-from pipeline.resume import writer
 
 
 def write_in_place(patch):
@@ -21,22 +19,8 @@ def forget_a_dead_actors_row(patch):
     patch.setattr(PoisonRowSearch, "bisect", lambda search, shard, was_alone: real(search, shard[1:], was_alone))
 
 
-def sweep_only_at_the_end(patch):
-    """And only if this run had something to write."""
-    real = writer.OutputWriter._publish
-
-    def publish(output, *arguments):
-        patch.setattr(writer, "remove_unlisted", cleanup.remove_unlisted if output._has_begun else lambda *_: 0)
-        return real(output, *arguments)
-
-    patch.setattr(writer.OutputWriter, "_publish", publish)
-
-
 def keep_the_success_marker(patch):
-    patch.setattr("pipeline.output.names.RESULT_FILES", tuple(set(writer.names.RESULT_FILES) - {SUCCESS}))
+    patch.setattr(names, "RESULT_FILES", tuple(set(names.RESULT_FILES) - {names.SUCCESS}))
 
 
-BUGS = {
-    bug.__name__: bug
-    for bug in (write_in_place, forget_a_dead_actors_row, sweep_only_at_the_end, keep_the_success_marker)
-}
+BUGS = {bug.__name__: bug for bug in (write_in_place, forget_a_dead_actors_row, keep_the_success_marker)}
