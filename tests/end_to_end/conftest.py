@@ -1,16 +1,23 @@
 import json
+import os
 
 import pytest
 
+from tests.support.commands import CHECKOUT
 from tests.support.ray_cluster import RayCluster
 
 
 @pytest.fixture(scope="package")
 def shared_cluster(tmp_path_factory):
     """Its two GPUs exist only in Ray's accounts."""
-    cluster = RayCluster(tmp_path_factory.mktemp("ray"), "--num-cpus=2", "--num-gpus=2")
+    home = tmp_path_factory.mktemp("ray")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("LOOPBACK_LOG", str(home / "network.log"))
+        patch.setenv("PYTHONPATH", str(CHECKOUT / "tests/support/loopback_only"), prepend=os.pathsep)
+        cluster = RayCluster(home, "--num-cpus=2", "--num-gpus=2")
     yield cluster
     cluster.close()
+    assert "blocked" not in (home / "network.log").read_text()
 
 
 @pytest.fixture

@@ -67,8 +67,10 @@ def test_actors_a_node_and_the_driver_die_and_the_output_is_that_of_a_quiet_run(
     project.overrides += ["decoding={max_new_tokens: 60, min_new_tokens: 60, temperature: 1, n: 2}"]
     project.write("a.jsonl", rows(range(150)))
     project.write("b.jsonl", rows(range(100, 250)))
+    command = [*COMMAND, "run", project.job_file(), "cluster.min_actors=2"]
+    driver = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
+    nodes.wait_for_driver()
     first, _, moments = nodes.add(), nodes.add(), random.Random(0)
-    driver = subprocess.Popen([*COMMAND, "run", project.job_file()], stderr=subprocess.PIPE, text=True)
 
     def soon_after_progress():
         seen = segments(project)
@@ -111,7 +113,6 @@ def test_rows_that_kill_or_hang_actors_become_errors_and_no_others(project, node
 
 
 def test_a_draining_node_finishes_its_rows_and_gets_no_more(project, nodes, monkeypatch):
-    nodes.add(STAND_IN_SLOWNESS="200")
     project.write("a.jsonl", rows(range(200)))
     exchange, has_drained = Actor.exchange, []
 
@@ -123,7 +124,9 @@ def test_a_draining_node_finishes_its_rows_and_gets_no_more(project, nodes, monk
             has_drained.append(GcsClient(address=nodes.address).drain_node(actor.node_id, reason, "a spot instance", 0))
 
     monkeypatch.setattr(Actor, "exchange", drain_at_the_first_shard)
-    summary = project.run("cluster.actors=1")
+    with ray.init(nodes.address):  # first, so that the driver's node is the head
+        nodes.add(STAND_IN_SLOWNESS="200")
+        summary = project.run("cluster.actors=1")
     drained, replacement = summary.actors
     assert 0 < drained["rows"] < 50
     assert (drained["rows"] + replacement["rows"], summary.rows_failed, summary.actors_lost) == (200, 0, 0)
@@ -134,13 +137,14 @@ def test_nodes_that_come_late_get_work_and_lost_ones_count_against_no_row(projec
     project.write("a.jsonl", rows([0]))
 
     def come_and_go():
+        nodes.wait_for_driver()
         for _ in range(2):
             node = nodes.add(STAND_IN_SLOWNESS="1e6")
             wait_until(lambda: any("exchange" in "".join(actor.cmdline()) for actor in nodes.actors()))
             nodes.kill(node)
         nodes.add()
 
-    (helper := threading.Timer(1, come_and_go)).start()
+    (helper := threading.Thread(target=come_and_go)).start()
     summary = project.run()
     helper.join()
     assert (summary.rows_failed, summary.actors_lost) == (0, 2)
@@ -162,10 +166,13 @@ def test_a_stopped_actor_is_replaced_and_actors_export_metrics(project, nodes):
     project.write("a.jsonl", rows(range(300)))
 
     def scrape():
-        with suppress(OSError), urllib.request.urlopen(node.metrics_url) as reply:
+        with suppress(OSError), urllib.request.urlopen(node.metrics_url, timeout=10) as reply:
             return [line for line in reply.read().decode().splitlines() if line.startswith("ray_shardgen_rows_total")]
 
     def watch():
+        # Before Ray 2.57, a scrape deadlocks the agent if it meets the first report of a metric.
+        wait_until(lambda: any("exchange" in "".join(actor.cmdline()) for actor in nodes.actors()))
+        time.sleep(2)
         metrics.extend(wait_until(scrape, 60))
         nodes.actors()[0].send_signal(signal.SIGSTOP)
 
@@ -199,7 +206,7 @@ def test_an_actor_that_stays_loading_is_given_up(project, nodes, monkeypatch):
 
 def test_ray_client_and_another_version_are_refused_by_name(project, monkeypatch):
     project.write("a.jsonl", rows([0]))
-    both = rf"Ray: {ray.__version__} .*Ray: 2\.0\.0 "
+    both = rf"Ray: {ray.__version__} .*Ray: 2\.0\.0 .*pip install 'ray"
     with monkeypatch.context() as patch:
         patch.setattr(ray, "__version__", "2.0.0")
         with pytest.raises(RunError, match=both):

@@ -11,8 +11,8 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
-import ray
 from huggingface_hub import constants
+from ray._raylet import GcsClient
 
 from pipeline.cluster.head import offline_head_environment
 from pipeline.cluster.head_program import NO_TPU
@@ -72,8 +72,13 @@ class RayCluster:
     def remove_workers(self):
         for node in self._nodes[1:]:
             self.kill(node)
-        with ray.init(self.address, logging_level="error"):
-            wait_until(lambda: sum(node["Alive"] for node in ray.nodes()) == 1)
+        gcs = GcsClient(address=self.address)
+        wait_until(lambda: sum(node.state == node.ALIVE for node in gcs.get_all_node_info().values()) == 1)
+
+    def wait_for_driver(self):
+        """Call before adding a node that will die. Before Ray 2.54, a driver joins any node with its address."""
+        gcs = GcsClient(address=self.address)
+        wait_until(lambda: any(not job.is_dead for job in gcs.get_all_job_info().values()))
 
     def close(self):
         for node in reversed(self._nodes):

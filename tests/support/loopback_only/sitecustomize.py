@@ -1,5 +1,6 @@
 """On PYTHONPATH, stops every Python process from reaching beyond loopback, and logs each attempt."""
 
+import glob
 import os
 import socket
 import sys
@@ -27,6 +28,10 @@ def guard(event, arguments):
 
 note(f"guarding {' '.join(sys.orig_argv)[:200]!r}")
 sys.addaudithook(guard)
+
+# As on a laptop with an NPU, whose device Ray takes for a TPU.
+find_paths = glob.glob
+glob.glob = lambda pathname, **rest: ["/dev/accel0"] if pathname == "/dev/accel*" else find_paths(pathname, **rest)
 
 # As on a busy machine: the first dashboard agent takes far longer to start than a raylet would wait for it.
 marker = os.environ.get("STALL_FIRST_AGENT")
