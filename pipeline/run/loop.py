@@ -53,6 +53,7 @@ class RunLoop:
             except BaseException:
                 with suppress(RunError):
                     self._journal.flush()
+                    on_progress()
                 raise
             self._journal.drain()
 
@@ -103,6 +104,7 @@ class RunLoop:
             errors = [RowError(**fields) for fields in failed.results["error"].to_pylist()]
             destinations, places = self._with_repeats(failed.requests.notes)
             self._store_errors(destinations, [errors[place] for place in places.tolist()])
+            self._stats.rows_answered += len(places)
         for index, is_its in _by_question(answered.requests.notes):
             requests, results = answered.where(is_its)
             samples = self._asks[index].task.answers(requests, results)
@@ -112,6 +114,7 @@ class RunLoop:
                 samples = take_rows(samples, sample_rows(requests.notes, places))
             self._count_invalid(destinations, samples)
             self._store(index, destinations, samples, np.full(len(places), ANSWERED), requests.rows[places])
+            self._stats.rows_answered += len(places)
 
     def _with_repeats(self, own: Destinations) -> tuple[Destinations, Places]:
         """Of answered requests: all their destinations, and for each the place of its request."""
@@ -120,7 +123,6 @@ class RunLoop:
             repeats = [self._repeats.pop(position, []) for position in positions]
             destinations = np.append(own, np.array([each for equal in repeats for each in equal], DESTINATION))
             places = np.append(places, places.repeat(list(map(len, repeats))))
-        self._stats.rows_answered += len(places)
         return destinations, places
 
     def _count_invalid(self, destinations: Destinations, samples: pa.Table) -> None:
