@@ -17,7 +17,7 @@ AGENT_PORTS = ("metrics_agent_port", "metrics_export_port", "dashboard_agent_lis
 # Above Ray's own range, and below the one that the system deals from, so a port that is free stays free.
 QUIET_PORTS = range(20_000, 32_768)
 # Ray asks Google's metadata address about a TPU, and may take a laptop's NPU or any VFIO device for one.
-NO_TPU = {"TPU": 0}
+NO_TPU: dict[str, float] = {"TPU": 0}
 
 
 def free_ports() -> Iterator[int]:
