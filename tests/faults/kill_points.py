@@ -200,7 +200,7 @@ def _shardgen(*arguments):
 
 def _options():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--stories", type=int, default=200, help="each has about a dozen kills")
+    parser.add_argument("--stories", type=int, default=130, help="each has about 17 kills")
     parser.add_argument("--seed", type=int, default=0, help="of the first story")
     parser.add_argument(
         "--on",

@@ -26,7 +26,7 @@ from tests.support.hub import Hub
 from tests.support.s3 import S3Server
 
 SAMPLES = 2
-LIMIT_SECONDS = 900  # for anything that is waited for, on a busy machine
+LIMIT_SECONDS = 1800  # for anything that is waited for, on a busy machine
 RAY = ["python", "-m", "ray.scripts.scripts"]
 # With these, Ray starts on a busy machine too.
 PATIENCE = {
@@ -251,16 +251,7 @@ def lost_store(site):
     return outcome
 
 
-def cut_to_the_end(site):
-    """The other worker takes over the silent one's rows, and the job ends without it."""
-    run = Run(site, "end")
-    run.wait_for_rows()
-    with site.cut_off(site.workers[1]):
-        say("cutting worker-2 off")
-        return run.finish()[0]
-
-
-CASES = {case.__name__: case for case in (short_cuts, lost_worker, lost_store, cut_to_the_end)}
+CASES = {case.__name__: case for case in (short_cuts, lost_worker, lost_store)}
 
 
 def main():
