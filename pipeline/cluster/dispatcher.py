@@ -21,7 +21,7 @@ from workers.protocol.wire import NO_REQUESTS, Shard, outcomes_in, results_batch
 IDLE_SECONDS = 3.0  # after this, an actor helps with rows that others are slow with
 # A call costs the driver about a millisecond, and an actor that is short of rows replies after every step. So calls
 # that bring no rows go out in rounds, which are further apart the more actors there are.
-ROUND_SECONDS_PER_ACTOR = 0.005
+ROUND_SECONDS_PER_ACTOR = 0.02
 MAX_ROUND_SECONDS = 0.5
 MAX_FAILURES_IN_A_ROW = 10  # beyond two for each actor
 POISON_GROUPS = 8  # that a dead actor's rows are split into
