@@ -5,6 +5,7 @@ the jobs and watches them. Ray keeps its own limits for a silent node. Every out
 """
 
 import argparse
+import itertools
 import json
 import secrets
 import shutil
@@ -20,6 +21,7 @@ from pathlib import Path
 import boto3
 import psutil
 
+from pipeline.output.names import JOURNAL
 from tests.faults.hosts import ADDRESSES, Cut, Host, install_wheel, leave_this_machines_network
 from tests.faults.outcome import Outcome
 from tests.support.hub import Hub
@@ -35,7 +37,7 @@ PATIENCE = {
     "RAY_DASHBOARD_STARTUP_TIMEOUT_S": "300",
     "RAY_DASHBOARD_SUBPROCESS_MODULE_WAIT_READY_TIMEOUT": "300",
 }
-PORTS = ["--dashboard-agent-grpc-port=7001", "--runtime-env-agent-port=7002", "--metrics-export-port=7003"]
+PORT_OPTIONS = ("dashboard-agent-grpc-port", "runtime-env-agent-port", "metrics-export-port")
 JOB = f"""
 model: {{name: tiny/llama}}
 input: {{path: "s3://cuts/rows.jsonl", id_column: id}}
@@ -79,7 +81,7 @@ class Site:
         self.hosts = [Host(name, scratch, venv, environment) for name in list(ADDRESSES)[1:]]
         self.head, *self.workers, self.laptop = self.hosts
         self.laptop.write("job.yaml", JOB)
-        self._nodes = {}
+        self._nodes, self._ports = {}, itertools.count(7001)
         self._start_ray(self.head, "--head", "--num-cpus=0", f"--dashboard-host={self.head.address}")
         for worker in self.workers:
             self._join(worker)
@@ -130,7 +132,9 @@ class Site:
 
     def _start_ray(self, host, *options):
         log = self.scratch / f"{host.name}.log"
-        options += ("--block", f"--node-ip-address={host.address}", "--object-store-memory=100000000", *PORTS)
+        options += ("--block", f"--node-ip-address={host.address}", "--object-store-memory=100000000")
+        # Each start has its own ports, since those of a node that was cut off may still be taken.
+        options += tuple(f"--{name}={next(self._ports)}" for name in PORT_OPTIONS)
         self._nodes[host] = node = host.start(*RAY, "start", *options, log=log)
         wait_for(lambda: "Ray runtime started" in log.read_text() or node.poll() is not None, f"Ray on {host.name}")
         assert node.poll() is None, log.read_text()
@@ -157,9 +161,10 @@ class Run:
         return self._log.read_text()
 
     def wait_for_rows(self):
-        """Until more rows are done than now."""
+        """Until more rows are done than now, and some are stored."""
         before = self._rows_done()
         self._wait_while_running(lambda: self._rows_done() > before, "more rows")
+        self._wait_while_running(lambda: self._site.files(f"{self._name}/out/{JOURNAL}/"), "the journal")
         say(f"{self._rows_done()} rows are done")
 
     def wait_for_line(self, text):
@@ -233,7 +238,7 @@ def lost_worker(site):
         site.rejoin(site.workers[0])
         run.wait_for_rows()
     outcome, summary = run.finish()
-    assert summary["actors_lost"] == 1
+    assert (summary["actors_lost"], len(summary["actors"])) == (1, 3)
     return outcome
 
 
