@@ -122,6 +122,10 @@ def _schema(response_format: Any) -> dict[str, Any] | None:
     raise BadRowError("body.response_format should be of type text, json_object, or json_schema with a schema")
 
 
+def _is_constrained(decoding: Decoding, choice: ToolChoice) -> bool:
+    return decoding.grammar is not None or choice.mode == "required"
+
+
 def _shows_reasoning(form: ReasoningFormat) -> bool:
     """Whether the template shows that the model reasons, apart from any switch."""
     return form.is_opened_by_model or form.template_place is not Place.BEFORE_REASONING
@@ -163,17 +167,22 @@ class OpenAiBatchTask(GenerateTask):
             return True
         form = self._reasoning_format
         needs_switch = form is not None and form.has_switch and not _shows_reasoning(form)
-        asks_for_reasoning = needs_switch and settings_in(body).get("reasoning_effort") not in (None, "none")
-        return asks_for_reasoning and self._is_constrained(values)
+        if not needs_switch or settings_in(body).get("reasoning_effort") in (None, "none"):
+            return False
+        try:
+            return _is_constrained(*self._line_settings(body_of(values)))
+        except BadRowError:
+            return False
 
     def depends_on_own_reasoning(self, values: Values) -> bool:
         if not values or not self.reasoning.is_left_to_model:
             return self.reasoning.is_left_to_model
         try:
-            decoding, _ = self._line_settings(body_of(values))
+            decoding, choice = self._line_settings(body_of(values))
         except BadRowError:
             return False
-        return self._is_constrained(values) or decoding.max_thinking_tokens is not None or self.reasoning.is_skipped
+        is_constrained = _is_constrained(decoding, choice)
+        return is_constrained or decoding.max_thinking_tokens is not None or self.reasoning.is_skipped
 
     def request(self, row: int, prompt: Prompt, values: Values, identity: bytes, first_sample: int) -> Request:
         body = body_of(values)
@@ -192,13 +201,6 @@ class OpenAiBatchTask(GenerateTask):
             prefix, names = self._job.output.prefix, self.answer_schema.names
             finished.files[OPENAI_OUTPUT] = output_lines(finished, prefix, names, bodies.of)
         return {}
-
-    def _is_constrained(self, values: Values) -> bool:
-        try:
-            decoding, choice = self._line_settings(body_of(values))
-        except BadRowError:
-            return False
-        return decoding.grammar is not None or choice.mode == "required"
 
     def _line_settings(self, body: Body) -> tuple[Decoding, ToolChoice]:
         if body.get("tools"):
